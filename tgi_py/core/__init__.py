@@ -1,0 +1,1 @@
+"""Settings, request types and errors: the words that every other package shares."""

@@ -1,0 +1,101 @@
+"""The one request type that every API dialect maps to, and what comes back."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a token is chosen. The defaults are greedy and change no logit.
+
+    Order: watermark, logit bias, repetition, frequency and presence, grammar,
+    temperature, top-k, top-p, typical-p.
+    """
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    typical_p: float = 1.0
+    seed: int = 0  # u64; a draw depends on (seed, position) alone
+    repetition_penalty: float = 1.0  # always counts the prompt
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    # TGI counts the prompt and divides frequency by the length; OpenAI counts only the output.
+    tgi_penalties: bool = False
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    watermark: bool = False
+
+
+class Report(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What to return beside each token and its logprob."""
+
+    top_n: int = 0
+    prompt_logprobs: bool = False
+    # OpenAI reports the model's own distribution; TGI the one that was sampled from.
+    raw_logprobs: bool = False
+
+
+class GrammarKind(StrEnum):
+    JSON_SCHEMA = "json_schema"
+    REGEX = "regex"
+    LARK = "lark"  # llguidance's dialect
+
+
+class Grammar(Struct, frozen=True):
+    kind: GrammarKind
+    text: str
+
+
+class AdapterMerge(Struct, frozen=True, kw_only=True):
+    weights: tuple[float, ...]
+    strategy: str = "linear"
+    density: float = 0.0
+    majority_sign_method: str = "total"
+
+
+class AdapterChoice(Struct, frozen=True, kw_only=True):
+    """The adapter that a request names, or several with the way to merge them."""
+
+    ids: tuple[str, ...]
+    source: str | None = None
+    token: str | None = None
+    merge: AdapterMerge | None = None
+
+    def __repr__(self) -> str:
+        return f"AdapterChoice({', '.join(self.ids)})"  # never the token
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """One sequence to generate. `n` and `best_of` are several of these."""
+
+    prompt: list[int]
+    max_new_tokens: int | None = None  # None: until the context is full; 0: score the prompt
+    sampling: Sampling = Sampling()
+    report: Report = Report()
+    stop: tuple[str, ...] = ()
+    keep_stop: bool = False  # the text ends after a stop string, rather than before it
+    ignore_eos: bool = False
+    grammar: Grammar | None = None
+    adapter: AdapterChoice | None = None
+
+
+class Finish(StrEnum):
+    LENGTH = "length"
+    EOS = "eos_token"
+    STOP = "stop_sequence"
+
+
+# (token id, logprob), likeliest first.
+TopTokens = list[tuple[int, float]]
+
+
+class Token(Struct, gc=False):
+    """One generated token."""
+
+    id: int
+    logprob: float
+    text: str  # its own text, a special token's too; "" inside a character
+    delta: str  # what the answer grows by: no special tokens, nothing that may begin a stop
+    special: bool = False
+    top: TopTokens | None = None
+    finish: Finish | None = None  # set on the last token alone

@@ -1,0 +1,95 @@
+"""Everything that the operator can set. The CLI fills it; all other packages only read it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """Each field is the flag of the same name. None means: work it out."""
+
+    mode: Literal["tgi", "lorax"] = "tgi"  # whose way wins where the two differ
+
+    # Where the model is
+    model_id: str = DEFAULT_MODEL
+    revision: str | None = None
+    source: Literal["hub", "s3", "local"] = "hub"
+    huggingface_hub_cache: str | None = None
+    weights_cache_override: str | None = None
+    tokenizer_config_path: str | None = None
+    s3_mirror: str | None = None
+    no_cache: bool = False
+    trust_remote_code: bool = False
+
+    # How it runs
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    kernels: Literal["auto", "reference", "triton"] = "auto"
+    dtype: Literal["float16", "bfloat16", "float32"] | None = None
+    quantize: str | None = None
+    kv_cache_dtype: str | None = None
+    rope_scaling: Literal["linear", "dynamic"] | None = None
+    rope_factor: float | None = None
+    threads: int | None = None
+    cuda_graphs: tuple[int, ...] | None = None  # () is off
+    cuda_memory_fraction: float = 1.0
+    speculate: int | None = None
+    prefix_caching: bool = True
+    watermark_gamma: float = 0.5
+    watermark_delta: float = 2.0
+
+    # Shards
+    num_shard: int | None = None
+    master_addr: str = "localhost"
+    master_port: int = 29500
+
+    # Limits
+    max_concurrent_requests: int = 128
+    max_best_of: int = 2
+    max_stop_sequences: int = 4
+    max_top_n_tokens: int = 5
+    max_client_batch_size: int = 4
+    max_total_tokens: int | None = None
+    max_input_tokens: int | None = None
+    max_batch_prefill_tokens: int | None = None
+    max_batch_total_tokens: int | None = None
+    max_batch_size: int | None = None
+    payload_limit: int = 2_000_000
+    disable_grammar_support: bool = False
+
+    # Adapters
+    adapter_id: str | None = None
+    adapter_source: Literal["hub", "s3", "local"] = "hub"
+    default_adapter_source: Literal["hub", "s3", "local"] | None = None
+    lora_adapters: tuple[str, ...] = ()  # each `id[=path][@revision]`
+    preloaded_adapter_ids: tuple[str, ...] = ()
+    preloaded_adapter_source: Literal["hub", "s3", "local"] | None = None
+    merge_adapter_weights: bool = False
+    max_active_adapters: int = 1024
+    adapter_memory_fraction: float = 0.1
+    allow_adapters_from: tuple[str, ...] = ()  # `hub`, `hub:org`, `s3://bucket/prefix`, a folder
+    max_adapter_rank: int = 256
+    max_adapter_bytes: int = 2 << 30
+
+    # Serving
+    hostname: str = "0.0.0.0"
+    port: int = 3000
+    grpc_port: int | None = None
+    api_key: str | None = None
+    admin_key: str | None = None
+    cors_allow_origin: tuple[str, ...] = ()
+    cors_allow_header: tuple[str, ...] = ()
+    cors_allow_method: tuple[str, ...] = ()
+    cors_expose_header: tuple[str, ...] = ()
+    cors_allow_credentials: bool = False
+    graceful_termination_timeout: float = 90.0
+
+    # Telemetry
+    json_output: bool = False
+    log_level: str = "info"
+    otlp_endpoint: str | None = None
+    otlp_service_name: str = "text-generation-inference.router"
+
+    def __repr__(self) -> str:
+        return f"Settings(model_id={self.model_id!r}, ...)"  # never the keys

@@ -1,0 +1,1 @@
+"""The `Ops` interface and its back ends: reference, CPU and Triton."""

@@ -1,0 +1,65 @@
+"""The rows of one step, as kernels see them."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from torch import Tensor
+
+# A row of at most this many tokens is short: one token and its drafts, or a prompt's tail.
+SHORT_ROW = 8
+
+
+class Shape(NamedTuple):
+    """All that a step's launches may depend on, and so the key of its recording."""
+
+    tokens: int
+    rows: int
+    short_rows: int  # these come first
+    short_tokens: int  # no short row has more
+    long_tokens: int  # no other row has more; 0 without any
+    outputs: int  # tokens whose logits are wanted
+    adapters: bool = False  # whether any row has an adapter
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Contiguous int32 tensors on the device, at the same addresses in every step.
+
+    Rows are ragged and lie end to end. Padding comes after them: a padding token has
+    slot -1, position 0 and adapter -1; a padding row has no tokens, slot 0 and length 0.
+    """
+
+    shape: Shape
+    slots: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    adapters: Tensor  # [tokens] adapter slot, or -1; the same throughout a row
+    row_starts: Tensor  # [rows + 1] each row's first token
+    row_slots: Tensor  # [rows]
+    row_lengths: Tensor  # [rows] the context, this step's tokens included
+    block_table: Tensor  # [all slots, most blocks]; stale beyond a slot's length
+    history: Tensor  # [all slots, most tokens + 1] token ids by position
+
+
+class Knob(IntEnum):
+    """Columns of `Choices.knobs`."""
+
+    TEMPERATURE = 0  # 0 is greedy, and then the next four do not count
+    TOP_K = 1  # 0 is off
+    TOP_P = 2
+    TYPICAL_P = 3
+    DRAW = 4  # uniform in [0, 1)
+    REPETITION = 5
+    FREQUENCY = 6
+    PRESENCE = 7
+
+
+@dataclass(frozen=True, slots=True)
+class Choices:
+    """How to choose a token from each row of logits. Padding is greedy, with slot -1."""
+
+    knobs: Tensor  # [outputs, len(Knob)] fp32
+    slots: Tensor  # [outputs] int32
+    lengths: Tensor  # [outputs] int32: the chosen token follows history[slot, :length]
+    counted_from: Tensor  # [outputs] int32: frequency and presence count from this position
+    history: Tensor  # as in `Batch`

@@ -1,0 +1,75 @@
+"""What ops take beside activations: weights before packing, and a layer's constants."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from torch import Tensor
+
+
+class Code(Enum):
+    """What a quantised weight's stored bits mean, before its scale."""
+
+    INT8 = auto()  # a signed byte
+    INT4 = auto()  # an unsigned nibble
+    TABLE4 = auto()  # a nibble that indexes `table`
+    FP8 = auto()  # float8 e4m3fn
+
+
+@dataclass(frozen=True, slots=True)
+class Quantized:
+    """The one layout that every quantised format is brought to.
+
+    weight[n, k] = (value of codes[n, k] - zeros[n, k // group]) * scales[n, k // group]
+    """
+
+    code: Code
+    codes: Tensor  # uint8 [outputs, width], or [outputs, width / 2] with the low nibble first
+    scales: Tensor  # [outputs, width / group], in any float type, which a back end keeps
+    group: int  # divides the width; a multiple of 16, unless it is the whole width
+    zeros: Tensor | None = None  # uint8, shaped as scales; None is 8 for INT4 and 0 otherwise
+    table: Tensor | None = None  # fp32 [16]
+    # int32 [width]: stored column k multiplies input columns[k]. For GPTQ's act-order and for
+    # padding to whole groups, so an input may stand twice. None: the inputs in their order.
+    columns: Tensor | None = None
+    integer_math: bool = False  # inputs may be rounded to 8 bits, each token by itself
+
+
+# A dense one is [outputs, inputs], in fp32, fp16 or bf16, with any strides.
+Weight = Tensor | Quantized
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """RMS norm, or LayerNorm if `centered`. Gemma's `1 + w` is added at load."""
+
+    weight: Tensor  # fp32 on the device: [width], or [heads, width] for `norm_heads`
+    bias: Tensor | None
+    eps: float
+    centered: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """One layer's attention on this shard. Query head h reads KV head h // group."""
+
+    heads: int
+    kv_heads: int  # divides `heads`
+    head_size: int  # even
+    scale: float
+    window: int | None = None  # a token sees this many, itself included
+    cap: float | None = None  # scaled scores become cap * tanh(score / cap)
+    slopes: Tensor | None = None  # fp32 [heads]: ALiBi adds slope * (key - query position)
+    paired: bool = False  # RoPE turns (2i, 2i + 1), rather than (i, i + half)
+    clip: float | None = None  # Q, K and V are clamped to this before RoPE
+
+
+@dataclass(frozen=True, slots=True)
+class LoraPart:
+    """An adapter's change to the outputs [start, start + width) of one linear layer."""
+
+    start: int
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [width, rank], scaling included
+    # Afterwards those outputs become out * gain + shift: for DoRA and trained biases.
+    gain: Tensor | None = None  # fp32 [width]
+    shift: Tensor | None = None  # fp32 [width]

@@ -1,0 +1,239 @@
+"""The interface between the one decoder and the back ends.
+
+Activations are 2-D tensors of `Ops.dtype`, whose rows are contiguous but may be strided.
+Logits, rotary angles and routing weights are fp32; indices are int32. An op writes into the
+buffers that it is given and never reads a value on the host, so a step can be recorded.
+On a CPU, no token's result depends on what else is in the step.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tgi_py.core.layers import Activation
+from tgi_py.kernels.batch import Batch, Choices, Shape
+from tgi_py.kernels.operands import Attention, LoraPart, Norm, Weight
+
+Replay = Callable[[], None]
+
+
+class Matrix(Protocol):
+    """Weights and their bias, in a back end's own layout."""
+
+    @property
+    def outputs(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+class KvCache(Protocol):
+    """One layer's blocks, in a back end's own layout."""
+
+    @property
+    def tensors(self) -> Sequence[Tensor]:
+        """All of its storage, each with the block as its first dimension."""
+
+
+class LoraBank(Protocol):
+    """The resident adapters of one linear layer. Recordings see later changes to it.
+
+    It is changed from another thread, while steps run, but only in slots that no row uses.
+    """
+
+    def put(self, slot: int, parts: Sequence[LoraPart]) -> int:
+        """Returns the bytes taken. Parts do not overlap, and there are at most three."""
+
+    def clear(self, slot: int) -> None: ...
+
+
+class Fence(Protocol):
+    """A point in the device's queue, as `torch.cuda.Event` is."""
+
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Ops(ABC):
+    """A back end. `kernels.reference` states each op's arithmetic."""
+
+    name: str
+    device: torch.device
+    dtype: torch.dtype  # of activations
+    kv_dtype: torch.dtype  # 8-bit caches keep a scale for each token and head
+    block_size: int
+
+    # Storage
+
+    @abstractmethod
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        """Copies host tensors to the device. It keeps no view of them."""
+
+    @abstractmethod
+    def pack_experts(self, weights: Iterable[Weight], count: int) -> Matrix:
+        """Packs `count` weights of one shape and format, one at a time, for `expert_linear`."""
+
+    def group_size(self, bits: int) -> int:
+        """The group that `--quantize int8` or `int4` should use on this back end."""
+        return 32
+
+    @abstractmethod
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> KvCache:
+        """Uninitialised: host memory is touched only as it is used."""
+
+    @abstractmethod
+    def new_lora_bank(self, slots: int, inputs: int, outputs: int, max_rank: int) -> LoraBank: ...
+
+    # Running
+
+    def bucket(self, shape: Shape) -> Shape | None:
+        """The shape, no smaller, under which to record and replay a step; None to run it as is."""
+        return None
+
+    def record(self, run: Callable[[], None]) -> Replay:
+        """Returns what repeats the ops that `run` calls. Recording may run them too."""
+        return run
+
+    def warm_shapes(self, rows: int, tokens: int, row_tokens: int) -> list[Shape]:
+        """Steps to run before serving, so that no request waits for a compile or a capture.
+
+        A step has at most `rows` rows and `tokens` tokens; drafts make rows of `row_tokens`.
+        """
+        return []
+
+    def staging(self, size: int) -> Tensor:
+        """An int32 host buffer for copies to and from the device that do not block."""
+        return torch.zeros(size, dtype=torch.int32)
+
+    def fence(self) -> Fence | None:
+        """Marks the work queued so far. None where ops finish before they return."""
+        return None
+
+    def free_memory(self) -> int | None:
+        """Device bytes still to be had after the steps run so far. None for host memory."""
+        return None
+
+    def all_reduce(self, x: Tensor) -> None:
+        """Sums a contiguous buffer over the shards, in place."""
+        dist.all_reduce(x)
+
+    # The model
+
+    @abstractmethod
+    def read_tokens(self, batch: Batch, out: Tensor) -> None:
+        """out[t] = history[slot, position], or 0 for padding."""
+
+    @abstractmethod
+    def lookup(self, table: Any, ids: Tensor, out: Tensor, scale: float = 1.0) -> None:
+        """out[t] = scale * row ids[t] of any packed matrix without `columns`, less its bias."""
+
+    @abstractmethod
+    def gather(self, x: Tensor, index: Tensor, out: Tensor) -> None:
+        """out[i] = x[index[i]]"""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Any, out: Tensor) -> None:
+        """out = x @ weight.T + bias. `out` may be fp32, whatever `dtype` is."""
+
+    @abstractmethod
+    def lora(self, x: Tensor, bank: Any, batch: Batch, out: Tensor) -> None:
+        """Applies each token's adapter to `out`, which holds the base layer's result."""
+
+    @abstractmethod
+    def add(self, x: Tensor, out: Tensor, scale: float = 1.0) -> None:
+        """out += scale * x"""
+
+    @abstractmethod
+    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        """`out` may be `x`."""
+
+    @abstractmethod
+    def add_norm(
+        self, x: Tensor, residual: Tensor, norm: Norm, out: Tensor, scale: float = 1.0
+    ) -> None:
+        """residual += scale * x, then out = norm(residual). `out` may be either of them."""
+
+    @abstractmethod
+    def norm_heads(self, x: Tensor, norm: Norm) -> None:
+        """Normalises each head of x [tokens, heads * head size] in place."""
+
+    @abstractmethod
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
+        """out = f(x); or f(gate) * up, where x is gate|up and so twice as wide as `out`."""
+
+    @abstractmethod
+    def angles(self, frequencies: Tensor, batch: Batch, out: Tensor) -> None:
+        """out [tokens, 2n] = amplitude * cos|sin(position * frequency), the product in fp32.
+
+        `frequencies` is fp32 [all slots, n + 1]: each slot's n frequencies, then its amplitude.
+        """
+
+    @abstractmethod
+    def rope_store(
+        self, qkv: Tensor, attention: Attention, angles: Tensor | None, cache: Any, batch: Batch
+    ) -> None:
+        """Rotates the first 2n dimensions of each Q and K head, and stores K and V.
+
+        qkv is Q|K|V. Q is changed in place; K's and V's columns are undefined afterwards.
+        """
+
+    @abstractmethod
+    def attend(
+        self, q: Tensor, attention: Attention, cache: Any, batch: Batch, out: Tensor
+    ) -> None:
+        """Causal attention over the cache. A padding token's output is undefined."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, renormalize: bool, experts: Tensor, weights: Tensor) -> None:
+        """Softmax over fp32 logits, then the top k into experts and weights, both [tokens, k].
+
+        The experts are valid even for a padding token whose logits are NaN.
+        """
+
+    @abstractmethod
+    def expert_linear(self, x: Tensor, stack: Any, experts: Tensor, out: Tensor) -> None:
+        """out[t * k + j] = expert experts[t, j] applied to x[t], or to x[t * k + j].
+
+        x has a row for each token, or one for each row of `out`.
+        """
+
+    @abstractmethod
+    def mix(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
+        """out[t] = the sum over j of weights[t, j] * x[t * k + j]"""
+
+    @abstractmethod
+    def add_gated(self, x: Tensor, gate: Tensor, out: Tensor) -> None:
+        """out += sigmoid(gate) * x, with an fp32 gate [tokens, 1]."""
+
+    @abstractmethod
+    def scale_logits(self, logits: Tensor, scale: float, cap: float | None) -> None:
+        """Multiplies by `scale`, then applies the soft cap."""
+
+    # Sampling
+
+    @abstractmethod
+    def penalize(self, logits: Tensor, choices: Choices) -> None:
+        """Applies the repetition, frequency and presence penalties."""
+
+    @abstractmethod
+    def forbid(self, logits: Tensor, allowed: Tensor) -> None:
+        """Sets to -inf each logit whose bit is clear in int32 [outputs, ceil(vocabulary / 32)]."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, choices: Choices, tokens: Tensor, logprobs: Tensor) -> None:
+        """Chooses a token a row, and gives its logprob in the distribution it came from.
+
+        Greedy takes the first maximum. Otherwise the logits become (logit - max) / temperature,
+        and -inf where top-k, top-p or typical-p cuts them, each keeping ties and at least one;
+        the token is the first whose running probability, in id order, exceeds the draw.
+        A row with a NaN, +inf or no finite logit gives token 0 and a NaN logprob.
+        """
+
+    @abstractmethod
+    def write_tokens(self, tokens: Tensor, choices: Choices) -> None:
+        """history[slot, length] = token, unless the slot is -1: the next step's input."""

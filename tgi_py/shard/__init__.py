@@ -1,0 +1,1 @@
+"""The process that holds weights and the KV cache, and runs steps."""
