@@ -3,7 +3,7 @@
 Activations are 2-D tensors of `Ops.dtype`, whose rows are contiguous but may be strided.
 Logits, rotary angles and routing weights are fp32; indices are int32. An op writes into the
 buffers that it is given and never reads a value on the host, so a step can be recorded.
-On a CPU, no token's result depends on what else is in the step.
+On the CPU back end, no token's result depends on what else is in the step.
 """
 
 from abc import ABC, abstractmethod

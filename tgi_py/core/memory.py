@@ -1,0 +1,76 @@
+"""The memory and cores that this process can really have, inside a container too."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path("/")
+
+
+def _groups(controller: str, root: Path) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, in v1 or v2: a limit on any of them binds."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / controllers
+        group = Path(path.lstrip("/"))
+        # In a container the mount is often the group itself, and `path` is the host's name.
+        yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _numbers(file: Path) -> list[int]:
+    """Empty for an absent file, and for one that says "max"."""
+    try:
+        return [int(word) for word in file.read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
+    """(limit, bytes that cannot be reclaimed) of each limited group."""
+    for group in _groups("memory", root):
+        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
+        used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
+        if not limit:
+            continue
+        page_cache = 0
+        with suppress(OSError, ValueError):
+            stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            for key in ("active_file", "inactive_file"):
+                page_cache += int(stat.get(f"total_{key}", stat.get(key, 0)))
+        yield limit[0], max(0, sum(used) - page_cache)
+
+
+def memory_limit(root: Path = ROOT) -> int:
+    """The machine's memory, or the tightest cgroup limit."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits(root))])
+
+
+def available_memory(root: Path = ROOT) -> int:
+    """Bytes that can still be taken without swapping or being killed."""
+    rooms = (max(0, limit - used) for limit, used in _memory_limits(root))
+    return min([psutil.virtual_memory().available, *rooms])
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    """Physical cores within the affinity mask and the cgroup's quota."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    for group in _groups("cpu", root):
+        share = _numbers(group / "cpu.max") or [
+            *_numbers(group / "cpu.cfs_quota_us"),
+            *_numbers(group / "cpu.cfs_period_us"),
+        ]
+        if len(share) == 2 and share[0] > 0:
+            cores = min(cores, math.ceil(share[0] / share[1]))
+    return cores

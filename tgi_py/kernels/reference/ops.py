@@ -1,0 +1,210 @@
+"""Each op's arithmetic, in fp32. Unlike the other back ends, it reads values on the host."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tgi_py.core.layers import Activation
+from tgi_py.kernels.batch import Batch, Choices
+from tgi_py.kernels.operands import Attention, Norm, Weight
+from tgi_py.kernels.ops import Ops
+from tgi_py.kernels.reference import sampling
+from tgi_py.kernels.reference.storage import PlainBank, PlainCache, PlainExperts, PlainMatrix
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.SILU: F.silu,
+    Activation.GELU: F.gelu,
+    Activation.GELU_TANH: partial(F.gelu, approximate="tanh"),
+    Activation.RELU: F.relu,
+}
+
+
+def _normalize(x: Tensor, norm: Norm) -> Tensor:
+    x = x.float()
+    if norm.centered:
+        x = x - x.mean(-1, keepdim=True)
+    x = x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.weight
+    return x if norm.bias is None else x + norm.bias
+
+
+def _rotate(heads: Tensor, angles: Tensor, paired: bool) -> None:
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    turned = heads[..., : angles.shape[1]]
+    a, b = (turned[..., 0::2], turned[..., 1::2]) if paired else turned.chunk(2, dim=-1)
+    a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+
+
+def _attend_row(q: Tensor, kv: Tensor, attention: Attention) -> Tensor:
+    """q: [new tokens, heads, size], the last of the context's kv: [tokens, 2, KV heads, size]."""
+    k, v = kv.repeat_interleave(attention.heads // attention.kv_heads, dim=2).unbind(1)
+    scores = torch.einsum("qhd,khd->hqk", q, k) * attention.scale
+    if attention.cap is not None:
+        scores = attention.cap * (scores / attention.cap).tanh()
+    positions = torch.arange(len(kv), device=q.device)
+    behind = positions[-len(q) :, None] - positions
+    if attention.slopes is not None:
+        scores = scores - attention.slopes[:, None, None] * behind
+    hidden = (behind < 0) | (behind >= (attention.window or len(kv)))
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -math.inf).softmax(-1), v)
+
+
+class ReferenceOps(Ops):
+    name = "reference"
+
+    def __init__(
+        self,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        kv_dtype: torch.dtype | None = None,
+        block_size: int = 16,
+    ) -> None:
+        self.device = torch.device(device)
+        self.dtype = dtype
+        self.kv_dtype = kv_dtype or dtype
+        self.block_size = block_size
+
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> PlainMatrix:
+        return PlainMatrix(weight, bias, self.device)
+
+    def pack_experts(self, weights: Iterable[Weight], count: int) -> PlainExperts:
+        return PlainExperts([self.pack(weight) for weight in weights])
+
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> PlainCache:
+        shape = (blocks, self.block_size, 2, kv_heads)
+        values = torch.empty(*shape, head_size, dtype=self.kv_dtype, device=self.device)
+        scaled = self.kv_dtype.itemsize == 1
+        return PlainCache(values, torch.empty(*shape, 1, device=self.device) if scaled else None)
+
+    def new_lora_bank(self, slots: int, inputs: int, outputs: int, max_rank: int) -> PlainBank:
+        return PlainBank(self.device)
+
+    def free_memory(self) -> int | None:
+        # Half, since plain attention's scores grow with the context.
+        return torch.cuda.mem_get_info(self.device)[0] // 2 if self.device.type == "cuda" else None
+
+    def read_tokens(self, batch: Batch, out: Tensor) -> None:
+        out.copy_(torch.where(batch.slots < 0, 0, batch.history[batch.slots, batch.positions]))
+
+    def lookup(self, table: PlainMatrix, ids: Tensor, out: Tensor, scale: float = 1.0) -> None:
+        out.copy_(table.values()[ids].float() * scale)
+
+    def gather(self, x: Tensor, index: Tensor, out: Tensor) -> None:
+        out.copy_(x[index])
+
+    def linear(self, x: Tensor, matrix: PlainMatrix, out: Tensor) -> None:
+        out.copy_(matrix.apply(x))
+
+    def lora(self, x: Tensor, bank: PlainBank, batch: Batch, out: Tensor) -> None:
+        for slot in set(batch.adapters.tolist()):
+            tokens = batch.adapters == slot
+            for part in bank.adapters.get(slot, ()):
+                columns = slice(part.start, part.start + len(part.b))
+                y = out[tokens, columns] + x[tokens].float() @ part.a.float().T @ part.b.float().T
+                y = y if part.gain is None else y * part.gain
+                y = y if part.shift is None else y + part.shift
+                out[tokens, columns] = y.to(out.dtype)
+
+    def add(self, x: Tensor, out: Tensor, scale: float = 1.0) -> None:
+        out.add_(x, alpha=scale)
+
+    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        out.copy_(_normalize(x, norm))
+
+    def add_norm(
+        self, x: Tensor, residual: Tensor, norm: Norm, out: Tensor, scale: float = 1.0
+    ) -> None:
+        self.add(x, residual, scale)
+        self.norm(residual, norm, out)
+
+    def norm_heads(self, x: Tensor, norm: Norm) -> None:
+        x.copy_(_normalize(x.unflatten(1, (-1, norm.weight.shape[-1])), norm).flatten(1))
+
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
+        width = out.shape[1]
+        y = _ACTIVATIONS[activation](x[:, :width].float())
+        out.copy_(y if x.shape[1] == width else y * x[:, width:])
+
+    def angles(self, frequencies: Tensor, batch: Batch, out: Tensor) -> None:
+        rows = frequencies[batch.slots.clamp(min=0)]
+        turns = batch.positions[:, None].float() * rows[:, :-1]
+        out.copy_(torch.cat([turns.cos(), turns.sin()], dim=1) * rows[:, -1:])
+
+    def _places(self, batch: Batch, slots: Tensor | int, positions: Tensor) -> Tensor:
+        blocks = batch.block_table[slots, positions // self.block_size].long()
+        return blocks * self.block_size + positions % self.block_size
+
+    def rope_store(
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        angles: Tensor | None,
+        cache: PlainCache,
+        batch: Batch,
+    ) -> None:
+        heads = qkv.to(torch.float32, copy=True).unflatten(1, (-1, attention.head_size))
+        if attention.clip is not None:
+            heads.clamp_(-attention.clip, attention.clip)
+        if angles is not None:
+            _rotate(heads[:, : attention.heads + attention.kv_heads], angles, attention.paired)
+        qkv.copy_(heads.flatten(1))
+        real = batch.slots >= 0
+        places = self._places(batch, batch.slots[real], batch.positions[real])
+        cache.write(places, heads[real, attention.heads :].unflatten(1, (2, attention.kv_heads)))
+
+    def attend(
+        self, q: Tensor, attention: Attention, cache: PlainCache, batch: Batch, out: Tensor
+    ) -> None:
+        starts = batch.row_starts.tolist()
+        for row, slot in enumerate(batch.row_slots.tolist()):
+            if starts[row] == starts[row + 1]:
+                continue
+            tokens = slice(starts[row], starts[row + 1])
+            positions = torch.arange(int(batch.row_lengths[row]), device=self.device)
+            kv = cache.read(self._places(batch, slot, positions))
+            queries = q[tokens].float().unflatten(1, (-1, attention.head_size))
+            out[tokens] = _attend_row(queries, kv, attention).flatten(1)
+
+    def route(self, logits: Tensor, renormalize: bool, experts: Tensor, weights: Tensor) -> None:
+        shares, chosen = logits.softmax(-1).topk(experts.shape[1])
+        experts.copy_(chosen)
+        weights.copy_(shares / shares.sum(-1, keepdim=True) if renormalize else shares)
+
+    def expert_linear(self, x: Tensor, stack: PlainExperts, experts: Tensor, out: Tensor) -> None:
+        x = x.repeat_interleave(len(out) // len(x), dim=0)
+        for expert in set(experts.flatten().tolist()):
+            routed = experts.flatten() == expert
+            out[routed] = stack.experts[expert].apply(x[routed]).to(out.dtype)
+
+    def mix(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
+        out.copy_((x.unflatten(0, tuple(weights.shape)) * weights[..., None]).sum(1))
+
+    def add_gated(self, x: Tensor, gate: Tensor, out: Tensor) -> None:
+        out.copy_(out + gate.sigmoid() * x)
+
+    def scale_logits(self, logits: Tensor, scale: float, cap: float | None) -> None:
+        logits.mul_(scale)
+        if cap is not None:
+            logits.div_(cap).tanh_().mul_(cap)
+
+    def penalize(self, logits: Tensor, choices: Choices) -> None:
+        for row, slot in enumerate(choices.slots.tolist()):
+            if slot >= 0:
+                history = choices.history[slot, : int(choices.lengths[row])]
+                knobs = choices.knobs[row].tolist()
+                sampling.penalize(logits[row], knobs, history, int(choices.counted_from[row]))
+
+    def forbid(self, logits: Tensor, allowed: Tensor) -> None:
+        ids = torch.arange(logits.shape[1], device=self.device)
+        logits.masked_fill_((allowed[:, ids // 32] >> ids % 32) & 1 == 0, -math.inf)
+
+    def sample(self, logits: Tensor, choices: Choices, tokens: Tensor, logprobs: Tensor) -> None:
+        for row, knobs in enumerate(choices.knobs.tolist()):
+            tokens[row], logprobs[row] = sampling.sample(logits[row], knobs)
+
+    def write_tokens(self, tokens: Tensor, choices: Choices) -> None:
+        real = choices.slots >= 0
+        choices.history[choices.slots[real], choices.lengths[real]] = tokens[real]
