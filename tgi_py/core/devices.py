@@ -1,0 +1,182 @@
+"""The GPUs that this process could use, and what stands in the way, without importing torch."""
+
+import ctypes
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from tgi_py.core.errors import Fault
+from tgi_py.core.settings import Settings
+
+OLDEST_CAPABILITY = (8, 0)  # that Triton supports, and the first with bf16
+
+_DRIVER = "libcuda.so.1"
+_PROBE_SECONDS = 60
+_NO_DEVICE, _STUB_LIBRARY = 100, 34  # CUresult
+_MAJOR, _MINOR = 75, 76  # CUdevice_attribute
+_CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/var/run/secrets/kubernetes.io")
+
+
+class Gpu(NamedTuple):
+    name: str
+    memory: int  # bytes in all, used or not
+    capability: tuple[int, int]
+
+
+class Survey(NamedTuple):
+    gpus: tuple[Gpu, ...] = ()  # in CUDA's order, after CUDA_VISIBLE_DEVICES
+    obstacle: Fault | None = None  # why none can be used
+
+
+@cache
+def survey() -> Survey:
+    """Never raises, whatever state the driver is in."""
+    try:
+        ctypes.CDLL(_DRIVER)
+    except OSError:
+        return Survey(obstacle=_no_driver())
+    status, gpus = _probe()
+    if status == _STUB_LIBRARY:
+        return Survey(obstacle=_no_driver())
+    if status not in (0, _NO_DEVICE):
+        return Survey(obstacle=_broken_driver(status))
+    return Survey(gpus, _torch_obstacle(gpus[0]) if gpus else _none_visible())
+
+
+def serving_gpus(settings: Settings) -> tuple[Gpu, ...]:
+    """The GPUs that the shards will run on, or none for the CPU. Raises `Fault`."""
+    if settings.device == "cpu":
+        return ()
+    gpus, obstacle = survey()
+    if obstacle is None:
+        return gpus
+    if settings.device == "cuda":
+        raise obstacle
+    return ()
+
+
+def triton_obstacle(gpus: Sequence[Gpu]) -> Fault | None:
+    """Why the Triton kernels cannot run on these GPUs."""
+    for gpu in gpus:
+        if gpu.capability < OLDEST_CAPABILITY:
+            return Fault(
+                "gpu-too-old",
+                f"The {gpu.name} has compute capability {gpu.capability[0]}.{gpu.capability[1]}, "
+                "and the kernels need 8.0 (A100, A10, RTX 30) or later",
+                "use a newer GPU, or pass --kernels reference (slow) or --device cpu",
+            )
+    if find_spec("triton") is None:
+        return Fault("no-triton", "The triton package is not installed", "run `pip install triton`")
+    compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return Fault(
+            "no-c-compiler",
+            f"Triton builds its launcher with a C compiler, and there is no {' or '.join(compilers)}",
+            "install one (`apt install gcc`), or set CC to its path",
+        )
+    # Debian's default scheme points into /usr/local, where no headers are.
+    headers = Path(sysconfig.get_path("include", "posix_prefix"))
+    if not (headers / "Python.h").exists():
+        return Fault(
+            "no-python-headers",
+            f"Triton builds its launcher against Python.h, which is not in {headers}",
+            f"install it (`apt install python{sysconfig.get_python_version()}-dev`)",
+        )
+    return None
+
+
+def _no_driver() -> Fault:
+    if any(map(os.path.exists, _CONTAINER_MARKS)):
+        return Fault(
+            "no-gpu",
+            "No GPU is visible in this container",
+            "to give it one, start it with `--gpus all` (on Kubernetes, request nvidia.com/gpu)",
+        )
+    return Fault(
+        "no-gpu-driver",
+        f"No NVIDIA driver is installed ({_DRIVER} is missing)",
+        "to use a GPU, install one and check it with `nvidia-smi`",
+    )
+
+
+def _broken_driver(status: int | str) -> Fault:
+    what = status if isinstance(status, str) else f"gave CUDA error {status}"
+    return Fault(
+        "gpu-driver-broken",
+        f"The NVIDIA driver {what}{_visibility()}",
+        "check it with `nvidia-smi`; a driver that was upgraded needs a reboot",
+    )
+
+
+def _none_visible() -> Fault:
+    return Fault(
+        "no-gpu",
+        f"The NVIDIA driver shows no GPU{_visibility()}",
+        "to use one, set CUDA_VISIBLE_DEVICES to an index that `nvidia-smi -L` lists, or unset it",
+    )
+
+
+def _visibility() -> str:
+    value = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return "" if value is None else f" with CUDA_VISIBLE_DEVICES={value!r}"
+
+
+def _torch_obstacle(gpu: Gpu) -> Fault | None:
+    spec = find_spec("torch")
+    if (
+        spec
+        and spec.origin
+        and Path(spec.origin).with_name("lib").joinpath("libtorch_cuda.so").exists()
+    ):
+        return None
+    return Fault(
+        "torch-without-cuda",
+        f"This build of torch has no CUDA, so it cannot use the {gpu.name}",
+        "install one that has (`pip install --force-reinstall torch`, from PyPI)",
+    )
+
+
+def _probe() -> tuple[int | str, tuple[Gpu, ...]]:
+    """Asks in a child, since a broken driver can hang or kill its caller."""
+    try:
+        child = subprocess.run(
+            [sys.executable, "-m", __name__], capture_output=True, timeout=_PROBE_SECONDS
+        )
+        status, gpus = json.loads(child.stdout)
+    except subprocess.TimeoutExpired:
+        return f"did not answer in {_PROBE_SECONDS} s", ()
+    except (OSError, ValueError):
+        return "crashed", ()
+    return status, tuple(Gpu(name, memory, (a, b)) for name, memory, (a, b) in gpus)
+
+
+def _ask_driver() -> tuple[int, list[Gpu]]:
+    driver, count = ctypes.CDLL(_DRIVER), ctypes.c_int()
+    if status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return status, []
+    gpus = []
+    for index in range(count.value):
+        device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
+        if status := (
+            driver.cuDeviceGet(ctypes.byref(device), index)
+            or driver.cuDeviceGetName(name, len(name), device)
+            or driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
+            or driver.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR, device)
+            or driver.cuDeviceGetAttribute(ctypes.byref(minor), _MINOR, device)
+        ):
+            return status, []
+        gpus.append(Gpu(name.value.decode(), memory.value, (major.value, minor.value)))
+    return 0, gpus
+
+
+if __name__ == "__main__":
+    print(json.dumps(_ask_driver()))
