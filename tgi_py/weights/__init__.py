@@ -1,0 +1,1 @@
+"""Reads, slices, repacks and quantises weights."""
