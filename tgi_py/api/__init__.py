@@ -1,0 +1,1 @@
+"""HTTP, SSE and gRPC dialects, each a thin map to `core.request.Request`."""

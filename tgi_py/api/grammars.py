@@ -1,0 +1,98 @@
+"""Maps the many spellings of "answer in this shape" to one `Grammar`."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from tgi_py.api.decoding import decode_object
+from tgi_py.api.errors import invalid
+from tgi_py.api.limits import GRAMMAR_BYTES
+from tgi_py.core.request import Grammar, GrammarKind
+
+Schema = dict[str, Any]
+
+
+class NamedSchema(Struct):
+    name: str | None = None
+    schema: Schema | None = None
+
+
+class Format(Struct):
+    """The shape of the answer. TGI puts it in `value`, LoRAX in `schema` and OpenAI in
+    `json_schema`. JSON without a schema is any object."""
+
+    type: Literal["text", "json", "json_object", "json_schema", "regex"]
+    value: str | Schema | None = None
+    schema: str | Schema | None = None
+    json_schema: NamedSchema | None = None
+
+
+def to_grammar(shape: Format | None, field: str) -> Grammar | None:
+    if shape is None or shape.type == "text":
+        return None
+    if shape.type == "regex":
+        if not isinstance(shape.value, str):
+            raise invalid(f"{field}.value", "must be a string that holds a regular expression")
+        return bounded(GrammarKind.REGEX, shape.value, field)
+    return bounded(GrammarKind.JSON_SCHEMA, schema_text(_schema(shape, field)), field)
+
+
+def bounded(kind: GrammarKind, text: str, field: str) -> Grammar:
+    if (size := len(text.encode())) > GRAMMAR_BYTES:
+        raise invalid(field, f"must make a grammar of at most {GRAMMAR_BYTES} bytes. Given: {size}")
+    return Grammar(kind, text)
+
+
+def schema_text(schema: Schema, options: Schema | None = None) -> str:
+    """The schema as the grammar compiler gets it. Only we may set the compiler's options."""
+    schema = msgspec.to_builtins(schema)  # a copy
+    schema.pop("x-guidance", None)
+    _close_objects(schema)
+    return msgspec.json.encode(schema | {"x-guidance": options} if options else schema).decode()
+
+
+def _schema(shape: Format, field: str) -> Schema:
+    given = shape.json_schema.schema if shape.json_schema else shape.value or shape.schema
+    if isinstance(given, str):
+        given = decode_object(given, field)
+    if shape.type == "json_schema" and given and isinstance(given.get("schema"), dict):
+        given = given["schema"]  # TGI's {name, schema}
+    return given or {"type": "object"}
+
+
+def _close_objects(schema: Schema) -> None:
+    """Keeps the model to the properties that an object lists, as TGI does.
+
+    JSON Schema allows any others by default, and a model that begins to invent them may not end.
+    """
+    nodes = list(_subschemas(schema))
+    if any(map(_intersects, nodes)):
+        return  # each part would forbid the properties of the other
+    for node in nodes:
+        listed, required = node.get("properties"), node.get("required", [])
+        if not (listed and isinstance(listed, dict) and isinstance(required, list)):
+            continue
+        if "minProperties" not in node and all(str(name) in listed for name in required):
+            node.setdefault("additionalProperties", False)
+
+
+def _intersects(node: Schema) -> bool:
+    combined = not {"anyOf", "oneOf", "$ref"}.isdisjoint(node)
+    return "allOf" in node or (combined and not {"properties", "required"}.isdisjoint(node))
+
+
+def _subschemas(node: object) -> Iterator[Schema]:
+    if not isinstance(node, dict):
+        return
+    yield node
+    for keyword, value in node.items():
+        if keyword in ("properties", "$defs", "definitions") and isinstance(value, dict):
+            children = list(value.values())
+        elif keyword in ("anyOf", "oneOf", "prefixItems") and isinstance(value, list):
+            children = value
+        else:
+            children = [value] if keyword in ("items", "additionalProperties") else []
+        for child in children:
+            yield from _subschemas(child)

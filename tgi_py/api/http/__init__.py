@@ -1,0 +1,1 @@
+"""The dialects over HTTP and server-sent events."""

@@ -1,0 +1,1 @@
+"""The generation API of TGI and LoRAX, apart from any transport."""
