@@ -43,6 +43,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     num_shard: int | None = None
     master_addr: str = "localhost"
     master_port: int = 29500
+    world_size: int | None = None  # shards on all hosts; `num_shard` counts this host's
+    rank: int = 0  # orders the hosts
+    shard_secret: str | None = None
+    shard_timeout: float = 30.0
 
     # Limits
     max_concurrent_requests: int = 128
