@@ -24,6 +24,7 @@ class Admit(Struct, kw_only=True):
     report: Report = Report()  # prompt logprobs need `cached == 0`
     grammar: Grammar | None = None  # compiled by an earlier control call
     adapter_slot: int = NO_ADAPTER
+    traceparent: str = ""
 
 
 class Plan(Struct, kw_only=True):
@@ -38,7 +39,6 @@ class Plan(Struct, kw_only=True):
     admits: list[Admit] = []
     grants: list[tuple[int, int]] = []  # (slot, block), each appended to the slot's table
     rows: list[tuple[int, int]] = []
-    traceparent: str = ""
 
 
 class RowResult(Struct, gc=False):

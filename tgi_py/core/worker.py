@@ -18,6 +18,7 @@ class Load(Struct, kw_only=True):
     checkpoint: bytes  # where the tensors are; only `weights.checkpoint` reads it
     tokenizer: bytes  # tokenizer.json, for grammars
     end_ids: tuple[int, ...]
+    merged_adapter: bytes = b""  # folded into the weights at load
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0  # which of this host's devices

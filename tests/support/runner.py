@@ -1,0 +1,122 @@
+"""Drives a `ModelWorker` in this process, with no server and no scheduler.
+
+driver = Driver(folder, kernels="reference")
+[out] = driver.generate([[1, 2, 3]], 8, chunk=2, report=Report(prompt_logprobs=True))
+"""
+
+import asyncio
+import random
+from dataclasses import dataclass, field
+
+from tgi_py.engine.preflight import preflight
+
+from tgi_py.core.settings import Settings
+from tgi_py.core.step import Admit, Plan
+from tgi_py.core.worker import Load
+from tgi_py.shard.worker import ModelWorker
+from tgi_py.text.tokenizer import Tokenizer
+
+
+@dataclass
+class Generated:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    top: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    prompt_top: list = field(default_factory=list)
+    finish: str | None = None
+    error: str | None = None
+
+
+def prepare_load(folder, **flags):
+    """The `Load` that a server would send, and its tokenizer."""
+
+    async def prepare():
+        settings = Settings(
+            **{"model_id": str(folder), "max_batch_size": 24, "speculate": 0} | flags
+        )
+        found = await preflight(settings)
+        await found.landed()
+        await found.close()
+        return found
+
+    found = asyncio.run(prepare())
+    tokenizer = Tokenizer(found.files)
+    load = Load(
+        settings=found.settings,
+        config=found.config,
+        checkpoint=found.checkpoint,
+        tokenizer=tokenizer.json,
+        end_ids=tuple(tokenizer.end_ids),
+    )
+    return load, tokenizer
+
+
+class Driver:
+    """`adjust(model)` may change the model before its first step."""
+
+    def __init__(self, folder, adjust=None, **flags):
+        from tgi_py.models.load import load_model
+
+        self.load, self.tokenizer = prepare_load(folder, **flags)
+        self.model = load_model(self.load, lambda progress: None)
+        if adjust:
+            adjust(self.model)
+        self.worker = ModelWorker()
+        self.capabilities = self.worker.adopt(self.model, self.load, lambda progress: None)
+        self.steps = self.drafted = 0
+
+    def generate(self, prompts, new_tokens, *, chunk=None, each=None, **fields):
+        """Runs the prompts as one batch, on shuffled blocks, a plan ahead of the results.
+
+        `fields` are `Admit`'s for all prompts, and `each` has a dict of them for each one.
+        """
+        can = self.capabilities
+        admits = [
+            Admit(
+                **{
+                    "slot": slot,
+                    "tokens": list(prompt),
+                    "prompt_length": len(prompt),
+                    "cached": 0,
+                    "max_length": len(prompt) + new_tokens,
+                    "end_ids": (),
+                }
+                | fields
+                | (each[slot] if each else {})
+            )
+            for slot, prompt in enumerate(prompts)
+        ]
+        owners = [a.slot for a in admits for _ in range(0, a.max_length, can.block_size)]
+        blocks = random.Random(0).sample(range(len(owners)), len(owners))
+        assert len(blocks) <= can.blocks
+        plan = Plan(admits=admits, grants=list(zip(owners, blocks, strict=True)))
+        outs = [Generated() for _ in admits]
+        unplanned = {a.slot: len(a.tokens) for a in admits}
+        in_flight = []
+        while unplanned:
+            budget = can.max_step_tokens
+            for slot, left in unplanned.items():
+                if most := min(min(left, chunk or left) or 1 + can.max_drafts, budget):
+                    plan.rows.append((slot, most))
+                    unplanned[slot] = max(0, left - most)
+                    budget -= most
+            in_flight.append(plan)
+            for result in self.worker.step(plan):
+                self._take(in_flight.pop(0), result, outs, unplanned)
+            plan = Plan()
+        for result in self.worker.flush():
+            self._take(in_flight.pop(0), result, outs, unplanned)
+        return outs
+
+    def _take(self, plan, result, outs, unplanned):
+        self.steps += 1
+        self.drafted += result.drafted
+        for (slot, _), row in zip(plan.rows, result.rows, strict=True):
+            out = outs[slot]
+            for name in ("tokens", "logprobs", "top", "prompt_logprobs", "prompt_top"):
+                getattr(out, name).extend(getattr(row, name) or [])
+            if row.finish or row.error:
+                assert slot in unplanned, "a slot ended twice"
+                out.finish, out.error = row.finish, row.error
+                del unplanned[slot]

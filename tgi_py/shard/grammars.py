@@ -1,0 +1,106 @@
+"""Grammars, compiled off the step by llguidance, and each slot's place in its own."""
+
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask
+
+from tgi_py.core.errors import InvalidRequest
+from tgi_py.core.request import Grammar, GrammarKind
+
+_COMPILED_GRAMMARS = 256
+# Unbounded, a model that favours newlines never closes its object.
+_JSON_WHITESPACE = r"(\x20|\x0A[\x20\x09]{0,16})"
+
+
+def _first_line(message: str) -> str:
+    return message.strip().split("\n")[0][:300]
+
+
+class Matcher:
+    def __init__(self, matcher: LLMatcher, end_ids: Sequence[int]) -> None:
+        self._matcher = matcher
+        self.end_ids = end_ids
+
+    @property
+    def error(self) -> str | None:
+        if not self._matcher.is_error():
+            return None
+        return f"the grammar cannot go on: {_first_line(self._matcher.get_error())}"
+
+    def advance(self, tokens: list[int]) -> None:
+        self._matcher.consume_tokens(tokens)
+
+    def accepted(self, drafts: list[int]) -> list[int]:
+        """The leading drafts that the grammar allows."""
+        end = next((i for i, token in enumerate(drafts) if token in self.end_ids), len(drafts))
+        return drafts[: self._matcher.validate_tokens(drafts[:end])]
+
+    def fill_masks(self, masks: np.ndarray, first: int, drafts: Sequence[int]) -> None:
+        """Writes the tokens allowed now into row `first`, and after each draft into the next."""
+        fill_next_token_bitmask(self._matcher, masks, first)
+        if drafts:
+            # On a copy, since a draft that trips a limit must not fail the request.
+            ahead = self._matcher.deep_copy()
+            for row, token in enumerate(drafts, first + 1):
+                ahead.consume_token(token)
+                fill_next_token_bitmask(ahead, masks, row)
+
+
+class Grammars:
+    def __init__(self, tokenizer: bytes, vocab_size: int, end_ids: Sequence[int]) -> None:
+        self._source = tokenizer
+        self._vocab_size = vocab_size
+        self._end_ids = list(end_ids)
+        self._lock = threading.Lock()
+        self._built: LLTokenizer | None = None
+        self.compile = lru_cache(_COMPILED_GRAMMARS)(self._compile)
+
+    def matcher(self, grammar: Grammar, generated: list[int]) -> Matcher:
+        matcher = Matcher(self.compile(grammar).deep_copy(), self._tokenizer().eos_tokens)
+        matcher.advance(generated)
+        return matcher
+
+    def _tokenizer(self) -> LLTokenizer:
+        with self._lock:
+            if self._built is None:
+                try:
+                    self._built = LLTokenizer(
+                        self._source.decode(), self._vocab_size, self._end_ids or None
+                    )
+                except ValueError as error:
+                    raise InvalidRequest(
+                        f"`grammar` cannot be used with this tokenizer: {_first_line(str(error))}",
+                        field="grammar",
+                    ) from None
+            return self._built
+
+    def _compile(self, grammar: Grammar) -> LLMatcher:
+        tokenizer = self._tokenizer()
+        try:
+            limits = LLParserLimits(verbose_errors=False)
+            matcher = LLMatcher(tokenizer, _translate(grammar), log_level=0, limits=limits)
+            if not matcher.is_error():
+                matcher.compute_bitmask()  # an unsatisfiable grammar shows only here
+            problem = matcher.get_error()
+        except ValueError as error:
+            problem = str(error)
+        if problem:
+            problem = " ".join(problem.split())[:300]
+            raise InvalidRequest(f"`grammar` is not valid: {problem}", field="grammar")
+        return matcher
+
+
+def _translate(grammar: Grammar) -> str:
+    match grammar.kind:
+        case GrammarKind.JSON_SCHEMA:
+            return LLMatcher.grammar_from_json_schema(
+                grammar.text, overrides={"whitespace_pattern": _JSON_WHITESPACE}
+            )
+        case GrammarKind.REGEX:
+            return LLMatcher.grammar_from_regex(grammar.text)
+        case GrammarKind.LARK:
+            return LLMatcher.grammar_from_lark(grammar.text)

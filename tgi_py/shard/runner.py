@@ -1,0 +1,190 @@
+"""Rank 0's step: choose the rows, run them, sample, and answer the plan."""
+
+import time
+from dataclasses import dataclass
+
+from tgi_py.core.step import Plan, Result, RowResult
+from tgi_py.kernels.batch import SHORT_ROW
+from tgi_py.kernels.ops import Fence
+from tgi_py.shard.drafts import MAX_DRAFTING_TOKENS, worthwhile_chance
+from tgi_py.shard.grammars import Grammars
+from tgi_py.shard.group import Group
+from tgi_py.shard.logprobs import Scores
+from tgi_py.shard.sampler import Running, Sampler, Samples
+from tgi_py.shard.slots import Slot
+from tgi_py.shard.stepper import Stepper
+from tgi_py.shard.transfer import upload
+
+# Tokens in a step at which its arithmetic takes about as long as reading the weights.
+_RIDGE = {"cpu": 8, "cuda": 128}
+
+
+@dataclass(frozen=True, slots=True)
+class _Launched:
+    """A step whose results may still be on the device."""
+
+    plan_rows: int
+    running: list[Running]
+    samples: Samples | None
+    prompt_scores: dict[int, list[Scores]]  # by row of the plan
+    drafting: bool
+    fence: Fence | None
+    started: float
+
+
+class Runner:
+    def __init__(
+        self, stepper: Stepper, sampler: Sampler, grammars: Grammars, group: Group, max_drafts: int
+    ) -> None:
+        self._stepper = stepper
+        self._sampler = sampler
+        self._grammars = grammars
+        self._group = group
+        self._max_drafts = max_drafts
+        self._slots: dict[int, Slot] = {}
+        self._launched: _Launched | None = None
+        self._last_finished = 0.0
+
+    def step(self, plan: Plan) -> list[Result]:
+        started = time.perf_counter()
+        for slot in plan.drops:
+            self._slots.pop(slot, None)
+        for admit in plan.admits:
+            generated = admit.tokens[admit.prompt_length :]
+            matcher = admit.grammar and self._grammars.matcher(admit.grammar, generated)
+            self._slots[admit.slot] = Slot(admit, matcher)
+        self._stepper.apply(plan)
+
+        wanted = [(self._slots[slot], most) for slot, most in plan.rows]
+        least_chance = self._least_chance(wanted)
+        results = self.flush() if self._must_wait(wanted, least_chance) else []
+        launched = self._launch(wanted, least_chance, started)
+        results += self.flush()
+        self._launched = launched
+        return results if launched.fence else results + self.flush()
+
+    def ready(self) -> bool:
+        return not (self._launched and self._launched.fence) or self._launched.fence.query()
+
+    def flush(self) -> list[Result]:
+        launched, self._launched = self._launched, None
+        return [self._finish(launched)] if launched else []
+
+    def _least_chance(self, wanted: list[tuple[Slot, int]]) -> float | None:
+        """What a draft needs in order to be run in this step. None: the step is too busy."""
+        tokens = sum(min(most, slot.length - slot.computed) for slot, most in wanted)
+        if not self._max_drafts or tokens > MAX_DRAFTING_TOKENS:
+            return None
+        return worthwhile_chance(tokens, _RIDGE.get(self._stepper.ops.device.type, 1))
+
+    def _must_wait(self, wanted: list[tuple[Slot, int]], least_chance: float | None) -> bool:
+        """Whether this step needs the last one's tokens on the host."""
+        if not self._launched:
+            return False
+        if any(entry.row.drafts for entry in self._launched.running):
+            return True
+        return any(
+            slot.needs_last_token
+            or (least_chance is not None and slot.drafter.propose(most - 1, least_chance))
+            for slot, most in wanted
+            if slot.length > len(slot.tokens)
+        )
+
+    def _launch(
+        self, wanted: list[tuple[Slot, int]], least_chance: float | None, started: float
+    ) -> _Launched:
+        stepper = self._stepper
+        advanced = [
+            (slot, row, answers)
+            for answers, (slot, most) in enumerate(wanted)
+            if (row := slot.advance(most, least_chance, self._max_drafts))
+        ]
+        advanced.sort(key=lambda entry: entry[1].count > SHORT_ROW)
+        running: list[Running] = []
+        knobs: list[tuple[float, ...]] = []
+        counted_from: list[int] = []
+        tokens = 0
+        for slot, row, answers in advanced:
+            running.append(Running(slot, row, answers, tokens, len(knobs)))
+            tokens += row.count
+            after = row.start + row.count + 1
+            knobs += map(slot.knobs, range(after - row.outputs, after))
+            counted_from += [slot.counted_from] * row.outputs
+
+        rows = self._group.share_rows([entry.row for entry in running], len(wanted))
+        samples = None
+        if rows and (count := stepper.run(rows, knobs, counted_from)):
+            samples = self._sampler.sample(running, count)
+            self._group.share_tokens(stepper.tokens[:count])
+            stepper.feed(count)
+        prompt_scores = {
+            entry.answers: self._score_prompt(entry)
+            for entry in running
+            if entry.slot.admit.report.prompt_logprobs
+        }
+        drafting = bool(self._max_drafts) and len(running) <= MAX_DRAFTING_TOKENS
+        fence = stepper.ops.fence()
+        return _Launched(len(wanted), running, samples, prompt_scores, drafting, fence, started)
+
+    def _score_prompt(self, entry: Running) -> list[Scores]:
+        """In slices, since a whole chunk's logits could take gigabytes."""
+        stepper, row, admit = self._stepper, entry.row, entry.slot.admit
+        end = min(row.start + row.count, admit.prompt_length - 1)
+        scores = []
+        for start in range(row.start, end, len(stepper.logits)):
+            count = min(end - start, len(stepper.logits))
+            logits = stepper.score(entry.first_token + start - row.start, count, row.adapter)
+            following = upload(stepper.ops, admit.tokens[start + 1 : start + 1 + count])
+            scores.append(
+                Scores.of(stepper.ops, logits.log_softmax(-1), following, admit.report.top_n)
+            )
+        return scores
+
+    def _finish(self, launched: _Launched) -> Result:
+        if launched.fence:
+            launched.fence.synchronize()
+        samples = launched.samples
+        tokens, logprobs = samples.read() if samples else ([], [])
+        results = [RowResult()] * launched.plan_rows
+        for entry in launched.running:
+            slot, outputs = entry.slot, entry.outputs
+            mine = slice(outputs.start, outputs.stop)
+            result = results[entry.answers] = slot.commit(entry.row, tokens[mine], logprobs[mine])
+            top_n = slot.admit.report.top_n
+            if top_n and samples and result.tokens:
+                result.top = [samples.top(o, top_n) for o in outputs[: len(result.tokens)]]
+            if slices := launched.prompt_scores.get(entry.answers):
+                result.prompt_logprobs = [p for scores in slices for p in scores.chosen.tolist()]
+                if top_n:
+                    result.prompt_top = [
+                        s.top(i, top_n) for s in slices for i in range(len(s.chosen))
+                    ]
+            if result.tokens and launched.drafting:
+                slot.drafter.observe(slot.tokens)
+            else:
+                slot.drafter.forget()
+        began, self._last_finished = max(launched.started, self._last_finished), time.perf_counter()
+        drafted = sum(len(entry.row.drafts) for entry in launched.running)
+        return Result(rows=results, seconds=self._last_finished - began, drafted=drafted)
+
+
+class Follower:
+    """The other ranks' step: they run the rows that rank 0 chose, and never read a result."""
+
+    def __init__(self, stepper: Stepper, group: Group) -> None:
+        self._stepper = stepper
+        self._group = group
+
+    def step(self, plan: Plan) -> list[Result]:
+        self._stepper.apply(plan)
+        rows = self._group.share_rows([], len(plan.rows))
+        if rows and (count := self._stepper.run(rows)):
+            self._group.share_tokens(self._stepper.tokens[:count])
+            self._stepper.feed(count)
+        return [Result(rows=[])]
+
+    def ready(self) -> bool:
+        return True
+
+    def flush(self) -> list[Result]:
+        return []

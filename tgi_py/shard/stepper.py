@@ -1,0 +1,100 @@
+"""The part of a step that every rank does alike: keep the tables, and run the model."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor
+
+from tgi_py.core.step import Plan
+from tgi_py.kernels.batch import Shape
+from tgi_py.kernels.ops import Replay
+from tgi_py.models.model import Model
+from tgi_py.shard.inputs import Inputs, Row, shape_of
+from tgi_py.shard.transfer import upload
+
+# Recordings made while serving. Those of the warm-up are kept for good.
+_RECENT_RECORDINGS = 256
+
+
+class Stepper:
+    def __init__(self, model: Model, most: Shape, slots: int, max_length: int, leads: bool) -> None:
+        self.model = model
+        self.ops = model.ops
+        self.inputs = Inputs(self.ops, most, slots, max_length)
+        device = self.ops.device
+        self.logits = torch.empty(most.outputs if leads else 0, model.vocab_size, device=device)
+        self.tokens = torch.zeros(most.outputs, dtype=torch.int32, device=device)
+        model.reserve(most.tokens, slots, most.outputs)
+        self._most = most
+        self._leads = leads
+        self._granted = [0] * slots
+        self._warm: dict[Shape, Replay] = {}
+        self._recent = lru_cache(_RECENT_RECORDINGS)(self._record)
+
+    def apply(self, plan: Plan) -> None:
+        """Brings the history and the block table up to date."""
+        for admit in plan.admits:
+            upload(self.ops, admit.tokens, out=self.inputs.history[admit.slot, : len(admit.tokens)])
+            self.model.admit(admit.slot, admit.prompt_length)
+            self._granted[admit.slot] = 0
+        cells = []
+        for slot, block in plan.grants:
+            # Blocks granted for drafts may reach past the longest sequence.
+            if self._granted[slot] < self.inputs.block_table.shape[1]:
+                cells.append((slot, self._granted[slot], block))
+                self._granted[slot] += 1
+        self.inputs.write(self.inputs.block_table, cells)
+
+    def run(
+        self,
+        rows: Sequence[Row],
+        knobs: Sequence[Sequence[float]] = (),
+        counted_from: Sequence[int] = (),
+    ) -> int:
+        """Returns how many rows of `logits` the step fills."""
+        drafts = [
+            (row.slot, position, token)
+            for row in rows
+            for position, token in enumerate(row.drafts, row.start + 1)
+        ]
+        self.inputs.write(self.inputs.history, drafts)
+        self.inputs.fill(rows, knobs, counted_from)
+        shape = shape_of(rows)
+        if bucket := self._bucket(shape):
+            (self._warm.get(bucket) or self._recent(bucket))()
+        else:
+            self._forward(shape)
+        return shape.outputs
+
+    def feed(self, count: int) -> None:
+        """Makes the sampled `tokens` the next step's input, without a trip to the host."""
+        self.ops.write_tokens(self.tokens[:count], self.inputs.choices(count))
+
+    def score(self, first: int, count: int, adapter: int) -> Tensor:
+        """The logits of any run of the last step's tokens that fits in `logits`."""
+        self.model.logits(*self.inputs.span(first, count, adapter), self.logits[:count])
+        return self.logits[:count]
+
+    def rehearse(self, shape: Shape, record: bool) -> None:
+        """Runs a step of nothing but padding."""
+        self.inputs.fill([])
+        bucket = self._bucket(shape)
+        if not (record and bucket):
+            self._forward(bucket or shape)
+        elif bucket not in self._warm:
+            self._warm[bucket] = self._record(bucket)
+
+    def _bucket(self, shape: Shape) -> Shape | None:
+        bucket, most = self.ops.bucket(shape), self._most
+        if bucket is None or bucket.tokens > most.tokens or bucket.rows > most.rows:
+            return None
+        return bucket if bucket.outputs <= most.outputs else None
+
+    def _record(self, shape: Shape) -> Replay:
+        return self.ops.record(partial(self._forward, shape))
+
+    def _forward(self, shape: Shape) -> None:
+        self.model.forward(self.inputs.batch(shape))
+        if shape.outputs and self._leads:
+            self.model.logits(*self.inputs.outputs(shape), self.logits[: shape.outputs])

@@ -1,0 +1,113 @@
+"""A shard that serves a real model: it loads, sizes and warms it, then hands over to a runner."""
+
+import gc
+from collections.abc import Callable
+
+import torch
+
+from tgi_py.core.request import Grammar
+from tgi_py.core.step import Plan, Result
+from tgi_py.core.worker import Capabilities, Load, Progress
+from tgi_py.kernels.batch import Shape
+from tgi_py.models.load import load_model
+from tgi_py.models.model import Model
+from tgi_py.shard.adapters import Adapters
+from tgi_py.shard.grammars import Grammars
+from tgi_py.shard.group import Group
+from tgi_py.shard.runner import Follower, Runner
+from tgi_py.shard.sampler import Sampler
+from tgi_py.shard.sizing import Limits, longest_sequence, pool_blocks, spare_memory
+from tgi_py.shard.stepper import Stepper
+
+Report = Callable[[Progress], None]
+
+
+class ModelWorker:
+    """A `core.worker.Worker`."""
+
+    _runner: Runner | Follower
+    _grammars: Grammars
+    _adapters: Adapters
+
+    def load(self, load: Load, report: Report) -> Capabilities:
+        torch.set_grad_enabled(False)
+        return self.adopt(load_model(load, report), load, report)
+
+    def adopt(self, model: Model, load: Load, report: Report) -> Capabilities:
+        """Readies a loaded model for steps."""
+        settings, ops = load.settings, model.ops
+        if load.world_size > 1:
+            report(Progress("joining the other shards"))
+        group = Group(load, ops.device)
+        limits = Limits.of(model, settings)
+        self._adapters = Adapters(model, limits.adapter_slots, settings)
+        self._grammars = Grammars(load.tokenizer, model.vocab_size, load.end_ids)
+
+        shapes = ops.warm_shapes(limits.slots, limits.step_tokens, 1 + limits.drafts)
+        shapes = [shape for shape in shapes if limits.adapter_slots or not shape.adapters]
+        # The tables come before the pool, so a first estimate of it bounds their length.
+        roughly = spare_memory(model, settings, load.local_size, 0) // model.block_bytes
+        length = longest_sequence(model, settings, group.least(max(roughly, 1)))
+        stepper = Stepper(model, limits.largest_step(shapes), limits.slots, length, group.leads)
+        sampler = Sampler(stepper, settings)
+
+        model.allocate_cache(1)
+        _rehearse(stepper, shapes, report, record=False)
+        if group.leads:
+            stepper.inputs.fill([])
+            sampler.rehearse()
+        stepper.feed(1)
+
+        spare = spare_memory(model, settings, load.local_size, stepper.logits.nbytes)
+        adapter_bytes = int(spare * settings.adapter_memory_fraction) if limits.adapter_slots else 0
+        affordable = group.least((spare - adapter_bytes) // model.block_bytes)
+        blocks = pool_blocks(model, settings, limits.slots, affordable)
+        model.allocate_cache(blocks)
+        _rehearse(stepper, shapes, report, record=True)
+
+        if group.leads:
+            self._runner = Runner(stepper, sampler, self._grammars, group, limits.drafts)
+        else:
+            self._runner = Follower(stepper, group)
+        gc.freeze()  # else each full collection walks all of torch, in the middle of a step
+        return Capabilities(
+            device=ops.device.type,
+            dtype=str(ops.dtype).removeprefix("torch."),
+            summary=model.summary,
+            vocab_size=model.vocab_size,
+            block_size=ops.block_size,
+            blocks=blocks,
+            slots=limits.slots,
+            max_length=min(length, blocks * ops.block_size),
+            max_step_tokens=limits.step_tokens,
+            max_drafts=limits.drafts,
+            prefix_sharing=model.paged,
+            rope_fixed_until=model.rope_fixed_until,
+            adapter_slots=limits.adapter_slots,
+            adapter_bytes=group.least(adapter_bytes),
+            weight_bytes=model.weight_bytes,
+        )
+
+    def step(self, plan: Plan) -> list[Result]:
+        return self._runner.step(plan)
+
+    def ready(self) -> bool:
+        return self._runner.ready()
+
+    def flush(self) -> list[Result]:
+        return self._runner.flush()
+
+    def compile_grammar(self, grammar: Grammar) -> None:
+        self._grammars.compile(grammar)
+
+    def load_adapter(self, slot: int, adapter: bytes) -> int:
+        return self._adapters.load(slot, adapter)
+
+    def evict_adapter(self, slot: int) -> None:
+        self._adapters.evict(slot)
+
+
+def _rehearse(stepper: Stepper, shapes: list[Shape], report: Report, record: bool) -> None:
+    for done, shape in enumerate(shapes):
+        report(Progress("recording steps" if record else "warming up kernels", done, len(shapes)))
+        stepper.rehearse(shape, record)
