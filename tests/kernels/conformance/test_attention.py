@@ -1,0 +1,103 @@
+"""RoPE, the KV cache and attention, on shuffled pages of a pool that starts as NaN."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tgi_py.kernels.operands import Attention
+
+# (slot, tokens before, new tokens)
+DECODE = [(2, 0, 1), (0, 63, 1), (3, 64, 1), (1, 300, 1)]
+DRAFTS = [(1, 126, 4), (0, 5, 1), (2, 60, 8)]
+MIXED = [(3, 17, 1), (1, 0, 2), (0, 0, 37), (2, 200, 70)]
+PLAIN = Attention(heads=4, kv_heads=2, head_size=64, scale=0.125)
+ROUNDED_KV = 2e-3  # a key may round either way after RoPE
+
+
+def attend(rows, attention, rotary=0, alibi=False):
+    """Stores each row's earlier tokens in one step, then stores and attends in another."""
+
+    def case(ops, rig):
+        slopes = rig.put(0.5 ** torch.arange(1.0, attention.heads + 1)) if alibi else None
+        layer = replace(attention, slopes=slopes)
+        width = layer.heads * layer.head_size
+        table = rig.block_table(4, max(before + new for _, before, new in rows))
+        cache = rig.cache(table, layer.kv_heads, layer.head_size)
+
+        def store(batch):
+            qkv = rig.random(batch.shape.tokens, width + 2 * layer.kv_heads * layer.head_size)
+            turns = rig.host(batch.shape.tokens, rotary // 2)
+            angles = rig.put(torch.cat([turns.cos(), turns.sin()], 1)) if rotary else None
+            ops.rope_store(qkv, layer, angles, cache, batch)
+            return qkv[:, :width]
+
+        earlier = sorted(((s, 0, before) for s, before, _ in rows if before), key=lambda r: r[2])
+        store(rig.batch(earlier, table))
+        batch = rig.batch(rows, table)
+        q, out = store(batch), rig.empty(batch.shape.tokens, width)
+        ops.attend(q, layer, cache, batch, out)
+        assert all((t[0].view(torch.uint8) == 255).all() for t in cache.tensors), "stray write"
+        assert out[:-2].isfinite().all()
+        return [q[:-2], out[:-2]]
+
+    return case
+
+
+@pytest.mark.parametrize("rows", [DECODE, DRAFTS, MIXED], ids=["decode", "drafts", "mixed"])
+def test_ragged_rows(conforms, rows):
+    conforms(attend(rows, PLAIN, rotary=64), tolerance=ROUNDED_KV)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size"),
+    [(2, 2, 80), (3, 1, 96), (4, 1, 128), (2, 1, 256), (20, 1, 16), (71, 1, 6)],
+)
+def test_heads_and_their_sizes(conforms, heads, kv_heads, head_size):
+    attention = Attention(heads, kv_heads, head_size, head_size**-0.5)
+    conforms(attend([(1, 70, 2), (0, 66, 9)], attention))
+
+
+@pytest.mark.parametrize("window", [1, 50, 170])
+def test_sliding_window(conforms, window):
+    attention = Attention(2, 1, 32, 0.2, window=window)
+    conforms(attend([(1, 3, 1), (2, 330, 3), (0, 190, 80)], attention))
+
+
+def test_soft_cap(conforms):
+    conforms(attend(MIXED, Attention(2, 1, 32, scale=1.0, cap=4.0)))
+
+
+def test_alibi(conforms):
+    conforms(attend(MIXED, Attention(6, 2, 32, 0.2), alibi=True))
+
+
+@pytest.mark.parametrize(
+    ("rotary", "paired", "clip"), [(20, False, None), (80, True, None), (32, True, 1.0)]
+)
+def test_rope(conforms, rotary, paired, clip):
+    attention = Attention(2, 1, 80, 0.1, paired=paired, clip=clip)
+    conforms(attend([(1, 5, 3)], attention, rotary), tolerance=ROUNDED_KV)
+
+
+@pytest.mark.parametrize(
+    "kv_dtype", [torch.int8, torch.float8_e4m3fn, torch.float8_e5m2], ids=["int8", "e4m3", "e5m2"]
+)
+def test_eight_bit_cache(conforms, kv_dtype):
+    case = attend([(1, 140, 2), (0, 70, 12)], Attention(2, 1, 80, 0.1))
+    conforms(case, kv_dtype, tolerance=0.02)  # a value may round either way
+
+
+def test_pages_past_two_billion_elements(conforms):
+    """Only the pool's last page is touched, so the rest takes no memory."""
+
+    def case(ops, rig):
+        blocks = 2**31 // (ops.block_size * 2 * 2 * 64) + 2
+        cache = ops.new_cache(blocks, 2, 64)
+        batch = rig.batch([(0, 0, 5)], rig.ints([[blocks - 1]]))
+        qkv, out = rig.random(7, 8 * 64), rig.empty(7, 4 * 64)
+        ops.rope_store(qkv, PLAIN, None, cache, batch)
+        ops.attend(qkv[:, : 4 * 64], PLAIN, cache, batch, out)
+        return [out[:5]]
+
+    conforms(case)
