@@ -7,7 +7,8 @@ from math import gcd
 import torch
 from torch import Tensor
 
-from tgi_py.kernels.operands import Code, Quantized
+from tgi_py.kernels.operands import Code, Quantized, Weight
+from tgi_py.kernels.reference.storage import dequantize
 
 NIBBLES = (Code.INT4, Code.TABLE4)
 SMALLEST_GROUP = 16  # that the kernels take
@@ -129,3 +130,13 @@ def stack(parts: Sequence[Quantized]) -> Quantized | None:
         zeros = torch.cat([full.expand_as(p.scales) if p.zeros is None else p.zeros for p in parts])
     codes, scales = torch.cat([p.codes for p in parts]), torch.cat([p.scales for p in parts])
     return replace(first, codes=codes, scales=scales, zeros=zeros)
+
+
+def widen(weight: Weight, inputs: int) -> Tensor:
+    """The weight as fp32 [outputs, inputs]."""
+    if isinstance(weight, Tensor):
+        return weight.float()
+    values = dequantize(weight)
+    if weight.columns is None:
+        return values
+    return values.new_zeros(len(values), inputs).index_add_(1, weight.columns, values)

@@ -1,7 +1,8 @@
-"""The schemes of `--quantize`: each rounds a few dense rows, with no calibration."""
+"""The schemes of `--quantize`: each rounds dense rows, with no calibration."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
+from itertools import chain
 
 import torch
 import torch.nn.functional as F
@@ -83,24 +84,26 @@ _ROUNDERS: dict[str, tuple[Code, Rounder]] = {
 }
 
 
-def quantize(dense: Tensor, scheme: Scheme, device: torch.device) -> Grouped:
-    """Rounds [rows, inputs] on `device`, a few rows at a time. The result is on the host."""
+def quantize(
+    bands: Iterable[Tensor], shape: tuple[int, int], scheme: Scheme, device: torch.device
+) -> Grouped:
+    """Rounds a matrix on `device`, as its rows arrive. The result is on the host."""
     code, rounder = _ROUNDERS[scheme.name]
-    rows, inputs = dense.shape
+    outputs, inputs = shape
     group = scheme.group or inputs
     count = -(-inputs // group)
     # On a CPU the temporaries should stay in its cache; a GPU wants few, large launches.
     step = max(1, (1 << 17 if device.type == "cpu" else 1 << 24) // inputs)
-    codes = torch.empty(rows, count * group // (2 if code in NIBBLES else 1), dtype=torch.uint8)
-    scales = []
-    for start in range(0, rows, step):
-        some = dense[start : start + step].to(device)
-        some = some.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    codes = torch.empty(outputs, count * group // (2 if code in NIBBLES else 1), dtype=torch.uint8)
+    scales, start = [], 0
+    for rows in chain.from_iterable(band.to(device).split(step) for band in bands):
+        rows = rows.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         if inputs % group:
-            some = F.pad(some, (0, -inputs % group))
-        rounded, scale = rounder(some.view(-1, count, group), scheme)
+            rows = F.pad(rows, (0, -inputs % group))
+        rounded, scale = rounder(rows.view(-1, count, group), scheme)
         rounded = rounded.flatten(1)
-        codes[start : start + step] = pack_nibbles(rounded) if code in NIBBLES else rounded
+        codes[start : start + len(rows)] = pack_nibbles(rounded) if code in NIBBLES else rounded
         scales.append(scale.flatten(1).cpu())
+        start += len(rows)
     table = torch.tensor(_TABLES[scheme.name]) if code is Code.TABLE4 else None
     return Grouped(code, codes, torch.cat(scales), group, table=table)

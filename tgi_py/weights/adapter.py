@@ -1,0 +1,110 @@
+"""An adapter's tensors, module by module, and their arithmetic."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tgi_py.core.adapter import Stored, Target, unpack
+from tgi_py.core.request import AdapterMerge
+from tgi_py.weights.grouped import take_rows
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """As `core.adapter.Target`."""
+
+    a: Tensor | None
+    b: Tensor | None
+    scale: float
+    b_bias: Tensor | None = None
+    magnitude: Tensor | None = None
+    bias: Tensor | None = None
+    weight: Tensor | None = None
+
+    @property
+    def moves_bias(self) -> bool:
+        return self.bias is not None or self.b_bias is not None
+
+    def rows(self, rows: Sequence[range]) -> "Change":
+        def take(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else take_rows(tensor, rows)
+
+        return Change(
+            self.a,
+            take(self.b),
+            self.scale,
+            *map(take, (self.b_bias, self.magnitude, self.bias, self.weight)),
+        )
+
+    def new_bias(self, old: Tensor) -> Tensor:
+        bias = (old if self.bias is None else self.bias).float()
+        return bias if self.b_bias is None else bias + self.scale * self.b_bias.float()
+
+    def added_to(self, weight: Tensor) -> Tensor:
+        if self.a is None or self.b is None:
+            return weight.float()
+        return torch.addmm(weight.float(), self.b.float(), self.a.float(), alpha=self.scale)
+
+    def merge_into(self, weight: Tensor) -> Tensor:
+        merged = self.added_to(weight)
+        if self.magnitude is not None:
+            merged *= (self.magnitude / merged.norm(dim=1))[:, None]
+        return merged.to(weight.dtype)
+
+
+def read_adapter(payload: bytes) -> dict[str, Change]:
+    """Each module's change, with the bundle's members merged."""
+    bundle, data = unpack(payload)
+    by_module: dict[str, dict[int, Change]] = {}
+    for index, member in enumerate(bundle.members):
+        for module, target in member.targets.items():
+            by_module.setdefault(module, {})[index] = _change(target, data[index])
+    if bundle.merge is None:
+        return {module: changes[0] for module, changes in by_module.items()}
+    generator = torch.Generator().manual_seed(bundle.seed)
+    return {name: _merge(changes, bundle.merge, generator) for name, changes in by_module.items()}
+
+
+def _change(target: Target, data: memoryview) -> Change:
+    def tensor(stored: Stored | None) -> Tensor | None:
+        if stored is None:
+            return None
+        values = torch.empty(stored.shape, dtype=getattr(torch, stored.dtype))
+        source = np.frombuffer(data, np.uint8, values.nbytes, stored.offset)
+        values.view(-1).view(torch.uint8).numpy()[:] = source
+        return values
+
+    extras = target.b_bias, target.magnitude, target.bias, target.weight
+    return Change(tensor(target.a), tensor(target.b), target.scale, *map(tensor, extras))
+
+
+def _merge(changes: dict[int, Change], merge: AdapterMerge, generator: torch.Generator) -> Change:
+    """LoRAX's way: the A's are merged, and then the B's, each with the request's weights."""
+    weights = torch.tensor([merge.weights[index] for index in changes])[:, None, None]
+    members = list(changes.values())
+    a = torch.stack([c.a.float() for c in members if c.a is not None])
+    b = torch.stack([c.b.float() * c.scale for c in members if c.b is not None])
+    a, b = (_combine(factors, weights, merge, generator) for factors in (a, b))
+    return replace(members[0], a=a, b=b, scale=1.0)
+
+
+def _combine(
+    factors: Tensor, weights: Tensor, merge: AdapterMerge, generator: torch.Generator
+) -> Tensor:
+    if merge.strategy == "ties":
+        flat = factors.flatten(1)
+        largest = flat.abs().topk(int(merge.density * flat.shape[1])).indices
+        factors = (
+            torch.zeros_like(flat).scatter(1, largest, flat.gather(1, largest)).view_as(factors)
+        )
+    elif merge.strategy != "linear":
+        kept = torch.rand(factors.shape, generator=generator) < merge.density
+        factors = factors * kept / merge.density
+    if not merge.strategy.endswith("ties"):
+        return (factors * weights).sum(0)
+    votes = factors if merge.majority_sign_method == "total" else factors.sign()
+    agrees = factors.sign() == torch.where(votes.sum(0) >= 0, 1, -1)
+    return (factors * weights * agrees).sum(0) / agrees.sum(0).clamp(min=1)

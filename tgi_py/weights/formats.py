@@ -1,0 +1,216 @@
+"""Reads one module of a quantised checkpoint. No weight changes its value."""
+
+import json
+from dataclasses import dataclass
+from math import gcd
+
+import torch
+from torch import Tensor
+
+from tgi_py.core.errors import Fault
+from tgi_py.core.quantization import Scheme
+from tgi_py.kernels.operands import Code
+from tgi_py.weights.checkpoint import Checkpoint
+from tgi_py.weights.grouped import Grouped, pack_nibbles, unpack_nibbles
+
+_AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of a word's eight outputs
+
+
+@dataclass(frozen=True, slots=True)
+class StoredModule:
+    checkpoint: Checkpoint
+    scheme: Scheme
+    name: str
+    outputs: int
+    inputs: int
+
+    def __contains__(self, suffix: str) -> bool:
+        return f"{self.name}.{suffix}" in self.checkpoint
+
+    def __getitem__(self, suffix: str) -> Tensor:
+        return self.checkpoint.read(f"{self.name}.{suffix}")
+
+    def get(self, suffix: str) -> Tensor | None:
+        return self[suffix] if suffix in self else None
+
+    def expect(self, fits: bool, suffix: str) -> None:
+        if not fits:
+            name = f"{self.name}.{suffix}"
+            raise Fault(
+                "quantization-layout",
+                f"{name} ({self.checkpoint.dtype(name)}, {list(self.checkpoint.shape(name))}) "
+                f"does not fit a {self.scheme.name} matrix of {self.outputs} x {self.inputs}",
+                "check that config.json belongs to these weights, or quantise the model again",
+            )
+
+    def group(self, scales: Tensor, suffix: str) -> int:
+        """The group size that scales [outputs, groups] imply."""
+        self.expect(scales.ndim == 2 and len(scales) == self.outputs, suffix)
+        count, stated = scales.shape[1], self.scheme.group
+        if stated and -(-self.inputs // stated) == count:
+            return min(stated, self.inputs)
+        self.expect(count > 0 and self.inputs % count == 0, suffix)
+        return self.inputs // count
+
+    def index(self, suffix: str, group: int) -> Tensor | None:
+        """Each input's group, where act-order has shuffled them."""
+        if (index := self.get(suffix)) is None:
+            return None
+        plain = torch.arange(self.inputs) // group
+        self.expect(index.shape == plain.shape, suffix)
+        self.expect(bool(index.min() >= 0 and index.max() <= plain[-1]), suffix)
+        return None if torch.equal(index.long(), plain) else index
+
+
+def _bytes(words: Tensor) -> Tensor:
+    return words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def _fields(words: Tensor, bits: int) -> Tensor:
+    """Splits each row of words into uint8 fields, from the low bits up."""
+    data = _bytes(words)
+    if bits == 8:
+        return data
+    if bits == 4:
+        return unpack_nibbles(data)
+    # Eight fields fill `bits` bytes, even where they cross words.
+    runs = (data.unflatten(1, (-1, bits)).int() << torch.arange(bits).int() * 8).sum(-1).int()
+    fields = [(runs >> bits * i & (1 << bits) - 1).to(torch.uint8) for i in range(8)]
+    return torch.stack(fields, dim=-1).flatten(1)
+
+
+def _unsigned(
+    words: Tensor, bits: int, zeros: Tensor, scales: Tensor, group: int, index: Tensor | None
+) -> Grouped:
+    """(field - zero) * scale, from rows of packed words."""
+    if bits <= 4:
+        codes = _bytes(words) if bits == 4 else pack_nibbles(_fields(words, bits))
+        kept = None if bool((zeros == 8).all()) else zeros
+        return Grouped(Code.INT4, codes, scales, group, kept, index=index)
+    codes = _bytes(words) ^ 128
+    if bool((zeros == 128).all()):
+        return Grouped(Code.INT8, codes, scales, group, index=index)
+    # A zero point cannot be negative, so such a group's codes and scale both change sign.
+    flip = (zeros < 128).to(torch.uint8) * 255
+    codes ^= flip[:, torch.arange(codes.shape[1]) // group if index is None else index.long()]
+    scales = torch.where(flip.bool(), -scales, scales)
+    return Grouped(Code.INT8, codes, scales, group, zeros ^ 128 ^ flip, index=index)
+
+
+def _gptq(module: StoredModule) -> Grouped:
+    words, scales = module["qweight"].t(), module["scales"].t()
+    bits = words.shape[-1] * 32 // module.inputs
+    fits = bits in (2, 3, 4, 8) and words.shape == (module.outputs, module.inputs * bits / 32)
+    module.expect(fits and words.dtype == torch.int32, "qweight")
+    group = module.group(scales, "scales")
+    packed_zeros = module["qzeros"]
+    module.expect(packed_zeros.shape == (scales.shape[1], module.outputs * bits / 32), "qzeros")
+    zeros = (_fields(packed_zeros, bits).t() + module.scheme.zero_offset) & (1 << bits) - 1
+    return _unsigned(words, bits, zeros, scales, group, module.index("g_idx", group))
+
+
+def _awq_fields(words: Tensor) -> Tensor:
+    """[rows, outputs / 8] to [outputs, rows]"""
+    by_word = words.t().contiguous()
+    fields = [(by_word >> 4 * place).to(torch.uint8) & 15 for place in _AWQ_PLACES]
+    return torch.stack(fields, dim=1).flatten(0, 1)
+
+
+def _awq(module: StoredModule) -> Grouped:
+    words, zeros, scales = module["qweight"], module["qzeros"], module["scales"].t()
+    module.expect(words.shape == (module.inputs, module.outputs / 8), "qweight")
+    group = module.group(scales, "scales")
+    module.expect(zeros.shape == (scales.shape[1], module.outputs / 8), "qzeros")
+    return Grouped(Code.INT4, pack_nibbles(_awq_fields(words)), scales, group, _awq_fields(zeros))
+
+
+def _packed(module: StoredModule) -> Grouped:
+    """compressed-tensors' words, whose fields and zero points are offset by half their range."""
+    words = module["weight_packed"]
+    bits = 4 if words.shape[-1] == -(-module.inputs // 8) else 8
+    fits = words.shape == (module.outputs, -(-module.inputs * bits // 32))
+    module.expect(fits and words.dtype == torch.int32, "weight_packed")
+    scales = _per_row(module, module["weight_scale"])
+    group = module.group(scales, "weight_scale")
+    zeros = torch.full(scales.shape, 1 << bits - 1, dtype=torch.uint8)
+    if (points := module.get("weight_zero_point")) is not None:
+        if points.dtype == torch.int32:
+            zeros = _fields(points.t(), bits).t()[: module.outputs]
+        else:
+            zeros = (_per_row(module, points).int() + (1 << bits - 1)).to(torch.uint8)
+        module.expect(zeros.shape == scales.shape, "weight_zero_point")
+    return _unsigned(words, bits, zeros, scales, group, module.index("weight_g_idx", group))
+
+
+def _per_row(module: StoredModule, values: Tensor) -> Tensor:
+    """Spreads a value for each tensor, row or block to [outputs, groups]."""
+    values = values.reshape(-1, values.shape[1] if values.ndim == 2 else 1)
+    if len(values) == 1:
+        return values.expand(module.outputs, -1)
+    if len(values) == -(-module.outputs // module.scheme.row_group):
+        return values.repeat_interleave(module.scheme.row_group, dim=0)[: module.outputs]
+    return values
+
+
+def _scaled(module: StoredModule) -> Grouped:
+    """fp8 or int8 values with their scales. `weight_scale_inv` multiplies too."""
+    weight = module["weight"]
+    module.expect(weight.dtype in (torch.int8, torch.float8_e4m3fn), "weight")
+    suffix = "weight_scale" if "weight_scale" in module else "weight_scale_inv"
+    scales = _per_row(module, module[suffix])
+    module.expect(scales.is_floating_point(), suffix)
+    scales = scales.float() if scales.itemsize == 1 else scales
+    group = module.group(scales, suffix)
+    index = module.index("weight_g_idx", group)
+    codes = weight.view(torch.uint8)
+    if weight.dtype != torch.int8:
+        return Grouped(Code.FP8, codes, scales, group, index=index)
+    if (points := module.get("weight_zero_point")) is None:
+        return Grouped(Code.INT8, codes, scales, group, index=index)
+    zeros = (_per_row(module, points).int() + 128).to(torch.uint8)
+    module.expect(zeros.shape == scales.shape, "weight_zero_point")
+    return _unsigned(codes ^ 128, 8, zeros, scales, group, index)
+
+
+def _bitsandbytes8(module: StoredModule) -> Grouped:
+    weight, layout = module["weight"], module.get("weight_format")
+    module.expect(weight.dtype == torch.int8, "weight")
+    module.expect(layout is None or not layout.any(), "weight_format")
+    scales = module["SCB"].float()[:, None] / 127
+    return Grouped(Code.INT8, weight.view(torch.uint8), scales, module.inputs)
+
+
+def _bitsandbytes4(module: StoredModule) -> Grouped:
+    suffix = "weight.quant_state.bitsandbytes__nf4"
+    suffix = suffix if suffix in module else "weight.quant_state.bitsandbytes__fp4"
+    try:
+        state = json.loads(module[suffix].numpy().tobytes())
+    except ValueError:
+        state = {}
+    module.expect(state.get("shape") == [module.outputs, module.inputs], suffix)
+    count, block = module.outputs * module.inputs, state["blocksize"]
+    data, scales = module["weight"].flatten().view(torch.uint8), module["weight.absmax"]
+    module.expect(len(data) * 2 == count and module.inputs % 2 == 0, "weight")
+    module.expect(scales.shape == (-(-count // block),), "weight.absmax")
+    if "weight.nested_absmax" in module:
+        outer = module["weight.nested_absmax"].repeat_interleave(state["nested_blocksize"])
+        scales = module["weight.nested_quant_map"][scales.long()] * outer[: len(scales)]
+        scales += state["nested_offset"]
+    # Blocks run on from one row into the next, and the high nibble comes first.
+    group = gcd(block, module.inputs)
+    scales = scales.repeat_interleave(block // group)[: count // group].view(module.outputs, -1)
+    codes = (data << 4 | data >> 4).view(module.outputs, -1)
+    return Grouped(Code.TABLE4, codes, scales, group, table=module["weight.quant_map"].float())
+
+
+def read_stored(module: StoredModule) -> Grouped:
+    """Its tensors name its format, since a checkpoint may mix several."""
+    if "qweight" in module:
+        return _awq(module) if module.scheme.name == "awq" else _gptq(module)
+    if "weight_packed" in module:
+        return _packed(module)
+    if "SCB" in module:
+        return _bitsandbytes8(module)
+    if "weight.absmax" in module:
+        return _bitsandbytes4(module)
+    return _scaled(module)
