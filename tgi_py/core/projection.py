@@ -8,8 +8,8 @@ class Role(Enum):
     """What a matrix is for, which decides whether it is quantised."""
 
     BODY = auto()  # attention, MLPs and experts
-    EMBEDDING = auto()  # of tokens; a tied head is this same matrix
-    HEAD = auto()
+    EMBEDDING = auto()  # of tokens
+    HEAD = auto()  # and an embedding that is tied to it
     SMALL = auto()  # routers, learned positions and the like: never quantised at load
 
 

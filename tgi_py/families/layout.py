@@ -120,9 +120,10 @@ def lay_out(spec: DecoderSpec, rank: int = 0, shards: int = 1) -> Layout:
         head = _whole(names.head, spec.vocab_size, width, Role.HEAD)
         head = replace(head, bias=Bias.HEAD in spec.bias)
     embedding = names.head if names.embedding_in_head else prefix + names.embedding
+    role = Role.HEAD if spec.tied else Role.EMBEDDING
     return Layout(
         *share.heads(spec),
-        embedding=_whole(embedding, spec.vocab_size, width, Role.EMBEDDING),
+        embedding=_whole(embedding, spec.vocab_size, width, role),
         project_in=project_in,
         positions=positions,
         embedding_norm=_norm(spec, prefix, names.embedding_norm),

@@ -1,0 +1,170 @@
+"""The one decoder: every family, on every back end, whole or as one shard."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tgi_py.core.projection import Projection
+from tgi_py.families.layout import BlockLayout, Layout, MixtureLayout, MlpLayout, Piece
+from tgi_py.families.spec import DecoderSpec, Experts, LayerSpec
+from tgi_py.kernels.batch import Batch
+from tgi_py.kernels.operands import Attention, Norm
+from tgi_py.kernels.ops import KvCache, Ops
+from tgi_py.models import buffers
+from tgi_py.models.layers import Block, Mixture, Mlp, SelfAttention, Step
+from tgi_py.models.linear import Linear
+from tgi_py.models.rotary import Rotary
+from tgi_py.weights.linear import WeightReader
+
+
+class Decoder:
+    """A `Model`. `loaded` has a `Norm` or a packed matrix for each piece of the layout."""
+
+    paged = True
+
+    def __init__(
+        self,
+        spec: DecoderSpec,
+        layout: Layout,
+        loaded: Mapping[Piece, Any],
+        reader: WeightReader,
+        ops: Ops,
+        summary: str,
+        rank: int = 0,
+        world_size: int = 1,
+    ) -> None:
+        self.spec, self.ops, self.summary = spec, ops, summary
+        self.rank, self.world_size = rank, world_size
+        self.reader = reader  # DoRA adapters read base weights again
+        self.vocab_size, self.max_length = spec.vocab_size, spec.max_length
+        self.rope_fixed_until = spec.rope_fixed_until
+        self.linears: list[Linear] = []  # all that an adapter can change
+
+        self._layout, self._loaded = layout, loaded
+        self._project_in = layout.project_in and self._linear(layout.project_in)
+        self._blocks = list(map(self._block, spec.layers, layout.blocks))
+        self._project_out = layout.project_out and self._linear(layout.project_out)
+        self._head = layout.head and self._linear(layout.head)
+
+        self._caches: list[KvCache] = []
+        self.weight_bytes = sum(map(_bytes, {id(item): item for item in loaded.values()}.values()))
+        self.block_bytes = len(spec.layers) * sum(t.nbytes for t in self._new_cache(1).tensors)
+
+    def reserve(self, tokens: int, slots: int, outputs: int) -> None:
+        spec, ops = self.spec, self.ops
+        self._buffers = buffers.allocate(spec, self._layout, ops, tokens)
+        self._rotaries = [Rotary(rope, ops, tokens, slots) for rope in spec.ropes]
+        self._picked, self._narrowed = (
+            torch.empty(outputs, width, dtype=ops.dtype, device=ops.device)
+            for width in (spec.hidden, spec.embedding_width or 0)
+        )
+
+    def allocate_cache(self, blocks: int) -> None:
+        self._caches.clear()
+        self._caches.extend(self._new_cache(blocks) for _ in self._blocks)
+
+    def admit(self, slot: int, prompt_length: int) -> None:
+        for rotary in self._rotaries:
+            rotary.admit(slot, prompt_length)
+
+    def forward(self, batch: Batch) -> None:
+        angles = [rotary.angles(batch) for rotary in self._rotaries]
+        cut = self._buffers.first(batch.shape.tokens)
+        step = Step(self.ops, batch, cut, angles, sharded=self.world_size > 1)
+        self._embed(step)
+        for block, cache in zip(self._blocks, self._caches, strict=True):
+            block(step, cache)
+
+    def logits(self, picks: Tensor, batch: Batch, out: Tensor) -> None:
+        assert self._head is not None, "only rank 0 has the head"
+        ops, spec, x = self.ops, self.spec, self._picked[: len(picks)]
+        final = self._buffers.normed if self._blocks[-1].exit_norm else self._buffers.residual
+        ops.gather(final, picks, x)
+        if self._project_out:
+            wide, x = x, self._narrowed[: len(picks)]
+            self._project_out(ops, batch, wide, x)
+        self._head(ops, batch, x, out)
+        if spec.logit_scale != 1 or spec.logit_cap:
+            ops.scale_logits(out, spec.logit_scale, spec.logit_cap)
+
+    def _embed(self, step: Step) -> None:
+        ops, layout, loaded, cut = self.ops, self._layout, self._loaded, step.buffers
+        ops.read_tokens(step.batch, cut.ids)
+        embedded = cut.embedded if self._project_in else cut.residual
+        ops.lookup(loaded[layout.embedding], cut.ids, embedded, self.spec.embedding_scale)
+        if self._project_in:
+            step.linear(self._project_in, embedded, cut.residual)
+        if layout.positions:
+            ops.lookup(loaded[layout.positions], step.batch.positions, cut.out)
+            ops.add(cut.out, cut.residual)
+        if layout.embedding_norm:
+            ops.norm(cut.residual, loaded[layout.embedding_norm], cut.residual)
+        if layout.entry_norm:
+            ops.norm(cut.residual, loaded[layout.entry_norm], cut.normed)
+
+    def _new_cache(self, blocks: int) -> KvCache:
+        return self.ops.new_cache(blocks, len(self._layout.kv_heads), self.spec.head_size)
+
+    def _block(self, layer: LayerSpec, block: BlockLayout) -> Block:
+        spec, loaded = self.spec, self._loaded
+        attention = SelfAttention(
+            qkv=self._linear(block.qkv),
+            qk_norms=tuple(loaded[norm] for norm in block.qk_norms),
+            attention=self._attention(layer),
+            rotary=spec.ropes.index(layer.rope) if layer.rope else None,
+            out=self._linear(block.out),
+        )
+        mlp = block.mlp
+        return Block(
+            wiring=spec.wiring,
+            residual_scale=spec.residual_scale,
+            attention=attention,
+            mlp_norm=block.mlp_norm and loaded[block.mlp_norm],
+            mlp=self._mlp(mlp) if isinstance(mlp, MlpLayout) else self._mixture(layer, mlp),
+            output_norms=tuple(loaded[norm] for norm in block.output_norms),
+            exit_norm=block.exit_norm and loaded[block.exit_norm],
+        )
+
+    def _attention(self, layer: LayerSpec) -> Attention:
+        spec, heads = self.spec, self._layout.heads
+        slopes = spec.slopes and spec.slopes[heads.start : heads.stop]
+        return Attention(
+            heads=len(heads),
+            kv_heads=len(self._layout.kv_heads),
+            head_size=spec.head_size,
+            scale=layer.scale,
+            window=layer.window,
+            cap=spec.attention_cap,
+            slopes=torch.tensor(slopes, device=self.ops.device) if slopes else None,
+            paired=spec.paired_rope,
+            clip=spec.clip,
+        )
+
+    def _mlp(self, mlp: MlpLayout) -> Mlp:
+        return Mlp(self._linear(mlp.up), self.spec.activation, self._linear(mlp.down))
+
+    def _mixture(self, layer: LayerSpec, mixture: MixtureLayout) -> Mixture:
+        assert isinstance(layer.mlp, Experts)
+        shared = None
+        if mixture.shared and mixture.shared_gate:
+            shared = self._mlp(mixture.shared), self._linear(mixture.shared_gate)
+        return Mixture(
+            router=self._linear(mixture.router),
+            renormalize=layer.mlp.renormalize,
+            up=self._loaded[mixture.up],
+            activation=self.spec.activation,
+            down=self._loaded[mixture.down],
+            shared=shared,
+        )
+
+    def _linear(self, projection: Projection) -> Linear:
+        self.linears.append(Linear(projection, self._loaded[projection]))
+        return self.linears[-1]
+
+
+def _bytes(item: Any) -> int:
+    if isinstance(item, Norm):
+        return item.weight.nbytes + (0 if item.bias is None else item.bias.nbytes)
+    return int(item.nbytes)

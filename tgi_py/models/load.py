@@ -1,0 +1,140 @@
+"""Builds a shard's model from a checkpoint whose bytes may still be arriving."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tgi_py import families
+from tgi_py.core.errors import Faults
+from tgi_py.core.projection import Projection
+from tgi_py.core.worker import Load, Progress
+from tgi_py.families.layout import Layout, NormSource, Piece, Stack, lay_out, pieces
+from tgi_py.families.spec import DecoderSpec, NormKind
+from tgi_py.families.tensors import tensors_of
+from tgi_py.kernels.operands import Norm
+from tgi_py.kernels.ops import Matrix, Ops
+from tgi_py.kernels.select import choose_ops
+from tgi_py.models.decoder import Decoder
+from tgi_py.models.dtype import stored_dtype
+from tgi_py.models.model import Model
+from tgi_py.weights.checkpoint import Checkpoint, open_checkpoint
+from tgi_py.weights.linear import WeightReader
+
+log = logging.getLogger(__name__)
+
+Report = Callable[[Progress], None]
+
+_COMPARED_ROWS = 4096
+
+
+def load_model(load: Load, report: Report) -> Model:
+    config = json.loads(load.config)
+    spec = families.describe(config, load.settings)
+    checkpoint = open_checkpoint(load.checkpoint)
+    model: Model
+    if spec is None:
+        from tgi_py.models.fallback import load_fallback  # it imports transformers
+
+        model = load_fallback(load, checkpoint, report)
+    else:
+        report(Progress("preparing kernels"))
+        stored = stored_dtype(checkpoint)
+        ops, summary = choose_ops(load.settings, stored, load.local_rank, load.local_size)
+        model = load_decoder(spec, load, checkpoint, ops, summary, report)
+    report(Progress("verifying weights"))
+    checkpoint.finish()
+    return model
+
+
+def load_decoder(
+    spec: DecoderSpec, load: Load, checkpoint: Checkpoint, ops: Ops, summary: str, report: Report
+) -> Decoder:
+    """Reads and packs this rank's slices one at a time, in the order in which they land."""
+    found = families.match(spec, {name: checkpoint.shape(name) for name in checkpoint.names})
+    if found.faults:
+        raise Faults(found.faults)
+    spec = found.spec
+    config = json.loads(load.config)
+    reader = WeightReader(checkpoint, config, load.settings, ops, load.merged_adapter)
+    layout = lay_out(spec, load.rank, load.world_size)
+    packer = _Packer(spec, layout, reader, ops)
+
+    queue = sorted(pieces(layout), key=packer.arrival)
+    loaded: dict[Piece, Any] = {}
+    for done, piece in enumerate(queue):
+        report(Progress("loading weights", done, len(queue)))
+        loaded[piece] = loaded[layout.embedding] if packer.is_tied(piece) else packer.pack(piece)
+    if spec.scheme:
+        summary += f" The weights are quantised as {spec.scheme.name}."
+    return Decoder(spec, layout, loaded, reader, ops, summary, load.rank, load.world_size)
+
+
+@dataclass(frozen=True, slots=True)
+class _Packer:
+    spec: DecoderSpec
+    layout: Layout
+    reader: WeightReader
+    ops: Ops
+
+    def arrival(self, piece: Piece) -> list[Any]:
+        """Sorts a piece by its last tensor to land, and a tied head after the embedding."""
+        checkpoint = self.reader.checkpoint
+        sources = [piece]
+        if self.spec.tied and piece is self.layout.head:
+            sources.append(self.layout.embedding)
+        names = (
+            name for source in sources for name, _ in tensors_of(source, self.spec, checkpoint)
+        )
+        positions = (checkpoint.position(name) for name in names if name in checkpoint)
+        return sorted(positions, reverse=True)[:1]
+
+    def is_tied(self, piece: Piece) -> bool:
+        """A saved head that differs from the embedding is used, as transformers uses it."""
+        if not self.spec.tied or piece is not self.layout.head:
+            return False
+        checkpoint = self.reader.checkpoint
+        head = f"{self.spec.names.head}.weight"
+        embedding = f"{self.layout.embedding.parts[0].module}.weight"
+        if head not in checkpoint or head == embedding:
+            return True
+        for start in range(0, self.spec.vocab_size, _COMPARED_ROWS):
+            rows = slice(start, min(start + _COMPARED_ROWS, self.spec.vocab_size))
+            if not torch.equal(checkpoint.read(head, rows), checkpoint.read(embedding, rows)):
+                log.warning(
+                    "config.json ties %s to %s, but they differ: using both", head, embedding
+                )
+                return False
+        return True
+
+    def pack(self, piece: Piece) -> Matrix | Norm:
+        if isinstance(piece, NormSource):
+            return self._norm(piece)
+        if isinstance(piece, Stack):
+            weights = (self.reader.read(expert)[0] for expert in piece.experts)
+            return self.ops.pack_experts(weights, len(piece.experts))
+        return self._matrix(piece)
+
+    def _matrix(self, projection: Projection) -> Matrix:
+        weight, bias = self.reader.read(projection)
+        head = self.layout.head
+        if projection is self.layout.embedding and self.spec.tied and head and head.bias:
+            bias = self.reader.bias(head.parts[0])  # a lookup leaves it out
+        return self.ops.pack(weight, bias)
+
+    def _norm(self, source: NormSource) -> Norm:
+        stored = [self.reader.checkpoint.read(name).float() for name in source.tensors]
+        if source.heads is not None:
+            stored = [tensor[source.heads.start : source.heads.stop].clone() for tensor in stored]
+        weight = stored[0] if stored else torch.ones(source.shape)
+        if source.kind is NormKind.RMS_PLUS_ONE:
+            weight = weight + 1
+        return Norm(
+            weight.to(self.ops.device),
+            stored[1].to(self.ops.device) if len(stored) > 1 else None,
+            self.spec.eps,
+            centered=source.kind not in (NormKind.RMS, NormKind.RMS_PLUS_ONE),
+        )
