@@ -1,0 +1,3 @@
+from tgi_py.cli.main import main
+
+main()

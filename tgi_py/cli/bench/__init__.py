@@ -1,0 +1,1 @@
+"""`tgi-py bench`: times any server that has OpenAI's streamed completions."""

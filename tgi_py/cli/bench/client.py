@@ -1,0 +1,155 @@
+"""Streams completions, and notes when each piece arrives."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import aiohttp
+
+from tgi_py.core.errors import Fault
+
+SILENCE_SECONDS = 600
+
+Body = Mapping[str, Any]  # the fields of a completion; with `messages`, of a chat
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """Times are those of `time.perf_counter`."""
+
+    sent: float
+    arrivals: list[float]  # of each event that held a token or more
+    prompt_tokens: int | None
+    tokens: int
+    text: str
+
+    @property
+    def first_token_seconds(self) -> float:
+        return self.arrivals[0] - self.sent
+
+    @property
+    def pauses(self) -> list[float]:
+        return [later - earlier for earlier, later in pairwise(self.arrivals)]
+
+    @property
+    def seconds_per_token(self) -> float:
+        """After the first. It is 0 for a reply that came in one piece."""
+        return (self.arrivals[-1] - self.arrivals[0]) / max(1, self.tokens - 1)
+
+
+class Client:
+    """Its requests are greedy and ignore EOS, unless they say otherwise. All raise `Fault`."""
+
+    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+        self._session = session
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self.model = ""
+
+    async def first_model(self) -> str:
+        async with self._call("GET", "/v1/models") as response:
+            try:
+                return str(json.loads(await response.read())["data"][0]["id"])
+            except (ValueError, LookupError, TypeError):
+                found = f"{self.url}/v1/models lists no model"
+                raise Fault("bench-failed", found, "name one with --model") from None
+
+    async def stream(self, body: Body) -> Reply:
+        route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        fixed = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
+        request = {"temperature": 0, "ignore_eos": True, **body, **fixed}
+        sent = time.perf_counter()
+        async with self._call("POST", route, request) as response:
+            # Parsing waits until the end: the server may be using the same cores.
+            pieces = [(time.perf_counter(), data) async for data in response.content.iter_any()]
+        try:
+            return _parse(sent, pieces)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            found = f"The stream from {self.url}{route} failed ({str(error)[:300]})"
+            raise Fault("bench-failed", found, "see the server's log") from None
+
+    async def crowd(self, bodies: Iterable[Body], concurrency: int) -> list[Reply]:
+        """Keeps `concurrency` requests going until all are answered."""
+        waiting = iter(bodies)
+
+        async def user() -> list[Reply]:
+            return [await self.stream(body) for body in waiting]
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                users = [group.create_task(user()) for _ in range(concurrency)]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return [reply for each in users for reply in each.result()]
+
+    @asynccontextmanager
+    async def _call(
+        self, method: str, route: str, body: Body | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with self._session.request(method, self.url + route, json=body) as response:
+                if not response.ok:
+                    said = (await response.text(errors="replace"))[:300]
+                    found = f"{self.url}{route} answered {response.status} {said}".strip()
+                    remedy = _REMEDIES.get(response.status, "check the sizes and --model")
+                    raise Fault("bench-failed", found, remedy)
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            found = f"No answer came from {self.url} ({str(error) or 'timed out'})"
+            raise Fault("bench-failed", found, "check that a server is up there") from None
+
+
+_REMEDIES = {
+    401: "give the server's key with --api-key",
+    404: "check the URL and --model",
+    429: "lower --concurrency, or raise the server's limit",
+}
+
+
+@asynccontextmanager
+async def connect(
+    url: str, model: str | None = None, api_key: str | None = None
+) -> AsyncIterator[Client]:
+    async with aiohttp.ClientSession(
+        # A server may close an idle connection just as it is used again.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=SILENCE_SECONDS),
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+    ) as session:
+        client = Client(session, url)
+        client.model = model or await client.first_model()
+        yield client
+
+
+def tokens_per_second(replies: list[Reply]) -> float:
+    """All output over the time from the first request to the last token."""
+    seconds = max(reply.arrivals[-1] for reply in replies) - min(reply.sent for reply in replies)
+    return sum(reply.tokens for reply in replies) / seconds
+
+
+def _parse(sent: float, pieces: list[tuple[float, bytes]]) -> Reply:
+    arrivals, texts, usage, finished, rest = [], [], {}, False, b""
+    for at, data in pieces:
+        *lines, rest = (rest + data).split(b"\n")
+        for line in lines:
+            if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                continue
+            event = json.loads(line[5:])
+            if event.get("error"):
+                raise ValueError(event["error"])
+            usage = event.get("usage") or usage
+            for choice in event.get("choices") or ():
+                delta = choice.get("delta") or {}
+                text = choice.get("text") or delta.get("content") or ""
+                finished = finished or bool(choice.get("finish_reason"))
+                if text or "role" not in delta:  # a chat may send its role ahead of any token
+                    arrivals.append(at)
+                    texts.append(text)
+    if not (finished and arrivals):
+        raise ValueError("it ended without a finish_reason")
+    tokens = usage.get("completion_tokens") or len(list(filter(None, texts)))
+    return Reply(sent, arrivals, usage.get("prompt_tokens"), tokens, "".join(texts))

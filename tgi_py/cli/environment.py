@@ -1,0 +1,27 @@
+"""What `--env` logs: the facts that a bug report needs."""
+
+import logging
+import platform
+from importlib.metadata import distributions
+
+from tgi_py import __version__
+from tgi_py.core.devices import survey
+from tgi_py.core.memory import available_memory, usable_cores
+
+log = logging.getLogger(__name__)
+
+_LIBRARIES = ("torch", "triton", "numba", "tokenizers", "huggingface_hub", "transformers")
+
+
+def log_environment() -> None:
+    log.info(
+        "tgi-py %s on Python %s, %s", __version__, platform.python_version(), platform.platform()
+    )
+    found = [f"{name} {each.version}" for name in _LIBRARIES for each in distributions(name=name)]
+    log.info("Libraries: %s", ", ".join(found))
+    log.info("CPU: %d usable cores, %.1f GiB available", usable_cores(), available_memory() / 2**30)
+    gpus, obstacle = survey()
+    for index, gpu in enumerate(gpus):
+        log.info("GPU %d: %s, %.1f GiB", index, gpu.name, gpu.memory / 2**30)
+    if obstacle:
+        log.info("%s", obstacle.found)

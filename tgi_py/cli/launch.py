@@ -1,0 +1,150 @@
+"""Flags and variables to `Settings`. A flag wins over its variable."""
+
+import ipaddress
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tgi_py.cli.flags import FLAGS, LORAX_DEFAULTS, Flag
+from tgi_py.cli.retired import NOTICED, NOTICED_VARIABLES, REFUSED
+from tgi_py.cli.values import PORT, SWITCH
+from tgi_py.core.errors import Fault, Faults
+from tgi_py.core.settings import Settings
+
+SAGEMAKER_PORT = 8080
+
+Words = Mapping[str, Any]  # what `Parser.read` found
+Variables = Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    settings: Settings
+    notices: list[str]
+    download_only: bool
+    show_environment: bool
+
+
+def read_launch(words: Words, variables: Variables, mode: str = "tgi") -> Launch:
+    """Raises `Faults`, with all that is wrong."""
+    variables, notices = _meant_for_us(variables)
+    faults = [
+        Fault("flag-refused", f"{name} is refused, since {flag.help}", "leave it out")
+        for flag in REFUSED
+        if (name := _used(flag, words, variables))
+    ]
+    idle = [(_used(flag, words, variables), flag.help) for flag in NOTICED]
+    idle += [(name, why) for name, why in NOTICED_VARIABLES.items() if name in variables]
+    notices += [f"{name} has no effect: {why}" for name, why in idle if name]
+
+    values: dict[str, Any] = {"mode": mode}
+    if "HF_MODEL_ID" in variables:
+        values["port"] = SAGEMAKER_PORT
+    for flag in FLAGS:
+        try:
+            values |= _read(flag, words, variables)
+        except Fault as fault:
+            faults.append(fault)
+    faults += [Fault("flags-conflict", *conflict) for conflict in _conflicts(values)]
+    if faults:
+        raise Faults(faults)
+
+    if values.get("quantize") == "fp8-kv":
+        del values["quantize"]
+        values.setdefault("kv_cache_dtype", "fp8_e4m3fn")
+        notices.append("--quantize fp8-kv rounds the KV cache alone; --quantize fp8 rounds weights")
+    if values.pop("sharded", None) is False:
+        values["num_shard"] = 1
+    if values["mode"] == "lorax":
+        values = LORAX_DEFAULTS | values
+    download_only, show = values.pop("download_only", False), values.pop("env", False)
+    return Launch(Settings(**values), notices, download_only, show)
+
+
+def sagemaker_variables(variables: Variables) -> Variables:
+    """SageMaker calls a port of its own, whatever the image sets."""
+    if not (variables.get("HF_MODEL_ID") or variables.get("MODEL_ID")):
+        found = "The lone word `serve` is SageMaker's way to start, and HF_MODEL_ID is not set"
+        raise Fault("bad-flag", found, "set it to a Hub id, or to /opt/ml/model")
+    return {**variables, "PORT": variables.get("SAGEMAKER_BIND_TO_PORT") or str(SAGEMAKER_PORT)}
+
+
+def _meant_for_us(variables: Variables) -> tuple[Variables, list[str]]:
+    """Leaves out what Docker and Kubernetes set under the names of our variables."""
+    kept, notices = {name: value for name, value in variables.items() if value}, []
+    if "AIP_HTTP_PORT" in kept:  # Vertex AI's, which must win over the image's
+        kept.pop("PORT", None)
+    if not _is_address(kept.get("HOSTNAME", "localhost")):
+        del kept["HOSTNAME"]
+    for name in (
+        name for flag in FLAGS if flag.kind.shown == PORT.shown for name in flag.variables
+    ):
+        if kept.get(name, "").startswith("tcp://"):
+            notices.append(f"{name} is ignored: {kept.pop(name)} is a Kubernetes service's address")
+    return kept, notices
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return True
+
+
+def _given(flag: Flag, words: Words, variables: Variables) -> dict[str, list[str]]:
+    """The texts given for a flag, by the spelling or variable that gave them."""
+    typed = {name: words[name] for name in flag.spellings if words.get(name)}
+    found = [name for name in flag.variables if name in variables]
+    return typed or {name: [variables[name]] for name in found[:1]}
+
+
+def _used(flag: Flag, words: Words, variables: Variables) -> str | None:
+    """The name by which a retired flag was given. A switch that is off does not count."""
+    for name, texts in _given(flag, words, variables).items():
+        if flag.kind is not SWITCH or texts[-1].lower() not in ("false", "0"):
+            return name
+    return None
+
+
+def _read(flag: Flag, words: Words, variables: Variables) -> dict[str, Any]:
+    found = {}
+    for name, texts in _given(flag, words, variables).items():
+        parsed = [flag.kind.read(name, text) for text in texts]
+        found[name] = sum(parsed, ()) if flag.kind.repeats else parsed[-1]
+    if len(set(found.values())) > 1:
+        raise Fault("flags-conflict", f"{' and '.join(found)} are one setting", "give only one")
+    return {flag.field: value for value in found.values()}
+
+
+def _conflicts(values: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Each contradiction, with its remedy."""
+
+    def said(field: str) -> str:
+        return f"--{field.replace('_', '-')} {str(values[field]).lower()}"
+
+    found = []
+    for small, large, gap in (
+        ("max_input_tokens", "max_total_tokens", 1),
+        ("max_input_tokens", "max_batch_total_tokens", 1),
+        ("max_total_tokens", "max_batch_total_tokens", 0),
+        ("num_shard", "world_size", 0),
+    ):
+        if small in values and large in values and values[small] + gap > values[large]:
+            relation = "is not less than" if gap else "is more than"
+            remedy = "lower the first or raise the second"
+            found.append((f"{said(small)} {relation} {said(large)}", remedy))
+    shards = next((field for field in ("world_size", "num_shard") if field in values), None)
+    if "sharded" in values and shards and values["sharded"] != (values[shards] > 1):
+        found.append((f"{said('sharded')} contradicts {said(shards)}", "leave --sharded out"))
+    if values.get("sharded") and not shards and _gpu_count(values) < 2:
+        found.append(("--sharded true finds fewer than two GPUs", "give --num-shard instead"))
+    if "admin_key" in values and values["admin_key"] == values.get("api_key"):
+        found.append(("--admin-key is the same as --api-key", "choose one that callers lack"))
+    return found
+
+
+def _gpu_count(values: Mapping[str, Any]) -> int:
+    from tgi_py.core.devices import survey
+
+    return 0 if values.get("device") == "cpu" else len(survey().gpus)

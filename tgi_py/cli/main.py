@@ -1,0 +1,186 @@
+"""The entry points. Each command imports what it needs, so that help and errors come at once."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tgi_py import __version__
+from tgi_py.cli.flags import GROUPS
+from tgi_py.cli.launch import Launch, read_launch, sagemaker_variables
+from tgi_py.cli.parser import Parser, suggest
+from tgi_py.cli.values import BYTES
+from tgi_py.core.errors import Fault, Faults
+from tgi_py.core.settings import Settings
+from tgi_py.telemetry import logs, tracing
+
+log = logging.getLogger(__name__)
+
+FAILED, MISUSED, INTERRUPTED = 1, 2, 128 + signal.SIGINT
+
+COMMANDS = {
+    "serve": "Serve a model over HTTP and gRPC",
+    "download": "Fetch a model into the cache, and check it",
+    "doctor": "Say whether a model would start, and how to mend it if not",
+    "convert": "Write a model's weights as safetensors",
+    "shard": "Join a server on another host with this host's devices",
+    "bench": "Measure a running server, ours or any other with OpenAI's API",
+}
+
+Job = Callable[[], int | None]  # a command whose flags have been read; it gives the exit status
+
+
+def main() -> NoReturn:
+    _run(lambda: _choose(sys.argv[1:]))
+
+
+def text_generation_launcher() -> NoReturn:
+    _run(lambda: _serve(_parser("serve", "text-generation-launcher"), sys.argv[1:]))
+
+
+def lorax_launcher() -> NoReturn:
+    _run(lambda: _serve(_parser("serve", "lorax-launcher"), sys.argv[1:], "lorax"))
+
+
+def _run(prepare: Callable[[], Job]) -> NoReturn:
+    # Without a handler, SIGTERM skips the clean-up, and a container's first process ignores it.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        job = prepare()
+    except Fault as fault:
+        print(fault, file=sys.stderr)
+        sys.exit(MISUSED)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    try:
+        sys.exit(job())
+    except Fault as fault:
+        for each in fault.faults if isinstance(fault, Faults) else [fault]:
+            log.critical("%s", each)
+        sys.exit(FAILED)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    finally:
+        tracing.shutdown()
+
+
+def _choose(words: Sequence[str]) -> Job:
+    listing = "".join(f"\n  {name:10}{summary}" for name, summary in COMMANDS.items())
+    parser = Parser(
+        "tgi-py",
+        "COMMAND [flags]",
+        f"A server for large language models.\n\ncommands:{listing}",
+        "`tgi-py COMMAND --help` lists a command's flags.",
+    )
+    _add_version(parser)
+    command, *rest = words or ["--help"]
+    if command not in COMMANDS:
+        parser.parse_known_args([command])  # exits on --help and --version
+        remedy = suggest(command, COMMANDS, "tgi-py")
+        if command.startswith("-"):
+            command, remedy = command.partition("=")[0], "begin with one, as in `tgi-py serve`"
+        raise Fault("unknown-command", f"{command} is not a command of tgi-py", remedy)
+    prepare = {
+        "serve": _serve,
+        "download": _download,
+        "doctor": _doctor,
+        "convert": _convert,
+        "shard": _shard,
+        "bench": _bench,
+    }
+    return prepare[command](_parser(command), rest)
+
+
+def _parser(command: str, prog: str | None = None) -> Parser:
+    operands = {"convert": "SRC DST ", "bench": "URL "}.get(command, "")
+    return Parser(prog or f"tgi-py {command}", f"{operands}[flags]", f"{COMMANDS[command]}.")
+
+
+def _add_version(parser: Parser) -> None:
+    parser.add_argument("-V", "--version", action="version", version=f"tgi-py {__version__}")
+
+
+def _begin(
+    words: Mapping[str, Any], variables: Mapping[str, str] = os.environ, mode: str = "tgi"
+) -> Launch:
+    launch = read_launch(words, variables, mode)
+    logs.configure(launch.settings)
+    for notice in launch.notices:
+        log.warning("%s", notice)
+    if launch.show_environment:
+        from tgi_py.cli.environment import log_environment
+
+        log_environment()
+    return launch
+
+
+def _serve(parser: Parser, words: Sequence[str], mode: str = "tgi") -> Job:
+    _add_version(parser)
+    parser.add_flags(GROUPS)
+    variables = sagemaker_variables(os.environ) if list(words) == ["serve"] else os.environ
+    launch = _begin(parser.read(words, ignored=["serve"]), variables, mode)
+    if launch.download_only:
+        return _download_job(launch)
+    from tgi_py.cli.serve import serve
+
+    return lambda: serve(launch.settings)
+
+
+def _download(parser: Parser, words: Sequence[str]) -> Job:
+    parser.add_flags(["Model", "Telemetry"])
+    return _download_job(_begin(parser.read(words)))
+
+
+def _download_job(launch: Launch) -> Job:
+    from tgi_py.cli.download import download
+
+    tracing.configure(launch.settings)
+    return lambda: download(launch.settings)
+
+
+def _doctor(parser: Parser, words: Sequence[str]) -> Job:
+    parser.add_argument("--deep", action="store_true", help="Also hash every file")
+    parser.add_argument("--json", action="store_true", help="Report in JSON, for scripts")
+    parser.add_flags(GROUPS)
+    given = parser.read(words)
+    settings = _begin(given).settings
+    from tgi_py.cli.doctor import doctor
+
+    return lambda: doctor(settings, deep=given["deep"], as_json=given["json"])
+
+
+def _convert(parser: Parser, words: Sequence[str]) -> Job:
+    parser.add_argument("SRC", help="The model, in any form that --model-id takes")
+    parser.add_argument("DST", type=Path, help="The folder to write")
+    parser.add_value("--max-shard-bytes", BYTES, 5 << 30, "The size of a file, and so of memory")
+    parser.add_flags(["Model"])
+    given = parser.read(words)
+    if given["--model-id"]:
+        parser.error("SRC takes the place of --model-id")
+    settings = _begin(given | {"--model-id": [given["SRC"]]}).settings
+    from tgi_py.cli.convert import convert
+
+    return lambda: convert(settings, given["DST"], given["max_shard_bytes"])
+
+
+def _shard(parser: Parser, words: Sequence[str]) -> Job:
+    parser.add_flags(["Shards", "Model", "Telemetry"])
+    settings = _begin(parser.read(words)).settings
+    from tgi_py.cli.shard import run
+
+    return lambda: run(settings)
+
+
+def _bench(parser: Parser, words: Sequence[str]) -> Job:
+    from tgi_py.cli.bench import command
+
+    command.add_flags(parser)
+    given = parser.read(words)
+    command.check(given)
+    import uvloop
+
+    logs.configure(Settings())
+    return lambda: uvloop.run(command.run(given))

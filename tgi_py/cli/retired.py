@@ -1,0 +1,57 @@
+"""Flags and variables of TGI and LoRAX that do nothing here. Each one's help is the reason."""
+
+from tgi_py.cli.flags import Flag
+from tgi_py.cli.values import BOOLEAN, SWITCH, text
+
+_VALUE = text("VALUE")
+_EVERY_STEP = "requests join the batch at every step"
+_CHUNKS = "prompts always run in chunks beside the streams; see --max-batch-prefill-tokens"
+_GRAPHS = "steps are recorded and replayed by default; see --cuda-graphs"
+_KERNELS = "the kernels follow from the device; see --kernels"
+_MEMORY = "memory is measured at start; see --cuda-memory-fraction"
+_DRAFTS = "speculation is on by default and backs off by itself; see --speculate"
+_NO_STATISTICS = "no usage statistics or crash reports are ever sent"
+_NO_TUNNEL = "no ngrok tunnel is built in, so run ngrok beside the server"
+
+# Accepted, with a notice.
+NOTICED = (
+    Flag("waiting-served-ratio", _VALUE, _EVERY_STEP),
+    Flag("max-waiting-tokens", _VALUE, _EVERY_STEP),
+    Flag("enable-prefill-logprobs", SWITCH, "prompt logprobs come whenever they are asked for"),
+    Flag("validation-workers", _VALUE, "long prompts are tokenised on a pool that sizes itself"),
+    Flag("shard-uds-path", _VALUE, "shards use a socket in a private folder"),
+    Flag("prometheus-port", _VALUE, "metrics are served at /metrics on --port"),
+    Flag("usage-stats", _VALUE, _NO_STATISTICS),
+    Flag("disable-usage-stats", SWITCH, _NO_STATISTICS),
+    Flag("disable-crash-reports", SWITCH, _NO_STATISTICS),
+    Flag("messages-api-enabled", SWITCH, "the chat routes are always served"),
+    Flag("disable-custom-kernels", SWITCH, _KERNELS),
+    Flag("backend", _VALUE, _KERNELS),
+    Flag("disable-sgmv", SWITCH, _KERNELS),
+    Flag("enable-cuda-graphs", SWITCH, _GRAPHS),
+    Flag("compile", SWITCH, _GRAPHS),
+    Flag("compile-batch-size", _VALUE, _GRAPHS),
+    Flag("compile-max-batch-size", _VALUE, _GRAPHS),
+    Flag("compile-max-rank", _VALUE, _GRAPHS),
+    Flag("eager", SWITCH, _GRAPHS),
+    Flag("eager-prefill", BOOLEAN, _EVERY_STEP),
+    Flag("chunked-prefill", BOOLEAN, _CHUNKS),
+    Flag("memory-wiggle-room", _VALUE, _MEMORY),
+    Flag("adapter-cycle-time-s", _VALUE, "adapters take turns as their requests finish"),
+    Flag("speculative-tokens", _VALUE, _DRAFTS),
+    Flag("speculation-max-batch-size", _VALUE, _DRAFTS),
+)
+NOTICED_VARIABLES = {
+    "ATTENTION": _KERNELS,
+    "FLASH_ATTENTION": _KERNELS,
+    "USE_FLASH_ATTENTION": _KERNELS,
+    "PREFILL_CHUNKING": _CHUNKS,
+    "TGI_WIGGLE_ROOM": _MEMORY,
+}
+REFUSED = (
+    Flag("ngrok", SWITCH, _NO_TUNNEL),
+    Flag("ngrok-authtoken", _VALUE, _NO_TUNNEL),
+    Flag("ngrok-edge", _VALUE, _NO_TUNNEL),
+    Flag("predibase-api-token", _VALUE, "Predibase's hosted service is not supported"),
+    Flag("embedding-dim", _VALUE, "embedding models are not served"),
+)

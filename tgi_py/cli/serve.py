@@ -1,0 +1,50 @@
+"""`tgi-py serve`: the shards, the engine and the API, in the order that starts quickest."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+from contextlib import AsyncExitStack, suppress
+
+from tgi_py import __version__
+from tgi_py.api.listen import Listeners, bind
+from tgi_py.core.settings import Settings
+from tgi_py.engine.launch import LocalShards
+from tgi_py.telemetry import tracing
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: Settings) -> None:
+    """Returns once the server has been told to stop, and has drained. Raises `Fault`."""
+    listeners = bind(settings)
+    log.info("tgi-py %s is starting %s", __version__, settings.model_id)
+    _allow_many_connections()
+    # Nothing takes longer than a shard's import of torch, so our own imports wait until it runs.
+    with LocalShards(settings) as shards:
+        import uvloop
+
+        tracing.configure(settings)
+        with suppress(asyncio.CancelledError):  # SIGTERM before the server was up
+            uvloop.run(_run(settings, shards, listeners))
+
+
+async def _run(settings: Settings, shards: LocalShards, listeners: Listeners) -> None:
+    from tgi_py.api import server
+    from tgi_py.engine.engine import Engine
+
+    if task := asyncio.current_task():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    async with AsyncExitStack() as stack:
+        with tracing.span("start", {"gen_ai.request.model": settings.model_id}):
+            engine = await stack.enter_async_context(Engine.start(settings, shards))
+        gc.freeze()  # a full collection would otherwise walk every module while streams wait
+        await server.serve(engine, settings, listeners)
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files is below what --max-concurrent-requests allows."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
