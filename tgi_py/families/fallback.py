@@ -10,7 +10,7 @@ from tgi_py.core.settings import Settings
 from tgi_py.families.catalogue import model_type
 
 
-def check_fallback(config: Mapping[str, Any], settings: Settings) -> str:
+def check_fallback(config: Mapping[str, Any], settings: Settings, shards: int = 1) -> str:
     """Returns the notice for the log, or raises the `Fault` that says what to add."""
     family = model_type(config)
     package = find_spec("transformers")
@@ -23,6 +23,12 @@ def check_fallback(config: Mapping[str, Any], settings: Settings) -> str:
     untrusted = config.get("auto_map") and not settings.trust_remote_code
     if untrusted and not _ships_with(Path(package.origin).parent, family):
         raise needs_trust(family)
+    if max(shards, settings.num_shard or 1) > 1:
+        raise Fault(
+            "fallback-flags",
+            f"A {family} model runs through transformers, which cannot split it into shards",
+            "pass --num-shard 1",
+        )
     if flags := _unusable_flags(settings):
         raise Fault(
             "fallback-flags",
@@ -52,7 +58,6 @@ def _ships_with(package: Path, family: str) -> bool:
 
 def _unusable_flags(settings: Settings) -> list[str]:
     given = {
-        "--num-shard": (settings.num_shard or 1) > 1,
         "--quantize": settings.quantize,
         "--kv-cache-dtype": settings.kv_cache_dtype not in (None, "auto"),
         "--rope-scaling": settings.rope_scaling,

@@ -20,6 +20,7 @@ from tgi_py.kernels.ops import Matrix, Ops
 from tgi_py.kernels.select import choose_ops
 from tgi_py.models.decoder import Decoder
 from tgi_py.models.dtype import stored_dtype
+from tgi_py.models.fallback import load_fallback
 from tgi_py.models.model import Model
 from tgi_py.weights.checkpoint import Checkpoint, open_checkpoint
 from tgi_py.weights.linear import WeightReader
@@ -37,8 +38,6 @@ def load_model(load: Load, report: Report) -> Model:
     checkpoint = open_checkpoint(load.checkpoint)
     model: Model
     if spec is None:
-        from tgi_py.models.fallback import load_fallback  # it imports transformers
-
         model = load_fallback(load, checkpoint, report)
     else:
         report(Progress("preparing kernels"))
