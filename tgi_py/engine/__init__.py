@@ -1,0 +1,1 @@
+"""Turns requests into streams of tokens, and keeps the shards alive."""

@@ -1,0 +1,106 @@
+"""The step coroutine. It only moves messages: the policy is the scheduler's."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import NoReturn
+
+from tgi_py.core.errors import RequestError
+from tgi_py.core.step import Result
+from tgi_py.core.worker import Capabilities
+from tgi_py.engine.generation import Generation
+from tgi_py.engine.group import ShardGroup
+from tgi_py.engine.meter import Meter
+from tgi_py.scheduler.scheduler import Scheduler, Step
+from tgi_py.telemetry.metrics import Metrics
+from tgi_py.wire import shard_pb2 as pb
+from tgi_py.wire.packing import pack, unpack_result
+
+PIPELINE_DEPTH = 2
+# A step's deadline allows each token a pass over the weights at these bytes a second.
+_SLOWEST_CPU, _SLOWEST_GPU = 5e9, 5e12
+
+
+@dataclass(slots=True)
+class _Flight:
+    step: Step[Generation]
+    sent_at: float
+    on_landing: list[Callable[[], None]] = field(default_factory=list)
+
+
+class Driver:
+    def __init__(self, capabilities: Capabilities, metrics: Metrics) -> None:
+        self.scheduler: Scheduler[Generation] = Scheduler(capabilities)
+        self.finished = 0  # generations that ran to their end
+        self._meter = Meter(metrics, self.scheduler)
+        self._flights: deque[_Flight] = deque()
+        self._work = asyncio.Event()
+
+    def add(self, generation: Generation) -> None:
+        self.scheduler.add(generation.sequence)
+        self._work.set()
+
+    def retire(self, generation: Generation) -> None:
+        self.scheduler.remove(generation.sequence)
+        self._work.set()
+        if generation.finish:
+            self.finished += 1
+            self._meter.finished(generation)
+
+    def when_landed(self, callback: Callable[[], None]) -> None:
+        """Calls back once the shards are done with every plan sent so far."""
+        if self._flights:
+            self._flights[-1].on_landing.append(callback)
+        else:
+            callback()
+
+    async def drive(self, shards: ShardGroup) -> NoReturn:
+        limits = self.scheduler.capabilities
+        slowest = _SLOWEST_CPU if limits.device == "cpu" else _SLOWEST_GPU
+        while True:
+            self._work.clear()
+            while len(self._flights) < PIPELINE_DEPTH and (step := self._plan()):
+                await shards.send(pb.Plan(packed=pack(step.plan)))
+            if self._flights:
+                tokens = sum(flight.step.tokens for flight in self._flights)
+                message = await shards.receive(tokens * limits.weight_bytes / slowest)
+                self._land(unpack_result(message.packed))
+            else:
+                await self._work.wait()
+
+    def crashed(self) -> bool:
+        """Queues the running requests again. Returns whether one was to blame, and failed."""
+        flights, self._flights = self._flights, deque()
+        culprit = self.scheduler.crashed()
+        if culprit:
+            culprit.owner.end(RequestError("this request crashed the model, even when run alone"))
+        for flight in flights:
+            self._meter.lost(flight.step)
+            for callback in flight.on_landing:
+                callback()
+        return culprit is not None
+
+    def _plan(self) -> Step[Generation] | None:
+        began = monotonic()
+        if step := self.scheduler.plan():
+            now = monotonic()
+            self._meter.planned(step, now - began)
+            for sequence, admit in zip(step.admitted, step.plan.admits, strict=True):
+                admit.traceparent = sequence.owner.admitted(admit.cached, now)
+            self._flights.append(_Flight(step, now))
+        return step
+
+    def _land(self, result: Result) -> None:
+        flight, began = self._flights.popleft(), monotonic()
+        news = self.scheduler.commit(flight.step, result)
+        now = monotonic()
+        self._meter.tokens(news, result.drafted, now)
+        for generation, row in news:
+            generation.deliver(row, now)
+        for callback in flight.on_landing:
+            callback()
+        self._meter.landed(
+            flight.step, now - flight.sent_at, result.seconds, now - began, monotonic() - now
+        )

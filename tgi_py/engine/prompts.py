@@ -1,0 +1,49 @@
+"""Text to token ids, without holding up the event loop."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from tgi_py.telemetry import tracing
+from tgi_py.text.files import Files
+from tgi_py.text.template import ChatTemplate, Message
+from tgi_py.text.tokenizer import Located, Tokenizer
+
+T = TypeVar("T")
+
+_INLINE_CHARACTERS = 1024  # up to here, tokenising costs less than a trip to a thread
+
+
+class Prompts:
+    def __init__(self, files: Files) -> None:
+        """Slow enough to want a thread. Raises `Fault`."""
+        self.tokenizer = Tokenizer(files)
+        self.template = ChatTemplate(files)
+
+    async def encode(
+        self, text: str, add_special_tokens: bool = True, truncate: int | None = None
+    ) -> list[int]:
+        encode = partial(
+            self.tokenizer.encode, add_special_tokens=add_special_tokens, truncate=truncate
+        )
+        return await _tokenize(encode, text)
+
+    async def tokenize(
+        self, text: str, add_special_tokens: bool = True, in_bytes: bool = True
+    ) -> list[Located]:
+        locate = partial(
+            self.tokenizer.locate, add_special_tokens=add_special_tokens, in_bytes=in_bytes
+        )
+        return await _tokenize(locate, text)
+
+    async def render(self, messages: Sequence[Message], **options: Any) -> str:
+        """`ChatTemplate.render`, always on a thread: a template can be slow on any input."""
+        return await asyncio.to_thread(self.template.render, messages, **options)
+
+
+async def _tokenize(function: Callable[[str], T], text: str) -> T:
+    with tracing.span("tokenize"):
+        if len(text) <= _INLINE_CHARACTERS:
+            return function(text)
+        return await asyncio.to_thread(function, text)

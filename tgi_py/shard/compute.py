@@ -1,0 +1,73 @@
+"""The thread that owns the model: it loads it, then runs plans for ever."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from tgi_py.core.errors import Fault
+from tgi_py.core.step import Plan, Result
+from tgi_py.core.worker import Capabilities, Load, Progress, Worker
+from tgi_py.telemetry import logs, tracing
+from tgi_py.wire.failures import as_fault
+
+_GLANCE_SECONDS = 0.0002  # between looks at a device that is still busy
+
+Event = Progress | Capabilities | Result | Fault
+
+
+class Compute:
+    """A step crosses threads twice: its plan on the way in, and its result on the way out."""
+
+    worker: Worker
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loads: SimpleQueue[tuple[Load, str]] = SimpleQueue()  # with a traceparent
+        self.plans: SimpleQueue[Plan] = SimpleQueue()
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
+        self._loop = loop
+        self._phase = "starting"
+
+    async def next_event(self) -> Progress | Capabilities | Result:
+        """Raises the `Fault` that ended `run`."""
+        event = await self._events.get()
+        if isinstance(event, Fault):
+            raise event
+        return event
+
+    def run(self, make_worker: Callable[[], Worker]) -> None:
+        """Returns only on a failure."""
+        try:
+            self.worker = make_worker()
+            load, traceparent = self.loads.get()
+            logs.configure(load.settings, f"shard {load.rank}")
+            tracing.configure(load.settings, f"shard {load.rank}")
+            with tracing.span("load", {"shard.rank": load.rank}, parent=traceparent):
+                self._emit(self.worker.load(load, self._report))
+            self._phase = "running a step"
+            self._run_plans(answers=load.rank == 0)
+        except Exception as error:
+            self._emit(as_fault(error, self._phase))
+
+    def _run_plans(self, answers: bool) -> None:
+        owed = 0
+        while True:
+            plan = self._plan_while_busy() if owed else self.plans.get()
+            results = self.worker.flush() if plan is None else self.worker.step(plan)
+            owed += (plan is not None) - len(results)
+            for result in results if answers else ():
+                self._emit(result)
+
+    def _plan_while_busy(self) -> Plan | None:
+        """A plan that comes before the device is done keeps it fed; a flush would idle it."""
+        while not (self.plans.empty() and self.worker.ready()):
+            with suppress(Empty):
+                return self.plans.get(timeout=_GLANCE_SECONDS)
+        return None
+
+    def _report(self, progress: Progress) -> None:
+        self._phase = progress.phase
+        self._emit(progress)
+
+    def _emit(self, event: Event) -> None:
+        self._loop.call_soon_threadsafe(self._events.put_nowait, event)

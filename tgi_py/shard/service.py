@@ -1,0 +1,84 @@
+"""proto/shard.proto's `Shard`, served for any `Worker`."""
+
+import asyncio
+
+from grpclib.server import Stream
+
+from tgi_py.core.step import Plan
+from tgi_py.core.worker import Progress
+from tgi_py.shard.compute import Compute
+from tgi_py.telemetry import tracing
+from tgi_py.wire import shard_pb2 as pb
+from tgi_py.wire.failures import sending_errors
+from tgi_py.wire.packing import join_adapter, pack, unpack_grammar, unpack_load, unpack_plan
+from tgi_py.wire.shard_grpc import ShardBase
+
+
+class ShardService(ShardBase):
+    def __init__(self, compute: Compute) -> None:
+        self._compute = compute
+        self._spans: dict[int, tracing.Span] = {}  # by slot
+
+    async def Load(self, stream: Stream[pb.LoadRequest, pb.LoadEvent]) -> None:
+        async for request in stream:
+            with sending_errors("loading"):
+                traceparent = (stream.metadata or {}).get("traceparent", "")
+                self._compute.loads.put((unpack_load(request.packed), str(traceparent)))
+                while isinstance(event := await self._compute.next_event(), Progress):
+                    await stream.send_message(pb.LoadEvent(progress=pack(event)))
+                await stream.send_message(pb.LoadEvent(capabilities=pack(event)))
+
+    async def Step(self, stream: Stream[pb.Plan, pb.Result]) -> None:
+        reader = asyncio.create_task(self._read_plans(stream))
+        try:
+            with sending_errors("running a step"):
+                while True:
+                    result = await self._compute.next_event()
+                    await stream.send_message(pb.Result(packed=pack(result)))
+        finally:
+            reader.cancel()
+
+    async def CompileGrammar(self, stream: Stream[pb.Grammar, pb.Nothing]) -> None:
+        async for request in stream:
+            with sending_errors("compiling a grammar"):
+                grammar = unpack_grammar(request.packed)
+                await asyncio.to_thread(self._compute.worker.compile_grammar, grammar)
+            await stream.send_message(pb.Nothing())
+
+    async def LoadAdapter(self, stream: Stream[pb.Adapter, pb.AdapterSize]) -> None:
+        slot, payload = await join_adapter(stream)
+        with sending_errors("loading an adapter"):
+            used = await asyncio.to_thread(self._compute.worker.load_adapter, slot, payload)
+        await stream.send_message(pb.AdapterSize(used=used))
+
+    async def EvictAdapter(self, stream: Stream[pb.Adapter, pb.Nothing]) -> None:
+        async for request in stream:
+            with sending_errors("evicting an adapter"):
+                await asyncio.to_thread(self._compute.worker.evict_adapter, request.slot)
+            await stream.send_message(pb.Nothing())
+
+    async def Heartbeat(self, stream: Stream[pb.Nothing, pb.Nothing]) -> None:
+        async for nothing in stream:
+            await stream.send_message(nothing)
+
+    async def _read_plans(self, stream: Stream[pb.Plan, pb.Result]) -> None:
+        async for message in stream:
+            plan = unpack_plan(message.packed)
+            self._compute.plans.put(plan)
+            if plan.drops or plan.admits:
+                self._trace(plan)
+
+    def _trace(self, plan: Plan) -> None:
+        """One span for each stay in a slot. One for each step would cost more than tracing may."""
+        for slot in plan.drops:
+            self._spans.pop(slot, tracing.NO_SPAN).end()
+        for admit in plan.admits:
+            if admit.traceparent:
+                attributes = {
+                    "batch_size": len(plan.rows),
+                    "slot": admit.slot,
+                    "cached_tokens": admit.cached,
+                }
+                self._spans[admit.slot] = tracing.start(
+                    "batch", attributes, parent=admit.traceparent
+                )

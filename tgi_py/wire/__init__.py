@@ -1,0 +1,1 @@
+"""Stubs generated from proto/, and the packing of what they carry."""

@@ -1,0 +1,28 @@
+"""The structs of `core` as the bytes that proto/shard.proto carries."""
+
+import asyncio
+from collections.abc import AsyncIterable
+
+from msgspec.msgpack import Decoder, Encoder
+
+from tgi_py.core.request import Grammar
+from tgi_py.core.step import Plan, Result
+from tgi_py.core.worker import Capabilities, Load, Progress
+from tgi_py.wire.shard_pb2 import Adapter
+
+pack = Encoder().encode
+unpack_plan = Decoder(Plan).decode
+unpack_result = Decoder(Result).decode
+unpack_load = Decoder(Load).decode
+unpack_progress = Decoder(Progress).decode
+unpack_capabilities = Decoder(Capabilities).decode
+unpack_grammar = Decoder(Grammar).decode
+
+
+async def join_adapter(messages: AsyncIterable[Adapter]) -> tuple[int, bytes]:
+    """The slot and the payload of an adapter that comes in pieces."""
+    slot, pieces = 0, []
+    async for message in messages:
+        slot = message.slot
+        pieces.append(message.piece)
+    return slot, await asyncio.to_thread(b"".join, pieces)  # a large join releases the GIL
