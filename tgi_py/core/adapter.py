@@ -1,12 +1,14 @@
 """An adapter as the front sends it to the shards: checked, and needing no file or network."""
 
+import re
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 from msgspec import Struct, msgpack
 
 from tgi_py.core.request import AdapterMerge
 
-_ALIGNMENT = 8
+_LENGTH = 8  # bytes that give the header's length
 
 
 class Stored(Struct, frozen=True, array_like=True):
@@ -26,11 +28,11 @@ class Target(Struct, omit_defaults=True):
     b_bias: Stored | None = None
     magnitude: Stored | None = None  # DoRA's length of each row
     bias: Stored | None = None  # replaces the module's
-    weight: Stored | None = None  # PEFT's copy of the module's, which must not differ from it
+    weight: Stored | None = None  # PEFT's copy of an embedding or a head
 
 
 class Member(Struct):
-    targets: dict[str, Target]
+    targets: dict[str, Target]  # by `module_key`
     size: int  # of its data
 
 
@@ -42,20 +44,21 @@ class Bundle(Struct):
     seed: int = 0  # for merges that drop weights at random, so that all shards agree
 
 
+def module_key(module: str) -> str:
+    """A module's name from its layer's number on, since what comes before varies."""
+    in_layer = re.search(r"(?<=\.)\d+\..*", module)
+    return in_layer[0] if in_layer else module.rpartition(".")[2]
+
+
 def pack(bundle: Bundle, data: Sequence[bytes]) -> bytes:
     header = msgpack.encode(bundle)
-    pieces = [len(header).to_bytes(_ALIGNMENT, "little"), header, *data]
-    return b"".join([run for piece in pieces for run in (piece, bytes(-len(piece) % _ALIGNMENT))])
+    return b"".join([len(header).to_bytes(_LENGTH, "little"), header, *data])
 
 
 def unpack(payload: bytes) -> tuple[Bundle, list[memoryview]]:
     """The bundle and each member's data, which is not copied."""
-    rest = memoryview(payload)
-
-    def take(size: int) -> memoryview:
-        nonlocal rest
-        piece, rest = rest[:size], rest[size + -size % _ALIGNMENT :]
-        return piece
-
-    bundle = msgpack.decode(take(int.from_bytes(take(_ALIGNMENT), "little")), type=Bundle)
-    return bundle, [take(member.size) for member in bundle.members]
+    view = memoryview(payload)
+    start = _LENGTH + int.from_bytes(view[:_LENGTH], "little")
+    bundle = msgpack.decode(view[_LENGTH:start], type=Bundle)
+    ends = accumulate((member.size for member in bundle.members), initial=start)
+    return bundle, [view[first:last] for first, last in pairwise(ends)]

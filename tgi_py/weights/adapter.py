@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tgi_py.core.adapter import Stored, Target, unpack
+from tgi_py.core.errors import Fault
 from tgi_py.core.request import AdapterMerge
 from tgi_py.weights.grouped import take_rows
 
@@ -49,14 +50,14 @@ class Change:
         return torch.addmm(weight.float(), self.b.float(), self.a.float(), alpha=self.scale)
 
     def merge_into(self, weight: Tensor) -> Tensor:
-        merged = self.added_to(weight)
+        merged = self.added_to(weight if self.weight is None else self.weight)
         if self.magnitude is not None:
             merged *= (self.magnitude / merged.norm(dim=1))[:, None]
         return merged.to(weight.dtype)
 
 
 def read_adapter(payload: bytes) -> dict[str, Change]:
-    """Each module's change, with the bundle's members merged."""
+    """The changes by `module_key`, with the bundle's members merged."""
     bundle, data = unpack(payload)
     by_module: dict[str, dict[int, Change]] = {}
     for index, member in enumerate(bundle.members):
@@ -75,6 +76,9 @@ def _change(target: Target, data: memoryview) -> Change:
         values = torch.empty(stored.shape, dtype=getattr(torch, stored.dtype))
         source = np.frombuffer(data, np.uint8, values.nbytes, stored.offset)
         values.view(-1).view(torch.uint8).numpy()[:] = source
+        if not values.isfinite().all():
+            found = "The adapter's weights hold NaN or infinity"
+            raise Fault("adapter-damaged", found, "train or upload it again")
         return values
 
     extras = target.b_bias, target.magnitude, target.bias, target.weight

@@ -30,8 +30,9 @@ class StoredModule:
     def __getitem__(self, suffix: str) -> Tensor:
         return self.checkpoint.read(f"{self.name}.{suffix}")
 
-    def get(self, suffix: str) -> Tensor | None:
-        return self[suffix] if suffix in self else None
+    def optional(self, suffix: str) -> Tensor | None:
+        name = f"{self.name}.{suffix}"
+        return self.checkpoint.read(name) if name in self.checkpoint else None
 
     def expect(self, fits: bool, suffix: str) -> None:
         if not fits:
@@ -54,7 +55,7 @@ class StoredModule:
 
     def index(self, suffix: str, group: int) -> Tensor | None:
         """Each input's group, where act-order has shuffled them."""
-        if (index := self.get(suffix)) is None:
+        if (index := self.optional(suffix)) is None:
             return None
         plain = torch.arange(self.inputs) // group
         self.expect(index.shape == plain.shape, suffix)
@@ -133,7 +134,7 @@ def _packed(module: StoredModule) -> Grouped:
     scales = _per_row(module, module["weight_scale"])
     group = module.group(scales, "weight_scale")
     zeros = torch.full(scales.shape, 1 << bits - 1, dtype=torch.uint8)
-    if (points := module.get("weight_zero_point")) is not None:
+    if (points := module.optional("weight_zero_point")) is not None:
         if points.dtype == torch.int32:
             zeros = _fields(points.t(), bits).t()[: module.outputs]
         else:
@@ -165,7 +166,7 @@ def _scaled(module: StoredModule) -> Grouped:
     codes = weight.view(torch.uint8)
     if weight.dtype != torch.int8:
         return Grouped(Code.FP8, codes, scales, group, index=index)
-    if (points := module.get("weight_zero_point")) is None:
+    if (points := module.optional("weight_zero_point")) is None:
         return Grouped(Code.INT8, codes, scales, group, index=index)
     zeros = (_per_row(module, points).int() + 128).to(torch.uint8)
     module.expect(zeros.shape == scales.shape, "weight_zero_point")
@@ -173,7 +174,7 @@ def _scaled(module: StoredModule) -> Grouped:
 
 
 def _bitsandbytes8(module: StoredModule) -> Grouped:
-    weight, layout = module["weight"], module.get("weight_format")
+    weight, layout = module["weight"], module.optional("weight_format")
     module.expect(weight.dtype == torch.int8, "weight")
     module.expect(layout is None or not layout.any(), "weight_format")
     scales = module["SCB"].float()[:, None] / 127

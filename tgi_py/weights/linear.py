@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from tgi_py.core.adapter import module_key
 from tgi_py.core.errors import Fault
 from tgi_py.core.projection import Part, Projection, Role
 from tgi_py.core.quantization import Config, Scheme, scheme_of
@@ -63,12 +64,12 @@ class WeightReader:
         """fp32, and zero for a module without one."""
         name = f"{part.module}.bias"
         bias = self.checkpoint.read(name) if name in self.checkpoint else torch.zeros(part.outputs)
-        if change := self._merged.get(part.module):
+        if change := self._merged.get(module_key(part.module)):
             bias = change.new_bias(bias)
         return take_rows(bias, part.rows).float()
 
     def _biases(self, projection: Projection) -> Tensor | None:
-        changes = [self._merged.get(part.module) for part in projection.parts]
+        changes = [self._merged.get(module_key(part.module)) for part in projection.parts]
         gained = projection.columns.start == 0 and any(c and c.moves_bias for c in changes)
         if not projection.bias and not gained:
             return None
@@ -82,7 +83,7 @@ class WeightReader:
                 f"{name} is {self.checkpoint.dtype(name)}, and has no scales that are understood",
                 "restore the quantization_config of config.json, or use the 16-bit model",
             )
-        change = self._merged.get(part.module)
+        change = self._merged.get(module_key(part.module))
         # DoRA's norm runs over whole rows.
         wanted = _slice(rows), slice(None) if change else _slice(columns)
         index = wanted[::-1] if projection.transposed else wanted

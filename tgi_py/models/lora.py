@@ -1,0 +1,100 @@
+"""Cuts an adapter's changes to fit this shard's fused linear layers."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tgi_py.core.adapter import module_key
+from tgi_py.core.errors import Fault
+from tgi_py.core.projection import Part, Projection
+from tgi_py.families.layout import lay_out
+from tgi_py.kernels.operands import LoraPart
+from tgi_py.models.decoder import Decoder
+from tgi_py.weights.adapter import Change
+from tgi_py.weights.grouped import widen
+
+_BAND = 1 << 22  # base weights that are read again at once
+
+
+class LoraCutter:
+    def __init__(self, model: Decoder, dtype: torch.dtype) -> None:
+        self._model, self._reader, self._dtype = model, model.reader, dtype
+        whole = lay_out(model.spec)
+        assert whole.head is not None
+        self._embedding, self._head = whole.embedding, whole.head
+
+    def check(self, changes: Mapping[str, Change]) -> None:
+        """Refuses what would otherwise be left out. On rank 0, which has every layer."""
+        layers = [self._embedding, *(linear.projection for linear in self._model.linears)]
+        known = {module_key(part.module): layer for layer in layers for part in layer.parts}
+        for key, change in changes.items():
+            if key not in known:
+                found = f"The adapter changes {key}, which this checkpoint does not have"
+                raise Fault("adapter-misfit", found, "use it with the model it was trained on")
+            if change.weight is not None and not self._is_copy(change.weight, known[key]):
+                raise Fault(
+                    "adapter-unsupported",
+                    f"The adapter has weights of its own for {key}",
+                    "serve it with --adapter-id and --merge-adapter-weights",
+                )
+
+    def parts(self, projection: Projection, changes: Mapping[str, Change]) -> list[LoraPart]:
+        parts, start = [], 0
+        for part in projection.parts:
+            change = changes.get(module_key(part.module))
+            if change and (change.a is not None or change.moves_bias):
+                parts.append(self._part(projection, part, change, start))
+            start += part.width
+        return parts
+
+    def _part(self, projection: Projection, part: Part, whole: Change, start: int) -> LoraPart:
+        change, columns = whole.rows(part.rows), projection.columns
+        a, b = torch.zeros(1, len(columns)), torch.zeros(part.width, 1)
+        if change.a is not None and change.b is not None:
+            a, b = change.a[:, columns.start : columns.stop], change.b.float() * change.scale
+        gain = shift = None
+        if change.magnitude is not None:
+            gain = change.magnitude.float() / self._row_lengths(projection, part, whole)
+        # Shards that split the inputs sum their outputs, so only the first has the bias.
+        if columns.start == 0 and (change.moves_bias or (gain is not None and projection.bias)):
+            old = self._reader.bias(part) if projection.bias else torch.zeros(part.width)
+            shift = change.new_bias(old) - (old if gain is None else old * gain)
+        return LoraPart(start, a.to(self._dtype), b.to(self._dtype), gain, shift)
+
+    def _row_lengths(self, projection: Projection, part: Part, change: Change) -> Tensor:
+        """Of the adapted weight, over the inputs of all shards, as DoRA has it."""
+        lengths = []
+        for rows, band in self._bands(projection, part):
+            base = widen(self._reader.read(band)[0], band.inputs)
+            lengths.append(change.rows([rows]).added_to(base).norm(dim=1))
+        return torch.cat(lengths)
+
+    def _is_copy(self, weight: Tensor, projection: Projection) -> bool:
+        """Whether it is the checkpoint's weight, but for rounding to 16 bits."""
+        return all(
+            torch.allclose(
+                weight[rows.start : rows.stop].float(),
+                self._reader.dense(band).float(),
+                rtol=2**-7,
+                atol=1e-6,
+            )
+            for rows, band in self._bands(projection, projection.parts[0])
+        )
+
+    def _bands(self, projection: Projection, part: Part) -> Iterator[tuple[range, Projection]]:
+        """A few of the part's rows at a time, with all their inputs."""
+        is_head = part.module == self._head.parts[0].module
+        if (
+            is_head
+            and self._model.spec.tied
+            and f"{part.module}.weight" not in self._reader.checkpoint
+        ):
+            projection, part = self._embedding, self._embedding.parts[0]
+        projection = replace(projection, columns=range(projection.inputs), bias=False)
+        step = max(1, _BAND // projection.inputs)
+        for run in part.rows:
+            for start in range(0, len(run), step):
+                rows = run[start : start + step]
+                yield rows, replace(projection, parts=(replace(part, rows=(rows,)),))
