@@ -3,8 +3,12 @@ from pathlib import Path
 
 import pytest
 
+from tgi_py.core.devices import survey
+
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+if survey().obstacle:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported, by transformers too
 
 
 def _snapshot(repo):
@@ -35,6 +39,13 @@ def gpt2():
 @pytest.fixture(scope="session")
 def flan_t5():
     return _snapshot("google/flan-t5-small")
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    from tests.support.tiny import make_tiny
+
+    return make_tiny(tmp_path_factory.mktemp("tiny-llama"))
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
@@ -64,6 +65,11 @@ class Grammars:
         matcher.advance(generated)
         return matcher
 
+    def prepare(self) -> None:
+        """Indexes the vocabulary. That holds the GIL for tenths of a second, so do it when idle."""
+        with suppress(InvalidRequest):
+            self._tokenizer()
+
     def _tokenizer(self) -> LLTokenizer:
         with self._lock:
             if self._built is None:
@@ -83,9 +89,11 @@ class Grammars:
         try:
             limits = LLParserLimits(verbose_errors=False)
             matcher = LLMatcher(tokenizer, _translate(grammar), log_level=0, limits=limits)
-            if not matcher.is_error():
-                matcher.compute_bitmask()  # an unsatisfiable grammar shows only here
             problem = matcher.get_error()
+            if not problem:
+                matcher.compute_bitmask()  # some faults show only here
+                dead_end = "NoExtension" in matcher.get_error()
+                problem = "no text satisfies it" if dead_end else matcher.get_error()
         except ValueError as error:
             problem = str(error)
         if problem:

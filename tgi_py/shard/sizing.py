@@ -82,7 +82,7 @@ def pool_blocks(model: Model, settings: Settings, slots: int, affordable: int) -
             "kv-cache-too-small",
             f"The weights leave room for a KV cache of {affordable * size:,} tokens, and one "
             f"request needs {needed * size:,} ({needed * model.block_bytes // _MIB:,} MiB)",
-            "lower --max-total-tokens, or make room with --quantize, --kv-cache-dtype or --num-shard",
+            "lower --max-total-tokens, or use --quantize, --kv-cache-dtype or --num-shard",
         )
     if not (asked := settings.max_batch_total_tokens):
         return min(affordable, slots * -(-model.max_length // size))

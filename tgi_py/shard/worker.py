@@ -1,6 +1,8 @@
 """A shard that serves a real model: it loads, sizes and warms it, then hands over to a runner."""
 
 import gc
+import threading
+import time
 from collections.abc import Callable
 
 import torch
@@ -28,10 +30,14 @@ class ModelWorker:
     _runner: Runner | Follower
     _grammars: Grammars
     _adapters: Adapters
+    _stepped = True
 
     def load(self, load: Load, report: Report) -> Capabilities:
         torch.set_grad_enabled(False)
-        return self.adopt(load_model(load, report), load, report)
+        capabilities = self.adopt(load_model(load, report), load, report)
+        if load.rank == 0 and not load.settings.disable_grammar_support:
+            threading.Thread(target=self._prepare_grammars, daemon=True).start()
+        return capabilities
 
     def adopt(self, model: Model, load: Load, report: Report) -> Capabilities:
         """Readies a loaded model for steps."""
@@ -89,6 +95,7 @@ class ModelWorker:
         )
 
     def step(self, plan: Plan) -> list[Result]:
+        self._stepped = True
         return self._runner.step(plan)
 
     def ready(self) -> bool:
@@ -105,6 +112,13 @@ class ModelWorker:
 
     def evict_adapter(self, slot: int) -> None:
         self._adapters.evict(slot)
+
+    def _prepare_grammars(self) -> None:
+        """In the first quiet second: neither the start nor a stream should wait for it."""
+        while self._stepped:
+            self._stepped = False
+            time.sleep(1)
+        self._grammars.prepare()
 
 
 def _rehearse(stepper: Stepper, shapes: list[Shape], report: Report, record: bool) -> None:

@@ -1,0 +1,35 @@
+"""Real weights on the default back end, against transformers in fp32."""
+
+import pytest
+import torch
+
+from tests.e2e.prompts import varied_prompts
+from tests.support.runner import Driver
+from tests.support.tiny import load_oracle, oracle_logprobs
+from tgi_py.core.request import Report
+
+NEW_TOKENS = 12
+TOLERANCE = 0.05
+
+
+@pytest.mark.parametrize(("model", "most_tokens"), [("smollm", 2000), ("gpt2", 1000)])
+def test_logprobs_and_greedy_tokens(request, model, most_tokens):
+    folder = request.getfixturevalue(model)
+    driver, oracle = Driver(folder, device="cpu"), load_oracle(folder)
+    prompts = varied_prompts(lambda text: driver.tokenizer.encode(text, False), most_tokens)
+    assert (len(prompts), max(map(len, prompts))) == (20, most_tokens)
+
+    outs = driver.generate(prompts, NEW_TOKENS, report=Report(prompt_logprobs=True, top_n=1))
+    worst = 0.0
+    for prompt, out in zip(prompts, outs, strict=True):
+        ids = prompt + out.tokens
+        expected = oracle_logprobs(oracle, ids)[:-1]
+        ours = torch.tensor(out.prompt_logprobs + out.logprobs)
+        worst = max(worst, (ours - expected[range(len(ours)), ids[1:]]).abs().max().item())
+
+        greedy = torch.tensor([top[0][0] for top in out.prompt_top] + out.tokens)
+        best, likeliest = expected.topk(2)
+        clear = best[:, 0] - best[:, 1] > TOLERANCE
+        assert torch.equal(greedy[clear], likeliest[clear, 0])
+    print(f"largest difference in a logprob: {worst:.4f}")
+    assert worst < TOLERANCE

@@ -1,0 +1,75 @@
+"""The GPU's way through the runner, on a CPU: results held back, and steps padded."""
+
+import pytest
+
+from tests.support.runner import Driver
+from tgi_py.core.request import Grammar, GrammarKind, Sampling
+from tgi_py.core.step import Admit, Plan
+
+PROMPTS = [[5, 80, 81], list(range(10, 50)), [7], [9] * 20]
+
+
+class Fence:
+    waited = False
+
+    def query(self):
+        return self.waited
+
+    def synchronize(self):
+        self.waited = True
+
+
+def as_a_gpu(model):
+    def pad(shape):
+        if shape.long_tokens:
+            return None
+        rows = 1 << (shape.rows - 1).bit_length()
+        tokens = rows * shape.short_tokens
+        return shape._replace(tokens=tokens, rows=rows, short_rows=rows, outputs=tokens)
+
+    model.ops.fence = Fence
+    model.ops.bucket = pad
+
+
+@pytest.mark.parametrize("speculate", [0, 3])
+def test_running_ahead_of_the_tokens_changes_none(driver, tiny_llama, speculate):
+    ahead = Driver(tiny_llama, as_a_gpu, device="cpu", dtype="float32", speculate=speculate)
+    [free] = driver.generate(PROMPTS[:1], 40)
+    each = [
+        {"end_ids": (free.tokens[5],)},
+        {"sampling": Sampling(temperature=1, seed=1, repetition_penalty=1.3)},
+        {"grammar": Grammar(GrammarKind.REGEX, "(ab[0-9]){4}")},
+        {"sampling": Sampling(logit_bias=((40, 14.0), (41, 13.0)))},
+    ]
+    expected = driver.generate(PROMPTS, 40, each=each, chunk=16)
+    assert ahead.generate(PROMPTS, 40, each=each, chunk=16) == expected
+    assert bool(ahead.drafted) == bool(speculate)
+
+
+@pytest.mark.parametrize(("watermark", "held_back"), [(False, True), (True, False)])
+def test_a_step_waits_for_the_last_only_if_it_needs_its_token(tiny_llama, watermark, held_back):
+    driver = Driver(tiny_llama, as_a_gpu, device="cpu")
+    fences, waited_at_launch = [], []
+
+    def fence():
+        waited_at_launch.append(all(earlier.waited for earlier in fences))
+        fences.append(Fence())
+        return fences[-1]
+
+    driver.model.ops.fence = fence
+    admit = Admit(
+        slot=0,
+        tokens=[5, 6],
+        prompt_length=2,
+        cached=0,
+        max_length=9,
+        end_ids=(),
+        sampling=Sampling(watermark=watermark),
+    )
+    worker = driver.worker
+    assert worker.step(Plan(admits=[admit], grants=[(0, 0)], rows=[(0, 2)])) == []
+    assert not worker.ready()
+    assert len(worker.step(Plan(rows=[(0, 1)]))) == 1
+    assert waited_at_launch == [True, not held_back]
+    assert len(worker.flush()) == 1
+    assert worker.flush() == []
