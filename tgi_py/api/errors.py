@@ -54,6 +54,10 @@ class BatchTooLarge(InvalidRequest):
     error_type = "batch size exceeded"
 
 
+class Unsupported(InvalidRequest):
+    error_type = "unsupported"
+
+
 class Internal(RequestError):
     status = 500
     error_type = "incomplete_generation"

@@ -14,9 +14,10 @@ TOOL_CALLS = 8  # in one answer
 LOGIT_BIASES = 1024
 MERGED_ADAPTERS = 16
 
-HEADER_SECONDS = 75.0  # also an idle connection's life, so longer than a balancer's usual 60 s
-BODY_SECONDS = 30.0
-STALLED_READER_SECONDS = 60.0
+HEADER_SECONDS = 10
+BODY_SECONDS = 30
+STALLED_READER_SECONDS = 60
+IDLE_SECONDS = 620  # longer than load balancers keep a connection, so that they close it first
 
 _I32 = 2**31 - 1
 

@@ -4,8 +4,12 @@ import errno
 import socket
 from dataclasses import dataclass
 
+from tgi_py.api.limits import STALLED_READER_SECONDS
 from tgi_py.core.errors import Fault
 from tgi_py.core.settings import Settings
+
+BACKLOG = 2048
+LAST_WRITES_SECONDS = 2.0  # for the final events, once a drain has ended every generation
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,10 +30,13 @@ def bind(settings: Settings) -> Listeners:
     return Listeners(http, None if grpc_port is None else _bind(host, grpc_port, "--grpc-port"))
 
 
-def listen(sock: socket.socket) -> socket.socket:
+def prepared(sock: socket.socket) -> socket.socket:
+    """The socket, ready to listen."""
     # Without this, connections of the last run that linger in TIME_WAIT would be in the way.
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-    sock.listen()
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # Connections inherit it: the kernel drops one whose peer has stopped reading.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_READER_SECONDS * 1000)
     return sock
 
 

@@ -34,8 +34,7 @@ class Toolbox:
         more = f' (", " call){{0,{self.most_calls - 1}}}' if self.most_calls > 1 else ""
         calls, arguments = [], []
         for index, function in enumerate(self.functions):
-            head = f'{{"name": {json.dumps(function.name)}, "arguments": '
-            calls.append(f'{json.dumps(head)} arguments_{index} "}}"')
+            calls.append(f'{json.dumps(call_head(function.name))} arguments_{index} "}}"')
             schema = schema_text(parameters(function), _FIXED_SPACING)
             arguments.append(f"arguments_{index}: %json {schema}")
         rules = [f'start: "[" call{more} "]"', f"call: {' | '.join(calls)}", *arguments]
@@ -74,6 +73,10 @@ def toolbox(body: ChatRequest) -> Toolbox | None:
     if named := [function for function in functions if function.name == name]:
         return Toolbox(named, required=True, most_calls=1)
     raise invalid("tool_choice", f"names {name[:128]!r}, which is not among `tools`", ToolError)
+
+
+def call_head(name: str) -> str:
+    return f'{{"name": {json.dumps(name)}, "arguments": '
 
 
 def parameters(function: FunctionDefinition) -> Schema:

@@ -21,7 +21,6 @@ class StreamOptions(Struct):
 
 class OpenAiRequest(CommonParameters, kw_only=True):
     model: Annotated[Name, Meta(description="The base model, or an adapter.")] | None = None
-    max_tokens: Count | None = None
     n: Positive | None = None
     top_p: Fraction | None = None
     top_k: limits.OptionalTopK | None = None
@@ -38,6 +37,7 @@ class CompletionRequest(OpenAiRequest, kw_only=True):
         str | list[str | Count | list[Count]],
         Meta(description="Text or token ids, or a list of either."),
     ]
+    max_tokens: Count | None = None
     echo: bool | None = None
     logprobs: Annotated[Count, Meta(description="How many alternatives to give.")] | None = None
     suffix: str | None = None
@@ -90,6 +90,7 @@ class ChatRequest(OpenAiRequest, kw_only=True):
     """A last message from the assistant is continued."""
 
     messages: Annotated[list[Message], Meta(min_length=1, max_length=limits.MESSAGES)]
+    max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
     logprobs: bool | None = None
     top_logprobs: Count | None = None

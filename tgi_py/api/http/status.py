@@ -1,0 +1,61 @@
+"""The routes that describe the server, and those that only tokenise."""
+
+from aiohttp import hdrs, web
+
+from tgi_py.api.errors import Unsupported
+from tgi_py.api.http.generation import open_call
+from tgi_py.api.http.messages import caller_of, engine_of, read, reply
+from tgi_py.api.native import describe, generate
+from tgi_py.api.native.types import ChatTokenizeResponse, GenerateParameters, GenerateRequest
+from tgi_py.api.openai import common, prompt, tools
+from tgi_py.api.openai.types import ChatRequest
+from tgi_py.core.errors import Unavailable
+from tgi_py.telemetry.metrics import CONTENT_TYPE
+
+
+async def health(request: web.Request) -> web.Response:
+    if not engine_of(request).healthy:
+        raise Unavailable("unhealthy")
+    return web.Response()
+
+
+async def live(request: web.Request) -> web.Response:
+    return web.Response()
+
+
+async def startup(request: web.Request) -> web.Response:
+    probe = GenerateRequest("Ready?", GenerateParameters(max_new_tokens=1))
+    with open_call(request, "startup") as call:
+        await (await generate.start(call, probe, stream=False)).whole()
+    return web.Response()
+
+
+async def info(request: web.Request) -> web.Response:
+    return reply(describe.info(engine_of(request)))
+
+
+async def models(request: web.Request) -> web.Response:
+    return reply(common.models(engine_of(request), with_adapters=caller_of(request).is_admitted))
+
+
+async def metrics(request: web.Request) -> web.Response:
+    recorded = engine_of(request).metrics
+    if request.headers.get(hdrs.ACCEPT) == "application/json":
+        return reply(recorded.as_json())
+    return web.Response(body=recorded.render().encode(), headers={hdrs.CONTENT_TYPE: CONTENT_TYPE})
+
+
+async def tokenize(request: web.Request) -> web.Response:
+    body = await read(request, GenerateRequest)
+    return reply(await describe.tokenize(engine_of(request), body.inputs))
+
+
+async def chat_tokenize(request: web.Request) -> web.Response:
+    engine, body = engine_of(request), await read(request, ChatRequest)
+    text = await prompt.render(engine, body, tools.toolbox(body))
+    tokens = await describe.tokenize(engine, text, add_special_tokens=False)
+    return reply(ChatTokenizeResponse(tokens, text))
+
+
+async def not_an_encoder(request: web.Request) -> web.Response:
+    raise Unsupported("This server only generates text: it has no embeddings and no classifier")
