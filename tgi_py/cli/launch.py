@@ -114,7 +114,7 @@ def _read(flag: Flag, words: Words, variables: Variables) -> dict[str, Any]:
         found[name] = sum(parsed, ()) if flag.kind.repeats else parsed[-1]
     if len(set(found.values())) > 1:
         raise Fault("flags-conflict", f"{' and '.join(found)} are one setting", "give only one")
-    return {flag.field: value for value in found.values()}
+    return {flag.field: found.popitem()[1]} if found else {}
 
 
 def _conflicts(values: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -32,7 +32,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 def configure(settings: Settings, process: str = "front") -> None:
     """May be called again, as by a shard once it knows its settings."""
     from_variables = (value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name))
-    secrets = [settings.api_key, settings.admin_key, *from_variables]
+    secrets = [settings.api_key, settings.admin_key, settings.shard_secret, *from_variables]
     handler = _StandardError()
     handler.setFormatter((_Json if settings.json_output else _Plain)(process, secrets))
     level = LEVELS[settings.log_level]

@@ -17,6 +17,7 @@ from tgi_py.text.files import (
     unreadable,
 )
 
+_USUAL_ENDS = ("</s>", "<|endoftext|>")  # for a tokenizer that names none
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE spells a printable byte as itself, and the others, in order, from U+0100 up.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -123,8 +124,10 @@ class Tokenizer:
         return self.decode([*self._anchor, index]).removeprefix(before).encode()
 
     def _find_end_ids(self, files: Files, config: Mapping[str, Any]) -> tuple[int, ...]:
-        """Fine-tunes often name their end of turn in just one file, so both kinds count."""
-        found: list[Any] = [self._inner.token_to_id(named_tokens(config).get("eos_token", ""))]
+        """The tokenizer's own counts too: configs often lack a fine-tune's end of turn."""
+        named = named_tokens(config).get("eos_token")
+        own = map(self._inner.token_to_id, [named] if named else _USUAL_ENDS)
+        found: list[Any] = [index for index in own if named or index in self.special_ids]
         for name in ("generation_config.json", "config.json"):
             ids = read_object(files, name).get("eos_token_id")
             if ids is not None:

@@ -1,0 +1,152 @@
+import pytest
+
+from tgi_py.cli.flags import FLAGS, GROUPS
+from tgi_py.cli.launch import read_launch, sagemaker_variables
+from tgi_py.cli.parser import Parser
+from tgi_py.core.errors import Fault
+from tgi_py.core.settings import Settings
+
+# Every flag of the two launchers that is not refused, each with a value that they take.
+TGI = """--model-id m --revision r --validation-workers 2 --sharded true --num-shard 2
+    --quantize eetq --speculate 2 --dtype float16 --kv-cache-dtype fp8_e5m2 --trust-remote-code
+    --max-concurrent-requests 9 --max-best-of 3 --max-stop-sequences 6 --max-top-n-tokens 7
+    --max-input-tokens 99 --max-input-length 99 --max-total-tokens 100 --waiting-served-ratio 1.2
+    --max-batch-prefill-tokens 50 --max-batch-total-tokens 200 --max-waiting-tokens 20
+    --max-batch-size 8 --cuda-graphs 1,2 --hostname ::1 -p 80 --prometheus-port 9000
+    --shard-uds-path /tmp/s --master-addr h --master-port 1234 --huggingface-hub-cache /c
+    --weights-cache-override /w --disable-custom-kernels --cuda-memory-fraction 0.5
+    --rope-scaling dynamic --rope-factor 2 --json-output --otlp-endpoint c:4317
+    --otlp-service-name n --cors-allow-origin a --cors-allow-origin b --api-key k
+    --watermark-gamma 0.25 --watermark-delta 3 --tokenizer-config-path t.json
+    --disable-grammar-support -e --max-client-batch-size 5 --lora-adapters a=/p,b@v
+    --usage-stats off --payload-limit 5000000000 --enable-prefill-logprobs -g 5
+    --disable-usage-stats --disable-crash-reports --enable-cuda-graphs"""
+LORAX = """--adapter-id a --source s3 --adapter-source local --default-adapter-source s3
+    --preloaded-adapter-ids a --preloaded-adapter-ids b --preloaded-adapter-source hub
+    --merge-adapter-weights --max-active-adapters 8 --adapter-memory-fraction 0.2
+    --prefix-caching false --download-only --cors-allow-header h --cors-allow-method GET
+    --cors-allow-credentials true --cors-expose-header x --compile --compile-max-batch-size 8
+    --compile-max-rank 8 --compile-batch-size 8 --eager --eager-prefill true --chunked-prefill true
+    --backend fa2 --disable-sgmv --memory-wiggle-room 0.9 --adapter-cycle-time-s 2
+    --speculative-tokens 2 --speculation-max-batch-size 32"""
+
+
+def launch(line="", mode="tgi", **variables):
+    parser = Parser("tgi-py serve", "", "")
+    parser.add_flags(GROUPS)
+    return read_launch(parser.read(line.split()), variables, mode)
+
+
+def test_every_setting_has_a_flag():
+    assert set(Settings.__struct_fields__) <= {flag.field for flag in FLAGS}
+
+
+def test_nothing_given_is_the_defaults():
+    assert (launch().settings, launch().notices) == (Settings(), [])
+
+
+@pytest.mark.parametrize("line", [TGI, LORAX])
+def test_each_flag_of_a_launcher_changes_a_setting_or_gets_a_notice(line):
+    found = launch(line)
+    acted_on = {"--sharded", "--max-input-length", "--download-only"}
+    for name in {word for word in line.split() if word.startswith("--")} - acted_on:
+        field = name[2:].replace("-", "_")
+        changed = getattr(found.settings, field, None) != getattr(Settings(), field, None)
+        noticed = any(notice.startswith(f"{name} has no effect: ") for notice in found.notices)
+        assert changed != noticed, name
+
+
+def test_variables_do_what_flags_do():
+    words = [*TGI.split(), "--"]
+    variables = {
+        word[2:].replace("-", "_").upper(): "true" if following.startswith("-") else following
+        for word, following in zip(words, words[1:], strict=False)
+        if word.startswith("--")
+    }
+    variables |= {"PORT": "80", "GRACEFUL_TERMINATION_TIMEOUT": "5", "CORS_ALLOW_ORIGIN": "a,b"}
+    assert launch(**variables).settings == launch(TGI).settings
+    assert len(launch(**variables).notices) == len(launch(TGI).notices)
+
+
+@pytest.mark.parametrize(
+    ("line", "variables", "field", "value"),
+    [
+        ("--port 1", {"PORT": "2"}, "port", 1),
+        ("--max-input-length 5", {"MAX_INPUT_TOKENS": "6"}, "max_input_tokens", 5),
+        ("", {"QUANTIZE": ""}, "quantize", None),
+        ("", {"HOSTNAME": "4f2a9c1b7e3d"}, "hostname", "0.0.0.0"),
+        ("", {"HOSTNAME": "127.0.0.1"}, "hostname", "127.0.0.1"),
+        ("", {"GRPC_PORT": "tcp://10.0.0.7:50051"}, "grpc_port", None),
+        ("", {"PORT": "80", "AIP_HTTP_PORT": "7080"}, "port", 7080),
+        ("", {"MODE": "production", "ENV": "production"}, "mode", "tgi"),
+        ("", {"LOG_LEVEL": "WARN,text_generation_router=debug"}, "log_level", "warn"),
+        ("", {"PREFIX_CACHING": "0"}, "prefix_caching", False),
+        ("", {"NGROK": "false"}, "port", 3000),
+        ("--dtype b-float16", {}, "dtype", "bfloat16"),
+        ("--cuda-graphs 0", {}, "cuda_graphs", ()),
+        ("--sharded false", {}, "num_shard", 1),
+        ("--quantize fp8-kv", {}, "kv_cache_dtype", "fp8_e4m3fn"),
+        ("--mode lorax", {}, "max_concurrent_requests", 1024),
+    ],
+)
+def test_values_are_read_as_their_users_mean_them(line, variables, field, value):
+    assert getattr(launch(line, **variables).settings, field) == value
+
+
+def test_lorax_has_its_defaults():
+    settings = launch("--max-concurrent-requests 5", mode="lorax").settings
+    assert (settings.otlp_service_name, settings.max_concurrent_requests) == ("lorax.router", 5)
+
+
+def test_sagemakers_variables():
+    variables = {"HF_MODEL_ID": "m", "HF_MODEL_REVISION": "r", "SM_NUM_GPUS": "4", "PORT": "80"}
+    variables |= {"HF_MODEL_QUANTIZE": "awq", "HF_MODEL_TRUST_REMOTE_CODE": "True"}
+    assert launch(**sagemaker_variables(variables)).settings == Settings(
+        model_id="m", revision="r", num_shard=4, quantize="awq", trust_remote_code=True, port=8080
+    )
+    with pytest.raises(Fault, match="HF_MODEL_ID is not set"):
+        sagemaker_variables({})
+
+
+def test_an_idle_variable_gets_a_notice():
+    (notice,) = launch(ATTENTION="flashinfer").notices
+    assert notice.startswith("ATTENTION has no effect")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--max-totl-tokens 5", "no flag --max-totl-tokens: try --max-total-tokens"),
+        ("--model_id=m", "no flag --model_id: try --model-id"),
+        ("gpt2", "did not expect the word 'gpt2'"),
+        ("--port", "expected one argument"),
+        ("--port 65536", "--port cannot be '65536': use a whole number from 0 to 65535"),
+        ("--max-best-of 0", "from 1"),
+        ("--cuda-memory-fraction nan", "above 0 and at most 1"),
+        ("--quantize bitsandbytes-nf", "did you mean bitsandbytes-nf4"),
+        ("--quantize hqq-4bit", "no kernels for HQQ"),
+        ("--adapter-source pbase", "hosted service"),
+        ("--s3-mirror bucket", "use s3://bucket"),
+        ("--otlp-endpoint ftp://c", "use an address"),
+        ("--ngrok", "--ngrok is refused"),
+        ("--embedding-dim 3", "embedding models are not served"),
+        ("--max-input-tokens 8 --max-total-tokens 8", "8 is not less than --max-total-tokens 8"),
+        ("--max-total-tokens 9 --max-batch-total-tokens 8", "9 is more than"),
+        ("--max-input-tokens 8 --max-input-length 9", "are one setting"),
+        ("--sharded false --num-shard 2", "--sharded false contradicts --num-shard 2"),
+        ("--sharded true --device cpu", "fewer than two GPUs"),
+        ("--port x --max-best-of x", "(?s)--max-best-of.*--port"),
+    ],
+)
+def test_a_mistake_is_refused_in_a_sentence(line, message):
+    with pytest.raises(Fault, match=message):
+        launch(line)
+
+
+@pytest.mark.parametrize(
+    "line", ["--api-kye=hush", "--predibase-api-token hush", "--api-key hush --admin-key hush"]
+)
+def test_a_refusal_repeats_no_secret(line):
+    with pytest.raises(Fault) as raised:
+        launch(line)
+    assert "hush" not in str(raised.value)

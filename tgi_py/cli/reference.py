@@ -1,0 +1,67 @@
+"""Prints docs/configuration.md: `python -m tgi_py.cli.reference > docs/configuration.md`."""
+
+from collections.abc import Iterable, Sequence
+
+from tgi_py.cli.flags import GROUPS, LORAX_DEFAULTS, Flag
+from tgi_py.cli.parser import default_of
+from tgi_py.cli.retired import NOTICED, NOTICED_VARIABLES, REFUSED
+
+_OPENING = """\
+<!-- Generated: python -m tgi_py.cli.reference > docs/configuration.md -->
+# Configuration
+
+`tgi-py serve`, `text-generation-launcher` and `lorax-launcher` take the flags on this page, as do
+`tgi-py download`, `doctor`, `convert` and `shard`. `lorax-launcher` starts with `--mode lorax`.
+
+- Each flag has a variable, such as `MAX_BEST_OF` for `--max-best-of`. The flag wins.
+- An empty variable counts as unset. A switch's variable takes `true` or `false`.
+- A list is given with commas, or by repeating the flag.
+- A `HOSTNAME` variable that is no IP address is ignored, since Docker sets one.
+- A wrong flag exits with status 2, and a failure to start or to keep serving with 1.
+
+The variables for the Hub and S3 are in [weights.md](weights.md), OpenTelemetry's in
+[observability.md](observability.md), and SageMaker's conventions in [deploying.md](deploying.md).
+"""
+
+
+def reference() -> str:
+    columns = ("Flag", "Default", "Meaning")
+    sections = [_section(title, columns, map(_row, flags)) for title, flags in GROUPS.items()]
+    idle = [(f"--{flag.name}", flag.help) for flag in NOTICED] + [*NOTICED_VARIABLES.items()]
+    refused = [(f"--{flag.name}", flag.help) for flag in REFUSED]
+    for title, reasons in (("Accepted with a notice, and no effect", idle), ("Refused", refused)):
+        sections.append(_section(title, ("Flag or variable", "Why"), _by_reason(reasons)))
+    return "\n".join([_OPENING, *sections])
+
+
+def _row(flag: Flag) -> tuple[str, str, str]:
+    default, meaning, shown = default_of(flag), f"{flag.help}.", flag.kind.shown
+    if flag.field in LORAX_DEFAULTS:
+        default += f"; LoRAX: {LORAX_DEFAULTS[flag.field]}"
+    if "|" in shown:
+        meaning, shown = f"{meaning} One of {_code(shown.split('|'))}.", ""
+    if flag.also:
+        meaning += f" Also {_code(flag.also)}."
+    if not flag.own_variable:
+        meaning += f" `{flag.field.upper()}` is not read."
+    return _code([f"--{flag.name} {shown}".strip()]), default, meaning
+
+
+def _by_reason(reasons: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [
+        (_code(name for name, its in reasons if its == why), why)
+        for why in dict.fromkeys(why for _, why in reasons)
+    ]
+
+
+def _code(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _section(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |\n" for row in (columns, ["---"] * len(columns), *rows)]
+    return f"## {title}\n\n{''.join(lines)}"
+
+
+if __name__ == "__main__":
+    print(reference(), end="")
