@@ -1,0 +1,249 @@
+"""A shard with no model. It keeps a real paged cache, so a wrong block gives wrong tokens.
+
+`python -m tests.support.fake_shard serve ...` is `tgi-py serve` on such shards.
+"""
+
+import os
+import signal
+import sys
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from tgi_py.core.errors import InvalidRequest
+from tgi_py.core.request import Finish
+from tgi_py.core.step import Admit, Result, RowResult
+from tgi_py.core.worker import Capabilities, Progress
+
+VARIABLE = "FAKE_SHARD"
+FIRST_ID, ID_COUNT = 300, 16  # plain tokens, in the tiny tokenizer too
+
+
+class Fake(msgspec.Struct, kw_only=True):
+    """How the fake behaves. Without a script, its tokens are those of `continuation`."""
+
+    # (cue, answer): a prompt that holds the cue's ids gets the answer, then an end token.
+    scripts: list[tuple[list[int], list[int]]] = []
+    step_seconds: float = 0.0
+    token_seconds: float = 0.0
+    block_size: int = 16
+    blocks: int = 4096
+    slots: int = 256
+    max_length: int = 4096
+    max_step_tokens: int = 512
+    max_drafts: int = 0
+    prefix_sharing: bool = True
+    rope_fixed_until: int | None = None
+    adapter_slots: int = 0
+    holds_back: bool = False  # keeps one result back, as a GPU does
+    audits: bool = False  # checks every cached token at every row
+    crash_on: int | None = None  # a token id that kills the shard which computes it
+    hang_on: int | None = None
+    fail_on: int | None = None  # a token id that fails its row
+    load_signal: int | None = None  # the shard gets this signal while it loads,
+    load_signal_if: str = "/"  # if this path exists
+
+
+def _mix(state, token):
+    return (state * 6364136223846793005 + token + 1) % (1 << 61)
+
+
+def _sample(state, seed=0):
+    return FIRST_ID + (_mix(state, seed) * 2654435761 >> 40) % ID_COUNT
+
+
+def continuation(prompt, count, salt=0, seed=0):
+    """The tokens that follow a prompt. `salt` is the adapter slot + 1, plus any RoPE length."""
+    state, tokens = salt, list(prompt)
+    for position in range(len(prompt) + count - 1):
+        state = _mix(state, tokens[position])
+        if position == len(tokens) - 1:
+            tokens.append(_sample(state, seed))
+    return tokens[len(prompt) :]
+
+
+@dataclass
+class _Slot:
+    admit: Admit
+    salt: int
+    script: list | None
+    computed: int
+    table: list = field(default_factory=list)
+    halted: bool = False
+
+
+class FakeWorker:
+    def __init__(self, fake):
+        self.fake = fake
+        self.slots = {}
+        self._cache = {}
+        self._kept = []
+        self._end_ids = (0,)
+        self.capabilities = Capabilities(
+            device="cpu",
+            dtype="float32",
+            summary="A fake shard",
+            vocab_size=1 << 16,
+            block_size=fake.block_size,
+            blocks=fake.blocks,
+            slots=fake.slots,
+            max_length=min(fake.max_length, fake.blocks * fake.block_size),
+            max_step_tokens=fake.max_step_tokens,
+            max_drafts=fake.max_drafts,
+            prefix_sharing=fake.prefix_sharing,
+            rope_fixed_until=fake.rope_fixed_until,
+            adapter_slots=fake.adapter_slots,
+            adapter_bytes=1 << 30,
+        )
+
+    def load(self, load, report):
+        report(Progress("loading weights"))
+        if self.fake.load_signal and Path(self.fake.load_signal_if).exists():
+            time.sleep(0.5)  # for the report to get out
+            signal.signal(signal.SIGILL, signal.SIG_DFL)  # nothing on stderr
+            os.kill(os.getpid(), self.fake.load_signal)
+        self._end_ids = load.end_ids
+        vocab_size = msgspec.json.decode(load.config)["vocab_size"]
+        return msgspec.structs.replace(self.capabilities, vocab_size=vocab_size)
+
+    def step(self, plan):
+        fake, began = self.fake, time.perf_counter()
+        for slot in plan.drops:
+            del self.slots[slot]
+        for admit in plan.admits:
+            self._admit(admit)
+        for slot, block in plan.grants:
+            assert 0 <= block < fake.blocks
+            self.slots[slot].table.append(block)
+        tokens = sum(most for _, most in plan.rows)
+        assert tokens <= fake.max_step_tokens
+        rows = [self._run(self.slots[slot], most) for slot, most in plan.rows]
+        if seconds := fake.step_seconds + fake.token_seconds * tokens:
+            time.sleep(seconds)
+        results = self.flush()
+        self._kept = [Result(rows=rows, seconds=time.perf_counter() - began)]
+        return results if fake.holds_back else self.flush()
+
+    def ready(self):
+        return True
+
+    def flush(self):
+        kept, self._kept = self._kept, []
+        return kept
+
+    def compile_grammar(self, grammar):
+        if "nope" in grammar.text:
+            raise InvalidRequest("the grammar is not valid", field="grammar")
+
+    def load_adapter(self, slot, adapter):
+        return len(adapter)
+
+    def evict_adapter(self, slot):
+        pass
+
+    def _admit(self, admit):
+        assert admit.slot not in self.slots and 0 <= admit.slot < self.fake.slots
+        assert admit.cached < len(admit.tokens) <= admit.max_length
+        assert not (admit.cached and admit.report.prompt_logprobs)
+        prompt, salt = admit.tokens[: admit.prompt_length], admit.adapter_slot + 1
+        if len(prompt) > (self.fake.rope_fixed_until or len(prompt)):
+            salt += len(prompt)
+        scripts = (
+            answer
+            for cue, answer in self.fake.scripts
+            if any(prompt[at : at + len(cue)] == cue for at in range(len(prompt)))
+        )
+        self.slots[admit.slot] = _Slot(admit, salt, next(scripts, None), admit.cached)
+
+    def _cell(self, slot, position):
+        index, offset = divmod(position, self.fake.block_size)
+        return slot.table[index] * self.fake.block_size + offset
+
+    def _compute(self, slot):
+        """Caches the next token, from the cell before it."""
+        position = slot.computed
+        token = slot.admit.tokens[position]
+        if token == self.fake.crash_on:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if token == self.fake.hang_on:
+            threading.Event().wait()
+        before = self._cache[self._cell(slot, position - 1)] if position else slot.salt
+        state = self._cache[self._cell(slot, position)] = _mix(before, token)
+        slot.computed += 1
+        return state
+
+    def _audit(self, slot):
+        state = slot.salt
+        for position in range(slot.computed):
+            state = _mix(state, slot.admit.tokens[position])
+            assert self._cache[self._cell(slot, position)] == state
+
+    def _run(self, slot, most):
+        admit, row = slot.admit, RowResult([], [])
+        if slot.halted:
+            return row
+        if self.fake.audits:
+            self._audit(slot)
+        tokens, start = admit.tokens, slot.computed
+        count = min(most, len(tokens) - start)
+        for _ in range(count):
+            state = self._compute(slot)
+        if admit.report.prompt_logprobs and start < admit.prompt_length:
+            scored = range(start + 1, min(start + count + 1, admit.prompt_length))
+            row.prompt_logprobs = [-position / 8 for position in scored]
+            if admit.report.top_n:
+                row.prompt_top = [self._top(admit, tokens[position]) for position in scored]
+        if slot.computed < len(tokens):
+            return row
+        if self.fake.fail_on in tokens[start:]:
+            row.error = "the row failed"
+        elif len(tokens) == admit.max_length:
+            row.finish = Finish.LENGTH
+        else:
+            self._decode(slot, state, min(most, admit.max_length - len(tokens)) - count, row)
+        slot.halted = bool(row.finish or row.error)
+        return row
+
+    def _decode(self, slot, state, drafts, row):
+        """Samples a token, then accepts some of the drafts. The others leave rubbish behind."""
+        admit, first = slot.admit, slot.computed
+        for position in range(first, first + drafts):
+            self._cache[self._cell(slot, position)] = -1
+        for accepted in range(1 + (state % (drafts + 1) if drafts > 0 else 0)):
+            token = self._choose(slot, self._compute(slot) if accepted else state)
+            admit.tokens.append(token)
+            row.tokens.append(token)
+            row.logprobs.append(-0.25)
+            if len(admit.tokens) == admit.max_length:
+                row.finish = Finish.LENGTH
+            elif token in admit.end_ids:
+                row.finish = Finish.EOS
+                break
+        if admit.report.top_n:
+            row.top = [self._top(admit, token) for token in row.tokens]
+
+    def _choose(self, slot, state):
+        admit = slot.admit
+        if slot.script is None:
+            return _sample(state, admit.sampling.seed if admit.sampling.temperature else 0)
+        index = len(admit.tokens) - admit.prompt_length
+        return slot.script[index] if index < len(slot.script) else self._end_ids[0]
+
+    def _top(self, admit, token):
+        return [(token + rank, -0.25 - 2 * rank) for rank in range(admit.report.top_n)]
+
+
+if __name__ == "__main__":
+    if sys.argv[1].isdigit():  # a shard is given its socket
+        from tgi_py.shard.__main__ import serve
+
+        serve(lambda: FakeWorker(msgspec.json.decode(os.environ[VARIABLE], type=Fake)))
+    else:
+        from tgi_py.cli.main import main
+        from tgi_py.engine import launch
+
+        launch.SHARD_MODULE = "tests.support.fake_shard"
+        main()
