@@ -1,0 +1,163 @@
+"""The cache, in the Hub's own layout. Everything is written under another name, then renamed."""
+
+import fcntl
+import hashlib
+import os
+import tempfile
+import uuid
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from tgi_py.core.errors import Fault
+from tgi_py.core.settings import Settings
+from tgi_py.store.files import File, is_safe_name
+
+_STAMPS = "tgi-py-verified-v1"
+
+
+def is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().upper() in ("1", "ON", "YES", "TRUE")
+
+
+def is_offline() -> bool:
+    return is_on("HF_HUB_OFFLINE") or is_on("TRANSFORMERS_OFFLINE")
+
+
+def cache_roots(settings: Settings) -> list[Path]:
+    """All are read; the first is written."""
+    variable = os.environ.get
+    home = variable("HF_HOME") or f"{variable('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    names = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE")
+    named = [settings.huggingface_hub_cache, *map(variable, names)]
+    if variable("HF_HOME") or not any(named):
+        # TGI's images set HF_HOME=/data, and their older releases kept models in /data itself.
+        named += [f"{home}/hub", home]
+    roots = (os.path.abspath(os.path.expanduser(root)) for root in named if root)
+    return [Path(root) for root in dict.fromkeys(roots)]
+
+
+def folder_name(repo_id: str) -> str:
+    return "--".join(("models", *repo_id.split("/")))
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = _draft(path)
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _draft(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex}.tmp")
+
+
+def unwritable(root: Path, error: OSError) -> Fault:
+    return Fault(
+        "cache-unwritable",
+        f"User {os.getuid()} cannot write to the cache {root} ({error.strerror or error})",
+        "pass --huggingface-hub-cache with a writable folder on a disk with room",
+    )
+
+
+class Stamps:
+    """Remembers which files have passed their check, by size and mtime."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._keeps = not settings.no_cache
+        # Other tools pass over `.locks`, and losing it costs only a rehash.
+        self._folders = [cache_roots(settings)[0] / ".locks" / _STAMPS]
+        with suppress(OSError):
+            self._folders.append(Path(tempfile.gettempdir(), f"{_STAMPS}-{os.getuid()}"))
+
+    def passed(self, path: Path, blob: str) -> bool:
+        for folder in self._folders:
+            with suppress(OSError):
+                # Anyone could have made the folder in /tmp.
+                ours = folder == self._folders[0] or folder.lstat().st_uid == os.getuid()
+                if ours and (folder / self._name(path)).read_bytes() == _stamp(path.stat(), blob):
+                    return True
+        return False
+
+    def remember(self, path: Path, facts: os.stat_result, blob: str) -> None:
+        for folder in self._folders if self._keeps else ():
+            with suppress(OSError):
+                write_whole(folder / self._name(path), _stamp(facts, blob))
+                return
+
+    @staticmethod
+    def _name(path: Path) -> str:
+        return hashlib.sha1(os.fsencode(os.path.realpath(path))).hexdigest()
+
+
+def _stamp(facts: os.stat_result, blob: str) -> bytes:
+    return f"{facts.st_size} {facts.st_mtime_ns} {blob}".encode()
+
+
+class Shelf:
+    """One commit of one repository, in the caches."""
+
+    def __init__(self, settings: Settings, name: str, commit: str) -> None:
+        self._roots = cache_roots(settings)
+        self._name = name
+        self._commit = commit
+        self.root = self._roots[0]
+        self.folder = self.root / name
+        self.snapshot = self.folder / "snapshots" / commit
+
+    def blob(self, file: File) -> Path:
+        return self.folder / "blobs" / file.blob
+
+    def lock(self, file: File) -> Path:
+        """The one that huggingface_hub takes too."""
+        return self.root / ".locks" / self._name / f"{file.blob}.lock"
+
+    def copies(self, file: File) -> list[Path]:
+        """What claims to be this file. None of it is trusted yet."""
+        places = [Path("blobs", file.blob)]
+        if file.digest:
+            places.append(Path("snapshots", self._commit, file.name))
+        paths = (root / self._name / place for root in self._roots for place in places)
+        distinct = {os.path.realpath(path): path for path in reversed(list(paths))}
+        return [path for path in reversed(distinct.values()) if os.path.isfile(path)]
+
+    @cached_property
+    def obstacle(self) -> Fault | None:
+        """Why nothing can be downloaded here. Modes can lie, so it tries."""
+        try:
+            for folder in (self.folder / "blobs", self.root / ".locks" / self._name):
+                probe = _draft(folder / "probe")
+                write_whole(probe, b"")
+                try:
+                    with probe.open("r+b") as opened:
+                        fcntl.flock(opened, fcntl.LOCK_EX)
+                finally:
+                    probe.unlink()
+        except OSError as error:
+            return unwritable(self.root, error)
+        return None
+
+    def link(self, file: File) -> None:
+        """Names a blob in the snapshot. Where links cannot be made, the tree names it."""
+        path, blob = self.snapshot / file.name, self.blob(file)
+        with suppress(OSError):
+            if not path.exists() or not path.samefile(blob):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                draft = _draft(path)
+                draft.symlink_to(os.path.relpath(blob, path.parent))
+                draft.replace(path)
+
+    @property
+    def tree(self) -> Path:
+        return self.folder / "trees" / f"{self._commit}.json"
+
+    def point(self, revision: str) -> None:
+        """Last of all, so that the commit before stays usable offline until this one is whole."""
+        if is_safe_name(revision) and not self._commit.startswith(revision):
+            ref = self.folder / "refs" / revision
+            with suppress(OSError):
+                if not ref.exists() or ref.read_bytes() != self._commit.encode():
+                    write_whole(ref, self._commit.encode())

@@ -1,0 +1,93 @@
+"""What an id names: a Hub repository, an S3 prefix or a folder."""
+
+import os
+import re
+from pathlib import Path
+
+from msgspec import Struct
+
+from tgi_py.core.errors import Fault
+from tgi_py.core.settings import Settings
+from tgi_py.store.cache import cache_roots, folder_name
+
+_WORD = r"\w(?:[\w.-]{0,94}\w)?"
+_REPO_ID = re.compile(rf"(?!.*(?:--|\.\.)){_WORD}(?:/{_WORD})?", re.ASCII)
+_BUCKET = re.compile(r"[\w.-]{1,255}", re.ASCII)
+
+
+class HubRepo(Struct, frozen=True):
+    repo_id: str
+
+    def __str__(self) -> str:
+        return self.repo_id
+
+
+class S3Prefix(Struct, frozen=True):
+    bucket: str
+    prefix: str  # with no slash at either end
+    others: tuple[str, ...] = ()  # prefixes to try after that one
+
+    def __str__(self) -> str:
+        return f"s3://{self.bucket}/{self.prefix}".rstrip("/")
+
+
+class LocalFolder(Struct, frozen=True):
+    path: Path  # absolute
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+Location = HubRepo | S3Prefix | LocalFolder
+
+
+def locate(name: str, source: str, settings: Settings, *, guess: bool = True) -> Location:
+    """With `guess`, the Hub as a source also takes folders, as TGI's `--model-id` does."""
+    name = name.strip()
+    if not name or not name.isprintable() or len(name) > 1024:
+        raise _bad_id(name)
+    if name.startswith("s3://"):
+        return s3_prefix(name)
+    if source == "s3":
+        return _lorax_prefix(name.strip("/"))
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    repo_id = name.rstrip("/")
+    is_repo_id = _REPO_ID.fullmatch(repo_id) is not None
+    if source == "local" or (guess and (os.path.isdir(path) or not is_repo_id)):
+        if "://" in name:
+            raise _bad_id(name)
+        roots = cache_roots(settings)
+        places = [path, *(root / name for root in roots)]
+        places += [root / folder_name(repo_id) for root in roots if is_repo_id]
+        return LocalFolder(Path(os.path.abspath(next(filter(os.path.isdir, places), path))))
+    if not is_repo_id:
+        raise _bad_id(name)
+    return HubRepo(repo_id)
+
+
+def s3_prefix(url: str) -> S3Prefix:
+    bucket, _, prefix = url.removeprefix("s3://").partition("/")
+    if not _BUCKET.fullmatch(bucket) or {".", ".."} & {bucket, *prefix.split("/")}:
+        raise _bad_id(url)
+    return S3Prefix(bucket, prefix.strip("/"))
+
+
+def _lorax_prefix(name: str) -> S3Prefix:
+    bucket = os.environ.get("PREDIBASE_MODEL_BUCKET")
+    if not bucket:
+        return s3_prefix(name)
+    folder = os.environ.get("PREDIBASE_MODEL_FOLDER", "")
+    root = s3_prefix(bucket)
+    plain, cached = (
+        "/".join(filter(None, (root.prefix, folder.strip("/"), leaf)))
+        for leaf in (name, folder_name(name))
+    )
+    return S3Prefix(root.bucket, s3_prefix(f"{root.bucket}/{plain}").prefix, (cached,))
+
+
+def _bad_id(name: str) -> Fault:
+    return Fault(
+        "bad-id",
+        f"{name[:200]!r} is not a Hub id, an S3 address or a folder",
+        "write it as org/name, s3://bucket/prefix or /path/to/folder",
+    )

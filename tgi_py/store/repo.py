@@ -1,0 +1,151 @@
+"""A resolved model or adapter: its listing, where to read it, and the copies in the cache."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from posixpath import join
+from types import TracebackType
+from typing import Any, Self, cast
+
+from msgspec.structs import replace
+
+from tgi_py.core.errors import Fault
+from tgi_py.core.settings import Settings
+from tgi_py.store.cache import Shelf, Stamps, write_whole
+from tgi_py.store.disk import Disk
+from tgi_py.store.documents import parse_json
+from tgi_py.store.files import File, Hasher, Listing, Origin, Tree, amount, is_safe_name, some
+from tgi_py.store.sniff import sniff, wrong_hash
+from tgi_py.store.transfer import read_range
+from tgi_py.store.trees import encode_tree
+
+log = logging.getLogger(__name__)
+
+MAX_SMALL_BYTES = 256 << 20
+
+
+@dataclass
+class Repo:
+    settings: Settings
+    listing: Listing
+    origin: Origin
+    shelf: Shelf | None = None  # None for a folder, which is read where it is
+    revision: str = "main"
+    small: dict[str, bytes] = field(default_factory=dict)  # each file that was read whole
+
+    def __post_init__(self) -> None:
+        self.stamps = Stamps(self.settings)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, *_: type[BaseException] | BaseException | TracebackType | None
+    ) -> None:
+        await self.origin.close()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.listing.files
+
+    def where(self, file: File) -> str:
+        return self.origin.where(file.key)
+
+    def missing(self, *names: str) -> Fault:
+        return Fault(
+            "file-missing", f"{self.listing.title} lacks {some(names)}", self.listing.remedy
+        )
+
+    async def look_up(self, name: str) -> File | None:
+        """Also finds what a listing leaves out: files in subfolders or in an unlistable bucket."""
+        listing = self.listing
+        if name not in listing.files and listing.folder is not None and is_safe_name(name):
+            found = await cast(Tree, self.origin).stat(join(listing.folder, name))
+            if found:
+                listing.files[name] = replace(found, name=name)
+        return listing.files.get(name)
+
+    def trusted_copy(self, file: File) -> Path | None:
+        """A copy in the cache that has passed its check and not changed since."""
+        copies = self.shelf.copies(file) if self.shelf else []
+        return next((path for path in copies if self.stamps.passed(path, file.blob)), None)
+
+    def nearest(self, file: File) -> tuple[Origin, File]:
+        """The cheapest place from which the true bytes can be read."""
+        copy = self.trusted_copy(file)
+        return (Disk(), replace(file, key=str(copy))) if copy else (self.origin, file)
+
+    async def read_json(self, name: str) -> dict[str, Any]:
+        data = await self.read(name)
+        return parse_json(data, self.where(self.listing.files[name]))
+
+    async def read(self, name: str) -> bytes:
+        """A small file, whole and checked."""
+        if name not in self.small:
+            file = self.listing.files.get(name)
+            if file is None:
+                raise self.missing(name)
+            if file.size > MAX_SMALL_BYTES:
+                raise Fault(
+                    "file-too-large",
+                    f"{self.where(file)} has {amount(file.size)}, too much for a file of its kind",
+                    self.listing.remedy,
+                )
+            cached = await asyncio.to_thread(self._read_cached, file)
+            self.small[name] = await self._read_source(file) if cached is None else cached
+        return self.small[name]
+
+    def _read_cached(self, file: File) -> bytes | None:
+        for path in self.shelf.copies(file) if self.shelf else []:
+            with suppress(OSError):
+                data = path.read_bytes() if path.stat().st_size == file.size else None
+                if data is not None and self._is_sound(file, data, path):
+                    return data
+                if file.digest:
+                    log.warning("%s in the cache is damaged, and is fetched again", path)
+        return None
+
+    def _is_sound(self, file: File, data: bytes, path: Path) -> bool:
+        return _hashed(file, data).passed if file.digest else self.stamps.passed(path, file.blob)
+
+    async def _read_source(self, file: File) -> bytes:
+        data = bytes(await read_range(self.origin, file, 0, file.size))
+        hasher, where = _hashed(file, data), self.where(file)
+        if not hasher.passed and file.digest and self._is_edited(file, data):
+            log.warning("%s differs from the Hub's, and is used as it was edited", where)
+            return data
+        sniff(file, data, where, self.listing.remedy)
+        if not hasher.passed and file.digest:
+            raise wrong_hash(where, hasher.found, file, self.listing.remedy)
+        return data
+
+    def _is_edited(self, file: File, data: bytes) -> bool:
+        """Damage never leaves valid JSON behind, but people do change a config by hand."""
+        if self.shelf is None and file.name.endswith(".json"):
+            with suppress(Fault):
+                return set(parse_json(data, "")) - {"error"} != set()
+        return False
+
+    def shelve(self) -> None:
+        """Blocks. Puts the listing and the small files in the cache, where that can be done."""
+        shelf = self.shelf
+        if shelf is None or self.settings.no_cache:
+            return
+        with suppress(OSError):
+            if not shelf.tree.exists():
+                known = {**self.listing.absent, **self.listing.files}
+                write_whole(shelf.tree, encode_tree(file for file in known.values() if file.blob))
+            for name, data in self.small.items():
+                file = self.listing.files[name]
+                path = shelf.blob(file)
+                if not path.exists() or not self._is_sound(file, path.read_bytes(), path):
+                    write_whole(path, data)
+                    self.stamps.remember(path, path.stat(), file.blob)
+                shelf.link(file)
+
+
+def _hashed(file: File, data: bytes) -> Hasher:
+    hasher = Hasher(file)
+    hasher.update(data)
+    return hasher

@@ -1,0 +1,118 @@
+"""Where a tensor lies in its file, and the excerpts of a file from which that is read."""
+
+import math
+import os
+
+from msgspec import Struct
+
+MAX_HEADER_BYTES = 100_000_000
+MAX_RANK = 8
+
+# By safetensors' name: torch's name, and the bytes of one value.
+DTYPES = {
+    "F64": ("float64", 8),
+    "F32": ("float32", 4),
+    "F16": ("float16", 2),
+    "BF16": ("bfloat16", 2),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+    "F8_E8M0": ("float8_e8m0fnu", 1),
+    "C64": ("complex64", 8),
+    "I64": ("int64", 8),
+    "I32": ("int32", 4),
+    "I16": ("int16", 2),
+    "I8": ("int8", 1),
+    "U64": ("uint64", 8),
+    "U32": ("uint32", 4),
+    "U16": ("uint16", 2),
+    "U8": ("uint8", 1),
+    "BOOL": ("bool", 1),
+}
+
+
+class Stored(Struct, frozen=True, array_like=True):
+    dtype: str  # a key of DTYPES
+    shape: tuple[int, ...]
+    offset: int  # in bytes, from the start of the file or of the zip record's data
+    strides: tuple[int, ...] | None = None  # in values; None where it is contiguous
+    record: int | None = None  # where the zip record's own header is
+
+    @property
+    def width(self) -> int:
+        return DTYPES[self.dtype][1]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.width
+
+    @property
+    def span(self) -> int:
+        """The bytes from its first value to the end of its last."""
+        if self.strides is None or not self.nbytes:
+            return self.nbytes
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.width
+
+
+class Malformed(Exception):
+    """A header makes no sense. The message ends the sentence "FILE is damaged: ..."."""
+
+
+class Cut(Exception):
+    def __init__(self, expected: int) -> None:
+        self.expected = expected
+
+
+class Need(Exception):
+    """A parser wants bytes that have not been read yet. It is run again once they have."""
+
+    def __init__(self, start: int, end: int) -> None:
+        self.start = start
+        self.end = end
+
+
+class Excerpts:
+    """A read-only file of which only some ranges are at hand, so parsers need no I/O."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.ranges: list[tuple[int, bytes]] = []
+        self._position = 0
+
+    def at(self, start: int, count: int) -> bytes:
+        end = min(start + count, self.size)
+        if start >= end:
+            return b""
+        if start < 0 or end - start > MAX_HEADER_BYTES:
+            raise Malformed(f"its header claims {count:,} bytes at {start:,}")
+        for first, data in self.ranges:
+            if first <= start and end <= first + len(data):
+                return data[start - first : end - first]
+        raise Need(start, end)
+
+    def read(self, count: int = -1) -> bytes:
+        data = self.at(self._position, count if count >= 0 else self.size)
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = (0, self._position, self.size)[whence] + offset
+        if position < 0:
+            raise OSError("seek before the start")
+        self._position = position
+        return position
+
+    def tell(self) -> int:
+        return self._position
+
+    def seekable(self) -> bool:
+        return True
+
+
+def is_shape(sizes: object) -> bool:
+    return (
+        isinstance(sizes, tuple)
+        and len(sizes) <= MAX_RANK
+        and all(type(size) is int and 0 <= size < 1 << 40 for size in sizes)
+    )
