@@ -2,10 +2,11 @@
 
 import logging
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from tgi_py.api.answer import Source
 from tgi_py.api.errors import for_caller
 from tgi_py.api.request_log import RequestLog
 from tgi_py.core.errors import InvalidRequest, Overloaded, RequestError, TemplateError, Unavailable
@@ -39,7 +40,9 @@ class Timings:
 
 
 class Call:
-    def __init__(self, engine: Engine, hub_token: str | None, request_log: RequestLog | None):
+    def __init__(
+        self, engine: Engine, hub_token: str | None, request_log: RequestLog | None
+    ) -> None:
         self.engine = engine
         self.settings = engine.settings
         self.tokenizer = engine.text.tokenizer
@@ -48,6 +51,7 @@ class Call:
         self.generations: list[Generation] = []
         self._request_log = request_log
         self._arrived_at = time.monotonic()
+        self._validation = tracing.start("validate")
 
     async def encode(
         self, text: str, *, add_special_tokens: bool = True, truncate: int | None = None
@@ -57,17 +61,23 @@ class Call:
             text, add_special_tokens=add_special_tokens, truncate=truncate
         )
 
-    async def submit(self, requests: Sequence[Request]) -> list[AsyncIterable[list[Token]]]:
+    async def submit(self, requests: Sequence[Request]) -> list[Source]:
         """Starts all of them or none. Read them with `answer.merge` or `answer.collect`."""
+        self._validation.end()
         started = await self.engine.submit_all(requests)
         self.generations += started
         return [self._source(generation) for generation in started]
 
-    async def replace(self, index: int, request: Request) -> AsyncIterable[list[Token]]:
+    async def replace(self, index: int, request: Request) -> Source:
         """Gives up a sequence, and starts another in its place."""
         self.generations[index].cancel()
         self.generations[index] = await self.engine.submit(request)
         return self._source(self.generations[index])
+
+    def close(self, error: BaseException | None = None) -> None:
+        self._validation.end(error)
+        for generation in self.generations:
+            generation.cancel()
 
     def timings(self) -> Timings:
         """Of the sequence that ended last."""
@@ -78,11 +88,11 @@ class Call:
             validation=last.queued_at - self._arrived_at,
             queue=last.started_at - last.queued_at,
             inference=inference,
-            first_token=(last.first_token_at or last.finished_at) - self._arrived_at,
+            first_token=last.first_token_at - self._arrived_at,
             per_token=inference / max(last.generated, 1),
         )
 
-    def _source(self, generation: Generation) -> AsyncIterable[list[Token]]:
+    def _source(self, generation: Generation) -> Source:
         return self._logged(generation, self._request_log) if self._request_log else generation
 
     async def _logged(self, generation: Generation, to: RequestLog) -> AsyncIterator[list[Token]]:
@@ -104,14 +114,15 @@ class Calls:
     @contextmanager
     def open(self, name: str, traceparent: str, hub_token: str | None) -> Iterator[Call]:
         """Whatever ends the block also stops the call's sequences."""
-        call = Call(self.engine, hub_token, self.request_log)
         metrics = self.engine.metrics
         metrics.request_count.add()
         with tracing.span(name, parent=traceparent, server=True) as span:
+            call = Call(self.engine, hub_token, self.request_log)
             try:
                 self.engine.check_room()
                 yield call
             except BaseException as error:
+                call.close(error)
                 reason = next(label for kind, label in _FAILURES if isinstance(error, kind))
                 metrics.request_failure.add(label=reason)
                 field = getattr(error, "field", None)  # the message may quote the caller's text
@@ -119,11 +130,8 @@ class Calls:
                 if reason == "incomplete" and isinstance(error, Exception):
                     raise for_caller(error) from None
                 raise
-            else:
-                _record_success(call, name, span)
-            finally:
-                for generation in call.generations:
-                    generation.cancel()
+            call.close()
+            _record_success(call, name, span)
 
 
 def _record_success(call: Call, name: str, span: tracing.Span) -> None:
