@@ -180,11 +180,17 @@ class Engine:
     async def _run(self) -> None:
         restarts = self.metrics.shard_restart_count
         try:
-            await self._shards.run(self._driver, self.adapters.restore, restarts)
+            await self._shards.run(self._driver, self._restore_adapters, restarts)
         except Exception as error:
             self._failure = error
             self._shards.close()
             self._stop(error.found if isinstance(error, Fault) else "the engine failed")
+
+    async def _restore_adapters(self) -> None:
+        lost = await self.adapters.restore()
+        for generation, lease in list(self._live.items()):
+            if lease and lease.slot in lost:
+                generation.end(RequestError("the adapter could not be loaded after a restart"))
 
     def _stop(self, reason: str) -> None:
         self._refusal = reason

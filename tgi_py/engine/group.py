@@ -31,13 +31,13 @@ class ShardGroup:
     """This host's shards, in rank order, and then the other hosts."""
 
     def __init__(
-        self, local: LocalShards, timeout: float, hosts: Sequence[ShardClient] = (), rank: int = 0
+        self, local: LocalShards, timeout: float, hosts: Sequence[ShardClient] = ()
     ) -> None:
         self._local = local
         self._timeout = timeout
         self._exits = [asyncio.wrap_future(process.exit) for process in local.processes]
         self.clients = [
-            ShardClient(f"Shard {rank + index}", partial(Channel, path=process.path))
+            ShardClient(f"Shard {index}", partial(Channel, path=process.path))
             for index, process in enumerate(local.processes)
         ]
         self.clients += hosts
@@ -49,6 +49,8 @@ class ShardGroup:
         """`load.rank` is the first shard's, and only that one reports. Raises `Fault`."""
         loads, rank = [], load.rank
         for index, client in enumerate(self.clients):
+            if index < len(self._exits):
+                client.name = f"Shard {rank}"
             own = replace(load, rank=rank, local_rank=index, local_size=len(self._exits))
             loads.append(client.load(own, report if index == 0 else lambda _: None))
             rank += client.shards

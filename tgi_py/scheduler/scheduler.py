@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Generic
 
 from tgi_py.core.step import Plan, Result, RowResult
@@ -61,6 +62,8 @@ class Scheduler(Generic[Owner]):
     def plan(self) -> Step[Owner] | None:
         """The next step, or None if there is nothing to tell the shards."""
         step: Step[Owner] = Step(Plan())
+        if self.waiting and _is_suspect(self.waiting[0]):
+            self._clear_the_floor()
         self._plan_streams(step)
         self._plan_prompts(step)
         step.plan.drops, self._drops = self._drops, []
@@ -101,6 +104,14 @@ class Scheduler(Generic[Owner]):
         self.waiting.extendleft(reversed(sequences))
         self.reset(self.capabilities)
         return culprit
+
+    def _clear_the_floor(self) -> None:
+        """Moves whoever is not under suspicion behind those who are, so that all wait little."""
+        place = sum(1 for _ in takewhile(_is_suspect, self.waiting))
+        for run in self.running[::-1]:
+            if not _is_suspect(run.sequence):
+                self._vacate(run)
+                self.waiting.insert(place, run.sequence)
 
     def _plan_streams(self, step: Step[Owner]) -> None:
         """Gives a row to each run that has only its newest token left."""

@@ -1,6 +1,7 @@
 """The thread that owns the model: it loads it, then runs plans for ever."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -10,6 +11,7 @@ from tgi_py.core.step import Plan, Result
 from tgi_py.core.worker import Capabilities, Load, Progress, Worker
 from tgi_py.telemetry import logs, tracing
 from tgi_py.wire.failures import as_fault
+from tgi_py.wire.network import interface_towards
 
 _GLANCE_SECONDS = 0.0002  # between looks at a device that is still busy
 
@@ -42,6 +44,8 @@ class Compute:
             load, traceparent = self.loads.get()
             logs.configure(load.settings, f"shard {load.rank}")
             tracing.configure(load.settings, f"shard {load.rank}")
+            if load.world_size > 1:
+                _choose_interface(load)
             with tracing.span("load", {"shard.rank": load.rank}, parent=traceparent):
                 self._emit(self.worker.load(load, self._report))
             self._phase = "running a step"
@@ -71,3 +75,10 @@ class Compute:
 
     def _emit(self, event: Event) -> None:
         self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+
+def _choose_interface(load: Load) -> None:
+    """Left alone, gloo goes by the host's name, which often stands for the wrong address."""
+    alone = load.local_size == load.world_size
+    if name := interface_towards("127.0.0.1" if alone else load.settings.master_addr):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

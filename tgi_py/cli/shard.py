@@ -1,0 +1,32 @@
+"""`tgi-py shard`: this host's devices join a server on another host."""
+
+import asyncio
+import signal
+from contextlib import suppress
+
+import uvloop
+
+from tgi_py.core.settings import Settings
+from tgi_py.engine.hosts import credentials
+from tgi_py.engine.launch import LocalShards
+from tgi_py.engine.relay import Relay
+
+
+def run(settings: Settings) -> None:
+    """Returns after SIGTERM. Raises `Fault`."""
+    credentials(settings)
+    with LocalShards(settings) as shards, suppress(TimeoutError):
+        uvloop.run(_relay(settings, shards))
+
+
+async def _relay(settings: Settings, shards: LocalShards) -> None:
+    relay, loop = Relay(settings, shards), asyncio.get_running_loop()
+
+    def leave() -> None:
+        """Hosts are stopped together, and the server needs this one until it has drained."""
+        grace = settings.graceful_termination_timeout if relay.joined else 0
+        deadline.reschedule(loop.time() + (0 if deadline.when() else grace))
+
+    async with asyncio.timeout(None) as deadline:
+        loop.add_signal_handler(signal.SIGTERM, leave)
+        await relay.run(stays=lambda: deadline.when() is None)

@@ -1,0 +1,144 @@
+"""Another host's side of a group: it stands between the front and this host's shards."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
+from typing import NoReturn
+
+from grpclib import GRPCError, Status
+from grpclib.client import Channel
+from grpclib.server import Stream
+from msgspec.structs import replace
+
+from tgi_py import __version__
+from tgi_py.core.errors import Fault
+from tgi_py.core.settings import Settings
+from tgi_py.core.worker import Capabilities, Progress
+from tgi_py.engine.client import ConnectionLost, receiving_errors
+from tgi_py.engine.group import ShardGroup
+from tgi_py.engine.hosts import credentials, guarded_server, join_port
+from tgi_py.engine.launch import LocalShards
+from tgi_py.engine.preflight import preflight
+from tgi_py.engine.supervisor import ProgressLog
+from tgi_py.engine.tasks import guarded
+from tgi_py.wire import shard_pb2 as pb
+from tgi_py.wire.failures import sending_errors
+from tgi_py.wire.network import own_address
+from tgi_py.wire.packing import join_adapter, pack, unpack_load
+from tgi_py.wire.shard_grpc import GroupStub, ShardBase
+
+_RETRY_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class Relay(ShardBase):
+    """Serves this host's shards as one. It fetches the weights for them, into its own cache."""
+
+    def __init__(self, settings: Settings, local: LocalShards) -> None:
+        self.joined = False
+        self._settings = settings
+        self._local = local
+        self._group = ShardGroup(local, settings.shard_timeout)
+
+    async def run(self, stays: Callable[[], bool]) -> None:
+        """Joins the front, and again with new shards each time it is dismissed or cut off."""
+        settings = self._settings
+        log.info("Joining the server at %s:%d", settings.master_addr, settings.master_port)
+        while stays():
+            with suppress(ConnectionLost, OSError):  # a time-out is one too
+                await self._join()
+            if self.joined and stays():
+                log.warning("Parted from the server; joining again with new shards")
+                self.joined = False
+                await self._group.replace_processes()
+                self._group = ShardGroup(self._local, settings.shard_timeout)
+            else:
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def Load(self, stream: Stream[pb.LoadRequest, pb.LoadEvent]) -> None:
+        async for request in stream:
+            await stream.send_message(pb.LoadEvent(progress=pack(Progress("loading the model"))))
+            with sending_errors("loading"):
+                capabilities = await _logged(self._load(unpack_load(request.packed)))
+            await stream.send_message(pb.LoadEvent(capabilities=pack(capabilities)))
+
+    async def Step(self, stream: Stream[pb.Plan, pb.Result]) -> None:
+        group = self._group
+
+        async def forward() -> NoReturn:
+            async for plan in stream:
+                await group.send(plan)
+            raise ConnectionLost("The server")
+
+        with sending_errors("running a step"):
+            await _logged(group.serve(forward, answers=False))
+
+    async def CompileGrammar(self, stream: Stream[pb.Grammar, pb.Nothing]) -> None:
+        raise GRPCError(Status.UNIMPLEMENTED, "grammars live on rank 0")
+
+    async def LoadAdapter(self, stream: Stream[pb.Adapter, pb.AdapterSize]) -> None:
+        slot, payload = await join_adapter(stream)
+        with sending_errors("loading an adapter"):
+            used = await self._group.load_adapter(slot, payload)
+        await stream.send_message(pb.AdapterSize(used=used))
+
+    async def EvictAdapter(self, stream: Stream[pb.Adapter, pb.Nothing]) -> None:
+        async for request in stream:
+            with sending_errors("evicting an adapter"):
+                await self._group.evict_adapter(request.slot)
+            await stream.send_message(pb.Nothing())
+
+    async def Heartbeat(self, stream: Stream[pb.Nothing, pb.Nothing]) -> None:
+        async for nothing in stream:
+            await stream.send_message(nothing)
+
+    async def _join(self) -> None:
+        """Returns when the front dismisses this host."""
+        settings = self._settings
+        address = await asyncio.to_thread(own_address, settings.master_addr)
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        listener = socket.create_server((address, 0), family=family)
+        host = pb.Host(
+            version=__version__,
+            rank=settings.rank,
+            shards=len(self._local.processes),
+            port=listener.getsockname()[1],
+        )
+        server = guarded_server(self, settings)
+        await server.start(sock=listener)
+        channel = Channel(settings.master_addr, join_port(settings))
+        with closing(server), closing(channel), receiving_errors("The server"):
+            call = GroupStub(channel).Join.open(metadata=credentials(settings))
+            async with asyncio.timeout(settings.shard_timeout) as silence, call as stream:
+                await stream.send_message(host, end=True)
+                async for _ in stream:
+                    self.joined = True
+                    silence.reschedule(asyncio.get_running_loop().time() + settings.shard_timeout)
+
+    async def _load(self, load: Load) -> Capabilities:
+        own = self._settings
+        settings = replace(
+            load.settings,
+            huggingface_hub_cache=own.huggingface_hub_cache,
+            weights_cache_override=own.weights_cache_override,
+            tokenizer_config_path=None,
+        )
+        here = len(self._local.processes)
+        model = await preflight(settings, shards=load.world_size, local_shards=here)
+        try:
+            load = replace(load, settings=model.settings, checkpoint=model.checkpoint)
+            return await guarded(self._group.load(load, ProgressLog()), model.landed())
+        finally:
+            await model.close()
+
+
+async def _logged(work: Awaitable[Capabilities]) -> Capabilities:
+    """A fault goes to the front, but whoever reads this host's log wants it too."""
+    try:
+        return await work
+    except Fault as fault:
+        log.error("%s", fault)
+        raise
