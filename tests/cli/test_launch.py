@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 
 from tgi_py.cli.flags import FLAGS, GROUPS
@@ -60,7 +62,7 @@ def test_variables_do_what_flags_do():
     words = [*TGI.split(), "--"]
     variables = {
         word[2:].replace("-", "_").upper(): "true" if following.startswith("-") else following
-        for word, following in zip(words, words[1:], strict=False)
+        for word, following in pairwise(words)
         if word.startswith("--")
     }
     variables |= {"PORT": "80", "GRACEFUL_TERMINATION_TIMEOUT": "5", "CORS_ALLOW_ORIGIN": "a,b"}

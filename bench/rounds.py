@@ -1,0 +1,50 @@
+"""What the HTTP benchmarks share: their options, the crowd, and rounds taken in turns."""
+
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from tgi_py.cli.bench.client import Client, tokens_per_second
+from tgi_py.cli.bench.prompts import prompt
+
+
+def add_model_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--model", choices=["135M", "360M"], default="135M", help="of SmolLM2")
+    parser.add_argument("--shrink", type=int, default=1, help="divides lengths, for a trial run")
+
+
+def add_options(parser: ArgumentParser, seconds: int) -> None:
+    add_model_options(parser)
+    parser.add_argument("--rounds", type=int, default=3, help="the most for a row")
+    parser.add_argument("--seconds", type=float, default=seconds, help="then a row begins no more")
+
+
+def model_name(options: Namespace) -> str:
+    return f"SmolLM2-{options.model}-Instruct"
+
+
+def model_id(options: Namespace) -> str:
+    return f"HuggingFaceTB/{model_name(options)}"
+
+
+def rounds(options: Namespace) -> Iterator[int]:
+    deadline = time.monotonic() + options.seconds
+    for index in range(options.rounds):
+        yield index
+        if time.monotonic() > deadline:
+            return
+
+
+def completion(inputs: int, outputs: int, shrink: int) -> dict[str, Any]:
+    return {"prompt": prompt(inputs // shrink), "max_tokens": max(2, outputs // shrink)}
+
+
+async def crowd(client: Client, shrink: int, **fields: Any) -> float:
+    """Output tokens a second, with 16 requests at once."""
+    bodies = [completion(128, 128, shrink) | fields for _ in range(16)]
+    return tokens_per_second(await client.crowd(bodies, len(bodies)))
+
+
+def verdict(ratio: float, goal: float) -> list[str]:
+    return [f"{ratio:.2f}×", f"{goal:g}×", "yes" if ratio >= goal else "no"]
