@@ -17,6 +17,7 @@ class Stored(Struct, frozen=True, array_like=True):
     dtype: str  # torch's name for it
     shape: tuple[int, ...]
     offset: int
+    strides: tuple[int, ...] | None = None  # in values; None where it is contiguous
 
 
 class Target(Struct, omit_defaults=True):

@@ -70,19 +70,20 @@ def read_adapter(payload: bytes) -> dict[str, Change]:
 
 
 def _change(target: Target, data: memoryview) -> Change:
-    def tensor(stored: Stored | None) -> Tensor | None:
-        if stored is None:
-            return None
-        values = torch.empty(stored.shape, dtype=getattr(torch, stored.dtype))
-        source = np.frombuffer(data, np.uint8, values.nbytes, stored.offset)
-        values.view(-1).view(torch.uint8).numpy()[:] = source
-        if not values.isfinite().all():
-            found = "The adapter's weights hold NaN or infinity"
-            raise Fault("adapter-damaged", found, "train or upload it again")
-        return values
+    stored = target.a, target.b, target.b_bias, target.magnitude, target.bias, target.weight
+    a, b, *extras = (each and _tensor(each, data) for each in stored)
+    return Change(a, b, target.scale, *extras)
 
-    extras = target.b_bias, target.magnitude, target.bias, target.weight
-    return Change(tensor(target.a), tensor(target.b), target.scale, *map(tensor, extras))
+
+def _tensor(stored: Stored, data: memoryview) -> Tensor:
+    dtype: torch.dtype = getattr(torch, stored.dtype)
+    strides = stored.strides and tuple(step * dtype.itemsize for step in stored.strides)
+    bits = np.ndarray(stored.shape, f"<i{dtype.itemsize}", data, stored.offset, strides)
+    values = torch.from_numpy(bits.copy()).view(dtype)
+    if not values.isfinite().all():
+        found = "The adapter's weights hold NaN or infinity"
+        raise Fault("adapter-damaged", found, "train or upload it again")
+    return values
 
 
 def _merge(changes: dict[int, Change], merge: AdapterMerge, generator: torch.Generator) -> Change:
