@@ -79,7 +79,7 @@ def triton_obstacle(gpus: Sequence[Gpu]) -> Fault | None:
     if not any(map(shutil.which, compilers)):
         return Fault(
             "no-c-compiler",
-            f"Triton builds its launcher with a C compiler, and there is no {' or '.join(compilers)}",
+            f"Triton needs a C compiler, and there is no {' or '.join(compilers)}",
             "install one (`apt install gcc`), or set CC to its path",
         )
     # Debian's default scheme points into /usr/local, where no headers are.

@@ -72,7 +72,7 @@ def test_linear_at_each_size_of_step(conforms, name, tokens):
     check_linear(conforms, name, tokens)
 
 
-@pytest.mark.parametrize("name", ["int8-ours", "int4-zeros"])
+@pytest.mark.parametrize("name", ["int8-zeros", "int4-zeros"])
 def test_quantised_weights_stay_small(make_ops, name):
     ops = make_ops(None)
     weight = FORMATS[name][0](Rig(ops, ops.dtype), outputs=128)

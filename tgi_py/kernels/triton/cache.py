@@ -1,0 +1,170 @@
+"""The KV pool's layout, and the kernel that rotates Q and K and fills it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tgi_py.kernels.batch import Batch
+from tgi_py.kernels.operands import Attention
+from tgi_py.kernels.triton.tiles import BLOCK_SIZE
+
+_HEADS_EACH = 8
+
+
+class ByteFormat(NamedTuple):
+    name: str | None = None
+    most: float | None = None  # the largest value
+    unit: float | None = None  # `from_bytes` divides by it, so that fp16 holds scale times weight
+
+
+# Converted by bit arithmetic, since sm_80 has no instructions for fp8.
+_BYTE_FORMATS = {
+    torch.int8: ByteFormat("int8", 127.0, 128.0),
+    torch.float8_e4m3fn: ByteFormat("e4m3", 448.0, 256.0),
+    torch.float8_e5m2: ByteFormat("e5m2", 57344.0, 32768.0),
+}
+
+
+class PagedCache:
+    """[blocks, key heads then value heads, block size, head size], and a scale for 8 bits."""
+
+    def __init__(
+        self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.format = _BYTE_FORMATS.get(dtype, ByteFormat())
+        shape = (blocks, 2 * kv_heads, BLOCK_SIZE)
+        stored = torch.uint8 if self.format.name else dtype
+        self.values = torch.empty(*shape, head_size, dtype=stored, device=device)
+        self.scales = torch.empty(shape, device=device) if self.format.name else None
+
+    @property
+    def tensors(self) -> Sequence[Tensor]:
+        return [self.values] if self.scales is None else [self.values, self.scales]
+
+
+@triton.jit
+def _to_bytes(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    if FORMAT == "int8":
+        codes = tl.floor(x + 128.5).to(tl.int32)
+    else:
+        # Give fp32 the small type's exponent bias, then round the mantissa to even.
+        DROPPED: tl.constexpr = 20 if FORMAT == "e4m3" else 21
+        REBIAS: tl.constexpr = 2.0**-120 if FORMAT == "e4m3" else 2.0**-112
+        bits = (tl.abs(x) * REBIAS).to(tl.int32, bitcast=True)
+        codes = (bits + ((1 << (DROPPED - 1)) - 1) + ((bits >> DROPPED) & 1)) >> DROPPED
+        codes |= tl.where(x < 0, 128, 0)
+    return codes.to(tl.uint8)
+
+
+@triton.jit
+def from_bytes(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """fp16, in the format's units."""
+    bits = codes.to(tl.uint16)
+    if FORMAT == "int8":
+        x = (bits | 0x4800).to(tl.float16, bitcast=True) - 9.0  # 8 + code / 128
+    elif FORMAT == "e4m3":
+        x = (((bits & 128) << 8) | ((bits & 127) << 7)).to(tl.float16, bitcast=True)
+    else:
+        x = (bits << 8).to(tl.float16, bitcast=True) * 2.0**-15
+    return x
+
+
+@triton.jit
+def _load_clipped(pointers: tl.tensor, mask: tl.tensor, clip: tl.tensor) -> tl.tensor:
+    x = tl.load(pointers, mask, other=0).to(tl.float32)
+    if clip is not None:
+        x = tl.clamp(x, -clip, clip)
+    return x
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def _rope_store(
+    qkv: tl.tensor,
+    qkv_stride: tl.tensor,
+    angles: tl.tensor,
+    angles_stride: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    block_table: tl.tensor,
+    table_stride: tl.tensor,
+    clip: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    TURNS: tl.constexpr,
+    PAIRED: tl.constexpr,
+    FORMAT: tl.constexpr,
+    MOST: tl.constexpr,
+    UNIT: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + token)
+    if slot < 0:
+        return
+    position = tl.load(positions + token)
+    page = tl.load(block_table + slot * table_stride + position // PAGE).to(tl.int64)
+    head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+    d = tl.arange(0, BLOCK_D)[None, :]
+    real = head < HEADS + 2 * KV_HEADS
+    row = qkv + token * qkv_stride + head * SIZE
+    x = _load_clipped(row + d, real & (d < SIZE), clip)
+
+    if angles is not None:
+        if PAIRED:
+            partner, angle, leads = d ^ 1, d // 2, d % 2 == 0
+        else:
+            partner, angle, leads = (d + TURNS) % (2 * TURNS), d % TURNS, d < TURNS
+        turned = (head < HEADS + KV_HEADS) & (d < 2 * TURNS)
+        other = _load_clipped(row + partner, turned, clip)
+        cos = tl.load(angles + token * angles_stride + angle, d < 2 * TURNS, other=0)
+        sin = tl.load(angles + token * angles_stride + TURNS + angle, d < 2 * TURNS, other=0)
+        x = tl.where(turned, x * cos + other * tl.where(leads, -sin, sin), x)
+
+    tl.debug_barrier()  # Q changes in place, and other threads read it
+    tl.store(row + d, x, (head < HEADS) & (d < SIZE))
+
+    kept = real & (head >= HEADS)
+    place = (page * (2 * KV_HEADS) + head - HEADS) * PAGE + position % PAGE
+    if scales is not None:
+        scale = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-30) / MOST
+        tl.store(scales + place, scale * UNIT, kept)
+        x = _to_bytes(tl.clamp(x / scale, -MOST, MOST), FORMAT)
+    tl.store(values + place * SIZE + d, x, kept & (d < SIZE))
+
+
+def rope_store(
+    qkv: Tensor, attention: Attention, angles: Tensor | None, cache: PagedCache, batch: Batch
+) -> None:
+    _rope_store[len(qkv), triton.cdiv(attention.heads + 2 * attention.kv_heads, _HEADS_EACH)](
+        qkv,
+        qkv.stride(0),
+        angles,
+        0 if angles is None else angles.stride(0),
+        cache.values,
+        cache.scales,
+        batch.slots,
+        batch.positions,
+        batch.block_table,
+        batch.block_table.stride(0),
+        None if attention.clip is None else float(attention.clip),
+        HEADS=attention.heads,
+        KV_HEADS=attention.kv_heads,
+        SIZE=attention.head_size,
+        TURNS=0 if angles is None else angles.shape[1] // 2,
+        PAIRED=attention.paired,
+        FORMAT=cache.format.name,
+        MOST=cache.format.most,
+        UNIT=cache.format.unit,
+        PAGE=BLOCK_SIZE,
+        BLOCK_H=_HEADS_EACH,
+        BLOCK_D=triton.next_power_of_2(attention.head_size),
+    )

@@ -1,0 +1,127 @@
+"""Small kernels that treat each token by itself."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tgi_py.core.layers import Activation
+from tgi_py.kernels.batch import Batch
+
+_BLOCK = 1024
+
+
+@triton.jit(do_not_specialize=["history_stride", "tokens"])
+def _read_tokens(
+    history: tl.tensor,
+    history_stride: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    slot = tl.load(slots + token, token < tokens, other=-1).to(tl.int64)
+    position = tl.load(positions + token, token < tokens, other=0)
+    ids = tl.load(history + slot * history_stride + position, slot >= 0, other=0)
+    tl.store(out + token, ids, token < tokens)
+
+
+def read_tokens(batch: Batch, out: Tensor) -> None:
+    history, tokens = batch.history, len(out)
+    _read_tokens[(triton.cdiv(tokens, 128),)](
+        history, history.stride(0), batch.slots, batch.positions, out, tokens, BLOCK=128
+    )
+
+
+@triton.jit(do_not_specialize=["index"])
+def _gather(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    index: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(x + tl.load(index + token).to(tl.int64) * x_stride + i, i < width, other=0)
+    tl.store(out + token * out_stride + i, row.to(tl.float32) * scale, i < width)
+
+
+def gather(x: Tensor, index: Tensor, out: Tensor, scale: float = 1.0) -> None:
+    tokens, width = out.shape
+    _gather[tokens, triton.cdiv(width, _BLOCK)](
+        x, x.stride(0), index, float(scale), out, out.stride(0), width, BLOCK=_BLOCK
+    )
+
+
+@triton.jit
+def _activate(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    width: tl.tensor,
+    KIND: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    y = tl.load(x + token * x_stride + i, i < width, other=0).to(tl.float32)
+    if KIND == "SILU":
+        y *= tl.sigmoid(y)
+    elif KIND == "GELU":
+        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
+    elif KIND == "GELU_TANH":
+        y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))  # (1 + tanh(z / 2)) / 2
+    else:
+        tl.static_assert(KIND == "RELU")
+        y = tl.where(y < 0, 0, y)
+    if GATED:
+        y *= tl.load(x + token * x_stride + width + i, i < width, other=0).to(tl.float32)
+    tl.store(out + token * out_stride + i, y, i < width)
+
+
+def activate(x: Tensor, activation: Activation, out: Tensor) -> None:
+    (tokens, width), gated = out.shape, x.shape[1] != out.shape[1]
+    _activate[tokens, triton.cdiv(width, _BLOCK)](
+        x, x.stride(0), out, out.stride(0), width, activation.name, gated, BLOCK=_BLOCK
+    )
+
+
+@triton.jit
+def _angles(
+    frequencies: tl.tensor,
+    frequencies_stride: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    TURNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, i = tl.program_id(0), tl.arange(0, BLOCK)
+    row = frequencies + tl.maximum(tl.load(slots + token), 0) * frequencies_stride
+    angle = tl.load(positions + token).to(tl.float32) * tl.load(row + i, i < TURNS, other=0)
+    amplitude = tl.load(row + TURNS)
+    tl.store(out + token * out_stride + i, tl.cos(angle) * amplitude, i < TURNS)
+    tl.store(out + token * out_stride + TURNS + i, tl.sin(angle) * amplitude, i < TURNS)
+
+
+def angles(frequencies: Tensor, batch: Batch, out: Tensor) -> None:
+    turns = out.shape[1] // 2
+    _angles[(len(out),)](
+        frequencies,
+        frequencies.stride(0),
+        batch.slots,
+        batch.positions,
+        out,
+        out.stride(0),
+        TURNS=turns,
+        BLOCK=triton.next_power_of_2(turns),
+        num_warps=2,
+    )

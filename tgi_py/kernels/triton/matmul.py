@@ -1,0 +1,221 @@
+"""Products with tiled matrices: dequantised as they are read, and grouped by expert."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tgi_py.kernels.triton.routing import group_by_expert
+from tgi_py.kernels.triton.runtime import Runtime
+from tgi_py.kernels.triton.weights import STEP, TiledMatrix, load_weights
+
+# With more tokens, it pays to dequantise a matrix once and hand it to cuBLAS.
+FUSED_TOKENS = 256
+_MOST_SPLITS = 8
+_DEQUANTIZED_ELEMENTS = 1 << 27  # at a time
+
+
+@triton.jit
+def _find_tile(
+    order: tl.tensor,
+    counts: tl.tensor,
+    experts: tl.tensor,
+    BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tl.tuple:
+    """Each expert's rows fill whole tiles. Returns this one's expert, and its rows or -1."""
+    e = tl.arange(0, BLOCK_E)
+    count = tl.load(counts + e, e < experts, other=0)
+    tiles = tl.cdiv(count, BLOCK_M)
+    earlier = tl.cumsum(tiles, 0) <= tl.program_id(0)
+    expert = tl.sum(earlier.to(tl.int32))
+    m = (tl.program_id(0) - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
+    real = m < tl.sum(tl.where(e == expert, count, 0))
+    return expert, tl.load(order + tl.sum(tl.where(earlier, count, 0)) + m, real, other=-1)
+
+
+@triton.jit(do_not_specialize=["rows", "splits", "experts"])
+def _multiply(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    rows: tl.tensor,
+    bias: tl.tensor,
+    parts: tl.tensor,
+    splits: tl.tensor,
+    order: tl.tensor,
+    counts: tl.tensor,
+    experts: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    table: tl.tensor,
+    outputs: tl.tensor,
+    width: tl.tensor,
+    CODE: tl.constexpr,
+    SCALES: tl.constexpr,
+    SPAN: tl.constexpr,
+    STEP: tl.constexpr,
+    FAN_OUT: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """The weights are the left operand, so that a few tokens still fill a tensor core."""
+    if order is None:
+        expert = tl.zeros([], tl.int32)
+        m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+        m = tl.where(m < rows, m, -1)
+    else:
+        expert, m = _find_tile(order, counts, experts, BLOCK_E, BLOCK_M)
+        if expert >= experts:
+            return
+    m = m.to(tl.int64)[:, None]
+    n, split = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(2)
+    steps = tl.cdiv(width, STEP)
+    share = tl.cdiv(steps, splits)
+    matrix = (codes, scales, zeros, table, outputs, steps)
+    inputs = x + m // FAN_OUT * x_stride
+    sums = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for step in range(split * share, tl.minimum((split + 1) * share, steps)):
+        k = step * STEP + tl.arange(0, STEP)[None, :]
+        tile = tl.load(inputs + k, (m >= 0) & (k < width), other=0)
+        weights = load_weights(matrix, expert, n % outputs, step, CODE, SCALES, SPAN, STEP)
+        sums = tl.dot(weights.to(tile.dtype), tl.trans(tile), sums, input_precision="ieee")
+
+    result, n = tl.trans(sums), n[None, :]
+    if bias is not None:
+        result += tl.load(bias + n, n < tl.where(split == 0, outputs, 0), other=0)
+    if splits > 1:
+        tl.store(parts + (m * splits + split) * outputs + n, result, (m >= 0) & (n < outputs))
+    else:
+        tl.store(out + m * out_stride + n, result, (m >= 0) & (n < outputs))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _sum_parts(
+    parts: tl.tensor,
+    splits: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    outputs: tl.tensor,
+    BLOCK_S: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    m, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    total = tl.zeros([BLOCK_N], tl.float32)
+    for split in tl.static_range(BLOCK_S):
+        real = n < tl.where(split < splits, outputs, 0)
+        total += tl.load(parts + (m * splits + split) * outputs + n, real, other=0)
+    tl.store(out + m * out_stride + n, total, n < outputs)
+
+
+def multiply(
+    runtime: Runtime, x: Tensor, matrix: TiledMatrix, out: Tensor, experts: Tensor | None = None
+) -> None:
+    """With few rows, the columns are split among programs, whose sums are added in order."""
+    rows, count = len(out), matrix.experts
+    tile = runtime.tiles.matmul_tile(triton.cdiv(rows, count), x.dtype)
+    tiles = min(rows, triton.cdiv(rows, tile.rows) + count - 1)
+    panels = triton.cdiv(matrix.outputs, tile.columns)
+    splits = runtime.splits(tiles * panels, min(_MOST_SPLITS, triton.cdiv(matrix.width, STEP)))
+    parts = torch.empty(rows * splits * matrix.outputs if splits > 1 else 1, device=x.device)
+    order, counts = (None, None) if experts is None else group_by_expert(experts, count)
+    _multiply[tiles, panels, splits](
+        x,
+        x.stride(0),
+        out,
+        out.stride(0),
+        rows,
+        matrix.bias,
+        parts,
+        splits,
+        order,
+        counts,
+        count,
+        **matrix.arguments(),
+        FAN_OUT=rows // len(x),
+        BLOCK_E=triton.next_power_of_2(count),
+        BLOCK_M=tile.rows,
+        BLOCK_N=tile.columns,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    if splits > 1:
+        _sum_parts[rows, triton.cdiv(matrix.outputs, 512)](
+            parts, splits, out, out.stride(0), matrix.outputs, _MOST_SPLITS, 512
+        )
+
+
+@triton.jit(do_not_specialize=["ids", "first", "rows"])
+def _dequantize(
+    ids: tl.tensor,
+    first: tl.tensor,
+    rows: tl.tensor,
+    factor: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    table: tl.tensor,
+    outputs: tl.tensor,
+    width: tl.tensor,
+    CODE: tl.constexpr,
+    SCALES: tl.constexpr,
+    SPAN: tl.constexpr,
+    STEP: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    i, step = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1)
+    n = (first + i) % outputs if ids is None else tl.load(ids + i, i < rows, other=0)
+    matrix = (codes, scales, zeros, table, outputs, tl.num_programs(1))
+    weights = load_weights(matrix, tl.zeros([], tl.int32), n, step, CODE, SCALES, SPAN, STEP)
+    i, k = i.to(tl.int64)[:, None], step * STEP + tl.arange(0, STEP)[None, :]
+    tl.store(out + i * out_stride + k, weights * factor, (i < rows) & (k < width))
+
+
+def dequantize(matrix: TiledMatrix, rows: Tensor | int, out: Tensor, scale: float = 1.0) -> None:
+    """Fills `out` with the rows that a tensor names, or those from a number on."""
+    ids, first = (None, rows) if isinstance(rows, int) else (rows, 0)
+    _dequantize[triton.cdiv(len(out), 32), triton.cdiv(matrix.width, STEP)](
+        ids, first, len(out), float(scale), out, out.stride(0), **matrix.arguments(), BLOCK_N=32
+    )
+
+
+def multiply_dense(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    if out.dtype == x.dtype and bias is not None and bias.dtype == x.dtype:
+        torch.addmm(bias, x, weight.T, out=out)
+        return
+    if out.dtype == x.dtype:
+        torch.mm(x, weight.T, out=out)
+    elif x.device.type == "cpu":  # under the interpreter, where torch has no `out_dtype`
+        out.copy_(x.float() @ weight.float().T)
+    else:
+        torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
+    if bias is not None:
+        out.add_(bias)
+
+
+def multiply_quantized(runtime: Runtime, x: Tensor, matrix: TiledMatrix, out: Tensor) -> None:
+    if (columns := matrix.tensors.get("columns")) is not None:
+        x = x.index_select(1, columns[0])
+    if len(x) <= FUSED_TOKENS:
+        multiply(runtime, x, matrix, out)
+        return
+    most = _DEQUANTIZED_ELEMENTS // matrix.width // 128 * 128
+    scratch = x.new_empty(min(most, matrix.outputs), matrix.width)
+    for first in range(0, matrix.outputs, most):
+        weight = scratch[: matrix.outputs - first]
+        dequantize(matrix, first, weight)
+        bias = None if matrix.bias is None else matrix.bias[first : first + most]
+        multiply_dense(x, weight, bias, out[:, first : first + most])
+
+
+def multiply_experts(
+    runtime: Runtime, x: Tensor, stack: TiledMatrix, experts: Tensor, out: Tensor
+) -> None:
+    if (columns := stack.tensors.get("columns")) is not None:
+        x = x.repeat_interleave(len(out) // len(x), 0).gather(1, columns[experts.flatten()].long())
+    multiply(runtime, x, stack, out, experts)

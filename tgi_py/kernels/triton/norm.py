@@ -1,0 +1,69 @@
+"""RMS norm and LayerNorm, fused with the residual sum before them."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tgi_py.kernels.operands import Norm
+
+
+@triton.jit
+def _norm(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    residual: tl.tensor,
+    residual_stride: tl.tensor,
+    scale: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    head_stride: tl.tensor,
+    eps: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    CENTERED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    i = tl.arange(0, BLOCK)
+    real, column = i < WIDTH, head * WIDTH + i
+    gain = tl.load(weight + head * head_stride + i, real, other=0)
+    y = tl.load(x + token * x_stride + column, real, other=0).to(tl.float32)
+    if residual is not None:
+        residual += token * residual_stride + column
+        y = y * scale + tl.load(residual, real, other=0).to(tl.float32)
+    tl.debug_barrier()  # the results may overwrite what other threads read
+    if residual is not None:
+        tl.store(residual, y, real)
+        tl.debug_barrier()  # and `out` may be the residual
+    if CENTERED:
+        y = tl.where(real, y - tl.sum(y) / WIDTH, 0)
+    y *= tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * gain
+    if bias is not None:
+        y += tl.load(bias + head * head_stride + i, real, other=0)
+    tl.store(out + token * out_stride + column, y, real)
+
+
+def normalize(
+    x: Tensor, norm: Norm, out: Tensor, residual: Tensor | None = None, scale: float = 1.0
+) -> None:
+    """Takes each head by itself, where the weight is narrower than `x`."""
+    width = norm.weight.shape[-1]
+    block = triton.next_power_of_2(width)
+    _norm[len(x), x.shape[1] // width](
+        x,
+        x.stride(0),
+        residual,
+        0 if residual is None else residual.stride(0),
+        float(scale),
+        norm.weight,
+        norm.bias,
+        norm.weight.stride(0) if norm.weight.dim() == 2 else 0,
+        float(norm.eps),
+        out,
+        out.stride(0),
+        CENTERED=norm.centered,
+        WIDTH=width,
+        BLOCK=block,
+        num_warps=min(16, max(1, block // 512)),
+    )

@@ -1,0 +1,164 @@
+"""`Ops` on a GPU."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from tgi_py.core.layers import Activation
+from tgi_py.kernels.batch import Batch, Choices, Shape
+from tgi_py.kernels.operands import Attention, Norm, Weight
+from tgi_py.kernels.ops import Fence, Ops, Replay
+from tgi_py.kernels.triton import elementwise, matmul, routing, sampling, shapes
+from tgi_py.kernels.triton.attention import attend
+from tgi_py.kernels.triton.cache import PagedCache, rope_store
+from tgi_py.kernels.triton.lora import Bank, lora
+from tgi_py.kernels.triton.norm import normalize
+from tgi_py.kernels.triton.runtime import Runtime
+from tgi_py.kernels.triton.tiles import BLOCK_SIZE
+from tgi_py.kernels.triton.weights import DenseMatrix, TiledMatrix, tile_weights
+
+
+class TritonOps(Ops):
+    name = "triton"
+    block_size = BLOCK_SIZE
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        dtype: torch.dtype,
+        kv_dtype: torch.dtype,
+        buckets: Sequence[int] | None = None,
+    ) -> None:
+        self.device = runtime.device
+        self.dtype = dtype
+        self.kv_dtype = kv_dtype
+        self._runtime = runtime
+        self._buckets = shapes.DEFAULT_BUCKETS if buckets is None else buckets
+        self._graphs: list[Shape] = []
+
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> DenseMatrix | TiledMatrix:
+        if isinstance(weight, Tensor):
+            return DenseMatrix(weight, bias, self.device, self.dtype)
+        return tile_weights([weight], 1, bias, self.device, self.dtype)
+
+    def pack_experts(self, weights: Iterable[Weight], count: int) -> TiledMatrix:
+        return tile_weights(weights, count, None, self.device, self.dtype)
+
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> PagedCache:
+        return PagedCache(blocks, kv_heads, head_size, self.kv_dtype, self.device)
+
+    def new_lora_bank(self, slots: int, inputs: int, outputs: int, max_rank: int) -> Bank:
+        return Bank(self._runtime, self.dtype, slots, max_rank)
+
+    def bucket(self, shape: Shape) -> Shape | None:
+        """Only ever one of `warm_shapes`, so that no request waits for a capture."""
+        return shapes.smallest_fit(self._graphs, shape)
+
+    def record(self, run: Callable[[], None]) -> Replay:
+        return self._runtime.capture(run)
+
+    def warm_shapes(self, rows: int, tokens: int, row_tokens: int) -> list[Shape]:
+        self._graphs = shapes.graph_shapes(self._buckets, rows, tokens, row_tokens)
+        if not self._runtime.compiles:
+            return []
+        self._runtime.forget_peak()
+        # The largest graph first, so that the others fit in the memory that it took.
+        return [*reversed(self._graphs), *shapes.eager_shapes(tokens)]
+
+    def staging(self, size: int) -> Tensor:
+        return self._runtime.staging(size)
+
+    def fence(self) -> Fence | None:
+        return self._runtime.fence()
+
+    def free_memory(self) -> int | None:
+        return self._runtime.free_memory()
+
+    def read_tokens(self, batch: Batch, out: Tensor) -> None:
+        elementwise.read_tokens(batch, out)
+
+    def lookup(
+        self, table: DenseMatrix | TiledMatrix, ids: Tensor, out: Tensor, scale: float = 1.0
+    ) -> None:
+        if isinstance(table, DenseMatrix):
+            elementwise.gather(table.weight, ids, out, scale)
+        else:
+            matmul.dequantize(table, ids, out, scale)
+
+    def gather(self, x: Tensor, index: Tensor, out: Tensor) -> None:
+        elementwise.gather(x, index, out)
+
+    def linear(self, x: Tensor, matrix: DenseMatrix | TiledMatrix, out: Tensor) -> None:
+        if isinstance(matrix, DenseMatrix):
+            matmul.multiply_dense(x, matrix.weight, matrix.bias, out)
+        else:
+            matmul.multiply_quantized(self._runtime, x, matrix, out)
+
+    def lora(self, x: Tensor, bank: Bank, batch: Batch, out: Tensor) -> None:
+        lora(x, bank, batch, out)
+
+    def add(self, x: Tensor, out: Tensor, scale: float = 1.0) -> None:
+        out.add_(x, alpha=scale)
+
+    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        normalize(x, norm, out)
+
+    def add_norm(
+        self, x: Tensor, residual: Tensor, norm: Norm, out: Tensor, scale: float = 1.0
+    ) -> None:
+        normalize(x, norm, out, residual, scale)
+
+    def norm_heads(self, x: Tensor, norm: Norm) -> None:
+        normalize(x, norm, x)
+
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
+        elementwise.activate(x, activation, out)
+
+    def angles(self, frequencies: Tensor, batch: Batch, out: Tensor) -> None:
+        elementwise.angles(frequencies, batch, out)
+
+    def rope_store(
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        angles: Tensor | None,
+        cache: PagedCache,
+        batch: Batch,
+    ) -> None:
+        rope_store(qkv, attention, angles, cache, batch)
+
+    def attend(
+        self, q: Tensor, attention: Attention, cache: PagedCache, batch: Batch, out: Tensor
+    ) -> None:
+        attend(self._runtime, q, attention, cache, batch, out)
+
+    def route(self, logits: Tensor, renormalize: bool, experts: Tensor, weights: Tensor) -> None:
+        routing.route(logits, renormalize, experts, weights)
+
+    def expert_linear(self, x: Tensor, stack: TiledMatrix, experts: Tensor, out: Tensor) -> None:
+        matmul.multiply_experts(self._runtime, x, stack, experts, out)
+
+    def mix(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
+        routing.mix(x, weights, out)
+
+    def add_gated(self, x: Tensor, gate: Tensor, out: Tensor) -> None:
+        out.addcmul_(x, gate.sigmoid().to(x.dtype))
+
+    def scale_logits(self, logits: Tensor, scale: float, cap: float | None) -> None:
+        if cap is None:
+            logits.mul_(scale)
+        else:
+            logits.mul_(scale / cap).tanh_().mul_(cap)
+
+    def penalize(self, logits: Tensor, choices: Choices) -> None:
+        sampling.penalize(logits, choices)
+
+    def forbid(self, logits: Tensor, allowed: Tensor) -> None:
+        sampling.forbid(logits, allowed)
+
+    def sample(self, logits: Tensor, choices: Choices, tokens: Tensor, logprobs: Tensor) -> None:
+        sampling.sample(logits, choices, tokens, logprobs)
+
+    def write_tokens(self, tokens: Tensor, choices: Choices) -> None:
+        sampling.write_tokens(tokens, choices)

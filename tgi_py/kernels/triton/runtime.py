@@ -1,0 +1,108 @@
+"""Streams, events, graphs and memory: all that the back end needs of CUDA beside its kernels."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from tgi_py.kernels.ops import Fence, Replay
+from tgi_py.kernels.triton.tiles import SM_80, Architecture, architecture
+
+# Enough programs on each multiprocessor to hide the latency of memory.
+_PROGRAMS_EACH = 4
+
+
+class Runtime:
+    """Has no GPU: it serves Triton's interpreter, and compiling ahead of time."""
+
+    compiles = False
+
+    def __init__(
+        self, device: torch.device, tiles: Architecture = SM_80, processors: int = 4
+    ) -> None:
+        self.device = device
+        self.tiles = tiles
+        self._processors = processors
+
+    def splits(self, programs: int, most: int) -> int:
+        """Into how many parts to cut each of so many programs, in order to fill the GPU."""
+        return max(1, min(most, _PROGRAMS_EACH * self._processors // programs))
+
+    def capture(self, run: Callable[[], None]) -> Replay:
+        return run
+
+    def staging(self, size: int) -> Tensor:
+        return torch.zeros(size, dtype=torch.int32)
+
+    def fence(self) -> Fence | None:
+        return None
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Work that neither waits for the steps nor holds them up. It is done on leaving."""
+        yield
+
+    def forget_peak(self) -> None:
+        """Leaves what was allocated and freed so far out of `free_memory`."""
+
+    def free_memory(self) -> int | None:
+        return None
+
+
+class CudaRuntime(Runtime):
+    compiles = True
+
+    def __init__(self, device: torch.device, memory_fraction: float) -> None:
+        gpu = torch.cuda.get_device_properties(device)
+        super().__init__(device, architecture((gpu.major, gpu.minor)), gpu.multi_processor_count)
+        self._memory_fraction = memory_fraction
+        self._capturing = torch.cuda.Stream(device)
+        self._aside = torch.cuda.Stream(device)
+        # Graphs never run at once, so they share one pool, which lives as long as a graph does.
+        self._pool_owner: torch.cuda.CUDAGraph | None = None
+
+    def capture(self, run: Callable[[], None]) -> Replay:
+        # cuBLAS and NCCL set a stream up on first use, which a capture would not survive.
+        self._capturing.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self._capturing):
+            run()
+        graph = torch.cuda.CUDAGraph()
+        pool = None if self._pool_owner is None else self._pool_owner.pool()
+        # Thread-local, because NCCL's watchdog and adapter loads call CUDA meanwhile.
+        with torch.cuda.graph(graph, pool, self._capturing, capture_error_mode="thread_local"):
+            run()
+        self._pool_owner = graph
+        graph.replay()  # the first launch uploads it
+        return graph.replay
+
+    def staging(self, size: int) -> Tensor:
+        # torch pools pinned memory, and reuses a buffer only after its copies are done.
+        return torch.empty(size, dtype=torch.int32, pin_memory=True)
+
+    def fence(self) -> Fence:
+        event = torch.cuda.Event()
+        event.record(torch.cuda.current_stream(self.device))
+        return event
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        with torch.cuda.device(self.device), torch.cuda.stream(self._aside):
+            yield
+        self._aside.synchronize()
+
+    def forget_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self.device)
+
+    def free_memory(self) -> int:
+        torch.cuda.synchronize(self.device)
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.device)
+        peak = torch.cuda.max_memory_allocated(self.device)
+        # Twice, since the graphs' pool and eager steps each keep their own.
+        scratch = 2 * (peak - torch.cuda.memory_allocated(self.device))
+        return max(0, free - scratch - int(total * (1 - self._memory_fraction)))
+
+
+def open_runtime(device: torch.device, memory_fraction: float = 1.0) -> Runtime:
+    return CudaRuntime(device, memory_fraction) if device.type == "cuda" else Runtime(device)

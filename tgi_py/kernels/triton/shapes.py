@@ -1,0 +1,41 @@
+"""Which steps are replayed as graphs, and which are run before serving."""
+
+from collections.abc import Sequence
+
+from tgi_py.kernels.batch import SHORT_ROW, Shape
+from tgi_py.kernels.triton.matmul import FUSED_TOKENS
+
+DEFAULT_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512)
+_MOST_DRAFT_TOKENS = 256  # in a graph; a larger step has no use for drafts
+
+
+def graph_shapes(buckets: Sequence[int], rows: int, tokens: int, row_tokens: int) -> list[Shape]:
+    """Steps of short rows alone, the smallest first."""
+    sizes = {min(size, rows, tokens) for size in buckets if size > 0}
+    return sorted(
+        Shape(size * each, size, size, each, 0, size * each, adapters)
+        for size in sizes
+        for each in {1, row_tokens}
+        for adapters in (False, True)
+        if each == 1 or size * each <= min(tokens, _MOST_DRAFT_TOKENS)
+    )
+
+
+def smallest_fit(graphs: Sequence[Shape], step: Shape) -> Shape | None:
+    for graph in () if step.long_tokens else graphs:
+        fits = graph.rows >= step.rows and graph.short_tokens >= step.short_tokens
+        if fits and graph.adapters == step.adapters:
+            return graph
+    return None
+
+
+def eager_shapes(tokens: int) -> list[Shape]:
+    """One row at every doubling of its length: no kernel is chosen on a finer scale."""
+    counts = {min(1 << power, tokens) for power in range(tokens.bit_length() + 1)}
+    return [
+        Shape(count, 1, 1, count, 0, count, adapters)
+        if count <= SHORT_ROW
+        else Shape(count, 1, 0, 0, count, min(count, FUSED_TOKENS + 1), adapters)
+        for count in sorted(counts)
+        for adapters in (False, True)
+    ]
