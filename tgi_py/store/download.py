@@ -15,6 +15,7 @@ from tgi_py.store.repo import Repo
 from tgi_py.store.sniff import wrong_hash
 from tgi_py.store.transfer import PART_BYTES, parts, read_range, together
 from tgi_py.store.verify import check_path, check_zip
+from tgi_py.telemetry import tracing
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class Download:
                 self._count(len(landed_parts(self.path, self.file.size)))
                 await asyncio.sleep(_POLL_SECONDS)
             if not await self._is_there():
-                await self._fetch(self._repo.origin, self.file, turns)
+                await self._fetch_from_any(turns)
             self._count(self.file.size)
             self._shelf.link(self.file)
         except OSError as error:
@@ -79,6 +80,19 @@ class Download:
         self.path.unlink()
         self._landed = await asyncio.to_thread(self._partial.resume)
         return False
+
+    async def _fetch_from_any(self, turns: asyncio.Semaphore) -> None:
+        repo = self._repo
+        with tracing.span("download", {"file.name": self.file.name, "file.size": self.file.size}):
+            try:
+                await self._fetch(repo.origin, self.file, turns)
+            except Fault as fault:
+                if repo.spare is None or not self.file.digest:
+                    raise
+                log.warning("%s, so that file comes from the Hub", fault.found)
+                self._landed = await asyncio.to_thread(self._partial.resume)
+                async with repo.spare(self.file) as (origin, file):
+                    await self._fetch(origin, file, turns)
 
     async def _fetch(self, origin: Origin, file: File, turns: asyncio.Semaphore) -> None:
         ranges, hasher, arrival = parts(0, file.size), Hasher(file), asyncio.Event()

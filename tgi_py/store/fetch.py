@@ -30,7 +30,7 @@ class Fetch:
     """`begin`, hand `handover` to the shards, then `finish` while they load."""
 
     def __init__(self, repo: Repo, weights: Weights, *, sliced: bool = False) -> None:
-        self._repo = repo
+        self.repo = repo
         self._downloads: list[Download] = []
         self.handover = Handover(
             files=[Placed(file=file, tensors=held) for file, held in weights.files.items()],
@@ -41,7 +41,7 @@ class Fetch:
 
     async def begin(self, *, must_keep: bool = False) -> None:
         """Checks the copies at hand, and claims the downloads of the rest."""
-        repo, shelf = self._repo, self._repo.shelf
+        repo, shelf = self.repo, self.repo.shelf
         await self._settle()
         wanted = [placed for placed in self.handover.files if placed.path is None]
         if shelf and wanted:
@@ -58,7 +58,7 @@ class Fetch:
         await asyncio.to_thread(repo.shelve)
 
     async def _settle(self) -> None:
-        began, repo = time.monotonic(), self._repo
+        began, repo = time.monotonic(), self.repo
         meter = Meter("Checking hashes", sum(placed.file.size for placed in self.handover.files))
         async with shown(meter, repo.settings):
             await every(self._find_copy(placed, meter) for placed in self.handover.files)
@@ -66,7 +66,7 @@ class Fetch:
             self.seconds["hash"] = time.monotonic() - began
 
     async def _find_copy(self, placed: Placed, meter: Meter) -> None:
-        repo, shelf, file = self._repo, self._repo.shelf, placed.file
+        repo, shelf, file = self.repo, self.repo.shelf, placed.file
         zipped = is_zip(placed.tensors)
         for path in shelf.copies(file) if shelf else [Path(file.key)]:
             if (shelf or file.digest or zipped) and not repo.stamps.passed(path, file.blob):
@@ -87,9 +87,9 @@ class Fetch:
 
     def _drop(self, shelf: Shelf, file: File, path: Path) -> None:
         """A shard takes a blob that exists for one that has passed."""
-        if path == shelf.blob(file) and not self._repo.settings.no_cache:
+        if path == shelf.blob(file) and not self.repo.settings.no_cache:
             with suppress(OSError):
-                if not self._repo.stamps.passed(path, file.blob):
+                if not self.repo.stamps.passed(path, file.blob):
                     path.unlink()
 
     async def _claim(self, shelf: Shelf, wanted: list[Placed]) -> None:
@@ -99,7 +99,7 @@ class Fetch:
         self.meter.total = sum(placed.file.size for placed in by_blob.values())
         log.info("%s (%s) to %s", self.meter.title, amount(self.meter.total), shelf.root)
         self._downloads = [
-            Download(self._repo, shelf, placed.file, is_zip(placed.tensors), self.meter)
+            Download(self.repo, shelf, placed.file, is_zip(placed.tensors), self.meter)
             for placed in by_blob.values()
         ]
         for placed in wanted:
@@ -116,7 +116,7 @@ class Fetch:
 
     async def finish(self) -> None:
         """Returns once every file that the front answers for has passed its hash."""
-        repo, began = self._repo, time.monotonic()
+        repo, began = self.repo, time.monotonic()
         if self._downloads:
             turns = asyncio.Semaphore(CONNECTIONS)
             async with shown(self.meter, repo.settings):
@@ -154,7 +154,7 @@ def check_disk(shelf: Shelf, files: list[File]) -> None:
     if need > free:
         raise Fault(
             "disk-too-small",
-            f"The download needs {amount(need)}, and the disk of {shelf.root} has {amount(free)} free",
+            f"The download needs {amount(need)}, and {shelf.root} has {amount(free)} free",
             "free some, pass --huggingface-hub-cache with a folder on a larger disk, or pass "
             "--no-cache to load straight into memory",
         )

@@ -34,6 +34,7 @@ class Listing:
     remedy: str  # how a damaged or missing file is mended here
     absent: dict[str, File] = field(default_factory=dict)  # recorded, but not there
     folder: str | None = None  # where a tree keeps the files under their own names
+    listed: bool = True  # False where each name has to be asked for
     commit: str | None = None
     pipeline_tag: str | None = None
 

@@ -125,17 +125,13 @@ def list_repo(repo_id: str, revision: str, token: str | None, timeout: float) ->
         for name, size, blob in entries
         if is_safe_name(name) and DIGEST.fullmatch(blob) and size >= 0
     }
-    return hub_listing(repo_id, info.sha, files, info.pipeline_tag)
-
-
-def hub_listing(repo_id: str, commit: str, files: dict[str, File], tag: str | None) -> Listing:
     return Listing(
         title=repo_id,
         layout=f"repository on {endpoint()}",
         files=files,
         remedy="try another --revision, or ask the repository's owner to mend it",
-        commit=commit,
-        pipeline_tag=tag,
+        commit=info.sha,
+        pipeline_tag=info.pipeline_tag,
     )
 
 
@@ -181,7 +177,7 @@ def _explain(
         return Fault(
             "repo-gated",
             f"{repo_id} is gated, and cannot be read {asked}",
-            f"accept its terms at {endpoint()}/{repo_id}, and give a token of that account (HF_TOKEN)",
+            f"accept its terms at {endpoint()}/{repo_id}, and give that account's token (HF_TOKEN)",
         )
     if code == "RevisionNotFound":
         return Fault(

@@ -9,13 +9,14 @@ from msgspec.structs import replace
 from tgi_py.core.errors import Fault
 from tgi_py.store.disk import linked_blob
 from tgi_py.store.files import DIGEST, Children, File, Listing, Tree, is_safe_name, some
+from tgi_py.store.names import ADAPTER_CONFIG, CONFIG
 from tgi_py.store.transfer import read_range, together
 from tgi_py.store.trees import Record, decode_tree
 
 log = logging.getLogger(__name__)
 
 TEMPLATES = "additional_chat_templates"
-_MARKS = {"config.json", "adapter_config.json"}
+_MARKS = {CONFIG, ADAPTER_CONFIG}
 _REPO_FOLDERS = {"snapshots", "blobs", "refs", "trees"}
 _MAX_RECORD_BYTES = 64 << 20
 _LINK_SIZES = (52, 53, 76, 77)  # of `../../blobs/<hash>` saved as text

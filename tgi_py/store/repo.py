@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from posixpath import join
-from types import TracebackType
 from typing import Any, Self, cast
 
 from msgspec.structs import replace
@@ -33,6 +33,8 @@ class Repo:
     origin: Origin
     shelf: Shelf | None = None  # None for a folder, which is read where it is
     revision: str = "main"
+    # For a mirror: the Hub, which stands in for a file that turns out to be damaged.
+    spare: Callable[[File], AbstractAsyncContextManager[tuple[Origin, File]]] | None = None
     small: dict[str, bytes] = field(default_factory=dict)  # each file that was read whole
 
     def __post_init__(self) -> None:
@@ -41,9 +43,7 @@ class Repo:
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(
-        self, *_: type[BaseException] | BaseException | TracebackType | None
-    ) -> None:
+    async def __aexit__(self, *_: object) -> None:
         await self.origin.close()
 
     def __contains__(self, name: str) -> bool:
@@ -60,7 +60,8 @@ class Repo:
     async def look_up(self, name: str) -> File | None:
         """Also finds what a listing leaves out: files in subfolders or in an unlistable bucket."""
         listing = self.listing
-        if name not in listing.files and listing.folder is not None and is_safe_name(name):
+        unknown = name not in listing.files and ("/" in name or not listing.listed)
+        if unknown and listing.folder is not None and is_safe_name(name):
             found = await cast(Tree, self.origin).stat(join(listing.folder, name))
             if found:
                 listing.files[name] = replace(found, name=name)

@@ -18,7 +18,7 @@ from tgi_py.store.disk import Disk
 from tgi_py.store.files import Children, Listing, some
 from tgi_py.store.layout import flat, read_layout
 from tgi_py.store.location import HubRepo, LocalFolder, Location, S3Prefix
-from tgi_py.store.names import WELL_KNOWN
+from tgi_py.store.names import ADAPTER_CONFIG, CONFIG
 from tgi_py.store.repo import Repo
 from tgi_py.store.transfer import together
 
@@ -52,7 +52,7 @@ async def open_repo(
     try:
         if isinstance(location, HubRepo):
             return await _open_hub(location.repo_id, settings, revision or "main", caller)
-        return await open_s3(location, settings, revision, name)
+        return await open_s3(location, settings, revision)
     except Fault as fault:
         offline = fault.code == "offline"
         # A cached adapter may be private, and only the Hub can say whether it is this caller's.
@@ -133,8 +133,7 @@ async def open_bucket(name: str) -> "Bucket":
     return bucket
 
 
-async def open_s3(location: S3Prefix, settings: Settings, revision: str | None, name: str) -> Repo:
-    """`name` is its folder in the cache."""
+async def open_s3(location: S3Prefix, settings: Settings, revision: str | None) -> Repo:
     bucket = await open_bucket(location.bucket)
     try:
         listing = await _list_s3(bucket, location, revision)
@@ -143,7 +142,8 @@ async def open_s3(location: S3Prefix, settings: Settings, revision: str | None, 
         raise
     blobs = "".join(sorted(file.blob for file in listing.files.values()))
     commit = listing.commit or hashlib.sha1(blobs.encode()).hexdigest()
-    return Repo(settings, listing, bucket, Shelf(settings, name, commit), revision or "main")
+    shelf = Shelf(settings, _s3_name(location), commit)
+    return Repo(settings, listing, bucket, shelf, revision or "main")
 
 
 async def _list_s3(bucket: "Bucket", location: S3Prefix, revision: str | None) -> Listing:
@@ -167,9 +167,13 @@ async def _list_s3(bucket: "Bucket", location: S3Prefix, revision: str | None) -
 
 async def _probe(bucket: "Bucket", prefix: str) -> Listing | None:
     """A bucket may allow reading but not listing."""
-    found = await together(bucket.stat(join(prefix, name)) for name in WELL_KNOWN)
+    found = await together(bucket.stat(join(prefix, name)) for name in (CONFIG, ADAPTER_CONFIG))
     files = {file.name: file for file in found if file}
-    return await flat(bucket, prefix, Children(files, set(), {})) if files else None
+    if not files:
+        return None
+    listing = await flat(bucket, prefix, Children(files, set(), {}))
+    listing.listed = False
+    return listing
 
 
 async def _near_prefixes(bucket: "Bucket", prefixes: tuple[str, ...]) -> str:

@@ -35,7 +35,7 @@ _SOURCES = {
 
 @lru_cache(maxsize=1)
 def _session(environment: tuple[tuple[str, str], ...]) -> aioboto3.Session:
-    """A session takes long to make and keeps its credentials, so it lasts while the variables do."""
+    """A session is slow to make and keeps its credentials, so it lasts while the variables do."""
     return aioboto3.Session(region_name=dict(environment).get("AWS_REGION") or None)
 
 

@@ -29,7 +29,7 @@ def sniff(file: File, head: bytes, where: str, remedy: str) -> None:
     if _PAGE.match(head) and not file.name.endswith((".jinja", ".txt")):
         raise Fault(
             "error-page",
-            f"{where} is an HTML or XML page of {file.size:,} bytes, left by a failed download{expected}",
+            f"{where} is an HTML or XML error page of {file.size:,} bytes{expected}",
             remedy,
         )
     if _LINK.fullmatch(head):

@@ -7,6 +7,7 @@ from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from tgi_py.core.errors import Fault
 from tgi_py.store.files import File, Hasher, HubAddress, Origin, S3Address
 from tgi_py.store.sniff import wrong_hash
 from tgi_py.store.transfer import CONNECTIONS, cancel, fill, parts, read_range, together
@@ -30,6 +31,13 @@ class Stream:
         self.origin = self.start(_connect(address)).result()
 
     def start(self, job: Coroutine[Any, Any, T]) -> Future[T]:
+        if self._loop.is_closed():
+            job.close()
+            raise Fault(
+                "weights-not-kept",
+                "The model's weights went straight to memory, and cannot be read again",
+                "start with a writable cache and without --no-cache",
+            )
         return asyncio.run_coroutine_threadsafe(job, self._loop)
 
     def keep(self, key: str, part: int, data: bytearray) -> None:
@@ -128,3 +136,4 @@ class WholeReader(SliceReader):
 
     def close(self) -> None:
         self._ahead.clear()
+        self._next = self._file.size  # past every part

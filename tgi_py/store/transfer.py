@@ -70,7 +70,7 @@ async def fill(origin: Origin, file: File, start: int, out: memoryview) -> None:
                 "read-failed",
                 f"Reading {origin.where(file.key)} failed {TRIES} times at byte "
                 f"{start + done:,} ({reason})",
-                "check the network or the mount and start again; a download goes on where it stopped",
+                "check the network or the mount and start again; a download resumes",
             )
         log.debug("Reading %s again: %s", file.name, reason)
         await asyncio.sleep(FIRST_PAUSE * 2 ** (failures - 1) * random.uniform(0.5, 1.5))

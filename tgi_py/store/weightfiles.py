@@ -94,7 +94,7 @@ async def find_weights(
         faults.append(
             Fault(
                 "ambiguous-weights",
-                f"{repo.listing.title} has no index, and {some(names)} hold tensors of the same name",
+                f"{repo.listing.title} has no index, and tensor names recur in {some(names)}",
                 "keep one version of the weights there, or add the index that says which to use",
             )
         )
@@ -104,18 +104,18 @@ async def find_weights(
 
 
 async def _choose(repo: Repo, kind: Kind) -> tuple[list[str], dict[str, str]]:
-    """The first set of files that is whole, or else the first that is there in part."""
+    """The first set of files that is whole, or else the one of which most is there."""
+    await every(repo.look_up(name + ending) for name in kind for ending in ("", INDEX))
     known = sorted({*repo.listing.files, *repo.listing.absent})
-    first_choice: tuple[list[str], dict[str, str]] | None = None
+    partial = []
     for name in _candidates(known, kind):
         index = await _read_index(repo, name) if name.endswith(INDEX) and name in repo else {}
         names = sorted(set(index.values())) or _siblings(name)
         if all(await every(repo.look_up(each) for each in names)):
             return names, index
-        if not first_choice or not any(each in repo for each in first_choice[0]):
-            first_choice = first_choice if first_choice and name not in repo else (names, index)
-    if first_choice:
-        return first_choice
+        partial.append((names, index))
+    if partial:
+        return max(partial, key=lambda choice: sum(name in repo for name in choice[0]))
     loose = [name for name in known if kind is MODEL and _is_loose(name)]
     for endings in (".safetensors", (".bin", ".pt", ".pth")):
         if names := [name for name in loose if name.endswith(endings)]:
@@ -181,7 +181,8 @@ def _indexed(
         faults.append(
             Fault(
                 "index-mismatch",
-                f"The index of {repo.listing.title} names tensors that their files lack: {some(lost)}",
+                f"The index of {repo.listing.title} names tensors that their files lack: "
+                f"{some(lost)}",
                 "get the index and the weight files again, from one and the same revision",
             )
         )

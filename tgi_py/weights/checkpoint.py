@@ -135,7 +135,10 @@ class Checkpoint:
         (folder / f"{stem}.{ending}.index.json").write_text(document)
 
     def finish(self) -> None:
-        """Waits until every file has passed its hash, and closes. Raises `Fault`."""
+        """Waits until every file has passed its hash, and closes. Raises `Fault`.
+
+        A later read opens its file again.
+        """
         with self:
             for reader in self._readers:
                 reader.finish()

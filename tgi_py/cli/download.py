@@ -1,0 +1,54 @@
+"""`tgi-py download`: fills the cache. It asks nothing of the device or of memory."""
+
+import asyncio
+import logging
+from contextlib import AsyncExitStack
+
+from tgi_py.core.errors import Fault
+from tgi_py.core.settings import Settings
+from tgi_py.engine.preflight import Prepared
+from tgi_py.engine.survey import survey_model
+from tgi_py.store.fetch import fetch_whole
+from tgi_py.store.files import amount
+from tgi_py.store.location import locate
+from tgi_py.store.names import ADAPTER, ADAPTER_CONFIG
+from tgi_py.store.resolve import open_repo
+from tgi_py.store.weightfiles import find_weights
+
+log = logging.getLogger(__name__)
+
+
+def download(settings: Settings) -> None:
+    if settings.no_cache:
+        raise Fault(
+            "flags-conflict", "A download with --no-cache would keep nothing", "leave that flag out"
+        )
+    # Not uvloop, whose fresh buffer for each read costs twice the CPU time here.
+    asyncio.run(_download(settings))
+
+
+async def _download(settings: Settings) -> None:
+    async with AsyncExitStack() as exits:
+        found = await survey_model(settings, exits)
+        model = Prepared(found, AsyncExitStack())
+        exits.push_async_callback(model.close)
+        await model.begin(must_keep=True)
+        await model.landed()
+        await model.mirrored()
+        if model.settings.adapter_id:
+            await _download_adapter(model.settings.adapter_id, model.settings)
+        assert found.repo
+        shelf = found.repo.shelf
+        where = shelf.snapshot if shelf else found.repo.listing.title
+        log.info(
+            "%s (%s) is whole, in %s", model.settings.model_id, amount(model.weights.size), where
+        )
+        model.ready()
+
+
+async def _download_adapter(adapter_id: str, settings: Settings) -> None:
+    name, _, revision = adapter_id.partition("@")
+    location = locate(name, settings.adapter_source, settings)
+    async with await open_repo(location, settings, revision or None) as repo:
+        await repo.read_json(ADAPTER_CONFIG)
+        await fetch_whole(repo, await find_weights(repo, ADAPTER))
