@@ -1,0 +1,42 @@
+"""The package serves from outside the checkout, however it was installed."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.server import ROOT, serve
+
+# The dependencies are this environment's; only the package itself is installed anew.
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+OFFLINE = ["--no-deps", "--no-build-isolation"]
+
+
+def wheel(scratch):
+    subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", scratch, ROOT], check=True)
+    return next(scratch.glob("*.whl"))
+
+
+def git_url(scratch):
+    if not (ROOT / ".git").exists() or not shutil.which("git"):
+        pytest.skip("not a git checkout")
+    return f"git+file://{ROOT}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_an_installed_copy_serves(source, tiny_llama, tmp_path, monkeypatch):
+    site = tmp_path / "site"
+    subprocess.run([*PIP, "install", *OFFLINE, "--target", site, source(tmp_path)], check=True)
+    commands = {path.name for path in (site / "bin").iterdir()}
+    assert commands == {"tgi-py", "text-generation-launcher", "lorax-launcher"}
+
+    monkeypatch.chdir(tmp_path)
+    where = [sys.executable, "-c", "import tgi_py; print(tgi_py.__file__)"]
+    found = subprocess.check_output(where, env={"PYTHONPATH": str(site)}, text=True)
+    assert Path(found.strip()).is_relative_to(site)
+    with serve(tiny_llama, env={"PYTHONPATH": site}) as server:
+        body = {"inputs": "Hello", "parameters": {"max_new_tokens": 3, "details": True}}
+        assert server.post("/generate", body).json["details"]["generated_tokens"] == 3
+        assert "<html" in server.get("/docs").text
