@@ -10,11 +10,13 @@ from tgi_py.core.settings import Settings
 from tgi_py.engine.hosts import credentials
 from tgi_py.engine.launch import LocalShards
 from tgi_py.engine.relay import Relay
+from tgi_py.telemetry import tracing
 
 
 def run(settings: Settings) -> None:
     """Returns after SIGTERM. Raises `Fault`."""
     credentials(settings)
+    tracing.configure(settings, f"host {settings.rank}")
     with LocalShards(settings) as shards, suppress(TimeoutError):
         uvloop.run(_relay(settings, shards))
 

@@ -60,10 +60,10 @@ class ShardClient:
         self._metadata = metadata or {}
 
     async def load(self, load: Load, report: Callable[[Progress], None]) -> Capabilities:
-        metadata = {**self._metadata, "traceparent": tracing.current().traceparent}
+        request = pb.LoadRequest(packed=pack(load), traceparent=tracing.current().traceparent)
         with receiving_errors(self.name):
-            async with self._stub.Load.open(metadata=metadata) as stream:
-                await stream.send_message(pb.LoadRequest(packed=pack(load)), end=True)
+            async with self._stub.Load.open(metadata=self._metadata) as stream:
+                await stream.send_message(request, end=True)
                 async for event in stream:
                     if event.HasField("capabilities"):
                         self.phase = "serving"

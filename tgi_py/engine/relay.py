@@ -23,6 +23,7 @@ from tgi_py.engine.launch import LocalShards
 from tgi_py.engine.preflight import preflight
 from tgi_py.engine.supervisor import ProgressLog
 from tgi_py.engine.tasks import guarded
+from tgi_py.telemetry import tracing
 from tgi_py.wire import shard_pb2 as pb
 from tgi_py.wire.failures import sending_errors
 from tgi_py.wire.network import own_address
@@ -61,7 +62,7 @@ class Relay(ShardBase):
     async def Load(self, stream: Stream[pb.LoadRequest, pb.LoadEvent]) -> None:
         async for request in stream:
             await stream.send_message(pb.LoadEvent(progress=pack(Progress("loading the model"))))
-            with sending_errors("loading"):
+            with sending_errors("loading"), tracing.span("host", parent=request.traceparent):
                 capabilities = await _logged(self._load(unpack_load(request.packed)))
             await stream.send_message(pb.LoadEvent(capabilities=pack(capabilities)))
 

@@ -22,8 +22,7 @@ class ShardService(ShardBase):
     async def Load(self, stream: Stream[pb.LoadRequest, pb.LoadEvent]) -> None:
         async for request in stream:
             with sending_errors("loading"):
-                traceparent = (stream.metadata or {}).get("traceparent", "")
-                self._compute.loads.put((unpack_load(request.packed), str(traceparent)))
+                self._compute.loads.put((unpack_load(request.packed), request.traceparent))
                 while isinstance(event := await self._compute.next_event(), Progress):
                     await stream.send_message(pb.LoadEvent(progress=pack(event)))
                 await stream.send_message(pb.LoadEvent(capabilities=pack(event)))

@@ -32,14 +32,17 @@ class LoadRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PACKED_FIELD_NUMBER: builtins.int
+    TRACEPARENT_FIELD_NUMBER: builtins.int
     packed: builtins.bytes
     """core.worker.Load"""
+    traceparent: builtins.str
     def __init__(
         self,
         *,
         packed: builtins.bytes = ...,
+        traceparent: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["packed", b"packed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["packed", b"packed", "traceparent", b"traceparent"]) -> None: ...
 
 global___LoadRequest = LoadRequest
 
