@@ -56,7 +56,7 @@ class Survey:
 async def survey_model(settings: Settings, exits: AsyncExitStack) -> Survey:
     """Writes nothing and raises no `Fault`. `exits` closes the connections."""
     found = await _survey_any(settings, exits)
-    if found.repo and _is_adapter(found.repo):
+    if found.repo and is_adapter(found.repo):
         found = await _survey_base(found, found.repo, exits)
     if settings.tokenizer_config_path:
         with found.gathering():
@@ -105,7 +105,7 @@ async def _survey_mirror(
     return None
 
 
-def _is_adapter(repo: Repo) -> bool:
+def is_adapter(repo: Repo) -> bool:
     whole = CONFIG in repo and any(name + end in repo for name in MODEL for end in ("", INDEX))
     adapted = CONFIG not in repo or any(name in repo for name in ADAPTER)
     return ADAPTER_CONFIG in repo and adapted and not whole
@@ -136,7 +136,7 @@ async def _survey_base(adapter: Survey, repo: Repo, exits: AsyncExitStack) -> Su
             adapter_source="local" if _is_folder(settings) else settings.source,
         )
         found = await _survey_any(base_settings, exits)
-        if found.repo and _is_adapter(found.repo):
+        if found.repo and is_adapter(found.repo):
             found.faults.append(found.repo.missing(CONFIG))
         # A fine-tune often brings its own chat template and special tokens.
         if any(name in adapter.files for names in VOCABULARIES for name in names):
@@ -171,7 +171,7 @@ async def _read(found: Survey, repo: Repo, exits: AsyncExitStack) -> None:
     found.repo = repo
     vocabularies = [name for names in VOCABULARIES for name in names]
     await every(map(repo.look_up, (*vocabularies, *OPTIONAL_FILES, *_QUANTIZATION_FILES)))
-    if _is_adapter(repo):
+    if is_adapter(repo):
         await _read_small(found, repo)
     else:
         await together([_read_small(found, repo), _read_weights(found, repo, exits)])
@@ -188,7 +188,7 @@ async def _read_small(found: Survey, repo: Repo) -> None:
     names = _small_names(repo)
     with found.gathering():
         await every(read(name) for name in names if name in repo)
-    if _is_adapter(repo):
+    if is_adapter(repo):
         return
     if CONFIG not in repo:
         found.faults.append(repo.missing(CONFIG))

@@ -124,6 +124,11 @@ class Shelf:
         distinct = {os.path.realpath(path): path for path in reversed(list(paths))}
         return [path for path in reversed(distinct.values()) if os.path.isfile(path)]
 
+    @property
+    def anchor(self) -> Path:
+        """The folder, or as much of its path as exists."""
+        return next(filter(os.path.exists, (self.folder, *self.folder.parents)))
+
     @cached_property
     def obstacle(self) -> Fault | None:
         """Why nothing can be downloaded here. Modes can lie, so it tries."""

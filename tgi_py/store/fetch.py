@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import shutil
 import time
 from contextlib import suppress
@@ -149,8 +148,7 @@ def check_disk(shelf: Shelf, files: list[File]) -> None:
     for file in files:
         with suppress(OSError):
             need -= data_path(shelf.blob(file)).stat().st_blocks * 512
-    nearest = next(path for path in (shelf.root, *shelf.root.parents) if os.path.exists(path))
-    free = shutil.disk_usage(nearest).free
+    free = shutil.disk_usage(shelf.anchor).free
     if need > free:
         raise Fault(
             "disk-too-small",

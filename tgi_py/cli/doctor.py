@@ -1,0 +1,211 @@
+"""`tgi-py doctor`: the checks of `serve`, all at once, with nothing downloaded or written."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from tgi_py.core import devices
+from tgi_py.core.errors import Fault
+from tgi_py.core.memory import usable_cores
+from tgi_py.core.settings import Settings
+from tgi_py.engine.fit import Fit, check_fit
+from tgi_py.engine.survey import Survey, survey_model
+from tgi_py.store.fetch import check_disk
+from tgi_py.store.files import File, amount, some
+from tgi_py.store.progress import Meter, shown
+from tgi_py.store.repo import Repo
+from tgi_py.store.tensors import DTYPES
+from tgi_py.store.transfer import every
+from tgi_py.store.verify import check_hash, check_path, is_zip
+from tgi_py.store.weightfiles import Weights
+from tgi_py.text.files import VOCABULARIES
+from tgi_py.text.template import ChatTemplate
+from tgi_py.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class Finding(Struct):
+    code: str
+    found: str
+    remedy: str
+
+
+class Report(Struct, kw_only=True):
+    """What `--json` prints. Null stands for what a fault kept from being learnt."""
+
+    format_version: int = 1
+    ok: bool
+    model_id: str
+    adapter_id: str | None
+    location: str | None
+    layout: str | None
+    commit: str | None
+    family: str | None
+    weight_files: list[str] | None
+    weight_bytes: int | None
+    dtype: str | None
+    download_bytes: int
+    device: str
+    shards: int
+    memory_needed: int | None
+    memory_available: int | None
+    warnings: list[str]
+    faults: list[Finding]
+
+
+def doctor(settings: Settings, deep: bool = False, as_json: bool = False) -> int:
+    report = asyncio.run(examine(settings, deep=deep))
+    print(msgspec.json.format(msgspec.json.encode(report)).decode() if as_json else _text(report))
+    return 0 if report.ok else 1
+
+
+async def examine(settings: Settings, *, deep: bool = False) -> Report:
+    gpus = () if settings.device == "cpu" else devices.survey().gpus
+    here = settings.num_shard or len(gpus) or 1
+    shards, download = max(here, settings.world_size or here), 0
+    with _warnings() as warnings:
+        async with AsyncExitStack() as exits:
+            found = await survey_model(settings, exits)
+            fit = check_fit(found, shards, here)
+            _check_text(found)
+            if found.weights_repo and found.weights:
+                with found.gathering():
+                    wanted = _check_cache(found.weights_repo, found.weights)
+                    download = sum(file.size for file in wanted)
+                    if wanted and found.weights_repo.shelf and not settings.no_cache:
+                        check_disk(found.weights_repo.shelf, wanted)
+                if deep:
+                    with found.gathering():
+                        await _check_hashes(found.weights_repo, found.weights)
+    listing, weights = found.repo and found.repo.listing, found.weights
+    return Report(
+        ok=not found.faults,
+        model_id=found.settings.model_id,
+        adapter_id=found.settings.adapter_id,
+        location=listing.title if listing else None,
+        layout=listing.layout if listing else None,
+        commit=listing.commit if listing else None,
+        family=fit.spec.family if fit.spec else None,
+        weight_files=[file.name for file in weights.files] if weights else None,
+        weight_bytes=weights.size if weights else None,
+        dtype=DTYPES[weights.dtype][0] if weights else None,
+        download_bytes=download,
+        device=_device(settings, fit),
+        shards=shards,
+        memory_needed=fit.room.need if fit.room else None,
+        memory_available=fit.room.have if fit.room else None,
+        warnings=warnings,
+        faults=[Finding(fault.code, fault.found, fault.remedy) for fault in found.faults],
+    )
+
+
+@contextmanager
+def _warnings() -> Iterator[list[str]]:
+    """Takes what `serve` would warn of out of the log, and into the report."""
+    taken: list[str] = []
+
+    class Taker(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if record.levelno >= logging.WARNING:
+                taken.append(record.getMessage())
+            elif logging.root.isEnabledFor(record.levelno):
+                logging.root.handle(record)
+
+    logger = logging.getLogger("tgi_py")
+    before = logger.handlers, logger.propagate
+    logger.handlers, logger.propagate = [Taker()], False
+    try:
+        yield taken
+    finally:
+        logger.handlers, logger.propagate = before
+
+
+def _check_text(found: Survey) -> None:
+    if any(all(name in found.files for name in names) for names in VOCABULARIES):
+        with found.gathering():
+            Tokenizer(found.files)
+    with found.gathering():
+        ChatTemplate(found.files)
+
+
+def _check_cache(repo: Repo, weights: Weights) -> list[File]:
+    """The files that `serve` would download."""
+    shelf, wanted = repo.shelf, []
+    for file in weights.files if shelf else ():
+        sizes = {path: path.stat().st_size for path in (shelf.copies(file) if shelf else ())}
+        if file.size not in sizes.values():
+            wanted.append(file)
+            for path, size in sizes.items():
+                log.warning(
+                    "%s has %d bytes, not %d; it will be fetched again", path, size, file.size
+                )
+    if shelf and wanted and not repo.settings.no_cache and not os.access(shelf.anchor, os.W_OK):
+        log.warning("%s cannot be written, so the weights will go straight to memory", shelf.root)
+        return []
+    return wanted
+
+
+async def _check_hashes(repo: Repo, weights: Weights) -> None:
+    meter, unchecked = Meter("Checking hashes", weights.size), []
+
+    async def check(file: File) -> None:
+        zipped = is_zip(weights.files[file])
+        copies = repo.shelf.copies(file) if repo.shelf else [Path(file.key)]
+        if not file.digest and not (zipped and copies):
+            unchecked.append(file.name)
+        elif not copies:
+            await check_hash(repo.origin, file, repo.listing.remedy, meter)
+        else:
+            try:
+                await check_path(repo, file, copies[0], zipped, meter)
+            except Fault as fault:
+                if repo.shelf is None:
+                    raise
+                remedy = "delete that copy; the next start fetches it alone"
+                raise Fault(fault.code, fault.found, remedy) from None
+
+    async with shown(meter, repo.settings):
+        await every(map(check, weights.files))
+    if unchecked:
+        log.warning("No hash is on record for %s, so only the header was checked", some(unchecked))
+
+
+def _device(settings: Settings, fit: Fit) -> str:
+    if fit.gpus:
+        return ", ".join(f"{gpu.name} ({amount(gpu.memory)})" for gpu in fit.gpus)
+    obstacle = None if settings.device == "cpu" else devices.survey().obstacle
+    return f"CPU, {usable_cores()} cores" + (f". {obstacle}" if obstacle else "")
+
+
+def _text(report: Report) -> str:
+    rows = {
+        "Model": report.model_id,
+        "Adapter": report.adapter_id,
+        "Found": report.layout and f"{report.location} ({report.layout})",
+        "Commit": report.commit,
+        "Family": report.family,
+    }
+    if report.weight_files:
+        size, names = amount(report.weight_bytes or 0), some(report.weight_files, 2)
+        rows["Weights"] = f"{size}, {report.dtype}, in {names}"
+    if report.download_bytes:
+        rows["Download"] = amount(report.download_bytes)
+    rows["Device"] = report.device
+    if report.memory_needed is not None and report.memory_available is not None:
+        verdict = "fits" if report.memory_needed <= report.memory_available else "does not fit"
+        need, have = amount(report.memory_needed), amount(report.memory_available)
+        rows["Memory"] = f"{verdict}: it needs {need} of {have}"
+    lines = [f"{label:9}{value}" for label, value in rows.items() if value]
+    lines += [f"\nWarning: {warning}" for warning in report.warnings]
+    for fault in report.faults:
+        lines += [f"\nFault [{fault.code}]: {fault.found}", f"  Remedy: {fault.remedy}"]
+    count = len(report.faults)
+    verdict = f"{count} fault{'s' * (count > 1)} found." if count else "No fault found."
+    return "\n".join([*lines, "", verdict])
