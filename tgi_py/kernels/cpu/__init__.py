@@ -1,0 +1,1 @@
+"""The tuned CPU back end: numba kernels on packed weights, replayed by a pool of threads."""

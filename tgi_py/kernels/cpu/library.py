@@ -1,0 +1,142 @@
+"""Compiled kernels: made once, kept on disk as object files, and loaded without numba."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import struct
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+import llvmlite
+import llvmlite.binding as llvm
+from filelock import FileLock
+
+from tgi_py.core import layers
+from tgi_py.kernels import batch
+from tgi_py.kernels.cpu import native
+from tgi_py.kernels.cpu.native.language import Native, leaves
+from tgi_py.kernels.cpu.target import Target
+
+log = logging.getLogger(__name__)
+
+_DIGEST_SIZE = hashlib.sha256().digest_size
+
+
+class Unit(NamedTuple):
+    """Modules whose kernels are compiled together, and their values of KIND and METHOD."""
+
+    name: str
+    modules: tuple[ModuleType, ...]
+    kind: str | None = None
+    method: str | None = None
+
+    @property
+    def label(self) -> str:
+        return "-".join(filter(None, (self.name, self.method, self.kind)))
+
+    def kernels(self) -> dict[str, Native]:
+        return {
+            f"tgi_{name}": value
+            for module in self.modules
+            for name, value in vars(module).items()
+            if isinstance(value, Native) and value.role == "kernel"
+        }
+
+
+class Entry(NamedTuple):
+    """A kernel in memory."""
+
+    address: int
+    layout: struct.Struct  # of its arguments
+
+
+Library = dict[Native, Entry]
+
+
+def compile_unit(unit: Unit, target: Target) -> bytes:
+    from tgi_py.kernels.cpu.native.compiler import compile_kernels  # numba is slow to import
+
+    constants = target.constants() | {"KIND": unit.kind, "METHOD": unit.method}
+    return compile_kernels(unit.kernels(), constants, target.machine())
+
+
+@functools.cache
+def _sources_digest() -> str:
+    """Of every file that kernels are made from."""
+    files = [*sorted(Path(native.__file__).parent.glob("*.py")), batch.__file__, layers.__file__]
+    return hashlib.sha256(b"\0".join(Path(file).read_bytes() for file in files)).hexdigest()
+
+
+def _folders() -> Iterator[Path]:
+    """Where to keep object files, best first."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    if home.is_absolute():
+        yield home / "tgi-py" / "kernels"
+    with contextlib.suppress(OSError):
+        shared = Path(tempfile.gettempdir(), f"tgi-py-kernels-{os.getuid()}")
+        shared.mkdir(mode=0o700, exist_ok=True)
+        status = shared.lstat()
+        if status.st_uid == os.getuid() and not status.st_mode & 0o022:  # nobody else's code
+            yield shared
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    digest, code = stored[:_DIGEST_SIZE], stored[_DIGEST_SIZE:]
+    return code if hashlib.sha256(code).digest() == digest else None
+
+
+def _file_name(unit: Unit, target: Target) -> str:
+    key = repr((_sources_digest(), target, target.constants(), llvmlite.__version__))
+    return f"{unit.label}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.o"
+
+
+def cached_code(unit: Unit, target: Target) -> bytes | None:
+    name = _file_name(unit, target)
+    return next(filter(None, (_read(folder / name) for folder in _folders())), None)
+
+
+def object_code(unit: Unit, target: Target) -> bytes:
+    """From the cache, or compiled by one process while the others wait."""
+    if code := cached_code(unit, target):
+        return code
+    log.info("Compiling the CPU kernels (%s); later starts reuse them", unit.label)
+    for folder in _folders():
+        path = folder / _file_name(unit, target)
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                if stored := _read(path):
+                    return stored
+                code = code or compile_unit(unit, target)
+                path.with_suffix(".part").write_bytes(hashlib.sha256(code).digest() + code)
+                path.with_suffix(".part").replace(path)
+                return code
+    log.warning("No folder can hold the compiled kernels: set XDG_CACHE_HOME to a writable one")
+    return code or compile_unit(unit, target)
+
+
+def _layout(kernel: Native) -> struct.Struct:
+    words = ({int: "q", float: "d"}.get(hint, "Qq") for hint in leaves(kernel.parameters[1:]))
+    return struct.Struct("=" + "".join(words))
+
+
+@functools.cache
+def load(unit: Unit, target: Target) -> Library:
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(object_code(unit, target)))
+    engine.finalize_object()
+    library = {
+        kernel: Entry(engine.get_function_address(name), _layout(kernel))
+        for name, kernel in unit.kernels().items()
+    }
+    engine.detach()  # never freed: a worker may be in this code while the interpreter exits
+    return library

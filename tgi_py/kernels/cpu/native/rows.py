@@ -1,0 +1,127 @@
+"""Ops that treat each token by itself. A task is one row."""
+
+import math
+from typing import NamedTuple
+
+from tgi_py.core.layers import Activation
+from tgi_py.kernels.cpu.native.constants import LANES
+from tgi_py.kernels.cpu.native.language import Floats, Ints, Tile, function, inline, kernel
+from tgi_py.kernels.cpu.native.maths import copy, normal_below, read, sigmoid, soft_cap, write
+from tgi_py.kernels.cpu.native.vector import address_of, fma, full, maximum, row, total
+
+_SILU, _GELU, _GELU_TANH = map(int, (Activation.SILU, Activation.GELU, Activation.GELU_TANH))
+
+
+class Scaling(NamedTuple):
+    """A norm's parameters."""
+
+    weight: Floats
+    bias: Floats
+    width: int
+    eps: float
+    centered: int
+
+
+@kernel
+def read_tokens(t: int, history: Ints, slots: Ints, positions: Ints, out: Ints) -> None:
+    out[t] = row(history, slots[t])[positions[t]] if slots[t] >= 0 else 0
+
+
+@kernel
+def gather(t: int, x: Floats, index: Ints, width: int, out: Floats) -> None:
+    copy(row(x, index[t]), row(out, t), width, 1)
+
+
+@function
+def _add(x: Floats, width: int, scale: float, out: Floats) -> None:
+    for i in range(0, width, LANES):
+        write(out, i, width, fma(read(x, i, width, 0), scale, read(out, i, width, 0)))
+
+
+@kernel
+def add(t: int, x: Floats, width: int, scale: float, out: Floats) -> None:
+    _add(row(x, t), width, scale, row(out, t))
+
+
+@kernel
+def add_gated(t: int, x: Floats, width: int, gate: Floats, out: Floats) -> None:
+    _add(row(x, t), width, total(sigmoid(full(row(gate, t)[0], "f32", 1, 1))), row(out, t))
+
+
+@kernel
+def mix(t: int, x: Floats, width: int, weights: Floats, k: int, out: Floats) -> None:
+    copy(row(x, t * k), row(out, t), width, row(weights, t)[0])
+    for j in range(1, k):
+        _add(row(x, t * k + j), width, row(weights, t)[j], row(out, t))
+
+
+@function
+def _normalize(x: Floats, norm: Scaling, head: int, out: Floats) -> None:
+    width, mean = norm.width, 0.0
+    if norm.centered:
+        sums = full(0, "f32", 1, LANES)
+        for i in range(0, width, LANES):
+            sums += read(x, i, width, 0)
+        mean = total(sums) / width
+    squares = full(0, "f32", 1, LANES)
+    for i in range(0, width, LANES):
+        y = read(x, i, width, mean) - mean
+        squares = fma(y, y, squares)
+    scale = 1 / math.sqrt(total(squares) / width + norm.eps)
+    for i in range(0, width, LANES):
+        y = (read(x, i, width, 0) - mean) * scale * read(row(norm.weight, head), i, width, 0)
+        if address_of(norm.bias):
+            y += read(row(norm.bias, head), i, width, 0)
+        write(out, i, width, y)
+
+
+@kernel
+def norm(t: int, x: Floats, scaling: Scaling, heads: int, out: Floats) -> None:
+    for head in range(heads):
+        start = head * scaling.width
+        _normalize(row(x, t) + start, scaling, head, row(out, t) + start)
+
+
+@kernel
+def add_norm(
+    t: int, x: Floats, scale: float, residual: Floats, scaling: Scaling, out: Floats
+) -> None:
+    _add(row(x, t), scaling.width, scale, row(residual, t))
+    _normalize(row(residual, t), scaling, 0, row(out, t))
+
+
+@inline
+def _activation(x: Tile, activation: int) -> Tile:
+    if activation == _SILU:
+        return x * sigmoid(x)
+    if activation == _GELU:
+        return x * normal_below(x)
+    if activation == _GELU_TANH:
+        return x * sigmoid(fma(x * x, 0.044715, 1) * x * math.sqrt(8 / math.pi))
+    return maximum(0, x)
+
+
+@kernel
+def activate(t: int, x: Floats, activation: int, gated: int, width: int, out: Floats) -> None:
+    for i in range(0, width, LANES):
+        y = _activation(read(row(x, t), i, width, 0), activation)
+        if gated:
+            y = y * read(row(x, t) + width, i, width, 0)
+        write(row(out, t), i, width, y)
+
+
+@kernel
+def angles(t: int, frequencies: Floats, n: int, slots: Ints, positions: Ints, out: Floats) -> None:
+    frequency, cos = row(frequencies, max(slots[t], 0)), row(out, t)
+    for i in range(n):
+        cos[i] = positions[t] * frequency[i]  # rounds to fp32, as the models were trained
+        turn = cos[i]
+        cos[i] = math.cos(turn) * frequency[n]
+        cos[n + i] = math.sin(turn) * frequency[n]
+
+
+@kernel
+def scale_logits(t: int, logits: Floats, width: int, scale: float, cap: float) -> None:
+    for i in range(0, width, LANES):
+        y = read(row(logits, t), i, width, 0) * scale
+        write(row(logits, t), i, width, soft_cap(y, cap) if cap else y)

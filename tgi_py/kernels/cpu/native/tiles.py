@@ -1,0 +1,155 @@
+"""A few rows of inputs times a few panels of weights, with the sums in registers.
+
+A panel is PANEL outputs wide and is stored transposed, so each step along the inputs reads on
+through memory. Quantised panels are transposed in 32-bit words, of 4 or 8 consecutive codes.
+Each output is one chain of multiply-adds in the order of the inputs, whatever the tile's shape.
+"""
+
+from typing import NamedTuple
+
+from tgi_py.kernels.cpu.native.constants import DOT, ISA, KIND, PANEL, SPAN, SPAN_WORDS
+from tgi_py.kernels.cpu.native.language import Bytes, Const, Floats, Ints, Tile, inline
+from tgi_py.kernels.cpu.native.maths import widen
+from tgi_py.kernels.cpu.native.vector import (
+    add_pairs,
+    address_of,
+    bits,
+    cast,
+    convert,
+    dot,
+    flatten,
+    fma,
+    full,
+    interleave,
+    join,
+    load,
+    look_up,
+    prefetch,
+    row,
+    times,
+)
+
+FP16_SCALES, BF16_SCALES, FP32_SCALES = range(3)
+_AHEAD = 2048  # bytes between the weights in use and those being fetched
+
+
+class Panels(NamedTuple):
+    """A packed matrix, as kernels see it."""
+
+    weights: Bytes  # [panels, depth or words, PANEL]
+    scales: Bytes  # [panels, groups, PANEL]
+    zeros: Bytes  # the same
+    table: Floats
+    bias: Floats
+    outputs: int
+    depth: int
+    group: int
+    scale_kind: int
+
+
+@inline
+def dense_tile(x: Floats, matrix: Panels, panel: int, rows: Const, panels: Const) -> Tile:
+    w = row(cast(matrix.weights, KIND), panel)
+    sums = full(0, "f32", rows, times(panels, PANEL))
+    for k in range(matrix.depth):
+        prefetch(w, panels, PANEL, _AHEAD)
+        weights = flatten(load(w, panels, PANEL))
+        if KIND == "bf16":  # two to a word: a shift gives the even outputs, and a mask the odd
+            words = bits(weights, "i32")
+            values = bits(join(words << 16, words & -0x10000), "f32")
+        else:
+            values = widen(weights)
+        sums = fma(load(x + k, rows, 1), values, sums)
+        w += PANEL
+    if KIND == "bf16":
+        return interleave(sums)
+    return sums
+
+
+@inline
+def group_line(matrix: Panels, panel: int, at: int, panels: Const, lanes: Const) -> Tile:
+    """A group's scales, and the zeros that its codes are counted from."""
+    if matrix.scale_kind == FP16_SCALES:
+        scales = convert(load(row(cast(matrix.scales, "f16"), panel) + at, panels, lanes), "f32")
+    elif matrix.scale_kind == BF16_SCALES:
+        halves = load(row(cast(matrix.scales, "i16"), panel) + at, panels, lanes)
+        scales = bits(convert(halves, "i32") << 16, "f32")
+    else:
+        scales = load(row(cast(matrix.scales, "f32"), panel) + at, panels, lanes)
+    zeros = full(8 if KIND == "nibble" else 0, "i32", panels, lanes)
+    if address_of(matrix.zeros):
+        zeros = convert(load(row(matrix.zeros, panel) + at, panels, lanes), "i32")
+    return flatten(scales), flatten(convert(zeros, "f32") * scales * -1)
+
+
+@inline
+def code_values(w: Ints, k: int, table: Floats, panels: Const, lanes: Const) -> Tile:
+    """What the codes of input k stand for, before their zeros and scales."""
+    if KIND == "nibble" or KIND == "table":
+        prefetch(w + (k >> 3) * PANEL, panels, lanes, _AHEAD)
+        codes = (flatten(load(w + (k >> 3) * PANEL, panels, lanes)) >> (k & 7) * 4) & 15
+        if KIND == "table":
+            return look_up(ISA, table, codes)
+        return convert(codes, "f32")
+    prefetch(w + (k >> 2) * PANEL, panels, lanes, _AHEAD)
+    codes = (flatten(load(w + (k >> 2) * PANEL, panels, lanes)) << (~k & 3) * 8) >> 24
+    return widen(codes)
+
+
+@inline
+def dequantizing_tile(x: Floats, matrix: Panels, panel: int, rows: Const, panels: Const) -> Tile:
+    w = row(cast(matrix.weights, "i32"), panel)
+    sums = full(0, "f32", rows, times(panels, PANEL))
+    for g in range(matrix.depth // matrix.group):
+        scales, offsets = group_line(matrix, panel, g * PANEL, panels, PANEL)
+        for k in range(g * matrix.group, (g + 1) * matrix.group):
+            values = fma(code_values(w, k, matrix.table, panels, PANEL), scales, offsets)
+            sums = fma(load(x + k, rows, 1), values, sums)
+    return sums
+
+
+@inline
+def _byte_products(w: Ints, x: Ints, rows: Const, panels: Const) -> Tile:
+    sums = full(0, "i32", rows, times(panels, PANEL))
+    signed = DOT == "sdot" or DOT == "pairs"
+    for i in range(SPAN // 4):
+        prefetch(w + i * PANEL, panels, PANEL, _AHEAD)
+        codes = flatten(load(w + i * PANEL, panels, PANEL))
+        sums = dot(DOT, sums, codes if signed else codes ^ -0x7F7F7F80, load(x + i, rows, 1))
+    return sums if signed else sums - (load(x + SPAN // 4 + 1, rows, 1) << 7)
+
+
+@inline
+def _nibble_products(w: Ints, x: Ints, rows: Const, panels: Const) -> Tile:
+    sums = full(0, "i32", rows, times(panels, PANEL))
+    for i in range(SPAN // 8):
+        prefetch(w + i * PANEL, panels, PANEL, _AHEAD)
+        codes = flatten(load(w + i * PANEL, panels, PANEL))
+        low, high = codes & 0x0F0F0F0F, (codes >> 4) & 0x0F0F0F0F
+        evens, odds = load(x + 2 * i, rows, 1), load(x + 2 * i + 1, rows, 1)
+        if DOT == "pairs":  # 16 products of a nibble and a byte fit in 16 bits
+            sums = dot("short pairs", dot("short pairs", sums, low, evens), high, odds)
+        else:
+            sums = dot(DOT, dot(DOT, sums, low, evens), high, odds)
+    if DOT == "pairs":
+        sums = add_pairs(sums)
+    return sums - (load(x + SPAN // 4 + 1, rows, 1) << 3)
+
+
+@inline
+def integer_tile(x: Floats, matrix: Panels, panel: int, rows: Const, panels: Const) -> Tile:
+    """x comes from `round_inputs`. The matrix has an fp16 scale for each span, and no zeros."""
+    w, scales = row(cast(matrix.weights, "i32"), panel), row(cast(matrix.scales, "f16"), panel)
+    sums = full(0, "f32", rows, times(panels, PANEL))
+    for _ in range(matrix.depth // SPAN):
+        if KIND == "nibble":
+            products = _nibble_products(w, cast(x, "i32"), rows, panels)
+            w += SPAN // 8 * PANEL
+        else:
+            products = _byte_products(w, cast(x, "i32"), rows, panels)
+            w += SPAN // 4 * PANEL
+        prefetch(scales, panels, PANEL, _AHEAD // 4)
+        scaled = convert(products, "f32") * load(x + SPAN // 4, rows, 1)
+        sums = fma(scaled, convert(flatten(load(scales, panels, PANEL)), "f32"), sums)
+        x, scales = x + SPAN_WORDS, scales + PANEL
+    return sums

@@ -1,0 +1,459 @@
+"""Tiles and pointers: the one file that speaks LLVM.
+
+A tile is a few rows of vectors, of any width; LLVM spreads it over registers. Operands broadcast
+as in numpy, and a scalar takes the kind of the tile that it meets. Nothing is reordered or fused
+unless a kernel says so, which is why results do not depend on a tile's shape.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from tgi_py.kernels.cpu.native.language import primitive
+
+Builder = Any
+Value = Any  # a tile, a scalar in a register, or a Python number that is known when compiling
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32, F64, ADDRESS, VOID = ir.FloatType(), ir.DoubleType(), ir.PointerType(), ir.VoidType()
+POINTER = ir.LiteralStructType([ADDRESS, I64])
+KERNEL = ir.FunctionType(VOID, [ADDRESS, I64, ADDRESS])
+ELEMENTS = {
+    **dict.fromkeys(("i8", "u8", "e4m3", "e5m2"), I8),
+    **dict.fromkeys(("i16", "bf16"), I16),
+    **{"bool": ir.IntType(1), "i32": I32, "i64": I64, "f16": ir.HalfType(), "f32": F32},
+}
+
+
+class Tile(NamedTuple):
+    kind: str
+    rows: list[Any]
+
+    @property
+    def lanes(self) -> int:
+        return int(self.rows[0].type.count)
+
+
+class Pointer(NamedTuple):
+    kind: str
+    address: Any
+    stride: Any  # in elements
+
+
+def _bits(element: Any) -> int:
+    return int(getattr(element, "width", 32 if element == F32 else 16))
+
+
+def _call(b: Builder, name: str, result: Any, *args: Any) -> Any:
+    known = b.module.globals.get(name)
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return b.call(known or ir.Function(b.module, signature, name), args)
+
+
+def _suffix(vector: Any) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def _scalar(b: Builder, x: Value, to: Any = I64) -> Any:
+    if isinstance(x, int | float):
+        return to(x)
+    if x.type == to:
+        return x
+    if isinstance(to, ir.IntType):
+        return b.trunc(x, to) if isinstance(x.type, ir.IntType) else b.fptosi(x, to)
+    return b.fptrunc(x, to) if x.type == F64 else b.sitofp(x, to)
+
+
+def _pick(b: Builder, x: Any, lanes: Any, y: Any = None) -> Any:
+    order = [I32(lane) for lane in lanes]
+    return b.shuffle_vector(x, x if y is None else y, ir.VectorType(I32, len(order))(order))
+
+
+def _spread(b: Builder, x: Value, kind: str, rows: int, lanes: int) -> list[Any]:
+    if not isinstance(x, Tile):
+        single = ir.VectorType(ELEMENTS[kind], 1)(None)
+        x = Tile(kind, [b.insert_element(single, _scalar(b, x, ELEMENTS[kind]), I32(0))])
+    wide = [v if x.lanes == lanes else _pick(b, v, [0] * lanes) for v in x.rows]
+    return wide * (rows // len(wide))
+
+
+def _each(b: Builder, emit: Callable[..., Any], *operands: Value, to: str | None = None) -> Tile:
+    tiles = [x for x in operands if isinstance(x, Tile)]
+    kind = next((t.kind for t in tiles if t.kind != "bool"), "bool")
+    rows, lanes = max(len(t.rows) for t in tiles), max(t.lanes for t in tiles)
+    columns = [_spread(b, x, kind, rows, lanes) for x in operands]
+    return Tile(to or kind, [emit(*vectors) for vectors in zip(*columns, strict=True)])
+
+
+def _concatenate(b: Builder, parts: list[Any]) -> Any:
+    while len(parts) > 1:
+        both = range(2 * parts[0].type.count)
+        parts = [_pick(b, x, both, y) for x, y in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+def _native(b: Builder, name: str, lanes: int, elements: list[Any], *args: Any) -> Any:
+    """Runs an instruction of `lanes` 32-bit lanes over wider vectors.
+
+    `elements` says how it sees its result, and then each argument.
+    """
+    parts = []
+    for start in range(0, args[0].type.count, lanes):
+        pieces = [_pick(b, arg, range(start, start + lanes)) for arg in args]
+        types = [ir.VectorType(t, 32 * lanes // _bits(t)) for t in elements]
+        value = _call(b, f"llvm.{name}", types[0], *map(b.bitcast, pieces, types[1:]))
+        parts.append(b.bitcast(value, ir.VectorType(I32, lanes)))
+    return _concatenate(b, parts)
+
+
+# Pointers
+
+
+def _advance(b: Builder, p: Pointer, count: Value) -> Pointer:
+    return p._replace(address=b.gep(p.address, [_scalar(b, count)], source_etype=ELEMENTS[p.kind]))
+
+
+def _row(b: Builder, p: Pointer, index: Value) -> Pointer:
+    return _advance(b, p, b.mul(p.stride, _scalar(b, index)))
+
+
+def _get(b: Builder, p: Pointer, index: Value) -> Any:
+    value = b.load(_advance(b, p, index).address, typ=ELEMENTS[p.kind])
+    return value if p.kind in ("f32", "f16", "i64") else b.sext(value, I64)
+
+
+def _set(b: Builder, p: Pointer, index: Value, value: Value) -> None:
+    b.store(_scalar(b, value, ELEMENTS[p.kind]), _advance(b, p, index).address)
+
+
+row = primitive(_row)
+
+
+@primitive
+def cast(b: Builder, p: Pointer, kind: str) -> Pointer:
+    """The same address, and the same stride in elements."""
+    return p._replace(kind=kind)
+
+
+@primitive
+def strided(b: Builder, p: Pointer, stride: Value) -> Pointer:
+    return p._replace(stride=_scalar(b, stride))
+
+
+@primitive
+def pointer_at(b: Builder, address: Value, kind: str) -> Pointer:
+    return Pointer(kind, b.inttoptr(address, ADDRESS), I64(0))
+
+
+@primitive
+def address_of(b: Builder, p: Pointer) -> Value:
+    return b.ptrtoint(p.address, I64)
+
+
+@primitive
+def load(b: Builder, p: Pointer, rows: int, lanes: int) -> Tile:
+    vector = ir.VectorType(ELEMENTS[p.kind], lanes)
+    return Tile(p.kind, [b.load(_row(b, p, r).address, align=1, typ=vector) for r in range(rows)])
+
+
+@primitive
+def store(b: Builder, p: Pointer, x: Tile) -> None:
+    for r, vector in enumerate(x.rows):
+        b.store(vector, _row(b, p, r).address, align=1)
+
+
+@primitive
+def load_where(b: Builder, p: Pointer, mask: Tile, rest: Value) -> Tile:
+    (other,) = _spread(b, rest, p.kind, 1, mask.lanes)
+    name = f"llvm.masked.load.{_suffix(other.type)}.p0"
+    return Tile(p.kind, [_call(b, name, other.type, p.address, I32(1), mask.rows[0], other)])
+
+
+@primitive
+def store_where(b: Builder, p: Pointer, mask: Tile, x: Tile) -> None:
+    name = f"llvm.masked.store.{_suffix(x.rows[0].type)}.p0"
+    _call(b, name, VOID, x.rows[0], p.address, I32(1), mask.rows[0])
+
+
+@primitive
+def prefetch(b: Builder, p: Pointer, rows: int, lanes: int, ahead: Value) -> None:
+    """Asks for what `load` would read, `ahead` bytes further on."""
+    for r in range(rows):
+        start = _advance(b, _row(b, p, r)._replace(kind="u8"), ahead)
+        for line in range(0, lanes * _bits(ELEMENTS[p.kind]) // 8, 64):
+            address = _advance(b, start, line).address
+            _call(b, "llvm.prefetch.p0", VOID, address, I32(0), I32(3), I32(1))
+
+
+# Making and reshaping tiles
+
+
+@primitive
+def times(b: Builder, x: int, y: int) -> int:
+    """A product that stays a constant."""
+    return x * y
+
+
+@primitive
+def full(b: Builder, value: Value, kind: str, rows: int, lanes: int) -> Tile:
+    return Tile(kind, _spread(b, value, kind, rows, lanes))
+
+
+@primitive
+def iota(b: Builder, lanes: int) -> Tile:
+    return Tile("i32", [ir.VectorType(I32, lanes)([I32(lane) for lane in range(lanes)])])
+
+
+@primitive
+def flatten(b: Builder, x: Tile) -> Tile:
+    return Tile(x.kind, [_concatenate(b, x.rows)])
+
+
+@primitive
+def join(b: Builder, x: Tile, y: Tile) -> Tile:
+    return _each(b, lambda *halves: _concatenate(b, list(halves)), x, y)
+
+
+@primitive
+def interleave(b: Builder, x: Tile) -> Tile:
+    """The first half of each row goes to the even lanes, and the second to the odd."""
+    return _each(
+        b, lambda v: _pick(b, v, [i // 2 + i % 2 * x.lanes // 2 for i in range(x.lanes)]), x
+    )
+
+
+@primitive
+def evens_first(b: Builder, x: Tile, run: int) -> Tile:
+    """Within each `run` lanes, the even ones and then the odd."""
+    return _each(
+        b, lambda v: _pick(b, v, sorted(range(x.lanes), key=lambda i: (i // run, i % 2))), x
+    )
+
+
+@primitive
+def bits(b: Builder, x: Tile, kind: str) -> Tile:
+    """The same bits, as another kind."""
+    lanes = x.lanes * _bits(ELEMENTS[x.kind]) // _bits(ELEMENTS[kind])
+    return _each(b, lambda v: b.bitcast(v, ir.VectorType(ELEMENTS[kind], lanes)), x, to=kind)
+
+
+@primitive
+def convert(b: Builder, x: Tile, kind: str) -> Tile:
+    """The same values, where the processor has an instruction for it; see `maths.widen`."""
+    source, to = ELEMENTS[x.kind], ELEMENTS[kind]
+    grows = _bits(to) > _bits(source)
+    if source == to:
+        return x._replace(kind=kind)
+    if isinstance(source, ir.IntType) and isinstance(to, ir.IntType):
+        emit = b.trunc if not grows else b.zext if x.kind == "u8" else b.sext
+    elif isinstance(source, ir.IntType) or isinstance(to, ir.IntType):
+        emit = b.sitofp if isinstance(source, ir.IntType) else b.fptosi
+    else:
+        emit = b.fpext if grows else b.fptrunc
+    return _each(b, lambda v: emit(v, ir.VectorType(to, x.lanes)), x, to=kind)
+
+
+# Arithmetic
+
+
+def _arithmetic(floating: str, integral: str, b: Builder, x: Value, y: Value) -> Tile | Pointer:
+    if isinstance(x, Pointer):
+        return _advance(b, x, y)
+    tile = x if isinstance(x, Tile) else y
+    return _each(b, getattr(b, floating if tile.kind == "f32" else integral), x, y)
+
+
+def _compare(how: str, b: Builder, x: Tile, y: Value) -> Tile:
+    emit = b.fcmp_ordered if x.kind == "f32" else b.icmp_signed
+    return _each(b, partial(emit, how), x, y, to="bool")
+
+
+def _greater(b: Builder, x: Any, y: Any) -> Any:
+    return b.select(b.fcmp_ordered(">", x, y), x, y)
+
+
+def _extreme(how: str, b: Builder, x: Value, y: Value) -> Value:
+    whole = all(isinstance(v, int) or v.type == I64 for v in (x, y))
+    x, y = (_scalar(b, v, I64 if whole else F32) for v in (x, y))
+    return b.select((b.icmp_signed if whole else b.fcmp_ordered)(how, y, x), y, x)
+
+
+def _intrinsic(name: str, b: Builder, *operands: Value) -> Tile:
+    return _each(
+        b, lambda *v: _call(b, f"llvm.{name}.{_suffix(v[0].type)}", v[0].type, *v), *operands
+    )
+
+
+def _reduce(b: Builder, emit: Callable[[Any, Any], Any], x: Tile) -> Any:
+    (v,) = x.rows
+    while half := v.type.count // 2:
+        v = emit(_pick(b, v, range(half)), _pick(b, v, range(half, 2 * half)))
+    return b.extract_element(v, I32(0))
+
+
+OPERATORS: dict[Any, Callable[..., Any]] = {
+    operator.getitem: _get,
+    operator.setitem: _set,
+    operator.add: partial(_arithmetic, "fadd", "add"),
+    operator.iadd: partial(_arithmetic, "fadd", "add"),
+    operator.sub: partial(_arithmetic, "fsub", "sub"),
+    operator.mul: partial(_arithmetic, "fmul", "mul"),
+    operator.truediv: partial(_arithmetic, "fdiv", "sdiv"),
+    operator.and_: partial(_arithmetic, "", "and_"),
+    operator.or_: partial(_arithmetic, "", "or_"),
+    operator.xor: partial(_arithmetic, "", "xor"),
+    operator.lshift: partial(_arithmetic, "", "shl"),
+    operator.rshift: partial(_arithmetic, "", "ashr"),
+    operator.lt: partial(_compare, "<"),
+    operator.ge: partial(_compare, ">="),
+    operator.eq: partial(_compare, "=="),
+}
+# numba's own are compiled apart, and would be missing from the object file.
+BUILTINS = {"min": primitive(partial(_extreme, "<")), "max": primitive(partial(_extreme, ">"))}
+fma = primitive(partial(_intrinsic, "fma"))
+absolute = primitive(partial(_intrinsic, "fabs"))
+nearest = primitive(partial(_intrinsic, "rint"))
+
+
+@primitive
+def where(b: Builder, mask: Tile, x: Value, y: Value) -> Tile:
+    return _each(b, b.select, mask, x, y)
+
+
+@primitive
+def maximum(b: Builder, x: Value, y: Value) -> Tile:
+    """Gives y if either is NaN, as does `minimum`."""
+    return _each(b, partial(_greater, b), x, y)
+
+
+@primitive
+def minimum(b: Builder, x: Value, y: Value) -> Tile:
+    return _each(b, lambda x, y: b.select(b.fcmp_ordered("<", x, y), x, y), x, y)
+
+
+@primitive
+def total(b: Builder, x: Tile) -> Value:
+    return _reduce(b, b.fadd, x)
+
+
+@primitive
+def totals(b: Builder, x: Tile) -> Tile:
+    """Each row's sum, as the lanes of one row."""
+    v = _concatenate(b, x.rows)
+    while half := v.type.count // len(x.rows) // 2:
+        low = [i for i in range(v.type.count) if i // half % 2 == 0]
+        v = b.fadd(_pick(b, v, low), _pick(b, v, [i + half for i in low]))
+    return Tile(x.kind, [v])
+
+
+@primitive
+def largest(b: Builder, x: Tile) -> Value:
+    return _reduce(b, partial(_greater, b), x)
+
+
+# Instructions that differ between processors
+
+
+@primitive
+def dot(b: Builder, how: str, sums: Tile, weights: Tile, inputs: Tile) -> Tile:
+    """Adds to each lane the products of its four bytes. Inputs are signed.
+
+    Weights are signed for "sdot" and "pairs", and unsigned for "vnni*" and "short pairs".
+    The last leaves two 16-bit sums in each lane, for `add_pairs`.
+    """
+
+    def emit(total: Any, w: Any, x: Any) -> Any:
+        if how == "sdot":
+            return _native(b, "aarch64.neon.sdot.v4i32.v16i8", 4, [I32, I32, I8, I8], total, w, x)
+        if how.startswith("vnni"):
+            name = f"x86.avx512.vpdpbusd.{how[4:]}"
+            return _native(b, name, int(how[4:]) // 32, [I32] * 4, total, w, x)
+        if how == "pairs":  # the instruction wants unsigned weights: move their signs across
+            w, x = (_native(b, "x86.avx2.psign.b", 8, [I8] * 3, v, w) for v in (w, x))
+        pairs = _native(b, "x86.avx2.pmadd.ub.sw", 8, [I16, I8, I8], w, x)
+        if how == "pairs":
+            return b.add(total, _add_pairs(b, pairs))
+        shorts = ir.VectorType(I16, 2 * total.type.count)
+        return b.bitcast(b.add(b.bitcast(total, shorts), b.bitcast(pairs, shorts)), total.type)
+
+    return _each(b, emit, sums, weights, inputs)
+
+
+def _add_pairs(b: Builder, v: Any) -> Any:
+    ones = v.type([I32(0x10001)] * v.type.count)
+    return _native(b, "x86.avx2.pmadd.wd", 8, [I32, I16, I16], v, ones)
+
+
+@primitive
+def add_pairs(b: Builder, x: Tile) -> Tile:
+    return _each(b, partial(_add_pairs, b), x)
+
+
+@primitive
+def look_up(b: Builder, isa: str, table: Pointer, index: Tile) -> Tile:
+    """Each lane's entry in a table of 16 floats."""
+    (v,) = index.rows
+    entries = b.load(table.address, align=4, typ=ir.VectorType(I32, 16))
+
+    def permute(name: str, lanes: int, start: int) -> Any:
+        repeated = _pick(b, entries, [start + i % lanes for i in range(index.lanes)])
+        return _native(b, name, lanes, [I32] * 3, repeated, v)
+
+    if isa == "avx512" and index.lanes >= 16:
+        found = permute("x86.avx512.permvar.si.512", 16, 0)
+    elif isa == "avx2" and index.lanes >= 8:
+        (low,) = _compare("<", b, index, 8).rows
+        found = b.select(low, *(permute("x86.avx2.permd", 8, start) for start in (0, 8)))
+    else:
+        found = v
+        for lane in map(I32, range(index.lanes)):
+            entry = _get(b, table._replace(kind="f32"), b.sext(b.extract_element(v, lane), I64))
+            found = b.insert_element(found, b.bitcast(entry, I32), lane)
+    return Tile("f32", [b.bitcast(found, ir.VectorType(F32, index.lanes))])
+
+
+# Threads
+
+
+@primitive
+def acquire(b: Builder, p: Pointer) -> Value:
+    return b.load_atomic(p.address, "acquire", 8, typ=I64)
+
+
+@primitive
+def release(b: Builder, p: Pointer, value: Value) -> None:
+    b._insert(ir.StoreAtomicInstr(b.block, _scalar(b, value), p.address, "release", 8))
+
+
+@primitive
+def swap_if(b: Builder, p: Pointer, old: Value, new: Value) -> Value:
+    return b.extract_value(b.cmpxchg(p.address, old, new, "acq_rel", "acquire"), 1)
+
+
+@primitive
+def add_atomically(b: Builder, p: Pointer, value: Value) -> None:
+    b.atomic_rmw("add", p.address, _scalar(b, value), "release")
+
+
+@primitive
+def pause(b: Builder, isa: str) -> None:
+    if isa == "neon":
+        _call(b, "llvm.aarch64.isb", VOID, I32(15))
+    else:
+        _call(b, "llvm.x86.sse2.pause", VOID)
+
+
+@primitive
+def give_way(b: Builder) -> None:
+    _call(b, "sched_yield", I32)
+
+
+@primitive
+def call_kernel(
+    b: Builder, entry: Value, arguments: Pointer, task: Value, scratch: Pointer
+) -> None:
+    target = b.inttoptr(entry, KERNEL.as_pointer())
+    b.call(target, [arguments.address, _scalar(b, task), scratch.address])

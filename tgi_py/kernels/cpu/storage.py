@@ -1,0 +1,187 @@
+"""Matrices, caches and adapters, in the layouts that the kernels read."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tgi_py.kernels.cpu.library import Library, Unit, load
+from tgi_py.kernels.cpu.memory import Arena, untouched
+from tgi_py.kernels.cpu.native import attention, linear, lora, rope, tiles
+from tgi_py.kernels.cpu.native.constants import BLOCK, RANKS, SPAN, STRIP
+from tgi_py.kernels.cpu.target import Target
+from tgi_py.kernels.operands import Code, LoraPart, Quantized, Weight
+
+_KINDS = {
+    torch.float32: "f32",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.int8: "i8",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
+}
+_CODES = {Code.INT8: "i8", Code.FP8: "e4m3", Code.INT4: "nibble", Code.TABLE4: "table"}
+_SCALE_KINDS = {
+    torch.float16: tiles.FP16_SCALES,
+    torch.bfloat16: tiles.BF16_SCALES,
+    torch.float32: tiles.FP32_SCALES,
+}
+
+
+def dense_unit(dtype: torch.dtype) -> Unit:
+    return Unit("linear", (linear,), _KINDS[dtype], "dense")
+
+
+def attention_unit(dtype: torch.dtype) -> Unit:
+    return Unit("attention", (attention, rope), _KINDS[dtype])
+
+
+def lora_unit(dtype: torch.dtype) -> Unit:
+    return Unit("lora", (lora,), _KINDS[dtype])
+
+
+def _matrix_unit(weight: Weight, target: Target) -> Unit:
+    if isinstance(weight, Tensor):
+        return dense_unit(weight.dtype)
+    integer = (
+        weight.integer_math
+        and target.dot is not None
+        and weight.code in (Code.INT8, Code.INT4)
+        and (weight.group, weight.scales.dtype, weight.zeros) == (SPAN, torch.float16, None)
+    )
+    return Unit("linear", (linear,), _CODES[weight.code], "integer" if integer else "dequantizing")
+
+
+def _padded(x: Tensor, *multiples: int) -> Tensor:
+    """With zeros after each dimension, up to its multiple."""
+    extra = [-size % multiple for size, multiple in zip(x.shape, multiples, strict=True)]
+    return F.pad(x, [n for after in reversed(extra) for n in (0, after)]) if any(extra) else x
+
+
+def _planes(weight: Weight) -> list[Tensor | None]:
+    """The weights, scales and zeros, each with a row for each output."""
+    if isinstance(weight, Tensor):
+        return [weight, None, None]
+    words = _padded(weight.codes, 1, 4).flatten()
+    words = words.clone() if words.storage_offset() % 4 else words
+    return [words.view(torch.int32).view(len(weight.codes), -1), weight.scales, weight.zeros]
+
+
+def _transpose(rows: Tensor, panels: Tensor) -> None:
+    whole, rest = divmod(len(rows), width := panels.shape[2])
+    panels[:whole] = rows[: whole * width].unflatten(0, (whole, width)).transpose(1, 2)
+    if rest:
+        panels[whole, :, :rest] = rows[-rest:].T
+
+
+def _copy(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return None if x is None else x.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    """One matrix, or a stack of experts that follow one another strip by strip."""
+
+    unit: Unit
+    library: Library
+    panels: tiles.Panels
+    columns: Tensor | None  # [experts, depth]
+    experts: int
+
+    @property
+    def outputs(self) -> int:
+        return self.panels.outputs
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in (*self.panels, self.columns) if isinstance(x, Tensor))
+
+
+def pack(
+    weights: Iterable[Weight], count: int, bias: Tensor | None, target: Target, arena: Arena
+) -> PackedMatrix:
+    width = target.tiling.panel
+    stacks: list[Tensor | None] = []
+    orders: list[Tensor | None] = []
+    for index, weight in enumerate(weights):
+        planes = _planes(weight)
+        outputs = len(weight if isinstance(weight, Tensor) else weight.codes)
+        each = -(-outputs // STRIP) * STRIP // width
+        stacks = stacks or [
+            None if x is None else arena.zeros((count * each, x.shape[1], width), x.dtype)
+            for x in planes
+        ]
+        for plane, stack in zip(planes, stacks, strict=True):
+            if plane is not None and stack is not None:
+                _transpose(plane, stack[index * each :])
+        orders.append(weight.columns if isinstance(weight, Quantized) else None)
+
+    bias = None if bias is None else _copy(_padded(bias, STRIP), torch.float32)
+    if isinstance(weight, Tensor):
+        depth, group, table, scale_kind = weight.shape[1], 0, None, 0
+    else:
+        depth, group = weight.scales.shape[1] * weight.group, weight.group
+        table, scale_kind = _copy(weight.table, torch.float32), _SCALE_KINDS[weight.scales.dtype]
+    columns = None
+    if any(order is not None for order in orders):
+        columns = torch.stack([torch.arange(depth) if o is None else o for o in orders]).int()
+    codes, scales, zeros = stacks
+    panels = tiles.Panels(codes, scales, zeros, table, bias, outputs, depth, group, scale_kind)
+    unit = _matrix_unit(weight, target)
+    return PackedMatrix(unit, load(unit, target), panels, columns, count)
+
+
+class PagedCache:
+    def __init__(
+        self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype, target: Target
+    ) -> None:
+        self.library = load(attention_unit(dtype), target)
+        self.blocks = untouched((blocks, kv_heads, 2, BLOCK * head_size), dtype)
+        scaled = dtype.itemsize == 1
+        self.scales = torch.empty(blocks, kv_heads, 2, BLOCK) if scaled else None
+        self.most = float(torch.finfo(dtype).max if dtype.is_floating_point else 127)
+
+    @property
+    def tensors(self) -> Sequence[Tensor]:
+        return [self.blocks] if self.scales is None else [self.blocks, self.scales]
+
+
+def _peaks(x: Tensor) -> Tensor:
+    """For each row, the power of two that brings it just under 1: fp16's range then suffices."""
+    return torch.exp2(torch.frexp(x.abs().amax(1, keepdim=True)).exponent.float())
+
+
+class AdapterBank:
+    """A table of where each slot's parts are. Recordings point at the table alone."""
+
+    def __init__(
+        self, slots: int, outputs: int, max_rank: int, dtype: torch.dtype, target: Target
+    ) -> None:
+        self.library = load(lora_unit(dtype), target)
+        self.table = torch.zeros(slots, lora.PARTS, lora.FIELDS, dtype=torch.int64)
+        self.scratch = max_rank + RANKS + outputs + STRIP
+        self._dtype, self._lanes = dtype, target.tiling.lanes
+        self._held: dict[int, list[Tensor]] = {}
+
+    def put(self, slot: int, parts: Sequence[LoraPart]) -> int:
+        self.clear(slot)
+        held = self._held[slot] = []
+        for index, part in enumerate(parts):
+            a = _padded(part.a.float(), RANKS, self._lanes)
+            b = _padded(part.b.float().T, RANKS, STRIP)
+            a_peaks, b_peaks = _peaks(a), _peaks(b)
+            a_tiles = (a / a_peaks).view(len(a) // RANKS, RANKS, -1, self._lanes).transpose(1, 2)
+            b_tiles = (b / b_peaks).unflatten(1, (-1, STRIP)).transpose(0, 1)
+            weights = torch.cat([a_tiles.flatten(), b_tiles.flatten()]).to(self._dtype)
+            extras = (_copy(x, torch.float32) for x in (part.gain, part.shift))
+            tensors = [weights, a_peaks * b_peaks, *extras]
+            addresses = [0 if x is None else x.data_ptr() for x in tensors]
+            self.table[slot, index] = torch.tensor([len(a), part.start, len(part.b), *addresses])
+            held += [x for x in tensors if x is not None]
+        return sum(x.nbytes for x in held)
+
+    def clear(self, slot: int) -> None:
+        self.table[slot] = 0
+        self._held.pop(slot, None)

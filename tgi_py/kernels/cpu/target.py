@@ -1,0 +1,82 @@
+"""The processor to compile for, and the vector width and tile shapes that suit it."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tgi_py.core.errors import Fault
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Tiles that fill the registers of one instruction set."""
+
+    isa: str
+    lanes: int  # floats in a register
+    panel: int  # outputs in a panel of weights
+    tile_panels: tuple[int, ...]  # panels in a matrix's tile of 1, 2, ... rows
+    tile_keys: tuple[int, ...]  # columns in attention's tile of 1, 2, ... rows
+
+
+_AVX512 = Tiling("avx512", 16, 64, (1, 1, 1, 1, 1, 1), (32, 32, 32, 32, 32, 32))
+_AVX2 = Tiling("avx2", 8, 16, (4, 2, 2, 1, 1, 1), (32, 32, 32, 16, 16, 16))
+_NEON = Tiling("neon", 4, 16, (2, 2, 1, 1, 1, 1), (32, 32, 16, 16, 16, 16))
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: tuple[str, ...]  # as LLVM writes them: "+avx2", "-avx512f"
+
+    def _has(self, *features: str) -> bool:
+        return all(f"+{feature}" in self.features for feature in features)
+
+    @functools.cached_property
+    def tiling(self) -> Tiling:
+        if self.triple.startswith(("aarch64", "arm64")):
+            return _NEON
+        if self._has("avx512f", "avx512bw", "avx512dq", "avx512vl"):
+            return _AVX512
+        if self._has("avx2", "fma", "f16c"):
+            return _AVX2
+        raise Fault(
+            "cpu-unsupported",
+            f"The CPU kernels need AVX2 or NEON, which this processor ({self.cpu}) does not offer",
+            "give the virtual machine its host's processor type, or pass --kernels reference",
+        )
+
+    @functools.cached_property
+    def dot(self) -> str | None:
+        """How bytes are multiplied, in the terms of `vector.dot`. None if they cannot be."""
+        if self.tiling is _NEON:
+            return "sdot" if self._has("dotprod") or self.cpu.startswith("apple") else None
+        if self.tiling is _AVX512 and self._has("avx512vnni"):
+            return "vnni512"
+        return "vnni256" if self._has("avxvnni") else "pairs"
+
+    def constants(self) -> dict[str, Any]:
+        """The values that `native.constants` leaves open."""
+        return {name.upper(): value for name, value in vars(self.tiling).items()} | {
+            "DOT": self.dot
+        }
+
+    def machine(self) -> Any:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        return llvm.Target.from_triple(self.triple).create_target_machine(
+            cpu=self.cpu, features=",".join(self.features), opt=2, jit=True
+        )
+
+
+@functools.cache
+def host() -> Target:
+    try:
+        features = llvm.get_host_cpu_features().flatten().split(",")
+    except RuntimeError:  # LLVM cannot list them on every system; the processor's name implies them
+        features = []
+    return Target(
+        llvm.get_process_triple(), llvm.get_host_cpu_name(), tuple(filter(None, features))
+    )
