@@ -56,6 +56,7 @@ def _multiply(
     CODE: tl.constexpr,
     SCALES: tl.constexpr,
     SPAN: tl.constexpr,
+    HELD: tl.constexpr,
     STEP: tl.constexpr,
     FAN_OUT: tl.constexpr,
     BLOCK_E: tl.constexpr,
@@ -81,12 +82,14 @@ def _multiply(
     for step in range(split * share, tl.minimum((split + 1) * share, steps)):
         k = step * STEP + tl.arange(0, STEP)[None, :]
         tile = tl.load(inputs + k, (m >= 0) & (k < width), other=0)
-        weights = load_weights(matrix, expert, n % outputs, step, CODE, SCALES, SPAN, STEP)
-        sums = tl.dot(weights.to(tile.dtype), tl.trans(tile), sums, input_precision="ieee")
+        weights = load_weights(
+            matrix, expert, n % outputs, step, tile.dtype, CODE, SCALES, SPAN, HELD, STEP
+        )
+        sums = tl.dot(weights, tl.trans(tile), sums, input_precision="ieee")
 
     result, n = tl.trans(sums), n[None, :]
     if bias is not None:
-        result += tl.load(bias + n, n < tl.where(split == 0, outputs, 0), other=0)
+        result += tl.load(bias + n, n < tl.where(split == 0, outputs, 0), other=0).to(tl.float32)
     if splits > 1:
         tl.store(parts + (m * splits + split) * outputs + n, result, (m >= 0) & (n < outputs))
     else:
@@ -165,13 +168,25 @@ def _dequantize(
     CODE: tl.constexpr,
     SCALES: tl.constexpr,
     SPAN: tl.constexpr,
+    HELD: tl.constexpr,
     STEP: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
     i, step = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1)
     n = (first + i) % outputs if ids is None else tl.load(ids + i, i < rows, other=0)
     matrix = (codes, scales, zeros, table, outputs, tl.num_programs(1))
-    weights = load_weights(matrix, tl.zeros([], tl.int32), n, step, CODE, SCALES, SPAN, STEP)
+    weights = load_weights(
+        matrix,
+        tl.zeros([], tl.int32),
+        n,
+        step,
+        out.dtype.element_ty,
+        CODE,
+        SCALES,
+        SPAN,
+        HELD,
+        STEP,
+    )
     i, k = i.to(tl.int64)[:, None], step * STEP + tl.arange(0, STEP)[None, :]
     tl.store(out + i * out_stride + k, weights * factor, (i < rows) & (k < width))
 
@@ -185,7 +200,7 @@ def dequantize(matrix: TiledMatrix, rows: Tensor | int, out: Tensor, scale: floa
 
 
 def multiply_dense(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    if out.dtype == x.dtype and bias is not None and bias.dtype == x.dtype:
+    if out.dtype == x.dtype and bias is not None:
         torch.addmm(bias, x, weight.T, out=out)
         return
     if out.dtype == x.dtype:

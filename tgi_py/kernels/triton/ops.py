@@ -40,10 +40,10 @@ class TritonOps(Ops):
     def pack(self, weight: Weight, bias: Tensor | None = None) -> DenseMatrix | TiledMatrix:
         if isinstance(weight, Tensor):
             return DenseMatrix(weight, bias, self.device, self.dtype)
-        return tile_weights([weight], 1, bias, self.device, self.dtype)
+        return tile_weights([weight], 1, bias, self._runtime, self.dtype)
 
     def pack_experts(self, weights: Iterable[Weight], count: int) -> TiledMatrix:
-        return tile_weights(weights, count, None, self.device, self.dtype)
+        return tile_weights(weights, count, None, self._runtime, self.dtype)
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> PagedCache:
         return PagedCache(blocks, kv_heads, head_size, self.kv_dtype, self.device)

@@ -27,6 +27,7 @@ _FP32 = Tile(16, 32, 4, 1)
 @dataclass(frozen=True)
 class Architecture:
     shared_memory: int  # bytes that one program may use
+    held_columns: int  # neighbouring weights that Triton gives one thread of a tensor core
     prefill: Mapping[int, Tile]  # by the largest head size that the tile serves
     decode: Mapping[int, Tile]
     matmul: tuple[Tile, ...]  # in order of rows
@@ -47,18 +48,21 @@ class Architecture:
 
 SM_80 = Architecture(
     shared_memory=166_912,
+    held_columns=4,
     prefill={64: Tile(128, 64, 4, 3), 128: Tile(128, 32, 8, 3), 256: Tile(64, 32, 4, 2)},
     decode={128: Tile(16, 64, 4, 3), 256: Tile(16, 32, 4, 3)},
     matmul=(Tile(16, 64, 4, 4), Tile(64, 64, 4, 3)),
 )
 SM_89 = Architecture(
     shared_memory=101_376,
+    held_columns=4,
     prefill={64: Tile(128, 64, 4, 3), 128: Tile(128, 32, 8, 3), 256: Tile(64, 32, 4, 2)},
     decode={128: Tile(16, 64, 4, 3), 256: Tile(16, 32, 4, 3)},
     matmul=(Tile(16, 64, 4, 4), Tile(64, 64, 4, 2)),
 )
 SM_90 = Architecture(
     shared_memory=232_448,
+    held_columns=2,
     prefill={64: Tile(128, 64, 8, 3), 128: Tile(128, 64, 8, 3), 256: Tile(128, 32, 8, 3)},
     decode={128: Tile(16, 64, 4, 3), 256: Tile(16, 32, 4, 3)},
     matmul=(Tile(16, 64, 4, 4), Tile(64, 128, 8, 3)),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_py.kernels.operands import Code, Weight
+from tgi_py.kernels.triton.runtime import Runtime
 
 STEP = 128  # columns that a kernel takes at a time
 
@@ -46,6 +47,7 @@ class TiledMatrix:
     outputs: int
     width: int
     span: int  # the steps that share a scale
+    held: int  # as in `_to_words`
     tensors: dict[str, Tensor]  # codes; and any of scales, zeros, table and columns
     bias: Tensor | None = None
 
@@ -67,6 +69,7 @@ class TiledMatrix:
             "CODE": self.code.name if self.code else "DENSE",
             "SCALES": 1 if scales is None else scales.shape[-1],
             "SPAN": self.span,
+            "HELD": self.held,
             "STEP": STEP,
         }
 
@@ -76,50 +79,77 @@ def _by_step(matrix: Tensor, share: int) -> Tensor:
     return padded.unflatten(1, (-1, share)).transpose(0, 1)
 
 
-def _tile_one(weight: Weight, device: torch.device, dtype: torch.dtype) -> TiledMatrix:
+def _to_words(codes: Tensor, each_byte: int, held: int) -> Tensor:
+    """Reorders each step's codes, so that a thread of a tensor core finds its own in whole words.
+
+    Four threads take `held` columns each, in turn. A thread's codes fill a quarter of the words:
+    the even ones their low halves, and the odd ones their high halves.
+    """
+    if each_byte == 2:
+        codes = torch.stack([codes & 15, codes >> 4], dim=-1)
+    steps, outputs = codes.shape[:2]
+    by_thread = codes.reshape(steps, outputs, -1, 4, held).transpose(2, 3)
+    halves = by_thread.reshape(steps, outputs, -1, 2 * each_byte, 2).transpose(3, 4)
+    if each_byte == 2:
+        halves = halves[..., 0::2] | halves[..., 1::2] << 4
+    return halves.reshape(steps, outputs, -1).view(torch.int32)
+
+
+def _tile_one(weight: Weight, runtime: Runtime, dtype: torch.dtype) -> TiledMatrix:
     """Without the dimension for experts."""
+    device, held = runtime.device, runtime.tiles.held_columns
     if isinstance(weight, Tensor):
         codes = _by_step(_copy(weight, device, dtype), STEP)
-        return TiledMatrix(None, len(weight), weight.shape[1], 1, {"codes": codes})
+        return TiledMatrix(None, len(weight), weight.shape[1], 1, held, {"codes": codes})
     each_byte = 2 if weight.code in (Code.INT4, Code.TABLE4) else 1
     width = weight.codes.shape[1] * each_byte
+    codes = _by_step(_copy(weight.codes, device), STEP // each_byte)
+    tensors = {"codes": _to_words(codes, each_byte, held)}
+
     group = weight.group if weight.group < width else width + -width % STEP
     run = math.gcd(group, STEP)  # columns that never straddle a group or a step
-    tensors = {"codes": _by_step(_copy(weight.codes, device), STEP // each_byte)}
+    span, repeats = (group // run, 1) if run == STEP else (1, group // run)
     for name, values in (("scales", weight.scales), ("zeros", weight.zeros)):
         if values is not None:
-            repeated = _copy(values, device).repeat_interleave(
-                1 if run == STEP else group // run, 1
-            )
-            tensors[name] = _by_step(repeated, STEP // run)
+            by_run = _copy(values, device).repeat_interleave(repeats, 1)
+            tensors[name] = _by_step(by_run, STEP // run)
     for name, values in (("table", weight.table), ("columns", weight.columns)):
         if values is not None:
             tensors[name] = _copy(values, device)
-    span = group // STEP if run == STEP else 1
-    return TiledMatrix(weight.code, len(weight.codes), width, span, tensors)
+    return TiledMatrix(weight.code, len(weight.codes), width, span, held, tensors)
 
 
 def tile_weights(
-    weights: Iterable[Weight],
-    count: int,
-    bias: Tensor | None,
-    device: torch.device,
-    dtype: torch.dtype,
+    weights: Iterable[Weight], count: int, bias: Tensor | None, runtime: Runtime, dtype: torch.dtype
 ) -> TiledMatrix:
     stacked: dict[str, Tensor] = {}
     for index, weight in enumerate(weights):
-        one = _tile_one(weight, device, dtype)
+        one = _tile_one(weight, runtime, dtype)
         stacked = stacked or {name: t.new_empty(count, *t.shape) for name, t in one.tensors.items()}
         assert stacked.keys() == one.tensors.keys(), "experts differ in their format"
         for name, tensor in one.tensors.items():
             stacked[name][index] = tensor
-    bias = None if bias is None else _copy(bias, device, torch.float32)
-    return TiledMatrix(one.code, one.outputs, one.width, one.span, stacked, bias)
+    bias = None if bias is None else _copy(bias, runtime.device, dtype)
+    return replace(one, tensors=stacked, bias=bias)
 
 
 @triton.jit
-def _as_float(bits: tl.tensor) -> tl.tensor:
-    return bits.to(tl.float32, bitcast=True)
+def _unpack(words: tl.tensor, CODE: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+    """Returns the 16 bits of each code's float, in order of thread. It works on two at a time.
+
+    A code becomes a float by taking its place in a mantissa, as conversions are 4 times slower.
+    """
+    if CODE == "INT8":
+        pairs = (tl.join(words, words >> 8) & 0x00FF00FF) ^ 0x64806480  # 1152 + code
+    elif CODE == "FP8":
+        pairs = tl.join(words, words >> 8)
+        pairs = ((pairs & 0x00800080) << 8) | ((pairs & 0x007F007F) << 7)  # value / 256
+    else:
+        pairs = tl.join(tl.join(words, words >> 4), tl.join(words >> 8, words >> 12)) & 0x000F000F
+        if CODE == "INT4":
+            pairs |= 0x43004300 if tl.bfloat16 == HALF else 0x64006400  # 128 or 1024, + code
+        pairs = pairs.permute(0, 1, 3, 2)
+    return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
 
 
 @triton.jit
@@ -128,43 +158,40 @@ def load_weights(
     expert: tl.tensor,
     n: tl.tensor,
     step: tl.tensor,
+    DTYPE: tl.constexpr,
     CODE: tl.constexpr,
     SCALES: tl.constexpr,
     SPAN: tl.constexpr,
+    HELD: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """One step of the rows `n`, which must all exist, as [rows, STEP].
-
-    A code becomes a float by taking its place in a mantissa, as conversions are 4 times slower.
-    """
+    """One step of the rows `n`, which must all exist, as [rows, STEP]."""
     codes, scales, zeros, table, outputs, steps = matrix
     ROWS: tl.constexpr = n.shape[0]
-    SHARE: tl.constexpr = STEP // 2 if CODE == "INT4" or CODE == "TABLE4" else STEP
+    SHARE: tl.constexpr = STEP if CODE == "DENSE" else 32 if CODE == "INT8" or CODE == "FP8" else 16
     codes += (expert * steps + step).to(tl.int64) * outputs * SHARE
-    if CODE == "DENSE":
-        weights = tl.load(codes + n[:, None] * STEP + tl.arange(0, STEP)[None, :])
-    else:
-        RUN: tl.constexpr = SHARE // SCALES
-        runs = n[:, None, None] * SCALES + tl.arange(0, SCALES)[None, :, None]
-        raw = tl.load(codes + runs * RUN + tl.arange(0, RUN)[None, None, :]).to(tl.int32)
+    weights = tl.load(codes + n[:, None] * SHARE + tl.arange(0, SHARE)[None, :])
+    if CODE != "DENSE":
+        HALF: tl.constexpr = DTYPE if CODE == "INT4" and tl.bfloat16 == DTYPE else tl.float16
+        bits = _unpack(weights, CODE, HALF).reshape(ROWS, 4, STEP // 4 // HELD, HELD)
+        bits = bits.permute(0, 2, 1, 3).reshape(ROWS, SCALES, STEP // SCALES)
         first = (expert * tl.cdiv(steps, SPAN) + step // SPAN).to(tl.int64) * outputs * SCALES
+        runs = n[:, None, None] * SCALES + tl.arange(0, SCALES)[None, :, None]
         scale = tl.load(scales + first + runs).to(tl.float32)
+        zero = 8.0 if CODE == "INT4" else 0.0
         if zeros is not None:
             zero = tl.load(zeros + first + runs).to(tl.float32)
-        else:
-            zero = 8.0 if CODE == "INT4" else 0.0
 
-        if CODE == "INT4":
-            pair = tl.join(raw << 19, raw << 15).reshape(ROWS, SCALES, 2 * RUN)
-            values = _as_float((pair & 0x780000) | 0x41800000)  # 16 + code
-            zero += 16.0
-        elif CODE == "TABLE4":
-            index = tl.join(raw & 15, raw >> 4).reshape(ROWS, SCALES, 2 * RUN)
-            values = tl.load(table + expert * 16 + index)
-        elif CODE == "INT8":
-            values = _as_float((raw << 15) ^ 0x43C00000)  # 384 + code
-            zero += 384.0
+        if CODE == "TABLE4":
+            entries = tl.load(table + expert * 16 + tl.arange(0, 16))
+            values = tl.gather(entries, bits.to(tl.int32).reshape(ROWS * STEP), 0)
+            weights = (values.reshape(bits.shape) - zero) * scale
+        elif CODE == "FP8":
+            weights = (bits.to(HALF, bitcast=True).to(tl.float32) * 256 - zero) * scale
         else:
-            values = _as_float(((raw & 128) << 24) | ((raw & 127) << 20)) * 2.0**120
-        weights = (values * scale - zero * scale).reshape(ROWS, STEP)
+            zero += 1152 if CODE == "INT8" else 128 if tl.bfloat16 == HALF else 1024
+            values = bits.to(HALF, bitcast=True) - tl.cast(zero, HALF)
+            # 4 bits leave time for 16-bit arithmetic alone; 8-bit scales are too small for it.
+            weights = values * (scale.to(DTYPE) if CODE == "INT4" else scale)
+        weights = weights.reshape(ROWS, STEP).to(DTYPE)
     return weights
