@@ -32,7 +32,7 @@ class Metrics:
             "Seconds of inference for each token of a request", _SECONDS
         )
         self.request_time_to_first_token_duration = Histogram(
-            "Seconds from arrival to the first token", _SECONDS
+            "Seconds from joining the queue to the first token", _SECONDS
         )
         self.request_inter_token_duration = Histogram("Seconds between two tokens", _SECONDS)
         self.request_input_length = Histogram("Tokens in a prompt", inputs)

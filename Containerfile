@@ -1,0 +1,55 @@
+# docker build -f Containerfile -t tgi-py .                   for NVIDIA GPUs
+# docker build -f Containerfile -t tgi-py:cpu --target cpu .  for CPUs alone
+ARG BASE=python:3.11-slim-bookworm
+
+FROM ${BASE} AS source
+ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/src/constraints.txt
+RUN python -m venv /opt/tgi-py
+COPY constraints.txt /src/
+
+# torch has a layer of its own, so that a change to tgi-py does not fetch it again.
+FROM source AS build-cpu
+ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
+RUN /opt/tgi-py/bin/pip install --index-url "${TORCH_CPU_INDEX}" torch
+COPY pyproject.toml README.md /src/
+COPY tgi_py /src/tgi_py
+RUN /opt/tgi-py/bin/pip install "/src[transformers]" && /opt/tgi-py/bin/pip uninstall --yes triton
+
+# torch's wheels bring CUDA, cuBLAS and NCCL. The container runtime brings the driver.
+FROM source AS build-cuda
+RUN /opt/tgi-py/bin/pip install torch
+COPY pyproject.toml README.md /src/
+COPY tgi_py /src/tgi_py
+RUN /opt/tgi-py/bin/pip install "/src[transformers]"
+
+FROM ${BASE} AS runtime
+# The base image has no bytecode, and on a read-only root Python could never keep any.
+RUN python -m compileall -q -x "/tests?/" /usr/local/lib \
+    && useradd --uid 1000 --no-create-home --home-dir /cache tgi \
+    && install -d -m 1777 /data /cache
+# /data holds models, as in TGI. /cache holds compiled kernels, and models if /data is read-only.
+ENV PATH=/opt/tgi-py/bin:${PATH} \
+    PORT=80 \
+    HF_HOME=/data \
+    HOME=/cache \
+    XDG_CACHE_HOME=/cache \
+    USER=tgi
+VOLUME ["/data", "/cache", "/tmp"]
+EXPOSE 80
+LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port="true"
+ENTRYPOINT ["text-generation-launcher"]
+
+FROM runtime AS cpu
+COPY --from=build-cpu /opt/tgi-py /opt/tgi-py
+USER 1000:1000
+
+FROM runtime AS cuda
+# Triton compiles its launchers in C.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+COPY --from=build-cuda /opt/tgi-py /opt/tgi-py
+# Some Kubernetes hosts mount the driver under /usr/local/nvidia.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+USER 1000:1000
