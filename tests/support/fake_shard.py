@@ -42,6 +42,7 @@ class Fake(msgspec.Struct, kw_only=True):
     audits: bool = False  # checks every cached token at every row
     crash_on: int | None = None  # a token id that kills the shard which computes it
     hang_on: int | None = None
+    exhaust_on: int | None = None  # raises MemoryError
     fail_on: int | None = None  # a token id that fails its row
     load_signal: int | None = None  # the shard gets this signal while it loads,
     load_signal_if: str = "/"  # if this path exists
@@ -170,6 +171,8 @@ class FakeWorker:
             os.kill(os.getpid(), signal.SIGKILL)
         if token == self.fake.hang_on:
             threading.Event().wait()
+        if token == self.fake.exhaust_on:
+            raise MemoryError
         before = self._cache[self._cell(slot, position - 1)] if position else slot.salt
         state = self._cache[self._cell(slot, position)] = _mix(before, token)
         slot.computed += 1

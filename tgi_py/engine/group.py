@@ -19,6 +19,7 @@ from tgi_py.engine.client import ConnectionLost, ShardClient, StepStream, receiv
 from tgi_py.engine.launch import LocalShards
 from tgi_py.engine.tasks import guarded, together
 from tgi_py.wire import shard_pb2 as pb
+from tgi_py.wire.failures import unpack_fault
 
 T = TypeVar("T")
 
@@ -100,11 +101,12 @@ class ShardGroup:
     async def _receive(self, index: int) -> pb.Result:
         name, stream = self.clients[index].name, self._streams[index]
         with receiving_errors(name):
-            if (result := await stream.recv_message()) is not None:
-                return result
-            await stream.end()
-            await stream.recv_trailing_metadata()  # raises what the shard sent
-        raise ConnectionLost(name)
+            result = await stream.recv_message()
+        if result is None:
+            raise ConnectionLost(name)
+        if result.fault:
+            raise unpack_fault(result.fault)
+        return result
 
     async def _watched(self, work: Awaitable[T], patience: float) -> T:
         try:

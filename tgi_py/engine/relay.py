@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import NoReturn
 
@@ -25,7 +25,7 @@ from tgi_py.engine.supervisor import ProgressLog
 from tgi_py.engine.tasks import guarded
 from tgi_py.telemetry import tracing
 from tgi_py.wire import shard_pb2 as pb
-from tgi_py.wire.failures import sending_errors
+from tgi_py.wire.failures import pack_fault, sending_errors
 from tgi_py.wire.network import own_address
 from tgi_py.wire.packing import join_adapter, pack, unpack_load
 from tgi_py.wire.shard_grpc import GroupStub, ShardBase
@@ -63,7 +63,7 @@ class Relay(ShardBase):
         async for request in stream:
             await stream.send_message(pb.LoadEvent(progress=pack(Progress("loading the model"))))
             with sending_errors("loading"), tracing.span("host", parent=request.traceparent):
-                capabilities = await _logged(self._load(unpack_load(request.packed)))
+                capabilities = await self._load(unpack_load(request.packed))
             await stream.send_message(pb.LoadEvent(capabilities=pack(capabilities)))
 
     async def Step(self, stream: Stream[pb.Plan, pb.Result]) -> None:
@@ -74,8 +74,13 @@ class Relay(ShardBase):
                 await group.send(plan)
             raise ConnectionLost("The server")
 
-        with sending_errors("running a step"):
-            await _logged(group.serve(forward, answers=False))
+        try:
+            await group.serve(forward, answers=False)
+        except Fault as fault:
+            log.error("%s", fault)
+            await stream.send_message(pb.Result(fault=pack_fault(fault)))
+        async for _ in stream:  # until the front has heard, and hangs up
+            pass
 
     async def CompileGrammar(self, stream: Stream[pb.Grammar, pb.Nothing]) -> None:
         raise GRPCError(Status.UNIMPLEMENTED, "grammars live on rank 0")
@@ -134,12 +139,3 @@ class Relay(ShardBase):
             return await guarded(self._group.load(load, ProgressLog()), model.landed())
         finally:
             await model.close()
-
-
-async def _logged(work: Awaitable[Capabilities]) -> Capabilities:
-    """A fault goes to the front, but whoever reads this host's log wants it too."""
-    try:
-        return await work
-    except Fault as fault:
-        log.error("%s", fault)
-        raise

@@ -4,12 +4,13 @@ import asyncio
 
 from grpclib.server import Stream
 
+from tgi_py.core.errors import Fault
 from tgi_py.core.step import Plan
 from tgi_py.core.worker import Progress
 from tgi_py.shard.compute import Compute
 from tgi_py.telemetry import tracing
 from tgi_py.wire import shard_pb2 as pb
-from tgi_py.wire.failures import sending_errors
+from tgi_py.wire.failures import pack_fault, sending_errors
 from tgi_py.wire.packing import join_adapter, pack, unpack_grammar, unpack_load, unpack_plan
 from tgi_py.wire.shard_grpc import ShardBase
 
@@ -30,10 +31,12 @@ class ShardService(ShardBase):
     async def Step(self, stream: Stream[pb.Plan, pb.Result]) -> None:
         reader = asyncio.create_task(self._read_plans(stream))
         try:
-            with sending_errors("running a step"):
-                while True:
-                    result = await self._compute.next_event()
-                    await stream.send_message(pb.Result(packed=pack(result)))
+            while True:
+                try:
+                    result = pb.Result(packed=pack(await self._compute.next_event()))
+                except Fault as fault:
+                    result = pb.Result(fault=pack_fault(fault))
+                await stream.send_message(result)
         finally:
             reader.cancel()
 

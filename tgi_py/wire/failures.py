@@ -36,6 +36,16 @@ def as_fault(error: Exception, doing: str) -> Fault:
     )
 
 
+def pack_fault(fault: Fault) -> str:
+    faults = fault.faults[:_MOST_FAULTS] if isinstance(fault, Faults) else (fault,)
+    return json.encode([(f.code, f.found[:_MOST_CHARACTERS], f.remedy) for f in faults]).decode()
+
+
+def unpack_fault(text: str) -> Fault:
+    faults = [Fault(*parts) for parts in json.decode(text)]
+    return Faults(faults) if len(faults) > 1 else faults[0]
+
+
 @contextmanager
 def sending_errors(doing: str) -> Iterator[None]:
     """Ends a call with the status that `received_error` reads."""
@@ -47,10 +57,7 @@ def sending_errors(doing: str) -> Iterator[None]:
         said = json.encode([error.message[:_MOST_CHARACTERS], error.field])
         raise GRPCError(Status.INVALID_ARGUMENT, said.decode()) from None
     except Exception as error:
-        fault = as_fault(error, doing)
-        faults = fault.faults[:_MOST_FAULTS] if isinstance(fault, Faults) else (fault,)
-        said = json.encode([(f.code, f.found[:_MOST_CHARACTERS], f.remedy) for f in faults])
-        raise GRPCError(Status.FAILED_PRECONDITION, said.decode()) from None
+        raise GRPCError(Status.FAILED_PRECONDITION, pack_fault(as_fault(error, doing))) from None
 
 
 def received_error(error: GRPCError) -> Fault | InvalidRequest | None:
@@ -59,6 +66,5 @@ def received_error(error: GRPCError) -> Fault | InvalidRequest | None:
         message, field = json.decode(error.message or "")
         return InvalidRequest(message, field=field)
     if error.status is Status.FAILED_PRECONDITION:
-        faults = [Fault(*parts) for parts in json.decode(error.message or "")]
-        return Faults(faults) if len(faults) > 1 else faults[0]
+        return unpack_fault(error.message or "")
     return None

@@ -88,13 +88,17 @@ class Result(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PACKED_FIELD_NUMBER: builtins.int
+    FAULT_FIELD_NUMBER: builtins.int
     packed: builtins.bytes
+    fault: builtins.str
+    """In place of a result, from any rank. A status would also reset the stream, and could be lost."""
     def __init__(
         self,
         *,
         packed: builtins.bytes = ...,
+        fault: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["packed", b"packed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fault", b"fault", "packed", b"packed"]) -> None: ...
 
 global___Result = Result
 
