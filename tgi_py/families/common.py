@@ -32,8 +32,12 @@ def read_shape(
     eps: tuple[str, float] = ("rms_norm_eps", 1e-6),
     activation: tuple[str, str] = ("hidden_act", "silu"),
     tied: bool = False,
+    grouped: bool = True,
 ) -> DecoderSpec:
-    """A Llama with no position encoding. `eps` and `activation` are a key and its default."""
+    """A Llama with no position encoding. `eps` and `activation` are a key and its default.
+
+    Families that are not `grouped` never read `num_key_value_heads`, and may save a stale one.
+    """
     hidden = config.integer("hidden_size")
     heads = config.integer("num_attention_heads", most=MOST)
     if hidden % heads and not config.has("head_dim"):
@@ -46,7 +50,7 @@ def read_shape(
         vocab_size=config.integer("vocab_size"),
         hidden=hidden,
         heads=heads,
-        kv_heads=read_kv_heads(config, "num_key_value_heads", heads),
+        kv_heads=read_kv_heads(config, "num_key_value_heads", heads) if grouped else heads,
         head_size=head_size,
         max_length=config.integer("max_position_embeddings", 2048),
         layers=(layer,) * config.integer("num_hidden_layers", most=MOST),

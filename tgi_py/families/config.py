@@ -16,7 +16,6 @@ _SPELLINGS = {
     "hidden_size": ("n_embd", "n_embed", "d_model"),
     "num_hidden_layers": ("n_layer", "n_layers"),
     "num_attention_heads": ("n_head", "n_heads"),
-    "num_key_value_heads": ("n_head_kv",),
     "num_kv_heads": ("n_head_kv",),
     "max_position_embeddings": ("n_positions", "max_seq_len", "max_sequence_length", "seq_length"),
     "num_experts": ("num_local_experts",),

@@ -200,5 +200,5 @@ def _gpt(
 ) -> DecoderSpec:
     inner = config.integer(inner_key, 4 * config.integer("hidden_size"))
     eps = ("layer_norm_epsilon", 1e-5)
-    base = read_shape(config, inner=inner, eps=eps, activation=activation, tied=tied)
+    base = read_shape(config, inner=inner, eps=eps, activation=activation, tied=tied, grouped=False)
     return replace(base, names=names, norm=NormKind.LAYER, bias=Bias.BODY, gated=False)

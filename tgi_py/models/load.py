@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tgi_py import families
-from tgi_py.core.errors import Faults
+from tgi_py.core.errors import Fault, Faults
 from tgi_py.core.projection import Projection
 from tgi_py.core.worker import Load, Progress
 from tgi_py.families.layout import Layout, NormSource, Piece, Stack, lay_out, pieces
@@ -33,19 +33,29 @@ _COMPARED_ROWS = 4096
 
 
 def load_model(load: Load, report: Report) -> Model:
-    config = json.loads(load.config)
-    spec = families.describe(config, load.settings)
-    checkpoint = open_checkpoint(load.checkpoint)
+    try:
+        return _load_verified(load, report)
+    except Fault as fault:
+        # A file that failed its hash has been fetched anew, after some of it was read here.
+        if fault.code != "file-changed":
+            raise
+        log.warning("%s: loading again", fault.found)
+    return _load_verified(load, report)
+
+
+def _load_verified(load: Load, report: Report) -> Model:
+    spec = families.describe(json.loads(load.config), load.settings)
     model: Model
-    if spec is None:
-        model = load_fallback(load, checkpoint, report)
-    else:
-        report(Progress("preparing kernels"))
-        stored = stored_dtype(checkpoint)
-        ops, summary = choose_ops(load.settings, stored, load.local_rank, load.local_size)
-        model = load_decoder(spec, load, checkpoint, ops, summary, report)
-    report(Progress("verifying weights"))
-    checkpoint.finish()
+    with open_checkpoint(load.checkpoint) as checkpoint:
+        if spec is None:
+            model = load_fallback(load, checkpoint, report)
+        else:
+            report(Progress("preparing kernels"))
+            stored = stored_dtype(checkpoint)
+            ops, summary = choose_ops(load.settings, stored, load.local_rank, load.local_size)
+            model = load_decoder(spec, load, checkpoint, ops, summary, report)
+        report(Progress("verifying weights"))
+        checkpoint.finish()
     return model
 
 
