@@ -51,15 +51,18 @@ class Grouped:
             zeros=None if self.zeros is None else take_rows(self.zeros, rows),
         )
 
-    def cut(self, columns: range) -> Quantized:
-        """These inputs, in the kernels' layout. No weight changes its value."""
+    def cut(self, columns: range, *, uniform: bool = False) -> Quantized:
+        """These inputs, in the kernels' layout. No weight changes its value.
+
+        With `uniform`, the result's shape does not depend on `index`, as a stack of experts needs.
+        """
         start, stop = columns.start, columns.stop
         per_byte = 2 if self.code in NIBBLES else 1
         one_group = start // self.group == (stop - 1) // self.group
         size = len(columns) if one_group else gcd(self.group, start, stop)
         fits = gcd(start, stop) % per_byte == 0 if one_group else size % SMALLEST_GROUP == 0
         if self.index is not None or not fits:
-            return self._gather(columns)
+            return self._gather(columns, uniform)
         codes = self.codes[:, start // per_byte : stop // per_byte]
         return self._with(codes, torch.arange(start, stop, size) // self.group, size)
 
@@ -67,13 +70,15 @@ class Grouped:
         zeros = None if self.zeros is None else self.zeros[:, groups]
         return Quantized(self.code, codes, self.scales[:, groups], size, zeros, self.table)
 
-    def _gather(self, columns: range) -> Quantized:
+    def _gather(self, columns: range, uniform: bool) -> Quantized:
         """Sorts the columns by group, and pads each group to whole chunks with zero weights."""
         wanted = torch.arange(columns.start, columns.stop)
         index = wanted // self.group if self.index is None else self.index[wanted].long()
         groups, counts = index.unique(return_counts=True)
-        size = self._cheapest_chunk(counts)
+        size = SMALLEST_GROUP if uniform else self._cheapest_chunk(counts)
         chunks = -(-counts // size)
+        if uniform:
+            chunks[-1] += len(columns) // size + self.scales.shape[1] - chunks.sum()
         padding = chunks * size - counts
         order = index.argsort(stable=True)
         places = torch.arange(len(order)) + (padding.cumsum(0) - padding).repeat_interleave(counts)

@@ -33,7 +33,7 @@ class WeightReader:
         merged_adapter: bytes = b"",
     ) -> None:
         self.checkpoint = checkpoint
-        self._scheme = scheme_of(config, settings)
+        self.scheme = scheme_of(config, settings)
         self._dtype = settings.dtype and getattr(torch, settings.dtype)
         self._ops = ops
         self._merged = read_adapter(merged_adapter) if merged_adapter else {}
@@ -105,11 +105,11 @@ class WeightReader:
                     yield self._read(projection, part, run[start : start + step], columns)
 
     def _rounding(self, projection: Projection) -> Scheme | None:
-        if self._scheme is None or self._scheme.stored:
+        if self.scheme is None or self.scheme.stored:
             return None
         if projection.role is not Role.BODY and projection.inputs % SMALLEST_GROUP:
             return None  # it would need padding, and tokens are looked up in it
-        scheme = self._scheme.for_role(projection.role)
+        scheme = self.scheme.for_role(projection.role)
         if scheme and scheme.name in _OWN_SCHEMES:
             return replace(scheme, group=self._ops.group_size(scheme.code_bits))
         return scheme
@@ -126,7 +126,7 @@ class WeightReader:
 
     def _is_stored(self, projection: Projection, part: Part) -> bool:
         shape = part.outputs, projection.inputs
-        return bool(self._scheme and self._scheme.tensors(part.module, *shape, self.checkpoint))
+        return bool(self.scheme and self.scheme.tensors(part.module, *shape, self.checkpoint))
 
     def _stored(self, projection: Projection) -> Weight:
         weights = [self._stored_part(projection, part) for part in projection.parts]
@@ -139,7 +139,7 @@ class WeightReader:
     def _stored_part(self, projection: Projection, part: Part) -> Weight:
         if not self._is_stored(projection, part):
             return self.dense(replace(projection, parts=(part,)))
-        assert self._scheme is not None
+        assert self.scheme is not None
         if part.expert is not None:
             raise Fault(
                 "quantization-unsupported",
@@ -147,8 +147,9 @@ class WeightReader:
                 "use the 16-bit model with --quantize int4 or int8",
             )
         shape = part.outputs, projection.inputs
-        module = StoredModule(self.checkpoint, self._scheme, part.module, *shape)
-        return read_stored(module).rows(part.rows).cut(projection.columns)
+        module = StoredModule(self.checkpoint, self.scheme, part.module, *shape)
+        uniform = ".experts." in part.module and len(projection.columns) < projection.inputs
+        return read_stored(module).rows(part.rows).cut(projection.columns, uniform=uniform)
 
 
 def _slice(run: range) -> slice:

@@ -1,0 +1,28 @@
+"""Reads single modules of a checkpoint, as a shard would."""
+
+import json
+from functools import cache
+
+from tests.support.runner import prepare_load
+from tgi_py.core.projection import Part, Projection
+from tgi_py.core.settings import Settings
+from tgi_py.kernels.reference.ops import ReferenceOps
+from tgi_py.weights.checkpoint import open_checkpoint
+from tgi_py.weights.linear import WeightReader
+
+
+@cache
+def _load(folder):
+    return prepare_load(folder)[0]
+
+
+def reader_of(folder, config=None, **flags):
+    load = _load(folder)
+    config = json.loads(load.config) | (config or {})
+    return WeightReader(open_checkpoint(load.checkpoint), config, Settings(**flags), ReferenceOps())
+
+
+def projection(modules, shape, rows=None, columns=None, **fields):
+    outputs, inputs = shape
+    parts = tuple(Part(module, outputs, rows or (range(outputs),)) for module in modules)
+    return Projection(parts, inputs, columns or range(inputs), **fields)
