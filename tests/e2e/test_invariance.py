@@ -54,11 +54,11 @@ def test_in_a_batch_with_drafts_and_cached_prefixes(smollm, alone):
     with serve(smollm, "--device", "cpu") as server:
         assert together(server) == alone
         assert [answer(server, body) for body in BODIES[3:6]] == alone[3:6]
-        assert server.metrics()["tgi_prefix_hit_tokens"] > 0
+        assert server.metrics()["tgi_prefix_cache_hit_tokens"] > 0
 
 
 def test_chunked_and_preempted_on_one_thread(smollm, alone):
     tight = ("--max-batch-prefill-tokens", 23, "--max-batch-total-tokens", 384, "--threads", 1)
     with serve(smollm, "--device", "cpu", *PLAIN, *tight) as server:
         assert together(server) == alone
-        assert server.metrics()["tgi_preemptions"] > 0
+        assert server.metrics()["tgi_preemption_count"] > 0

@@ -16,7 +16,7 @@ TOLERANCE = 0.05
 def test_logprobs_and_greedy_tokens(request, model, most_tokens):
     folder = request.getfixturevalue(model)
     driver, oracle = Driver(folder, device="cpu"), load_oracle(folder)
-    prompts = varied_prompts(lambda text: driver.tokenizer.encode(text, False), most_tokens)
+    prompts = varied_prompts(driver.tokenizer.encode, most_tokens)
     assert (len(prompts), max(map(len, prompts))) == (20, most_tokens)
 
     outs = driver.generate(prompts, NEW_TOKENS, report=Report(prompt_logprobs=True, top_n=1))

@@ -20,13 +20,14 @@ def test_a_regex_binds_its_own_row_only(driver):
     [alone] = driver.generate([PROMPT], 20)
     each = [{"grammar": Grammar(GrammarKind.REGEX, r"\d{3}-[a-c]{2}")}, {}]
     bound, free = driver.generate([PROMPT, PROMPT], 20, each=each)
+    assert bound.error is None
     assert re.fullmatch(r"\d{3}-[a-c]{2}", driver.tokenizer.decode(bound.tokens[:-1]))
     assert bound.finish is Finish.EOS
     assert free == alone
 
 
 def test_a_model_that_favours_whitespace_still_closes_its_object(driver):
-    blanks = [driver.tokenizer.encode(blank, False)[0] for blank in "\n \t"]
+    blanks = [driver.tokenizer.encode(blank, add_special_tokens=False)[0] for blank in "\n \t"]
     sampling = Sampling(logit_bias=tuple((id_, 100.0) for id_ in blanks))
     [out] = driver.generate([PROMPT], 250, grammar=OBJECT, sampling=sampling)
     assert out.finish is Finish.EOS

@@ -33,7 +33,8 @@ class Matcher:
         return f"the grammar cannot go on: {_first_line(self._matcher.get_error())}"
 
     def advance(self, tokens: list[int]) -> None:
-        self._matcher.consume_tokens(tokens)
+        # A matcher that is complete allows an end token, but fails if it is given one.
+        self._matcher.consume_tokens([token for token in tokens if token not in self.end_ids])
 
     def accepted(self, drafts: list[int]) -> list[int]:
         """The leading drafts that the grammar allows."""

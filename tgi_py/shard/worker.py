@@ -34,7 +34,11 @@ class ModelWorker:
 
     def load(self, load: Load, report: Report) -> Capabilities:
         torch.set_grad_enabled(False)
-        capabilities = self.adopt(load_model(load, report), load, report)
+        model = load_model(load, report)
+        capabilities = self.adopt(model, load, report)
+        if model.ops.name == "cpu":
+            torch.set_num_threads(1)  # OpenMP's threads would spin against the kernels' own
+        gc.freeze()  # else each full collection walks all of torch, in the middle of a step
         if load.rank == 0 and not load.settings.disable_grammar_support:
             threading.Thread(target=self._prepare_grammars, daemon=True).start()
         return capabilities
@@ -75,7 +79,6 @@ class ModelWorker:
             self._runner = Runner(stepper, sampler, self._grammars, group, limits.drafts)
         else:
             self._runner = Follower(stepper, group)
-        gc.freeze()  # else each full collection walks all of torch, in the middle of a step
         return Capabilities(
             device=ops.device.type,
             dtype=str(ops.dtype).removeprefix("torch."),
