@@ -1,0 +1,92 @@
+"""Models of other families, through transformers."""
+
+import math
+
+import pytest
+import torch
+from transformers import AutoModelForSeq2SeqLM
+
+from tests.models.compare import TOLERANCE, error_of, prompt, resaved
+from tests.support.runner import Driver
+from tgi_py.core.errors import Fault
+from tgi_py.core.request import Report
+
+OWN_CODE = """
+from transformers import OlmoConfig, OlmoForCausalLM
+
+class HomeConfig(OlmoConfig):
+    model_type = "homemade"
+
+class HomeModel(OlmoForCausalLM):
+    config_class = HomeConfig
+"""
+HOMEMADE = {
+    "model_type": "homemade",
+    "auto_map": {"AutoConfig": "home.HomeConfig", "AutoModelForCausalLM": "home.HomeModel"},
+}
+
+
+@pytest.mark.parametrize("family", ["olmo", "mamba"])
+def test_a_causal_model_in_chunks_and_beside_another(tiny, family):
+    assert error_of(*tiny(family)) < TOLERANCE
+
+
+def test_it_says_what_it_cannot_do(tiny, caplog):
+    can = Driver(tiny("olmo")[0]).capabilities
+    assert (can.prefix_sharing, can.max_drafts, can.adapter_slots) == (False, 0, 0)
+    assert "through transformers: slower" in caplog.text
+
+
+def test_caches_that_give_way_to_the_budget_are_rebuilt(tiny):
+    driver = Driver(tiny("olmo")[0])
+    prompts = [prompt(20), prompt(9)]
+    roomy = driver.generate(prompts, 5)
+    driver.model.allocate_cache(1)
+    assert [out.tokens for out in driver.generate(prompts, 5)] == [out.tokens for out in roomy]
+
+
+def test_flan_t5_gives_the_tokens_and_logprobs_of_generate(flan_t5):
+    driver, oracle = Driver(flan_t5), AutoModelForSeq2SeqLM.from_pretrained(flan_t5)
+    texts = ["Translate to German: My house is small and old.", "What is the capital of France?"]
+    prompts = [driver.tokenizer.encode(text) for text in texts]
+    report = Report(prompt_logprobs=True)
+    outs = driver.generate(prompts, 8, chunk=5, end_ids=(1,), report=report)
+    for ids, out in zip(prompts, outs, strict=True):
+        expected = oracle.generate(
+            torch.tensor([ids]), max_new_tokens=8, output_scores=True, return_dict_in_generate=True
+        )
+        assert out.tokens == expected.sequences[0, 1:].tolist()
+        logprobs = [float(scores.log_softmax(-1).max()) for scores in expected.scores]
+        assert out.logprobs == pytest.approx(logprobs, abs=TOLERANCE)
+        assert all(map(math.isnan, out.prompt_logprobs))
+
+    # After a preemption, the encoder still reads the prompt alone.
+    resumed = {"tokens": prompts[0] + outs[0].tokens[:3]}
+    [rest] = driver.generate(prompts[:1], 8, chunk=4, each=[resumed], end_ids=(1,))
+    assert rest.tokens == outs[0].tokens[3:]
+
+
+def test_a_repositorys_code_runs_only_when_trusted(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
+    source, oracle = tiny("olmo")
+    folder, ran = resaved(source, tmp_path / "model", HOMEMADE), tmp_path / "ran"
+    (folder / "home.py").write_text(f"{OWN_CODE}\nopen({str(ran)!r}, 'w').close()\n")
+    with pytest.raises(Fault, match="pass --trust-remote-code"):
+        Driver(folder)
+    assert not ran.exists()
+    assert error_of(folder, oracle, trust_remote_code=True) < TOLERANCE
+    assert ran.exists()
+
+
+def test_it_never_serves_with_a_weight_unfilled(tiny, tmp_path):
+    def without_one(tensors):
+        del tensors["model.layers.1.mlp.up_proj.weight"]
+        return tensors
+
+    with pytest.raises(Fault, match=r"layers\.1\.mlp\.up_proj.*missing-tensors"):
+        Driver(resaved(tiny("olmo")[0], tmp_path, tensors=without_one))
+
+
+def test_a_model_that_transformers_does_not_know_is_named(tiny, tmp_path):
+    with pytest.raises(Fault, match=r"nonesuch.*fallback-failed"):
+        Driver(resaved(tiny("olmo")[0], tmp_path, {"model_type": "nonesuch"}))

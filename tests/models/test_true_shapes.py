@@ -1,0 +1,106 @@
+"""Large models as people start them, on meta tensors: what is allocated against the estimate."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tgi_py import families
+from tgi_py.core.settings import Settings
+from tgi_py.core.worker import Load
+from tgi_py.kernels.reference.ops import ReferenceOps
+from tgi_py.models.load import load_decoder
+from tgi_py.weights.linear import WeightReader
+
+
+def sizes(hidden, inner, layers, heads, kv_heads, vocab=32000):
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+    }
+
+
+# name: (family, sizes, flags, GB of weights on rank 0)
+COMMANDS = {
+    "Mistral-7B": (
+        "mistral",
+        sizes(4096, 14336, 32, 32, 8),
+        {"quantize": "bitsandbytes-nf4"},
+        4.45,
+    ),
+    "CodeLlama-13B": ("llama", sizes(5120, 13824, 40, 40, 40, 32016), {"quantize": "eetq"}, 13.35),
+    "LLaMA-30B": ("llama", sizes(6656, 17920, 60, 52, 52), {"num_shard": 8}, 8.67),
+    "Llama-2-70B": ("llama", sizes(8192, 28672, 80, 64, 8), {"num_shard": 4}, 35.28),
+}
+
+
+class MetaCheckpoint:
+    """The tensors that transformers would save, with no values."""
+
+    def __init__(self, config):
+        with torch.device("meta"):
+            self.tensors = AutoModelForCausalLM.from_config(
+                config, dtype=torch.float16
+            ).state_dict()
+        self.names = list(self.tensors)
+
+    def __contains__(self, name):
+        return name in self.tensors
+
+    def shape(self, name):
+        return tuple(self.tensors[name].shape)
+
+    def dtype(self, name):
+        return self.tensors[name].dtype
+
+    def position(self, name):
+        return name
+
+    def read(self, name, *slices):
+        return self.tensors[name][slices]
+
+
+@pytest.fixture
+def meta_reader(monkeypatch):
+    """Meta tensors cannot move to the host, and their ops are slow: each shape is read once."""
+    read, known = WeightReader.read, {}
+
+    def read_once(reader, projection):
+        shape = projection.outputs, projection.columns, projection.role
+        if shape not in known:
+            known[shape] = read(reader, projection)
+        return known[shape]
+
+    monkeypatch.setattr(WeightReader, "read", read_once)
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: tensor)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_estimate_is_what_is_allocated(meta_reader, name):
+    family, shape, flags, gigabytes = COMMANDS[name]
+    config, settings = AutoConfig.for_model(family, **shape), Settings(**flags)
+    checkpoint, text = MetaCheckpoint(config), config.to_json_string()
+    spec, shards = families.describe(json.loads(text), settings), settings.num_shard or 1
+    estimate = families.estimate(spec, settings, shards, "cuda")
+    assert estimate.weights[0] / 1e9 == pytest.approx(gigabytes, abs=0.01)
+
+    for rank in {0, shards - 1}:
+        ops = ReferenceOps("meta", torch.float16)
+        load = Load(
+            settings=settings,
+            config=text.encode(),
+            checkpoint=b"",
+            tokenizer=b"",
+            end_ids=(),
+            rank=rank,
+            world_size=shards,
+        )
+        with torch.device("meta"):
+            model = load_decoder(spec, load, checkpoint, ops, "", lambda progress: None)
+        assert model.weight_bytes == pytest.approx(estimate.weights[rank], rel=0.005)
+        assert model.block_bytes == estimate.kv_per_token[rank] * ops.block_size
