@@ -24,17 +24,34 @@ def is_offline() -> bool:
     return is_on("HF_HUB_OFFLINE") or is_on("TRANSFORMERS_OFFLINE")
 
 
-def cache_roots(settings: Settings) -> list[Path]:
-    """All are read; the first is written."""
-    variable = os.environ.get
-    home = variable("HF_HOME") or f"{variable('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+def _configured_roots(settings: Settings) -> list[Path]:
     names = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE")
-    named = [settings.huggingface_hub_cache, *map(variable, names)]
-    if variable("HF_HOME") or not any(named):
+    named = [settings.huggingface_hub_cache, *map(os.environ.get, names)]
+    if os.environ.get("HF_HOME") or not any(named):
+        home = os.environ.get("HF_HOME") or _default_home()
         # TGI's images set HF_HOME=/data, and their older releases kept models in /data itself.
         named += [f"{home}/hub", home]
-    roots = (os.path.abspath(os.path.expanduser(root)) for root in named if root)
-    return [Path(root) for root in dict.fromkeys(roots)]
+    return [_absolute(root) for root in named if root]
+
+
+def _default_home() -> str:
+    return f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+
+
+def _absolute(path: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def _existing(path: Path) -> Path:
+    return next(filter(os.path.exists, (path, *path.parents)))
+
+
+def cache_roots(settings: Settings) -> list[Path]:
+    """All are read; the first is written. The user's own cache stands in for a read-only one."""
+    roots, spare = _configured_roots(settings), _absolute(f"{_default_home()}/hub")
+    if not os.access(_existing(roots[0]), os.W_OK) and os.access(_existing(spare), os.W_OK):
+        roots.insert(0, spare)
+    return list(dict.fromkeys(roots))
 
 
 def folder_name(repo_id: str) -> str:
@@ -105,6 +122,7 @@ class Shelf:
         self._name = name
         self._commit = commit
         self.root = self._roots[0]
+        self.configured_root = _configured_roots(settings)[0]
         self.folder = self.root / name
         self.snapshot = self.folder / "snapshots" / commit
 
@@ -127,7 +145,7 @@ class Shelf:
     @property
     def anchor(self) -> Path:
         """The folder, or as much of its path as exists."""
-        return next(filter(os.path.exists, (self.folder, *self.folder.parents)))
+        return _existing(self.folder)
 
     @cached_property
     def obstacle(self) -> Fault | None:
@@ -149,7 +167,7 @@ class Shelf:
         """Names a blob in the snapshot. Where links cannot be made, the tree names it."""
         path, blob = self.snapshot / file.name, self.blob(file)
         with suppress(OSError):
-            if not path.exists() or not path.samefile(blob):
+            if blob.exists() and not (path.exists() and path.samefile(blob)):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 draft = _draft(path)
                 draft.symlink_to(os.path.relpath(blob, path.parent))

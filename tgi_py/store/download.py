@@ -20,6 +20,7 @@ from tgi_py.telemetry import tracing
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
+_FLUSH_SECONDS = 0.25
 
 
 class Download:
@@ -95,7 +96,8 @@ class Download:
                     await self._fetch(origin, file, turns)
 
     async def _fetch(self, origin: Origin, file: File, turns: asyncio.Semaphore) -> None:
-        ranges, hasher, arrival = parts(0, file.size), Hasher(file), asyncio.Event()
+        ranges, hasher = parts(0, file.size), Hasher(file)
+        arrival, complete = asyncio.Event(), asyncio.Event()
         if self._landed:
             log.info("Resuming %s with %d of %d parts", file.name, len(self._landed), len(ranges))
 
@@ -106,6 +108,8 @@ class Download:
             self._landed.add(part)
             self._count(len(self._landed))
             arrival.set()
+            if len(self._landed) == len(ranges):
+                complete.set()
 
         async def hash_in_order() -> None:
             for part in range(len(ranges) if file.digest else 0):
@@ -114,8 +118,16 @@ class Download:
                     arrival.clear()
                 await asyncio.to_thread(lambda n: hasher.update(self._partial.read(n)), part)
 
+        async def flush_meanwhile() -> None:
+            """A blob is trusted by size and mtime, so it must outlast a power cut."""
+            while len(self._landed) < len(ranges):
+                await asyncio.to_thread(self._partial.flush)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(complete.wait(), _FLUSH_SECONDS)
+            await asyncio.to_thread(self._partial.flush)
+
         wanted = [fetch(part) for part in range(len(ranges)) if part not in self._landed]
-        await together([*wanted, hash_in_order()])
+        await together([*wanted, hash_in_order(), flush_meanwhile()])
         where, remedy = origin.where(file.key), self._repo.listing.remedy
         try:
             if file.digest and not hasher.passed:

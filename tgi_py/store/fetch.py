@@ -96,6 +96,8 @@ class Fetch:
 
         by_blob = {placed.file.blob: placed for placed in wanted}
         self.meter.total = sum(placed.file.size for placed in by_blob.values())
+        if shelf.root != shelf.configured_root:
+            log.warning("%s is read-only, so new files go to %s", shelf.configured_root, shelf.root)
         log.info("%s (%s) to %s", self.meter.title, amount(self.meter.total), shelf.root)
         self._downloads = [
             Download(self.repo, shelf, placed.file, is_zip(placed.tensors), self.meter)

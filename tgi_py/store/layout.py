@@ -83,11 +83,13 @@ async def _with_templates(tree: Tree, folder: str, here: Children) -> dict[str, 
     return {name: file for name, file in files.items() if is_safe_name(name)}
 
 
-async def _repository(tree: Tree, root: str, revision: str | None) -> Listing:
+async def _repository(tree: Tree, root: str, revision: str | None) -> Listing | None:
     commit = await _commit(tree, root, revision)
     listing = await _snapshot(tree, root, commit) if commit else None
     if listing and (listing.files or listing.absent):
         return listing
+    if not (await tree.children(join(root, "blobs"))).files:
+        return None
     raise Fault(
         "links-lost",
         f"{tree.where(root)} is a Hub cache whose snapshot links are lost, and it has no "
@@ -98,8 +100,9 @@ async def _repository(tree: Tree, root: str, revision: str | None) -> Listing:
 
 async def _commit(tree: Tree, root: str, revision: str | None) -> str | None:
     ref = revision or "main"
-    text, snapshots, trees = await asyncio.gather(
+    text, refs, snapshots, trees = await asyncio.gather(
         _read(tree, join(root, "refs", ref if is_safe_name(ref) else "?")),
+        tree.children(join(root, "refs")),
         tree.children(join(root, "snapshots")),
         tree.children(join(root, "trees")),
     )
@@ -108,10 +111,10 @@ async def _commit(tree: Tree, root: str, revision: str | None) -> str | None:
     named = text.decode("utf-8-sig", "replace").strip()
     if named in commits:
         return named
-    matches = [name for name in commits if ref == "main" or name.startswith(ref)]
+    unnamed = ref == "main" and not refs.folders and set(refs.files) <= {ref}
+    matches = [name for name in commits if unnamed or name.startswith(ref)]
     if len(matches) == 1 or not commits:
         return next(iter(matches), None)
-    refs = await tree.children(join(root, "refs"))
     raise Fault(
         "revision-not-found",
         f"{tree.where(root)} holds no revision {ref!r}",

@@ -67,6 +67,10 @@ class Partial:
         with journal_path(self._blob).open("ab") as journal:
             journal.write(b"%d %08x\n" % (part, zlib.crc32(data)))
 
+    def flush(self) -> None:
+        with self.path.open("r+b") as file:
+            os.fsync(file.fileno())
+
     def publish(self) -> None:
         self.path.replace(self._blob)
         journal_path(self._blob).unlink(missing_ok=True)

@@ -39,6 +39,7 @@ class Repo:
 
     def __post_init__(self) -> None:
         self.stamps = Stamps(self.settings)
+        self._fetched: set[str] = set()
 
     async def __aenter__(self) -> Self:
         return self
@@ -94,6 +95,8 @@ class Repo:
                     self.listing.remedy,
                 )
             cached = await asyncio.to_thread(self._read_cached, file)
+            if cached is None:
+                self._fetched.add(name)
             self.small[name] = await self._read_source(file) if cached is None else cached
         return self.small[name]
 
@@ -140,7 +143,7 @@ class Repo:
             for name, data in self.small.items():
                 file = self.listing.files[name]
                 path = shelf.blob(file)
-                if not path.exists() or not self._is_sound(file, path.read_bytes(), path):
+                if name in self._fetched:
                     write_whole(path, data)
                     self.stamps.remember(path, path.stat(), file.blob)
                 shelf.link(file)

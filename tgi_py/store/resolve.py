@@ -11,6 +11,8 @@ from contextlib import suppress
 from posixpath import basename, dirname, join
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec.structs import replace
+
 from tgi_py.core.errors import Fault
 from tgi_py.core.settings import Settings
 from tgi_py.store.cache import Shelf, cache_roots, folder_name, is_offline
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 
 HUB_SECONDS = 30.0
 HUB_SECONDS_IF_CACHED = 5.0
+_HUB_FAILURES = ("hub-unreachable", "repo-not-found", "repo-gated", "bad-token")
 
 
 class Caller(NamedTuple):
@@ -56,15 +59,15 @@ async def open_repo(
     except Fault as fault:
         offline = fault.code == "offline"
         # A cached adapter may be private, and only the Hub can say whether it is this caller's.
-        unchecked = caller is not None and fault.code == "hub-unreachable"
-        if unchecked or not (offline or fault.code in ("hub-unreachable", "s3-unreachable")):
+        unchecked = caller is not None and fault.code in _HUB_FAILURES
+        if unchecked or fault.code not in ("offline", "s3-unreachable", *_HUB_FAILURES):
             raise
         repo = await _open_cached(name, settings, revision)
         if repo is None:
             raise
         if not offline:
             log.warning("%s, so the cached copy is used", fault.found)
-        mend = "HF_HUB_OFFLINE unset" if offline else f"the source of {location} in reach"
+        mend = "HF_HUB_OFFLINE unset" if offline else f"access to {location}"
         repo.listing.remedy = f"start once with {mend}, which fetches only what is wanting"
         return repo
 
@@ -94,12 +97,24 @@ async def _open_cached(name: str, settings: Settings, revision: str | None) -> R
     for root in cache_roots(settings):
         try:
             if listing := await read_layout(disk, str(root / name), revision):
+                await _borrow(listing, Shelf(settings, name, listing.commit or ""), disk)
                 return Repo(settings, listing, disk)
         except Fault as fault:
             faults.append(fault)
     if faults:
         raise faults[0]
     return None
+
+
+async def _borrow(listing: Listing, shelf: Shelf, disk: Disk) -> None:
+    """What one cache lacks, another may hold."""
+    for name, file in list(listing.absent.items()):
+        for path in shelf.copies(file)[:1]:
+            if copy := await disk.stat(str(path)):
+                listing.files[name] = replace(
+                    copy, name=name, blob=file.blob, true_size=file.size or None
+                )
+                del listing.absent[name]
 
 
 async def _open_hub(repo_id: str, settings: Settings, revision: str, caller: Caller | None) -> Repo:

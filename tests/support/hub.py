@@ -1,0 +1,155 @@
+"""A Hub on the loopback, with the real one's routes, redirects and refusals.
+
+with fake_hub() as hub:
+    hub.add("org/name", folder, token="hf_x")  # private; `gated=True` for a gated one
+    serve("org/name", env={"HF_ENDPOINT": hub.url})
+"""
+
+import hashlib
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from aiohttp import web
+
+from tests.support.loopback import background_loop
+
+LARGE = (".safetensors", ".bin")
+
+
+@dataclass
+class HubRepo:
+    token: str | None
+    gated: bool
+    refs: dict = field(default_factory=dict)
+    commits: dict = field(default_factory=dict)  # each is {name: (content, entry of the tree)}
+
+
+def _entry(name, data):
+    entry = {"type": "file", "path": name, "size": len(data)}
+    entry["oid"] = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+    if name.endswith(LARGE):
+        entry["lfs"] = {
+            "oid": hashlib.sha256(data).hexdigest(),
+            "size": len(data),
+            "pointerSize": 1,
+        }
+    return entry
+
+
+def _refuse(status, code):
+    raise status(headers={"X-Error-Code": code})
+
+
+class FakeHub:
+    def __init__(self):
+        self.url = self.cdn = ""
+        self.repos = {}
+        self.requests = []  # (method, path)
+        self.lacks = set()  # as a mirror may: "blobs", "tree", "ranges"
+        self.failures = []  # statuses that the next requests for large files get
+        self.served = {}  # file name: what is sent instead of its content
+        self.down = False
+
+    def add(self, repo_id, folder, *, revision="main", token=None, gated=False):
+        """Commits a folder, and returns the commit."""
+        paths = (path for path in Path(folder).rglob("*") if path.is_file())
+        contents = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+        files = {name: (data, _entry(name, data)) for name, data in sorted(contents.items())}
+        commit = hashlib.sha1(repr([entry for _, entry in files.values()]).encode()).hexdigest()
+        repo = self.repos.setdefault(repo_id, HubRepo(token, gated))
+        repo.refs[revision], repo.commits[commit] = commit, files
+        return commit
+
+    def fetched(self):
+        """The names of the files that were asked for."""
+        paths = (path for method, path in self.requests if method == "GET" and "/resolve/" in path)
+        return {path.split("/", 5)[5] for path in paths}
+
+    def _find(self, request, *, content=False):
+        self.requests.append((request.method, request.path))
+        if self.down:
+            raise web.HTTPServiceUnavailable
+        repo = self.repos.get("{org}/{name}".format(**request.match_info))
+        allowed = repo and repo.token in (None, request.headers.get("Authorization", "")[7:])
+        if not repo or not (allowed or repo.gated):
+            _refuse(web.HTTPUnauthorized, "RepoNotFound")
+        if content and not allowed:
+            _refuse(web.HTTPUnauthorized, "GatedRepo")
+        revision = request.match_info.get("revision", "main")
+        commit = repo.refs.get(revision, revision)
+        if commit not in repo.commits:
+            _refuse(web.HTTPNotFound, "RevisionNotFound")
+        return repo, commit, repo.commits[commit]
+
+    async def _info(self, request):
+        repo, commit, files = self._find(request)
+        siblings = [{"rfilename": name} for name in files]
+        if request.query.get("blobs") and "blobs" not in self.lacks:
+            for sibling, (_, entry) in zip(siblings, files.values(), strict=True):
+                sibling |= {"size": entry["size"], "blobId": entry["oid"]}
+                if lfs := entry.get("lfs"):
+                    sibling["lfs"] = lfs | {"sha256": lfs["oid"]}
+        facts = {"id": "{org}/{name}".format(**request.match_info), "sha": commit}
+        facts |= {"gated": repo.gated and "manual", "pipeline_tag": "text-generation"}
+        return web.json_response(facts | {"siblings": siblings})
+
+    async def _tree(self, request):
+        _, _, files = self._find(request)
+        if "tree" in self.lacks:
+            raise web.HTTPNotFound
+        return web.json_response([entry for _, entry in files.values()])
+
+    async def _resolve(self, request):
+        _, commit, files = self._find(request, content=True)
+        if (name := request.match_info["file"]) not in files:
+            _refuse(web.HTTPNotFound, "EntryNotFound")
+        data, entry = files[name]
+        headers = {"X-Repo-Commit": commit}
+        if lfs := entry.get("lfs"):
+            headers |= {"X-Linked-Etag": f'"{lfs["oid"]}"', "X-Linked-Size": str(len(data))}
+            place = "{org}/{name}".format(**request.match_info)
+            raise web.HTTPFound(f"{self.cdn}/cdn/{place}/{commit}/{name}", headers=headers)
+        return self._content(request, name, data, headers | {"ETag": f'"{entry["oid"]}"'})
+
+    async def _deliver(self, request):
+        if "Authorization" in request.headers:
+            raise web.HTTPBadRequest(text="the token reached the CDN")
+        if self.failures:
+            return web.Response(status=self.failures.pop(0))
+        found = request.match_info
+        files = self.repos[f"{found['org']}/{found['name']}"].commits[found["commit"]]
+        return self._content(request, found["file"], files[found["file"]][0], {})
+
+    def _content(self, request, name, data, headers):
+        data = self.served.get(name, data)
+        if "Range" not in request.headers or "ranges" in self.lacks:
+            return web.Response(body=data, headers=headers)
+        start, end, _ = request.http_range.indices(len(data))
+        headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(data)}"
+        return web.Response(status=206, body=data[start:end], headers=headers)
+
+    async def _start(self):
+        app = web.Application()
+        app.router.add_get("/api/models/{org}/{name}", self._info)
+        app.router.add_get("/api/models/{org}/{name}/revision/{revision}", self._info)
+        app.router.add_get("/api/models/{org}/{name}/tree/{revision}", self._tree)
+        app.router.add_get("/cdn/{org}/{name}/{commit}/{file:.+}", self._deliver)
+        app.router.add_get("/{org}/{name}/resolve/{revision}/{file:.+}", self._resolve)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+        await runner.setup()
+        for _ in range(2):  # the second port is another origin, as the CDN is
+            await web.TCPSite(runner, "127.0.0.1", 0).start()
+        self.url, self.cdn = (f"http://127.0.0.1:{port}" for _, port in runner.addresses)
+        return runner
+
+
+@contextmanager
+def fake_hub():
+    hub = FakeHub()
+    with background_loop() as run:
+        runner = run(hub._start())
+        try:
+            yield hub
+        finally:
+            run(runner.cleanup())

@@ -1,0 +1,99 @@
+"""A TCP proxy on the loopback that cuts, stalls and throttles what a server sends."""
+
+import asyncio
+import math
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from tests.support.loopback import background_loop
+
+CHUNK = 256 << 10
+
+
+class Pace:
+    def __init__(self):
+        self.free_at = 0.0
+
+    def book(self, count, rate):
+        """When these bytes will have passed. A sleep that overran is made up for."""
+        self.free_at = max(self.free_at, time.monotonic() - 0.02) + count / rate
+        return self.free_at
+
+
+@dataclass
+class Proxy:
+    """Its fields can be changed while it runs. Rates are in bytes a second."""
+
+    target: str
+    url: str = ""
+    rate: float = math.inf
+    connection_rate: float = math.inf
+    # Each befalls one connection, once it has carried `mishap_after`: "cut", "stall" or "drip".
+    mishaps: list = field(default_factory=list)
+    mishap_after: int = 1 << 20
+    limit: float = math.inf  # nothing more passes while `sent` is above it
+    sent: int = 0
+    _link: Pace = field(default_factory=Pace)
+
+    async def _serve(self, from_client, to_client):
+        address = urlsplit(self.target)
+        from_server, to_server = await asyncio.open_connection(
+            address.hostname, address.port, limit=CHUNK
+        )
+        pumps = [
+            asyncio.create_task(self._ask(from_client, to_server)),
+            asyncio.create_task(self._answer(from_server, to_client)),
+        ]
+        try:
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for pump in pumps:
+                pump.cancel()
+            to_server.transport.abort()
+            to_client.close()
+
+    async def _ask(self, reader, writer):
+        with suppress(OSError):
+            while data := await reader.read(CHUNK):
+                writer.write(data)
+                await writer.drain()
+
+    async def _answer(self, reader, writer):
+        carried, own = 0, Pace()
+        with suppress(OSError):
+            while data := await reader.read(CHUNK):
+                if self.mishaps and carried >= self.mishap_after:
+                    return await _suffer(self.mishaps.pop(0), data, writer)
+                while self.sent > self.limit:
+                    await asyncio.sleep(0.02)
+                count = len(data)
+                due = max(self._link.book(count, self.rate), own.book(count, self.connection_rate))
+                await asyncio.sleep(due - time.monotonic())
+                carried, self.sent = carried + count, self.sent + count
+                writer.write(data)
+                await writer.drain()
+
+
+async def _suffer(mishap, data, writer):
+    if mishap == "drip":
+        for at in range(len(data)):
+            writer.write(data[at : at + 1])
+            await asyncio.sleep(0.05)
+    if mishap != "cut":
+        await asyncio.Event().wait()
+    writer.transport.abort()
+
+
+@contextmanager
+def proxy_to(url, **fields):
+    proxy = Proxy(url, **fields)
+    with background_loop() as run:
+        server = run(asyncio.start_server(proxy._serve, "127.0.0.1", 0))
+        proxy.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        try:
+            yield proxy
+        finally:
+            server.get_loop().call_soon_threadsafe(server.close)
