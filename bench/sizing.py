@@ -41,7 +41,7 @@ def row(name: str, quantize: str | None) -> list[str]:
 
 if __name__ == "__main__":
     gpus = [f"{name} ({gib} GiB)" for name, gib in GPUS.items()]
-    table = Table(["Model      ", "Weights", "GiB", "KiB a token", *gpus])
+    table = Table(["Model      ", "Weights", "In GiB", "KV, KiB a token", *gpus])
     for model in MODELS:
         for scheme in (None, "int8", "int4"):
             table.add(row(model, scheme))

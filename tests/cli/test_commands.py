@@ -58,12 +58,14 @@ def test_a_fault_is_one_sentence_even_in_json():
 
 
 def test_the_log_ends_with_a_curl_line_that_works(smollm):
-    with serve(smollm, "--env", "--max-waiting-tokens", 5, fake=Fake(max_length=64)) as server:
+    flags = ("--env", "--max-waiting-tokens", 5, "--cuda-graphs", 0)
+    with serve(smollm, *flags, fake=Fake(max_length=64)) as server:
         log = wait_for(lambda: "curl" in server.log and server.log)
         *_, connected, address, last = log.splitlines()
         assert connected.endswith(" Connected")
         assert server.url in address
         assert "--max-waiting-tokens has no effect" in log
+        assert "--cuda-graphs has no effect" in log
         assert "Libraries: torch" in log
         answer = subprocess.check_output(last[last.index("curl") :], shell=True, text=True)
     assert answer.rstrip().endswith("[DONE]")

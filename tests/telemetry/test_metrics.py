@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -50,3 +53,9 @@ def test_prometheus_reads_what_was_observed():
     ]
     assert [sample.value for sample in buckets] == [0] * 35 + [1]
     assert float(buckets[0].labels["le"]) == pytest.approx(0.00015)
+
+
+def test_the_page_lists_every_metric():
+    page = (Path(__file__).parents[2] / "docs" / "observability.md").read_text()
+    for name, _ in Metrics("tgi", 1, 2).instruments():
+        assert re.search(f"`{name.removeprefix('tgi_')}[`{{]", page), name

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.collector import grpc_collector, http_collector
 from tests.support.fake_shard import Fake
+from tests.support.hub import fake_hub
 from tests.support.server import serve, wait_for
 from tgi_py.core.errors import Fault
 from tgi_py.core.settings import Settings
@@ -27,16 +28,21 @@ def paths(spans):
 
 
 @pytest.fixture(scope="module")
-def traced(smollm):
+def traced(tmp_path_factory):
     """The spans and log of a real server, which sends them all as it stops."""
-    with grpc_collector() as collector:
+    from tests.support.tiny import make_tiny
+
+    with grpc_collector() as collector, fake_hub() as hub:
+        hub.add("org/tiny", make_tiny(tmp_path_factory.mktemp("tiny")))
+        variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path_factory.mktemp("cache")}
+        variables |= {"HF_HUB_OFFLINE": None, "API_KEY": "hush-hush"}
         flags = ("--otlp-endpoint", collector.endpoint, "--json-output", "--max-batch-size", 1)
-        with serve(smollm, *flags, "--api-key", "hush-hush") as server:
+        with serve("org/tiny", *flags, env=variables) as server:
             key = {"Authorization": "Bearer hush-hush"}
-            body = {"prompt": PROMPT, "max_tokens": 16, "ignore_eos": True, "stream": True}
+            body = {"prompt": PROMPT, "max_tokens": 400, "ignore_eos": True, "stream": True}
             ahead = server.stream("/v1/completions", body, key)
             next(ahead)  # it holds the one slot, so the next has to queue
-            chat = {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": 3}
+            chat = {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": 1}
             joined = key | {"traceparent": f"00-{TRACE}-{CALLER}-01"}
             assert server.post("/v1/chat/completions", chat, joined).status == 200
             list(ahead)
@@ -55,14 +61,17 @@ def test_a_request_is_one_tree_across_both_processes(traced):
     shard = tree["chat_completions/infer/batch"].resource
     assert shard["process.pid"] != root.resource["process.pid"]
     assert shard["service.name"] == "text-generation-inference.router"
-    assert root.attributes["gen_ai.usage.output_tokens"] == 3
+    assert root.attributes["gen_ai.usage.output_tokens"] == 1
     assert root.attributes["queue_time"] > 0
 
 
-def test_start_up_is_one_trace_that_reaches_the_shard(traced):
+def test_start_up_is_one_trace_with_its_downloads_and_the_shard(traced):
     tree = paths(traced[0].spans())
     assert tree["start/load"].resource["process.pid"] != tree["start"].resource["process.pid"]
     assert not tree["start"].parent
+    downloads = [span for span in traced[0].spans() if span.name == "download"]
+    assert "model.safetensors" in [span.attributes["file.name"] for span in downloads]
+    assert {span.trace for span in downloads} == {tree["start"].trace}
 
 
 def test_a_failure_marks_its_span(traced):

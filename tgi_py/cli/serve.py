@@ -39,8 +39,21 @@ async def _run(settings: Settings, shards: LocalShards, listeners: Listeners) ->
     async with AsyncExitStack() as stack:
         with tracing.span("start", {"gen_ai.request.model": settings.model_id}):
             engine = await stack.enter_async_context(Engine.start(settings, shards))
+        _name_idle_flags(settings, engine.info.device)
         gc.freeze()  # a full collection would otherwise walk every module while streams wait
         await server.serve(engine, settings, listeners)
+
+
+def _name_idle_flags(settings: Settings, device: str) -> None:
+    idle = {}
+    if device == "cpu":
+        idle |= dict.fromkeys(["cuda_graphs", "cuda_memory_fraction"], "the model runs on the CPU")
+    if settings.world_size is None:
+        fields = ["master_addr", "master_port", "rank", "shard_secret"]
+        idle |= dict.fromkeys(fields, "without --world-size no other host joins")
+    for field, why in idle.items():
+        if getattr(settings, field) != getattr(Settings(), field):
+            log.warning("--%s has no effect: %s", field.replace("_", "-"), why)
 
 
 def _allow_many_connections() -> None:
