@@ -18,7 +18,7 @@ GIB = 1 << 30
 @pytest.fixture(scope="module")
 def server(gpt2):
     fake = Fake(step_seconds=0.003, max_drafts=2, crash_on=DOLLAR, exhaust_on=PERCENT)
-    with serve(gpt2, fake=fake) as server:
+    with serve(gpt2, "--prefix-caching", "false", fake=fake) as server:
         yield server
 
 
@@ -36,6 +36,14 @@ def test_a_stream_carries_on_through_a_killed_shard(server):
     assert tokens_of([*head, *events]) == expected
     assert restarts(server) == before + 1 and server.healthy()
     assert "SIGKILL (killed) while serving" in server.log
+
+
+def test_prefix_caching_stays_off_after_a_restart(server):
+    if not restarts(server):
+        server.shards()[0].kill()
+    for _ in range(2):
+        generate(server, " a" * 40, 1)
+    assert server.metrics()["tgi_prefix_cache_hit_tokens"] == 0
 
 
 def test_only_the_request_that_crashes_the_shard_is_failed(server):
@@ -114,12 +122,13 @@ def test_sigterm_lets_short_streams_finish_and_ends_long_ones_with_an_error(gpt2
     with serve(gpt2, "--graceful-termination-timeout", 3, fake=fake) as server:
         short, long = stream(server, "a", 30), stream(server, "b", 1000)
         at_once(next, [short, long])
-        server.process.terminate()
+        for process in (server.process, *server.shards()):  # as systemd does
+            process.terminate()
         wait_for(lambda: server.get("/health").status == 503)
         assert server.post("/generate", body("c", 1)).status == 503
         assert list(short)[-1]["details"]["generated_tokens"] == 30
         assert "shutting down" in list(long)[-1]["error"]
-        assert server.wait() == 0
+        assert server.wait() == 0 and "Restarting" not in server.log
 
 
 @pytest.mark.parametrize(

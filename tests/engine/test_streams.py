@@ -69,6 +69,11 @@ def test_an_id_outside_the_vocabulary_is_refused(server, fields):
     assert reply.status in (400, 422) and "50257" in reply.text
 
 
+def test_a_number_too_large_for_the_wire_harms_nobody(server):
+    reply = server.post("/generate", body("a", 1, top_k=1 << 70))
+    assert reply.status in (200, 400, 422) and server.healthy()
+
+
 def test_a_row_that_fails_fails_only_its_request(server):
     bad, good = at_once(lambda text: server.post("/generate", body(text, 5)), ["$", "!"])
     assert (bad.status, bad.json["error_type"], good.status) == (424, "generation", 200)

@@ -82,6 +82,7 @@ class FakeWorker:
         self.slots = {}
         self._cache = {}
         self._kept = []
+        self._drafted = 0
         self._end_ids = (0,)
         self.capabilities = Capabilities(
             device="cpu",
@@ -121,11 +122,12 @@ class FakeWorker:
             self.slots[slot].table.append(block)
         tokens = sum(most for _, most in plan.rows)
         assert tokens <= fake.max_step_tokens
+        self._drafted = 0
         rows = [self._run(self.slots[slot], most) for slot, most in plan.rows]
         if seconds := fake.step_seconds + fake.token_seconds * tokens:
             time.sleep(seconds)
         results = self.flush()
-        self._kept = [Result(rows=rows, seconds=time.perf_counter() - began)]
+        self._kept = [Result(rows=rows, seconds=time.perf_counter() - began, drafted=self._drafted)]
         return results if fake.holds_back else self.flush()
 
     def ready(self):
@@ -213,6 +215,7 @@ class FakeWorker:
     def _decode(self, slot, state, drafts, row):
         """Samples a token, then accepts some of the drafts. The others leave rubbish behind."""
         admit, first = slot.admit, slot.computed
+        self._drafted += max(0, drafts)
         for position in range(first, first + drafts):
             self._cache[self._cell(slot, position)] = -1
         for accepted in range(1 + (state % (drafts + 1) if drafts > 0 else 0)):

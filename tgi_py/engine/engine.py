@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from tgi_py.core.errors import Fault, InvalidRequest, Overloaded, RequestError, Unavailable
 from tgi_py.core.request import Grammar, Request
 from tgi_py.core.settings import Settings
+from tgi_py.core.tasks import cancel, guarded
 from tgi_py.core.worker import Capabilities, Load
 from tgi_py.engine.adapters import Adapters, Lease, merged_adapter
 from tgi_py.engine.driver import Driver
@@ -23,9 +24,9 @@ from tgi_py.engine.launch import LocalShards
 from tgi_py.engine.preflight import Prepared, preflight
 from tgi_py.engine.prompts import Prompts
 from tgi_py.engine.supervisor import SHUTTING_DOWN, Supervisor
-from tgi_py.engine.tasks import cancel, guarded
 from tgi_py.telemetry.metrics import Metrics
 from tgi_py.text.detokenizer import Detokenizer
+from tgi_py.wire.packing import check_packable
 
 log = logging.getLogger(__name__)
 
@@ -115,6 +116,8 @@ class Engine:
         """Queues all or none, with grammars and adapters ready. Raises `RequestError`."""
         self.check_room(len(requests))
         lengths = [self.info.check(request) for request in requests]
+        for request in requests:
+            check_packable(request)
         generations = list(map(self._open, requests, lengths))
         try:
             for grammar in {request.grammar for request in requests if request.grammar}:

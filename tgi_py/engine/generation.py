@@ -32,7 +32,7 @@ class Generation:
         max_new_tokens: int,
         end_ids: tuple[int, ...],
         detokenizer: Detokenizer,
-        on_end: Callable[[Self], None],
+        on_end: Callable[["Generation"], None],
     ) -> None:
         self.request = request
         self.max_new_tokens = max_new_tokens
@@ -140,6 +140,7 @@ class Generation:
         self._infer.set({"generated_tokens": self.generated})
         self._infer.end(error)
         self._on_end(self)
+        del self.sequence.owner  # else a long prompt's memory waits for the cycle collector
         self._wake()
 
     def _wake(self) -> None:

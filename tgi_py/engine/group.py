@@ -13,11 +13,11 @@ from msgspec.structs import replace
 
 from tgi_py.core.errors import Fault
 from tgi_py.core.memory import memory_limit
+from tgi_py.core.tasks import guarded, together
 from tgi_py.core.worker import Capabilities, Load, Progress
 from tgi_py.engine import postmortem
 from tgi_py.engine.client import ConnectionLost, ShardClient, StepStream, receiving_errors
 from tgi_py.engine.launch import LocalShards
-from tgi_py.engine.tasks import guarded, together
 from tgi_py.wire import shard_pb2 as pb
 from tgi_py.wire.failures import unpack_fault
 

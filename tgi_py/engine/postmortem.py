@@ -11,7 +11,6 @@ _NEAR_LIMIT = 0.7
 _REPORT = "please report it with this log; --kernels reference is slow, but may get round it"
 _REMEDIES: dict[int, str] = {
     signal.SIGKILL: "memory does not look like the cause, so find what sent the signal",
-    signal.SIGTERM: "find what sent the signal; to stop the server, signal only its first process",
     signal.SIGILL: "the processor lacks an instruction that torch or the kernels use; in a "
     "virtual machine pass the host's CPU model through, or try --kernels reference",
     signal.SIGBUS: "a mapped file shrank or /dev/shm is full; in a container, raise --shm-size",

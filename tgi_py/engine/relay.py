@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from tgi_py import __version__
 from tgi_py.core.errors import Fault
 from tgi_py.core.settings import Settings
+from tgi_py.core.tasks import guarded
 from tgi_py.core.worker import Capabilities, Progress
 from tgi_py.engine.client import ConnectionLost, receiving_errors
 from tgi_py.engine.group import ShardGroup
@@ -22,7 +23,6 @@ from tgi_py.engine.hosts import credentials, guarded_server, join_port
 from tgi_py.engine.launch import LocalShards
 from tgi_py.engine.preflight import preflight
 from tgi_py.engine.supervisor import ProgressLog
-from tgi_py.engine.tasks import guarded
 from tgi_py.telemetry import tracing
 from tgi_py.wire import shard_pb2 as pb
 from tgi_py.wire.failures import pack_fault, sending_errors
@@ -63,7 +63,10 @@ class Relay(ShardBase):
         async for request in stream:
             await stream.send_message(pb.LoadEvent(progress=pack(Progress("loading the model"))))
             with sending_errors("loading"), tracing.span("host", parent=request.traceparent):
-                capabilities = await self._load(unpack_load(request.packed))
+                try:
+                    capabilities = await self._load(request.packed)
+                except Fault as fault:
+                    raise self._own(fault) from None
             await stream.send_message(pb.LoadEvent(capabilities=pack(capabilities)))
 
     async def Step(self, stream: Stream[pb.Plan, pb.Result]) -> None:
@@ -77,8 +80,7 @@ class Relay(ShardBase):
         try:
             await group.serve(forward, answers=False)
         except Fault as fault:
-            log.error("%s", fault)
-            await stream.send_message(pb.Result(fault=pack_fault(fault)))
+            await stream.send_message(pb.Result(fault=pack_fault(self._own(fault))))
         async for _ in stream:  # until the front has heard, and hangs up
             pass
 
@@ -100,6 +102,11 @@ class Relay(ShardBase):
     async def Heartbeat(self, stream: Stream[pb.Nothing, pb.Nothing]) -> None:
         async for nothing in stream:
             await stream.send_message(nothing)
+
+    def _own(self, fault: Fault) -> Fault:
+        """Logs a fault here, and words it for the front's log."""
+        log.error("%s", fault)
+        return Fault(fault.code, f"On host {self._settings.rank}: {fault.found}", fault.remedy)
 
     async def _join(self) -> None:
         """Returns when the front dismisses this host."""
@@ -124,8 +131,8 @@ class Relay(ShardBase):
                     self.joined = True
                     silence.reschedule(asyncio.get_running_loop().time() + settings.shard_timeout)
 
-    async def _load(self, load: Load) -> Capabilities:
-        own = self._settings
+    async def _load(self, packed: bytes) -> Capabilities:
+        own, load = self._settings, unpack_load(packed)
         settings = replace(
             load.settings,
             huggingface_hub_cache=own.huggingface_hub_cache,

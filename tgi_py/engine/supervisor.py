@@ -140,7 +140,8 @@ class Supervisor:
         load = replace(self._load, rendezvous=rendezvous)
         capabilities = await self._current.load(load, ProgressLog())
         self._loaded.set_result(self._current)
-        return capabilities
+        sharing = capabilities.prefix_sharing and settings.prefix_caching
+        return replace(capabilities, prefix_sharing=sharing)
 
     async def _reload(self, driver: Driver) -> None:
         seconds = _RELOAD_TIMEOUTS * max(self._timeout, self._load_seconds)

@@ -1,7 +1,7 @@
 """Two ways to wait for several things that leave no task behind."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ async def together(works: Iterable[Awaitable[T]]) -> list[T]:
         await cancel(tasks)
 
 
-async def cancel(tasks: list[asyncio.Future[Any]]) -> None:
+async def cancel(tasks: Sequence[asyncio.Future[Any]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)

@@ -27,6 +27,8 @@ def serve(make_worker: Callable[[], Worker]) -> None:
     """Computes on this thread and talks on another, until the parent closes stdin or dies."""
     if sys.platform == "linux":  # this reaches even a shard that hangs with the GIL
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # systemd signals every process at once, and the front needs its shards in order to drain.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     faulthandler.enable(all_threads=False)
     sys.setswitchinterval(_SWITCH_SECONDS)
     threading.Thread(target=_leave_with_parent).start()

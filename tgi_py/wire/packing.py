@@ -5,7 +5,8 @@ from collections.abc import AsyncIterable
 
 from msgspec.msgpack import Decoder, Encoder
 
-from tgi_py.core.request import Grammar
+from tgi_py.core.errors import InvalidRequest
+from tgi_py.core.request import Grammar, Request
 from tgi_py.core.step import Plan, Result
 from tgi_py.core.worker import Capabilities, Load, Progress
 from tgi_py.wire.shard_pb2 import Adapter
@@ -17,6 +18,14 @@ unpack_load = Decoder(Load).decode
 unpack_progress = Decoder(Progress).decode
 unpack_capabilities = Decoder(Capabilities).decode
 unpack_grammar = Decoder(Grammar).decode
+
+
+def check_packable(request: Request) -> None:
+    """A value that fails here would otherwise fail a whole plan."""
+    try:
+        pack((request.sampling, request.report, request.grammar))
+    except (OverflowError, UnicodeEncodeError):
+        raise InvalidRequest("a parameter is over 64 bits, or has a lone surrogate") from None
 
 
 async def join_adapter(messages: AsyncIterable[Adapter]) -> tuple[int, bytes]:
