@@ -94,11 +94,17 @@ class Sampler:
         return Samples(download(ops, tokens), download(ops, self._logprobs[:count]), scores)
 
     def rehearse(self) -> None:
-        """Launches each sampling op once, on padding."""
+        """Launches each kind of op once, on padding: a GPU loads its code on first use."""
+        ops, tokens = self._ops, self._stepper.tokens[:1]
         logits, choices = self._stepper.logits[:1].zero_(), self._stepper.inputs.choices(1)
-        self._ops.penalize(logits, choices)
-        self._ops.forbid(logits, self._masks([], 1))
-        self._ops.sample(logits, choices, self._stepper.tokens[:1], self._logprobs[:1])
+        first = upload(ops, [0])
+        logits[:, first] += upload_floats(ops, [0.0])
+        ops.penalize(logits, choices)
+        ops.forbid(logits, self._masks([], 1))
+        ops.sample(logits, choices, tokens, self._logprobs[:1])
+        Scores.of(
+            ops, logits[first].log_softmax(-1), tokens[first], self._settings.max_top_n_tokens
+        )
 
     def _bias(self, entry: Running, logits: Tensor) -> None:
         ops, sampling = self._ops, entry.slot.admit.sampling

@@ -63,9 +63,11 @@ class ModelWorker:
 
         model.allocate_cache(1)
         _rehearse(stepper, shapes, report, record=False)
+        stepper.inputs.fill([])
+        stepper.inputs.write(stepper.inputs.block_table, [(0, 0, 0)])
         if group.leads:
-            stepper.inputs.fill([])
             sampler.rehearse()
+        group.share_tokens(stepper.tokens[:1])  # NCCL takes its memory on first use
         stepper.feed(1)
 
         spare = spare_memory(model, settings, load.local_size, stepper.logits.nbytes)
