@@ -11,6 +11,7 @@ from tgi_py.api.errors import for_caller
 from tgi_py.api.request_log import RequestLog
 from tgi_py.core.errors import InvalidRequest, Overloaded, RequestError, TemplateError, Unavailable
 from tgi_py.core.request import Finish, Request, Token
+from tgi_py.engine.adapters import AdapterError
 from tgi_py.engine.engine import Engine
 from tgi_py.engine.generation import Generation
 from tgi_py.telemetry import tracing
@@ -123,7 +124,7 @@ class Calls:
                 yield call
             except BaseException as error:
                 call.close(error)
-                reason = next(label for kind, label in _FAILURES if isinstance(error, kind))
+                reason = _reason(error)
                 metrics.request_failure.add(label=reason)
                 field = getattr(error, "field", None)  # the message may quote the caller's text
                 log.info("Failure", extra={"fields": {"route": name, "err": reason, "at": field}})
@@ -132,6 +133,12 @@ class Calls:
                 raise
             call.close()
             _record_success(call, name, span)
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, AdapterError):
+        return error.stage
+    return next(label for kind, label in _FAILURES if isinstance(error, kind))
 
 
 def _record_success(call: Call, name: str, span: tracing.Span) -> None:
