@@ -9,6 +9,7 @@ from tests.kernels.conformance.rig import Rig
 from tgi_py.kernels.operands import Code, LoraPart
 
 ROUNDED_INPUTS = 0.05  # what `integer_math` may cost
+HALF_ADAPTERS = 4e-3  # a back end may keep them in fp16
 
 
 def dense(rig, outputs, dtype):
@@ -137,7 +138,7 @@ def test_lora_with_mixed_ranks(conforms):
         ops.lora(rig.random(batch.shape.tokens, 200), bank, batch, out)
         return [out]
 
-    conforms(case)
+    conforms(case, tolerance=HALF_ADAPTERS)
 
 
 def test_a_replay_sees_adapters_come_and_go(conforms):
@@ -153,4 +154,4 @@ def test_a_replay_sees_adapters_come_and_go(conforms):
         replay()
         return [out]
 
-    conforms(case)
+    conforms(case, tolerance=HALF_ADAPTERS)

@@ -1,0 +1,102 @@
+"""Recorded steps, and the threads that run them."""
+
+import gc
+import threading
+import time
+import weakref
+
+import psutil
+import pytest
+import torch
+
+from tgi_py.kernels.batch import Shape
+from tgi_py.kernels.cpu.ops import CpuOps
+
+
+def chain(threads, rows, layers=20):
+    """A replay of dependent products, with its input and output."""
+    torch.manual_seed(0)
+    ops = CpuOps(torch.float16, threads)
+    matrix = ops.pack((torch.randn(512, 512) / 512**0.5).bfloat16())
+    x, y, z = torch.randn(rows, 512), torch.empty(rows, 512), torch.empty(rows, 512)
+
+    def run():
+        ops.linear(x, matrix, y)
+        for _ in range(layers):
+            ops.linear(y, matrix, z)
+            ops.add(x, z)
+            ops.linear(z, matrix, y)
+
+    return ops.record(run), y
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_threads_that_lose_their_cores_change_no_result(rows):
+    alone, expected = chain(1, rows)
+    alone()
+    crowded, out = chain(4 * psutil.cpu_count(), rows)
+    for _ in range(100):
+        out.zero_()
+        crowded()
+        assert torch.equal(out, expected)
+
+
+def test_a_replay_owns_its_tensors():
+    ops, x, out = CpuOps(torch.float16, 2), torch.ones(2, 8), torch.zeros(2, 8)
+    held, operands = weakref.ref(x), [x]
+    replay = ops.record(lambda: ops.add(operands.pop(), out))
+    del x
+    gc.collect()
+    replay()
+    assert held() is not None and out.eq(1).all()
+    del replay
+    assert held() is None
+
+
+def test_all_reduce_takes_its_turn(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda x: x.mul_(10))
+    ops, x, out = CpuOps(torch.float16, 2), torch.ones(1, 8), torch.zeros(1, 8)
+
+    def run():
+        ops.add(x, out)
+        ops.all_reduce(out)
+        ops.add(x, out, 2)
+
+    replay = ops.record(run)
+    replay()
+    replay()
+    assert out.eq(132).all()
+
+
+def test_ops_run_at_once_after_a_failed_recording():
+    ops, x, out = CpuOps(torch.float16, 2), torch.ones(1, 8), torch.zeros(1, 8)
+    with pytest.raises(ZeroDivisionError):
+        ops.record(lambda: (ops.add(x, out), 1 / 0))
+    ops.add(x, out, 5)
+    assert out.eq(5).all()
+
+
+def test_python_runs_during_a_replay():
+    ops, x, out = CpuOps(torch.float16, 1), torch.ones(1, 1 << 20), torch.zeros(1, 1 << 20)
+    replay = ops.record(lambda: [ops.add(x, out) for _ in range(2000)])
+    thread, progress, seen = threading.Thread(target=replay), out.numpy(), set()
+    thread.start()
+    while thread.is_alive():
+        seen.add(progress[0, 0])
+        time.sleep(0.001)
+    assert seen - {0, 2000}
+
+
+def test_idle_workers_sleep():
+    chain(3, 1)[0]()
+    workers = {t.native_id for t in threading.enumerate() if t.name.startswith("kernels-")}
+    assert workers
+    deadline = time.monotonic() + 60
+    while any(psutil.Process(w).status() != psutil.STATUS_SLEEPING for w in workers):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_steps_that_differ_in_their_rows_lengths_share_a_recording():
+    ops = CpuOps(torch.float16, 2)
+    assert ops.bucket(Shape(40, 2, 1, 1, 39, 2)) == ops.bucket(Shape(40, 2, 0, 0, 20, 2))

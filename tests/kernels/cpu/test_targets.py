@@ -1,0 +1,91 @@
+"""Other processors than this one: all are compiled for, and those that can run here are run."""
+
+import pytest
+import torch
+
+from tests.kernels.conformance.rig import Rig
+from tgi_py.core.errors import Fault
+from tgi_py.core.layers import Activation
+from tgi_py.kernels.cpu import storage
+from tgi_py.kernels.cpu.library import Unit, object_code
+from tgi_py.kernels.cpu.native import linear
+from tgi_py.kernels.cpu.ops import CpuOps
+from tgi_py.kernels.cpu.pool import BASICS
+from tgi_py.kernels.cpu.target import Target, host
+from tgi_py.kernels.operands import Attention, Code, LoraPart, Norm
+from tgi_py.kernels.reference.ops import ReferenceOps
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+AVX2 = Target(X86, "haswell", ("+avx2", "+fma", "+f16c"))
+AVX512_FEATURES = ("+avx512f", "+avx512bw", "+avx512dq", "+avx512vl", "+avx512vnni")
+AVX512 = Target(X86, "cascadelake", AVX2.features + AVX512_FEATURES)
+NEON = Target(ARM, "neoverse-n1", ("+neon", "+dotprod"))
+ELF_MACHINES = {X86: 62, ARM: 183}
+
+UNITS = [
+    BASICS,
+    storage.attention_unit(torch.float16),
+    storage.dense_unit(torch.bfloat16),
+    Unit("linear", (linear,), "i8", "integer"),
+    Unit("linear", (linear,), "table", "dequantizing"),
+]
+WEIGHTS = {
+    "bf16": lambda rig: rig.host(150, 96, scale=0.1).bfloat16(),
+    "int8": lambda rig: rig.quantized(Code.INT8, 150, 96, 32, integer_math=True),
+    "int4": lambda rig: rig.quantized(Code.INT4, 150, 96, 32, integer_math=True),
+    "table": lambda rig: rig.quantized(Code.TABLE4, 150, 96, 48),
+}
+
+
+@pytest.mark.parametrize("target", [AVX2, AVX512, NEON], ids=lambda target: target.tiling.isa)
+@pytest.mark.parametrize("unit", UNITS, ids=lambda unit: unit.label)
+def test_compiles(unit, target):
+    if target.tiling == host().tiling:
+        target = host()  # which the other tests have compiled already
+    assert object_code(unit, target)[18] == ELF_MACHINES[target.triple]
+
+
+def test_an_old_processor_is_refused_with_a_remedy():
+    with pytest.raises(Fault, match="--kernels reference"):
+        CpuOps(torch.float16, 1, Target(X86, "nehalem", ("+sse4.2", "-avx2")))
+
+
+def runnable(target):
+    if host().triple != X86 or not set(target.features) <= set(host().features):
+        pytest.skip("this processor cannot run that code")
+    return CpuOps(torch.float16, 2, target)
+
+
+@pytest.mark.parametrize("weights", WEIGHTS)
+def test_avx2_multiplies_exactly_as_the_host_does(weights):
+    def project(ops):
+        rig = Rig(ops, torch.float32)
+        matrix, x = ops.pack(WEIGHTS[weights](rig), rig.host(150)), rig.random(28, 96)
+        out = rig.empty(28, 150)
+        for rows, to in zip(x.split([*range(1, 8)]), out.split([*range(1, 8)]), strict=True):
+            ops.linear(rows, matrix, to)
+        return out
+
+    assert torch.equal(project(runnable(AVX2)), project(CpuOps(torch.float16, 2)))
+
+
+def test_avx2_runs_a_layer_as_the_reference_does():
+    def layer(ops):
+        rig, attention = Rig(ops, torch.float16), Attention(5, 1, 40, 0.2)
+        table = rig.block_table(2, 300)
+        batch = rig.batch([(1, 0, 1), (0, 0, 300)], table, adapters=[0, -1], padding=0)
+        cache, bank = rig.cache(table, 1, 40), ops.new_lora_bank(1, 200, 200, 8)
+        bank.put(0, [LoraPart(3, rig.host(5, 200, scale=0.1), rig.host(70, 5))])
+        qkv, x, y = rig.random(301, 280), rig.empty(301, 200), rig.empty(301, 200)
+        ops.rope_store(qkv, attention, None, cache, batch)
+        ops.attend(qkv[:, :200], attention, cache, batch, x)
+        ops.norm(x, Norm(rig.host(200), rig.host(200), 1e-5, centered=True), y)
+        ops.lora(x, bank, batch, y)
+        ops.activate(y, Activation.GELU, x)
+        choices = rig.choices([{}, {"temperature": 2.0, "top_k": 50, "top_p": 0.9, "draw": 0.7}])
+        tokens, logprobs = rig.ints([0, 0]), torch.zeros(2)
+        ops.sample(x[-2:].clone(), choices, tokens, logprobs)
+        return x, tokens, logprobs
+
+    expected = layer(ReferenceOps(kv_dtype=torch.float16))
+    torch.testing.assert_close(layer(runnable(AVX2)), expected, rtol=1e-3, atol=1e-3)

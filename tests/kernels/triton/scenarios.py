@@ -1,0 +1,210 @@
+"""Real shapes on `meta` tensors, which have no values for the host to wait for."""
+
+import json
+from itertools import product
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.kernels.conformance.rig import Rig
+from tests.support.random_llama import LLAMA_8B, MetaCheckpoint, llama, tensor_shapes
+from tgi_py import families
+from tgi_py.core.layers import Activation
+from tgi_py.core.request import Report, Sampling
+from tgi_py.core.settings import Settings
+from tgi_py.core.step import Admit, Plan
+from tgi_py.core.worker import Load
+from tgi_py.kernels.operands import Attention, Code, Norm
+from tgi_py.kernels.triton.ops import TritonOps
+from tgi_py.kernels.triton.runtime import Runtime
+from tgi_py.kernels.triton.tiles import architecture
+from tgi_py.models.load import load_decoder
+from tgi_py.shard.worker import ModelWorker
+
+BF16 = torch.bfloat16
+EXPERTS = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+MIXTRAL = llama(4096, 14336, 1, 32, 8, 32000, **EXPERTS)
+
+
+class AbsentGpu(Runtime):
+    """Notes what would be asked of CUDA."""
+
+    compiles = True
+
+    def __init__(self, capability, launched):
+        super().__init__(torch.device("meta"), architecture(divmod(capability, 10)), 132)
+        self.launched = launched
+        self.events = []
+
+    def capture(self, run):
+        self.events.append("capture")
+        run()
+        return lambda: self.events.append("replay")
+
+    def fence(self):
+        self.events.append("fence")
+        return self
+
+    def query(self):
+        return False
+
+    def synchronize(self):
+        self.events.append("wait")
+
+    def free_memory(self):
+        return 40 << 30
+
+
+class NoBlockingCopies(TorchDispatchMode):
+    """Any other way of reading a meta tensor raises by itself."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op is torch.ops.aten.copy_.default and args[0].device != args[1].device:
+            assert args[2:] == (True,), "a copy blocks the host"
+            return args[0]
+        if (
+            op is torch.ops.aten._to_copy.default
+            and kwargs.get("device", args[0].device) != args[0].device
+        ):
+            assert kwargs.get("non_blocking"), "a copy blocks the host"
+        return op(*args, **kwargs)
+
+
+def serve(gpu, config, kv_dtype, **flags):
+    """Warms a worker up, then runs steps of many sizes, and reports what each one did."""
+    settings = Settings(
+        max_batch_size=24, max_batch_prefill_tokens=1024, cuda_graphs=(2, 20), **flags
+    )
+    load = Load(
+        settings=settings,
+        config=json.dumps(config).encode(),
+        checkpoint=b"",
+        tokenizer=b"",
+        end_ids=(),
+    )
+    ops, worker = TritonOps(gpu, BF16, kv_dtype, settings.cuda_graphs), ModelWorker()
+    checkpoint = MetaCheckpoint(tensor_shapes(config), BF16)
+    spec = families.describe(config, settings)
+    with torch.device("meta"), patch.object(torch.Tensor, "cpu", lambda tensor: tensor):
+        model = load_decoder(spec, load, checkpoint, ops, "", lambda progress: None)
+    worker.adopt(model, load, lambda progress: None)
+    warm, steps = set(gpu.launched), {}
+
+    def step(name, lengths=(), running=(), **fields):
+        first = len(gpu.launched)
+        gpu.events.clear()
+        admits = [
+            Admit(
+                slot=slot,
+                tokens=[1] * length,
+                prompt_length=length,
+                cached=0,
+                max_length=2000,
+                end_ids=(),
+                **fields,
+            )
+            for slot, length in enumerate(lengths, len(running))
+        ]
+        rows = [(slot, 1) for slot in running] + [(a.slot, len(a.tokens)) for a in admits]
+        with NoBlockingCopies():
+            worker.step(Plan(admits=admits, grants=[(a.slot, 1) for a in admits], rows=rows))
+        launches = gpu.launched[first:]
+        steps[name] = {
+            "events": gpu.events.copy(),
+            "launches": [kernel.name for kernel in launches],
+            "compiled": [kernel.name for kernel in set(launches) - warm],
+        }
+
+    step("prompt", [700])
+    step("decode", running=[0])
+    sampling = Sampling(temperature=0.8, top_p=0.9, repetition_penalty=1.1, logit_bias=((5, 1.0),))
+    step("mixed", [3, 17, 33], [0], sampling=sampling, report=Report(top_n=2))
+    step("tails", [1] * 14 + [7], range(4))
+    step("crowd", running=range(19))
+    step("adapter", [48], range(19), adapter_slot=3)
+    step("crowd with an adapter", running=range(20))
+    step("scores", [400], range(20), report=Report(prompt_logprobs=True))
+    step("more rows than any graph", running=range(21))
+    return {"steps": steps}
+
+
+def llama_8b(gpu):
+    return serve(gpu, LLAMA_8B, BF16)
+
+
+def one_layer_of_llama_8b(gpu):
+    return serve(gpu, LLAMA_8B | {"num_hidden_layers": 1}, BF16)
+
+
+def mixtral_int4(gpu):
+    return serve(gpu, MIXTRAL, torch.float8_e4m3fn, quantize="int4")
+
+
+def _rig(gpu, dtype=BF16, kv_dtype=None):
+    return Rig(TritonOps(gpu, dtype, kv_dtype or dtype), dtype)
+
+
+def _attend(rig, attention, rotary=64):
+    ops, width = rig.ops, attention.heads * attention.head_size
+    batch = rig.batch([(0, 9, 1), (1, 0, 200)])
+    cache = ops.new_cache(8, attention.kv_heads, attention.head_size)
+    qkv = rig.empty(203, width + 2 * attention.kv_heads * attention.head_size)
+    ops.rope_store(qkv, attention, rig.empty(203, rotary, torch.float32), cache, batch)
+    ops.attend(qkv[:, :width], attention, cache, batch, rig.empty(203, width))
+
+
+def _multiply(rig, weight, counts):
+    matrix = rig.ops.pack(weight, rig.host(512))
+    for tokens in counts:
+        rig.ops.linear(rig.empty(tokens, 1024), matrix, rig.empty(tokens, 512))
+
+
+def _mixture(rig):
+    ops, experts, weights = rig.ops, rig.ints([[0, 1]] * 600), rig.put(torch.ones(600, 2))
+    ops.route(rig.empty(600, 8, torch.float32), True, experts, weights)
+    stack = ops.pack_experts([rig.host(512, 1024)] * 8, 8)
+    ops.expert_linear(rig.empty(600, 1024), stack, experts, rig.empty(1200, 512))
+    ops.mix(rig.empty(1200, 512), weights, rig.empty(600, 512))
+
+
+def beyond_llama(gpu):
+    """The kernels that Llama leaves out, and the tiles that take the most shared memory."""
+    rig = _rig(gpu)
+    _attend(rig, Attention(16, 8, 256, 0.06, window=4096, cap=50.0))
+    _multiply(rig, rig.quantized(Code.INT4, 512, 1024, 128, zeros=True), [1, 300])
+    _mixture(rig)
+
+
+def every_attention(gpu):
+    half = [(dtype, None) for dtype in (torch.float16, BF16)]
+    for (dtype, kv_dtype), size in product([*half, (torch.float32, None)], (64, 80, 96, 128, 256)):
+        _attend(_rig(gpu, dtype, kv_dtype), Attention(32, 8, size, 0.1))
+    for kv_dtype, size in product((torch.int8, torch.float8_e4m3fn, torch.float8_e5m2), (128, 256)):
+        _attend(_rig(gpu, BF16, kv_dtype), Attention(32, 8, size, 0.1))
+    rig = _rig(gpu)
+    for traits in ({"window": 4096}, {"cap": 50.0}, {"slopes": rig.put(torch.ones(32))}):
+        _attend(rig, Attention(32, 8, 128, 0.1, **traits))
+    _attend(rig, Attention(48, 1, 128, 0.1, paired=True, clip=8.0))
+    _attend(rig, Attention(71, 1, 6, 0.1), rotary=6)
+
+
+def every_matrix(gpu):
+    for dtype in (torch.float16, BF16, torch.float32):
+        rig = _rig(gpu, dtype)
+        for code, group in zip(Code, (1024, 16, 64, 128), strict=True):
+            _multiply(rig, rig.quantized(code, 512, 1024, group), [1, 200, 300])
+        _mixture(rig)
+        bank, batch = rig.ops.new_lora_bank(4, 1024, 512, 64), rig.batch([(0, 0, 1)])
+        rig.ops.lora(rig.empty(3, 1024), bank, batch, rig.empty(3, 512))
+
+
+def every_small_kernel(gpu):
+    rig = _rig(gpu)
+    for activation, width in product(Activation, (1000, 2000)):
+        rig.ops.activate(rig.empty(2, width), activation, rig.empty(2, 1000))
+    weight = rig.put(torch.ones(12288))
+    x = rig.empty(2, 12288)
+    rig.ops.add_norm(x, x, Norm(weight, weight, 1e-5, centered=True), x)
+    rig.ops.norm_heads(x, Norm(weight.view(96, 128), None, 1e-5))

@@ -1,0 +1,21 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench.gpu.pack import missing, read_listing
+
+
+def test_packing_leaves_out_what_the_host_has():
+    wanted = ["grpclib>=0.4", "torch", "msgspec>=0.19", "jinja2>=3.1", "rich; python_version<'3'"]
+    found = missing(wanted, read_listing("msgspec==0.1\nJinja2==3.1.6\nmultidict\n"), "3.12")
+    assert found.keys() == {"grpclib", "h2", "hpack", "hyperframe", "msgspec"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("options", "rows"), [([], 12), (["--only", "tiles"], 5)])
+def test_the_gpu_benchmark_runs_at_toy_size(options, rows):
+    command = [sys.executable, "-m", "bench.gpu", "--toy", *options]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[3], text=True)
+    assert sum(line.startswith("|") for line in output.splitlines()) == 2 + rows

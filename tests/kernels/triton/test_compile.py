@@ -1,0 +1,105 @@
+"""What compiling shows without a GPU: legality, resources, and a step's traffic with the host."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+from tgi_py.kernels import triton as package
+from tgi_py.kernels.triton.tiles import architecture
+
+SCENARIOS = {
+    90: ["llama_8b", "mixtral_int4", "beyond_llama"],
+    80: ["one_layer_of_llama_8b", "beyond_llama"],
+    89: ["one_layer_of_llama_8b", "beyond_llama"],
+}
+
+
+def compile_for(capability, scenarios):
+    child = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.triton.aot", str(capability), *scenarios],
+        cwd=Path(__file__).parents[3],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert child.returncode == 0, child.stderr[-4000:]
+    return json.loads(child.stdout)
+
+
+def kernels_of(report):
+    return [kernel for scenario in report.values() for kernel in scenario["kernels"]]
+
+
+@pytest.fixture(scope="module")
+def reports():
+    with ThreadPoolExecutor(2) as pool:
+        return dict(zip(SCENARIOS, pool.map(compile_for, *zip(*SCENARIOS.items())), strict=True))
+
+
+def check_resources(kernels, capability):
+    for kernel in kernels:
+        assert kernel["shared"] <= architecture(divmod(capability, 10)).shared_memory, kernel
+        assert "cos.approx" not in kernel["uses"], "too coarse for long contexts"
+
+
+@pytest.mark.parametrize("capability", SCENARIOS)
+def test_every_kernel_compiles_within_shared_memory(reports, capability):
+    source = "".join(path.read_text() for path in Path(package.__file__).parent.glob("*.py"))
+    defined = set(re.findall(r"@triton\.jit.*\ndef (\w+)", source))
+    launched = {name for name in defined if f"{name}[" in source}
+    kernels = kernels_of(reports[capability])
+    assert {kernel["name"] for kernel in kernels} == launched
+    check_resources(kernels, capability)
+
+
+@pytest.mark.parametrize("capability", SCENARIOS)
+def test_products_use_tensor_cores_and_attention_does_not_spill(reports, capability):
+    spill_checks = 0
+    for kernel in kernels_of(reports[capability]):
+        constants, uses = kernel["constants"], set(kernel["uses"])
+        if kernel["name"] in ("_attend", "_multiply"):
+            assert "cp.async" in uses and uses & {"mma.sync", "wgmma.mma_async"}, kernel
+        if kernel["name"] == "_attend" and constants["SIZE"] == "128":
+            spill_checks += 1
+            assert kernel["spilled"] == 0, kernel
+            if capability == 90 and constants["SHORT"] == "False":
+                assert "wgmma.mma_async" in uses
+    assert spill_checks >= 2
+
+
+@pytest.mark.parametrize("scenario", ["llama_8b", "mixtral_int4"])
+def test_no_step_compiles_or_captures(reports, scenario):
+    for name, step in reports[90][scenario]["steps"].items():
+        assert step["compiled"] == [], name
+        assert "capture" not in step["events"], name
+
+
+def test_a_prompt_goes_through_all_32_layers(reports):
+    layer = ["_rope_store", "_attend", "_norm", "_activate", "_norm"]
+    before, after = ["_angles", "_read_tokens", "_gather", "_norm"], ["_gather", "_sample"]
+    step = reports[90]["llama_8b"]["steps"]["prompt"]
+    assert step["launches"] == [*before, *layer * 32, *after, "_write_tokens"]
+
+
+def test_decode_is_one_replay_that_is_queued_before_the_last_step_is_awaited(reports):
+    steps = reports[90]["llama_8b"]["steps"]
+    assert steps["decode"]["launches"] == ["_sample", "_write_tokens"]
+    for name in ("decode", "crowd", "crowd with an adapter"):
+        assert steps[name]["events"] == ["replay", "fence", "wait"], name
+    for name in ("mixed", "more rows than any graph"):
+        assert steps[name]["events"] == ["fence", "wait"], name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", ["every_attention", "every_matrix", "every_small_kernel"])
+@pytest.mark.parametrize("capability", SCENARIOS)
+def test_every_variant_compiles_within_shared_memory(capability, scenario):
+    check_resources(kernels_of(compile_for(capability, [scenario])), capability)

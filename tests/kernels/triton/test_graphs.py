@@ -1,0 +1,76 @@
+"""Steps padded to a bucket and replayed, against the same steps run as they are."""
+
+import pytest
+import torch
+
+from tests.support.random_llama import LLAMA_8B, TOY, write_model
+from tests.support.runner import Driver
+from tgi_py.kernels.batch import Shape
+
+triton = pytest.importorskip("triton")
+
+from tgi_py.kernels.triton.ops import TritonOps  # noqa: E402
+from tgi_py.kernels.triton.runtime import Runtime  # noqa: E402
+
+GPU = torch.cuda.is_available()
+pytestmark = [pytest.mark.gpu] if GPU else []
+
+
+def decode(rows, tokens=1, adapters=False):
+    return Shape(rows * tokens, rows, rows, tokens, 0, rows * tokens, adapters)
+
+
+def warmed(buckets, rows=100, tokens=4096, row_tokens=4):
+    ops = TritonOps(Runtime(torch.device("cpu")), torch.float16, torch.float16, buckets)
+    ops.warm_shapes(rows, tokens, row_tokens)
+    return ops
+
+
+def test_a_step_takes_the_smallest_bucket_that_holds_it():
+    ops = warmed(None)
+    assert ops.bucket(decode(1)) == decode(1)
+    assert ops.bucket(decode(17, adapters=True)) == decode(24, adapters=True)
+    assert ops.bucket(Shape(4, 3, 3, 2, 0, 4)) == decode(4, 4)
+    assert ops.bucket(decode(97)) == decode(100)  # the most rows that there can be
+
+
+def test_other_steps_run_eagerly():
+    assert warmed(None).bucket(Shape(10, 2, 1, 1, 9, 2)) is None
+    assert warmed(None).bucket(decode(1, 5)) is None
+    assert warmed((1, 2)).bucket(decode(3)) is None
+    assert warmed(()).bucket(decode(1)) is None
+
+
+def test_graphs_give_what_eager_steps_give(tmp_path):
+    """Without a GPU nothing is captured, but the steps are padded all the same."""
+    folder = write_model(tmp_path, TOY | {"num_hidden_layers": 2 if GPU else 1})
+    prompts, flags = [[5, 6, 5, 6, 5], [9], [3, 4]], {"kernels": "triton", "dtype": "float32"}
+    replayed, eager = (
+        Driver(folder, cuda_graphs=buckets, speculate=3, **flags).generate(
+            prompts, 70 if GPU else 2
+        )
+        for buckets in ((4,), ())
+    )
+    for ours, expected in zip(replayed, eager, strict=True):
+        assert ours.tokens == expected.tokens
+        assert ours.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+
+
+@pytest.mark.skipif(not GPU, reason="needs a CUDA device")
+@pytest.mark.parametrize(
+    "flags", [{}, {"quantize": "int4", "kv_cache_dtype": "fp8_e4m3fn"}], ids=["bf16", "quantised"]
+)
+def test_at_real_widths_no_step_compiles_or_syncs(tmp_path, monkeypatch, flags):
+    folder = write_model(tmp_path, LLAMA_8B | {"num_hidden_layers": 2, "vocab_size": 32000})
+    driver = Driver(folder, max_batch_total_tokens=16384, **flags)
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **hook: compiled.append(hook["repr"])
+    )
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        outs = driver.generate([list(range(1, 1 + n)) for n in (1, 7, 33, 300, 3000)], 40)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert compiled == []
+    assert all(len(out.tokens) == 40 and out.error is None for out in outs)
