@@ -56,7 +56,7 @@ def fake(tokenizer):
         return [tokenizer.token_to_id(piece) for piece in answer]
 
     scripts = [(spell(f" {cue}"), spell(answer)) for cue, answer in SCRIPTS.items()]
-    return Fake(scripts=scripts, fail_on=spell(POISON)[0], step_seconds=0.001)
+    return Fake(scripts=scripts, fail_on=spell(POISON)[0], step_seconds=0.001, adapter_slots=1)
 
 
 @pytest.fixture(scope="session")
@@ -73,7 +73,7 @@ def guarded(smollm):
         *("--payload-limit", 50_000, "--max-batch-size", 1),
         *("--cors-allow-origin", "https://app.example", "--log-level", "debug"),
     ]
-    slow = Fake(step_seconds=0.05, max_step_tokens=16)
+    slow = Fake(step_seconds=0.05, max_step_tokens=16, adapter_slots=1)
     with serve(smollm, *flags, fake=slow, grpc=True) as server:
         server.key = {"Authorization": "Bearer the-api-secret"}
         yield server

@@ -1,4 +1,4 @@
-"""Run by test_clients.py, in the environment of old-clients.txt: `old_clients.py TGI LORAX ADAPTER`."""
+"""Run by test_clients.py, in the environment of old-clients.txt."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""The playground and the reference, in headless Chromium. SCREENSHOTS names a folder for pictures."""
+"""Both pages, in headless Chromium. SCREENSHOTS may name a folder for pictures of them."""
 
 import os
 import shutil
