@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tgi_py.kernels.cpu.library import Entry
-from tgi_py.kernels.cpu.pool import Pool, Program
+from tgi_py.kernels.cpu.pool import Op, Pool, Program
 from tgi_py.kernels.ops import Replay
 
 _WORTH_SHARING = 8192  # elements; waking the other threads costs more than fewer take
@@ -22,14 +22,21 @@ class Launcher:
         self._workspaces: dict[str, Tensor] = {}
 
     def __call__(
-        self, entry: Entry, tasks: int, cost: int, *arguments: Any, scratch: int = 0
+        self,
+        entry: Entry,
+        tasks: int,
+        cost: int,
+        *arguments: Any,
+        scratch: int = 0,
+        deliver: Entry | None = None,
+        streams: Tensor | None = None,
     ) -> None:
-        """`cost` is roughly the elements in a task; `scratch`, the floats that it needs."""
+        """`cost` is roughly the elements in a task. The rest are as in `Op`."""
         if tasks == 0:
             return
         program = self._program or Program()
         shared = tasks > 1 and tasks * cost >= _WORTH_SHARING
-        program.append(entry, tasks, shared, scratch, arguments)
+        program.ops.append(Op(entry, deliver, tasks, shared, scratch, streams, arguments))
         if self._program is None:
             self.in_python(partial(self._pool.run, program))
             self._program = None if self._steps is None else program

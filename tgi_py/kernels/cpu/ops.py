@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from tgi_py.core.layers import Activation
-from tgi_py.core.worker import Progress
 from tgi_py.kernels.batch import Batch, Choices, Shape
 from tgi_py.kernels.cpu import storage
 from tgi_py.kernels.cpu.launcher import Launcher
-from tgi_py.kernels.cpu.library import cached_code, load
+from tgi_py.kernels.cpu.library import load
 from tgi_py.kernels.cpu.memory import Arena
 from tgi_py.kernels.cpu.native import attention as paged
 from tgi_py.kernels.cpu.native import linear, lora, rope, routing, rows, sampling
@@ -36,15 +35,6 @@ _LEAST_BAND = 8  # tiles; with fewer, the weights would come from memory too oft
 _CHUNK_QUERIES = 96  # that share one pass over a KV head
 _TASKS_A_THREAD = 4  # with fewer, attention splits the context too
 _NO_WINDOW = 2**31 - 1
-
-
-def prepare(report: Callable[[Progress], None]) -> None:
-    """Loads or compiles the kernels that most models use. Others come when they are packed."""
-    units = [BASICS, storage.attention_unit(torch.float16), storage.dense_unit(torch.bfloat16)]
-    for done, unit in enumerate(units):
-        if cached_code(unit, host()) is None:
-            report(Progress("compiling kernels", done, len(units)))
-        load(unit, host())
 
 
 def _scaling(norm: Norm) -> rows.Scaling:
@@ -159,8 +149,10 @@ class CpuOps(Ops):
             matrix.library[linear.linear],
             tiles * -(-matrix.outputs // STRIP),
             STRIP * matrix.panels.depth,
-            *(x, count, tiles, band, matrix.panels, out),
+            *(x, linear.Cut(count, tiles, band), matrix.panels, out),
             scratch=TILE_ROWS * STRIP,
+            deliver=matrix.library[linear.deliver],
+            streams=matrix.panels.weights,
         )
 
     def lora(self, x: Tensor, bank: AdapterBank, batch: Batch, out: Tensor) -> None:

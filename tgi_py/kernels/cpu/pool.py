@@ -5,7 +5,7 @@ import functools
 import struct
 import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,37 +38,47 @@ def _encode(entry: Entry, arguments: Iterable[Any]) -> bytes:
     return entry.layout.pack(*_words(arguments, []))
 
 
+class Op(NamedTuple):
+    entry: Entry
+    deliver: Entry | None  # its second half, which takes the same arguments: see `threads`
+    tasks: int
+    shared: bool
+    scratch: int  # floats that a task needs
+    streams: Tensor | None  # weights that waiting threads may fetch beforehand
+    arguments: tuple[Any, ...]  # which also keeps their tensors alive
+
+
 class Program:
-    """Ops in the form that `threads.lead` reads, and the tensors that they point into."""
+    """Ops in the form that `threads.lead` reads. None is added once it has run."""
 
     def __init__(self) -> None:
-        self.count = 0
-        self.scratch = 0  # floats that each thread needs
-        self._code = bytearray()
-        self._alive: list[Any] = []
-
-    def append(
-        self, entry: Entry, tasks: int, shared: bool, scratch: int, arguments: tuple[Any, ...]
-    ) -> None:
-        length = (_HEADER.size + entry.layout.size) // 8
-        self._code += _HEADER.pack(entry.address, tasks, shared, length)
-        self._code += _encode(entry, arguments)
-        self._alive.append(arguments)
-        self.count += 1
-        self.scratch = max(self.scratch, scratch)
+        self.ops: list[Op] = []
 
     @functools.cached_property
-    def ops(self) -> Tensor:
-        return torch.frombuffer(self._code, dtype=torch.int64)
+    def scratch(self) -> int:
+        return max(op.scratch for op in self.ops)
+
+    @functools.cached_property
+    def words(self) -> Tensor:
+        pieces, upcoming = [], (0, 0)
+        for op in reversed(self.ops):
+            deliver = op.deliver.address if op.deliver else 0
+            length = (_HEADER.size + op.entry.layout.size) // 8
+            header = _HEADER.pack(op.entry.address, deliver, op.tasks, op.shared, length, *upcoming)
+            pieces.append(header + _encode(op.entry, op.arguments))
+            if op.streams is not None:
+                upcoming = op.streams.data_ptr(), op.streams.nbytes
+        return torch.frombuffer(bytearray().join(reversed(pieces)), dtype=torch.int64)
 
 
 class Pool:
-    """The calling thread leads. Workers spin between ops, and sleep when idle."""
+    """The calling thread is one of them. Workers spin between ops, and sleep when idle."""
 
     def __init__(self, library: Library, size: int) -> None:
         self._lead, self._follow = library[threads.lead], library[threads.follow]
         self._enter = _KERNEL(self._lead.address)
-        self._team = threads.Team(size, torch.zeros(threads.QUEUES + size, 16, dtype=torch.int64))
+        tables = (torch.zeros(n, 16, dtype=torch.int64) for n in (threads.SHARED_ROWS, size, size))
+        self._team = threads.Team(size, *tables)
         self._scratch = torch.zeros(size, LINE)
         self._lock = threading.Lock()
         self._alarms = [threading.Event() for _ in range(1, size)]
@@ -90,8 +100,8 @@ class Pool:
             for alarm in self._alarms:
                 if not alarm.is_set():
                     alarm.set()
-            arguments = _encode(self._lead, (self._team, program.ops, self._scratch))
-            self._enter(arguments, program.count, None)
+            arguments = _encode(self._lead, (self._team, program.words, self._scratch))
+            self._enter(arguments, program.words.numel(), None)
 
 
 @functools.cache

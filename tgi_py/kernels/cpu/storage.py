@@ -105,6 +105,7 @@ def pack(
     width = target.tiling.panel
     stacks: list[Tensor | None] = []
     orders: list[Tensor | None] = []
+    tables: list[Tensor] = []
     for index, weight in enumerate(weights):
         planes = _planes(weight)
         outputs = len(weight if isinstance(weight, Tensor) else weight.codes)
@@ -116,19 +117,24 @@ def pack(
         for plane, stack in zip(planes, stacks, strict=True):
             if plane is not None and stack is not None:
                 _transpose(plane, stack[index * each :])
+        if isinstance(weight, Quantized) and weight.table is not None:
+            tables.append(weight.table.float().expand(each, -1))
         orders.append(weight.columns if isinstance(weight, Quantized) else None)
 
     bias = None if bias is None else _copy(_padded(bias, STRIP), torch.float32)
     if isinstance(weight, Tensor):
-        depth, group, table, scale_kind = weight.shape[1], 0, None, 0
+        depth, group, scale_kind = weight.shape[1], 0, 0
     else:
         depth, group = weight.scales.shape[1] * weight.group, weight.group
-        table, scale_kind = _copy(weight.table, torch.float32), _SCALE_KINDS[weight.scales.dtype]
+        scale_kind = _SCALE_KINDS[weight.scales.dtype]
     columns = None
     if any(order is not None for order in orders):
         columns = torch.stack([torch.arange(depth) if o is None else o for o in orders]).int()
     codes, scales, zeros = stacks
-    panels = tiles.Panels(codes, scales, zeros, table, bias, outputs, depth, group, scale_kind)
+    assert codes is not None
+    tensors = codes, scales, zeros, torch.cat(tables) if tables else None, bias
+    sizes = outputs, depth, group, scale_kind, width * codes.itemsize, codes[0].nbytes
+    panels = tiles.Panels(*tensors, *sizes)
     unit = _matrix_unit(weight, target)
     return PackedMatrix(unit, load(unit, target), panels, columns, count)
 

@@ -24,6 +24,7 @@ from tgi_py.kernels.cpu.native.language import (
     Floats,
     Ints,
     Scratch,
+    Tile,
     function,
     inline,
     kernel,
@@ -46,6 +47,8 @@ from tgi_py.kernels.cpu.native.vector import (
     total,
     where,
 )
+
+_STEPS_AHEAD = 2  # blocks between those in use and those being fetched
 
 
 class Layer(NamedTuple):
@@ -90,33 +93,75 @@ def cached_scales(layer: Layer, block: int, kv_head: int, keys: int) -> Floats:
     return row(layer.scales, block) + (2 * kv_head + keys) * BLOCK
 
 
-@function
-def _tile(
-    x: Floats, w: Bytes, depth: int, ahead: int, add: int, out: Floats, rows: Const, lanes: Const
-) -> None:
-    for column in range(0, BLOCK, lanes):
-        sums = load(out + column, rows, lanes) if add else full(0, "f32", rows, lanes)
-        for k in range(depth):
-            prefetch(row(w, k) + column, 1, lanes, ahead)
-            sums = fma(load(x + k, rows, 1), widen(load(row(w, k) + column, 1, lanes)), sums)
-        store(out + column, sums)
+@inline
+def _upcoming(layer: Layer, tile: _Queries, first: int, end: int, step: int) -> Bytes:
+    """What is read at a later step: these blocks' keys, their values, then the next keys."""
+    keys = not end - first <= step < 2 * (end - first)
+    b = first + (step if step < end - first else step - (end - first))
+    return cached(layer, tile.blocks[min(b, tile.position // BLOCK)], tile.kv_head, keys)
 
 
 @inline
-def _product(x: Floats, rows: int, w: Bytes, depth: int, ahead: int, add: int, out: Floats) -> None:
-    """out [rows, BLOCK] = x @ w, plus what it held if `add`. Fetches `ahead` bytes beyond w."""
-    if rows == 1:
-        _tile(x, w, depth, ahead, add, out, 1, TILE_KEYS[0])
-    elif rows == 2:
-        _tile(x, w, depth, ahead, add, out, 2, TILE_KEYS[1])
-    elif rows == 3:
-        _tile(x, w, depth, ahead, add, out, 3, TILE_KEYS[2])
-    elif rows == 4:
-        _tile(x, w, depth, ahead, add, out, 4, TILE_KEYS[3])
-    elif rows == 5:
-        _tile(x, w, depth, ahead, add, out, 5, TILE_KEYS[4])
+def _product(
+    x: Floats, w: Bytes, depth: int, fetch: Bytes, sums: Tile, rows: Const, lanes: Const
+) -> Tile:
+    for k in range(depth):
+        prefetch(fetch + k * lanes, 1, lanes)
+        sums = fma(load(x + k, rows, 1), widen(load(row(w, k), 1, lanes)), sums)
+    return sums
+
+
+@function
+def _pass(
+    x: Floats,
+    layer: Layer,
+    tile: _Queries,
+    keys: int,
+    low: int,
+    high: int,
+    out: Floats,
+    rows: Const,
+    lanes: Const,
+) -> None:
+    """Queries times keys, or weights times values, for the positions from `low` to `high`."""
+    first, end, size = low // BLOCK, (high + BLOCK - 1) // BLOCK, layer.size
+    for b in range(first, end):
+        w = cached(layer, tile.blocks[b], tile.kv_head, keys)
+        fetch = _upcoming(
+            layer, tile, first, end, b - first + _STEPS_AHEAD + (0 if keys else end - first)
+        )
+        if keys:
+            inputs, w, depth, width, to = x, strided(w, BLOCK), size, BLOCK, out + b * BLOCK
+        else:  # lanes beyond the head's size are never used
+            start, stop = max(low, b * BLOCK), min(high, (b + 1) * BLOCK)
+            w = row(strided(w, size), start - b * BLOCK)
+            inputs, depth, width, to = x + start, stop - start, size, out
+        for column in range(0, width, lanes):
+            sums = (
+                full(0, "f32", rows, lanes)
+                if keys or b == first
+                else load(to + column, rows, lanes)
+            )
+            store(to + column, _product(inputs, w + column, depth, fetch, sums, rows, lanes))
+            fetch += depth * lanes
+
+
+@inline
+def _multiply(
+    x: Floats, layer: Layer, tile: _Queries, keys: int, low: int, high: int, out: Floats
+) -> None:
+    if tile.rows == 1:
+        _pass(x, layer, tile, keys, low, high, out, 1, TILE_KEYS[0])
+    elif tile.rows == 2:
+        _pass(x, layer, tile, keys, low, high, out, 2, TILE_KEYS[1])
+    elif tile.rows == 3:
+        _pass(x, layer, tile, keys, low, high, out, 3, TILE_KEYS[2])
+    elif tile.rows == 4:
+        _pass(x, layer, tile, keys, low, high, out, 4, TILE_KEYS[3])
+    elif tile.rows == 5:
+        _pass(x, layer, tile, keys, low, high, out, 5, TILE_KEYS[4])
     else:
-        _tile(x, w, depth, ahead, add, out, 6, TILE_KEYS[5])
+        _pass(x, layer, tile, keys, low, high, out, 6, TILE_KEYS[5])
 
 
 @inline
@@ -157,25 +202,10 @@ def _segment(
     """The tile's parts for the positions from `low` to `high`. No other place's value is used."""
     first, end = low // BLOCK, (high + BLOCK - 1) // BLOCK
     scores = scores + -first * BLOCK
-    for b in range(first, end):
-        keys = strided(cached(layer, tile.blocks[b], tile.kv_head, 1), BLOCK)
-        after = cached(
-            layer, tile.blocks[b + 1 if b + 1 < end else first], tile.kv_head, b + 1 < end
-        )
-        ahead = address_of(after) - address_of(keys)
-        _product(q, tile.rows, keys, layer.size, ahead, 0, scores + b * BLOCK)
+    _multiply(q, layer, tile, 1, low, high, scores)
     for r in range(tile.rows):
         _weigh(row(scores, r), layer, tile, tile.first + r, first, end, row(parts, r))
-    for b in range(first, end):
-        values = strided(cached(layer, tile.blocks[b], tile.kv_head, 0), layer.size)
-        following = tile.blocks[b + 1 if (b + 1) * BLOCK <= tile.position else b]
-        ahead = address_of(cached(layer, following, tile.kv_head, b + 1 == end)) - address_of(
-            values
-        )
-        start, stop = max(low, b * BLOCK), min(high, (b + 1) * BLOCK)
-        for d in range(0, layer.size, BLOCK):  # lanes beyond the head's size are never used
-            w = row(values, start - b * BLOCK) + d
-            _product(scores + start, tile.rows, w, stop - start, ahead, b > first, parts + d)
+    _multiply(scores, layer, tile, 0, low, high, parts)
 
 
 @inline

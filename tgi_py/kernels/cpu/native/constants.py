@@ -10,6 +10,7 @@ SPAN_WORDS = SPAN // 4 + 2  # their bytes, then the scale and their sum
 TILE_ROWS = 6  # the most rows that meet a matrix at once
 INTEGER_ROWS = 4  # the same for integer sums, which need twice the registers
 RANKS = 8  # an adapter's ranks that are computed at once
+AHEAD = 4096  # bytes between the weights in use and those being fetched
 LINE = 16  # 32-bit words in a cache line
 
 # The compiler replaces the rest. These come from `Target`:

@@ -1,6 +1,6 @@
 """Applies each token's own adapter. A task is one part of one token's adapter."""
 
-from tgi_py.kernels.cpu.native.constants import KIND, LANES, RANKS, STRIP
+from tgi_py.kernels.cpu.native.constants import AHEAD, KIND, LANES, RANKS, STRIP
 from tgi_py.kernels.cpu.native.language import Floats, Ints, Longs, Scratch, inline, kernel
 from tgi_py.kernels.cpu.native.maths import read, widen, write
 from tgi_py.kernels.cpu.native.vector import (
@@ -21,7 +21,6 @@ from tgi_py.kernels.cpu.native.vector import (
 # [width / STRIP, rank, STRIP]. FACTORS is that of a scale for each rank; GAIN and SHIFT may be 0.
 PARTS = 3
 RANK, START, WIDTH, WEIGHTS, FACTORS, GAIN, SHIFT, FIELDS = range(8)
-_AHEAD = 2048
 
 
 @inline
@@ -51,7 +50,7 @@ def lora(
     for r in range(0, rank, RANKS):
         sums = full(0, "f32", RANKS, LANES)
         for i in range(0, inputs, LANES):
-            prefetch(w, 1, times(RANKS, LANES), _AHEAD)
+            prefetch(w, 1, times(RANKS, LANES), AHEAD)
             sums = fma(widen(load(w, RANKS, LANES)), read(row(x, t), i, inputs, 0), sums)
             w += RANKS * LANES
         store(low + r, totals(sums) * load(pointer_at(part[FACTORS], "f32") + r, 1, RANKS))
@@ -59,7 +58,7 @@ def lora(
     for column in range(0, part[WIDTH], STRIP):
         strip = full(0, "f32", 1, STRIP)
         for r in range(rank):
-            prefetch(w, 1, STRIP, _AHEAD)
+            prefetch(w, 1, STRIP, AHEAD)
             strip = fma(widen(load(w, 1, STRIP)), low[r], strip)
             w += STRIP
         store(change + column, strip)

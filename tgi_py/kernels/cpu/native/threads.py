@@ -1,8 +1,12 @@
 """Replays a list of ops on a pool of threads, without Python.
 
-The leader deals each op's tasks into one queue a thread. A thread takes from the front of its
-own, so that it streams through memory, and then from the back of the others. An op ends when its
-tasks are done, not when all threads have arrived, so a thread that holds no task delays nobody.
+An op's tasks are dealt into one queue a thread. A thread takes from the front of its own, so that
+it streams through memory, and then from the back of the others. Whoever finishes the last task
+starts the next op, so a thread that loses its core between tasks delays nobody.
+
+Mostly a thread loses its core in the middle of a task, to the server's front. So an op may come in
+two halves: a long one that writes only to scratch, and a short one that delivers the result. A
+waiting thread repeats the long half, and whichever of the two finishes first delivers.
 """
 
 from typing import NamedTuple
@@ -17,33 +21,64 @@ from tgi_py.kernels.cpu.native.vector import (
     give_way,
     pause,
     pointer_at,
+    prefetch,
     release,
     row,
     swap_if,
 )
 
-# An op is these words, and then its kernel's arguments.
-ENTRY, TASKS, SHARED, LENGTH, ARGUMENTS = range(5)
+# An op is these words, and then its kernel's arguments. DELIVER is its second half, or 0.
+# UPCOMING is the address of the next weights to be read.
+ENTRY, DELIVER, TASKS, SHARED, LENGTH, UPCOMING, UPCOMING_BYTES, ARGUMENTS = range(8)
 
-# Rows of `Team.signals`. A queue is one word: its next task, and its end in the high half.
-CURRENT, DONE, RUNNING, QUEUES = range(4)
-_END = 1 << 32
+# Rows of `Team.signals`, and the words in its first. PENDING counts the op's unfinished tasks.
+_STEP, _PENDING, _RUNNING, SHARED_ROWS = range(4)
+_OP, _LAST, _SCRATCH, _SCRATCH_BYTES = range(4)
 
-_SPINS = 500  # about 10 microseconds; then a waiting thread offers its core
+# Words of a thread's desk. An odd ticket offers the task in hand to others, together with the
+# credit for the tasks that the thread has done and not yet reported.
+_TICKET, _HELD_OP, _HELD_TASK, _CREDIT, _BUSY, _FETCHING, _FETCHED, _FETCH_END = range(8)
+
+_END = 1 << 32  # a queue is one word: its next task, and its end in the high half
+_FETCH_BYTES = 256 << 10  # the most that a waiting thread reads ahead
+_SPINS = 400  # about 10 microseconds; then a waiting thread suspects a stall
 _IDLE_SPINS = _SPINS + 3000  # about a millisecond; then a worker goes to sleep
 
 
 class Team(NamedTuple):
+    """Each row lies in cache lines of its own."""
+
     threads: int
-    signals: Longs  # a row for each word that threads share, so that no two share a cache line
+    signals: Longs
+    queues: Longs
+    desks: Longs
 
 
 @inline
-def _wait(spins: int) -> None:
-    if spins < _SPINS:
-        pause(ISA)
-    else:
-        give_way()
+def _scratch(team: Team, thread: int) -> Floats:
+    step = row(team.signals, _STEP)
+    return pointer_at(step[_SCRATCH] + thread * step[_SCRATCH_BYTES], "f32")
+
+
+@function
+def _start(team: Team, thread: int, op: Longs) -> None:
+    """Runs ops from `op` on, until one is worth sharing, and deals that one out."""
+    step = row(team.signals, _STEP)
+    while address_of(op) < step[_LAST]:
+        tasks = op[TASKS]
+        if op[SHARED]:
+            step[_OP] = address_of(op)
+            release(row(team.signals, _PENDING), tasks)
+            for other in range(team.threads):  # the last queue is never empty, so it comes last
+                first, end = tasks * other // team.threads, tasks * (other + 1) // team.threads
+                release(row(team.queues, other), first + end * _END)
+            return
+        for task in range(tasks):
+            call_kernel(op[ENTRY], op + ARGUMENTS, task, _scratch(team, thread))
+            if op[DELIVER]:
+                call_kernel(op[DELIVER], op + ARGUMENTS, task, _scratch(team, thread))
+        op += op[LENGTH]
+    release(row(team.signals, _RUNNING), 0)
 
 
 @inline
@@ -57,61 +92,119 @@ def _take(queue: Longs, own: int) -> int:
             return first if own else end - 1
 
 
-@function
-def _help(team: Team, thread: int) -> None:
-    """Does tasks until none is left."""
-    current, done = row(team.signals, CURRENT), 0
+@inline
+def _race(desk: Longs, ticket: int, op: Longs, task: int, scratch: Floats) -> bool:
+    """Does a task that is on offer at `desk`. Returns whether this thread was the first."""
+    call_kernel(op[ENTRY], op + ARGUMENTS, task, scratch)
+    won = swap_if(desk + _TICKET, ticket, ticket + 1)
+    if won:
+        call_kernel(op[DELIVER], op + ARGUMENTS, task, scratch)
+    return won
+
+
+@inline
+def _note_upcoming(team: Team, thread: int, op: Longs) -> None:
+    desk = row(team.desks, thread)
+    if desk[_FETCHING] != op[UPCOMING]:
+        share = op[UPCOMING_BYTES] // team.threads
+        desk[_FETCHING], desk[_FETCHED] = op[UPCOMING], op[UPCOMING] + thread * share
+        desk[_FETCH_END] = desk[_FETCHED] + min(share, _FETCH_BYTES)
+
+
+@inline
+def _drain(team: Team, thread: int) -> int:
+    """Does tasks until the queues are empty. Returns how many this thread has to report."""
+    desk, credit = row(team.desks, thread), 0
     for other in range(team.threads):
-        queue = row(team.signals, QUEUES + (thread + other) % team.threads)
+        queue = row(team.queues, (thread + other) % team.threads)
         while True:
             task = _take(queue, other == 0)
             if task < 0:
                 break
             # Read only now: while this thread holds a task, the op cannot change.
-            op, scratch = pointer_at(current[0], "i64"), current[1] + thread * current[2]
-            call_kernel(op[ENTRY], op + ARGUMENTS, task, pointer_at(scratch, "f32"))
-            done += 1
-    if done:
-        add_atomically(row(team.signals, DONE), done)
+            op, scratch = pointer_at(row(team.signals, _STEP)[_OP], "i64"), _scratch(team, thread)
+            _note_upcoming(team, thread, op)
+            if op[DELIVER]:
+                ticket = acquire(desk + _TICKET) + 1
+                release(desk + _HELD_OP, address_of(op))
+                release(desk + _HELD_TASK, task)
+                release(desk + _CREDIT, credit)
+                release(desk + _TICKET, ticket)
+                credit = credit + 1 if _race(desk, ticket, op, task, scratch) else 0
+            else:
+                call_kernel(op[ENTRY], op + ARGUMENTS, task, scratch)
+                credit += 1
+    return credit
+
+
+@inline
+def _rescue(team: Team, thread: int) -> int:
+    """Repeats a task that is on offer. Returns the credit won."""
+    for other in range(1, team.threads):
+        desk = row(team.desks, (thread + other) % team.threads)
+        ticket = acquire(desk + _TICKET)
+        if ticket % 2:
+            op, task = pointer_at(acquire(desk + _HELD_OP), "i64"), acquire(desk + _HELD_TASK)
+            credit = acquire(desk + _CREDIT)
+            if acquire(desk + _TICKET) == ticket:
+                return credit + 1 if _race(desk, ticket, op, task, _scratch(team, thread)) else 0
+    return 0
+
+
+@function
+def _help(team: Team, thread: int, stalled: int) -> bool:
+    """Works for as long as there is work. Returns whether there was any."""
+    busy = row(team.desks, thread) + _BUSY
+    add_atomically(busy, 1)
+    credit = _drain(team, thread)
+    if stalled and credit == 0:
+        credit = _rescue(team, thread)
+    helped = credit > 0
+    while credit and add_atomically(row(team.signals, _PENDING), -credit) == credit:
+        op = pointer_at(row(team.signals, _STEP)[_OP], "i64")
+        _start(team, thread, op + op[LENGTH])
+        credit = _drain(team, thread)
+    release(busy, 0)
+    return helped
+
+
+@inline
+def _look(team: Team, thread: int, spins: int) -> int:
+    """Helps if it can, and otherwise waits a moment. Returns how long it has now waited."""
+    word, desk = acquire(row(team.queues, thread)), row(team.desks, thread)
+    stalled = spins >= _SPINS and acquire(row(team.signals, _RUNNING)) != 0
+    if (word % _END < word // _END or stalled) and _help(team, thread, stalled):
+        return 0
+    if spins >= _SPINS:
+        give_way()
+    elif desk[_FETCHED] < desk[_FETCH_END]:
+        prefetch(pointer_at(desk[_FETCHED], "u8"), 1, 512)
+        desk[_FETCHED] += 512
+    else:
+        pause(ISA)
+    return spins + 1
 
 
 @kernel
-def lead(count: int, team: Team, op: Longs, scratch: Floats) -> None:
-    """Runs `count` ops. `scratch` has a row for each thread."""
-    current, done = row(team.signals, CURRENT), row(team.signals, DONE)
-    current[1] = address_of(scratch)
-    current[2] = address_of(row(scratch, 1)) - address_of(scratch)
-    release(row(team.signals, RUNNING), 1)
-    expected = acquire(done)
-    for _ in range(count):
-        tasks = op[TASKS]
-        if op[SHARED]:
-            current[0] = address_of(op)
-            for thread in range(team.threads):
-                first, end = tasks * thread // team.threads, tasks * (thread + 1) // team.threads
-                release(row(team.signals, QUEUES + thread), first + end * _END)
-            _help(team, 0)
-            expected += tasks
-            spins = 0
-            while acquire(done) != expected:
-                _wait(spins)
-                spins += 1
-        else:
-            for task in range(tasks):
-                call_kernel(op[ENTRY], op + ARGUMENTS, task, scratch)
-        op += op[LENGTH]
-    release(row(team.signals, RUNNING), 0)
+def lead(words: int, team: Team, ops: Longs, scratch: Floats) -> None:
+    """Returns once no thread is in these ops. `scratch` has a row for each thread."""
+    step, running = row(team.signals, _STEP), row(team.signals, _RUNNING)
+    step[_LAST], step[_SCRATCH] = address_of(ops + words), address_of(scratch)
+    step[_SCRATCH_BYTES] = address_of(row(scratch, 1)) - address_of(scratch)
+    release(running, 1)
+    _start(team, 0, ops)
+    _help(team, 0, 0)
+    spins = 0
+    while acquire(running):
+        spins = _look(team, 0, spins)
+    for thread in range(1, team.threads):  # the loser of a race may still be reading
+        while add_atomically(row(team.desks, thread) + _BUSY, 0):
+            give_way()
 
 
 @kernel
 def follow(thread: int, team: Team) -> None:
     """Helps with each op as it comes. Returns once there has been none for a while."""
-    queue, spins = row(team.signals, QUEUES + thread), 0
-    while spins < _IDLE_SPINS or acquire(row(team.signals, RUNNING)):
-        word = acquire(queue)
-        if word % _END < word // _END:
-            _help(team, thread)
-            spins = 0
-        else:
-            _wait(spins)
-            spins += 1
+    spins = 0
+    while spins < _IDLE_SPINS or acquire(row(team.signals, _RUNNING)):
+        spins = _look(team, thread, spins)

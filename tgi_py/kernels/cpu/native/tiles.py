@@ -7,7 +7,7 @@ Each output is one chain of multiply-adds in the order of the inputs, whatever t
 
 from typing import NamedTuple
 
-from tgi_py.kernels.cpu.native.constants import DOT, ISA, KIND, PANEL, SPAN, SPAN_WORDS
+from tgi_py.kernels.cpu.native.constants import AHEAD, DOT, ISA, KIND, PANEL, SPAN, SPAN_WORDS
 from tgi_py.kernels.cpu.native.language import Bytes, Const, Floats, Ints, Tile, inline
 from tgi_py.kernels.cpu.native.maths import widen
 from tgi_py.kernels.cpu.native.vector import (
@@ -30,7 +30,6 @@ from tgi_py.kernels.cpu.native.vector import (
 )
 
 FP16_SCALES, BF16_SCALES, FP32_SCALES = range(3)
-_AHEAD = 2048  # bytes between the weights in use and those being fetched
 
 
 class Panels(NamedTuple):
@@ -39,20 +38,31 @@ class Panels(NamedTuple):
     weights: Bytes  # [panels, depth or words, PANEL]
     scales: Bytes  # [panels, groups, PANEL]
     zeros: Bytes  # the same
-    table: Floats
+    table: Floats  # [panels, 16]
     bias: Floats
     outputs: int
     depth: int
     group: int
     scale_kind: int
+    line_bytes: int  # of one row of a panel's weights
+    panel_bytes: int
+
+
+class Fetch(NamedTuple):
+    """Which weights to ask memory for, while a tile uses others."""
+
+    ahead: int  # bytes beyond the panel's start, at first
+    lag: int  # bytes by which that lead shrinks with each line of the panel
 
 
 @inline
-def dense_tile(x: Floats, matrix: Panels, panel: int, rows: Const, panels: Const) -> Tile:
+def dense_tile(
+    x: Floats, matrix: Panels, panel: int, fetch: Fetch, rows: Const, panels: Const
+) -> Tile:
     w = row(cast(matrix.weights, KIND), panel)
     sums = full(0, "f32", rows, times(panels, PANEL))
     for k in range(matrix.depth):
-        prefetch(w, panels, PANEL, _AHEAD)
+        prefetch(w, panels, PANEL, fetch.ahead - k * fetch.lag)
         weights = flatten(load(w, panels, PANEL))
         if KIND == "bf16":  # two to a word: a shift gives the even outputs, and a mask the odd
             words = bits(weights, "i32")
@@ -86,44 +96,49 @@ def group_line(matrix: Panels, panel: int, at: int, panels: Const, lanes: Const)
 def code_values(w: Ints, k: int, table: Floats, panels: Const, lanes: Const) -> Tile:
     """What the codes of input k stand for, before their zeros and scales."""
     if KIND == "nibble" or KIND == "table":
-        prefetch(w + (k >> 3) * PANEL, panels, lanes, _AHEAD)
         codes = (flatten(load(w + (k >> 3) * PANEL, panels, lanes)) >> (k & 7) * 4) & 15
         if KIND == "table":
             return look_up(ISA, table, codes)
         return convert(codes, "f32")
-    prefetch(w + (k >> 2) * PANEL, panels, lanes, _AHEAD)
     codes = (flatten(load(w + (k >> 2) * PANEL, panels, lanes)) << (~k & 3) * 8) >> 24
     return widen(codes)
 
 
 @inline
-def dequantizing_tile(x: Floats, matrix: Panels, panel: int, rows: Const, panels: Const) -> Tile:
+def dequantizing_tile(
+    x: Floats, matrix: Panels, panel: int, fetch: Fetch, rows: Const, panels: Const
+) -> Tile:
     w = row(cast(matrix.weights, "i32"), panel)
     sums = full(0, "f32", rows, times(panels, PANEL))
     for g in range(matrix.depth // matrix.group):
         scales, offsets = group_line(matrix, panel, g * PANEL, panels, PANEL)
         for k in range(g * matrix.group, (g + 1) * matrix.group):
-            values = fma(code_values(w, k, matrix.table, panels, PANEL), scales, offsets)
+            if k & 3 == 0:
+                line = k >> 3 if KIND == "nibble" or KIND == "table" else k >> 2
+                prefetch(w + line * PANEL, panels, PANEL, fetch.ahead - line * fetch.lag)
+            values = fma(
+                code_values(w, k, row(matrix.table, panel), panels, PANEL), scales, offsets
+            )
             sums = fma(load(x + k, rows, 1), values, sums)
     return sums
 
 
 @inline
-def _byte_products(w: Ints, x: Ints, rows: Const, panels: Const) -> Tile:
+def _byte_products(w: Ints, x: Ints, ahead: int, lag: int, rows: Const, panels: Const) -> Tile:
     sums = full(0, "i32", rows, times(panels, PANEL))
     signed = DOT == "sdot" or DOT == "pairs"
     for i in range(SPAN // 4):
-        prefetch(w + i * PANEL, panels, PANEL, _AHEAD)
+        prefetch(w + i * PANEL, panels, PANEL, ahead - i * lag)
         codes = flatten(load(w + i * PANEL, panels, PANEL))
         sums = dot(DOT, sums, codes if signed else codes ^ -0x7F7F7F80, load(x + i, rows, 1))
     return sums if signed else sums - (load(x + SPAN // 4 + 1, rows, 1) << 7)
 
 
 @inline
-def _nibble_products(w: Ints, x: Ints, rows: Const, panels: Const) -> Tile:
+def _nibble_products(w: Ints, x: Ints, ahead: int, lag: int, rows: Const, panels: Const) -> Tile:
     sums = full(0, "i32", rows, times(panels, PANEL))
     for i in range(SPAN // 8):
-        prefetch(w + i * PANEL, panels, PANEL, _AHEAD)
+        prefetch(w + i * PANEL, panels, PANEL, ahead - i * lag)
         codes = flatten(load(w + i * PANEL, panels, PANEL))
         low, high = codes & 0x0F0F0F0F, (codes >> 4) & 0x0F0F0F0F
         evens, odds = load(x + 2 * i, rows, 1), load(x + 2 * i + 1, rows, 1)
@@ -137,18 +152,21 @@ def _nibble_products(w: Ints, x: Ints, rows: Const, panels: Const) -> Tile:
 
 
 @inline
-def integer_tile(x: Floats, matrix: Panels, panel: int, rows: Const, panels: Const) -> Tile:
+def integer_tile(
+    x: Floats, matrix: Panels, panel: int, fetch: Fetch, rows: Const, panels: Const
+) -> Tile:
     """x comes from `round_inputs`. The matrix has an fp16 scale for each span, and no zeros."""
     w, scales = row(cast(matrix.weights, "i32"), panel), row(cast(matrix.scales, "f16"), panel)
     sums = full(0, "f32", rows, times(panels, PANEL))
+    ahead, lag = fetch
     for _ in range(matrix.depth // SPAN):
         if KIND == "nibble":
-            products = _nibble_products(w, cast(x, "i32"), rows, panels)
-            w += SPAN // 8 * PANEL
+            products = _nibble_products(w, cast(x, "i32"), ahead, lag, rows, panels)
+            w, ahead = w + SPAN // 8 * PANEL, ahead - SPAN // 8 * lag
         else:
-            products = _byte_products(w, cast(x, "i32"), rows, panels)
-            w += SPAN // 4 * PANEL
-        prefetch(scales, panels, PANEL, _AHEAD // 4)
+            products = _byte_products(w, cast(x, "i32"), ahead, lag, rows, panels)
+            w, ahead = w + SPAN // 4 * PANEL, ahead - SPAN // 4 * lag
+        prefetch(scales, panels, PANEL, AHEAD // 4)
         scaled = convert(products, "f32") * load(x + SPAN // 4, rows, 1)
         sums = fma(scaled, convert(flatten(load(scales, panels, PANEL)), "f32"), sums)
         x, scales = x + SPAN_WORDS, scales + PANEL

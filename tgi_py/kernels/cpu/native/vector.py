@@ -179,8 +179,8 @@ def store_where(b: Builder, p: Pointer, mask: Tile, x: Tile) -> None:
 
 
 @primitive
-def prefetch(b: Builder, p: Pointer, rows: int, lanes: int, ahead: Value) -> None:
-    """Asks for what `load` would read, `ahead` bytes further on."""
+def prefetch(b: Builder, p: Pointer, rows: int, lanes: int, ahead: Value = 0) -> None:
+    """Asks for what `load` would read, or for what lies `ahead` bytes further on."""
     for r in range(rows):
         start = _advance(b, _row(b, p, r)._replace(kind="u8"), ahead)
         for line in range(0, lanes * _bits(ELEMENTS[p.kind]) // 8, 64):
@@ -434,8 +434,9 @@ def swap_if(b: Builder, p: Pointer, old: Value, new: Value) -> Value:
 
 
 @primitive
-def add_atomically(b: Builder, p: Pointer, value: Value) -> None:
-    b.atomic_rmw("add", p.address, _scalar(b, value), "release")
+def add_atomically(b: Builder, p: Pointer, value: Value) -> Value:
+    """Returns what was there before."""
+    return b.atomic_rmw("add", p.address, _scalar(b, value), "seq_cst")
 
 
 @primitive
