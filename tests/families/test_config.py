@@ -56,9 +56,20 @@ def test_a_bad_value_is_named(changes, key):
     assert fault.code == "bad-config" and f"`{key}`" in fault.found
 
 
-def test_an_option_that_we_cannot_compute_is_refused():
-    fault = fault_of({"model_type": "mpt", "attn_config": {"qk_ln": True}})
-    assert fault.code == "unsupported-config" and "attn_config.qk_ln" in fault.found
+@pytest.mark.parametrize(
+    ("section", "key", "value"),
+    [("attn_config", "qk_ln", True), ("ffn_config", "ffn_type", "mptglu")],
+)
+def test_an_option_that_we_cannot_compute_is_refused(section, key, value):
+    fault = fault_of({"model_type": "mpt", section: {key: value}})
+    assert fault.code == "unsupported-config" and f"{section}.{key}" in fault.found
+
+
+def test_gemma3_states_its_scaled_length_and_only_the_flags_add_to_it():
+    config = LLAMA | {"model_type": "gemma3_text", "num_hidden_layers": 6}
+    scaled = config | {"rope_scaling": {"rope_type": "linear", "factor": 8}}
+    assert describe(scaled, Settings()).max_length == 131072
+    assert describe(config, Settings(rope_factor=2.0)).max_length == 2 * 131072
 
 
 KEYS = [*LLAMA, *EXPERTS, "head_dim", "rope_theta", "partial_rotary_factor", "sliding_window"]

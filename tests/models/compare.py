@@ -13,7 +13,7 @@ from tgi_py.core.request import Report
 TOLERANCE = 2e-3  # of a logprob, with everything in fp32
 MOVED = 10 * TOLERANCE
 
-FP32 = {"dtype": "float32", "max_batch_size": 4, "max_batch_prefill_tokens": 64}
+FLAGS = {"dtype": "float32", "threads": 1, "max_batch_size": 4, "max_batch_prefill_tokens": 64}
 
 
 def prompt(length):
@@ -22,7 +22,7 @@ def prompt(length):
 
 def serve(folder, prompts, new_tokens=4, **flags):
     """Prefills in chunks that straddle windows and blocks, then decodes."""
-    driver = Driver(folder, **FP32 | {"kernels": "reference"} | flags)
+    driver = Driver(folder, **FLAGS | {"kernels": "reference"} | flags)
     report = Report(top_n=5, prompt_logprobs=True)
     return driver.generate(prompts, new_tokens, chunk=13, report=report)
 

@@ -132,6 +132,7 @@ def test_every_family_has_a_row():
     assert tested | {FAMILIES["phi-msft"]} == set(FAMILIES.values())  # it is in test_spellings
 
 
+# Without a GPU, "auto" is the CPU back end.
 @pytest.mark.parametrize("kernels", ["reference", "auto"])
 @pytest.mark.parametrize("row", ROWS)
 def test_logprobs_are_those_of_transformers(tiny, row, kernels):

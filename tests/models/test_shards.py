@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tests.models.compare import TOLERANCE, error_of, prompt, serve
 from tests.models.test_families import ROWS
+from tests.models.test_quantised import as_gptq
 from tgi_py.models import load
 from tgi_py.models.load import load_model
 
@@ -101,3 +102,10 @@ def test_quantised_shards_agree_with_the_whole(tiny, split, scheme):
     split(2)
     [halves] = serve(folder, [prompt(15)], 1, quantize=scheme)
     assert halves.prompt_logprobs == pytest.approx(whole.prompt_logprobs, abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "bloom"])
+def test_a_gptq_checkpoint_with_act_order(tiny, split, tmp_path, family):
+    folder, oracle = as_gptq(tiny(family)[0], tmp_path, transposed=False)
+    split(3)
+    assert error_of(folder, oracle, (15,), 2) < TOLERANCE

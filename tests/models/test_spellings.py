@@ -170,15 +170,3 @@ def test_gemma3_with_a_vision_tower_serves_its_text_model(tmp_path, caplog):
     assert error_of(tmp_path, oracle) < TOLERANCE
     assert "vision_tower" not in caplog.text
     assert error_of(tmp_path, oracle, rope_factor=8.0) > MOVED
-
-
-@pytest.mark.parametrize(
-    ("stored", "flag"),
-    [(torch.float32, None), (torch.float16, None), (torch.float32, "bfloat16")],
-)
-def test_weights_keep_their_type_unless_asked(tiny, tmp_path, stored, flag):
-    folder, _ = tiny("llama")
-    resaved(folder, tmp_path, tensors=lambda old: {name: t.to(stored) for name, t in old.items()})
-    model = Driver(tmp_path, kernels="reference", dtype=flag).model
-    dtypes = {linear.matrix.weight.dtype for linear in model.linears}
-    assert dtypes == {getattr(torch, flag) if flag else stored}

@@ -6,11 +6,13 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.support.random_llama import MetaCheckpoint
+from tests.support.runner import prepare_load
 from tgi_py import families
 from tgi_py.core.settings import Settings
 from tgi_py.core.worker import Load
 from tgi_py.kernels.reference.ops import ReferenceOps
-from tgi_py.models.load import load_decoder
+from tgi_py.models.load import load_decoder, load_model
 from tgi_py.weights.linear import WeightReader
 
 
@@ -39,30 +41,11 @@ COMMANDS = {
 }
 
 
-class MetaCheckpoint:
+def checkpoint_of(config):
     """The tensors that transformers would save, with no values."""
-
-    def __init__(self, config):
-        with torch.device("meta"):
-            self.tensors = AutoModelForCausalLM.from_config(
-                config, dtype=torch.float16
-            ).state_dict()
-        self.names = list(self.tensors)
-
-    def __contains__(self, name):
-        return name in self.tensors
-
-    def shape(self, name):
-        return tuple(self.tensors[name].shape)
-
-    def dtype(self, name):
-        return self.tensors[name].dtype
-
-    def position(self, name):
-        return name
-
-    def read(self, name, *slices):
-        return self.tensors[name][slices]
+    with torch.device("meta"):
+        tensors = AutoModelForCausalLM.from_config(config).state_dict()
+    return MetaCheckpoint({name: tensor.shape for name, tensor in tensors.items()}, torch.float16)
 
 
 @pytest.fixture
@@ -84,7 +67,7 @@ def meta_reader(monkeypatch):
 def test_the_estimate_is_what_is_allocated(meta_reader, name):
     family, shape, flags, gigabytes = COMMANDS[name]
     config, settings = AutoConfig.for_model(family, **shape), Settings(**flags)
-    checkpoint, text = MetaCheckpoint(config), config.to_json_string()
+    checkpoint, text = checkpoint_of(config), config.to_json_string()
     spec, shards = families.describe(json.loads(text), settings), settings.num_shard or 1
     estimate = families.estimate(spec, settings, shards, "cuda")
     assert estimate.weights[0] / 1e9 == pytest.approx(gigabytes, abs=0.01)
@@ -104,3 +87,12 @@ def test_the_estimate_is_what_is_allocated(meta_reader, name):
             model = load_decoder(spec, load, checkpoint, ops, "", lambda progress: None)
         assert model.weight_bytes == pytest.approx(estimate.weights[rank], rel=0.005)
         assert model.block_bytes == estimate.kv_per_token[rank] * ops.block_size
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_the_estimate_holds_for_the_back_ends_own_packing(smollm, quantize):
+    load, _ = prepare_load(smollm, quantize=quantize, threads=1)
+    model = load_model(load, lambda progress: None)
+    estimate = families.estimate(model.spec, load.settings, 1, model.ops.device.type)
+    assert model.weight_bytes == pytest.approx(estimate.weights[0], rel=0.05)
+    assert model.block_bytes == estimate.kv_per_token[0] * model.ops.block_size

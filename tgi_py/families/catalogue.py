@@ -61,6 +61,8 @@ def describe(config: Mapping[str, Any], settings: Settings) -> DecoderSpec | Non
             f"This {family} model has no rotary embedding to scale",
             "leave out --rope-scaling and --rope-factor",
         )
+    if scaling:
+        spec = replace(spec, max_length=max(rope.max_length for rope in spec.ropes))
     if spec.slopes:  # ALiBi has no last position
         spec = replace(spec, max_length=max(spec.max_length, settings.max_total_tokens or 0))
     return replace(spec, family=family, scheme=scheme_of(config, settings))

@@ -37,6 +37,9 @@ class Config:
         absent = {k: v for k, v in defaults.items() if self._spelling(k) not in self.values}
         return Config({**absent, **self.values}, self.path)
 
+    def with_values(self, **values: Any) -> "Config":
+        return Config({**self.values, **values}, self.path)
+
     def has(self, key: str) -> bool:
         return self.values.get(self._spelling(key)) is not None
 

@@ -155,6 +155,8 @@ def mpt(config: Config) -> DecoderSpec:
     attention = config.section("attn_config")
     attention.refuse("qk_ln", "qk_gn", "prefix_lm", "rope")
     config.refuse("logit_scale")
+    if (ffn := config.section("ffn_config")).values.get("ffn_type") != "mptmlp":
+        ffn.refuse("ffn_type")
     alibi = attention.flag("alibi", True)
     names = replace(
         _GPT2,

@@ -90,9 +90,9 @@ def gemma2(config: Config, period: int = 2) -> DecoderSpec:
 def gemma3(config: Config) -> DecoderSpec:
     """Of an upload that has a vision tower, only the text model is served."""
     if config.has("text_config"):
-        flags = {key: config.values[key] for key in ("rope_scaling",) if config.has(key)}
-        text = config.section("text_config")
-        config = replace(text, values={**text.values, **flags})
+        outer, config = config, config.section("text_config")
+        if outer.has("rope_scaling"):  # from the flags
+            config = config.with_values(rope_scaling=outer.values["rope_scaling"])
     config = config.with_defaults(  # such uploads leave out whatever has its default value
         vocab_size=262208,
         num_attention_heads=8,
@@ -104,7 +104,7 @@ def gemma3(config: Config) -> DecoderSpec:
     )
     base = gemma2(config, config.integer("sliding_window_pattern", 6))
     theta = config.number("rope_local_base_freq", 10000.0)
-    unscaled = replace(config, values={**config.values, "rope_theta": theta, "rope_scaling": None})
+    unscaled = config.with_values(rope_theta=theta, rope_scaling=None)
     near = read_rope(unscaled, base.head_size, "sliding_attention")
     far = read_rope(config, base.head_size, "full_attention")
     return replace(
@@ -197,7 +197,7 @@ def _qwen_window(config: Config) -> Config:
     """Qwen's configs name a window even when it is off."""
     if config.flag("use_sliding_window"):
         return config.with_defaults(sliding_window=4096)
-    return replace(config, values={**config.values, "sliding_window": None})
+    return config.with_values(sliding_window=None)
 
 
 def _qwen_experts(base: DecoderSpec, config: Config, shared_width: int | None) -> DecoderSpec:

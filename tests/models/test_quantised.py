@@ -1,0 +1,72 @@
+"""Quantised weights in every family's layout. tests/weights checks the formats themselves."""
+
+import re
+import zlib
+
+import pytest
+import torch
+
+from tests.models.compare import TOLERANCE, error_of, prompt, resaved, serve
+from tests.models.test_families import ROWS
+from tests.support.tiny import load_oracle, oracle_logprobs
+
+GROUP = 32
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "desc_act": True}
+
+
+@pytest.mark.parametrize("row", ROWS)
+def test_rounded_at_load(tiny, row):
+    """By the median, since rounding may send a token to another expert."""
+    family, changes, _ = ROWS[row]
+    (folder, oracle), ids = tiny(family, **changes), prompt(13)
+    [out] = serve(folder, [ids], 1, kernels="auto", quantize="int8")
+    expected = oracle_logprobs(oracle, ids)[range(12), ids[1:]]
+    assert 0 < (torch.tensor(out.prompt_logprobs) - expected).abs().median() < 0.15
+
+
+def random_gptq(module, outputs, inputs):
+    """A module's tensors with act-order, and its weight. Q, K and V share an order, as do gate
+    and up; each expert has its own."""
+    generator = torch.Generator().manual_seed(zlib.crc32(module.rpartition(".")[0].encode()))
+    groups = torch.randperm(inputs, generator=generator) // GROUP
+    generator.manual_seed(zlib.crc32(module.encode()))
+    codes = torch.randint(1, 16, (inputs, outputs), generator=generator)
+    scales = (1 + torch.rand(inputs // GROUP, outputs, generator=generator)) * 0.2 * inputs**-0.5
+    tensors = {
+        "qweight": (codes.view(-1, 8, outputs) << torch.arange(0, 32, 4)[:, None]).sum(1).int(),
+        "qzeros": torch.full((inputs // GROUP, outputs // 8), 0x77777777, dtype=torch.int32),
+        "scales": scales.half(),
+        "g_idx": groups.int(),
+    }
+    return tensors, (codes - 8) * scales.half().float()[groups]
+
+
+def as_gptq(source, folder, transposed):
+    """A GPTQ copy of a tiny checkpoint, and transformers' model of the same weights."""
+    dense = {}
+
+    def quantise(tensors):
+        dense.update(tensors)
+        for name, weight in list(tensors.items()):
+            if (
+                weight.dim() == 2
+                and re.search(r"\.\d+\.", name)
+                and not re.search(r"norm|gate\.", name)
+            ):
+                module, shape = name.removesuffix(".weight"), weight.shape
+                stored, values = random_gptq(module, *(shape[::-1] if transposed else shape))
+                dense[name] = values if transposed else values.T.contiguous()
+                del tensors[name]
+                tensors |= {f"{module}.{key}": value for key, value in stored.items()}
+        return tensors
+
+    resaved(source, folder / "gptq", {"quantization_config": GPTQ}, tensors=quantise)
+    return folder / "gptq", load_oracle(resaved(source, folder / "dense", tensors=lambda _: dense))
+
+
+# Granite stacks its experts in one tensor, which GPTQ has no form for.
+@pytest.mark.parametrize("row", [row for row in ROWS if row != "granitemoe"])
+def test_from_a_checkpoint(tiny, tmp_path, row):
+    family, changes, _ = ROWS[row]
+    folder, oracle = as_gptq(tiny(family, **changes)[0], tmp_path, family == "gpt2")
+    assert error_of(folder, oracle, (13,), 2, kernels="auto") < TOLERANCE
