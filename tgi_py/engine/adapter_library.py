@@ -4,8 +4,9 @@ import asyncio
 import hashlib
 import math
 from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
@@ -17,8 +18,8 @@ from tgi_py.core.adapter import Stored, Target
 from tgi_py.core.errors import Fault
 from tgi_py.core.memory import available_memory
 from tgi_py.core.settings import Settings
+from tgi_py.core.tasks import cancel
 from tgi_py.engine.adapter_config import Fit, read_config
-from tgi_py.engine.tasks import cancel
 from tgi_py.store.disk import unreadable
 from tgi_py.store.fetch import fetch_whole
 from tgi_py.store.handover import Handover
@@ -126,7 +127,19 @@ class Library:
         return version
 
     async def _open(self, query: Query) -> Repo:
-        return await open_repo(query.location, self._settings, query.revision, query.caller)
+        opening = partial(open_repo, query.location, self._settings, query.revision)
+        try:
+            return await opening(query.caller)
+        except Fault as fault:
+            # OpenAI's clients always send some key, and a public adapter needs none.
+            if (
+                query.caller
+                and query.caller.token
+                and fault.code in ("bad-token", "repo-not-found")
+            ):
+                with suppress(Fault):
+                    return await opening(Caller(None))
+            raise
 
     async def _weights(self, repo: Repo) -> Weights:
         return await find_weights(repo, ADAPTER, self._settings.max_adapter_bytes)
@@ -138,9 +151,9 @@ class Library:
             raise Fault("adapter-damaged", found, repo.listing.remedy)
         config = read_config(await repo.read_json(ADAPTER_CONFIG))
         weights = await self._weights(repo)
-        await asyncio.to_thread(self._fit.targets, config, _places(weights))
+        await asyncio.to_thread(self._fit.targets, config, places_of(weights))
         paths, data = await _download(repo, weights)
-        targets = await asyncio.to_thread(self._fit.targets, config, _places(weights, data))
+        targets = await asyncio.to_thread(self._fit.targets, config, places_of(weights, data))
         checksum = await asyncio.to_thread(_hash, data)
         digest = _hash(checksum + msgpack.encode(targets))
         width = 4 if self._settings.dtype == "float32" else 2
@@ -194,7 +207,7 @@ def _hash(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()
 
 
-def _places(weights: Weights, data: bytes = b"") -> dict[str, Stored]:
+def places_of(weights: Weights, data: bytes = b"") -> dict[str, Stored]:
     """Where each tensor lies in the files' bytes. Without those, only its shape is right."""
     places, base = {}, 0
     for file, tensors in weights.files.items():

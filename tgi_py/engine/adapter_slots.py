@@ -13,8 +13,8 @@ from msgspec import msgpack
 from tgi_py.core.adapter import Bundle, Member, pack
 from tgi_py.core.errors import Fault, RequestError
 from tgi_py.core.request import AdapterMerge
+from tgi_py.core.tasks import cancel
 from tgi_py.engine.adapter_library import Library, Version
-from tgi_py.engine.tasks import cancel
 from tgi_py.scheduler.adapters import Claim, Residency, Seat
 
 log = logging.getLogger(__name__)

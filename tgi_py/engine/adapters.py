@@ -11,12 +11,12 @@ from tgi_py import families
 from tgi_py.core.errors import Fault, InvalidRequest, RequestError
 from tgi_py.core.request import AdapterChoice
 from tgi_py.core.settings import Settings
+from tgi_py.core.tasks import together
 from tgi_py.core.worker import Capabilities
 from tgi_py.engine.adapter_config import Fit
 from tgi_py.engine.adapter_library import Library, Query, Version
 from tgi_py.engine.adapter_slots import Blend, Lease, Shards, Slots
 from tgi_py.engine.adapter_trust import Trust
-from tgi_py.engine.tasks import together
 from tgi_py.store.location import HubRepo, LocalFolder, S3Prefix, locate
 from tgi_py.store.resolve import Caller
 
@@ -54,13 +54,13 @@ class Adapters:
         self._named: dict[str, Version] = {}
         self._slots: Slots | None = None
         self._spec = families.describe(json.loads(config), settings)
-        self._refusal = "this model runs through transformers, which takes no adapters here"
-        if self._spec:
+        self._refusal = "adapters are not served on models that run through transformers"
+        if settings.merge_adapter_weights:
             self._refusal = "--merge-adapter-weights rules out other adapters"
 
     async def start(self, capabilities: Capabilities) -> None:
         """Loads the adapters that the flags name. Raises `Fault`."""
-        settings, wanted = self._settings, _named_by_flags(self._settings)
+        settings, wanted = self._settings, named_by_flags(self._settings)
         if not (self._spec and capabilities.adapter_slots):
             if wanted:
                 found = f"The adapter {next(iter(wanted))} cannot be served, since {self._refusal}"
@@ -227,7 +227,7 @@ def _query(settings: Settings, place: str, source: str) -> Query:
     return Query(locate(place, source, settings), revision)
 
 
-def _named_by_flags(settings: Settings) -> dict[str, Query]:
+def named_by_flags(settings: Settings) -> dict[str, Query]:
     wanted = {}
     for entry in settings.lora_adapters:
         name, _, place = entry.partition("=")

@@ -1,0 +1,90 @@
+"""Adapters written by PEFT, and the front's adapter code on a shard in this process."""
+
+import asyncio
+import copy
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tgi_py.core.request import AdapterChoice, Report
+from tgi_py.core.settings import Settings
+from tgi_py.engine.adapters import Adapters
+from tgi_py.families import describe
+from tgi_py.families.layout import lay_out, pieces
+
+
+def make_adapter(folder, base, seed=0, strength=0.3, **options):
+    """Saves an adapter with every trained tensor moved. Returns PEFT's model, as the oracle."""
+    from peft import LoraConfig, get_peft_model
+
+    options = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | options
+    torch.manual_seed(seed)
+    model = get_peft_model(copy.deepcopy(base), LoraConfig(task_type="CAUSAL_LM", **options))
+    for name, weight in model.named_parameters():
+        if weight.requires_grad and "lora_A" not in name:
+            weight.data += strength * torch.randn_like(weight) / (4 if weight.dim() == 2 else 1)
+    model.save_pretrained(folder, save_embedding_layers="lm_head" in options["target_modules"])
+    return model.eval()
+
+
+def write_random(folder, config, seed=0, rank=4, strength=0.1):
+    """An adapter on all linear layers of the Llama that `config` describes, without PEFT's delay."""
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for layer in pieces(lay_out(describe(config, Settings())).blocks):
+        for part in getattr(layer, "parts", ()):
+            a = torch.randn(rank, layer.inputs, generator=generator) * layer.inputs**-0.5
+            b = torch.randn(part.outputs, rank, generator=generator) * strength
+            tensors[f"base_model.model.{part.module}.lora_A.weight"] = a
+            tensors[f"base_model.model.{part.module}.lora_B.weight"] = b
+    targets = sorted({name.split(".")[-3] for name in tensors})
+    options = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(options))
+    return folder
+
+
+def rewrite(folder, tensors=None, **config):
+    """Merges `config` into a saved adapter's, and replaces its tensors by `tensors(old)`."""
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    if tensors:
+        path = folder / "adapter_model.safetensors"
+        old = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        save_file(tensors(old), path)
+    return folder
+
+
+def choose(*ids, **fields):
+    return AdapterChoice(ids=tuple(map(str, ids)), **{"source": "local"} | fields)
+
+
+class _Shards:
+    def __init__(self, holders):
+        self.holders = holders
+
+    async def load_adapter(self, slot, payload):
+        return max(holder.load(slot, payload) for holder in self.holders)
+
+    async def evict_adapter(self, slot):
+        for holder in self.holders:
+            holder.evict(slot)
+
+
+def generate(driver, choices, prompts, holders=None):
+    """One batch on a `Driver`, with an adapter or None for each prompt.
+
+    `holders` has each rank's `shard.adapters.Adapters`, where there are several.
+    """
+
+    async def run():
+        shards = _Shards(holders or [driver.worker._adapters])
+        adapters = Adapters(driver.load.settings, shards, driver.load.config)
+        await adapters.start(driver.capabilities)
+        leases = [await adapters.acquire(choice) for choice in choices]
+        await adapters.close()
+        return [{"adapter_slot": lease.slot} if lease else {} for lease in leases]
+
+    report = Report(top_n=5, prompt_logprobs=True)
+    return driver.generate(prompts, 3, chunk=13, report=report, each=asyncio.run(run()))
