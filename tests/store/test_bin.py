@@ -17,6 +17,7 @@ from tests.store.starting import (
     read_all,
     refusal,
     settings_for,
+    start,
     state_of,
     take_weights,
     zero_some,
@@ -204,3 +205,16 @@ class TestConvert:
             with pytest.raises(Fault, match="bad-destination"):
                 convert(settings_for(folder), destination)
         assert state_of(folder) == before
+
+
+@pytest.mark.parametrize("no_cache", [False, True])
+def test_transformers_gets_a_whole_folder(s3, bucket, folder, tiny, no_cache):
+    from transformers import AutoModelForCausalLM
+
+    s3.upload(as_awkward_bins(folder), bucket)
+    model = start(f"s3://{bucket}", no_cache=no_cache)
+    model.fetch.handover.extras = model.files
+    with open_checkpoint(model.checkpoint) as checkpoint:
+        whole = checkpoint.folder()
+        assert_same(AutoModelForCausalLM.from_pretrained(whole).state_dict(), tiny)
+    assert not whole.exists()

@@ -72,6 +72,8 @@ def test_serve_a_synced_read_only_cache_offline_with_no_home_and_chat(hub, tiny,
     volume = tmp_path / "volume"
     shutil.copytree(hub_cache(hub, tmp_path / "theirs"), volume / "hub" / REPO_FOLDER)
     make_read_only(volume)
+    for tree in volume.glob("hub/*/trees/*"):
+        tree.chmod(0)  # as another user's is
     before = state_of(volume)
     env = {"HF_HOME": volume, "HOME": volume, "HF_HUB_CACHE": None, "HF_HUB_OFFLINE": 1}
     # The reference kernels, since this home holds no compiled ones.
@@ -159,3 +161,22 @@ def test_only_deep_finds_damage_inside_a_file(hub, tiny, cache, capsys):
         assert examine(capsys, model_id)["ok"]
         assert codes(examine(capsys, model_id, deep=True)) == ["hash-mismatch"]
     assert "No hash is on record" in examine(capsys, tiny, deep=True)["warnings"][0]
+
+
+def test_doctor_checks_and_download_fetches_the_adapters_that_flags_name(
+    hub, tiny, tmp_path, capsys
+):
+    (folder := tmp_path / "adapter").mkdir()
+    (folder / "adapter_config.json").write_text('{"r": 2}')
+    module = "base_model.model.model.layers.0.self_attn.q_proj"
+    factors = {
+        f"{module}.lora_A.weight": torch.ones(2, 99),
+        f"{module}.lora_B.weight": torch.ones(64, 2),
+    }
+    torch.save(factors, folder / "adapter_model.bin")
+    hub.add("org/misfit", folder, revision="v1")
+    report = examine(capsys, tiny, lora_adapters=("org/misfit@v1", "org/absent"))
+    assert len(report["faults"]) == 2 and "repo-not-found" in codes(report)
+    assert "q_proj" in report["faults"][1]["found"]
+    download(settings_for(tiny, adapter_id="org/misfit@v1"))
+    assert list(tmp_path.glob("cache/models--org--misfit/snapshots/*/adapter_model.bin"))

@@ -1,8 +1,10 @@
 """Models in a folder: every layout, and every way that a copy goes wrong."""
 
+import asyncio
 import json
 import os
 import shutil
+from contextlib import AsyncExitStack
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from tests.store.starting import (
     edit_json,
     hub_cache,
     refusal,
+    settings_for,
     snapshot_of,
     split,
     start,
@@ -25,6 +28,7 @@ from tests.store.starting import (
 )
 from tgi_py.core.errors import Faults
 from tgi_py.engine import fit
+from tgi_py.engine.survey import survey_model
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 9976578928\n"
 
@@ -286,3 +290,21 @@ def test_a_model_too_large_is_refused_before_downloading(hub, large, cache, monk
     assert "--dtype bfloat16" in message and "--quantize int8" in message
     assert not cache.exists()
     assert_starts(REPO, large, dtype="bfloat16")
+
+
+@pytest.mark.parametrize("names", [("tokenizer.model",), ("vocab.json", "merges.txt")], ids=str)
+def test_older_vocabularies_are_read_when_there_is_no_tokenizer_json(folder, names):
+    (folder / "tokenizer.json").unlink()
+    for name in names:
+        (folder / name).write_text("{}")
+    assert start(folder).files.keys() >= set(names)
+
+
+def test_an_old_gptq_config_joins_config_json(folder):
+    (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 32}')
+    found = asyncio.run(survey_model(settings_for(folder), AsyncExitStack()))
+    assert found.config["quantization_config"] == {
+        "quant_method": "gptq",
+        "bits": 4,
+        "group_size": 32,
+    }

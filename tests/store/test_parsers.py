@@ -54,6 +54,7 @@ def stays_inside(name):
     return os.path.normpath(os.path.join("/cache", name)).startswith("/cache/")
 
 
+@pytest.mark.filterwarnings("ignore:invalid escape")
 @pytest.mark.parametrize(
     ("read", "data"),
     [

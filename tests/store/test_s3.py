@@ -1,7 +1,7 @@
 """S3 as the source, against a real server."""
 
+import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,6 +12,7 @@ from tests.store.starting import (
     assert_starts,
     hub_cache,
     refusal,
+    settings_for,
     snapshot_of,
     split,
     start,
@@ -20,6 +21,8 @@ from tests.store.starting import (
 )
 from tests.support.proxy import proxy_to
 from tests.support.s3 import SECRET
+from tgi_py.store.location import S3Prefix
+from tgi_py.store.resolve import Buckets, open_repo
 
 
 @pytest.fixture
@@ -91,8 +94,8 @@ def test_lorax_ids_find_either_layout_and_never_a_longer_name(
 
 
 def test_without_lorax_variables_the_id_begins_with_the_bucket(s3, bucket, tiny):
-    s3.upload(tiny, bucket, "name")
-    assert_starts(f"{bucket}/name", tiny, source="s3")
+    s3.upload(tiny, bucket, f"{REPO_FOLDER}/snapshots")  # as LoRAX's own cache has it
+    assert_starts(f"{bucket}/{REPO}", tiny, source="s3")
 
 
 def test_five_ways_to_fail_give_five_messages(strict, bucket, tiny, monkeypatch):
@@ -154,9 +157,8 @@ def test_a_public_bucket_needs_no_credentials_and_no_listing(
     assert_starts(f"s3://{bucket}/name", tiny)
 
 
-def test_a_listing_goes_past_its_first_page(s3, bucket, tiny):
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda n: s3.put(bucket, f"name/a{n}", b""), range(1001)))
+def test_a_listing_goes_past_its_first_page(s3, bucket, tiny, monkeypatch):
+    monkeypatch.setattr("tgi_py.store.s3.PAGE_SIZE", 2)
     s3.upload(tiny, bucket, "name")
     assert_starts(f"s3://{bucket}/name", tiny)
 
@@ -219,3 +221,25 @@ class TestMirror:
             assert_starts(REPO, tiny, s3_mirror=f"s3://{bucket}")
         assert hub.requests == []
         assert proxy.sent < 2 * (tiny / WEIGHTS).stat().st_size  # not both copies
+
+
+def test_a_cache_moved_with_its_mtimes_in_seconds_is_still_trusted(
+    s3, bucket, tiny, cache, tmp_path
+):
+    s3.upload(tiny, bucket)
+    start(f"s3://{bucket}")
+    moved = cache.rename(tmp_path / "image")
+    for path in moved.glob("*/blobs/*"):
+        os.utime(path, (0, int(path.stat().st_mtime)))
+    assert start(f"s3://{bucket}", huggingface_hub_cache=str(moved)).fetch.seconds == {}
+
+
+async def test_repositories_can_share_a_client(s3, bucket, tiny):
+    s3.upload(tiny, bucket)
+    buckets, clients = Buckets(), set()
+    for _ in range(2):
+        async with await open_repo(S3Prefix(bucket, ""), settings_for(""), buckets=buckets) as repo:
+            assert (await repo.read_json("config.json"))["model_type"] == "llama"
+            clients.add(repo.origin.client)
+    await buckets.close()
+    assert len(clients) == 1

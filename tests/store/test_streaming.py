@@ -134,18 +134,18 @@ def test_a_resume_keeps_the_sound_parts_and_drops_those_lost_in_a_power_cut(
     assert not list(cache.rglob("*.incomplete"))
 
 
-async def test_when_one_of_two_is_killed_the_other_finishes(proxy, url, large, cache, size, caplog):
+async def test_when_one_of_two_is_killed_the_other_finishes(
+    s3, proxy, url, large, cache, size, caplog
+):
     caplog.set_level(logging.INFO)
     proxy.limit = size - (1 << 20)
-    with Command("download", "--model-id", url) as first:
+    with Command("download", "--model-id", url) as first, pytest.MonkeyPatch.context() as patch:
         await until(lambda: proxy.sent > proxy.limit and landed(cache, size))
-        proxy.limit = proxy.sent + 600_000  # enough for the second one's checks
+        patch.setenv("AWS_ENDPOINT_URL", s3.url)
         async with prepared(url) as second:
             reading = asyncio.create_task(asyncio.to_thread(read_all, second.checkpoint))
             await until(lambda: "Another process is downloading" in caplog.text)
             first.process.kill()
-            first.wait()
-            proxy.limit = math.inf
             await second.landed()
             assert_same(await reading, large)
     assert "Resuming" in caplog.text

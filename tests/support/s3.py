@@ -36,6 +36,8 @@ class S3:
             "AWS_EC2_METADATA_DISABLED": "true",
         }
         self.client = self.client_of("s3")
+        # After an empty body sent with this header, MinIO holds the connection for 30 s.
+        self.client.meta.events.register("before-send.s3.PutObject", _drop_expect)
 
     def client_of(self, service):
         session = boto3.Session(KEY, SECRET, region_name="us-east-1")
@@ -65,6 +67,10 @@ class S3:
         rule = {"Effect": "Allow", "Principal": "*", "Action": actions, "Resource": places}
         policy = json.dumps({"Version": "2012-10-17", "Statement": [rule]})
         self.client.put_bucket_policy(Bucket=bucket, Policy=policy)
+
+
+def _drop_expect(request, **_):
+    request.headers.pop("Expect", None)
 
 
 def find_minio():

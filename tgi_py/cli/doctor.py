@@ -14,8 +14,11 @@ from tgi_py.core import devices
 from tgi_py.core.errors import Fault
 from tgi_py.core.memory import usable_cores
 from tgi_py.core.settings import Settings
+from tgi_py.engine import adapter_config
+from tgi_py.engine.adapter_library import places_of
 from tgi_py.engine.fit import Fit, check_fit
 from tgi_py.engine.survey import Survey, survey_model
+from tgi_py.engine.survey_adapters import Adapter, survey_adapters
 from tgi_py.store.fetch import check_disk
 from tgi_py.store.files import File, amount, some
 from tgi_py.store.progress import Meter, shown
@@ -75,6 +78,7 @@ async def examine(settings: Settings, *, deep: bool = False) -> Report:
             found = await survey_model(settings, exits)
             fit = check_fit(found, shards, here)
             _check_text(found)
+            _check_adapters(found, fit, await survey_adapters(found, exits))
             if found.weights_repo and found.weights:
                 with found.gathering():
                     wanted = _check_cache(found.weights_repo, found.weights)
@@ -133,6 +137,15 @@ def _check_text(found: Survey) -> None:
             Tokenizer(found.files)
     with found.gathering():
         ChatTemplate(found.files)
+
+
+def _check_adapters(found: Survey, fit: Fit, adapters: list[Adapter]) -> None:
+    for adapter in adapters:
+        with found.gathering():
+            config = adapter_config.read_config(adapter.config)
+            if fit.spec:
+                model = adapter_config.Fit(fit.spec, found.settings.max_adapter_rank)
+                model.targets(config, places_of(adapter.weights))
 
 
 def _check_cache(repo: Repo, weights: Weights) -> list[File]:

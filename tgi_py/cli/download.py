@@ -8,12 +8,9 @@ from tgi_py.core.errors import Fault
 from tgi_py.core.settings import Settings
 from tgi_py.engine.preflight import Prepared
 from tgi_py.engine.survey import survey_model
+from tgi_py.engine.survey_adapters import survey_adapters
 from tgi_py.store.fetch import fetch_whole
 from tgi_py.store.files import amount
-from tgi_py.store.location import locate
-from tgi_py.store.names import ADAPTER, ADAPTER_CONFIG
-from tgi_py.store.resolve import open_repo
-from tgi_py.store.weightfiles import find_weights
 
 log = logging.getLogger(__name__)
 
@@ -30,13 +27,14 @@ def download(settings: Settings) -> None:
 async def _download(settings: Settings) -> None:
     async with AsyncExitStack() as exits:
         found = await survey_model(settings, exits)
+        adapters = await survey_adapters(found, exits)
         model = Prepared(found, AsyncExitStack())
         exits.push_async_callback(model.close)
         await model.begin(must_keep=True)
         await model.landed()
         await model.mirrored()
-        if model.settings.adapter_id:
-            await _download_adapter(model.settings.adapter_id, model.settings)
+        for adapter in adapters:
+            await fetch_whole(adapter.repo, adapter.weights)
         assert found.repo
         shelf = found.repo.shelf
         where = shelf.snapshot if shelf else found.repo.listing.title
@@ -44,11 +42,3 @@ async def _download(settings: Settings) -> None:
             "%s (%s) is whole, in %s", model.settings.model_id, amount(model.weights.size), where
         )
         model.ready()
-
-
-async def _download_adapter(adapter_id: str, settings: Settings) -> None:
-    name, _, revision = adapter_id.partition("@")
-    location = locate(name, settings.adapter_source, settings)
-    async with await open_repo(location, settings, revision or None) as repo:
-        await repo.read_json(ADAPTER_CONFIG)
-        await fetch_whole(repo, await find_weights(repo, ADAPTER))

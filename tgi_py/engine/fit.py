@@ -69,11 +69,14 @@ class Sizing:
 
     def room(self, settings: Settings | None = None, shards: int | None = None) -> Room:
         settings, shards = settings or self.found.settings, shards or self.shards
-        weights, kv = self.weights.size, 0
+        width = DTYPES[self.weights.dtype][1]
+        # transformers computes in fp32 on a CPU, unless it is told otherwise.
+        is_wide = settings.dtype == "float32" or not (settings.dtype or self.gpus)
+        weights, kv = self.weights.size * (4 if is_wide else 2) // width, 0
         if self.spec and self.found.config:
             other = families.describe(self.found.config, settings)
             spec = families.match(other, self.weights.shapes).spec if other else self.spec
-            device, width = "cuda" if self.gpus else "cpu", DTYPES[self.weights.dtype][1]
+            device = "cuda" if self.gpus else "cpu"
             estimate = families.estimate(spec, settings, shards, device, width)
             tokens = min(settings.max_total_tokens or _SHORTEST_CONTEXT, spec.max_length)
             weights, kv = max(estimate.weights), max(estimate.kv_per_token) * tokens

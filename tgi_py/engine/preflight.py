@@ -10,11 +10,11 @@ import psutil
 
 from tgi_py.core.errors import Faults
 from tgi_py.core.settings import Settings
+from tgi_py.core.tasks import cancel
 from tgi_py.engine.fit import check_fit
 from tgi_py.engine.survey import Survey, survey_model
 from tgi_py.store.fetch import Fetch
 from tgi_py.store.files import amount
-from tgi_py.store.transfer import cancel
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ class Prepared:
         self.fetch = Fetch(found.weights_repo, found.weights, sliced=sliced)
         self.seconds: dict[str, float] = {}
         self._repo = found.repo
+        self._adapter_repo = found.adapter_repo
         self._mirror = found.mirror if found.weights_repo is found.repo else None
         self._exits = exits
         self._tasks: list[asyncio.Task[None]] = []
@@ -47,8 +48,9 @@ class Prepared:
     async def begin(self, *, must_keep: bool = False) -> None:
         self._exits.callback(self.fetch.release)
         await self.fetch.begin(must_keep=must_keep)
-        if self.fetch.repo is not self._repo:
-            await asyncio.to_thread(self._repo.shelve)
+        for repo in (self._repo, self._adapter_repo):
+            if repo and repo is not self.fetch.repo:
+                await asyncio.to_thread(repo.shelve)
         self._tasks.append(asyncio.create_task(self.fetch.finish()))
         self._tasks.append(asyncio.create_task(self._fill_mirror()))
 

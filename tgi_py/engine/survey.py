@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from tgi_py.core.errors import Fault
 from tgi_py.core.settings import Settings
+from tgi_py.core.tasks import together
 from tgi_py.store.disk import unreadable
 from tgi_py.store.documents import parse_json, plain_json
 from tgi_py.store.files import some
@@ -19,7 +20,7 @@ from tgi_py.store.mirror import Mirror
 from tgi_py.store.names import ADAPTER, ADAPTER_CONFIG, CONFIG, INDEX, MODEL
 from tgi_py.store.repo import Repo
 from tgi_py.store.resolve import open_repo
-from tgi_py.store.transfer import each_fault, every, together
+from tgi_py.store.transfer import each_fault, every
 from tgi_py.store.verify import check_tail
 from tgi_py.store.weightfiles import Weights, find_weights
 from tgi_py.text.files import OPTIONAL_FILES, TEMPLATE_FOLDER, VOCABULARIES
@@ -38,6 +39,7 @@ class Survey:
     settings: Settings  # with a PEFT repository turned into its base model and an adapter
     repo: Repo | None = None
     weights_repo: Repo | None = None  # another one under --weights-cache-override
+    adapter_repo: Repo | None = None  # the PEFT repository that was given as the model
     mirror: Mirror | None = None
     config: dict[str, Any] | None = None
     files: dict[str, bytes] = field(default_factory=dict)
@@ -145,7 +147,7 @@ async def _survey_base(adapter: Survey, repo: Repo, exits: AsyncExitStack) -> Su
                 name: data for name, data in adapter.files.items() if name != CONFIG
             }
         found.faults += adapter.faults
-        repo.shelve()
+        found.adapter_repo = repo
     return found
 
 

@@ -5,6 +5,7 @@ import hashlib
 import os
 import tempfile
 import uuid
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -85,29 +86,40 @@ class Stamps:
 
     def __init__(self, settings: Settings) -> None:
         self._keeps = not settings.no_cache
-        # Other tools pass over `.locks`, and losing it costs only a rehash.
-        self._folders = [cache_roots(settings)[0] / ".locks" / _STAMPS]
-        with suppress(OSError):
-            self._folders.append(Path(tempfile.gettempdir(), f"{_STAMPS}-{os.getuid()}"))
+        self._roots = cache_roots(settings)
 
     def passed(self, path: Path, blob: str) -> bool:
-        for folder in self._folders:
+        for stamp in self._places(path):
             with suppress(OSError):
-                # Anyone could have made the folder in /tmp.
-                ours = folder == self._folders[0] or folder.lstat().st_uid == os.getuid()
-                if ours and (folder / self._name(path)).read_bytes() == _stamp(path.stat(), blob):
+                if stamp.read_bytes() == _stamp(path.stat(), blob):
                     return True
         return False
 
     def remember(self, path: Path, facts: os.stat_result, blob: str) -> None:
-        for folder in self._folders if self._keeps else ():
+        for stamp in self._places(path, written=True) if self._keeps else ():
             with suppress(OSError):
-                write_whole(folder / self._name(path), _stamp(facts, blob))
+                write_whole(stamp, _stamp(facts, blob))
                 return
 
-    @staticmethod
-    def _name(path: Path) -> str:
-        return hashlib.sha1(os.fsencode(os.path.realpath(path))).hexdigest()
+    def _places(self, path: Path, *, written: bool = False) -> Iterator[Path]:
+        real = os.path.realpath(path)
+        for root in self._roots[:1] if written else self._roots:
+            # Relative, since a cache may be filled under one path and mounted under another.
+            inside = real.removeprefix(os.path.realpath(root) + os.sep)
+            # Other tools pass over `.locks`.
+            yield root / ".locks" / _STAMPS / hashlib.sha1(os.fsencode(inside)).hexdigest()
+        with suppress(OSError):
+            folder = Path(tempfile.gettempdir(), f"{_STAMPS}-{os.getuid()}")
+            if not os.path.lexists(folder) or folder.lstat().st_uid == os.getuid():
+                yield folder / hashlib.sha1(os.fsencode(real)).hexdigest()
+
+
+def age(path: Path) -> os.stat_result:
+    """Sets the mtime back to a whole second: all that an image layer or an archive keeps."""
+    with suppress(OSError):
+        second = int(path.stat().st_mtime) - 1
+        os.utime(path, (second, second))
+    return path.stat()
 
 
 def _stamp(facts: os.stat_result, blob: str) -> bytes:

@@ -7,13 +7,14 @@ from contextlib import suppress
 from filelock import FileLock, Timeout
 
 from tgi_py.core.errors import Fault
-from tgi_py.store.cache import Shelf, unwritable
+from tgi_py.core.tasks import together
+from tgi_py.store.cache import Shelf, age, unwritable
 from tgi_py.store.files import File, Hasher, Origin
 from tgi_py.store.partial import Partial, landed_parts
 from tgi_py.store.progress import Meter
 from tgi_py.store.repo import Repo
 from tgi_py.store.sniff import wrong_hash
-from tgi_py.store.transfer import PART_BYTES, parts, read_range, together
+from tgi_py.store.transfer import PART_BYTES, parts, read_range
 from tgi_py.store.verify import check_path, check_zip
 from tgi_py.telemetry import tracing
 
@@ -137,8 +138,8 @@ class Download:
         except Fault:
             self._partial.discard()
             raise
+        self._repo.stamps.remember(self.path, age(self._partial.path), file.blob)
         self._partial.publish()
-        self._repo.stamps.remember(self.path, self.path.stat(), file.blob)
 
     def _count(self, landed: int) -> None:
         done = min(landed * PART_BYTES, self.file.size)

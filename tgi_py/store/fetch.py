@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tgi_py.core.errors import Fault
+from tgi_py.core.tasks import together
 from tgi_py.store.cache import Shelf
 from tgi_py.store.files import File, amount
 from tgi_py.store.handover import Handover, Placed
 from tgi_py.store.partial import data_path
 from tgi_py.store.progress import Meter, shown
 from tgi_py.store.repo import Repo
-from tgi_py.store.transfer import CONNECTIONS, every, together
+from tgi_py.store.transfer import CONNECTIONS, every
 from tgi_py.store.verify import check_hash, check_path, is_zip
 from tgi_py.store.weightfiles import Weights
 

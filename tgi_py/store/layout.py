@@ -7,10 +7,11 @@ from posixpath import basename, dirname, join
 from msgspec.structs import replace
 
 from tgi_py.core.errors import Fault
+from tgi_py.core.tasks import together
 from tgi_py.store.disk import linked_blob
 from tgi_py.store.files import DIGEST, Children, File, Listing, Tree, is_safe_name, some
 from tgi_py.store.names import ADAPTER_CONFIG, CONFIG
-from tgi_py.store.transfer import read_range, together
+from tgi_py.store.transfer import read_range
 from tgi_py.store.trees import Record, decode_tree
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,10 @@ async def _with_templates(tree: Tree, folder: str, here: Children) -> dict[str, 
 
 
 async def _repository(tree: Tree, root: str, revision: str | None) -> Listing | None:
-    commit = await _commit(tree, root, revision)
+    snapshots = await tree.children(folder := join(root, "snapshots"))
+    if _MARKS & set(snapshots.files):  # as LoRAX caches what it took from S3
+        return await flat(tree, folder, snapshots)
+    commit = await _commit(tree, root, snapshots.folders, revision or "main")
     listing = await _snapshot(tree, root, commit) if commit else None
     if listing and (listing.files or listing.absent):
         return listing
@@ -98,16 +102,14 @@ async def _repository(tree: Tree, root: str, revision: str | None) -> Listing | 
     )
 
 
-async def _commit(tree: Tree, root: str, revision: str | None) -> str | None:
-    ref = revision or "main"
-    text, refs, snapshots, trees = await asyncio.gather(
+async def _commit(tree: Tree, root: str, snapshots: set[str], ref: str) -> str | None:
+    text, refs, trees = await asyncio.gather(
         _read(tree, join(root, "refs", ref if is_safe_name(ref) else "?")),
         tree.children(join(root, "refs")),
-        tree.children(join(root, "snapshots")),
         tree.children(join(root, "trees")),
     )
     recorded = {name.removesuffix(".json") for name in trees.files if name.endswith(".json")}
-    commits = set(filter(is_safe_name, snapshots.folders | recorded))
+    commits = set(filter(is_safe_name, snapshots | recorded))
     named = text.decode("utf-8-sig", "replace").strip()
     if named in commits:
         return named
@@ -126,7 +128,12 @@ async def _read(tree: Tree, key: str) -> bytearray:
     file = await tree.stat(key)
     if file is None or file.size > _MAX_RECORD_BYTES:
         return bytearray()
-    return await read_range(tree, file, 0, file.size)
+    try:
+        return await read_range(tree, file, 0, file.size)
+    except Fault as fault:
+        if fault.code != "unreadable":  # huggingface_hub makes a tree private to its writer
+            raise
+        return bytearray()
 
 
 async def _snapshot(tree: Tree, root: str, commit: str) -> Listing:

@@ -73,16 +73,15 @@ def s3_prefix(url: str) -> S3Prefix:
 
 
 def _lorax_prefix(name: str) -> S3Prefix:
-    bucket = os.environ.get("PREDIBASE_MODEL_BUCKET")
-    if not bucket:
-        return s3_prefix(name)
-    folder = os.environ.get("PREDIBASE_MODEL_FOLDER", "")
-    root = s3_prefix(bucket)
+    if root := os.environ.get("PREDIBASE_MODEL_BUCKET"):
+        folders = [root.strip("/"), os.environ.get("PREDIBASE_MODEL_FOLDER", "").strip("/")]
+    else:
+        root, _, name = name.partition("/")
+        folders = [root]
     plain, cached = (
-        "/".join(filter(None, (root.prefix, folder.strip("/"), leaf)))
-        for leaf in (name, folder_name(name))
+        s3_prefix("/".join(filter(None, (*folders, leaf)))) for leaf in (name, folder_name(name))
     )
-    return S3Prefix(root.bucket, s3_prefix(f"{root.bucket}/{plain}").prefix, (cached,))
+    return S3Prefix(plain.bucket, plain.prefix, (cached.prefix,) if name else ())
 
 
 def _bad_id(name: str) -> Fault:

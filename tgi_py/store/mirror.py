@@ -11,13 +11,14 @@ from msgspec.structs import replace
 
 from tgi_py.core.errors import Fault
 from tgi_py.core.settings import Settings
+from tgi_py.core.tasks import cancel
 from tgi_py.store.cache import Shelf, folder_name, is_offline
 from tgi_py.store.files import File, Hasher, Origin, amount, is_safe_name
 from tgi_py.store.location import S3Prefix, s3_prefix
 from tgi_py.store.repo import Repo
 from tgi_py.store.resolve import open_bucket, open_s3
 from tgi_py.store.sniff import wrong_hash
-from tgi_py.store.transfer import PART_BYTES, cancel, in_order
+from tgi_py.store.transfer import PART_BYTES, in_order
 from tgi_py.store.trees import encode_tree
 
 if TYPE_CHECKING:

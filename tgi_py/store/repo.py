@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from tgi_py.core.errors import Fault
 from tgi_py.core.settings import Settings
-from tgi_py.store.cache import Shelf, Stamps, write_whole
+from tgi_py.store.cache import Shelf, Stamps, age, write_whole
 from tgi_py.store.disk import Disk
 from tgi_py.store.documents import parse_json
 from tgi_py.store.files import File, Hasher, Listing, Origin, Tree, amount, is_safe_name, some
@@ -145,7 +145,7 @@ class Repo:
                 path = shelf.blob(file)
                 if name in self._fetched:
                     write_whole(path, data)
-                    self.stamps.remember(path, path.stat(), file.blob)
+                    self.stamps.remember(path, age(path), file.blob)
                 shelf.link(file)
 
 

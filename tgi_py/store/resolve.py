@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from tgi_py.core.errors import Fault
+from tgi_py.core.errors import Fault, Faults
 from tgi_py.core.settings import Settings
+from tgi_py.core.tasks import together
 from tgi_py.store.cache import Shelf, cache_roots, folder_name, is_offline
 from tgi_py.store.disk import Disk
 from tgi_py.store.files import Children, Listing, some
@@ -22,7 +23,7 @@ from tgi_py.store.layout import flat, read_layout
 from tgi_py.store.location import HubRepo, LocalFolder, Location, S3Prefix
 from tgi_py.store.names import ADAPTER_CONFIG, CONFIG
 from tgi_py.store.repo import Repo
-from tgi_py.store.transfer import together
+from tgi_py.store.transfer import stall_seconds
 
 if TYPE_CHECKING:
     from tgi_py.store.s3 import Bucket
@@ -43,11 +44,30 @@ class Caller(NamedTuple):
         return "Caller(...)"
 
 
+class Buckets:
+    """Keeps S3 clients open between repositories, since making one holds up the event loop."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, Bucket] = {}
+        self._opening = asyncio.Lock()
+
+    async def lend(self, name: str) -> "Bucket":
+        async with self._opening:
+            if name not in self._open:
+                self._open[name] = await open_bucket(name)
+        return self._open[name].borrowed()
+
+    async def close(self) -> None:
+        while self._open:
+            await self._open.popitem()[1].close()
+
+
 async def open_repo(
     location: Location,
     settings: Settings,
     revision: str | None = None,
     caller: Caller | None = None,
+    buckets: Buckets | None = None,
 ) -> Repo:
     if isinstance(location, LocalFolder):
         return await _open_folder(location, settings, revision)
@@ -55,14 +75,17 @@ async def open_repo(
     try:
         if isinstance(location, HubRepo):
             return await _open_hub(location.repo_id, settings, revision or "main", caller)
-        return await open_s3(location, settings, revision)
+        return await open_s3(location, settings, revision, buckets)
     except Fault as fault:
         offline = fault.code == "offline"
         # A cached adapter may be private, and only the Hub can say whether it is this caller's.
         unchecked = caller is not None and fault.code in _HUB_FAILURES
         if unchecked or fault.code not in ("offline", "s3-unreachable", *_HUB_FAILURES):
             raise
-        repo = await _open_cached(name, settings, revision)
+        try:
+            repo = await _open_cached(name, settings, revision)
+        except Fault as lack:
+            raise Faults([lack] if offline else [fault, lack]) from None
         if repo is None:
             raise
         if not offline:
@@ -128,7 +151,7 @@ async def _open_hub(repo_id: str, settings: Settings, revision: str, caller: Cal
     from tgi_py.store import hub
 
     cached = caller is None and any(os.path.isdir(root / name / "refs") for root in roots)
-    seconds = HUB_SECONDS_IF_CACHED if cached else HUB_SECONDS
+    seconds = HUB_SECONDS_IF_CACHED if cached else max(HUB_SECONDS, stall_seconds())
     token = caller.token if caller else await asyncio.to_thread(hub.operator_token)
     listing = await asyncio.to_thread(hub.list_repo, repo_id, revision, token, seconds)
     shelf = Shelf(settings, name, listing.commit or "")
@@ -148,8 +171,10 @@ async def open_bucket(name: str) -> "Bucket":
     return bucket
 
 
-async def open_s3(location: S3Prefix, settings: Settings, revision: str | None) -> Repo:
-    bucket = await open_bucket(location.bucket)
+async def open_s3(
+    location: S3Prefix, settings: Settings, revision: str | None, buckets: Buckets | None = None
+) -> Repo:
+    bucket = await (buckets.lend if buckets else open_bucket)(location.bucket)
     try:
         listing = await _list_s3(bucket, location, revision)
     except BaseException:

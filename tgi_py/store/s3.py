@@ -20,6 +20,7 @@ from tgi_py.store.cache import is_on
 from tgi_py.store.files import Children, File, S3Address, Transient
 from tgi_py.store.transfer import CONNECTIONS, stall_seconds
 
+PAGE_SIZE = 1000
 MAX_LISTED = 100_000  # names in one folder
 
 _NETWORK = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError)
@@ -79,6 +80,10 @@ class Bucket:
         signer = _SOURCES.get(credentials.method, credentials.method) if credentials else None
         return cls(name, client, signer, exits)
 
+    def borrowed(self) -> "Bucket":
+        """The same client, which closing leaves open."""
+        return Bucket(self.name, self.client, self._signer, AsyncExitStack())
+
     async def close(self) -> None:
         await self._exits.aclose()
 
@@ -95,7 +100,9 @@ class Bucket:
         found, prefix = Children({}, set(), {}), f"{folder}/" if folder else ""
         pages = self.client.get_paginator("list_objects_v2")
         with self.explained("list", prefix):
-            async for page in pages.paginate(Bucket=self.name, Prefix=prefix, Delimiter="/"):
+            async for page in pages.paginate(
+                Bucket=self.name, Prefix=prefix, Delimiter="/", MaxKeys=PAGE_SIZE
+            ):
                 for item in page.get("Contents", ()):
                     if name := item["Key"].removeprefix(prefix):
                         found.files[name] = _file(item["Key"], item["Size"], item.get("ETag", ""))

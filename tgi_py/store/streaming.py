@@ -8,9 +8,10 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from tgi_py.core.errors import Fault
+from tgi_py.core.tasks import cancel, together
 from tgi_py.store.files import File, Hasher, HubAddress, Origin, S3Address
 from tgi_py.store.sniff import wrong_hash
-from tgi_py.store.transfer import CONNECTIONS, cancel, fill, parts, read_range, together
+from tgi_py.store.transfer import CONNECTIONS, fill, parts, read_range
 
 T = TypeVar("T")
 
@@ -53,7 +54,7 @@ class Stream:
         self._loop.close()
 
     async def _hang_up(self) -> None:
-        await cancel(asyncio.all_tasks() - {asyncio.current_task()})
+        await cancel([task for task in asyncio.all_tasks() if task is not asyncio.current_task()])
         await self.origin.close()
 
 

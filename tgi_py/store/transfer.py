@@ -11,6 +11,7 @@ from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
 from tgi_py.core.errors import Fault, Faults
+from tgi_py.core.tasks import cancel, together
 from tgi_py.store.files import File, Origin, Transient
 
 log = logging.getLogger(__name__)
@@ -88,22 +89,6 @@ async def in_order(origin: Origin, file: File) -> AsyncGenerator[bytearray, None
             yield await ahead.popleft()
     finally:
         await cancel(ahead)
-
-
-async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
-    pending = list(tasks)
-    for task in pending:
-        task.cancel()
-    await asyncio.gather(*pending, return_exceptions=True)
-
-
-async def together(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The first failure cancels the rest, and is raised as itself rather than in a group."""
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        await cancel(tasks)
 
 
 async def every(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
