@@ -67,13 +67,13 @@ def scripted(smollm, fake):
 
 @pytest.fixture(scope="session")
 def guarded(smollm):
-    """Slow, with room for two requests, a key, and a small body limit."""
+    """Slow, with room for one request and one waiting, a key, and a small body limit."""
     flags = [
         *("--api-key", "the-api-secret", "--max-concurrent-requests", 2),
-        *("--payload-limit", 50_000, "--max-batch-size", 1),
+        *("--payload-limit", 50_000),
         *("--cors-allow-origin", "https://app.example", "--log-level", "debug"),
     ]
-    slow = Fake(step_seconds=0.05, max_step_tokens=16, adapter_slots=1)
+    slow = Fake(step_seconds=0.05, slots=1, max_step_tokens=16, adapter_slots=1)
     with serve(smollm, *flags, fake=slow, grpc=True) as server:
         server.key = {"Authorization": "Bearer the-api-secret"}
         yield server

@@ -120,6 +120,7 @@ def test_routing_errors_are_json_too(scripted):
     }
     for status, reply in replies.items():
         assert (reply.status, set(reply.json)) == (status, {"error", "error_type"})
+    assert "Traceback" not in scripted.log
 
 
 @pytest.mark.parametrize("path", ["/generate", "/generate_stream"])

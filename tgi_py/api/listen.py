@@ -30,13 +30,17 @@ def bind(settings: Settings) -> Listeners:
     return Listeners(http, None if grpc_port is None else _bind(host, grpc_port, "--grpc-port"))
 
 
-def prepared(sock: socket.socket) -> socket.socket:
-    """The socket, ready to listen."""
-    # Without this, connections of the last run that linger in TIME_WAIT would be in the way.
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+def opened(sock: socket.socket, flag: str = "--port") -> socket.socket:
+    """The socket, listening. Raises `Fault`."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # for the next run's sake
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         # Connections inherit it: the kernel drops one whose peer has stopped reading.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_READER_SECONDS * 1000)
+    try:
+        sock.listen(BACKLOG)
+    except OSError as error:
+        host, port = sock.getsockname()[:2]
+        raise _explain(error, host, port, flag) from None
     return sock
 
 
@@ -50,12 +54,15 @@ def address(sock: socket.socket) -> str:
 def _bind(host: str, port: int, flag: str) -> socket.socket:
     try:
         sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-        sock.bind((host, port))
+        try:
+            sock.bind((host, port))
+        except OSError:
+            # The last run's connections may linger. This is only the second try, because it
+            # lets another server bind the same port until one of us listens.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+            sock.bind((host, port))
     except OSError as error:
         raise _explain(error, host, port, flag) from None
-    # While this is set and nobody listens, a second server could bind the same port.
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
     return sock
 
 

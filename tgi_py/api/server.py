@@ -27,8 +27,9 @@ async def serve(engine: Engine, settings: Settings, listeners: listen.Listeners)
         if listeners.grpc:
             from tgi_py.api.rpc import server as rpc
 
-            await stack.enter_async_context(rpc.serving(calls, listen.prepared(listeners.grpc)))
-        await stack.enter_async_context(app.serving(calls, listen.prepared(listeners.http)))
+            sock = listen.opened(listeners.grpc, "--grpc-port")
+            await stack.enter_async_context(rpc.serving(calls, sock))
+        await stack.enter_async_context(app.serving(calls, listen.opened(listeners.http)))
         _drain_on_signals(engine)
         _announce(engine, settings, listeners)
         await engine.wait_closed()

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from tgi_py.api import limits
 from tgi_py.api.errors import Malformed, TooSlow, for_caller
@@ -56,6 +57,11 @@ class Connection(web.RequestHandler):
             raise ConnectionError("the reply has begun")
         response.force_close()
         return response
+
+    def log_exception(self, *args: Any, **kw: Any) -> None:
+        # aiohttp meets a broken body a second time, as it discards the rest of it.
+        if not isinstance(kw.get("exc_info"), web.RequestPayloadError | HttpProcessingError):
+            super().log_exception(*args, **kw)
 
     def _start_deadline(self) -> None:
         self._deadline = asyncio.get_running_loop().call_later(limits.HEADER_SECONDS, self._refuse)

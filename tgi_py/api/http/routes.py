@@ -106,7 +106,9 @@ _ADAPTERS = [
         gives=AdapterInfo,
         example={"id": "sql", "location": "s3://models/adapters/sql"},
     ),
-    Route("DELETE /adapters/{id:.+}", adapters.unload_adapter, "Unload an adapter", access=_ADMIN),
+    Route(
+        "DELETE /adapters/{id:(?s:.+)}", adapters.unload_adapter, "Unload an adapter", access=_ADMIN
+    ),
 ]
 
 _SERVER = [
