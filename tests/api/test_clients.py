@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import InferenceClient
-from huggingface_hub.errors import ValidationError
+from huggingface_hub.errors import HfHubHTTPError, ValidationError
 
 from tests.api.scripts import SCRIPTS
 from tests.support.server import ROOT
@@ -57,6 +57,8 @@ def test_inference_client(real, expected):
     assert json.loads(shaped.choices[0].message.content) == {"a": 1}
     with pytest.raises(ValidationError, match="top_p"):
         client.text_generation(PROMPT, top_p=2, stream=True)
+    with pytest.raises(HfHubHTTPError, match="top_p"):
+        client.chat_completion(CHAT, top_p=2)
 
 
 def test_inference_client_streams_line_separators(scripted):

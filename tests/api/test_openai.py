@@ -10,6 +10,8 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"model": "tgi", "temperature": 0, "max_tokens": 8}
 PROMPT = "The capital of France is"
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's view of completions
+
 
 @pytest.fixture(scope="module")
 def client(real):
@@ -128,5 +130,6 @@ def test_the_ends_of_top_p_stream(real, top_p):
 
 
 def test_a_bad_stream_is_refused_before_any_event(client):
-    with pytest.raises(openai.UnprocessableEntityError, match="top_p"):
+    with pytest.raises(openai.UnprocessableEntityError, match="top_p") as caught:
         client.chat.completions.create(**GREEDY, messages=QUESTION, top_p=2, stream=True)
+    assert (caught.value.param, caught.value.type) == ("top_p", "validation")

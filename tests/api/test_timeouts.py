@@ -72,8 +72,8 @@ async def test_a_slow_stream_gets_comments_and_outlives_the_deadlines(address, m
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux has it")
 async def test_a_reader_that_has_stopped_is_dropped(monkeypatch):
     monkeypatch.setattr(listen, "STALLED_READER_SECONDS", 1)
-    with listen.opened(listen.bind(Settings(hostname="127.0.0.1", port=0)).http) as server:
-        with socket.create_connection(server.getsockname()), server.accept()[0] as accepted:
-            accepted.settimeout(60)
-            with pytest.raises(TimeoutError, match="Connection timed out"):
-                accepted.sendall(bytes(50_000_000))
+    server = listen.opened(listen.bind(Settings(hostname="127.0.0.1", port=0)).http)
+    with server, socket.create_connection(server.getsockname()), server.accept()[0] as accepted:
+        accepted.settimeout(60)
+        with pytest.raises(TimeoutError, match="Connection timed out"):
+            accepted.sendall(bytes(50_000_000))

@@ -69,11 +69,11 @@ async def _frame(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return web.Response(status=204) if cors.is_preflight(request) else await handler(request)
     except RequestError as error:
-        response = refusal(error)
+        response = refusal(request, error)
     except web.HTTPNotFound:
-        response = refusal(NotFound("There is no such route: /docs lists them"))
+        response = refusal(request, NotFound("There is no such route: /docs lists them"))
     except web.HTTPMethodNotAllowed as error:
-        response = refusal(WrongMethod(f"This route takes {error.headers['Allow']}"))
+        response = refusal(request, WrongMethod(f"This route takes {error.headers['Allow']}"))
         response.headers["Allow"] = error.headers["Allow"]
     finally:
         connection.request_ended()

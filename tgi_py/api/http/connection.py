@@ -10,6 +10,7 @@ from aiohttp.http import HttpProcessingError
 from tgi_py.api import limits
 from tgi_py.api.errors import Malformed, TooSlow, for_caller
 from tgi_py.api.http.messages import error_body, refusal
+from tgi_py.core.errors import RequestError
 
 
 class Connection(web.RequestHandler):
@@ -49,12 +50,12 @@ class Connection(web.RequestHandler):
         message: str | None = None,
     ) -> web.StreamResponse:
         """aiohttp's own would log and echo the bad line, which may hold a key."""
-        if status != 400 and isinstance(exc, Exception):
-            response = refusal(for_caller(exc))
-        else:
-            response = refusal(Malformed("The request is not valid HTTP, or a header is too long"))
+        error: RequestError = Malformed("The request is not valid HTTP, or a header is too long")
+        if status != 400:
+            error = for_caller(exc if isinstance(exc, Exception) else TimeoutError())
         if request.writer.output_size:
             raise ConnectionError("the reply has begun")
+        response = refusal(request, error)
         response.force_close()
         return response
 

@@ -10,13 +10,13 @@ from msgspec import Raw, Struct
 
 from tgi_py.api.answer import Answer
 from tgi_py.api.call import Call
-from tgi_py.api.errors import invalid, wording
+from tgi_py.api.errors import invalid
 from tgi_py.api.http import headers, sse
 from tgi_py.api.http.messages import CALLS, caller_of, error_body, read, reply
 from tgi_py.api.native import generate as native
 from tgi_py.api.native.types import CompatGenerateRequest, GenerateRequest
 from tgi_py.api.openai import chat, completions
-from tgi_py.api.openai.types import ChatRequest, CompletionRequest, StreamError, StreamErrorEvent
+from tgi_py.api.openai.types import ChatRequest, CompletionRequest
 from tgi_py.core.errors import RequestError
 
 
@@ -109,10 +109,6 @@ async def _respond(
     except RequestError as error:
         if stream is None or not stream.prepared:
             raise
-        ending = sse.frame(_openai_error(error) if begun.openai else error_body(error))
+        ending = sse.frame(error_body(error, begun.openai))
     await stream.write_eof(ending + sse.DONE if begun.openai else ending)
     return stream
-
-
-def _openai_error(error: RequestError) -> StreamErrorEvent:
-    return StreamErrorEvent(StreamError(wording(error), error.error_type, error.status))

@@ -14,6 +14,7 @@ from tgi_py.api.decoding import decode
 from tgi_py.api.errors import Malformed, TooLarge, TooSlow, Unauthorized, WrongMediaType, wording
 from tgi_py.api.keys import Caller
 from tgi_py.api.native.types import ErrorResponse
+from tgi_py.api.openai.types import ErrorDetails, OpenAiError
 from tgi_py.core.errors import Overloaded, RequestError, Unavailable
 from tgi_py.engine.engine import Engine
 
@@ -56,12 +57,20 @@ def reply(
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
 
 
-def error_body(error: RequestError) -> ErrorResponse:
+def error_body(error: RequestError, openai: bool = False) -> ErrorResponse | OpenAiError:
+    if openai:
+        return OpenAiError(
+            ErrorDetails(wording(error), error.error_type, error.field, error.status)
+        )
     return ErrorResponse(wording(error), error.error_type)
 
 
-def refusal(error: RequestError) -> web.Response:
-    response = reply(error_body(error), status=error.status)
+def refusal(request: web.BaseRequest, error: RequestError) -> web.Response:
+    # On the same routes, OpenAI's SDK shows only `error.message`, and Hugging Face's clients
+    # crash unless `error` is a string.
+    agent = request.headers.get(hdrs.USER_AGENT, "")
+    is_openai_sdk = "X-Stainless-Lang" in request.headers or "OpenAI/" in agent
+    response = reply(error_body(error, is_openai_sdk), status=error.status)
     if isinstance(error, Overloaded | Unavailable):
         response.headers[hdrs.RETRY_AFTER] = "1"
     elif isinstance(error, Unauthorized):

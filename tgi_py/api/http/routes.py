@@ -23,7 +23,7 @@ _OPENAI = [
         "Answer a chat, in words, in a given shape or with tool calls",
         takes=openai.ChatRequest,
         gives=openai.ChatCompletion,
-        streams=(openai.ChatCompletionChunk, openai.StreamErrorEvent),
+        streams=(openai.ChatCompletionChunk, openai.OpenAiError),
         example=_CHAT,
     ),
     Route(
@@ -32,7 +32,7 @@ _OPENAI = [
         "Continue or score one prompt or several",
         takes=openai.CompletionRequest,
         gives=openai.Completion,
-        streams=(openai.Completion, openai.StreamErrorEvent),
+        streams=(openai.Completion, openai.OpenAiError),
         example={"prompt": "The capital of France is", "max_tokens": 8},
     ),
     Route(
@@ -139,7 +139,7 @@ _PLATFORMS = [
             *_NATIVE_EVENTS,
             openai.ChatCompletionChunk,
             openai.Completion,
-            openai.StreamErrorEvent,
+            openai.OpenAiError,
         ),
         example=_GENERATE,
     ),

@@ -218,11 +218,12 @@ class ModelList(Struct, tag_field="object", tag="list"):
     data: list[Model]
 
 
-class StreamError(Struct):
+class ErrorDetails(Struct):
     message: str
     type: str
+    param: str | None
     http_status_code: int
 
 
-class StreamErrorEvent(Struct):
-    error: StreamError
+class OpenAiError(Struct):
+    error: ErrorDetails
