@@ -11,6 +11,7 @@ from tgi_py.api import limits
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 BASES = {CHAT: {"messages": ask("hi")}, COMPLETIONS: {"prompt": "Hi"}}
 TOOL = {"type": "function", "function": {"name": "f"}}
+NOPE = {"type": "json", "value": {"type": "nope"}}
 
 
 @pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
@@ -66,6 +67,7 @@ def test_a_bad_native_parameter_is_named(scripted, path, parameters, field):
         (CHAT, {"tool_choice": "required"}, "tool_choice", "tool_error"),
         (CHAT, {"tools": [TOOL], "tool_choice": "g"}, "tool_choice", "tool_error"),
         (CHAT, {"tools": [TOOL], "response_format": {"type": "json"}}, "tools", "tool_error"),
+        (CHAT, {"response_format": NOPE}, "not valid", "validation"),
         (COMPLETIONS, {"prompt": []}, "prompt", "validation"),
         (COMPLETIONS, {"prompt": [1, "a"]}, "prompt", "validation"),
         (COMPLETIONS, {"prompt": [99999]}, "prompt", "validation"),

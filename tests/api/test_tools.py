@@ -53,6 +53,13 @@ def test_a_tool_with_no_parameters_by_its_bare_name(real):
     assert calls_of(choice) == [{"name": "get_time", "arguments": {}}]
 
 
+def test_a_schema_that_cannot_be_enforced_is_blamed_on_tools(real):
+    function = {"name": "f", "parameters": {"properties": {"a": {"type": "nope"}}}}
+    asked = {"messages": ask("hi"), "tools": [{"function": function}], "tool_choice": "f"}
+    reply = real.post("/v1/chat/completions", asked)
+    assert (reply.status, "`tools` is not valid" in reply.json["error"]) == (422, True)
+
+
 @pytest.mark.parametrize("parallel", [True, False])
 def test_required_calls_some_tool(real, parallel):
     choice = answer(real, ask("hello"), tool_choice="required", parallel_tool_calls=parallel)

@@ -62,17 +62,17 @@ class Call:
             text, add_special_tokens=add_special_tokens, truncate=truncate
         )
 
-    async def submit(self, requests: Sequence[Request]) -> list[Source]:
-        """Starts all of them or none. Read them with `answer.merge` or `answer.collect`."""
+    async def submit(self, requests: Sequence[Request], grammar_field: str) -> list[Source]:
+        """Starts all of them or none. A bad grammar is blamed on `grammar_field`."""
         self._validation.end()
-        started = await self.engine.submit_all(requests)
+        started = await self._start(requests, grammar_field)
         self.generations += started
         return [self._source(generation) for generation in started]
 
-    async def replace(self, index: int, request: Request) -> Source:
+    async def replace(self, index: int, request: Request, grammar_field: str) -> Source:
         """Gives up a sequence, and starts another in its place."""
         self.generations[index].cancel()
-        self.generations[index] = await self.engine.submit(request)
+        [self.generations[index]] = await self._start([request], grammar_field)
         return self._source(self.generations[index])
 
     def close(self, error: BaseException | None = None) -> None:
@@ -92,6 +92,15 @@ class Call:
             first_token=last.first_token_at - self._arrived_at,
             per_token=inference / max(last.generated, 1),
         )
+
+    async def _start(self, requests: Sequence[Request], grammar_field: str) -> list[Generation]:
+        try:
+            return await self.engine.submit_all(requests)
+        except InvalidRequest as error:
+            if error.field != "grammar":
+                raise
+            message = error.message.replace("`grammar`", f"`{grammar_field}`", 1)
+            raise InvalidRequest(message, field=grammar_field) from None
 
     def _source(self, generation: Generation) -> Source:
         return self._logged(generation, self._request_log) if self._request_log else generation

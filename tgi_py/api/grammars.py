@@ -32,17 +32,17 @@ class Format(Struct):
 def to_grammar(shape: Format | None, field: str) -> Grammar | None:
     if shape is None or shape.type == "text":
         return None
+    check_size(shape, field)
     if shape.type == "regex":
         if not isinstance(shape.value, str):
             raise invalid(f"{field}.value", "must be a string that holds a regular expression")
-        return bounded(GrammarKind.REGEX, shape.value, field)
-    return bounded(GrammarKind.JSON_SCHEMA, schema_text(_schema(shape, field)), field)
+        return Grammar(GrammarKind.REGEX, shape.value)
+    return Grammar(GrammarKind.JSON_SCHEMA, schema_text(_schema(shape, field)))
 
 
-def bounded(kind: GrammarKind, text: str, field: str) -> Grammar:
-    if (size := len(text.encode())) > GRAMMAR_BYTES:
-        raise invalid(field, f"must make a grammar of at most {GRAMMAR_BYTES} bytes. Given: {size}")
-    return Grammar(kind, text)
+def check_size(value: object, field: str) -> None:
+    if (size := len(msgspec.json.encode(value))) > GRAMMAR_BYTES:
+        raise invalid(field, f"must have at most {GRAMMAR_BYTES} bytes. Given: {size}")
 
 
 def schema_text(schema: Schema, options: Schema | None = None) -> str:

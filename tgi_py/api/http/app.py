@@ -25,6 +25,7 @@ from tgi_py.core.errors import RequestError
 async def serving(calls: Calls, sock: socket.socket) -> AsyncIterator[None]:
     app = web.Application(middlewares=[_frame], client_max_size=calls.engine.settings.payload_limit)
     app[CALLS] = calls
+    app[status.STARTED] = asyncio.Event()
     app.on_response_prepare.append(cors.add_headers)
     app.add_routes(web.route(route.method, route.path, _guarded(route)) for route in _routes())
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=LAST_WRITES_SECONDS)

@@ -15,8 +15,12 @@ from tgi_py.core.errors import RequestError
 
 class Connection(web.RequestHandler):
     def __init__(self, server: web.Server) -> None:
-        loop = asyncio.get_running_loop()
-        super().__init__(server, loop=loop, keepalive_timeout=limits.IDLE_SECONDS, access_log=None)
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            keepalive_timeout=limits.IDLE_SECONDS,
+            access_log=None,  # type: ignore[arg-type]
+        )
         self._awaits_headers = True
         self._deadline: asyncio.TimerHandle | None = None
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from aiohttp import web
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from tgi_py.api.answer import Answer
 from tgi_py.api.call import Call
@@ -29,9 +29,9 @@ class _Begun:
 
 
 class _Invocation(Struct):
-    inputs: Raw = Raw()
-    messages: Raw = Raw()
-    prompt: Raw = Raw()
+    inputs: object = None
+    messages: object = None
+    prompt: object = None
 
 
 def open_call(request: web.Request, name: str) -> AbstractContextManager[Call]:
@@ -82,11 +82,11 @@ async def text_completions(request: web.Request) -> web.StreamResponse:
 
 async def invocations(request: web.Request) -> web.StreamResponse:
     keys = await read(request, _Invocation)
-    if keys.inputs:
+    if keys.inputs is not None:
         return await compat_generate(request)
-    if keys.messages:
+    if keys.messages is not None:
         return await chat_completions(request)
-    if keys.prompt:
+    if keys.prompt is not None:
         return await text_completions(request)
     raise invalid("body", "must have `inputs`, `messages` or `prompt`")
 

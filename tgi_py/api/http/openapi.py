@@ -50,7 +50,8 @@ def document() -> Json:
 
 
 def _operation(route: Route, schemas: Json) -> Json:
-    gives = {"application/json": route.gives, "text/event-stream": route.streams}
+    whole = "text/plain" if route.gives is str else "application/json"
+    gives = {whole: route.gives, "text/event-stream": route.streams}
     content = {media: _media(kinds, schemas) for media, kinds in gives.items() if kinds}
     failure = {"application/json": _media(ErrorResponse, schemas)}
     operation: Json = {

@@ -1,7 +1,5 @@
 """Every route, by the group that the API reference shows it in."""
 
-from typing import Any
-
 from tgi_py.api.http import adapters, generation, pages, platforms, status
 from tgi_py.api.http.route import Access, Route
 from tgi_py.api.native import types as native
@@ -121,7 +119,7 @@ _SERVER = [
         status.metrics,
         "Prometheus's text format, or JSON if you accept only that",
         access=_OPEN,
-        gives=dict[str, Any],
+        gives=str,
     ),
     Route("GET /", pages.root, "The playground for a browser, else `/health`", access=_OPEN),
     Route("GET /docs", pages.reference, access=_OPEN),

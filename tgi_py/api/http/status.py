@@ -1,5 +1,7 @@
 """The routes that describe the server, and those that only tokenise."""
 
+import asyncio
+
 from aiohttp import hdrs, web
 
 from tgi_py.api.errors import Unsupported
@@ -11,6 +13,8 @@ from tgi_py.api.openai import common, prompt, tools
 from tgi_py.api.openai.types import ChatRequest
 from tgi_py.core.errors import Unavailable
 from tgi_py.telemetry.metrics import CONTENT_TYPE
+
+STARTED = web.AppKey("started", asyncio.Event)
 
 
 async def health(request: web.Request) -> web.Response:
@@ -24,9 +28,12 @@ async def live(request: web.Request) -> web.Response:
 
 
 async def startup(request: web.Request) -> web.Response:
-    probe = GenerateRequest("Ready?", GenerateParameters(max_new_tokens=1))
-    with open_call(request, "startup") as call:
-        await (await generate.start(call, probe, stream=False)).whole()
+    """It needs no key, so it generates only until it has once succeeded."""
+    if not request.app[STARTED].is_set():
+        probe = GenerateRequest("Ready?", GenerateParameters(max_new_tokens=1))
+        with open_call(request, "startup") as call:
+            await (await generate.start(call, probe, stream=False)).whole()
+        request.app[STARTED].set()
     return web.Response()
 
 

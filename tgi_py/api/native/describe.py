@@ -1,5 +1,7 @@
 """The native replies that generate nothing: what is served, and how it tokenises."""
 
+import asyncio
+
 from msgspec import Struct
 
 from tgi_py import __version__
@@ -61,4 +63,4 @@ def info(engine: Engine) -> Info:
 async def tokenize(engine: Engine, text: str, add_special_tokens: bool = True) -> list[SimpleToken]:
     in_bytes = engine.settings.mode == "tgi"
     located = await engine.text.tokenize(text, add_special_tokens, in_bytes)
-    return [SimpleToken(*token) for token in located]
+    return await asyncio.to_thread(lambda: [SimpleToken(*token) for token in located])

@@ -40,7 +40,7 @@ async def start(
         parameters.at_most(getattr(given, field) or 0, field, settings, "max_top_n_tokens")
         for field in ("top_n_tokens", "return_k_alternatives")
     )
-    grammar = to_grammar(given.grammar, "grammar")
+    shape_field = "grammar" if given.grammar else "response_format"
     request = Request(
         max_new_tokens=given.max_new_tokens,
         sampling=sampling,
@@ -48,11 +48,11 @@ async def start(
         stop=parameters.to_stops(given.stop, settings),
         keep_stop=True,
         ignore_eos=bool(given.ignore_eos_token),
-        grammar=grammar or to_grammar(given.response_format, "response_format"),
+        grammar=to_grammar(given.grammar or given.response_format, shape_field),
         adapter=parameters.to_adapter(call, given),
         prompt=await call.encode(body.inputs, truncate=given.truncate),
     )
-    sources = await call.submit(parameters.variants(request, best_of))
+    sources = await call.submit(parameters.variants(request, best_of), shape_field)
     if given.return_full_text is not None:
         full_text = given.return_full_text
     return NativeAnswer(call, given, sources, body.inputs if full_text else "")

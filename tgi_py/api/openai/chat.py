@@ -28,7 +28,9 @@ async def start(call: Call, body: types.ChatRequest) -> "ChatAnswer":
         max_new_tokens=body.max_completion_tokens or body.max_tokens,
         report=Report(top_n=top_n, raw_logprobs=True) if body.logprobs else Report(),
     )
-    return ChatAnswer(call, body, await call.submit(parameters.variants(request, count)), toolbox)
+    requests = parameters.variants(request, count)
+    sources = await call.submit(requests, "tools" if toolbox else "response_format")
+    return ChatAnswer(call, body, sources, toolbox)
 
 
 class ChatAnswer:
@@ -98,7 +100,7 @@ class ChatAnswer:
         if is_call:
             request = replace(self._call.generations[index].request, grammar=toolbox.grammar())
             self._readers[index] = tools.CallReader()
-            batches = aiter(await self._call.replace(index, request))
+            batches = aiter(await self._call.replace(index, request, "tools"))
         else:
             yield held
         async for tokens in batches:

@@ -36,7 +36,7 @@ async def start(call: Call, body: types.CompletionRequest) -> "CompletionAnswer"
     for prompt in prompts:
         ids = await call.encode(prompt) if isinstance(prompt, str) else prompt
         requests += parameters.variants(replace(shared, prompt=ids), count)
-    return CompletionAnswer(call, body, prompts, await call.submit(requests))
+    return CompletionAnswer(call, body, prompts, await call.submit(requests, "response_format"))
 
 
 def _prompts(body: types.CompletionRequest, most: int) -> list[Prompt]:

@@ -11,7 +11,7 @@ import secrets
 from dataclasses import dataclass
 
 from tgi_py.api.errors import ToolError, invalid
-from tgi_py.api.grammars import Schema, bounded, schema_text
+from tgi_py.api.grammars import Schema, check_size, schema_text
 from tgi_py.api.limits import TOOL_CALLS
 from tgi_py.api.openai.types import ChatRequest, Function, FunctionDefinition, ToolCall
 from tgi_py.core.request import Grammar, GrammarKind
@@ -38,7 +38,7 @@ class Toolbox:
             schema = schema_text(parameters(function), _FIXED_SPACING)
             arguments.append(f"arguments_{index}: %json {schema}")
         rules = [f'start: "[" call{more} "]"', f"call: {' | '.join(calls)}", *arguments]
-        return bounded(GrammarKind.LARK, "\n".join(rules), "tools")
+        return Grammar(GrammarKind.LARK, "\n".join(rules))
 
     def is_call(self, opening: str) -> bool | None:
         """Whether a free answer that opens so is a call, in any notation. None: too early to say.
@@ -62,6 +62,7 @@ def toolbox(body: ChatRequest) -> Toolbox | None:
         return None
     if not functions:
         raise invalid("tool_choice", "needs `tools`", ToolError)
+    check_size(functions, "tools")
     if len({function.name for function in functions}) < len(functions):
         raise invalid("tools", "must all have different names", ToolError)
     if body.response_format and body.response_format.type != "text":
