@@ -65,7 +65,8 @@ class Command:
     """
 
     def __init__(self, *words, fake=None, env=None, prefix=()):
-        variables = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        variables = {**os.environ, "PYTHONPATH": path, **(env or {})}
         if fake:
             variables[VARIABLE] = msgspec.json.encode(fake).decode()
         module = "tests.support.fake_shard" if fake else "tgi_py"

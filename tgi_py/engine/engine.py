@@ -53,6 +53,7 @@ class Engine:
             shards = Supervisor(await _describe_load(model, text, world), local, hosts)
             stack.callback(shards.close)
             capabilities = await guarded(shards.start(), model.landed())
+            await model.landed()  # with no cache, the hashes may pass after the shards load
             log.info("%s", capabilities.summary)
             engine = cls(model, text, shards, capabilities, world)
             stack.push_async_callback(engine._close)

@@ -143,6 +143,8 @@ class Relay(ShardBase):
         model = await preflight(settings, shards=load.world_size, local_shards=here)
         try:
             load = replace(load, settings=model.settings, checkpoint=model.checkpoint)
-            return await guarded(self._group.load(load, ProgressLog()), model.landed())
+            capabilities = await guarded(self._group.load(load, ProgressLog()), model.landed())
+            await model.landed()
+            return capabilities
         finally:
             await model.close()

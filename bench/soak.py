@@ -1,0 +1,179 @@
+"""A soak of a server that it starts itself on the loopback: overload, hang-ups, killed shards.
+
+Each answer must equal the one that the same request got on the idle server.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from typing import Any
+
+import aiohttp
+import psutil
+import uvloop
+
+from tests.support.server import Server, serve, wait_for
+from tests.support.tiny import make_tiny
+from tgi_py.cli.bench.report import Table
+
+ADMITTED = 16
+CLIENTS = 10 * ADMITTED
+KINDS = 200
+KILLS = 2
+HANG_UP_SHARE = 0.2  # of the streams
+BACK_OFF_SECONDS = 0.4
+SILENCE_SECONDS = 120  # a request that hears nothing for so long is lost
+MOST_GROWTH = 1.1  # from the first half of the run to its last quarter
+
+Body = dict[str, Any]
+
+
+def mixed_request(rng: random.Random) -> Body:
+    """Greedy, sampled, stopped or constrained, on prompts that often share their start."""
+    words = ["the", "user", "asks", "a", "small", "model", "one", "two", "three"]
+    prompt = "Once upon a time there was a small model. " * rng.randrange(4)
+    prompt += " ".join(rng.choices(words, k=rng.randint(1, 12)))
+    manner = rng.choice(
+        [
+            {},
+            {"do_sample": True, "seed": rng.randrange(1 << 32), "top_p": 0.9},
+            {"repetition_penalty": 1.3, "stop": ["e"]},
+            {"grammar": {"type": "regex", "value": "[a-z ]{3,40}"}},
+        ]
+    )
+    parameters = {"max_new_tokens": rng.randint(1, 24), "details": True, **manner}
+    return {"inputs": prompt, "parameters": parameters}
+
+
+class Soak:
+    def __init__(self, server: Server, requests: int) -> None:
+        self.server = server
+        self.counts: Counter[str] = Counter()
+        self.samples: list[tuple[int, int]] = []  # memory and open files of all the processes
+        self._requests = requests
+        self._rng = random.Random(0)
+        self._kinds = [mixed_request(self._rng) for _ in range(KINDS)]
+        answers = (server.post("/generate", body).json for body in self._kinds)
+        self._expected = [answer["details"]["tokens"] for answer in answers]
+
+    async def run(self, kill_seconds: float, most_seconds: float) -> None:
+        timeout = aiohttp.ClientTimeout(sock_read=SILENCE_SECONDS)
+        connector = aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(
+            self.server.url, connector=connector, timeout=timeout
+        ) as s:
+            chores = [asyncio.create_task(job) for job in (self._kill(kill_seconds), self._watch())]
+            deadline = time.monotonic() + most_seconds
+            await asyncio.gather(*(self._client(s, deadline) for _ in range(CLIENTS)))
+            for chore in chores:
+                chore.cancel()
+
+    def _enough(self) -> bool:
+        return self.counts["completed"] >= self._requests and self.counts["kills"] >= KILLS
+
+    async def _client(self, session: aiohttp.ClientSession, deadline: float) -> None:
+        while not self._enough() and time.monotonic() < deadline:
+            try:
+                outcome = await self._ask(session, self._rng.randrange(KINDS))
+            except (aiohttp.ClientError, TimeoutError):
+                outcome = "lost"
+            self.counts[outcome] += 1
+            if outcome in ("refused", "lost"):
+                await asyncio.sleep(BACK_OFF_SECONDS * self._rng.random())
+
+    async def _ask(self, session: aiohttp.ClientSession, kind: int) -> str:
+        streamed = self._rng.random() < 0.5
+        path = "/generate_stream" if streamed else "/generate"
+        async with session.post(path, json=self._kinds[kind]) as response:
+            if response.status != 200:
+                return "refused" if response.status == 429 else "lost"
+            if not streamed:
+                tokens = (await response.json())["details"]["tokens"]
+            elif self._rng.random() < HANG_UP_SHARE:
+                response.close()
+                return "cancelled"
+            else:
+                lines = [line async for line in response.content if line.startswith(b"data:")]
+                events = [json.loads(line[5:]) for line in lines]
+                if not events[-1].get("details"):
+                    return "lost"
+                tokens = [event["token"] for event in events]
+        return "completed" if tokens == self._expected[kind] else "wrong"
+
+    async def _kill(self, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            for shard in self.server.shards():
+                shard.kill()
+                self.counts["kills"] += 1
+
+    async def _watch(self) -> None:
+        """Samples only while requests complete, so never a shard that is half loaded."""
+        front = psutil.Process(self.server.process.pid)
+        while True:
+            before = self.counts["completed"]
+            await asyncio.sleep(0.25)
+            try:
+                processes = [front, *self.server.shards()]
+                sample = sum(p.memory_info().rss for p in processes), front.num_fds()
+            except psutil.NoSuchProcess:
+                continue
+            if self.counts["completed"] > before:
+                self.samples.append(sample)
+
+    def growth(self, index: int) -> float:
+        quarter = max(1, len(self.samples) // 4)
+        values = [sample[index] for sample in self.samples]
+        return max(values[-quarter:]) / max(values[: 2 * quarter])
+
+    def blocks_return(self) -> bool:
+        try:
+            return wait_for(lambda: self.server.metrics()["tgi_kv_cache_usage"] == 0, 30)
+        except AssertionError:
+            return False
+
+
+def report(soak: Soak, requests: int) -> bool:
+    counts, memory, files = soak.counts, soak.growth(0), soak.growth(1)
+    returned = soak.blocks_return()
+    rows = [
+        ("Requests completed", counts["completed"], requests, counts["completed"] >= requests),
+        ("Requests lost", counts["lost"], 0, not counts["lost"]),
+        ("Answers that were wrong", counts["wrong"], 0, not counts["wrong"]),
+        ("Requests refused with 429", counts["refused"], "some", counts["refused"] > 0),
+        ("Requests cancelled", counts["cancelled"], "some", counts["cancelled"] > 0),
+        ("Shards killed", counts["kills"], KILLS, counts["kills"] >= KILLS),
+        ("Peak memory, late over early", f"{memory:.2f}", MOST_GROWTH, memory <= MOST_GROWTH),
+        ("Open files, late over early", f"{files:.2f}", MOST_GROWTH, files <= MOST_GROWTH),
+        ("Every block returned", returned, True, returned),
+    ]
+    table = Table(["Soak".ljust(28), "Measured", "Goal", "Met"])
+    for name, measured, goal, met in rows:
+        table.add([name, measured, goal, "yes" if met else "NO"])
+    return all(met for *_, met in rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model-id", help="by default a tiny random Llama, on the real kernels")
+    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--kill-seconds", type=float, default=30)
+    parser.add_argument("--most-seconds", type=float, default=100)
+    given = parser.parse_args()
+    flags = ("--device", "cpu", "--max-concurrent-requests", ADMITTED, "--log-level", "warn")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serve(given.model_id or make_tiny(folder), *flags) as server,
+    ):
+        soak = Soak(server, given.requests)
+        uvloop.run(soak.run(given.kill_seconds, given.most_seconds))
+        sys.exit(not report(soak, given.requests))
+
+
+if __name__ == "__main__":
+    main()
