@@ -80,10 +80,9 @@ def _matrix_tensors(
     projection: Projection, spec: DecoderSpec, names: Container[str]
 ) -> Iterator[tuple[str, Shape | None]]:
     for part in projection.parts:
-        shape: Shape = (part.outputs, projection.inputs)
-        quantized = spec.scheme.tensors(part.module, *shape, names) if spec.scheme else {}
-        if projection.transposed:
-            shape = shape[::-1]
+        size = part.outputs, projection.inputs
+        quantized = spec.scheme.tensors(part.module, *size, names) if spec.scheme else {}
+        shape: Shape = size[::-1] if projection.transposed else size
         if part.expert:
             shape = (part.expert[1], *shape)
         yield from quantized.items() or [(part.module + part.suffix, shape)]

@@ -43,10 +43,10 @@ class Decoder:
         self.linears: list[Linear] = []  # all that an adapter can change
 
         self._layout, self._loaded = layout, loaded
-        self._project_in = layout.project_in and self._linear(layout.project_in)
+        self._project_in = self._linear(layout.project_in) if layout.project_in else None
         self._blocks = list(map(self._block, spec.layers, layout.blocks))
-        self._project_out = layout.project_out and self._linear(layout.project_out)
-        self._head = layout.head and self._linear(layout.head)
+        self._project_out = self._linear(layout.project_out) if layout.project_out else None
+        self._head = self._linear(layout.head) if layout.head else None
 
         self._caches: list[KvCache] = []
         self.weight_bytes = sum(map(_bytes, {id(item): item for item in loaded.values()}.values()))
@@ -121,10 +121,10 @@ class Decoder:
             wiring=spec.wiring,
             residual_scale=spec.residual_scale,
             attention=attention,
-            mlp_norm=block.mlp_norm and loaded[block.mlp_norm],
+            mlp_norm=loaded[block.mlp_norm] if block.mlp_norm else None,
             mlp=self._mlp(mlp) if isinstance(mlp, MlpLayout) else self._mixture(layer, mlp),
             output_norms=tuple(loaded[norm] for norm in block.output_norms),
-            exit_norm=block.exit_norm and loaded[block.exit_norm],
+            exit_norm=loaded[block.exit_norm] if block.exit_norm else None,
         )
 
     def _attention(self, layer: LayerSpec) -> Attention:

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -95,8 +96,8 @@ class _Packer:
         sources = [piece]
         if self.spec.tied and piece is self.layout.head:
             sources.append(self.layout.embedding)
-        names = (
-            name for source in sources for name, _ in tensors_of(source, self.spec, checkpoint)
+        names = dict(
+            chain(*(tensors_of(source, self.spec, checkpoint.names) for source in sources))
         )
         positions = (checkpoint.position(name) for name in names if name in checkpoint)
         return sorted(positions, reverse=True)[:1]
