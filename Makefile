@@ -4,14 +4,18 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 3000
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# A GPU host may have no network, so these targets install nothing.
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: serve install dev test test-all lint format proto
+.PHONY: serve install dev clients oracles test test-all test-gpu bench-gpu lint format proto
 
 serve: install
 	$(BIN)/tgi-py serve --model-id $(MODEL) --hostname 127.0.0.1 --port $(PORT) $(FLAGS)
 
 install: $(VENV)/.installed
 dev: $(VENV)/.dev
+clients: .tools/clients/.installed
+oracles: $(VENV)/oracles/.installed
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -25,11 +29,26 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --editable '.[dev]'
 	@touch $@ $(VENV)/.installed
 
-test: dev
+.tools/clients/.installed: tests/api/old-clients.txt
+	$(PYTHON) -m venv .tools/clients
+	.tools/clients/bin/pip install --quiet --requirement $<
+	@touch $@
+
+$(VENV)/oracles/.installed: tests/weights/oracles.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) --requirement $<
+	@touch $@
+
+test: dev clients oracles
 	$(BIN)/python -m pytest -m 'not slow' $(FLAGS)
 
-test-all: dev
+test-all: dev clients oracles
 	$(BIN)/python -m pytest $(FLAGS)
+
+test-gpu:
+	$(GPU_PYTHON) -m pytest -n 8 -m gpu tests/kernels $(FLAGS)
+
+bench-gpu:
+	$(GPU_PYTHON) -m bench.gpu $(FLAGS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -31,7 +31,7 @@ def s3():
 
 @pytest.fixture(scope="module")
 def server(tiny_llama, root, s3, tmp_path_factory):
-    flags = ["--max-active-adapters", 8, "--adapter-source", "local"]
+    flags = ["--threads", 1, "--max-active-adapters", 8, "--adapter-source", "local"]
     flags += ["--allow-adapters-from", f"{root},s3://{s3.bucket}/open"]
     flags += ["--huggingface-hub-cache", tmp_path_factory.mktemp("cache")]
     with serve(tiny_llama, *flags, env=s3.env) as server:

@@ -12,7 +12,7 @@ SHARED = LONG[0][0][:400]
 PROMPTS = [
     *SHORT[1:4],
     SHORT[10],
-    SHORT[11],
+    SHORT[12],
     SHARED + " In short,",
     SHARED + " For example",
     SHARED,
@@ -20,7 +20,7 @@ PROMPTS = [
 BODIES = [
     {
         "inputs": prompt,
-        "parameters": {"max_new_tokens": 48, "details": True, "top_n_tokens": 2}
+        "parameters": {"max_new_tokens": 64, "details": True, "top_n_tokens": 2}
         | (SAMPLED | {"seed": index} if index % 2 else {}),
     }
     for index, prompt in enumerate(PROMPTS)
@@ -31,7 +31,9 @@ PLAIN = ("--speculate", 0, "--prefix-caching", "false")
 def answer(server, body):
     reply = server.post("/generate", body)
     assert reply.status == 200, reply.text
-    return reply.json
+    body = reply.json
+    del body["details"]["skipped_tokens"]  # it counts the drafts that held
+    return body
 
 
 def together(server):
@@ -58,7 +60,7 @@ def test_in_a_batch_with_drafts_and_cached_prefixes(smollm, alone):
 
 
 def test_chunked_and_preempted_on_one_thread(smollm, alone):
-    tight = ("--max-batch-prefill-tokens", 23, "--max-batch-total-tokens", 384, "--threads", 1)
+    tight = ("--max-batch-prefill-tokens", 23, "--max-batch-total-tokens", 192, "--threads", 1)
     with serve(smollm, "--device", "cpu", *PLAIN, *tight) as server:
         assert together(server) == alone
         assert server.metrics()["tgi_preemption_count"] > 0

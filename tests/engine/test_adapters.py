@@ -120,10 +120,10 @@ async def test_a_slow_source_holds_up_no_other_adapter(start, root, monkeypatch)
     slow, quick = (write_random(root / name, CONFIG, len(name)) for name in ("slow", "quick"))
     adapters, opened, real = await start(), asyncio.Event(), adapter_library.open_repo
 
-    async def open_repo(location, *arguments):
+    async def open_repo(location, *arguments, **options):
         if location.path == slow:
             await opened.wait()
-        return await real(location, *arguments)
+        return await real(location, *arguments, **options)
 
     monkeypatch.setattr(adapter_library, "open_repo", open_repo)
     waiting = asyncio.create_task(use(adapters, choose(slow)))
@@ -205,8 +205,12 @@ async def test_each_callers_token_is_checked(start, hub, shards, tmp_path, monke
         with pytest.raises(RequestError, match="repo-not-found") as caught:
             await adapters.acquire(choose(name, source=None, token=token))
         assert "hf_" not in str(caught.value)
-    hub.repos["org/theirs"].token = "hf_renewed"
     monkeypatch.setattr(adapter_library, "FRESH_SECONDS", 0)
+    hub.down = True
+    await use(adapters, choose("org/theirs", source=None, token="hf_theirs"))
+    with pytest.raises(RequestError, match="hub-unreachable"):
+        await adapters.acquire(choose("org/theirs", source=None, token="hf_other"))
+    hub.down, hub.repos["org/theirs"].token = False, "hf_renewed"
     with pytest.raises(RequestError, match="repo-not-found"):
         await adapters.acquire(choose("org/theirs", source=None, token="hf_theirs"))
     monkeypatch.setenv("LORAX_USE_GLOBAL_HF_TOKEN", "1")

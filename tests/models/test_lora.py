@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file
 
-from tests.models.compare import FP32, TOLERANCE, distance, prompt
+from tests.models.compare import FLAGS, TOLERANCE, distance, prompt
 from tests.models.test_shards import NINE_HEADS, Ranks
 from tests.support import runner
 from tests.support.adapters import choose, generate, make_adapter, rewrite, write_random
@@ -37,7 +37,7 @@ BIASED = {"attention_bias": True, "mlp_bias": True}
 @pytest.fixture
 def start(tmp_path):
     def start(folder, **flags):
-        return Driver(folder, allow_adapters_from=(str(tmp_path),), device="cpu", **FP32 | flags)
+        return Driver(folder, allow_adapters_from=(str(tmp_path),), device="cpu", **FLAGS | flags)
 
     return start
 
@@ -168,7 +168,7 @@ def test_eight_adapters_and_the_base_share_a_batch(smollm, tmp_path):
         write_random(tmp_path / str(seed), config, seed, rank, strength=0.15 * rank**-0.5)
         for seed, rank in enumerate(ranks)
     ]
-    driver = Driver(smollm, device="cpu", allow_adapters_from=(str(tmp_path),))
+    driver = Driver(smollm, device="cpu", threads=1, allow_adapters_from=(str(tmp_path),))
     ids = driver.tokenizer.encode("The river runs down to the sea, and the boats follow it.")
     plain, *adapted = generate(driver, [None, *map(choose, folders)], [ids] * 9)
     assert driver.steps <= 5  # so they ran together

@@ -29,7 +29,7 @@ def make_adapter(folder, base, seed=0, strength=0.3, **options):
 
 
 def write_random(folder, config, seed=0, rank=4, strength=0.1):
-    """An adapter on all linear layers of the Llama that `config` describes, without PEFT's delay."""
+    """An adapter on all linear layers of the Llama that `config` describes, made without PEFT."""
     generator, tensors = torch.Generator().manual_seed(seed), {}
     for layer in pieces(lay_out(describe(config, Settings())).blocks):
         for part in getattr(layer, "parts", ()):

@@ -8,11 +8,10 @@ import asyncio
 import random
 from dataclasses import dataclass, field
 
-from tgi_py.engine.preflight import preflight
-
 from tgi_py.core.settings import Settings
 from tgi_py.core.step import Admit, Plan
 from tgi_py.core.worker import Load
+from tgi_py.engine.preflight import preflight
 from tgi_py.shard.worker import ModelWorker
 from tgi_py.text.tokenizer import Tokenizer
 

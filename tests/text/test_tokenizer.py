@@ -60,6 +60,20 @@ def test_added_tokens_keep_their_ids(llama_files):
     assert 602 in tokenizer.end_ids
 
 
+def test_tokens_that_only_the_settings_add_are_known_to_the_shard_too(smollm_files):
+    config = {"added_tokens_decoder": {"49152": {"content": "<tool>"}}}
+    tokenizer = Tokenizer(with_json(smollm_files, tokenizer_config=config))
+    assert Tokenizer({"tokenizer.json": tokenizer.json}).encode("<tool>") == [49152]
+    assert Tokenizer(smollm_files).json is smollm_files["tokenizer.json"]
+
+
+def test_opts_end_token_is_special_though_vocab_json_cannot_say_so():
+    config = {"bos_token": "</s>", "eos_token": {"content": "</s>"}, "add_bos_token": True}
+    files = with_json({"merges.txt": b""}, vocab={"a": 0, "</s>": 1}, tokenizer_config=config)
+    tokenizer = Tokenizer(files)
+    assert (tokenizer.encode("a</s>"), tokenizer.decode([0, 1])) == ([1, 0, 1], "a")
+
+
 def test_an_early_llama_ends_on_its_real_end_token(llama):
     assert llama.token_text(2) == "</s>"
     assert 2 in llama.end_ids

@@ -24,7 +24,7 @@ GATE, UP, DOWN = (f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "
 def made(tmp_path_factory):
     """made(name) gives a checkpoint's folder, and what its library says it holds."""
     if not ORACLES.is_dir():
-        pytest.skip("install tests/weights/oracles.txt as it says")
+        pytest.skip("the makers' libraries are not installed: run `make oracles`")
     root = tmp_path_factory.mktemp("formats")
     command = [sys.executable, "-m", "tests.weights.makers", root]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
@@ -64,7 +64,7 @@ def test_weights_are_their_makers_whole_sliced_and_fused(made, name):
 )
 def test_logprobs_are_those_of_the_makers_weights(made, name, caplog):
     folder, expected = made(name)
-    driver = Driver(folder, device="cpu", dtype="float32", max_batch_size=2)
+    driver = Driver(folder, device="cpu", dtype="float32", threads=1, max_batch_size=2)
     [out] = driver.generate([PROMPT], 1, report=Report(prompt_logprobs=True))
     wanted = expected["logprobs"][range(len(PROMPT) - 1), PROMPT[1:]]
     assert out.prompt_logprobs == pytest.approx(wanted.tolist(), abs=2e-3)

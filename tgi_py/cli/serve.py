@@ -45,7 +45,7 @@ async def _run(settings: Settings, shards: LocalShards, listeners: Listeners) ->
 
 
 def _name_idle_flags(settings: Settings, device: str) -> None:
-    idle = {}
+    idle: dict[str, str] = {}
     if device == "cpu":
         idle |= dict.fromkeys(["cuda_graphs", "cuda_memory_fraction"], "the model runs on the CPU")
     if settings.world_size is None:

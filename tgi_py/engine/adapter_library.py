@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import logging
 import math
 from collections import OrderedDict
 from contextlib import suppress
@@ -26,10 +27,12 @@ from tgi_py.store.handover import Handover
 from tgi_py.store.location import HubRepo, LocalFolder, Location
 from tgi_py.store.names import ADAPTER_CONFIG
 from tgi_py.store.repo import Repo
-from tgi_py.store.resolve import Caller, open_repo
+from tgi_py.store.resolve import Buckets, Caller, open_repo
 from tgi_py.store.tensors import DTYPES
 from tgi_py.store.torch_header import RECORD_HEADER_BYTES, record_header_length
 from tgi_py.store.weightfiles import ADAPTER, Weights, find_weights
+
+log = logging.getLogger(__name__)
 
 FRESH_SECONDS = 30.0  # for which the Hub's or a bucket's answer stands, on a token too
 _MAX_CONFIG_BYTES = 1 << 20
@@ -69,6 +72,7 @@ class Library:
         self._answers: OrderedDict[Query, tuple[float, Version]] = OrderedDict()
         self._by_listing: WeakValueDictionary[bytes, Version] = WeakValueDictionary()
         self._asking: dict[Query, asyncio.Task[Version]] = {}
+        self._buckets = Buckets()
         self._turns = asyncio.Semaphore(_FETCHES)
         self._memory: OrderedDict[bytes, bytes] = OrderedDict()  # least recently used first
         self._memory_budget = available_memory() * settings.adapter_memory_fraction
@@ -106,18 +110,20 @@ class Library:
         for version in versions:
             self._memory.pop(version.checksum, None)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await cancel([*self._asking.values()])
+        await self._buckets.close()
 
     async def _ask(self, query: Query) -> Version:
         try:
-            async with await self._open(query) as repo:
-                files = [file for _, file in sorted(repo.listing.files.items())]
-                mark = hashlib.sha256(msgpack.encode(files)).digest()
-                if (version := self._by_listing.get(mark)) is None:
-                    async with self._turns:
-                        version = self._by_listing.get(mark) or await self._fetch(repo, query)
-                    version = self._by_listing.setdefault(mark, version)
+            version = await self._current(query)
+        except Fault as fault:
+            # The Hub has accepted this very token before, so its outage need not be ours.
+            _, known = self._answers.pop(query, (0.0, None))
+            if known is None or fault.code != "hub-unreachable":
+                raise
+            log.warning("%s, so the adapter at hand is used", fault.found)
+            version = known
         finally:
             del self._asking[query]
         self._answers[query] = monotonic(), version
@@ -126,8 +132,20 @@ class Library:
             self._answers.popitem(last=False)
         return version
 
+    async def _current(self, query: Query) -> Version:
+        async with await self._open(query) as repo:
+            files = [file for _, file in sorted(repo.listing.files.items())]
+            mark = hashlib.sha256(msgpack.encode(files)).digest()
+            if version := self._by_listing.get(mark):
+                return version
+            async with self._turns:
+                version = self._by_listing.get(mark) or await self._fetch(repo, query)
+                return self._by_listing.setdefault(mark, version)
+
     async def _open(self, query: Query) -> Repo:
-        opening = partial(open_repo, query.location, self._settings, query.revision)
+        opening = partial(
+            open_repo, query.location, self._settings, query.revision, buckets=self._buckets
+        )
         try:
             return await opening(query.caller)
         except Fault as fault:

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+from contextlib import aclosing
 from typing import Literal
 
 from msgspec import Struct
@@ -141,7 +142,7 @@ class Adapters:
     async def close(self) -> None:
         if self._slots:
             await self._slots.close()
-            await self._library.close()
+            await self._library.aclose()
 
     def _is_merged(self, name: str) -> bool:
         return self._settings.merge_adapter_weights and name == self._settings.adapter_id
@@ -210,12 +211,14 @@ async def merged_adapter(settings: Settings, config: bytes) -> bytes:
         found = f"An adapter cannot be merged into {spec.scheme.name} weights"
         raise Fault("bad-adapter-flags", found, remedy)
     fit = Fit(spec, max_rank=spec.hidden)
-    library = Library(settings, fit)
-    version = await library.find(_query(settings, settings.adapter_id, settings.adapter_source))
-    if spec.tied and fit.head in version.targets:
-        found = f"The adapter changes {fit.head}, and merging would change the tied embedding too"
-        raise Fault("bad-adapter-flags", found, remedy)
-    return await Blend((version,)).payload(library)
+    async with aclosing(Library(settings, fit)) as library:
+        version = await library.find(_query(settings, settings.adapter_id, settings.adapter_source))
+        if spec.tied and fit.head in version.targets:
+            found = (
+                f"The adapter changes {fit.head}, and merging would change the tied embedding too"
+            )
+            raise Fault("bad-adapter-flags", found, remedy)
+        return await Blend((version,)).payload(library)
 
 
 def _query(settings: Settings, place: str, source: str) -> Query:

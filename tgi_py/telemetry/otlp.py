@@ -48,7 +48,7 @@ class OtlpSpan(Span):
 
 class OtlpTracer:
     def __init__(self, settings: Settings, process: str) -> None:
-        resource = {
+        resource: Attributes = {
             "service.name": settings.otlp_service_name,
             "service.version": __version__,
             "process.pid": os.getpid(),

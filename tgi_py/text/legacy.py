@@ -18,6 +18,7 @@ from tokenizers import (
     processors,
 )
 
+from tgi_py.text.added import add_tokens
 from tgi_py.text.files import Files, named_tokens, read_object
 
 SPACE = "▁"
@@ -60,19 +61,18 @@ def from_merges(files: Files, config: Mapping[str, Any]) -> Tokenizer:
     tokenizer.decoder = decoders.ByteLevel()
     if "<|endoftext|>" in vocabulary:
         tokenizer.add_special_tokens(["<|endoftext|>"])
-    _add_tokens(tokenizer, files, config)
+    add_tokens(tokenizer, files, config)
     _add_ends(tokenizer, {"bos_token": "<|endoftext|>", "eos_token": "<|endoftext|>"}, config)
     return tokenizer
 
 
 def from_sentencepiece(model: bytes, files: Files, config: Mapping[str, Any]) -> Tokenizer:
     """BPE or unigram, from a SentencePiece model. Numbers are fields of its `ModelProto`."""
-    fields = UnknownFieldSet(Empty.FromString(model))
-    pieces = [_piece(field.data) for field in fields if field.field_number == 1]
+    pieces = [_piece(data) for number, data in _fields(model) if number == 1]
     if not pieces:
         raise ValueError("it is not a SentencePiece model")
-    parts = _message(model)
-    trainer, rules = _message(parts.get(2, b"")), _message(parts.get(3, b""))
+    parts = dict(_fields(model))
+    trainer, rules = (dict(_fields(parts.get(number, b""))) for number in (2, 3))
     is_bpe = trainer.get(3) == 2
     tokenizer = Tokenizer(_bpe(pieces) if is_bpe else _unigram(pieces))
 
@@ -93,19 +93,21 @@ def from_sentencepiece(model: bytes, files: Files, config: Mapping[str, Any]) ->
         if kind in (_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED):
             special = kind != _Kind.USER_DEFINED
             tokenizer.add_tokens([AddedToken(text, special=special, normalized=False)])
-    _add_tokens(tokenizer, files, config)
+    add_tokens(tokenizer, files, config)
     is_t5 = read_object(files, "config.json").get("is_encoder_decoder", False)
     ends = {"bos_token": "<s>", "eos_token": "</s>"}
     _add_ends(tokenizer, ends | {"add_bos_token": not is_t5, "add_eos_token": is_t5}, config)
     return tokenizer
 
 
-def _message(data: bytes) -> dict[int, Any]:
-    return {field.field_number: field.data for field in UnknownFieldSet(Empty.FromString(data))}
+def _fields(message: bytes) -> list[tuple[int, Any]]:
+    """A protobuf message by field number, which needs no schema."""
+    fields: Any = UnknownFieldSet(Empty.FromString(message))
+    return [(field.field_number, field.data) for field in fields]
 
 
 def _piece(data: bytes) -> _Piece:
-    fields = _message(data)
+    fields = dict(_fields(data))
     (score,) = struct.unpack("<f", struct.pack("<I", fields.get(2, 0)))
     return _Piece(fields[1].decode(), score, _Kind(fields.get(3, _Kind.NORMAL)))
 
@@ -140,18 +142,6 @@ def _unknown(pieces: list[_Piece]) -> int:
 
 def _has_bytes(pieces: list[_Piece]) -> bool:
     return any(piece.kind == _Kind.BYTE for piece in pieces)
-
-
-def _add_tokens(tokenizer: Tokenizer, files: Files, config: Mapping[str, Any]) -> None:
-    """Adds what fine-tuning added, in the order of its ids."""
-    older = read_object(files, "added_tokens.json")
-    added = {index: {"content": text} for text, index in older.items()}
-    added |= {int(index): token for index, token in config.get("added_tokens_decoder", {}).items()}
-    for index, token in sorted(added.items()):
-        while (size := tokenizer.get_vocab_size()) < index:  # ids are given out in order
-            tokenizer.add_special_tokens([f"<|unused_{size}|>"])
-        options = {key: bool(token.get(key)) for key in ("special", "lstrip", "rstrip")}
-        tokenizer.add_tokens([AddedToken(token["content"], normalized=False, **options)])
 
 
 def _add_ends(tokenizer: Tokenizer, defaults: dict[str, Any], config: Mapping[str, Any]) -> None:

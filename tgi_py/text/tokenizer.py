@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from tgi_py.core.errors import Fault, InvalidRequest
+from tgi_py.text.added import add_tokens
 from tgi_py.text.files import (
     VOCABULARIES,
     Files,
@@ -42,8 +43,9 @@ class Tokenizer:
     def __init__(self, files: Files) -> None:
         """Raises `Fault`."""
         config = tokenizer_config(files)
-        self._inner = inner = _build(files, config)
-        self.json: bytes = files.get("tokenizer.json") or inner.to_str().encode()
+        inner, as_saved = _build(files, config)
+        self._inner = inner
+        self.json: bytes = files["tokenizer.json"] if as_saved else inner.to_str().encode()
         inner.no_truncation()  # some files keep these from training
         inner.no_padding()
         self.vocab_size: int = inner.get_vocab_size()
@@ -136,7 +138,8 @@ class Tokenizer:
         return tuple(sorted({index for index in found if isinstance(index, int) and index >= 0}))
 
 
-def _build(files: Files, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
+def _build(files: Files, config: Mapping[str, Any]) -> tuple[tokenizers.Tokenizer, bool]:
+    """The tokenizer, and whether tokenizer.json alone describes it."""
     names = next((names for names in VOCABULARIES if all(name in files for name in names)), None)
     if names is None:
         raise Fault(
@@ -146,12 +149,13 @@ def _build(files: Files, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
         )
     try:
         if names[0] == "tokenizer.json":
-            return tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+            saved = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+            return saved, not add_tokens(saved, files, config)
         from tgi_py.text import legacy
 
         if names[0] == "vocab.json":
-            return legacy.from_merges(files, config)
-        return legacy.from_sentencepiece(files[names[0]], files, config)
+            return legacy.from_merges(files, config), False
+        return legacy.from_sentencepiece(files[names[0]], files, config), False
     except Fault:
         raise
     except Exception as error:  # tokenizers raises nothing narrower

@@ -56,19 +56,23 @@ class AbsentGpu(Runtime):
         return 40 << 30
 
 
-class NoBlockingCopies(TorchDispatchMode):
-    """Any other way of reading a meta tensor raises by itself."""
+class HostCopies(TorchDispatchMode):
+    """Notes each copy that blocks the host. Any other way of reading a meta tensor raises."""
+
+    def __init__(self, events):
+        super().__init__()
+        self.events = events
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if op is torch.ops.aten.copy_.default and args[0].device != args[1].device:
-            assert args[2:] == (True,), "a copy blocks the host"
+            self.events += [] if args[2:] == (True,) else ["blocking copy"]
             return args[0]
-        if (
-            op is torch.ops.aten._to_copy.default
-            and kwargs.get("device", args[0].device) != args[0].device
+        if op is torch.ops.aten._to_copy.default and kwargs.get("device") not in (
+            None,
+            args[0].device,
         ):
-            assert kwargs.get("non_blocking"), "a copy blocks the host"
+            self.events += [] if kwargs.get("non_blocking") else ["blocking copy"]
         return op(*args, **kwargs)
 
 
@@ -89,7 +93,9 @@ def serve(gpu, config, kv_dtype, **flags):
     spec = families.describe(config, settings)
     with torch.device("meta"), patch.object(torch.Tensor, "cpu", lambda tensor: tensor):
         model = load_decoder(spec, load, checkpoint, ops, "", lambda progress: None)
-    worker.adopt(model, load, lambda progress: None)
+    with HostCopies(gpu.events):
+        worker.adopt(model, load, lambda progress: None)
+    assert "blocking copy" in gpu.events, "loading has some, so the check is blind"
     warm, steps = set(gpu.launched), {}
 
     def step(name, lengths=(), running=(), **fields):
@@ -108,7 +114,7 @@ def serve(gpu, config, kv_dtype, **flags):
             for slot, length in enumerate(lengths, len(running))
         ]
         rows = [(slot, 1) for slot in running] + [(a.slot, len(a.tokens)) for a in admits]
-        with NoBlockingCopies():
+        with HostCopies(gpu.events):
             worker.step(Plan(admits=admits, grants=[(a.slot, 1) for a in admits], rows=rows))
         launches = gpu.launched[first:]
         steps[name] = {

@@ -26,7 +26,7 @@ def compile_for(capability, scenarios):
     child = subprocess.run(
         [sys.executable, "-m", "tests.kernels.triton.aot", str(capability), *scenarios],
         cwd=Path(__file__).parents[3],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DEFAULT_FP_FUSION": "1"},
         capture_output=True,
         text=True,
     )
@@ -41,7 +41,8 @@ def kernels_of(report):
 @pytest.fixture(scope="module")
 def reports():
     with ThreadPoolExecutor(2) as pool:
-        return dict(zip(SCENARIOS, pool.map(compile_for, *zip(*SCENARIOS.items())), strict=True))
+        found = pool.map(compile_for, SCENARIOS, SCENARIOS.values())
+        return dict(zip(SCENARIOS, found, strict=True))
 
 
 def check_resources(kernels, capability):
@@ -76,10 +77,10 @@ def test_products_use_tensor_cores_and_attention_does_not_spill(reports, capabil
 
 
 @pytest.mark.parametrize("scenario", ["llama_8b", "mixtral_int4"])
-def test_no_step_compiles_or_captures(reports, scenario):
+def test_no_step_compiles_captures_or_blocks_on_a_copy(reports, scenario):
     for name, step in reports[90][scenario]["steps"].items():
         assert step["compiled"] == [], name
-        assert "capture" not in step["events"], name
+        assert set(step["events"]) <= {"replay", "fence", "wait"}, name
 
 
 def test_a_prompt_goes_through_all_32_layers(reports):

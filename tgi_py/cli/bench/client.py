@@ -132,7 +132,8 @@ def tokens_per_second(replies: list[Reply]) -> float:
 
 
 def _parse(sent: float, pieces: list[tuple[float, bytes]]) -> Reply:
-    arrivals, texts, usage, finished, rest = [], [], {}, False, b""
+    usage: dict[str, int] = {}
+    arrivals, texts, finished, rest = [], [], False, b""
     for at, data in pieces:
         *lines, rest = (rest + data).split(b"\n")
         for line in lines:

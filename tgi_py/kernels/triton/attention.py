@@ -42,10 +42,12 @@ def _sweep(
 ) -> tl.tuple:
     """Folds the keys [start, end) into the running softmax. Scores are kept unscaled."""
     sums, top, total = state
-    q, position, slope = queries
+    q, position, head, slopes = queries
     values, scales, pages, kv_head = pool
     n, d = tl.arange(0, BLOCK_N), tl.arange(0, q.shape[1])
     inside = n[:, None] * SIZE + d[None, :]
+    if slopes is not None:
+        slope = tl.load(slopes + head) / scale
     for first in range(start, end, BLOCK_N):
         page = tl.load(pages + first // PAGE).to(tl.int64)
         k_place = (page * (2 * KV_HEADS) + kv_head) * PAGE + tl.multiple_of(first % PAGE, BLOCK_N)
@@ -65,7 +67,7 @@ def _sweep(
         if cap is not None:
             scores = (2 * tl.sigmoid(scores * (2 * scale / cap)) - 1) * (cap / scale)
         behind = position[:, None] - key[None, :]
-        if len(slope.shape) == 1:
+        if slopes is not None:
             scores -= slope[:, None] * behind
         if MASKED:
             visible = behind >= 0
@@ -135,10 +137,7 @@ def _attend(
     tile = tl.load(q + (token.to(tl.int64) * q_stride + head * SIZE)[:, None] + d, real, other=0)
     if FORMAT is not None and tile.dtype == tl.bfloat16:
         tile = tile.to(tl.float16)  # as the bytes widen to
-    slope = scale
-    if slopes is not None:
-        slope = tl.load(slopes + head) / scale
-    queries = (tile, before + token, slope)
+    queries = (tile, before + token, head, slopes)
     pool = (values, scales, pages, kv_head)
     total = tl.zeros([BLOCK_M], tl.float32)
     state = (tl.zeros([BLOCK_M, BLOCK_D], tl.float32), total + _LOWEST, total)

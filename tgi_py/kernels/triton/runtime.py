@@ -1,13 +1,22 @@
 """Streams, events, graphs and memory: all that the back end needs of CUDA beside its kernels."""
 
+import atexit
+import logging
+import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
+import triton
 from torch import Tensor
 
+from tgi_py.core.errors import Fault
 from tgi_py.kernels.ops import Fence, Replay
 from tgi_py.kernels.triton.tiles import SM_80, Architecture, architecture
+
+log = logging.getLogger(__name__)
 
 # Enough programs on each multiprocessor to hide the latency of memory.
 _PROGRAMS_EACH = 4
@@ -105,4 +114,39 @@ class CudaRuntime(Runtime):
 
 
 def open_runtime(device: torch.device, memory_fraction: float = 1.0) -> Runtime:
-    return CudaRuntime(device, memory_fraction) if device.type == "cuda" else Runtime(device)
+    if device.type != "cuda":
+        return Runtime(device)
+    start_triton()
+    return CudaRuntime(device, memory_fraction)
+
+
+def start_triton() -> None:
+    """Builds Triton's C module now, so that a broken toolchain gets a sentence."""
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # off by default from Triton 3.10
+    if not {"TRITON_CACHE_DIR", "TRITON_HOME"} & os.environ.keys():
+        os.environ["TRITON_CACHE_DIR"] = _cache_folder()
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # it asserts, runs a compiler and loads the result
+        reason = str(error).strip().partition("\n")[0]
+        raise Fault(
+            "triton-unusable",
+            f"Triton cannot start ({reason[:300]})",
+            "check that the C compiler works and that `ldconfig -p` lists libcuda.so.1 "
+            "(else set TRITON_LIBCUDA_PATH), or pass --kernels reference (slow)",
+        ) from error
+
+
+def _cache_folder() -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = os.path.join(home, "tgi-py", "triton")
+    with suppress(OSError):
+        os.makedirs(folder, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        return folder
+    log.warning(
+        "%s is not writable, so each start compiles the kernels: set XDG_CACHE_HOME", folder
+    )
+    folder = tempfile.mkdtemp(prefix="tgi-py-triton-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
