@@ -20,6 +20,7 @@ def storm(seed, depth):
         slots=rng.randint(1, 8),
         max_step_tokens=rng.choice([3, 16, 64]),
         max_drafts=rng.choice([0, 3]),
+        max_repeats=rng.choice([0, 5]),
         prefix_sharing=rng.random() < 0.8,
         rope_fixed_until=rng.choice([None, 20]),
     )

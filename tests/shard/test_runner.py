@@ -1,10 +1,11 @@
-"""The GPU's way through the runner, on a CPU: results held back, and steps padded."""
+"""Ways through the runner that must change no token: held back, padded, and repeated."""
 
 import pytest
 
 from tests.support.runner import Driver
-from tgi_py.core.request import Grammar, GrammarKind, Sampling
+from tgi_py.core.request import Grammar, GrammarKind, Report, Sampling
 from tgi_py.core.step import Admit, Plan
+from tgi_py.shard.compute import Compute
 
 PROMPTS = [[5, 80, 81], list(range(10, 50)), [7], [9] * 20]
 
@@ -44,6 +45,30 @@ def test_running_ahead_of_the_tokens_changes_none(driver, tiny_llama, speculate)
     expected = driver.generate(PROMPTS, 40, each=each, chunk=16)
     assert ahead.generate(PROMPTS, 40, each=each, chunk=16) == expected
     assert bool(ahead.drafted) == bool(speculate)
+
+
+@pytest.mark.parametrize("speculate", [0, 3])
+def test_repeated_steps_change_no_token(driver, tiny_llama, speculate):
+    repeating = Driver(tiny_llama, device="cpu", dtype="float32", speculate=speculate)
+    [free] = driver.generate(PROMPTS[:1], 40)
+    each = [
+        {"end_ids": (free.tokens[5],)},
+        {"sampling": Sampling(temperature=1, seed=1), "report": Report(top_n=2)},
+        {"grammar": Grammar(GrammarKind.REGEX, "(ab[0-9]){4}")},
+        {"sampling": Sampling(watermark=True)},
+    ]
+    expected = driver.generate(PROMPTS, 40, each=each)
+    assert repeating.generate(PROMPTS, 40, each=each, repeats=7) == expected
+    assert repeating.steps < 15
+
+
+def test_only_a_plan_with_news_cuts_short_those_before_it():
+    compute, plans = Compute(loop=None), [Plan(seconds=1), Plan(seconds=1)]
+    for plan in plans:
+        compute.submit(plan)
+    assert [plan.seconds for plan in plans] == [1, 1]
+    compute.submit(news := Plan(drops=[0], seconds=1))
+    assert [plan.seconds for plan in (*plans, news)] == [0, 0, 1]
 
 
 @pytest.mark.parametrize(("watermark", "held_back"), [(False, True), (True, False)])

@@ -35,6 +35,7 @@ class Fake(msgspec.Struct, kw_only=True):
     max_length: int = 4096
     max_step_tokens: int = 512
     max_drafts: int = 0
+    max_repeats: int = 0  # it takes them as drafts
     prefix_sharing: bool = True
     rope_fixed_until: int | None = None
     adapter_slots: int = 0
@@ -95,6 +96,7 @@ class FakeWorker:
             max_length=min(fake.max_length, fake.blocks * fake.block_size),
             max_step_tokens=fake.max_step_tokens,
             max_drafts=fake.max_drafts,
+            max_repeats=fake.max_repeats,
             prefix_sharing=fake.prefix_sharing,
             rope_fixed_until=fake.rope_fixed_until,
             adapter_slots=fake.adapter_slots,
@@ -228,6 +230,7 @@ class FakeWorker:
             elif token in admit.end_ids:
                 row.finish = Finish.EOS
                 break
+        row.accepted_drafts = len(row.tokens) - 1
         if admit.report.top_n:
             row.top = [self._top(admit, token) for token in row.tokens]
 

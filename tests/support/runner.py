@@ -65,7 +65,7 @@ class Driver:
         self.capabilities = self.worker.adopt(self.model, self.load, lambda progress: None)
         self.steps = self.drafted = 0
 
-    def generate(self, prompts, new_tokens, *, chunk=None, each=None, **fields):
+    def generate(self, prompts, new_tokens, *, chunk=None, each=None, repeats=0, **fields):
         """Runs the prompts as one batch, on shuffled blocks, a plan ahead of the results.
 
         `fields` are `Admit`'s for all prompts, and `each` has a dict of them for each one.
@@ -94,12 +94,13 @@ class Driver:
         unplanned = {a.slot: len(a.tokens) for a in admits}
         in_flight = []
         while unplanned:
-            budget = can.max_step_tokens
+            budget, streaming = can.max_step_tokens, not any(unplanned.values())
             for slot, left in unplanned.items():
-                if most := min(min(left, chunk or left) or 1 + can.max_drafts, budget):
+                if most := min(min(left, chunk or left) or 1 + can.max_drafts + repeats, budget):
                     plan.rows.append((slot, most))
                     unplanned[slot] = max(0, left - most)
                     budget -= most
+            plan.seconds = 60 if repeats and streaming else 0
             in_flight.append(plan)
             for result in self.worker.step(plan):
                 self._take(in_flight.pop(0), result, outs, unplanned)

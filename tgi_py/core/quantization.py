@@ -157,7 +157,7 @@ def _compressed_tensors(config: Config) -> Scheme:
     schemes = []
     for group in (config.get("config_groups") or {}).values():
         layout = group.get("format") or config.get("format")
-        if layout not in (f"{kind}-quantized" for kind in ("pack", "int", "float", "naive")):
+        if layout not in [f"{kind}-quantized" for kind in ("pack", "int", "float", "naive")]:
             _refuse(f"compressed-tensors' format '{layout}'")
         weights = group.get("weights") or {}
         if (bits := weights.get("num_bits", 8)) not in (4, 8):

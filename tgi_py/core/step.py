@@ -33,12 +33,16 @@ class Plan(Struct, kw_only=True):
     A row is (slot, most tokens). A slot with tokens still to compute runs up to that many of
     them, and samples if it reaches the last. A slot with only its newest token left runs that
     one, and may add up to `most - 1` drafts. A row of a slot that has halted does nothing.
+
+    A shard with `max_repeats` may run the rows again until `seconds` have passed, within each
+    row's most. On a CPU that saves cores: the front then wakes once for several tokens.
     """
 
     drops: list[int] = []
     admits: list[Admit] = []
     grants: list[tuple[int, int]] = []  # (slot, block), each appended to the slot's table
     rows: list[tuple[int, int]] = []
+    seconds: float = 0.0
 
 
 class RowResult(Struct, gc=False):
@@ -46,12 +50,22 @@ class RowResult(Struct, gc=False):
 
     tokens: list[int] = []
     logprobs: list[float] = []
+    accepted_drafts: int = 0
     finish: Finish | None = None
     error: str | None = None
     top: list[TopTokens] | None = None  # one list a token, with `Report.top_n`
     # For the prompt's next tokens in order; the very first token has none.
     prompt_logprobs: list[float] | None = None
     prompt_top: list[TopTokens] | None = None
+
+    def extend(self, later: "RowResult") -> None:
+        """Adds what a repeat of the row gave."""
+        self.tokens += later.tokens
+        self.logprobs += later.logprobs
+        self.accepted_drafts += later.accepted_drafts
+        self.finish, self.error = self.finish or later.finish, self.error or later.error
+        if later.top:
+            self.top = (self.top or []) + later.top
 
 
 class Result(Struct, kw_only=True):

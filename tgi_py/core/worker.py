@@ -47,6 +47,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     max_length: int  # of one sequence; it always fits the pool
     max_step_tokens: int
     max_drafts: int = 0
+    max_repeats: int = 0  # see `Plan`
     prefix_sharing: bool = True
     grammars: bool = True
     # RoPE depends on the prompt's length beyond this one, so that length joins the prefix key.

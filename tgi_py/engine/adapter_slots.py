@@ -108,7 +108,7 @@ class Slots:
     def seat_of(self, digest: bytes) -> tuple[Seat, bool] | None:
         """An adapter's seat, and whether it has been loaded."""
         seat = self._residency.seats.get(digest)
-        return seat and (seat, self._tenants[seat].loading.done())
+        return (seat, self._tenants[seat].loading.done()) if seat else None
 
     def dismiss(self, versions: set[Version]) -> None:
         """Frees the slots that hold these, as soon as their requests have ended."""

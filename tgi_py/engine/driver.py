@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from tgi_py.core.errors import RequestError
 from tgi_py.core.step import Result
+from tgi_py.core.tasks import guarded
 from tgi_py.core.worker import Capabilities
 from tgi_py.engine.generation import Generation
 from tgi_py.engine.group import ShardGroup
@@ -36,7 +37,7 @@ class Driver:
         self.finished = 0  # generations that ran to their end
         self._meter = Meter(metrics, self.scheduler)
         self._flights: deque[_Flight] = deque()
-        self._work = asyncio.Event()
+        self._work, self._sent = asyncio.Event(), asyncio.Event()
 
     def add(self, generation: Generation) -> None:
         self.scheduler.add(generation.sequence)
@@ -57,18 +58,7 @@ class Driver:
             callback()
 
     async def drive(self, shards: ShardGroup) -> NoReturn:
-        limits = self.scheduler.capabilities
-        slowest = _SLOWEST_CPU if limits.device == "cpu" else _SLOWEST_GPU
-        while True:
-            self._work.clear()
-            while len(self._flights) < PIPELINE_DEPTH and (step := self._plan()):
-                await shards.send(pb.Plan(packed=pack(step.plan)))
-            if self._flights:
-                tokens = sum(flight.step.tokens for flight in self._flights)
-                message = await shards.receive(tokens * limits.weight_bytes / slowest)
-                self._land(unpack_result(message.packed))
-            else:
-                await self._work.wait()
+        await guarded(self._send(shards), self._receive(shards))
 
     def crashed(self) -> bool:
         """Queues the running requests again. Returns whether one was to blame, and failed."""
@@ -81,6 +71,33 @@ class Driver:
             for callback in flight.on_landing:
                 callback()
         return culprit is not None
+
+    async def _send(self, shards: ShardGroup) -> NoReturn:
+        while True:
+            self._work.clear()
+            while self._has_room() and (step := self._plan()):
+                await shards.send(pb.Plan(packed=pack(step.plan)))
+                self._sent.set()
+            await self._work.wait()
+
+    async def _receive(self, shards: ShardGroup) -> NoReturn:
+        limits = self.scheduler.capabilities
+        slowest = _SLOWEST_CPU if limits.device == "cpu" else _SLOWEST_GPU
+        while True:
+            while not self._flights:
+                self._sent.clear()
+                await self._sent.wait()
+            tokens = sum(flight.step.tokens for flight in self._flights)
+            message = await shards.receive(tokens * limits.weight_bytes / slowest)
+            self._work.set()  # first, so that the next plan leaves before the text does
+            self._land(unpack_result(message.packed))
+
+    def _has_room(self) -> bool:
+        """News goes out at once behind plans that repeat, since it cuts them short."""
+        flights = self._flights
+        if len(flights) == PIPELINE_DEPTH:
+            return bool(flights[-1].step.plan.seconds) and self.scheduler.has_news
+        return len(flights) < PIPELINE_DEPTH
 
     def _plan(self) -> Step[Generation] | None:
         began = monotonic()

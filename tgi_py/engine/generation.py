@@ -110,8 +110,7 @@ class Generation:
         self.last_token_at = now
         unread, push, last = self._unread, self._detokenizer.push, len(row.tokens) - 1
         finish = row.finish
-        if last > 0:
-            self.accepted_drafts += last
+        self.accepted_drafts += row.accepted_drafts
         for index, id in enumerate(row.tokens):
             top = row.top[index] if row.top else None
             token = push(id, row.logprobs[index], finish if index == last else None, top)

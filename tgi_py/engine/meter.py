@@ -43,11 +43,13 @@ class Meter:
         """Call it before the rows are delivered. Equal values are observed in one go."""
         metrics = self._metrics
         metrics.speculation_drafted_tokens.add(drafted)
-        alike = Counter([(generation.last_token_at, len(row.tokens)) for generation, row in news])
-        for (last_token_at, count), rows in alike.items():
+        alike = Counter(
+            [(g.last_token_at, len(row.tokens), row.accepted_drafts) for g, row in news]
+        )
+        for (last_token_at, count, accepted), rows in alike.items():
             if count:
-                metrics.request_skipped_tokens.observe(count - 1, times=rows)
-                metrics.speculation_accepted_tokens.add((count - 1) * rows)
+                metrics.request_skipped_tokens.observe(accepted, times=rows)
+                metrics.speculation_accepted_tokens.add(accepted * rows)
             if count and last_token_at:
                 each = (now - last_token_at) / count
                 metrics.request_inter_token_duration.observe(each, times=count * rows)

@@ -99,6 +99,10 @@ class Ops(ABC):
         """Returns what repeats the ops that `run` calls. Recording may run them too."""
         return run
 
+    def prepare(self, run: Callable[[], None]) -> Replay:
+        """As `record`, but it runs nothing, and is quick enough to be called during a request."""
+        return run
+
     def warm_shapes(self, rows: int, tokens: int, row_tokens: int) -> list[Shape]:
         """Steps to run before serving, so that no request waits for a compile or a capture.
 

@@ -16,6 +16,8 @@ IDLE_TOKENS_ON_CPU = 32_768
 # A sequence that saw this many crashes runs alone, until it has made this many tokens.
 SUSPECT_CRASHES = 2
 PROBATION_TOKENS = 16
+# A stream still moves about 25 times a second.
+REPEAT_SECONDS = 0.035
 
 
 @dataclass(slots=True)
@@ -59,6 +61,11 @@ class Scheduler(Generic[Owner]):
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
+    @property
+    def has_news(self) -> bool:
+        """Whether a sequence has come or gone that the shards have not heard of."""
+        return bool(self.waiting or self._drops)
+
     def plan(self) -> Step[Owner] | None:
         """The next step, or None if there is nothing to tell the shards."""
         step: Step[Owner] = Step(Plan())
@@ -66,6 +73,8 @@ class Scheduler(Generic[Owner]):
             self._clear_the_floor()
         self._plan_streams(step)
         self._plan_prompts(step)
+        if self.capabilities.max_repeats and not (step.prompt_tokens or self.waiting):
+            step.plan.seconds = REPEAT_SECONDS
         step.plan.drops, self._drops = self._drops, []
         return step if step.runs or step.plan.drops else None
 
@@ -119,8 +128,9 @@ class Scheduler(Generic[Owner]):
         if not running:
             return
         size = limits.block_size
-        # Drafts use only tokens and blocks that nobody else wants.
-        width = min(1 + limits.max_drafts, limits.max_step_tokens // len(running))
+        # Drafts and repeats use only tokens and blocks that nobody else wants.
+        repeats = 0 if self.waiting else limits.max_repeats
+        width = min(1 + limits.max_drafts + repeats, limits.max_step_tokens // len(running))
         if running[-1].unplanned or self.pool.available < len(running) * (width // size + 2):
             width = 1
         elif self.waiting:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -25,10 +26,19 @@ class Compute:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loads: SimpleQueue[tuple[Load, str]] = SimpleQueue()  # with a traceparent
-        self.plans: SimpleQueue[Plan] = SimpleQueue()
+        self._plans: SimpleQueue[Plan] = SimpleQueue()
+        self._repeating: deque[Plan] = deque(maxlen=2)  # as many as the front sends ahead
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._loop = loop
         self._phase = "starting"
+
+    def submit(self, plan: Plan) -> None:
+        """A plan with news stops those before it from repeating."""
+        while self._repeating and (plan.drops or plan.admits):
+            self._repeating.pop().seconds = 0
+        if plan.seconds:
+            self._repeating.append(plan)
+        self._plans.put(plan)
 
     async def next_event(self) -> Progress | Capabilities | Result:
         """Raises the `Fault` that ended `run`."""
@@ -56,7 +66,7 @@ class Compute:
     def _run_plans(self, answers: bool) -> None:
         owed = 0
         while True:
-            plan = self._plan_while_busy() if owed else self.plans.get()
+            plan = self._plan_while_busy() if owed else self._plans.get()
             results = self.worker.flush() if plan is None else self.worker.step(plan)
             owed += (plan is not None) - len(results)
             for result in results if answers else ():
@@ -64,9 +74,9 @@ class Compute:
 
     def _plan_while_busy(self) -> Plan | None:
         """A plan that comes before the device is done keeps it fed; a flush would idle it."""
-        while not (self.plans.empty() and self.worker.ready()):
+        while not (self._plans.empty() and self.worker.ready()):
             with suppress(Empty):
-                return self.plans.get(timeout=_GLANCE_SECONDS)
+                return self._plans.get(timeout=_GLANCE_SECONDS)
         return None
 
     def _report(self, progress: Progress) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate, chain
+from struct import pack_into
 from typing import NamedTuple
 
 import numpy as np
@@ -65,11 +67,17 @@ class Inputs:
             "knobs": (most.outputs * len(Knob), 0),
         }
         sizes = [length + -length % _ALIGNMENT for length, _ in fields.values()]
-        self._blank = np.repeat(np.array([pad for _, pad in fields.values()], np.int32), sizes)
-        self._host_all = self._blank.copy()
-        self._device_all = upload(ops, self._blank)
-        self._host = dict(zip(fields, np.split(self._host_all, np.cumsum(sizes[:-1])), strict=True))
+        self._host = np.repeat(np.array([pad for _, pad in fields.values()], np.int32), sizes)
+        self._blank, self._bytes = self._host.tobytes(), self._host.data.cast("B")
+        self._offsets = dict(
+            zip(fields, accumulate((4 * n for n in sizes), initial=0), strict=False)
+        )
+        self._device_all = upload(ops, self._host)
         self._device = dict(zip(fields, self._device_all.split(sizes), strict=True))
+        self._most_rows = most.rows
+        self._in_place = ops.device.type == "cpu"
+        if self._in_place:
+            self._bytes = self._device_all.numpy().data.cast("B")
 
     def fill(
         self,
@@ -77,33 +85,43 @@ class Inputs:
         knobs: Sequence[Sequence[float]] = (),
         counted_from: Sequence[int] = (),
     ) -> None:
-        """Short rows come first. `knobs` and `counted_from` have an entry for each output."""
-        self._host_all[:] = self._blank
-        host = self._host
-        if rows:
-            slots, starts, counts, outputs, adapters = np.array([row[:5] for row in rows]).T
-            ends, output_ends = counts.cumsum(), outputs.cumsum()
-            positions = np.arange(ends[-1]) + (starts + counts - ends).repeat(counts)
-            picks = np.arange(output_ends[-1]) + (ends - output_ends).repeat(outputs)
-            host["row_starts"][1:] = ends[-1]
-            host["output_starts"][1:] = output_ends[-1]
-            host["row_starts"][1 : len(rows) + 1] = ends
-            host["output_starts"][1 : len(rows) + 1] = output_ends
-            for name, values in (
-                ("slots", slots.repeat(counts)),
-                ("positions", positions),
-                ("adapters", adapters.repeat(counts)),
-                ("row_slots", slots),
-                ("row_lengths", starts + counts),
-                ("picks", picks),
-                ("output_slots", slots.repeat(outputs)),
-                ("output_adapters", adapters.repeat(outputs)),
-                ("output_lengths", positions[picks] + 1),
-                ("counted_from", counted_from),
-                ("knobs", np.array(knobs, np.float32).ravel().view(np.int32)),
-            ):
-                host[name][: len(values)] = values
-        upload(self._ops, self._host_all, out=self._device_all)
+        """Short rows come first. `knobs` and `counted_from` have an entry for each output.
+
+        It uses plain lists: a few rows are the common case, and there numpy takes far longer.
+        """
+        self._bytes[:] = self._blank
+        slots: list[int] = []
+        positions: list[int] = []
+        adapters: list[int] = []
+        picks: list[int] = []
+        row_starts, output_starts = [0], [0]
+        for slot, start, count, outputs, adapter, _ in rows:
+            slots += [slot] * count
+            positions += range(start, start + count)
+            adapters += [adapter] * count
+            picks += range(len(slots) - outputs, len(slots))
+            row_starts.append(len(slots))
+            output_starts.append(len(picks))
+        padding = self._most_rows - len(rows)
+        for name, values in (
+            ("slots", slots),
+            ("positions", positions),
+            ("adapters", adapters),
+            ("row_starts", row_starts + [len(slots)] * padding),
+            ("row_slots", [row.slot for row in rows]),
+            ("row_lengths", [row.start + row.count for row in rows]),
+            ("output_starts", output_starts + [len(picks)] * padding),
+            ("picks", picks),
+            ("output_slots", [slots[pick] for pick in picks]),
+            ("output_adapters", [adapters[pick] for pick in picks]),
+            ("output_lengths", [positions[pick] + 1 for pick in picks]),
+            ("counted_from", counted_from),
+        ):
+            pack_into(f"{len(values)}i", self._bytes, self._offsets[name], *values)
+        floats = chain.from_iterable(knobs)
+        pack_into(f"{len(knobs) * len(Knob)}f", self._bytes, self._offsets["knobs"], *floats)
+        if not self._in_place:
+            upload(self._ops, self._host, out=self._device_all)
 
     def write(self, table: Tensor, cells: Sequence[tuple[int, int, int]]) -> None:
         """Sets (slot, column, value) cells of `history` or `block_table`."""

@@ -51,7 +51,7 @@ class Runner:
             self._slots.pop(slot, None)
         for admit in plan.admits:
             generated = admit.tokens[admit.prompt_length :]
-            matcher = admit.grammar and self._grammars.matcher(admit.grammar, generated)
+            matcher = self._grammars.matcher(admit.grammar, generated) if admit.grammar else None
             self._slots[admit.slot] = Slot(admit, matcher)
         self._stepper.apply(plan)
 
@@ -60,8 +60,10 @@ class Runner:
         results = self.flush() if self._must_wait(wanted, least_chance) else []
         launched = self._launch(wanted, least_chance, started)
         results += self.flush()
-        self._launched = launched
-        return results if launched.fence else results + self.flush()
+        if launched.fence:
+            self._launched = launched
+            return results
+        return [*results, self._repeat(plan, wanted, self._finish(launched))]
 
     def ready(self) -> bool:
         return not (self._launched and self._launched.fence) or self._launched.fence.query()
@@ -69,6 +71,21 @@ class Runner:
     def flush(self) -> list[Result]:
         launched, self._launched = self._launched, None
         return [self._finish(launched)] if launched else []
+
+    def _repeat(self, plan: Plan, rows: list[tuple[Slot, int]], result: Result) -> Result:
+        """Adds further steps to a result, for as long as the plan allows."""
+        while rows and result.seconds < plan.seconds:
+            pairs = zip(rows, result.rows, strict=True)
+            wanted = [(slot, most - len(row.tokens)) for (slot, most), row in pairs]
+            if any(slot.halted or most <= self._max_drafts for slot, most in wanted):
+                break
+            launched = self._launch(wanted, self._least_chance(wanted), self._last_finished)
+            later = self._finish(launched)
+            for row, more in zip(result.rows, later.rows, strict=True):
+                row.extend(more)
+            result.seconds += later.seconds
+            result.drafted += later.drafted
+        return result
 
     def _least_chance(self, wanted: list[tuple[Slot, int]]) -> float | None:
         """What a draft needs in order to be run in this step. None: the step is too busy."""
@@ -115,7 +132,7 @@ class Runner:
         samples = None
         if rows and (count := stepper.run(rows, knobs, counted_from)):
             samples = self._sampler.sample(running, count)
-            self._group.share_tokens(stepper.tokens[:count])
+            self._group.share_tokens(stepper.views(count).tokens)
             stepper.feed(count)
         prompt_scores = {
             entry.answers: self._score_prompt(entry)
@@ -179,7 +196,7 @@ class Follower:
         self._stepper.apply(plan)
         rows = self._group.share_rows([], len(plan.rows))
         if rows and (count := self._stepper.run(rows)):
-            self._group.share_tokens(self._stepper.tokens[:count])
+            self._group.share_tokens(self._stepper.views(count).tokens)
             self._stepper.feed(count)
         return [Result(rows=[])]
 

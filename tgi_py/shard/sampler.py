@@ -58,13 +58,12 @@ class Sampler:
         self._stepper = stepper
         self._ops = stepper.ops
         self._settings = settings
-        self._logprobs = torch.zeros(len(stepper.tokens), device=self._ops.device)
+        self._in_flight = self._ops.fence() is not None  # the next step may overwrite the buffers
 
     def sample(self, running: Sequence[Running], count: int) -> Samples:
         """Also leaves the tokens in the stepper's buffer."""
         ops = self._ops
-        logits, tokens = self._stepper.logits[:count], self._stepper.tokens[:count]
-        choices = self._stepper.inputs.choices(count)
+        logits, choices, tokens, logprobs, sample, _ = self._stepper.views(count)
         running = [entry for entry in running if entry.row.outputs]
         reports = [(entry, entry.slot.admit.report) for entry in running]
         raw = [o for entry, report in reports if report.raw_logprobs for o in entry.outputs]
@@ -82,7 +81,7 @@ class Sampler:
             ops.penalize(logits, choices)
         if any(entry.slot.matcher for entry in running):
             ops.forbid(logits, self._masks(running, count))
-        ops.sample(logits, choices, tokens, self._logprobs[:count])
+        sample()
 
         after = logits[upload(ops, processed)] if processed else None
         scores: dict[int, tuple[Scores, int]] = {}
@@ -91,17 +90,20 @@ class Sampler:
                 top_n = max(report.top_n for _, report in reports)
                 found = Scores.of(ops, rows.log_softmax(-1), tokens[upload(ops, outputs)], top_n)
                 scores |= {output: (found, row) for row, output in enumerate(outputs)}
-        return Samples(download(ops, tokens), download(ops, self._logprobs[:count]), scores)
+        if self._in_flight:
+            tokens, logprobs = download(ops, tokens), download(ops, logprobs)
+        return Samples(tokens, logprobs, scores)
 
     def rehearse(self) -> None:
         """Launches each kind of op once, on padding: a GPU loads its code on first use."""
-        ops, tokens = self._ops, self._stepper.tokens[:1]
-        logits, choices = self._stepper.logits[:1].zero_(), self._stepper.inputs.choices(1)
+        ops = self._ops
+        logits, choices, tokens, _, sample, _ = self._stepper.views(1)
+        logits.zero_()
         first = upload(ops, [0])
         logits[:, first] += upload_floats(ops, [0.0])
         ops.penalize(logits, choices)
         ops.forbid(logits, self._masks([], 1))
-        ops.sample(logits, choices, tokens, self._logprobs[:1])
+        sample()
         Scores.of(
             ops, logits[first].log_softmax(-1), tokens[first], self._settings.max_top_n_tokens
         )

@@ -66,7 +66,7 @@ class ShardService(ShardBase):
     async def _read_plans(self, stream: Stream[pb.Plan, pb.Result]) -> None:
         async for message in stream:
             plan = unpack_plan(message.packed)
-            self._compute.plans.put(plan)
+            self._compute.submit(plan)
             if plan.drops or plan.admits:
                 self._trace(plan)
 

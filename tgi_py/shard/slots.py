@@ -114,6 +114,7 @@ class Slot:
                 break
         self.tokens += result.tokens
         if row.drafts:
+            result.accepted_drafts = max(len(result.tokens) - 1, 0)
             self.length = len(self.tokens)
             self.computed = self.length - 1
         # At the limit TGI says `length`, even for an end token.

@@ -1,13 +1,14 @@
 """The part of a step that every rank does alike: keep the tables, and run the model."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tgi_py.core.step import Plan
-from tgi_py.kernels.batch import Shape
+from tgi_py.kernels.batch import Choices, Shape
 from tgi_py.kernels.ops import Replay
 from tgi_py.models.model import Model
 from tgi_py.shard.inputs import Inputs, Row, shape_of
@@ -15,6 +16,20 @@ from tgi_py.shard.transfer import upload
 
 # Recordings made while serving. Those of the warm-up are kept for good.
 _RECENT_RECORDINGS = 256
+
+
+class Views(NamedTuple):
+    """The buffers of a step with so many outputs, and the ops that end it.
+
+    They are made once: between steps the caches are cold, and each call into torch is dear.
+    """
+
+    logits: Tensor
+    choices: Choices
+    tokens: Tensor
+    logprobs: Tensor
+    sample: Replay
+    feed: Replay
 
 
 class Stepper:
@@ -25,12 +40,14 @@ class Stepper:
         device = self.ops.device
         self.logits = torch.empty(most.outputs if leads else 0, model.vocab_size, device=device)
         self.tokens = torch.zeros(most.outputs, dtype=torch.int32, device=device)
+        self._logprobs = torch.zeros(most.outputs, device=device)
         model.reserve(most.tokens, slots, most.outputs)
         self._most = most
         self._leads = leads
         self._granted = [0] * slots
         self._warm: dict[Shape, Replay] = {}
         self._recent = lru_cache(_RECENT_RECORDINGS)(self._record)
+        self.views = cache(self._views)
 
     def apply(self, plan: Plan) -> None:
         """Brings the history and the block table up to date."""
@@ -69,7 +86,7 @@ class Stepper:
 
     def feed(self, count: int) -> None:
         """Makes the sampled `tokens` the next step's input, without a trip to the host."""
-        self.ops.write_tokens(self.tokens[:count], self.inputs.choices(count))
+        self.views(count).feed()
 
     def score(self, first: int, count: int, adapter: int) -> Tensor:
         """The logits of any run of the last step's tokens that fits in `logits`."""
@@ -84,6 +101,13 @@ class Stepper:
             self._forward(bucket or shape)
         elif bucket not in self._warm:
             self._warm[bucket] = self._record(bucket)
+
+    def _views(self, count: int) -> Views:
+        ops, choices = self.ops, self.inputs.choices(count)
+        logits, tokens, logprobs = self.logits[:count], self.tokens[:count], self._logprobs[:count]
+        sample = partial(ops.sample, logits, choices, tokens, logprobs)
+        feed = ops.prepare(partial(ops.write_tokens, tokens, choices))
+        return Views(logits, choices, tokens, logprobs, ops.prepare(sample), feed)
 
     def _bucket(self, shape: Shape) -> Shape | None:
         bucket, most = self.ops.bucket(shape), self._most

@@ -23,6 +23,8 @@ from tgi_py.shard.stepper import Stepper
 
 Report = Callable[[Progress], None]
 
+_MAX_REPEATS = 11
+
 
 class ModelWorker:
     """A `core.worker.Worker`."""
@@ -92,6 +94,7 @@ class ModelWorker:
             max_length=min(length, blocks * ops.block_size),
             max_step_tokens=limits.step_tokens,
             max_drafts=limits.drafts,
+            max_repeats=_MAX_REPEATS if ops.name == "cpu" and load.world_size == 1 else 0,
             prefix_sharing=model.paged,
             rope_fixed_until=model.rope_fixed_until,
             adapter_slots=limits.adapter_slots,

@@ -71,7 +71,7 @@ def read_adapter(payload: bytes) -> dict[str, Change]:
 
 def _change(target: Target, data: memoryview) -> Change:
     stored = target.a, target.b, target.b_bias, target.magnitude, target.bias, target.weight
-    a, b, *extras = (each and _tensor(each, data) for each in stored)
+    a, b, *extras = (_tensor(each, data) if each else None for each in stored)
     return Change(a, b, target.scale, *extras)
 
 

@@ -62,7 +62,7 @@ class Checkpoint:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._tensors
 
     @property
@@ -120,7 +120,8 @@ class Checkpoint:
         return folder
 
     def _lay_out_weights(self, folder: Path) -> None:
-        files, index = self._handover.files, {}
+        files = self._handover.files
+        index: dict[str, str] = {}
         safe = all(placed.file.name.endswith(".safetensors") for placed in files)
         stem, ending = ("model", "safetensors") if safe else ("pytorch_model", "bin")
         for number, (placed, reader) in enumerate(zip(files, self._readers, strict=True), 1):

@@ -27,7 +27,8 @@ def write_safetensors(
         name: math.prod(checkpoint.shape(name)) * checkpoint.dtype(name).itemsize
         for name in sorted(names, key=checkpoint.position)
     }
-    groups, index = _split(sizes, max_bytes), {}
+    groups = _split(sizes, max_bytes)
+    index: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
         numbered = path.with_stem(f"{path.stem}-{number:05}-of-{len(groups):05}")
         file = numbered if len(groups) > 1 else path

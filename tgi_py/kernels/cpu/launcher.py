@@ -50,7 +50,8 @@ class Launcher:
             self._steps.append(step)
 
     def record(self, run: Callable[[], None]) -> Replay:
-        self._steps = steps = []
+        steps: list[Replay] = []
+        self._steps = steps
         try:
             run()
         finally:

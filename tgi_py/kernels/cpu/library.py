@@ -68,8 +68,9 @@ def compile_unit(unit: Unit, target: Target) -> bytes:
 @functools.cache
 def _sources_digest() -> str:
     """Of every file that kernels are made from."""
-    files = [*sorted(Path(native.__file__).parent.glob("*.py")), batch.__file__, layers.__file__]
-    return hashlib.sha256(b"\0".join(Path(file).read_bytes() for file in files)).hexdigest()
+    files = sorted(Path(native.__file__).parent.glob("*.py"))
+    files += Path(batch.__file__), Path(layers.__file__)
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _folders() -> Iterator[Path]:

@@ -111,6 +111,8 @@ class CpuOps(Ops):
     def record(self, run: Callable[[], None]) -> Replay:
         return self._launch.record(run)
 
+    prepare = record
+
     def all_reduce(self, x: Tensor) -> None:
         self._launch.in_python(partial(super().all_reduce, x))
 

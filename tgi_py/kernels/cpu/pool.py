@@ -53,6 +53,8 @@ class Program:
 
     def __init__(self) -> None:
         self.ops: list[Op] = []
+        self.call: tuple[Any, ...] = ()  # the arguments of `lead`,
+        self.encoded_for: Tensor | None = None  # which name this scratch memory
 
     @functools.cached_property
     def scratch(self) -> int:
@@ -79,7 +81,7 @@ class Pool:
         self._enter = _KERNEL(self._lead.address)
         tables = (torch.zeros(n, 16, dtype=torch.int64) for n in (threads.SHARED_ROWS, size, size))
         self._team = threads.Team(size, *tables)
-        self._scratch = torch.zeros(size, LINE)
+        self._width, self._scratch = LINE, torch.zeros(size, LINE)
         self._lock = threading.Lock()
         self._alarms = [threading.Event() for _ in range(1, size)]
         for index, alarm in enumerate(self._alarms, 1):
@@ -94,14 +96,17 @@ class Pool:
 
     def run(self, program: Program) -> None:
         with self._lock:
-            if program.scratch > self._scratch.shape[1]:
-                width = program.scratch + -program.scratch % LINE
-                self._scratch = torch.zeros(self._team.threads, width)
+            if program.scratch > self._width:
+                self._width = program.scratch + -program.scratch % LINE
+                self._scratch = torch.zeros(self._team.threads, self._width)
             for alarm in self._alarms:
                 if not alarm.is_set():
                     alarm.set()
-            arguments = _encode(self._lead, (self._team, program.words, self._scratch))
-            self._enter(arguments, program.words.numel(), None)
+            if program.encoded_for is not self._scratch:
+                arguments = _encode(self._lead, (self._team, program.words, self._scratch))
+                program.call = arguments, program.words.numel(), None
+                program.encoded_for = self._scratch
+            self._enter(*program.call)
 
 
 @functools.cache

@@ -67,7 +67,7 @@ class Layer(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    count: int
+    count: int  # type: ignore[assignment]
     slots: Ints
     positions: Ints
     block_table: Ints
