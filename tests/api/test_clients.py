@@ -40,7 +40,7 @@ def old(request, real, adapters):
 
 
 def test_inference_client(real, expected):
-    client = InferenceClient(real.url, token=False)
+    client = InferenceClient(real.url)
     whole = client.text_generation(PROMPT, max_new_tokens=4, details=True)
     assert whole.generated_text == PROMPT + expected["whole"]
     assert (
@@ -62,7 +62,7 @@ def test_inference_client(real, expected):
 
 
 def test_inference_client_streams_line_separators(scripted):
-    client = InferenceClient(scripted.url, token=False)
+    client = InferenceClient(scripted.url)
     events = list(client.text_generation("Say separator", details=True, stream=True))
     assert events[-1].generated_text.endswith(SCRIPTS["separator"])
 

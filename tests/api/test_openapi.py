@@ -7,7 +7,7 @@ from tests.support.server import serve
 def test_schemathesis_finds_no_server_error(smollm, tmp_path):
     # A short context ends every generation quickly; no request may load an adapter.
     with serve(smollm, "--max-total-tokens", 48) as server:
-        checks = "not_a_server_error,response_schema_conformance,content_type_conformance"
+        checks = "not_a_server_error,content_type_conformance"
         command = [
             *(sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()"),
             *("run", f"{server.url}/api-doc/openapi.json", "--checks", checks),

@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.api.scripts import SCRIPTS
 
-PATIENCE_MS = 240_000
+PATIENCE_MS = 45_000
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
 
 

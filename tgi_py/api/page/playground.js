@@ -159,7 +159,8 @@ input.onkeydown = (event) => {
   if (!running) byId("composer").requestSubmit();
 };
 for (const slider of document.querySelectorAll("[type=range]")) {
-  slider.oninput = () => (slider.previousElementSibling.value = Number(slider.value).toFixed(2));
+  const shown = slider.previousElementSibling;
+  slider.oninput = () => (shown.textContent = Number(slider.value).toFixed(2));
   slider.oninput();
 }
 for (const mode of settings.mode) mode.onchange = clear;
