@@ -263,7 +263,7 @@ def _check_merge(choice: AdapterChoice) -> None:
     if (merge := choice.merge) is None:
         return
     if len(merge.weights) != len(choice.ids) or not all(map(math.isfinite, merge.weights)):
-        raise _bad_merge("needs one weight for each id")
+        raise _bad_merge("needs one finite number in `weights` for each id")
     if merge.strategy not in STRATEGIES:
         raise _bad_merge(f"has the merge_strategy {merge.strategy!r}, not one of {STRATEGIES}")
     if merge.majority_sign_method not in ("total", "frequency"):
