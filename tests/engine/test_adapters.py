@@ -316,7 +316,7 @@ async def test_missing_cut_and_oversized_adapters_say_so(start, root):
 @pytest.mark.parametrize(
     ("merge", "reason"),
     [
-        ({"weights": (1,)}, "one weight for each id"),
+        ({"weights": (1,)}, "`weights` for each id"),
         ({"strategy": "svd"}, "merge_strategy 'svd'"),
         ({"strategy": "ties"}, "density"),
         ({"majority_sign_method": "most"}, "majority_sign_method"),
