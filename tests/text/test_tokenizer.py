@@ -128,3 +128,35 @@ def test_a_missing_or_broken_file_is_named(files, code, named):
     with pytest.raises(Fault, match=named) as raised:
         Tokenizer(files)
     assert raised.value.code == code
+
+
+WORDS = {"vocab.json": b'{"a": 0, "<|endoftext|>": 1}', "merges.txt": b""}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "named"),
+    [
+        ("tokenizer_config", {"additional_special_tokens": 5}, "additional_special_tokens"),
+        ("tokenizer_config", {"added_tokens_decoder": {"2": {}}}, "content"),
+        ("tokenizer_config", {"add_bos_token": "maybe"}, "add_bos_token"),
+        ("special_tokens_map", {"eos_token": ["a"]}, "eos_token"),
+        ("added_tokens", {"b": 10**7}, "far past"),
+        ("generation_config", {"eos_token_id": "</s>"}, "eos_token_id"),
+    ],
+)
+def test_a_setting_of_the_wrong_kind_is_named_with_its_own_file(name, content, named):
+    with pytest.raises(Fault, match=f"^{name}.json cannot be read.*{named}"):
+        Tokenizer(with_json(WORDS, **{name: content}))
+
+
+@pytest.mark.parametrize(("word", "ids"), [("false", [0]), ("true", [1, 0])])
+def test_quoted_and_null_settings_mean_what_they_say(word, ids):
+    settings = {"add_bos_token": word, "added_tokens_decoder": None}
+    files = with_json(WORDS, tokenizer_config=settings, generation_config={"eos_token_id": ["0"]})
+    tokenizer = Tokenizer(files)
+    assert (tokenizer.encode("a"), tokenizer.end_ids) == (ids, (0, 1))
+
+
+def test_an_end_token_outside_the_vocabulary_gets_a_warning(caplog):
+    assert Tokenizer(with_json(WORDS, tokenizer_config={"eos_token": "<|end|>"})).end_ids == ()
+    assert "'<|end|>' is not in the vocabulary" in caplog.text

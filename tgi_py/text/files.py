@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Required, TypedDict
+
+import msgspec
 
 from tgi_py.core.errors import Fault
 
@@ -29,29 +31,49 @@ OPTIONAL_FILES = (
 TEMPLATE_FOLDER = "additional_chat_templates/"
 
 
+class _Token(TypedDict, total=False):
+    content: Required[str]
+    special: bool | None
+    lstrip: bool | None
+    rstrip: bool | None
+
+
+class _TokenizerSettings(TypedDict, total=False):
+    bos_token: str | _Token | bool | None
+    eos_token: str | _Token | bool | None
+    added_tokens_decoder: dict[int, _Token] | None
+    additional_special_tokens: list[str | _Token | None] | dict[str, Any] | None
+    add_bos_token: bool | None
+    add_eos_token: bool | None
+    add_prefix_space: bool | None
+    legacy: bool | None
+
+
 def unreadable(name: str, reason: object) -> Fault:
     return Fault(
         "tokenizer-unreadable",
         f"{name} cannot be read ({reason})",
-        "copy it again from the model's source",
+        "mend it, or copy it again from the model's source",
     )
 
 
-def read_object(files: Files, name: str) -> dict[str, Any]:
-    """The JSON object in a file, or an empty one if there is no such file."""
+def read_object(files: Files, name: str, kinds: Any = dict) -> dict[str, Any]:
+    """The JSON object in a file, or an empty one if there is no such file.
+
+    The values that `kinds` describes are checked. A quoted number or "false" means what it says.
+    """
     try:
-        value = json.loads(files.get(name, b"{}"))
-    except ValueError as error:
+        value: dict[str, Any] = json.loads(files.get(name, b"{}"))
+        checked: dict[str, Any] = msgspec.convert(value, kinds, strict=False, str_keys=True)
+    except (ValueError, msgspec.ValidationError) as error:
         raise unreadable(name, error) from None
-    if not isinstance(value, dict):
-        raise unreadable(name, "it is not a JSON object")
-    return value
+    return value | checked
 
 
 def tokenizer_config(files: Files) -> dict[str, Any]:
     """The tokenizer's settings, with its named tokens from the older file where they are newer."""
-    config = read_object(files, "tokenizer_config.json")
-    named = read_object(files, "special_tokens_map.json")
+    config = read_object(files, "tokenizer_config.json", _TokenizerSettings)
+    named = read_object(files, "special_tokens_map.json", _TokenizerSettings)
     # Early LLaMA uploads leave the names empty in one file and give them in the other.
     named = {key: value for key, value in named.items() if _content(value) != ""}
     if "added_tokens_decoder" in config:

@@ -1,8 +1,9 @@
 """A model's tokenizer, built from the bytes of its files."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import tokenizers
 
@@ -18,6 +19,8 @@ from tgi_py.text.files import (
     unreadable,
 )
 
+log = logging.getLogger(__name__)
+
 _USUAL_ENDS = ("</s>", "<|endoftext|>")  # for a tokenizer that names none
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE spells a printable byte as itself, and the others, in order, from U+0100 up.
@@ -26,6 +29,10 @@ _BYTE_OF = {
     chr(0x100 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte): byte
     for byte in range(256)
 }
+
+
+class _Ends(TypedDict, total=False):
+    eos_token_id: int | list[int | None] | None
 
 
 class Located(NamedTuple):
@@ -128,10 +135,12 @@ class Tokenizer:
     def _find_end_ids(self, files: Files, config: Mapping[str, Any]) -> tuple[int, ...]:
         """The tokenizer's own counts too: configs often lack a fine-tune's end of turn."""
         named = named_tokens(config).get("eos_token")
+        if named and self._inner.token_to_id(named) is None:
+            log.warning("The eos_token %r is not in the vocabulary, so it ends no text", named)
         own = map(self._inner.token_to_id, [named] if named else _USUAL_ENDS)
         found: list[Any] = [index for index in own if named or index in self.special_ids]
         for name in ("generation_config.json", "config.json"):
-            ids = read_object(files, name).get("eos_token_id")
+            ids = read_object(files, name, _Ends).get("eos_token_id")
             if ids is not None:
                 found += ids if isinstance(ids, list) else [ids]
                 break
