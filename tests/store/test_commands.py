@@ -152,6 +152,13 @@ def test_doctor_reports_strays_and_a_missing_gpu(folder, capsys, monkeypatch):
     assert "Fault [no-gpu]" in output and "skipped: odd" in output
 
 
+def test_doctor_warns_of_a_chat_template_that_fails(folder, capsys):
+    assert examine(capsys, folder)["warnings"] == []
+    (folder / "chat_template.jinja").write_text("Hi\n{% if %}")
+    report = examine(capsys, folder)
+    assert report["ok"] and "template is broken at line 2" in report["warnings"][0]
+
+
 def test_only_deep_finds_damage_inside_a_file(hub, tiny, cache, capsys):
     hub.add(REPO, tiny)
     assert examine(capsys, REPO, deep=True)["ok"]

@@ -153,11 +153,15 @@ def test_a_config_edited_inside_a_cache_is_used_with_a_warning(repo, caplog):
     assert "edited" in warnings(caplog)[0]
 
 
-def test_wrong_paths_are_told_apart(folder, tmp_path):
+def test_wrong_paths_are_told_apart(folder, tmp_path, monkeypatch):
     (tmp_path / "empty").mkdir()
     assert "near misses: model" in refusal(tmp_path / "modle", "folder-not-found")
     assert "volume is mounted" in refusal(tmp_path / "empty", "folder-not-found")
     assert f"pass its folder, {folder}" in refusal(folder / WEIGHTS, "folder-not-found")
+    assert "it holds no files" in refusal(tmp_path, "file-missing")
+    assert "--revision" in refusal("org/name@main", "folder-not-found")
+    monkeypatch.chdir(tmp_path)
+    assert f"pass its folder, {folder}" in refusal(f"model/{WEIGHTS}", "folder-not-found")
     assert "org/name" in refusal("https://huggingface.co/org/name", "bad-id")
 
 
@@ -253,6 +257,27 @@ def test_broken_json_gets_its_file_and_line(folder):
     message = refusal(folder, "bad-json")
     assert f"{folder}/config.json is not valid JSON at line 4" in message
     assert f"{folder}/tokenizer_config.json is not valid JSON at line 3" in message
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ('{\n "a": 1,\n\n}', "at line 2, column 8 (a comma after the last item)"),
+        ('{\n // mine\n "a": 1}', "at line 2, column 2 (JSON allows no comments)"),
+        ("\n", "(it is empty)"),
+    ],
+)
+def test_the_usual_slips_in_json_are_named(folder, text, problem):
+    (folder / "config.json").write_text(text)
+    assert f"config.json is not valid JSON {problem}" in refusal(folder, "bad-json")
+
+
+def test_a_template_file_is_never_misread_for_its_encoding(folder):
+    path, text = folder / "chat_template.jinja", "{{ bos_token }}\ncafé"
+    path.write_text(text, "utf-16")
+    assert start(folder).files[path.name] == text.encode()
+    path.write_text(text, "cp1252")
+    assert f"{path} cannot be read at line 2" in refusal(folder, "tokenizer-unreadable")
 
 
 def test_a_missing_tokenizer_is_named(folder):

@@ -63,6 +63,8 @@ async def _read(settings: Settings, destination: Path) -> _Source:
             if name.endswith(_COPIED) and not name.endswith(INDEX) and not nested:
                 data = await repo.read(name)
                 small[name] = plain_json(data, repo.where(file)) if name == CONFIG else data
+        if kind is MODEL and CONFIG not in small:
+            log.warning("%s lacks %s; add it before serving the copy", repo.listing.title, CONFIG)
         names = _kept(weights, parse_json(small.get(CONFIG, b"{}"), CONFIG))
         need = sum(weights.tensors[name].nbytes for name in names)
         if need > (free := shutil.disk_usage(destination).free):

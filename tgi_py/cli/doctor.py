@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from tgi_py.core import devices
-from tgi_py.core.errors import Fault
+from tgi_py.core.errors import Fault, TemplateError
 from tgi_py.core.memory import usable_cores
 from tgi_py.core.settings import Settings
 from tgi_py.engine import adapter_config
@@ -136,7 +136,12 @@ def _check_text(found: Survey) -> None:
         with found.gathering():
             Tokenizer(found.files)
     with found.gathering():
-        ChatTemplate(found.files)
+        template = ChatTemplate(found.files)
+        try:
+            if template.names:
+                template.render([{"role": "user", "content": "Hello"}])
+        except TemplateError as error:
+            log.warning("Plain prompts will be served, but a chat fails: %s", error)
 
 
 def _check_adapters(found: Survey, fit: Fit, adapters: list[Adapter]) -> None:

@@ -73,7 +73,7 @@ class Prepared:
         if taken := phases.get("download"):
             words["download"] += f" ({amount(self.fetch.meter.total / taken)}/s)"
         total = time.time() - psutil.Process().create_time()
-        log.info("Ready in %.1f s: %s", total, ", ".join(words.values()))
+        log.info("Ready in %.1f s%s", total, f": {', '.join(words.values())}" if words else "")
 
     async def close(self) -> None:
         await cancel(self._tasks)

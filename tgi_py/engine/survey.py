@@ -13,7 +13,7 @@ from tgi_py.core.errors import Fault
 from tgi_py.core.settings import Settings
 from tgi_py.core.tasks import together
 from tgi_py.store.disk import unreadable
-from tgi_py.store.documents import parse_json, plain_json
+from tgi_py.store.documents import parse_json, plain_json, plain_text
 from tgi_py.store.files import some
 from tgi_py.store.location import HubRepo, LocalFolder, Location, locate
 from tgi_py.store.mirror import Mirror
@@ -182,10 +182,10 @@ async def _read(found: Survey, repo: Repo, exits: AsyncExitStack) -> None:
 async def _read_small(found: Survey, repo: Repo) -> None:
     async def read(name: str) -> None:
         data = await repo.read(name)
-        is_json = name.endswith(".json")
-        found.files[name] = (
-            plain_json(data, repo.where(repo.listing.files[name])) if is_json else data
-        )
+        if name.endswith((".json", ".jinja", ".txt")):
+            plain = plain_json if name.endswith(".json") else plain_text
+            data = plain(data, repo.where(repo.listing.files[name]))
+        found.files[name] = data
 
     names = _small_names(repo)
     with found.gathering():

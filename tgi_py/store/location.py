@@ -53,7 +53,9 @@ def locate(name: str, source: str, settings: Settings, *, guess: bool = True) ->
     path = Path(os.path.abspath(os.path.expanduser(name)))
     repo_id = name.rstrip("/")
     is_repo_id = _REPO_ID.fullmatch(repo_id) is not None
-    if source == "local" or (guess and (os.path.isdir(path) or not is_repo_id)):
+    # `models/llama.gguf` is a well-formed Hub id too.
+    is_here = guess and (os.path.isdir(path) or ("/" in repo_id and os.path.isfile(path)))
+    if source == "local" or is_here or (guess and not is_repo_id):
         if "://" in name:
             raise _bad_id(name)
         roots = cache_roots(settings)

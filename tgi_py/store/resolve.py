@@ -106,7 +106,10 @@ async def _open_folder(location: LocalFolder, settings: Settings, revision: str 
     else:
         near = _near(basename(path), (await disk.children(dirname(path))).folders)
         found = f"does not exist{near}"
-        remedy = "check the path (in a container, its mount), or write a Hub id as org/name"
+        remedy = (
+            "check the path (in a container, its mount), or write a Hub id as org/name, "
+            "with any branch in --revision"
+        )
     raise Fault("folder-not-found", f"{path} {found}", remedy)
 
 

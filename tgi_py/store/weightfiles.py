@@ -121,9 +121,10 @@ async def _choose(repo: Repo, kind: Kind) -> tuple[list[str], dict[str, str]]:
         if names := [name for name in loose if name.endswith(endings)]:
             return sorted({each for name in names for each in _siblings(name)}), {}
     others = [name for name in known if name.endswith(_OTHER_FORMATS)]
+    held = some(others or known) or "no files"
     raise Fault(
         "no-weights",
-        f"{repo.listing.title} has no {' or '.join(kind)}; it holds {some(others or known)}",
+        f"{repo.listing.title} has no {' or '.join(kind)}; it holds {held}",
         "those formats are not read, so unpack an archive, or use the model's safetensors release"
         if others
         else "name the folder or repository that holds the weights",
