@@ -3,6 +3,7 @@ from itertools import pairwise
 import pytest
 
 from tgi_py.cli.flags import FLAGS, GROUPS
+from tgi_py.cli.idle import idle_in_command, idle_in_server
 from tgi_py.cli.launch import read_launch, sagemaker_variables
 from tgi_py.cli.parser import Parser
 from tgi_py.core.errors import Fault
@@ -33,10 +34,14 @@ LORAX = """--adapter-id a --source s3 --adapter-source local --default-adapter-s
     --speculative-tokens 2 --speculation-max-batch-size 32"""
 
 
-def launch(line="", mode="tgi", **variables):
+def read(line):
     parser = Parser("tgi-py serve", "", "")
     parser.add_flags(GROUPS)
-    return read_launch(parser.read(line.split()), variables, mode)
+    return parser.read(line.split())
+
+
+def launch(line="", mode="tgi", **variables):
+    return read_launch(read(line), variables, mode)
 
 
 def test_every_setting_has_a_flag():
@@ -116,6 +121,41 @@ def test_an_idle_variable_gets_a_notice():
 
 
 @pytest.mark.parametrize(
+    ("line", "lacks", "idle"),
+    [
+        ("--cuda-graphs 1 --cuda-memory-fraction 0.5 --shard-secret s --otlp-endpoint c", {}, ""),
+        ("--cuda-memory-fraction 0.5", {"device": "cpu"}, "--cuda-memory-fraction"),
+        ("--cuda-graphs 1 --kernels reference", {}, "--cuda-graphs"),
+        ("--rank 1", {}, "--rank"),
+        ("--world-size 1 --master-port 5", {"other_hosts": False}, "--world-size --master-port"),
+        ("--preloaded-adapter-source s3", {}, "--preloaded-adapter-source"),
+        ("--preloaded-adapter-source s3 --preloaded-adapter-ids a", {}, ""),
+        ("--allow-adapters-from hub", {"adapters": False}, "--allow-adapters-from"),
+        ("--otlp-service-name n", {"traces": False}, "--otlp-service-name"),
+        ("--mode lorax", {"traces": False, "adapters": False, "other_hosts": False}, ""),
+    ],
+)
+def test_a_flag_that_this_server_cannot_use_gets_a_notice(line, lacks, idle):
+    has = {"device": "cuda", "other_hosts": True, "adapters": True, "traces": True}
+    notices = idle_in_server(launch(line).settings, **has | lacks)
+    assert [notice.split()[0] for notice in notices] == idle.split()
+
+
+@pytest.mark.parametrize(
+    ("command", "idle"),
+    [
+        ("download", "--dtype --rank --port"),
+        ("convert", "--dtype --rank --adapter-id --port"),
+        ("shard", "--revision --dtype --adapter-id --port"),
+    ],
+)
+def test_a_flag_that_this_command_does_not_read_gets_a_notice(command, idle):
+    words = read("--revision r --dtype fp16 --rank 1 -p 80 --adapter-id a --log-level warn")
+    named = [notice.split()[0] for notice in idle_in_command(command, words)]
+    assert named == idle.split()
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
         ("--max-totl-tokens 5", "no flag --max-totl-tokens: try --max-total-tokens"),
@@ -136,6 +176,7 @@ def test_an_idle_variable_gets_a_notice():
         ("--max-total-tokens 9 --max-batch-total-tokens 8", "9 is more than"),
         ("--max-input-tokens 8 --max-input-length 9", "are one setting"),
         ("--sharded false --num-shard 2", "--sharded false contradicts --num-shard 2"),
+        ("--quantize fp8-kv --kv-cache-dtype int8", "contradicts --kv-cache-dtype int8"),
         ("--sharded true --device cpu", "fewer than two GPUs"),
         ("--port x --max-best-of x", "(?s)--max-best-of.*--port"),
     ],

@@ -1,6 +1,6 @@
 """Every flag that does something. Help and docs/configuration.md are made from this table."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tgi_py.cli.values import (
     ADDRESS,
@@ -47,7 +47,10 @@ class Flag(NamedTuple):
 
 
 # Where the defaults of `--mode lorax` differ.
-LORAX_DEFAULTS = {"max_concurrent_requests": 1024, "otlp_service_name": "lorax.router"}
+LORAX_DEFAULTS: dict[str, Any] = {
+    "max_concurrent_requests": 1024,
+    "otlp_service_name": "lorax.router",
+}
 
 _SOURCE = choice("hub", "s3", "local", refused={"pbase": "pbase is Predibase's hosted service"})
 _DTYPE = choice(

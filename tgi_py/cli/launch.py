@@ -139,6 +139,9 @@ def _conflicts(values: Mapping[str, Any]) -> list[tuple[str, str]]:
         found.append((f"{said('sharded')} contradicts {said(shards)}", "leave --sharded out"))
     if values.get("sharded") and not shards and _gpu_count(values) < 2:
         found.append(("--sharded true finds fewer than two GPUs", "give --num-shard instead"))
+    cache = values.get("kv_cache_dtype", "fp8")
+    if values.get("quantize") == "fp8-kv" and not cache.startswith("fp8"):
+        found.append((f"{said('quantize')} contradicts {said('kv_cache_dtype')}", "give only one"))
     if "admin_key" in values and values["admin_key"] == values.get("api_key"):
         found.append(("--admin-key is the same as --api-key", "choose one that callers lack"))
     return found

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from tgi_py import __version__
 from tgi_py.cli.flags import GROUPS
+from tgi_py.cli.idle import idle_in_command
 from tgi_py.cli.launch import Launch, read_launch, sagemaker_variables
 from tgi_py.cli.parser import Parser, suggest
 from tgi_py.cli.values import BYTES
@@ -117,6 +118,13 @@ def _begin(
     return launch
 
 
+def _begin_without_serving(command: str, words: Mapping[str, Any]) -> Launch:
+    launch = _begin(words)
+    for notice in idle_in_command(command, words):
+        log.warning("%s", notice)
+    return launch
+
+
 def _serve(parser: Parser, words: Sequence[str], mode: str = "tgi") -> Job:
     _add_version(parser)
     parser.add_flags(GROUPS)
@@ -131,7 +139,7 @@ def _serve(parser: Parser, words: Sequence[str], mode: str = "tgi") -> Job:
 
 def _download(parser: Parser, words: Sequence[str]) -> Job:
     parser.add_flags(["Model", "Telemetry"])
-    return _download_job(_begin(parser.read(words)))
+    return _download_job(_begin_without_serving("download", parser.read(words)))
 
 
 def _download_job(launch: Launch) -> Job:
@@ -160,7 +168,7 @@ def _convert(parser: Parser, words: Sequence[str]) -> Job:
     given = parser.read(words)
     if given["--model-id"]:
         parser.error("SRC takes the place of --model-id")
-    settings = _begin(given | {"--model-id": [given["SRC"]]}).settings
+    settings = _begin_without_serving("convert", given | {"--model-id": [given["SRC"]]}).settings
     from tgi_py.cli.convert import convert
 
     return lambda: convert(settings, given["DST"], given["max_shard_bytes"])
@@ -168,7 +176,7 @@ def _convert(parser: Parser, words: Sequence[str]) -> Job:
 
 def _shard(parser: Parser, words: Sequence[str]) -> Job:
     parser.add_flags(["Shards", "Model", "Telemetry"])
-    settings = _begin(parser.read(words)).settings
+    settings = _begin_without_serving("shard", parser.read(words)).settings
     from tgi_py.cli.shard import run
 
     return lambda: run(settings)

@@ -17,6 +17,7 @@ _OPENING = """\
 - An empty variable counts as unset. A switch's variable takes `true` or `false`.
 - A list is given with commas, or by repeating the flag.
 - A `HOSTNAME` variable that is no IP address is ignored, since Docker sets one.
+- A flag that does nothing with the command, device or model at hand gets a notice.
 - A wrong flag exits with status 2, and a failure to start or to keep serving with 1.
 
 The variables for the Hub and S3 are in [weights.md](weights.md), OpenTelemetry's in

@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack, suppress
 
 from tgi_py import __version__
 from tgi_py.api.listen import Listeners, bind
+from tgi_py.cli.idle import idle_in_server
 from tgi_py.core.settings import Settings
 from tgi_py.engine.launch import LocalShards
 from tgi_py.telemetry import tracing
@@ -37,23 +38,18 @@ async def _run(settings: Settings, shards: LocalShards, listeners: Listeners) ->
     if task := asyncio.current_task():
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     async with AsyncExitStack() as stack:
-        with tracing.span("start", {"gen_ai.request.model": settings.model_id}):
+        with tracing.span("start", {"gen_ai.request.model": settings.model_id}) as start:
             engine = await stack.enter_async_context(Engine.start(settings, shards))
-        _name_idle_flags(settings, engine.info.device)
+        for notice in idle_in_server(
+            settings,
+            device=engine.info.device,
+            other_hosts=engine.info.shards > len(shards.processes),
+            adapters=engine.info.adapter_slots > 0,
+            traces=start is not tracing.NO_SPAN,
+        ):
+            log.warning("%s", notice)
         gc.freeze()  # a full collection would otherwise walk every module while streams wait
         await server.serve(engine, settings, listeners)
-
-
-def _name_idle_flags(settings: Settings, device: str) -> None:
-    idle: dict[str, str] = {}
-    if device == "cpu":
-        idle |= dict.fromkeys(["cuda_graphs", "cuda_memory_fraction"], "the model runs on the CPU")
-    if settings.world_size is None:
-        fields = ["master_addr", "master_port", "rank", "shard_secret"]
-        idle |= dict.fromkeys(fields, "without --world-size no other host joins")
-    for field, why in idle.items():
-        if getattr(settings, field) != getattr(Settings(), field):
-            log.warning("--%s has no effect: %s", field.replace("_", "-"), why)
 
 
 def _allow_many_connections() -> None:

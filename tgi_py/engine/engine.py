@@ -80,6 +80,7 @@ class Engine:
             device=capabilities.device,
             shards=world_size,
             vocab_size=capabilities.vocab_size,
+            adapter_slots=capabilities.adapter_slots,
             max_input_tokens=inputs,
             max_total_tokens=total,
             max_batch_total_tokens=capabilities.blocks * capabilities.block_size,

@@ -23,6 +23,7 @@ class Info(Struct, frozen=True, kw_only=True):
     device: str
     shards: int
     vocab_size: int
+    adapter_slots: int
     max_input_tokens: int
     max_total_tokens: int
     max_batch_total_tokens: int
