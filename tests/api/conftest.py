@@ -67,10 +67,10 @@ def scripted(smollm, fake):
 
 @pytest.fixture(scope="session")
 def guarded(smollm):
-    """Slow, with room for one request and one waiting, a key, and a small body limit."""
+    """Slow, with room for one request and one waiting, a key, a small body limit, no grammars."""
     flags = [
         *("--api-key", "the-api-secret", "--max-concurrent-requests", 2),
-        *("--payload-limit", 50_000),
+        *("--payload-limit", 50_000, "--disable-grammar-support"),
         *("--cors-allow-origin", "https://app.example", "--log-level", "debug"),
     ]
     slow = Fake(step_seconds=0.05, slots=1, max_step_tokens=16, adapter_slots=1)

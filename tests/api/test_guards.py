@@ -84,6 +84,16 @@ def test_cors_allows_any_origin_or_those_listed(guarded, scripted):
     assert "x-compute-type" in reply.headers["Access-Control-Expose-Headers"]
 
 
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("response_format", {"type": "json_object"}), ("tools", [{"function": {"name": "f"}}])],
+)
+def test_grammars_can_be_turned_off(guarded, field, value):
+    body = {"messages": ask("hi"), "max_tokens": 1, field: value}
+    reply = guarded.post("/v1/chat/completions", body, guarded.key)
+    assert (reply.status, "grammar" in reply.json["error"]) == (422, True)
+
+
 def test_a_large_body_is_refused_before_it_is_sent(guarded):
     head = b"POST /chat_tokenize HTTP/1.1\r\nHost: x\r\n"
     chunked = b"Transfer-Encoding: chunked\r\n\r\nffff\r\n" + b" " * 0xFFFF
@@ -109,6 +119,21 @@ def test_overload_is_refused_at_once(guarded):
     assert grown["tgi_request_count"] == 10
     assert grown["tgi_request_success"] == grown["tgi_request_duration_count"] == 2
     assert grown['tgi_request_failure{err="overloaded"}'] == 8
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": ["a", "b"], "n": 2}),
+        ("/vertex", {"instances": [{"inputs": "a", "parameters": {"best_of": 2}}] * 2}),
+        ("/vertex", {"instances": [SHORT] * 4}),
+    ],
+)
+def test_what_could_never_fit_is_not_told_to_try_again(guarded, path, body):
+    reply = guarded.post(path, body, guarded.key)
+    assert (reply.status, reply.json["error_type"]) == (422, "batch size exceeded")
+    assert "at most 2 sequences" in reply.json["error"]
+    assert reply.json["error"].endswith("Given: 4")
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -63,12 +63,13 @@ def test_the_variables_of_vertex_and_lorax(smollm, fake):
 
     with HTTPServer(("127.0.0.1", 0), Receiver) as receiver:
         threading.Thread(target=receiver.handle_request, daemon=True).start()
-        env = {"AIP_PREDICT_ROUTE": "/v1/m:predict", "AIP_HEALTH_ROUTE": "/v1/m"}
+        route = "/v1/models/m/versions/1"  # OpenAI's route for a model matches it too
+        env = {"AIP_PREDICT_ROUTE": f"{route}:predict", "AIP_HEALTH_ROUTE": route}
         env["REQUEST_LOGGER_URL"] = f"http://127.0.0.1:{receiver.server_port}"
         with serve(smollm, fake=fake, env=env) as server:
-            assert server.get("/v1/m").status == 200
+            assert server.get(route).status == 200
             instance = {"inputs": "Say partial", "parameters": {"api_token": "private"}}
-            reply = server.post("/v1/m:predict", {"instances": [instance]})
+            reply = server.post(f"{route}:predict", {"instances": [instance]})
             assert reply.json == {"predictions": ["ABCDE"]}
             wait_for(lambda: records)
     assert records == [

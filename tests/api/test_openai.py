@@ -119,6 +119,10 @@ def test_parse_gives_the_model_class(client):
 
 def test_models_lists_the_base_and_named_adapters(client, smollm):
     assert [model.id for model in client.models.list()] == [str(smollm), "first"]
+    assert client.models.retrieve(str(smollm)).id == str(smollm)
+    assert client.models.retrieve("first").parent == str(smollm)
+    with pytest.raises(openai.NotFoundError, match="no such model"):
+        client.models.retrieve("absent")
 
 
 @pytest.mark.parametrize("top_p", [0, 1])

@@ -7,6 +7,8 @@ import pytest
 
 from tests.api.scripts import POISON, ask
 from tgi_py.api import limits
+from tgi_py.api.errors import wording
+from tgi_py.core.errors import TemplateError
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 BASES = {CHAT: {"messages": ask("hi")}, COMPLETIONS: {"prompt": "Hi"}}
@@ -106,6 +108,10 @@ def test_unreadable_json_is_explained(scripted, body, cause):
     reply = scripted.post("/generate", body)
     assert reply.status in (400, 422)
     assert cause in reply.json["error"]
+
+
+def test_an_error_that_quotes_a_lone_surrogate_can_be_sent():
+    assert wording(TemplateError("no tool \ud800")).encode() == b"no tool \\ud800"
 
 
 def test_brackets_in_strings_are_not_depth(scripted):

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tgi_py.api.answer import Source
-from tgi_py.api.errors import for_caller
+from tgi_py.api.errors import BatchTooLarge, for_caller
 from tgi_py.api.request_log import RequestLog
 from tgi_py.core.errors import InvalidRequest, Overloaded, RequestError, TemplateError, Unavailable
 from tgi_py.core.request import Finish, Request, Token
+from tgi_py.core.settings import Settings
 from tgi_py.engine.adapters import AdapterError
 from tgi_py.engine.engine import Engine
 from tgi_py.engine.generation import Generation
@@ -64,6 +65,7 @@ class Call:
 
     async def submit(self, requests: Sequence[Request], grammar_field: str) -> list[Source]:
         """Starts all of them or none. A bad grammar is blamed on `grammar_field`."""
+        check_sequences(len(requests), self.settings)
         self._validation.end()
         started = await self._start(requests, grammar_field)
         self.generations += started
@@ -142,6 +144,15 @@ class Calls:
                 raise
             call.close()
             _record_success(call, name, span)
+
+
+def check_sequences(count: int, settings: Settings) -> None:
+    """What an idle server has no room for must not get 429, which tells a client to try again."""
+    if count > (most := settings.max_concurrent_requests):
+        raise BatchTooLarge(
+            f"A request may make at most {most} sequences (--max-concurrent-requests), "
+            f"counting each prompt's `n` or `best_of`. Given: {count}"
+        )
 
 
 def _reason(error: BaseException) -> str:

@@ -80,4 +80,5 @@ def for_caller(error: Exception) -> RequestError:
 def wording(error: RequestError) -> str:
     """Scripts written for TGI match on this prefix."""
     prefix = "Input validation error: " if error.error_type == "validation" else ""
-    return prefix + error.message.removeprefix(prefix)
+    # A message may quote a caller's text, and a lone surrogate cannot be sent.
+    return prefix + error.message.removeprefix(prefix).encode(errors="backslashreplace").decode()

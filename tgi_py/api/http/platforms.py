@@ -8,8 +8,9 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from tgi_py import __version__
+from tgi_py.api.call import check_sequences
 from tgi_py.api.decoding import convert
-from tgi_py.api.errors import BatchTooLarge, invalid
+from tgi_py.api.errors import invalid
 from tgi_py.api.http.generation import open_call
 from tgi_py.api.http.messages import engine_of, read, reply
 from tgi_py.api.native import generate
@@ -60,13 +61,12 @@ class KserveResponse(Struct):
 
 async def vertex(request: web.Request) -> web.Response:
     instances = (await read(request, VertexRequest)).instances
-    _check_count(request, len(instances), "instances")
+    check_sequences(len(instances), engine_of(request).settings)  # before each is converted
     return reply(VertexResponse(await _texts(request, list(map(_vertex_body, instances)))))
 
 
 async def kserve_infer(request: web.Request) -> web.Response:
     body = await read(request, KserveRequest)
-    _check_count(request, len(body.inputs), "inputs")
     if len(body.outputs) != len(body.inputs):
         raise invalid("outputs", "must have one entry for each of `inputs`")
     try:
@@ -108,12 +108,14 @@ def _vertex_body(instance: dict[str, Any]) -> GenerateRequest | ChatRequest:
     return body
 
 
-def _check_count(request: web.Request, count: int, field: str) -> None:
-    if count > (most := engine_of(request).settings.max_concurrent_requests):
-        raise invalid(field, f"may hold at most {most} prompts. Given: {count}", BatchTooLarge)
+def _sequences(body: GenerateRequest | ChatRequest) -> int:
+    if isinstance(body, ChatRequest):
+        return body.n or 1
+    return (body.parameters.best_of if body.parameters else None) or 1
 
 
 async def _texts(request: web.Request, bodies: list[GenerateRequest | ChatRequest]) -> list[str]:
+    check_sequences(sum(map(_sequences, bodies)), engine_of(request).settings)
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(_text(request, body)) for body in bodies]

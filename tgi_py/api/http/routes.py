@@ -40,6 +40,13 @@ _OPENAI = [
         access=_OPEN,
         gives=openai.ModelList,
     ),
+    Route(
+        "GET /v1/models/{id:(?s:.+)}",
+        status.model,
+        "Describe one of them",
+        access=_OPEN,
+        gives=openai.Model,
+    ),
     *(Route(f"POST {path}", status.not_an_encoder) for path in _ENCODER_PATHS),
 ]
 

@@ -4,13 +4,13 @@ import asyncio
 
 from aiohttp import hdrs, web
 
-from tgi_py.api.errors import Unsupported
+from tgi_py.api.errors import NotFound, Unsupported
 from tgi_py.api.http.generation import open_call
 from tgi_py.api.http.messages import caller_of, engine_of, read, reply
 from tgi_py.api.native import describe, generate
 from tgi_py.api.native.types import ChatTokenizeResponse, GenerateParameters, GenerateRequest
 from tgi_py.api.openai import common, prompt, tools
-from tgi_py.api.openai.types import ChatRequest
+from tgi_py.api.openai.types import ChatRequest, ModelList
 from tgi_py.core.errors import Unavailable
 from tgi_py.telemetry.metrics import CONTENT_TYPE
 
@@ -42,7 +42,14 @@ async def info(request: web.Request) -> web.Response:
 
 
 async def models(request: web.Request) -> web.Response:
-    return reply(common.models(engine_of(request), with_adapters=caller_of(request).is_admitted))
+    return reply(_models(request))
+
+
+async def model(request: web.Request) -> web.Response:
+    for listed in _models(request).data:
+        if listed.id == request.match_info["id"]:
+            return reply(listed)
+    raise NotFound("There is no such model: /v1/models lists them")
 
 
 async def metrics(request: web.Request) -> web.Response:
@@ -66,3 +73,7 @@ async def chat_tokenize(request: web.Request) -> web.Response:
 
 async def not_an_encoder(request: web.Request) -> web.Response:
     raise Unsupported("This server only generates text: it has no embeddings and no classifier")
+
+
+def _models(request: web.Request) -> ModelList:
+    return common.models(engine_of(request), with_adapters=caller_of(request).is_admitted)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tgi_py.api import parameters
 from tgi_py.api.answer import Source, collect, merge, text_of
 from tgi_py.api.call import Call
+from tgi_py.api.errors import invalid
 from tgi_py.api.openai import common, prompt, tools, types
 from tgi_py.api.openai.types import ChatChunkChoice, ChatCompletionChunk, Delta
 from tgi_py.core.request import Finish, Report, Token
@@ -19,6 +20,8 @@ async def start(call: Call, body: types.ChatRequest) -> "ChatAnswer":
     top_n = body.top_logprobs or 0
     parameters.at_most(top_n, "top_logprobs", call.settings, "max_top_n_tokens")
     toolbox = tools.toolbox(body)
+    if toolbox and call.settings.disable_grammar_support:  # under `auto`, a call would fail midway
+        raise invalid("tools", "cannot be used: the server has --disable-grammar-support")
     if toolbox and toolbox.required:
         request = replace(request, grammar=toolbox.grammar())
     text = await prompt.render(call.engine, body, toolbox)
