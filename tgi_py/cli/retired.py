@@ -18,7 +18,7 @@ NOTICED = (
     Flag("waiting-served-ratio", _VALUE, _EVERY_STEP),
     Flag("max-waiting-tokens", _VALUE, _EVERY_STEP),
     Flag("enable-prefill-logprobs", SWITCH, "prompt logprobs come whenever they are asked for"),
-    Flag("validation-workers", _VALUE, "long prompts are tokenised on a pool that sizes itself"),
+    Flag("validation-workers", _VALUE, "long prompts are tokenised on threads of the server's own"),
     Flag("shard-uds-path", _VALUE, "shards use a socket in a private folder"),
     Flag("prometheus-port", _VALUE, "metrics are served at /metrics on --port"),
     Flag("usage-stats", _VALUE, _NO_STATISTICS),

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,6 +14,12 @@ from tgi_py.text.tokenizer import Located, Tokenizer
 T = TypeVar("T")
 
 _INLINE_CHARACTERS = 1024  # up to here, tokenising costs less than a trip to a thread
+HUGE_CHARACTERS = 1 << 17
+HUGE_AT_ONCE = 2
+
+# A huge text takes seconds and hundreds of megabytes. In the shared pool a few of them would hold
+# up every chat, and memory would grow with the pool.
+_huge_texts = ThreadPoolExecutor(HUGE_AT_ONCE, "tokenize")
 
 
 class Prompts:
@@ -46,4 +53,5 @@ async def _tokenize(function: Callable[[str], T], text: str) -> T:
     with tracing.span("tokenize"):
         if len(text) <= _INLINE_CHARACTERS:
             return function(text)
-        return await asyncio.to_thread(function, text)
+        pool = _huge_texts if len(text) > HUGE_CHARACTERS else None
+        return await asyncio.get_running_loop().run_in_executor(pool, function, text)
