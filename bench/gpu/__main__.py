@@ -3,21 +3,53 @@
 import argparse
 import asyncio
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
-from tgi_py.core.devices import survey
+from tgi_py.core.devices import survey, triton_obstacle
+from tgi_py.core.errors import Fault
+
+WEIGHTS_GB = 19
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.gpu", description=__doc__)
     parser.add_argument("--only", choices=["kernels", "serving", "tiles"], help="tiles: try others")
     parser.add_argument("--toy", action="store_true", help="a trial on the CPU; no figure counts")
-    parser.add_argument("--scratch", type=Path, help="a folder with room for 19 GB of weights")
+    parser.add_argument(
+        "--scratch",
+        type=Path,
+        default=tempfile.gettempdir(),
+        help=f"a folder with room for {WEIGHTS_GB} GB of weights",
+    )
     options = parser.parse_args()
+    if options.only in (None, "serving") and (lack := _serving_lacks(options.scratch, options.toy)):
+        parser.error(lack)
+    try:
+        _run(options)
+    except Fault as fault:
+        raise SystemExit(str(fault)) from None
+
+
+def _serving_lacks(scratch: Path, toy: bool) -> str | None:
+    """Asked first, so that a run does not fail minutes in."""
+    if not (scratch.is_dir() and os.access(scratch, os.W_OK)):
+        return f"--scratch {scratch} is not a folder that can be written to"
+    if toy or survey().obstacle:
+        return None
+    if (free := shutil.disk_usage(scratch).free / 1e9) < WEIGHTS_GB:
+        return f"{scratch} has {free:.0f} GB free, and the weights take {WEIGHTS_GB}: use --scratch"
+    if not shutil.which("nvidia-smi"):
+        return "nvidia-smi, which tells how busy the GPU is, is not on the PATH"
+    return None
+
+
+def _run(options: argparse.Namespace) -> None:
     if options.toy:
         os.environ["TRITON_INTERPRET"] = "1"  # before triton is imported
-    elif obstacle := survey().obstacle:
-        raise SystemExit(str(obstacle))
+    elif obstacle := survey().obstacle or triton_obstacle(survey().gpus[:1]):
+        raise obstacle
 
     from bench.gpu import kernels, serving, tiles
 

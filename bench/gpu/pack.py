@@ -5,6 +5,7 @@ They are of the versions installed here. On the host, from the checkout:
 """
 
 import argparse
+import re
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping
@@ -20,9 +21,9 @@ NEVER = ("torch", "triton", "numpy", "numba", "llvmlite")
 
 
 def read_listing(text: str) -> dict[str, str]:
-    """`pip freeze` as versions by name. A bare name stands for any version."""
-    lines = (line.strip().partition("==") for line in text.splitlines())
-    return {canonicalize_name(name): version for name, _, version in lines if name}
+    """`pip freeze` as versions by name. A line with no version stands for any."""
+    lines = re.findall(r"^\s*(\w[\w.-]*)(?:==(\S+))?", text, re.MULTILINE)
+    return {canonicalize_name(name): version for name, version in lines}
 
 
 def missing(wanted: Iterable[str], present: Mapping[str, str], python: str) -> dict[str, str]:
@@ -55,8 +56,18 @@ def main() -> None:
     parser.add_argument("--machine", default="x86_64", help="the host's `uname -m`")
     parser.add_argument("--into", type=Path, default=Path(".whl"))
     options = parser.parse_args()
-    present = read_listing(options.have.read_text()) if options.have else {}
-    pins = missing([*(metadata.requires("tgi-py") or ()), *FOR_TESTS], present, options.python)
+    if not re.fullmatch(r"3\.\d+(\.\d+)?", options.python):
+        parser.error(f"--python {options.python} is not a version, such as 3.12")
+    try:
+        present = read_listing(options.have.read_text()) if options.have else {}
+        pins = missing([*(metadata.requires("tgi-py") or ()), *FOR_TESTS], present, options.python)
+    except (OSError, UnicodeDecodeError) as error:
+        parser.error(f"--have cannot be read: {error}")
+    except metadata.PackageNotFoundError as error:
+        raise SystemExit(f"{error.name} is not installed here: run `make dev` first") from None
+    if not pins:
+        print("The host lacks nothing")
+        return
     for stale in options.into.glob("*.whl"):  # pip refuses two versions of one package
         if pins.get(canonicalize_name(stale.name.split("-")[0])) != stale.name.split("-")[1]:
             raise SystemExit(f"{stale} is not among the wheels to pack: remove it")
@@ -69,7 +80,8 @@ def main() -> None:
         f"--dest={options.into}",
     ]
     command += [f"--platform=manylinux{tag}_{options.machine}" for tag in tags]
-    subprocess.run([*command, *(f"{name}=={pin}" for name, pin in pins.items())], check=True)
+    if subprocess.call([*command, *(f"{name}=={pin}" for name, pin in pins.items())]):
+        raise SystemExit(f"pip failed for Python {options.python} on {options.machine}: see above")
     size = sum(wheel.stat().st_size for wheel in options.into.glob("*.whl"))
     print(f"{len(pins)} wheels, {size / 2**20:.0f} MiB, are in {options.into}")
 

@@ -76,7 +76,7 @@ class Workloads:
         return tokens_per_second(replies), fmean(shares or [math.nan])
 
 
-async def measure(toy: bool, scratch: Path | None, roof: float, table: Table) -> None:
+async def measure(toy: bool, scratch: Path, roof: float, table: Table) -> None:
     work, (large, small) = Workloads(toy), (TOY, TOY) if toy else (LLAMA_8B, LLAMA_1B)
 
     def add(name: str, rate: float, against: str, ratio: float, goal: float | None) -> None:

@@ -58,6 +58,12 @@ def test_an_old_gpu_can_run_the_reference(choose):
     assert choose((T4,), kernels="reference")[0].dtype == torch.float16
 
 
+def test_the_reference_keeps_to_the_memory_fraction(choose, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (60 << 30, 80 << 30))
+    ops, _ = choose((H100,), kernels="reference", cuda_memory_fraction=0.5)
+    assert ops.free_memory() == 10 << 30
+
+
 @pytest.mark.parametrize(
     ("options", "code"),
     [

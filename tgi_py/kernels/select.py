@@ -16,7 +16,6 @@ KV_DTYPES = {
     "fp8_e5m2": torch.float8_e5m2,
     "int8": torch.int8,
 }
-_REFERENCE_BLOCK = 16
 
 
 def choose_ops(
@@ -47,7 +46,7 @@ def choose_ops(
 
     ops: Ops
     if kernels == "reference":
-        ops = ReferenceOps(device, dtype, kv_dtype, _REFERENCE_BLOCK)
+        ops = ReferenceOps(device, dtype, kv_dtype, memory_fraction=settings.cuda_memory_fraction)
     elif gpus or kernels == "triton":
         ops = _triton_ops(settings, device, dtype, kv_dtype)
     else:

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from bench.gpu import __main__ as benchmark
+from bench.gpu import pack
 from bench.gpu.pack import missing, read_listing
 
 
@@ -11,6 +13,26 @@ def test_packing_leaves_out_what_the_host_has():
     wanted = ["grpclib>=0.4", "torch", "msgspec>=0.19", "jinja2>=3.1", "rich; python_version<'3'"]
     found = missing(wanted, read_listing("msgspec==0.1\nJinja2==3.1.6\nmultidict\n"), "3.12")
     assert found.keys() == {"grpclib", "h2", "hpack", "hyperframe", "msgspec"}
+
+
+def test_a_freeze_may_hold_comments_paths_and_editables():
+    text = "# by pip\n-e /src/thing\nPyYAML @ file:///wheels/pyyaml.whl\ntorch==2.11.0+cu130\n"
+    assert read_listing(text) == {"pyyaml": "", "torch": "2.11.0+cu130"}
+
+
+@pytest.mark.parametrize(
+    ("program", "flag", "message"),
+    [
+        (pack, "--have", "--have cannot be read"),
+        (pack, "--python", "is not a version"),
+        (benchmark, "--scratch", "is not a folder"),
+    ],
+)
+def test_a_bad_flag_gets_a_sentence(monkeypatch, capsys, tmp_path, program, flag, message):
+    monkeypatch.setattr(sys, "argv", ["", flag, str(tmp_path / "absent")])
+    with pytest.raises(SystemExit):
+        program.main()
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -1,4 +1,6 @@
+import gc
 import os
+import weakref
 from unittest.mock import MagicMock, create_autospec, patch
 
 import pytest
@@ -40,6 +42,23 @@ def test_a_step_runs_once_before_its_capture_and_graphs_share_a_pool(cuda):
     assert captures_begun == [0, 1, 1, 2]
     pools = [arguments.args[1] for arguments in cuda.graph.call_args_list]
     assert pools == [None, cuda.CUDAGraph().pool()]
+
+
+def test_old_graphs_are_freed_before_a_capture_and_never_during_one(cuda):
+    def old_graph():
+        pass
+
+    old_graph.cycle, alive = old_graph, weakref.ref(old_graph)
+    del old_graph
+    gpu, seen = runtime.CudaRuntime(torch.device("cuda:0"), 1.0), []
+    gpu.capture(lambda: seen.append((alive(), gc.isenabled())))
+    assert seen == [(None, True), (None, False)] and gc.isenabled()
+
+
+def test_the_interpreter_is_refused_on_a_gpu(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(Fault, match=r"TRITON_INTERPRET is set.*--device cpu"):
+        runtime.open_runtime(torch.device("cuda:0"))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="here Triton starts")

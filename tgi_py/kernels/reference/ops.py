@@ -61,11 +61,13 @@ class ReferenceOps(Ops):
         dtype: torch.dtype = torch.float32,
         kv_dtype: torch.dtype | None = None,
         block_size: int = 16,
+        memory_fraction: float = 1.0,
     ) -> None:
         self.device = torch.device(device)
         self.dtype = dtype
         self.kv_dtype = kv_dtype or dtype
         self.block_size = block_size
+        self._memory_fraction = memory_fraction
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> PlainMatrix:
         return PlainMatrix(weight, bias, self.device)
@@ -83,8 +85,12 @@ class ReferenceOps(Ops):
         return PlainBank(self.device)
 
     def free_memory(self) -> int | None:
+        if self.device.type == "cpu":
+            return None
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.device)
         # Half, since plain attention's scores grow with the context.
-        return torch.cuda.mem_get_info(self.device)[0] // 2 if self.device.type == "cuda" else None
+        return max(0, free - int(total * (1 - self._memory_fraction))) // 2
 
     def read_tokens(self, batch: Batch, out: Tensor) -> None:
         out.copy_(torch.where(batch.slots < 0, 0, batch.history[batch.slots, batch.positions]))

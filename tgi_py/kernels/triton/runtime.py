@@ -1,6 +1,7 @@
 """Streams, events, graphs and memory: all that the back end needs of CUDA beside its kernels."""
 
 import atexit
+import gc
 import logging
 import os
 import shutil
@@ -72,6 +73,9 @@ class CudaRuntime(Runtime):
         self._pool_owner: torch.cuda.CUDAGraph | None = None
 
     def capture(self, run: Callable[[], None]) -> Replay:
+        if self._pool_owner is None:
+            # A dying graph frees its stream's cuBLAS workspace, and torch reuses streams.
+            gc.collect()
         # cuBLAS and NCCL set a stream up on first use, which a capture would not survive.
         self._capturing.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self._capturing):
@@ -79,7 +83,8 @@ class CudaRuntime(Runtime):
         graph = torch.cuda.CUDAGraph()
         pool = None if self._pool_owner is None else self._pool_owner.pool()
         # Thread-local, because NCCL's watchdog and adapter loads call CUDA meanwhile.
-        with torch.cuda.graph(graph, pool, self._capturing, capture_error_mode="thread_local"):
+        capture = torch.cuda.graph(graph, pool, self._capturing, capture_error_mode="thread_local")
+        with _no_collection(), capture:
             run()
         self._pool_owner = graph
         graph.replay()  # the first launch uploads it
@@ -113,9 +118,27 @@ class CudaRuntime(Runtime):
         return max(0, free - scratch - int(total * (1 - self._memory_fraction)))
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing a graph or a compiled kernel calls CUDA, which voids a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def open_runtime(device: torch.device, memory_fraction: float = 1.0) -> Runtime:
     if device.type != "cuda":
         return Runtime(device)
+    if triton.knobs.runtime.interpret:
+        raise Fault(
+            "triton-unusable",
+            "TRITON_INTERPRET is set, and Triton's interpreter cannot run on a GPU",
+            "unset it, or pass --device cpu",
+        )
     start_triton()
     return CudaRuntime(device, memory_fraction)
 
