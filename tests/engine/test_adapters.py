@@ -99,10 +99,12 @@ async def test_eight_adapters_take_turns_in_two_slots(start, root, shards):
 
     async def request(folder):
         lease = await adapters.acquire(choose(folder))
-        for _ in range(3):
-            assert shards.held[lease.slot].endswith(weights[folder])
-            await asyncio.sleep(0)
-        lease.release()
+        try:
+            for _ in range(3):
+                assert shards.held[lease.slot].endswith(weights[folder])
+                await asyncio.sleep(0)
+        finally:
+            lease.release()
 
     weights = {folder: (folder / "adapter_model.safetensors").read_bytes() for folder in folders}
     tasks = [asyncio.create_task(request(folders[i % 8])) for i in range(550)]
@@ -177,6 +179,28 @@ async def test_the_flags_name_adapters_that_no_request_could_reach(start, hub, t
     assert (await use(adapters, None)).slot == 3 and shards.loads == 4
     with pytest.raises(Fault, match="does not exist"):
         await start(lora_adapters=(f"gone={tmp_path}/gone",))
+    with pytest.raises(Fault, match="id is taken"):
+        await start(lora_adapters=(f"a={folders[0]}", f"a={folders[1]}"))
+    with pytest.raises(Fault, match="id is empty"):
+        await start(lora_adapters=(f"={folders[0]}",))
+
+
+async def test_a_name_is_loaded_again_from_its_own_place(start, hub, tmp_path):
+    old, new = (write_random(tmp_path / str(i), CONFIG, i) for i in range(2))
+    hub.add("org/a", old)
+    hub.add("org/a", old, revision="v1")
+    adapters = await start(lora_adapters=("pinned=org/a@v1",))
+    first = (await adapters.load("latest", "org/a")).digest
+    hub.add("org/a", new)
+    assert (await adapters.load("latest")).digest != first
+    assert (await adapters.load("pinned")).digest == first
+    assert (await adapters.load("latest", revision="v1")).digest == first
+
+
+async def test_a_name_in_a_place_opened_for_adapters_never_means_the_base(start, root):
+    adapters = await start(allow_adapters_from=("hub", "hub:org", "s3://bucket/team", str(root)))
+    assert all(map(adapters.knows, ["org/a", "s3://bucket/team/a", f"{root}/a"]))
+    assert not any(map(adapters.knows, ["gpt-4o", "meta-llama/Llama-2-7b-hf", "/data/model"]))
 
 
 async def test_unloading_waits_for_the_requests_in_hand(start, tmp_path, shards):
@@ -236,7 +260,7 @@ def test_requests_reach_only_what_is_allowed(root, tmp_path, monkeypatch):
     for name, source in refused + [(name, "local") for name in local]:
         with pytest.raises(Forbidden, match="--allow-adapters-from"):
             trust.admit(name, source)
-    with pytest.raises(RequestError, match="bad-id"):
+    with pytest.raises(Fault, match="bad-id"):
         trust.admit("s3://bucket/team/../other", "s3")
     with pytest.raises(InvalidRequest, match="pbase"):
         trust.admit("a", "pbase")
@@ -302,6 +326,9 @@ async def test_missing_cut_and_oversized_adapters_say_so(start, root):
     adapters, folder = await start(), write_random(root / "secret-a", CONFIG)
     with pytest.raises(RequestError, match="was not found") as caught:
         await adapters.acquire(choose(root / "secret-b"))
+    assert "secret-a" not in str(caught.value)
+    with pytest.raises(RequestError, match=r"lacks adapter_config\.json") as caught:
+        await adapters.acquire(choose(root))
     assert "secret-a" not in str(caught.value)
     with pytest.raises(RequestError, match="--max-adapter-bytes"):
         await (await start(max_adapter_bytes=1000)).acquire(choose(folder))

@@ -229,6 +229,13 @@ def test_a_head_with_weights_of_its_own_is_refused(tiny, start, tmp_path):
         generate(start(folder), [choose(tmp_path)], [PROMPT])
 
 
+def test_weights_that_overflow_once_scaled_are_refused(tiny, start, tmp_path):
+    folder, base = tiny("llama", **BIASED)
+    rewrite(write_random(tmp_path, base.config.to_dict()), lora_alpha=1e40)
+    with pytest.raises(RequestError, match=r"q_proj overflow.*lora_alpha"):
+        generate(start(folder), [choose(tmp_path)], [PROMPT])
+
+
 @pytest.fixture
 def merging(monkeypatch, start):
     prepare = runner.prepare_load

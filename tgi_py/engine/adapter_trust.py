@@ -50,7 +50,7 @@ class Trust:
             )
 
     def admit(self, name: str, source: str | None) -> Location:
-        """Where a request's id leads. Raises `RequestError` unless the operator allowed it."""
+        """Where a request's id leads. Raises `RequestError` unless allowed, `Fault` if malformed."""
         source = source or self._source
         if source not in ("hub", "s3", "local"):
             message = f"`adapter_source` {source} is not supported: use hub, s3 or local"
@@ -60,16 +60,20 @@ class Trust:
         if not self.places:
             message = f"adapter {name!r} is not loaded, and requests may not load adapters"
             raise RequestError(f"{message}; the operator can pass --allow-adapters-from")
-        try:
-            location = locate(name, source, self._settings, guess=False)
-        except Fault as fault:
-            raise RequestError(str(fault)) from None
-        if allowed := self._narrow(location):
+        if allowed := self._narrow(locate(name, source, self._settings, guess=False)):
             return allowed
         raise Forbidden(
-            f"adapter {name!r} is in no place that requests may load from; "
+            f"adapter {name!r} is not loaded, and is in no place that requests may load from; "
             "the operator can add it to --allow-adapters-from"
         )
+
+    def points_at(self, name: str) -> bool:
+        """Whether a name can only mean an adapter: a bare `hub` covers any model's name too."""
+        if name.startswith("s3://"):
+            return bool(self._buckets)
+        if name.startswith("/"):
+            return any(map(Path(name).is_relative_to, self._folders))
+        return any(owner and _under(name.lower(), owner) for owner in self._hub)
 
     def caller(self, token: str | None) -> Caller | None:
         """None stands for the server's own token."""

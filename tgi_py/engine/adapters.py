@@ -53,6 +53,7 @@ class Adapters:
         self._settings, self._shards = settings, shards
         self._trust = Trust(settings)
         self._named: dict[str, Version] = {}
+        self._origins: dict[str, Query] = {}  # a version's own may be another's for the same files
         self._slots: Slots | None = None
         self._spec = families.describe(json.loads(config), settings)
         self._refusal = "adapters are not served on models that run through transformers"
@@ -74,8 +75,8 @@ class Adapters:
         if self._trust.places:
             log.info("Requests may load adapters from %s", ", ".join(self._trust.places))
         versions = await together(map(self._library.find, wanted.values()))
-        for name, version in zip(wanted, versions, strict=True):
-            await self._name(name, version)
+        for (name, query), version in zip(wanted.items(), versions, strict=True):
+            await self._name(name, query, version)
 
     async def acquire(self, choice: AdapterChoice | None) -> Lease | None:
         """None for the base model. Raises `RequestError`."""
@@ -95,7 +96,8 @@ class Adapters:
             raise AdapterError(_for_caller(", ".join(choice.ids), fault), "load_adapter") from None
 
     def knows(self, name: str) -> bool:
-        return name in self._named or self._is_merged(name)
+        """Whether it is sure to mean an adapter, and not some client's name for the base."""
+        return name in self._named or self._is_merged(name) or self._trust.points_at(name)
 
     def names(self) -> list[str]:
         return list(self._named)
@@ -115,13 +117,13 @@ class Adapters:
         """For the operator. Requests under way keep the version that they began with."""
         self._open_slots()
         try:
-            place = locate(
-                location or name, source or self._settings.adapter_source, self._settings
-            )
-            query = Query(place, revision, Caller(token) if token else None)
-            if name in self._named and not (location or source or revision or token):
-                query = self._named[name].query
-            await self._name(name, await self._library.find(query, afresh=True))
+            query = None if location or source else self._origins.get(name)
+            if query is None:
+                source = source or self._settings.adapter_source
+                query = Query(locate(location or name, source, self._settings))
+            caller = Caller(token) if token else query.caller
+            query = Query(query.location, revision or query.revision, caller)
+            await self._name(name, query, await self._library.find(query, afresh=True))
         except Fault as fault:
             raise AdapterError(f"adapter {name!r}: {fault}", "load_adapter") from None
         return self._info(name, self._named[name])
@@ -133,6 +135,7 @@ class Adapters:
         if not versions:
             raise InvalidRequest(f"no adapter {name!r} is loaded", field="id")
         self._named.pop(name, None)
+        self._origins.pop(name, None)
         self._drop(versions)
 
     async def restore(self) -> set[int]:
@@ -155,18 +158,19 @@ class Adapters:
     async def _find(self, name: str, choice: AdapterChoice) -> Version:
         if name in self._named:
             return self._named[name]
-        location = self._trust.admit(name, choice.source)
         try:
+            location = self._trust.admit(name, choice.source)
             return await self._library.find(Query(location, None, self._trust.caller(choice.token)))
         except Fault as fault:
             raise AdapterError(_for_caller(name, fault), "download_adapter") from None
 
-    async def _name(self, name: str, version: Version) -> None:
+    async def _name(self, name: str, query: Query, version: Version) -> None:
         (await self._open_slots().acquire(Blend((version,)))).release()
         old, self._named[name] = self._named.get(name), version
+        self._origins[name] = query
         if old:
             self._drop({old})
-        log.info("Adapter %s is loaded from %s", name, version.query.location)
+        log.info("Adapter %s is loaded from %s", name, query.location)
 
     def _drop(self, versions: set[Version]) -> None:
         versions -= set(self._named.values())
@@ -235,7 +239,10 @@ def named_by_flags(settings: Settings) -> dict[str, Query]:
     for entry in settings.lora_adapters:
         name, _, place = entry.partition("=")
         query = _query(settings, place or name, settings.adapter_source)
-        wanted[name if place else name.removesuffix(f"@{query.revision}")] = query
+        name = name if place else name.removesuffix(f"@{query.revision}")
+        if not name or wanted.setdefault(name, query) != query:
+            found = f"--lora-adapters has {entry!r}, whose id is {'taken' if name else 'empty'}"
+            raise Fault("bad-adapter-flags", found, "give each adapter its own, as ID=PATH")
     source = settings.preloaded_adapter_source or settings.adapter_source
     wanted |= {name: _query(settings, name, source) for name in settings.preloaded_adapter_ids}
     if (default := settings.adapter_id) and not settings.merge_adapter_weights:
@@ -248,6 +255,8 @@ def _for_caller(name: str, fault: Fault) -> str:
     log.warning("Adapter %r: %s", name, fault)
     if fault.code in _NOT_FOUND:
         return f"adapter {name!r} was not found [{fault.code}]"
+    if fault.code == "file-missing":
+        return f"adapter {name!r}: {fault.found} [{fault.code}]"
     if fault.code.startswith("s3-"):
         return (
             f"adapter {name!r} could not be read from S3; the server's log says why [{fault.code}]"

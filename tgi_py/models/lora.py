@@ -61,7 +61,14 @@ class LoraCutter:
         if columns.start == 0 and (change.moves_bias or (gain is not None and projection.bias)):
             old = self._reader.bias(part) if projection.bias else torch.zeros(part.width)
             shift = change.new_bias(old) - (old if gain is None else old * gain)
-        return LoraPart(start, a.to(self._dtype), b.to(self._dtype), gain, shift)
+        a, b = a.to(self._dtype), b.to(self._dtype)
+        if not all(factor.abs().max().isfinite() for factor in (a, b)):
+            raise Fault(
+                "adapter-damaged",
+                f"The adapter's weights for {part.module} overflow once they are scaled",
+                "check its lora_alpha, or the weights and density of a merge",
+            )
+        return LoraPart(start, a, b, gain, shift)
 
     def _row_lengths(self, projection: Projection, part: Part, change: Change) -> Tensor:
         """Of the adapted weight, over the inputs of all shards, as DoRA has it."""
