@@ -1,6 +1,7 @@
 """Each scheme's memory, speed and KL divergence from the 16-bit model, beside llama.cpp's."""
 
 import argparse
+import json
 import re
 import subprocess
 import tempfile
@@ -46,10 +47,11 @@ class Peer:
 
     def measure(self, weights: str) -> Figures:
         scored = self._perplexity(weights, "--kl-divergence")
-        timed = self._run("llama-bench", weights, "-p", CHUNK, "-n", DECODED, "-r", 2)
-        prefill, decode = map(float, re.findall(r"([\d.]+) ±", timed))
+        timed = self._run("llama-bench", weights, "-p", CHUNK, "-n", DECODED, "-r", 2, "-o", "json")
+        prefill, decode = json.loads(timed)
         divergence = float(re.findall(r"Mean +KLD: +([\d.]+)", scored)[0])
-        return Figures(self._model(weights).stat().st_size, prefill, decode, divergence)
+        # Its tensors, as ours are counted: the file holds the tokenizer too.
+        return Figures(prefill["model_size"], prefill["avg_ts"], decode["avg_ts"], divergence)
 
     def _model(self, weights: str) -> Path:
         folder = self._options.gguf or self._options.peer.parent / "gguf"
@@ -62,7 +64,13 @@ class Peer:
     def _run(self, program: str, weights: str, *flags: object) -> str:
         path, model = self._options.peer / "bin" / program, self._model(weights)
         command = map(str, [path, "-m", model, "-t", usable_cores(), *flags])
-        return subprocess.run(list(command), capture_output=True, text=True, check=True).stdout
+        for needed in (path, model):
+            if not needed.exists():
+                raise SystemExit(f"{needed} is missing: docs/performance.md says how to make it")
+        done = subprocess.run(list(command), capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise SystemExit(f"{program} failed:\n{done.stderr[-2000:]}")
+        return done.stdout
 
 
 def distributions(driver: Driver, chunk: list[int]) -> torch.Tensor:
@@ -80,7 +88,7 @@ def distributions(driver: Driver, chunk: list[int]) -> torch.Tensor:
 
 def seconds(driver: Driver, prompt: list[int], new_tokens: int) -> float:
     began = time.perf_counter()
-    driver.generate([prompt], new_tokens)
+    driver.generate([prompt], new_tokens, repeats=driver.capabilities.max_repeats)
     return time.perf_counter() - began
 
 
@@ -107,6 +115,7 @@ def run(options: argparse.Namespace, peer: Peer) -> None:
         driver = Driver(
             model_id(options), device="cpu", quantize=scheme, max_total_tokens=2 * CHUNK
         )
+        torch.set_num_threads(1)  # as a shard does once it has loaded
         exact = exact or [distributions(driver, chunk) for chunk in peer.chunks]
         ours, ratios = measure(driver, peer.chunks, exact), [""] * 3
         if scheme in GGUF_TYPES:
