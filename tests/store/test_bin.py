@@ -199,6 +199,12 @@ class TestConvert:
             convert(settings_for(tiny), tmp_path / "out")
         assert not (tmp_path / "out").exists()
 
+    def test_weights_with_no_config_convert_with_a_warning(self, folder, tiny, tmp_path, caplog):
+        (folder / "config.json").unlink()
+        convert(settings_for(folder), tmp_path / "out")
+        assert_same(load_file(tmp_path / "out" / WEIGHTS), tiny)
+        assert "lacks config.json" in caplog.text
+
     def test_it_overwrites_nothing(self, folder):
         before = state_of(folder)
         for destination in (folder, folder / "config.json"):

@@ -183,6 +183,12 @@ def test_each_token_variable_works_and_hf_transfer_is_harmless(hub, tiny, monkey
     assert_starts(REPO, tiny)  # from the cache
 
 
+def test_a_token_pasted_with_quotes_is_not_taken_for_an_outage(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "\u201chf_private\u201d")
+    message = refusal(REPO, "bad-token")
+    assert "stray character" in message and "hf_private" not in message
+
+
 async def test_a_caller_gets_neither_the_servers_token_nor_its_cache(hub, tiny, cache, monkeypatch):
     hub.add(REPO, tiny)
     hub_cache(hub, cache)

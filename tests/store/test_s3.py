@@ -136,6 +136,19 @@ def test_bad_aws_settings_and_a_dead_endpoint_are_named(s3, monkeypatch):
     assert "absent" in refusal("s3://bucket/name", "s3-bad-settings")
 
 
+@pytest.mark.parametrize("variable", ["AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN"])
+def test_a_newline_in_a_credential_is_not_taken_for_an_outage(s3, monkeypatch, variable):
+    monkeypatch.setenv(variable, "private\n")
+    message = refusal("s3://bucket/name", "s3-bad-settings")
+    assert f"{variable} holds a newline" in message and "private" not in message
+
+
+def test_the_address_of_a_file_leads_to_its_prefix(s3, bucket):
+    s3.put(bucket, f"name/{WEIGHTS}", b"weights")
+    message = refusal(f"s3://{bucket}/name/{WEIGHTS}", "s3-wrong-prefix")
+    assert f"pass its prefix, s3://{bucket}/name." in message
+
+
 def test_a_profile_gives_the_credentials(s3, bucket, tiny, tmp_path, monkeypatch):
     s3.upload(tiny, bucket)
     forget_credentials(monkeypatch)

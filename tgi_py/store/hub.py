@@ -12,6 +12,7 @@ import aiohttp
 from tgi_py import __version__
 from tgi_py.core.errors import Fault
 from tgi_py.store.files import DIGEST, File, HubAddress, Listing, Transient, is_safe_name
+from tgi_py.store.transfer import fits_header
 
 _TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_API_TOKEN")
 _HUB_PATH = re.compile(r"/(?P<repo>.+?)/resolve/")
@@ -103,6 +104,12 @@ def list_repo(repo_id: str, revision: str, token: str | None, timeout: float) ->
     """Blocks. Asks the Hub whether this token may read the repository, and what it holds."""
     from huggingface_hub import HfApi, errors
 
+    if token and not fits_header(token):
+        raise Fault(
+            "bad-token",
+            f"The token given for {repo_id} holds a newline or another stray character",
+            "copy it again, without any quotation marks",
+        )
     api = HfApi(endpoint(), token or False, "tgi-py", __version__)
     try:
         info = api.model_info(repo_id, revision=revision, files_metadata=True, timeout=timeout)

@@ -200,7 +200,15 @@ async def _list_s3(bucket: "Bucket", location: S3Prefix, revision: str | None) -
             listing, denial = await _probe(bucket, prefix), denial or fault
         if listing:
             return listing
-    raise denial or Fault(
+    if denial:
+        raise denial
+    if location.prefix and await bucket.stat(location.prefix):
+        raise Fault(
+            "s3-wrong-prefix",
+            f"{location} is a file ({bucket.context})",
+            f"pass its prefix, {S3Prefix(location.bucket, dirname(location.prefix))}",
+        )
+    raise Fault(
         "s3-wrong-prefix",
         f"Bucket {bucket.name!r} has nothing under {' or '.join(f'{p}/' for p in prefixes)} "
         f"({bucket.context}){await _near_prefixes(bucket, prefixes)}",

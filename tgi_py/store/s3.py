@@ -18,7 +18,7 @@ from botocore import exceptions as boto
 from tgi_py.core.errors import Fault
 from tgi_py.store.cache import is_on
 from tgi_py.store.files import Children, File, S3Address, Transient
-from tgi_py.store.transfer import CONNECTIONS, stall_seconds
+from tgi_py.store.transfer import CONNECTIONS, fits_header, stall_seconds
 
 PAGE_SIZE = 1000
 MAX_LISTED = 100_000  # names in one folder
@@ -59,6 +59,9 @@ class Bucket:
     async def open(cls, name: str) -> Self:
         """Without credentials it goes on unsigned, since the bucket may be public."""
         exits = AsyncExitStack()
+        for variable in ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN"):
+            if not fits_header(os.environ.get(variable, "")):
+                raise _bad_settings(f"{variable} holds a newline or another stray character")
         try:
             variables = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
             session = await asyncio.to_thread(_session, tuple(variables))
@@ -222,7 +225,7 @@ def _file(key: str, size: int, etag: str) -> File:
     return File(name=name, size=size, key=key, blob=f"etag-{identity}", version=etag)
 
 
-def _bad_settings(error: Exception) -> Fault:
+def _bad_settings(error: Exception | str) -> Fault:
     return Fault(
         "s3-bad-settings",
         f"The AWS settings cannot be used ({error})",

@@ -33,6 +33,11 @@ def stall_seconds() -> float:
     return STALL_SECONDS
 
 
+def fits_header(credential: str) -> bool:
+    """HTTP clients refuse any other in a way that looks like a network failure."""
+    return credential.isascii() and credential.isprintable()
+
+
 def parts(start: int, end: int, step: int = PART_BYTES) -> list[tuple[int, int]]:
     return [(at, min(at + step, end)) for at in range(start, end, step)]
 
