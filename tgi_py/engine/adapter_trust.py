@@ -50,7 +50,7 @@ class Trust:
             )
 
     def admit(self, name: str, source: str | None) -> Location:
-        """Where a request's id leads. Raises `RequestError` unless allowed, `Fault` if malformed."""
+        """Where a request's id leads. Raises `RequestError` if barred, `Fault` if malformed."""
         source = source or self._source
         if source not in ("hub", "s3", "local"):
             message = f"`adapter_source` {source} is not supported: use hub, s3 or local"
