@@ -235,7 +235,7 @@ def _query(settings: Settings, place: str, source: str) -> Query:
 
 
 def named_by_flags(settings: Settings) -> dict[str, Query]:
-    wanted = {}
+    wanted: dict[str, Query] = {}
     for entry in settings.lora_adapters:
         name, _, place = entry.partition("=")
         query = _query(settings, place or name, settings.adapter_source)
