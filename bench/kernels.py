@@ -126,7 +126,8 @@ def step_ops(
     angles, norm = torch.zeros(tokens, 64), Norm(torch.ones(HIDDEN), None, 1e-5)
     caches = [ops.new_cache(batch.block_table.numel(), 3, 64) for _ in range(LAYERS)]
     for cache in caches:
-        cache.blocks.fill_(0.1)
+        cache.blocks.fill_(1)
+        cache.scales.fill_(0.1)
     logits, picked = torch.randn(rows, VOCABULARY), batch.row_slots.clone()
     choices = Choices(torch.zeros(rows, len(Knob)), picked, picked, picked, batch.history)
 
@@ -178,7 +179,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=usable_cores())
     options = parser.parse_args()
     torch.set_num_threads(1)
-    ops = CpuOps(torch.float16, options.threads)
+    ops = CpuOps(torch.int16, options.threads)
     roofs = measure_roofs(ops)
     print(f"Roofs: {roofs.bytes / 1e9:.0f} GB/s, {2 * roofs.products / 1e9:.0f} GFLOP/s.")
     print("Each cell is microseconds a step, and the share of the op's roof reached.")

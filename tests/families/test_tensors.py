@@ -65,12 +65,12 @@ MATRICES, NORMS = 2 * (2 * 64 + 2 * 16 + 3 * 128) * 64 + 2 * 100 * 64, 5 * 64 * 
 @pytest.mark.parametrize(
     ("flags", "device", "stored", "weight", "head"),
     [
-        ({}, "cpu", 4, 4, 16),
+        ({}, "cpu", 4, 4, 20),
         ({}, "cuda", 4, 2, 16),
-        ({"dtype": "bfloat16"}, "cpu", 4, 2, 16),
+        ({"dtype": "bfloat16"}, "cpu", 4, 2, 20),
         ({"dtype": "float32"}, "cpu", 2, 4, 32),
         ({"kv_cache_dtype": "int8"}, "cuda", 2, 2, 12),
-        ({"quantize": "int8"}, "cpu", 2, 8.5 / 8, 16),
+        ({"quantize": "int8"}, "cpu", 2, 8.5 / 8, 20),
     ],
 )
 def test_the_estimate_follows_the_flags(flags, device, stored, weight, head):

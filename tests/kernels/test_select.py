@@ -28,7 +28,7 @@ def choose(monkeypatch):
 
 def test_without_a_gpu_it_takes_the_cpu_and_says_why(choose):
     ops, summary = choose(threads=2)
-    assert (ops.name, ops.dtype, ops.kv_dtype) == ("cpu", torch.float32, torch.float16)
+    assert (ops.name, ops.dtype, ops.kv_dtype) == ("cpu", torch.float32, torch.int16)
     assert "the CPU (2 threads)" in summary and summary.endswith("No GPU is visible: give it one.")
 
 

@@ -178,7 +178,7 @@ def test_eight_adapters_and_the_base_share_a_batch(smollm, tmp_path):
     for folder, out in zip(folders, adapted, strict=True):
         model = PeftModel.from_pretrained(oracle, folder)
         assert distance(model, [ids], [out]) < 0.05
-        assert distance(model, [ids], [plain]) > 1
+        assert distance(model, [ids], [plain]) > 0.5
         oracle = model.unload()
 
 

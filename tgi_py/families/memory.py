@@ -8,7 +8,7 @@ from tgi_py.core.settings import Settings
 from tgi_py.families.layout import Layout, NormSource, lay_out, pieces, projections
 from tgi_py.families.spec import DecoderSpec
 
-_FLOAT = 4  # norms, biases and the scales of an 8-bit cache are fp32
+_FLOAT = 4  # norms, biases and the scales of a cache are fp32
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,8 @@ def estimate(
     asked = 4 if settings.dtype == "float32" else 2
     dense = stored_bytes if device == "cpu" and settings.dtype is None else asked
     eight_bit = settings.kv_cache_dtype not in (None, "auto")
-    head_bytes = spec.head_size + _FLOAT if eight_bit else spec.head_size * asked
+    scaled = eight_bit or (device == "cpu" and asked == 2)
+    head_bytes = spec.head_size * (1 if eight_bit else asked) + _FLOAT * scaled
     layouts = [lay_out(spec, rank, shards) for rank in range(shards)]
     return Estimate(
         weights=tuple(_weight_bytes(spec, layout, dense) for layout in layouts),

@@ -65,7 +65,7 @@ class Ops(ABC):
     name: str
     device: torch.device
     dtype: torch.dtype  # of activations
-    kv_dtype: torch.dtype  # 8-bit caches keep a scale for each token and head
+    kv_dtype: torch.dtype  # integer and 8-bit caches keep a scale for each token and head
     block_size: int
 
     # Storage

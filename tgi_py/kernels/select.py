@@ -42,7 +42,8 @@ def choose_ops(
         place = f"the CPU ({threads} thread{'s' * (threads > 1)})"
         advice = " --device cpu was given." if settings.device == "cpu" else _why_no_gpu()
         dtype, reason = torch.float32, "always, on a CPU"
-        kv_dtype = _kv_dtype(settings, dtype if settings.dtype == "float32" else torch.float16)
+        narrow = torch.int16 if kernels == "auto" else torch.float16
+        kv_dtype = _kv_dtype(settings, dtype if settings.dtype == "float32" else narrow)
 
     ops: Ops
     if kernels == "reference":

@@ -6,7 +6,7 @@ import torch
 from tests.kernels.conformance.rig import Rig
 from tgi_py.kernels.reference.ops import ReferenceOps
 
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.5e-2, torch.int16: 5e-4}
 
 
 def reference(kv_dtype):
@@ -16,7 +16,7 @@ def reference(kv_dtype):
 def cpu(kv_dtype):
     from tgi_py.kernels.cpu.ops import CpuOps
 
-    return CpuOps(kv_dtype or torch.float16, threads=2)
+    return CpuOps(kv_dtype or torch.int16, threads=2)
 
 
 def triton(dtype, device):
@@ -55,10 +55,13 @@ def conforms(make_ops):
 
     def check(case, kv_dtype=None, tolerance=0.0, exact=False):
         ops = make_ops(kv_dtype)
-        oracle = ReferenceOps("cpu", torch.float32, ops.kv_dtype, block_size=8)
+        unrounded = ops.kv_dtype == torch.int16  # which the reference lacks
+        oracle = ReferenceOps("cpu", torch.float32, None if unrounded else ops.kv_dtype, 8)
         rig = Rig(ops, ops.dtype)
         results, expected = case(ops, rig), case(oracle, Rig(oracle, ops.dtype))
         tolerance = tolerance if exact else max(tolerance, TOLERANCE[ops.dtype])
+        if unrounded and rig.caches:
+            tolerance = max(tolerance, TOLERANCE[torch.int16])
         for result, wanted in zip(results, expected, strict=True):
             result = result.to("cpu", wanted.dtype)
             limit = tolerance if wanted.is_floating_point() else 0

@@ -21,6 +21,7 @@ class Rig:
         self.precision = precision  # of the back end under test: both sides get its rounding
         self.generator = torch.Generator().manual_seed(0)
         self.frames = []
+        self.caches = []
 
     def host(self, *shape, scale=1.0):
         return (torch.randn(shape, generator=self.generator) * scale).to(self.precision).float()
@@ -67,6 +68,7 @@ class Rig:
     def cache(self, block_table, kv_heads, head_size):
         """All NaN, with one block more than the table names."""
         cache = self.ops.new_cache(block_table.numel() + 1, kv_heads, head_size)
+        self.caches.append(cache)
         for tensor in cache.tensors:
             tensor.view(torch.uint8).fill_(255)
         return cache

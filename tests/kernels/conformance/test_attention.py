@@ -51,7 +51,7 @@ def test_ragged_rows(conforms, rows):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_size"),
-    [(2, 2, 80), (3, 1, 96), (4, 1, 128), (2, 1, 256), (20, 1, 16), (71, 1, 6)],
+    [(2, 2, 80), (3, 1, 96), (4, 1, 128), (2, 1, 256), (20, 1, 16), (71, 1, 6), (2, 1, 7)],
 )
 def test_heads_and_their_sizes(conforms, heads, kv_heads, head_size):
     attention = Attention(heads, kv_heads, head_size, head_size**-0.5)
@@ -88,6 +88,23 @@ def test_eight_bit_cache(conforms, kv_dtype):
     conforms(case, kv_dtype, tolerance=0.02)  # a value may round either way
 
 
+@pytest.mark.parametrize("shape", ["flat", "spike", "zero", "huge"])
+def test_extreme_keys_and_values(conforms, shape):
+    """All alike and of one sign, which gives integer sums their largest values."""
+
+    def case(ops, rig):
+        table = rig.block_table(1, 256)
+        cache, batch = rig.cache(table, 1, 64), rig.batch([(0, 0, 256)], table, padding=0)
+        head = {"flat": [2.0] * 64, "spike": [9.0] + [0.0] * 63, "zero": [0.0] * 64}
+        qkv = rig.put(torch.tensor(head.get(shape, [3e3] * 64)).repeat(256, 3))
+        out, attention = rig.empty(256, 64), Attention(1, 1, 64, 1e-3)
+        ops.rope_store(qkv, attention, None, cache, batch)
+        ops.attend(qkv[:, :64], attention, cache, batch, out)
+        return [out]
+
+    conforms(case, tolerance=ROUNDED_KV)
+
+
 def test_pages_past_two_billion_elements(conforms):
     """Only the pool's last page is touched, so the rest takes no memory."""
 
@@ -100,4 +117,4 @@ def test_pages_past_two_billion_elements(conforms):
         ops.attend(qkv[:, : 4 * 64], PLAIN, cache, batch, out)
         return [out[:5]]
 
-    conforms(case)
+    conforms(case, tolerance=ROUNDED_KV)

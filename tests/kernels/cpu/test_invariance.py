@@ -56,11 +56,12 @@ def attended(attention, kv_dtype, threads, cuts, neighbours=0):
 @pytest.mark.parametrize(
     ("attention", "kv_dtype"),
     [
-        (Attention(9, 3, 64, 0.125), torch.float16),
+        (Attention(9, 3, 64, 0.125), torch.int16),
+        (Attention(4, 1, 24, 0.3, window=70), torch.int16),
         (Attention(2, 2, 80, 0.3, window=300, cap=3.0), torch.float32),
         (Attention(7, 1, 16, 0.3, window=5, slopes=torch.linspace(0, 1, 7)), torch.int8),
     ],
-    ids=["grouped", "window", "alibi"],
+    ids=["grouped", "narrow", "window", "alibi"],
 )
 def test_attention(attention, kv_dtype):
     whole = attended(attention, kv_dtype, 1, [])

@@ -24,7 +24,7 @@ ELF_MACHINES = {X86: 62, ARM: 183}
 
 UNITS = [
     BASICS,
-    storage.attention_unit(torch.float16),
+    storage.attention_unit(torch.int16),
     storage.dense_unit(torch.bfloat16),
     Unit("linear", (linear,), "i8", "integer"),
     Unit("linear", (linear,), "table", "dequantizing"),
@@ -53,7 +53,7 @@ def test_an_old_processor_is_refused_with_a_remedy():
 def runnable(target):
     if host().triple != X86 or not set(target.features) <= set(host().features):
         pytest.skip("this processor cannot run that code")
-    return CpuOps(torch.float16, 2, target)
+    return CpuOps(torch.int16, 2, target)
 
 
 @pytest.mark.parametrize("weights", WEIGHTS)
@@ -87,5 +87,5 @@ def test_avx2_runs_a_layer_as_the_reference_does():
         ops.sample(x[-2:].clone(), choices, tokens, logprobs)
         return x, tokens, logprobs
 
-    expected = layer(ReferenceOps(kv_dtype=torch.float16))
+    expected = layer(ReferenceOps())
     torch.testing.assert_close(layer(runnable(AVX2)), expected, rtol=1e-3, atol=1e-3)

@@ -62,6 +62,8 @@ def compile_unit(unit: Unit, target: Target) -> bytes:
     from tgi_py.kernels.cpu.native.compiler import compile_kernels  # numba is slow to import
 
     constants = target.constants() | {"KIND": unit.kind, "METHOD": unit.method}
+    if unit.method == "integer":  # integer sums do not wait on each other, so one stream suffices
+        constants["TILE_PANELS"] = (1,) * len(target.tiling.tile_panels)
     return compile_kernels(unit.kernels(), constants, target.machine())
 
 

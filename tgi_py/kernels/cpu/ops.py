@@ -14,6 +14,7 @@ from tgi_py.kernels.cpu.library import load
 from tgi_py.kernels.cpu.memory import Arena
 from tgi_py.kernels.cpu.native import attention as paged
 from tgi_py.kernels.cpu.native import linear, lora, rope, routing, rows, sampling
+from tgi_py.kernels.cpu.native.cache import Layer, Tokens
 from tgi_py.kernels.cpu.native.constants import (
     BLOCK,
     INTEGER_ROWS,
@@ -45,9 +46,9 @@ def _scaling(norm: Norm) -> rows.Scaling:
     return rows.Scaling(weight, bias, norm.weight.shape[-1], norm.eps, norm.centered)
 
 
-def _layer(attention: Attention, cache: PagedCache) -> paged.Layer:
+def _layer(attention: Attention, cache: PagedCache) -> Layer:
     size = attention.head_size
-    return paged.Layer(
+    return Layer(
         cache.blocks,
         cache.scales,
         attention.kv_heads,
@@ -61,8 +62,8 @@ def _layer(attention: Attention, cache: PagedCache) -> paged.Layer:
     )
 
 
-def _tokens(count: int, batch: Batch) -> paged.Tokens:
-    return paged.Tokens(count, batch.slots, batch.positions, batch.block_table)
+def _tokens(count: int, batch: Batch) -> Tokens:
+    return Tokens(count, batch.slots, batch.positions, batch.block_table)
 
 
 def _rows(c: Choices) -> sampling.Rows:

@@ -18,6 +18,7 @@ _KINDS = {
     torch.float32: "f32",
     torch.float16: "f16",
     torch.bfloat16: "bf16",
+    torch.int16: "i16",
     torch.int8: "i8",
     torch.float8_e4m3fn: "e4m3",
     torch.float8_e5m2: "e5m2",
@@ -143,11 +144,13 @@ class PagedCache:
     def __init__(
         self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype, target: Target
     ) -> None:
+        if dtype == torch.int16 and head_size % 2:  # its keys are stored in pairs
+            dtype = torch.float16
         self.library = load(attention_unit(dtype), target)
         self.blocks = untouched((blocks, kv_heads, 2, BLOCK * head_size), dtype)
-        scaled = dtype.itemsize == 1
+        scaled = dtype.itemsize == 1 or not dtype.is_floating_point
         self.scales = torch.empty(blocks, kv_heads, 2, BLOCK) if scaled else None
-        self.most = float(torch.finfo(dtype).max if dtype.is_floating_point else 127)
+        self.most = float((torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max)
 
     @property
     def tensors(self) -> Sequence[Tensor]:

@@ -21,7 +21,7 @@ class Tiling:
 
 
 _AVX512 = Tiling("avx512", 16, 64, (1, 1, 1, 1, 1, 1), (32, 32, 32, 32, 32, 32))
-_AVX2 = Tiling("avx2", 8, 16, (4, 2, 2, 1, 1, 1), (32, 32, 32, 16, 16, 16))
+_AVX2 = Tiling("avx2", 8, 16, (2, 2, 1, 1, 1, 1), (32, 32, 16, 16, 16, 16))
 _NEON = Tiling("neon", 4, 16, (2, 2, 1, 1, 1, 1), (32, 32, 16, 16, 16, 16))
 
 
@@ -59,9 +59,11 @@ class Target:
 
     def constants(self) -> dict[str, Any]:
         """The values that `native.constants` leaves open."""
-        return {name.upper(): value for name, value in vars(self.tiling).items()} | {
-            "DOT": self.dot
-        }
+        words = "plain" if self.tiling is _NEON else self.dot
+        if words == "pairs" and self.tiling is _AVX512:
+            words = "pairs512"
+        tiling = {name.upper(): value for name, value in vars(self.tiling).items()}
+        return tiling | {"DOT": self.dot, "WORD_DOT": words}
 
     def machine(self) -> Any:
         llvm.initialize_all_targets()

@@ -1,211 +1,16 @@
 """Attention over the paged KV cache.
 
-A block holds for each head its values, [BLOCK, size], and then its keys, transposed. The context
-is cut into segments at fixed positions. Each segment gives a query a part: its weighted values,
-then its largest score and its sum of weights. Parts are folded together in order, so the result
-is the same whether one thread or many made them, and whatever other queries shared the tile.
+The context is cut into segments at fixed positions, and each gives a query a part. Parts are folded
+together in order, so the result is the same whether one thread or many made them, and whatever
+other queries shared the tile.
 """
 
-import math
-from typing import NamedTuple
-
-from tgi_py.kernels.cpu.native.constants import (
-    BLOCK,
-    KIND,
-    LANES,
-    LINE,
-    SEGMENT,
-    TILE_KEYS,
-    TILE_ROWS,
-)
-from tgi_py.kernels.cpu.native.language import (
-    Bytes,
-    Const,
-    Floats,
-    Ints,
-    Scratch,
-    Tile,
-    function,
-    inline,
-    kernel,
-)
-from tgi_py.kernels.cpu.native.maths import LOG2_E, copy, exp2, soft_cap, widen
-from tgi_py.kernels.cpu.native.vector import (
-    address_of,
-    cast,
-    convert,
-    fma,
-    full,
-    iota,
-    largest,
-    load,
-    maximum,
-    prefetch,
-    row,
-    store,
-    strided,
-    total,
-    where,
-)
-
-_STEPS_AHEAD = 2  # blocks between those in use and those being fetched
-
-
-class Layer(NamedTuple):
-    """One layer's attention and cache."""
-
-    blocks: Bytes  # [blocks, KV heads, 2, BLOCK * size]
-    scales: Floats  # [blocks, KV heads, 2, BLOCK], for an 8-bit cache
-    kv_heads: int
-    group: int
-    size: int
-    padded: int  # the size, rounded up to BLOCK; a part has LINE more floats
-    scale: float
-    window: int
-    cap: float
-    slopes: Floats
-
-
-class Tokens(NamedTuple):
-    count: int  # type: ignore[assignment]
-    slots: Ints
-    positions: Ints
-    block_table: Ints
-
-
-class _Queries(NamedTuple):
-    """A tile of the queries that share a KV head: query i is token i // group, head i % group."""
-
-    first: int
-    rows: int
-    position: int  # of query 0
-    kv_head: int
-    blocks: Ints
-
-
-@inline
-def cached(layer: Layer, block: int, kv_head: int, keys: int) -> Bytes:
-    return row(cast(layer.blocks, KIND), block) + (2 * kv_head + keys) * BLOCK * layer.size
-
-
-@inline
-def cached_scales(layer: Layer, block: int, kv_head: int, keys: int) -> Floats:
-    return row(layer.scales, block) + (2 * kv_head + keys) * BLOCK
-
-
-@inline
-def _upcoming(layer: Layer, tile: _Queries, first: int, end: int, step: int) -> Bytes:
-    """What is read at a later step: these blocks' keys, their values, then the next keys."""
-    keys = not end - first <= step < 2 * (end - first)
-    b = first + (step if step < end - first else step - (end - first))
-    return cached(layer, tile.blocks[min(b, tile.position // BLOCK)], tile.kv_head, keys)
-
-
-@inline
-def _product(
-    x: Floats, w: Bytes, depth: int, fetch: Bytes, sums: Tile, rows: Const, lanes: Const
-) -> Tile:
-    for k in range(depth):
-        prefetch(fetch + k * lanes, 1, lanes)
-        sums = fma(load(x + k, rows, 1), widen(load(row(w, k), 1, lanes)), sums)
-    return sums
-
-
-@function
-def _pass(
-    x: Floats,
-    layer: Layer,
-    tile: _Queries,
-    keys: int,
-    low: int,
-    high: int,
-    out: Floats,
-    rows: Const,
-    lanes: Const,
-) -> None:
-    """Queries times keys, or weights times values, for the positions from `low` to `high`."""
-    first, end, size = low // BLOCK, (high + BLOCK - 1) // BLOCK, layer.size
-    for b in range(first, end):
-        w = cached(layer, tile.blocks[b], tile.kv_head, keys)
-        fetch = _upcoming(
-            layer, tile, first, end, b - first + _STEPS_AHEAD + (0 if keys else end - first)
-        )
-        if keys:
-            inputs, w, depth, width, to = x, strided(w, BLOCK), size, BLOCK, out + b * BLOCK
-        else:  # lanes beyond the head's size are never used
-            start, stop = max(low, b * BLOCK), min(high, (b + 1) * BLOCK)
-            w = row(strided(w, size), start - b * BLOCK)
-            inputs, depth, width, to = x + start, stop - start, size, out
-        for column in range(0, width, lanes):
-            sums = (
-                full(0, "f32", rows, lanes)
-                if keys or b == first
-                else load(to + column, rows, lanes)
-            )
-            store(to + column, _product(inputs, w + column, depth, fetch, sums, rows, lanes))
-            fetch += depth * lanes
-
-
-@inline
-def _multiply(
-    x: Floats, layer: Layer, tile: _Queries, keys: int, low: int, high: int, out: Floats
-) -> None:
-    if tile.rows == 1:
-        _pass(x, layer, tile, keys, low, high, out, 1, TILE_KEYS[0])
-    elif tile.rows == 2:
-        _pass(x, layer, tile, keys, low, high, out, 2, TILE_KEYS[1])
-    elif tile.rows == 3:
-        _pass(x, layer, tile, keys, low, high, out, 3, TILE_KEYS[2])
-    elif tile.rows == 4:
-        _pass(x, layer, tile, keys, low, high, out, 4, TILE_KEYS[3])
-    elif tile.rows == 5:
-        _pass(x, layer, tile, keys, low, high, out, 5, TILE_KEYS[4])
-    else:
-        _pass(x, layer, tile, keys, low, high, out, 6, TILE_KEYS[5])
-
-
-@inline
-def _weigh(
-    scores: Floats, layer: Layer, tile: _Queries, query: int, first: int, end: int, part: Floats
-) -> None:
-    """Turns a query's scores for the blocks from `first` to `end` into weights."""
-    position = tile.position + query // layer.group
-    head = tile.kv_head * layer.group + query % layer.group
-    best = full(-math.inf, "f32", 1, BLOCK)
-    for b in range(first, end):
-        y = load(scores + b * BLOCK, 1, BLOCK)
-        behind = position - b * BLOCK - iota(BLOCK)
-        if address_of(layer.scales):
-            y = y * load(cached_scales(layer, tile.blocks[b], tile.kv_head, 1), 1, BLOCK)
-        if layer.cap:
-            y = soft_cap(y, layer.cap * LOG2_E)
-        if address_of(layer.slopes):
-            y = fma(convert(behind, "f32"), layer.slopes[head] * -LOG2_E, y)
-        if not BLOCK - 1 <= position - b * BLOCK < layer.window:
-            y = where((behind >= 0) & (behind < layer.window), y, -math.inf)
-        store(scores + b * BLOCK, y)
-        best = maximum(y, best)
-    top, sums = max(largest(best), -1e30), full(0, "f32", 1, BLOCK)
-    for b in range(first, end):
-        y = exp2(load(scores + b * BLOCK, 1, BLOCK) - top)
-        sums += y
-        if address_of(layer.scales):
-            y = y * load(cached_scales(layer, tile.blocks[b], tile.kv_head, 0), 1, BLOCK)
-        store(scores + b * BLOCK, y)
-    part[layer.padded], part[layer.padded + 1] = top, total(sums)
-
-
-@function
-def _segment(
-    q: Floats, layer: Layer, tile: _Queries, low: int, high: int, scores: Floats, parts: Floats
-) -> None:
-    """The tile's parts for the positions from `low` to `high`. No other place's value is used."""
-    first, end = low // BLOCK, (high + BLOCK - 1) // BLOCK
-    scores = scores + -first * BLOCK
-    _multiply(q, layer, tile, 1, low, high, scores)
-    for r in range(tile.rows):
-        _weigh(row(scores, r), layer, tile, tile.first + r, first, end, row(parts, r))
-    _multiply(scores, layer, tile, 0, low, high, parts)
+from tgi_py.kernels.cpu.native.cache import Layer, Tokens
+from tgi_py.kernels.cpu.native.constants import BLOCK, LANES, LINE, SEGMENT, TILE_ROWS
+from tgi_py.kernels.cpu.native.language import Floats, Scratch, function, inline, kernel
+from tgi_py.kernels.cpu.native.maths import copy, exp2
+from tgi_py.kernels.cpu.native.segments import Queries, prepare_query, segment_parts
+from tgi_py.kernels.cpu.native.vector import fma, full, load, row, store, strided, total
 
 
 @inline
@@ -273,7 +78,7 @@ def attend(
     wholes = row(queries, count)
     for i in range(count):
         query = row(q, t + i // group) + (kv_head * group + i % group) * layer.size
-        copy(query, row(queries, i), layer.size, layer.scale * LOG2_E)
+        prepare_query(query, layer, row(queries, i))
         _reset(row(wholes, i), layer.padded)
 
     blocks = row(tokens.block_table, tokens.slots[t])
@@ -284,8 +89,8 @@ def attend(
             high = min((segment + 1) * SEGMENT, position + (first + rows - 1) // group + 1)
             if low >= high:
                 continue
-            tile = _Queries(first, rows, position, kv_head, blocks)
-            _segment(row(queries, first), layer, tile, low, high, scores, parts)
+            tile = Queries(first, rows, position, kv_head, blocks)
+            segment_parts(row(queries, first), layer, tile, low, high, scores, parts)
             for i in range(first, first + rows):
                 if splits == 1:
                     _fold(row(parts, i - first), layer.padded, row(wholes, i))

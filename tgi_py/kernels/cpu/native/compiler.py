@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import FunctionType
 from typing import Any, get_type_hints
 
 import llvmlite.binding as llvm
@@ -23,6 +22,7 @@ from numba.extending import lower_builtin, register_model, typeof_impl
 
 from tgi_py.kernels.cpu.native import vector
 from tgi_py.kernels.cpu.native.language import Const, Native, Scratch
+from tgi_py.kernels.cpu.native.unroll import expand
 
 _SCALARS = {
     vector.I64: types.int64,
@@ -73,9 +73,7 @@ class _Build:
     def specialise(self, native: Native, arguments: tuple[Any, ...]) -> Any:
         if (native, arguments) not in self.compiled:
             source = native.source
-            copy = FunctionType(
-                source.__code__, source.__globals__ | vector.BUILTINS | self.constants
-            )
+            copy = expand(source, source.__globals__ | vector.BUILTINS | self.constants)
             flags = compiler.Flags()
             flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
             flags.nrt, flags.error_model = False, "numpy"

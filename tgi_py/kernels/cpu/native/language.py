@@ -51,6 +51,11 @@ def primitive(source: Callable[..., Any]) -> Native:
     return Native(source, "primitive")
 
 
+def unrolled(turns: int) -> range:
+    """A loop over this is written out, so that its addresses become constant offsets."""
+    return range(turns)
+
+
 def leaves(hints: list[Any]) -> Iterator[Any]:
     """The parameters that the host passes, with each named tuple replaced by its fields."""
     for hint in hints:

@@ -19,7 +19,9 @@ from tgi_py.kernels.cpu.native.vector import (
 )
 
 LOG2_E = math.log2(math.e)
-_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves an integer, plus fp32's bias, in the low bits
+SHIFTER = 1.5 * 2**23  # adding it leaves an integer in the low bits
+_ROUNDER = SHIFTER + 127  # the same, with fp32's bias
+_LEAST_ROUNDED = 0x4B400000 - 80  # the bits of SHIFTER - 80
 
 
 @inline
@@ -53,6 +55,17 @@ def exp2(x: Tile) -> Tile:
     y = fma(fma(fma(f, 1.5353362e-4, 1.3398874e-3), f, 9.6184374e-3), f, 5.5503325e-2)
     y = fma(fma(fma(y, f, 2.4022648e-1), f, 6.9314720e-1), f, 1)
     return y * bits(bits(rounded, "i32") << 23, "f32")
+
+
+@inline
+def rough_exp2(x: Tile) -> Tile:
+    """For x up to 0, within 1e-4. Most of it runs beside the multipliers."""
+    rounded = x + SHIFTER
+    f = x - (rounded - SHIFTER)
+    y = fma(fma(fma(f, 5.5171669e-2, 2.4261112e-1), f, 6.9326099e-1), f, 9.9992807e-1)
+    whole = bits(rounded, "i32")
+    scaled = bits(y, "i32") + (whole << 23)
+    return bits(where(whole < _LEAST_ROUNDED, 0, scaled), "f32")
 
 
 @inline

@@ -1,8 +1,16 @@
 """Rotates queries and keys, and stores keys and values. A task is one token."""
 
-from tgi_py.kernels.cpu.native.attention import Layer, Tokens, cached, cached_scales
+from tgi_py.kernels.cpu.native.cache import (
+    MOST_VALUE,
+    Layer,
+    Tokens,
+    cached,
+    cached_scales,
+    peak,
+    unit_of_key,
+)
 from tgi_py.kernels.cpu.native.constants import BLOCK, KIND, LANES
-from tgi_py.kernels.cpu.native.language import Floats, Scratch, Tile, inline, kernel
+from tgi_py.kernels.cpu.native.language import Bytes, Floats, Scratch, Tile, inline, kernel
 from tgi_py.kernels.cpu.native.maths import read, write
 from tgi_py.kernels.cpu.native.vector import (
     absolute,
@@ -10,8 +18,6 @@ from tgi_py.kernels.cpu.native.vector import (
     bits,
     cast,
     convert,
-    full,
-    largest,
     load,
     maximum,
     minimum,
@@ -46,7 +52,7 @@ def _round_float(x: Tile, mantissa: int, smallest: float) -> Tile:
 @inline
 def _narrow(x: Tile) -> Tile:
     """The inverse of `widen`."""
-    if KIND == "i8":
+    if KIND == "i8" or KIND == "i16":
         return convert(convert(nearest(x), "i32"), KIND)
     if KIND == "e5m2":
         return convert(bits(convert(_round_float(x, 2, 2.0**-14), "f16"), "i16") >> 8, KIND)
@@ -59,11 +65,29 @@ def _narrow(x: Tile) -> Tile:
 
 
 @inline
-def _peak(x: Floats, size: int) -> float:
-    peak = full(1e-30, "f32", 1, LANES)
-    for i in range(0, size, LANES):
-        peak = maximum(absolute(read(x, i, size, 0)), peak)
-    return largest(peak)
+def _unit(x: Floats, size: int, keys: int, most: float) -> float:
+    if KIND == "i16":
+        return unit_of_key(x, size) if keys else peak(x, size) / MOST_VALUE
+    return peak(x, size) / most
+
+
+@inline
+def _scatter(x: Bytes, count: int, to: Bytes, stride: int) -> None:
+    for i in range(count):
+        store(to + i * stride, load(x + i, 1, 1))
+
+
+@inline
+def _put(x: Bytes, size: int, keys: int, place: int, to: Bytes) -> None:
+    if KIND == "i16":
+        if keys:
+            _scatter(cast(x, "i32"), size // 2, cast(to, "i32") + place, BLOCK)
+        else:
+            _scatter(x, size, to + place % (BLOCK // 2) * 2 * size + place // (BLOCK // 2), 2)
+    elif keys:
+        _scatter(x, size, to + place, BLOCK)
+    else:
+        _scatter(x, size, to + place * size, 1)
 
 
 @kernel
@@ -96,11 +120,9 @@ def rope_store(
         source, scale = x + (heads + head) * size, 1.0
         kv_head, keys = head % layer.kv_heads, head < layer.kv_heads
         if address_of(layer.scales):
-            scale = _peak(source, size) / most
+            scale = _unit(source, size, keys, most)
             cached_scales(layer, block, kv_head, keys)[place] = scale
         for i in range(0, size, LANES):
             y = read(source, i, size, 0) * (1 / scale)
             store(narrow + i, _narrow(maximum(-most, minimum(most, y))))
-        to = cached(layer, block, kv_head, keys) + (place if keys else place * size)
-        for i in range(size):
-            store(to + (i * BLOCK if keys else i), load(narrow + i, 1, 1))
+        _put(narrow, size, keys, place, cached(layer, block, kv_head, keys))

@@ -7,8 +7,17 @@ Each output is one chain of multiply-adds in the order of the inputs, whatever t
 
 from typing import NamedTuple
 
-from tgi_py.kernels.cpu.native.constants import AHEAD, DOT, ISA, KIND, PANEL, SPAN, SPAN_WORDS
-from tgi_py.kernels.cpu.native.language import Bytes, Const, Floats, Ints, Tile, inline
+from tgi_py.kernels.cpu.native.constants import (
+    AHEAD,
+    DOT,
+    ISA,
+    KIND,
+    PANEL,
+    SPAN,
+    SPAN_WORDS,
+    UNROLL,
+)
+from tgi_py.kernels.cpu.native.language import Bytes, Const, Floats, Ints, Tile, inline, unrolled
 from tgi_py.kernels.cpu.native.maths import widen
 from tgi_py.kernels.cpu.native.vector import (
     add_pairs,
@@ -56,21 +65,29 @@ class Fetch(NamedTuple):
 
 
 @inline
+def _dense_step(x: Floats, w: Bytes, sums: Tile, rows: Const, panels: Const) -> Tile:
+    weights = flatten(load(w, panels, PANEL))
+    if KIND == "bf16":  # two to a word: a shift gives the even outputs, and a mask the odd
+        words = bits(weights, "i32")
+        values = bits(join(words << 16, words & -0x10000), "f32")
+    else:
+        values = widen(weights)
+    return fma(load(x, rows, 1), values, sums)
+
+
+@inline
 def dense_tile(
     x: Floats, matrix: Panels, panel: int, fetch: Fetch, rows: Const, panels: Const
 ) -> Tile:
     w = row(cast(matrix.weights, KIND), panel)
     sums = full(0, "f32", rows, times(panels, PANEL))
-    for k in range(matrix.depth):
-        prefetch(w, panels, PANEL, fetch.ahead - k * fetch.lag)
-        weights = flatten(load(w, panels, PANEL))
-        if KIND == "bf16":  # two to a word: a shift gives the even outputs, and a mask the odd
-            words = bits(weights, "i32")
-            values = bits(join(words << 16, words & -0x10000), "f32")
-        else:
-            values = widen(weights)
-        sums = fma(load(x + k, rows, 1), values, sums)
-        w += PANEL
+    for turn in range(matrix.depth // UNROLL):
+        prefetch(w, panels, times(UNROLL, PANEL), fetch.ahead - turn * UNROLL * fetch.lag)
+        for k in unrolled(UNROLL):
+            sums = _dense_step(x + k, w + k * PANEL, sums, rows, panels)
+        x, w = x + UNROLL, w + UNROLL * PANEL
+    for k in range(matrix.depth % UNROLL):
+        sums = _dense_step(x + k, w + k * PANEL, sums, rows, panels)
     if KIND == "bf16":
         return interleave(sums)
     return sums
@@ -127,7 +144,7 @@ def dequantizing_tile(
 def _byte_products(w: Ints, x: Ints, ahead: int, lag: int, rows: Const, panels: Const) -> Tile:
     sums = full(0, "i32", rows, times(panels, PANEL))
     signed = DOT == "sdot" or DOT == "pairs"
-    for i in range(SPAN // 4):
+    for i in unrolled(SPAN // 4):
         prefetch(w + i * PANEL, panels, PANEL, ahead - i * lag)
         codes = flatten(load(w + i * PANEL, panels, PANEL))
         sums = dot(DOT, sums, codes if signed else codes ^ -0x7F7F7F80, load(x + i, rows, 1))
@@ -137,7 +154,7 @@ def _byte_products(w: Ints, x: Ints, ahead: int, lag: int, rows: Const, panels: 
 @inline
 def _nibble_products(w: Ints, x: Ints, ahead: int, lag: int, rows: Const, panels: Const) -> Tile:
     sums = full(0, "i32", rows, times(panels, PANEL))
-    for i in range(SPAN // 8):
+    for i in unrolled(SPAN // 8):
         prefetch(w + i * PANEL, panels, PANEL, ahead - i * lag)
         codes = flatten(load(w + i * PANEL, panels, PANEL))
         low, high = codes & 0x0F0F0F0F, (codes >> 4) & 0x0F0F0F0F

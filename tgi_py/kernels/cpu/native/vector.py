@@ -382,6 +382,28 @@ def dot(b: Builder, how: str, sums: Tile, weights: Tile, inputs: Tile) -> Tile:
     return _each(b, emit, sums, weights, inputs)
 
 
+@primitive
+def dot_words(b: Builder, how: str, sums: Tile, weights: Tile, inputs: Tile) -> Tile:
+    """Adds to each lane the products of its two signed 16-bit halves."""
+    lanes = 16 if how.endswith("512") else 8
+
+    def halves(v: Any) -> list[Any]:
+        shorts = b.bitcast(v, ir.VectorType(I16, 2 * v.type.count))
+        return [b.sext(_pick(b, shorts, range(i, shorts.type.count, 2)), v.type) for i in (0, 1)]
+
+    def emit(total: Any, w: Any, x: Any) -> Any:
+        if how.startswith("vnni"):
+            return _native(b, f"x86.avx512.vpdpwssd.{how[4:]}", lanes, [I32] * 4, total, w, x)
+        if how.startswith("pairs"):
+            name = "x86.avx512.pmaddw.d.512" if lanes == 16 else "x86.avx2.pmadd.wd"
+            return b.add(total, _native(b, name, lanes, [I32, I16, I16], w, x))
+        for product in map(b.mul, halves(w), halves(x)):
+            total = b.add(total, product)
+        return total
+
+    return _each(b, emit, sums, weights, inputs)
+
+
 def _add_pairs(b: Builder, v: Any) -> Any:
     ones = v.type([I32(0x10001)] * v.type.count)
     return _native(b, "x86.avx2.pmadd.wd", 8, [I32, I16, I16], v, ones)
