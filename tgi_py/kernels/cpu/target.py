@@ -18,9 +18,10 @@ class Tiling:
     panel: int  # outputs in a panel of weights
     tile_panels: tuple[int, ...]  # panels in a matrix's tile of 1, 2, ... rows
     tile_keys: tuple[int, ...]  # columns in attention's tile of 1, 2, ... rows
+    streams: int = 1  # pages of weights that are fetched side by side
 
 
-_AVX512 = Tiling("avx512", 16, 64, (1, 1, 1, 1, 1, 1), (32, 32, 32, 32, 32, 32))
+_AVX512 = Tiling("avx512", 16, 64, (1, 1, 1, 1, 1, 1), (32, 32, 32, 32, 32, 32), streams=8)
 _AVX2 = Tiling("avx2", 8, 16, (2, 2, 1, 1, 1, 1), (32, 32, 16, 16, 16, 16))
 _NEON = Tiling("neon", 4, 16, (2, 2, 1, 1, 1, 1), (32, 32, 16, 16, 16, 16))
 

@@ -180,7 +180,7 @@ def reorder_inputs(
 
 @kernel
 def round_inputs(t: int, x: Floats, depth: int, out: Floats) -> None:
-    """Rounds each span to bytes, and follows them with their scale and their sum."""
+    """Rounds each span to bytes. Their scale follows, and what undoes unsigned codes' offset."""
     for g in range(depth // SPAN):
         values, span = load(row(x, t) + g * SPAN, 1, SPAN), row(out, t) + g * SPAN_WORDS
         scale = max(largest(absolute(values)), 1e-30) / 127
@@ -191,4 +191,4 @@ def round_inputs(t: int, x: Floats, depth: int, out: Floats) -> None:
         store(cast(span, "i8"), codes)
         added = total(values)
         span[SPAN // 4] = scale + 0 * added  # so that a NaN is not lost
-        cast(span, "i32")[SPAN // 4 + 1] = added
+        cast(span, "i32")[SPAN // 4 + 1] = added * (-8 if KIND == "nibble" else -128)

@@ -15,6 +15,7 @@ from tgi_py.kernels.cpu.native.constants import (
     PANEL,
     SPAN,
     SPAN_WORDS,
+    STREAMS,
     UNROLL,
 )
 from tgi_py.kernels.cpu.native.language import Bytes, Const, Floats, Ints, Tile, inline, unrolled
@@ -35,6 +36,7 @@ from tgi_py.kernels.cpu.native.vector import (
     look_up,
     prefetch,
     row,
+    stream,
     times,
 )
 
@@ -82,7 +84,7 @@ def dense_tile(
     w = row(cast(matrix.weights, KIND), panel)
     sums = full(0, "f32", rows, times(panels, PANEL))
     for turn in range(matrix.depth // UNROLL):
-        prefetch(w, panels, times(UNROLL, PANEL), fetch.ahead - turn * UNROLL * fetch.lag)
+        stream(w, panels, times(UNROLL, PANEL), fetch.ahead - turn * UNROLL * fetch.lag, STREAMS)
         for k in unrolled(UNROLL):
             sums = _dense_step(x + k, w + k * PANEL, sums, rows, panels)
         x, w = x + UNROLL, w + UNROLL * PANEL
@@ -144,18 +146,25 @@ def dequantizing_tile(
 def _byte_products(w: Ints, x: Ints, ahead: int, lag: int, rows: Const, panels: Const) -> Tile:
     sums = full(0, "i32", rows, times(panels, PANEL))
     signed = DOT == "sdot" or DOT == "pairs"
+    if not signed:
+        sums += load(x + SPAN // 4 + 1, rows, 1)
     for i in unrolled(SPAN // 4):
-        prefetch(w + i * PANEL, panels, PANEL, ahead - i * lag)
+        if i % 2 == 0:
+            stream(w + i * PANEL, panels, times(2, PANEL), ahead - i * lag, STREAMS)
         codes = flatten(load(w + i * PANEL, panels, PANEL))
         sums = dot(DOT, sums, codes if signed else codes ^ -0x7F7F7F80, load(x + i, rows, 1))
-    return sums if signed else sums - (load(x + SPAN // 4 + 1, rows, 1) << 7)
+    return sums
 
 
 @inline
 def _nibble_products(w: Ints, x: Ints, ahead: int, lag: int, rows: Const, panels: Const) -> Tile:
     sums = full(0, "i32", rows, times(panels, PANEL))
+    excess = load(x + SPAN // 4 + 1, rows, 1)
+    if DOT != "pairs":
+        sums += excess
     for i in unrolled(SPAN // 8):
-        prefetch(w + i * PANEL, panels, PANEL, ahead - i * lag)
+        if i % 2 == 0:
+            stream(w + i * PANEL, panels, times(2, PANEL), ahead - i * lag, STREAMS)
         codes = flatten(load(w + i * PANEL, panels, PANEL))
         low, high = codes & 0x0F0F0F0F, (codes >> 4) & 0x0F0F0F0F
         evens, odds = load(x + 2 * i, rows, 1), load(x + 2 * i + 1, rows, 1)
@@ -163,9 +172,7 @@ def _nibble_products(w: Ints, x: Ints, ahead: int, lag: int, rows: Const, panels
             sums = dot("short pairs", dot("short pairs", sums, low, evens), high, odds)
         else:
             sums = dot(DOT, dot(DOT, sums, low, evens), high, odds)
-    if DOT == "pairs":
-        sums = add_pairs(sums)
-    return sums - (load(x + SPAN // 4 + 1, rows, 1) << 3)
+    return add_pairs(sums) + excess if DOT == "pairs" else sums
 
 
 @inline

@@ -19,6 +19,7 @@ Value = Any  # a tile, a scalar in a register, or a Python number that is known 
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64, ADDRESS, VOID = ir.FloatType(), ir.DoubleType(), ir.PointerType(), ir.VoidType()
+PAGE = 4096
 POINTER = ir.LiteralStructType([ADDRESS, I64])
 KERNEL = ir.FunctionType(VOID, [ADDRESS, I64, ADDRESS])
 ELEMENTS = {
@@ -186,6 +187,22 @@ def prefetch(b: Builder, p: Pointer, rows: int, lanes: int, ahead: Value = 0) ->
         for line in range(0, lanes * _bits(ELEMENTS[p.kind]) // 8, 64):
             address = _advance(b, start, line).address
             _call(b, "llvm.prefetch.p0", VOID, address, I32(0), I32(3), I32(1))
+
+
+@primitive
+def stream(b: Builder, p: Pointer, rows: int, lanes: int, ahead: Value, pages: int) -> None:
+    """As `prefetch`, for a reader that goes on through memory.
+
+    With several `pages`, each run of that many is asked for side by side, not one after another,
+    which keeps more reads in flight. That adds up to a run to the lead.
+    """
+    if pages == 1:
+        return prefetch.source(b, p, rows, lanes, ahead)
+    run, size = pages * PAGE, lanes * _bits(ELEMENTS[p.kind]) // 8
+    assert rows == 1 and size % (64 * pages) == 0
+    at = b.add(b.ptrtoint(p.address, I64), b.add(_scalar(b, ahead), I64(run - PAGE)))
+    start = b.add(b.and_(at, I64(-run)), b.udiv(b.and_(at, I64(run - 1)), I64(pages)))
+    prefetch.source(b, Pointer("u8", b.inttoptr(start, ADDRESS), I64(PAGE)), pages, size // pages)
 
 
 # Making and reshaping tiles
