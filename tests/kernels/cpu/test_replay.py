@@ -11,6 +11,8 @@ import torch
 
 from tgi_py.kernels.batch import Shape
 from tgi_py.kernels.cpu.ops import CpuOps
+from tgi_py.kernels.cpu.pool import shared_pool
+from tgi_py.kernels.cpu.target import host
 
 
 def chain(threads, rows, layers=20):
@@ -39,6 +41,15 @@ def test_threads_that_lose_their_cores_change_no_result(rows):
         out.zero_()
         crowded()
         assert torch.equal(out, expected)
+
+
+def test_workers_join_a_step_that_was_slow_to_encode():
+    replay, _ = chain(2, 20, layers=2000)
+    desk = shared_pool(host(), 2)._team.desks[1]
+    time.sleep(0.05)  # so that the worker is asleep
+    ticket = desk[0].item()
+    replay()
+    assert desk[0].item() > ticket
 
 
 def test_a_replay_owns_its_tensors():

@@ -81,6 +81,7 @@ class Pool:
         self._enter = _KERNEL(self._lead.address)
         tables = (torch.zeros(n, 16, dtype=torch.int64) for n in (threads.SHARED_ROWS, size, size))
         self._team = threads.Team(size, *tables)
+        self._running = self._team.signals[threads.RUNNING].numpy()
         self._width, self._scratch = LINE, torch.zeros(size, LINE)
         self._lock = threading.Lock()
         self._alarms = [threading.Event() for _ in range(1, size)]
@@ -99,13 +100,15 @@ class Pool:
             if program.scratch > self._width:
                 self._width = program.scratch + -program.scratch % LINE
                 self._scratch = torch.zeros(self._team.threads, self._width)
-            for alarm in self._alarms:
-                if not alarm.is_set():
-                    alarm.set()
             if program.encoded_for is not self._scratch:
                 arguments = _encode(self._lead, (self._team, program.words, self._scratch))
                 program.call = arguments, program.words.numel(), None
                 program.encoded_for = self._scratch
+            # Said first, or a worker that wakes too soon would sleep again, through the step.
+            self._running[0] = 1
+            for alarm in self._alarms:
+                if not alarm.is_set():
+                    alarm.set()
             self._enter(*program.call)
 
 

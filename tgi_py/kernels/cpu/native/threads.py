@@ -32,7 +32,7 @@ from tgi_py.kernels.cpu.native.vector import (
 ENTRY, DELIVER, TASKS, SHARED, LENGTH, UPCOMING, UPCOMING_BYTES, ARGUMENTS = range(8)
 
 # Rows of `Team.signals`, and the words in its first. PENDING counts the op's unfinished tasks.
-_STEP, _PENDING, _RUNNING, SHARED_ROWS = range(4)
+_STEP, _PENDING, RUNNING, SHARED_ROWS = range(4)
 _OP, _LAST, _SCRATCH, _SCRATCH_BYTES = range(4)
 
 # Words of a thread's desk. An odd ticket offers the task in hand to others, together with the
@@ -78,7 +78,7 @@ def _start(team: Team, thread: int, op: Longs) -> None:
             if op[DELIVER]:
                 call_kernel(op[DELIVER], op + ARGUMENTS, task, _scratch(team, thread))
         op += op[LENGTH]
-    release(row(team.signals, _RUNNING), 0)
+    release(row(team.signals, RUNNING), 0)
 
 
 @inline
@@ -172,7 +172,7 @@ def _help(team: Team, thread: int, stalled: int) -> bool:
 def _look(team: Team, thread: int, spins: int) -> int:
     """Helps if it can, and otherwise waits a moment. Returns how long it has now waited."""
     word, desk = acquire(row(team.queues, thread)), row(team.desks, thread)
-    stalled = spins >= _SPINS and acquire(row(team.signals, _RUNNING)) != 0
+    stalled = spins >= _SPINS and acquire(row(team.signals, RUNNING)) != 0
     if (word % _END < word // _END or stalled) and _help(team, thread, stalled):
         return 0
     if spins >= _SPINS:
@@ -187,11 +187,10 @@ def _look(team: Team, thread: int, spins: int) -> int:
 
 @kernel
 def lead(words: int, team: Team, ops: Longs, scratch: Floats) -> None:
-    """Returns once no thread is in these ops. `scratch` has a row for each thread."""
-    step, running = row(team.signals, _STEP), row(team.signals, _RUNNING)
+    """Returns once all have left these ops. The caller sets RUNNING. `scratch` has a row each."""
+    step, running = row(team.signals, _STEP), row(team.signals, RUNNING)
     step[_LAST], step[_SCRATCH] = address_of(ops + words), address_of(scratch)
     step[_SCRATCH_BYTES] = address_of(row(scratch, 1)) - address_of(scratch)
-    release(running, 1)
     _start(team, 0, ops)
     _help(team, 0, 0)
     spins = 0
@@ -206,5 +205,5 @@ def lead(words: int, team: Team, ops: Longs, scratch: Floats) -> None:
 def follow(thread: int, team: Team) -> None:
     """Helps with each op as it comes. Returns once there has been none for a while."""
     spins = 0
-    while spins < _IDLE_SPINS or acquire(row(team.signals, _RUNNING)):
+    while spins < _IDLE_SPINS or acquire(row(team.signals, RUNNING)):
         spins = _look(team, thread, spins)
