@@ -3,16 +3,19 @@
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.numpy import fill_next_token_bitmask
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 
 from tgi_py.core.errors import InvalidRequest
+from tgi_py.core.memory import usable_cores
 from tgi_py.core.request import Grammar, GrammarKind
 
 _COMPILED_GRAMMARS = 256
+_LEAST_SHARED = 4  # masks that are worth waking other threads for
+_MOST_THREADS = 8
 # Unbounded, a model that favours newlines never closes its object.
 _JSON_WHITESPACE = r"(\x20|\x0A[\x20\x09]{0,16})"
 
@@ -41,15 +44,27 @@ class Matcher:
         end = next((i for i, token in enumerate(drafts) if token in self.end_ids), len(drafts))
         return drafts[: self._matcher.validate_tokens(drafts[:end])]
 
-    def fill_masks(self, masks: np.ndarray, first: int, drafts: Sequence[int]) -> None:
-        """Writes the tokens allowed now into row `first`, and after each draft into the next."""
-        fill_next_token_bitmask(self._matcher, masks, first)
-        if drafts:
-            # On a copy, since a draft that trips a limit must not fail the request.
-            ahead = self._matcher.deep_copy()
-            for row, token in enumerate(drafts, first + 1):
-                ahead.consume_token(token)
-                fill_next_token_bitmask(ahead, masks, row)
+    def states(self, drafts: Sequence[int]) -> list[LLMatcher]:
+        """Now, and after each draft: on copies, as a draft must not fail the request."""
+        states = [self._matcher]
+        for token in drafts:
+            states.append(states[-1].deep_copy())
+            states[-1].consume_token(token)
+        return states
+
+
+@cache
+def _executor() -> LLExecutor:
+    return LLExecutor(min(usable_cores(), _MOST_THREADS))
+
+
+def fill_masks(states: list[tuple[LLMatcher, int]], masks: np.ndarray) -> None:
+    """Writes the tokens that each state allows into its row."""
+    if len(states) >= _LEAST_SHARED:
+        fill_next_token_bitmask_par(_executor(), states, masks)
+    else:
+        for state, row in states:
+            fill_next_token_bitmask(state, masks, row)
 
 
 class Grammars:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tgi_py.core.request import TopTokens
 from tgi_py.core.settings import Settings
+from tgi_py.shard.grammars import fill_masks
 from tgi_py.shard.inputs import Row
 from tgi_py.shard.logprobs import Scores
 from tgi_py.shard.slots import Slot
@@ -129,7 +130,13 @@ class Sampler:
 
     def _masks(self, running: Sequence[Running], count: int) -> Tensor:
         masks = np.full((count, -(-self._stepper.model.vocab_size // 32)), -1, np.int32)
-        for entry in running:
-            if entry.slot.matcher:
-                entry.slot.matcher.fill_masks(masks, entry.first_output, entry.row.drafts)
+        states = [
+            (state, output)
+            for entry in running
+            if entry.slot.matcher
+            for output, state in enumerate(
+                entry.slot.matcher.states(entry.row.drafts), entry.first_output
+            )
+        ]
+        fill_masks(states, masks)
         return upload(self._ops, masks)
