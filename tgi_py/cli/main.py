@@ -1,5 +1,6 @@
 """The entry points. Each command imports what it needs, so that help and errors come at once."""
 
+import gc
 import logging
 import os
 import signal
@@ -49,6 +50,7 @@ def lorax_launcher() -> NoReturn:
 def _run(prepare: Callable[[], Job]) -> NoReturn:
     # Without a handler, SIGTERM skips the clean-up, and a container's first process ignores it.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    gc.set_threshold(20_000)  # imports make many objects and little garbage
     try:
         job = prepare()
     except Fault as fault:
@@ -66,6 +68,7 @@ def _run(prepare: Callable[[], Job]) -> NoReturn:
         sys.exit(INTERRUPTED)
     finally:
         tracing.shutdown()
+        gc.freeze()  # spares the exit a walk over every module
 
 
 def _choose(words: Sequence[str]) -> Job:

@@ -5,9 +5,10 @@ The journal lets a download resume, and lets shards read each part as soon as it
 
 import os
 import re
-import zlib
 from contextlib import suppress
 from pathlib import Path
+
+from zlib_ng.zlib_ng import crc32
 
 from tgi_py.store.cache import write_whole
 from tgi_py.store.transfer import PART_BYTES
@@ -49,7 +50,7 @@ class Partial:
         """The parts that are really there: after a power cut the journal may be ahead."""
         self.path.touch()
         claimed = landed_parts(self._blob, self._size)
-        sound = {part: crc for part, crc in claimed.items() if zlib.crc32(self.read(part)) == crc}
+        sound = {part: crc for part, crc in claimed.items() if crc32(self.read(part)) == crc}
         lines = b"".join(b"%d %08x\n" % item for item in sound.items())
         write_whole(journal_path(self._blob), _heading(self._size) + lines)
         os.truncate(self.path, self._size)
@@ -65,7 +66,7 @@ class Partial:
             file.seek(part * PART_BYTES)
             file.write(data)
         with journal_path(self._blob).open("ab") as journal:
-            journal.write(b"%d %08x\n" % (part, zlib.crc32(data)))
+            journal.write(b"%d %08x\n" % (part, crc32(data)))
 
     def flush(self) -> None:
         with self.path.open("r+b") as file:
