@@ -4,6 +4,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 3000
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# By file, since a file's tests share their servers.
+PARALLEL ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 # A GPU host may have no network, so these targets install nothing.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
@@ -39,10 +41,10 @@ $(VENV)/oracles/.installed: tests/weights/oracles.txt | $(BIN)/pip
 	@touch $@
 
 test: dev clients oracles
-	$(BIN)/python -m pytest -m 'not slow' $(FLAGS)
+	$(BIN)/python -m pytest $(PARALLEL) -m 'not slow' $(FLAGS)
 
 test-all: dev clients oracles
-	$(BIN)/python -m pytest $(FLAGS)
+	$(BIN)/python -m pytest $(PARALLEL) $(FLAGS)
 
 test-gpu:
 	$(GPU_PYTHON) -m pytest -n 8 -m gpu tests/kernels $(FLAGS)

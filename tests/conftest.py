@@ -6,6 +6,7 @@ import pytest
 from tgi_py.core.devices import survey
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # other test processes need the cores
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 if survey().obstacle:
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported, by transformers too

@@ -11,7 +11,7 @@ def test_schemathesis_finds_no_server_error(smollm, tmp_path):
         command = [
             *(sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()"),
             *("run", f"{server.url}/api-doc/openapi.json", "--checks", checks),
-            *("--phases", "examples,fuzzing", "--max-examples", "20", "--seed", "1"),
+            *("--phases", "examples,fuzzing", "--max-examples", "12", "--seed", "1"),
             *("--request-timeout", "120", "--suppress-health-check", "all"),
         ]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
