@@ -163,7 +163,7 @@ def main() -> None:
     parser.add_argument("--model-id", help="by default a tiny random Llama, on the real kernels")
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--kill-seconds", type=float, default=30)
-    parser.add_argument("--most-seconds", type=float, default=100)
+    parser.add_argument("--most-seconds", type=float, default=500)
     given = parser.parse_args()
     flags = ("--device", "cpu", "--max-concurrent-requests", ADMITTED, "--log-level", "warn")
     with (
