@@ -14,6 +14,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 BASES = {CHAT: {"messages": ask("hi")}, COMPLETIONS: {"prompt": "Hi"}}
 TOOL = {"type": "function", "function": {"name": "f"}}
 NOPE = {"type": "json", "value": {"type": "nope"}}
+MISPLACED = {"type": "json_schema", "json_schema": {"properties": {"a": {"type": "null"}}}}
 
 
 @pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
@@ -66,6 +67,8 @@ def test_a_bad_native_parameter_is_named(scripted, path, parameters, field):
         (CHAT, {"top_logprobs": 6}, "top_logprobs", "validation"),
         (CHAT, {"logit_bias": {"cat": 1}}, "logit_bias", "validation"),
         (CHAT, {"logit_bias": {"99999": 1}}, "logit_bias", "validation"),
+        (CHAT, {"logit_bias": [0.5]}, "must map token ids", "validation"),
+        (CHAT, {"response_format": MISPLACED}, "json_schema.schema", "validation"),
         (CHAT, {"tool_choice": "required"}, "tool_choice", "tool_error"),
         (CHAT, {"tools": [TOOL], "tool_choice": "g"}, "tool_choice", "tool_error"),
         (CHAT, {"tools": [TOOL], "response_format": {"type": "json"}}, "tools", "tool_error"),

@@ -90,6 +90,14 @@ def test_a_regex_and_any_object(real):
     assert anything.startswith("{")
 
 
+@pytest.mark.parametrize("pattern", [r"\d{4}", r"^[\d.]{4}$", r"\\d[^\d]\d"])
+def test_a_digit_in_a_regex_is_from_0_to_9(real, pattern):
+    shape = {"type": "regex", "value": pattern}
+    asked = {"messages": ask("Hi"), "response_format": shape, "temperature": 0}
+    [choice] = real.post("/v1/chat/completions", asked).json["choices"]
+    assert re.fullmatch(pattern, choice["message"]["content"], re.ASCII)
+
+
 def test_a_model_that_favours_newlines_still_closes_the_object(real, tokenizer):
     bias = {str(tokenizer.token_to_id(blank)): 100 for blank in ("Ċ", "ĊĊ")}
     shape = {"type": "json", "value": record(a=FLAG)}

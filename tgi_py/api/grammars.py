@@ -1,5 +1,6 @@
 """Maps the many spellings of "answer in this shape" to one `Grammar`."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -36,7 +37,7 @@ def to_grammar(shape: Format | None, field: str) -> Grammar | None:
     if shape.type == "regex":
         if not isinstance(shape.value, str):
             raise invalid(f"{field}.value", "must be a string that holds a regular expression")
-        return Grammar(GrammarKind.REGEX, shape.value)
+        return Grammar(GrammarKind.REGEX, _ascii_digits(shape.value))
     return Grammar(GrammarKind.JSON_SCHEMA, schema_text(_schema(shape, field)))
 
 
@@ -53,10 +54,19 @@ def schema_text(schema: Schema, options: Schema | None = None) -> str:
     return msgspec.json.encode(schema | {"x-guidance": options} if options else schema).decode()
 
 
+def _ascii_digits(pattern: str) -> str:
+    """To the compiler a digit is one of any script, and a model does pick the exotic ones."""
+    return re.sub(r"\\.", lambda escape: "[0-9]" if escape[0] == r"\d" else escape[0], pattern)
+
+
 def _schema(shape: Format, field: str) -> Schema:
-    given = shape.json_schema.schema if shape.json_schema else shape.value or shape.schema
+    places = (shape.json_schema and shape.json_schema.schema, shape.value, shape.schema)
+    given = next((place for place in places if place is not None), None)
+    if given is None and (shape.json_schema or shape.type == "json_schema"):
+        # Usually the schema is there, a level too high. Any object would pass for an answer.
+        raise invalid(f"{field}.json_schema.schema", "is required, and must hold the schema")
     if isinstance(given, str):
-        given = decode_object(given, field)
+        given = decode_object(given, field) if given else None
     if shape.type == "json_schema" and given and isinstance(given.get("schema"), dict):
         given = given["schema"]  # TGI's {name, schema}
     return given or {"type": "object"}

@@ -26,7 +26,7 @@ def to_request(call: Call, body: types.OpenAiRequest, default_temperature: float
         parameters.to_sampling(body, temperature),
         top_k=max(body.top_k or 0, 0),
         top_p=parameters.kept_mass(body.top_p),
-        logit_bias=_biases(body.logit_bias) if isinstance(body.logit_bias, dict) else (),
+        logit_bias=_biases(body.logit_bias) if body.logit_bias else (),
     )
     return Request(
         prompt=[],
@@ -85,7 +85,9 @@ def _adapter_name(engine: Engine, body: types.OpenAiRequest) -> str:
     return name if fetches or engine.adapters.knows(name) else ""
 
 
-def _biases(given: dict[str, float]) -> tuple[tuple[int, float], ...]:
+def _biases(given: dict[str, float] | list[float]) -> tuple[tuple[int, float], ...]:
+    if isinstance(given, list):
+        raise invalid("logit_bias", 'must map token ids to biases, as in {"504": -5}')
     if not all(key.isdecimal() and len(key) < 10 for key in given):
         raise invalid("logit_bias", "must have token ids as keys")
     return tuple({int(key): bias for key, bias in given.items()}.items())

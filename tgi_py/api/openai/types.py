@@ -26,7 +26,7 @@ class OpenAiRequest(CommonParameters, kw_only=True):
     top_k: limits.OptionalTopK | None = None
     stop: Stop | list[Stop] | None = None
     # TGI declares a list, and ignores it.
-    logit_bias: BiasMap | Annotated[list[float], Meta(max_length=0)] | None = None
+    logit_bias: BiasMap | list[float] | None = None
     ignore_eos: bool | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
