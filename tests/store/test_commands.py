@@ -157,6 +157,17 @@ def test_doctor_warns_of_a_chat_template_that_fails(folder, capsys):
     (folder / "chat_template.jinja").write_text("Hi\n{% if %}")
     report = examine(capsys, folder)
     assert report["ok"] and "template is broken at line 2" in report["warnings"][0]
+    (folder / "chat_template.jinja").write_text("./templates/chatml.jinja")
+    assert "leaves out the user's message" in examine(capsys, folder)["warnings"][0]
+
+
+def test_doctor_refuses_the_devices_that_a_shard_would(folder, capsys, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    assert codes(examine(capsys, folder, kernels="triton")) == ["triton-without-gpu"]
+    one = devices.Survey((devices.Gpu("A10", 24 << 30, (8, 6)),))
+    monkeypatch.setattr(devices, "survey", lambda: one)
+    assert doctor(Settings(model_id=str(folder), num_shard=2)) == 1
+    assert "Fault [too-few-gpus]" in capsys.readouterr().out
 
 
 def test_only_deep_finds_damage_inside_a_file(hub, tiny, cache, capsys):

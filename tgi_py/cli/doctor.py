@@ -33,6 +33,9 @@ from tgi_py.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+_GREETING = "Hello there"
+_CHAT = [{"role": "user", "content": _GREETING}]
+
 
 class Finding(Struct):
     code: str
@@ -138,8 +141,10 @@ def _check_text(found: Survey) -> None:
     with found.gathering():
         template = ChatTemplate(found.files)
         try:
-            if template.names:
-                template.render([{"role": "user", "content": "Hello"}])
+            if template.names and _GREETING not in (text := template.render(_CHAT)):
+                log.warning(
+                    "The chat template leaves out the user's message: it gives %.200r", text
+                )
         except TemplateError as error:
             log.warning("Plain prompts will be served, but a chat fails: %s", error)
 

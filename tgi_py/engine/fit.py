@@ -1,6 +1,7 @@
 """Whether the tensors fit the config, and the model fits the machine."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -51,8 +52,21 @@ def check_tensors(found: Survey, shards: int) -> DecoderSpec | None:
     return match.spec
 
 
-def check_devices(settings: Settings) -> tuple[Gpu, ...]:
+def check_devices(settings: Settings, local_shards: int) -> tuple[Gpu, ...]:
+    """A shard would refuse these too, but only once the download has begun."""
     gpus = serving_gpus(settings)
+    if 0 < len(gpus) < local_shards:
+        raise Fault(
+            "too-few-gpus",
+            f"{local_shards} shards need a GPU each, and this host shows {len(gpus)}",
+            f"pass --num-shard {len(gpus)}, or widen CUDA_VISIBLE_DEVICES",
+        )
+    if not gpus and settings.kernels == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise Fault(
+            "triton-without-gpu",
+            "--kernels triton needs a GPU, and this server runs on the CPU",
+            "leave the flag out, or set TRITON_INTERPRET=1 to try the kernels very slowly",
+        )
     if gpus and settings.kernels != "reference" and (obstacle := triton_obstacle(gpus)):
         raise obstacle
     return gpus
@@ -128,7 +142,7 @@ def check_fit(found: Survey, shards: int, local_shards: int) -> Fit:
     """Adds its faults to the survey's."""
     fit = Fit()
     with found.gathering():
-        fit.gpus = check_devices(found.settings)
+        fit.gpus = check_devices(found.settings, local_shards)
     if found.config is not None:
         with found.gathering():
             fit.spec = check_tensors(found, shards)
