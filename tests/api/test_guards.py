@@ -6,6 +6,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 
+import psutil
 import pytest
 
 from tests.api.scripts import ask
@@ -168,3 +169,27 @@ def test_a_reader_who_reads_nothing_stalls_nobody(scripted):
         wait_for(lambda: in_hand(scripted) == (1, 0))
         assert scripted.post("/generate", SHORT).status == 200
         wait_for(lambda: in_hand(scripted) == (0, 0))
+
+
+def test_memory_and_open_files_level_off_over_5000_requests(scripted):
+    front = psutil.Process(scripted.process.pid)
+
+    def send(index):
+        body = {"inputs": f"Request {index}", "stream": bool(index % 2)}
+        if index % 5:
+            return scripted.post("/", body | {"parameters": {"max_new_tokens": 2}}).status
+        body["parameters"] = {"max_new_tokens": 4000}
+        with closing(scripted.stream("/generate_stream", body)) as events:
+            return next(events) and 200  # and hangs up
+
+    def settle_after(indexes):
+        with ThreadPoolExecutor(16) as pool:
+            assert set(pool.map(send, indexes)) == {200}
+        wait_for(lambda: in_hand(scripted) == (0, 0))
+        wait_for(lambda: scripted.metrics()["tgi_kv_cache_usage"] == 0)
+        return front.memory_info().rss
+
+    files = front.num_fds()
+    warm = settle_after(range(1000))
+    assert settle_after(range(1000, 5000)) - warm < 4000 * 1000  # under 1 kB a request
+    wait_for(lambda: front.num_fds() <= files, 10)
