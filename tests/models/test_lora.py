@@ -220,6 +220,18 @@ def test_dare_keeps_a_share_of_the_weights_and_all_shards_agree():
     assert first.a.unique().tolist() == [0, 4] and first.a.mean() == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_one_value_that_is_not_finite_is_refused(dtype, value):
+    target = Target(*[Stored(dtype, (3, 67), 0)] * 2)
+    for place in (0, 100, -1):
+        values = torch.ones(3 * 67, dtype=getattr(torch, dtype))
+        values[place] = value
+        bundle = Bundle([Member({"m": target}, values.nbytes)])
+        with pytest.raises(Fault, match="NaN or infinity"):
+            read_adapter(pack(bundle, [values.view(torch.uint8).numpy().tobytes()]))
+
+
 def test_a_head_with_weights_of_its_own_is_refused(tiny, start, tmp_path):
     folder, base = tiny("llama", **BIASED)
     make_adapter(tmp_path, base, target_modules=["lm_head"])

@@ -169,9 +169,11 @@ class Library:
             raise Fault("adapter-damaged", found, repo.listing.remedy)
         config = read_config(await repo.read_json(ADAPTER_CONFIG))
         weights = await self._weights(repo)
-        await asyncio.to_thread(self._fit.targets, config, places_of(weights))
+        expected = places_of(weights)
+        targets = await asyncio.to_thread(self._fit.targets, config, expected)
         paths, data = await _download(repo, weights)
-        targets = await asyncio.to_thread(self._fit.targets, config, places_of(weights, data))
+        if (places := places_of(weights, data)) != expected:  # only in a .bin
+            targets = await asyncio.to_thread(self._fit.targets, config, places)
         checksum = await asyncio.to_thread(_hash, data)
         digest = _hash(checksum + msgpack.encode(targets))
         width = 4 if self._settings.dtype == "float32" else 2

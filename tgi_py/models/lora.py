@@ -12,7 +12,7 @@ from tgi_py.core.projection import Part, Projection
 from tgi_py.families.layout import lay_out
 from tgi_py.kernels.operands import LoraPart
 from tgi_py.models.decoder import Decoder
-from tgi_py.weights.adapter import Change
+from tgi_py.weights.adapter import Change, all_finite
 from tgi_py.weights.grouped import widen
 
 _BAND = 1 << 22  # base weights that are read again at once
@@ -51,8 +51,9 @@ class LoraCutter:
 
     def _part(self, projection: Projection, part: Part, whole: Change, start: int) -> LoraPart:
         change, columns = whole.rows(part.rows), projection.columns
-        a, b = torch.zeros(1, len(columns)), torch.zeros(part.width, 1)
-        if change.a is not None and change.b is not None:
+        if change.a is None or change.b is None:
+            a, b = torch.zeros(1, len(columns)), torch.zeros(part.width, 1)
+        else:
             a, b = change.a[:, columns.start : columns.stop], change.b.float() * change.scale
         gain = shift = None
         if change.magnitude is not None:
@@ -62,7 +63,7 @@ class LoraCutter:
             old = self._reader.bias(part) if projection.bias else torch.zeros(part.width)
             shift = change.new_bias(old) - (old if gain is None else old * gain)
         a, b = a.to(self._dtype), b.to(self._dtype)
-        if not all(factor.abs().max().isfinite() for factor in (a, b)):
+        if not (all_finite(a) and all_finite(b)):
             raise Fault(
                 "adapter-damaged",
                 f"The adapter's weights for {part.module} overflow once they are scaled",

@@ -1,5 +1,6 @@
 """An adapter's tensors, module by module, and their arithmetic."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -69,6 +70,11 @@ def read_adapter(payload: bytes) -> dict[str, Change]:
     return {name: _merge(changes, bundle.merge, generator) for name, changes in by_module.items()}
 
 
+def all_finite(values: Tensor) -> bool:
+    """In one pass, where `isfinite().all()` takes five."""
+    return all(math.isfinite(end.item()) for end in values.aminmax())
+
+
 def _change(target: Target, data: memoryview) -> Change:
     stored = target.a, target.b, target.b_bias, target.magnitude, target.bias, target.weight
     a, b, *extras = (_tensor(each, data) if each else None for each in stored)
@@ -80,7 +86,7 @@ def _tensor(stored: Stored, data: memoryview) -> Tensor:
     strides = stored.strides and tuple(step * dtype.itemsize for step in stored.strides)
     bits = np.ndarray(stored.shape, f"<i{dtype.itemsize}", data, stored.offset, strides)
     values = torch.from_numpy(bits.copy()).view(dtype)
-    if not values.isfinite().all():
+    if not all_finite(values):
         found = "The adapter's weights hold NaN or infinity"
         raise Fault("adapter-damaged", found, "train or upload it again")
     return values

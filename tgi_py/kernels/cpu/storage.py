@@ -179,7 +179,7 @@ class AdapterBank:
         held = self._held[slot] = []
         for index, part in enumerate(parts):
             a = _padded(part.a.float(), RANKS, self._lanes)
-            b = _padded(part.b.float().T, RANKS, STRIP)
+            b = _padded(part.b.float().T, RANKS, STRIP).contiguous()  # the passes below run on rows
             a_peaks, b_peaks = _peaks(a), _peaks(b)
             a_tiles = (a / a_peaks).view(len(a) // RANKS, RANKS, -1, self._lanes).transpose(1, 2)
             b_tiles = (b / b_peaks).unflatten(1, (-1, STRIP)).transpose(0, 1)
