@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tgi_py.core.errors import TemplateError
+from tgi_py.core.errors import Fault, TemplateError
 from tgi_py.text.template import ChatTemplate
 from tgi_py.text.tokenizer import Tokenizer
 
@@ -66,6 +66,7 @@ def test_a_calls_arguments_reach_the_template_as_an_object():
         {"chat_template.jinja": "plain", "additional_chat_templates/tool_use.jinja": "{{ tools }}"},
         {"tokenizer_config.json": '{"chat_template": NAMED}'},
         {"chat_template.json": '{"chat_template": NAMED}'},
+        {"chat_template.json": '{"chat_template": {"default": "plain", "tool_use": "{{tools}}"}}'},
     ],
 )
 def test_named_templates_are_found_wherever_they_are_saved(files):
@@ -81,6 +82,12 @@ def test_named_templates_are_found_wherever_they_are_saved(files):
     assert "weather" in template.render(HELLO, tools=TOOLS)
     with pytest.raises(TemplateError, match="default"):
         template.render(HELLO, name="rag")
+
+
+@pytest.mark.parametrize("saved", [5, ["plain"], [{"name": "default", "template": None}]])
+def test_a_template_that_is_no_text_is_a_fault(saved):
+    with pytest.raises(Fault, match=r"^chat_template cannot be read"):
+        ChatTemplate({"tokenizer_config.json": json.dumps({"chat_template": saved}).encode()})
 
 
 def test_a_mention_of_tools_is_not_a_use():

@@ -160,3 +160,10 @@ def test_quoted_and_null_settings_mean_what_they_say(word, ids):
 def test_an_end_token_outside_the_vocabulary_gets_a_warning(caplog):
     assert Tokenizer(with_json(WORDS, tokenizer_config={"eos_token": "<|end|>"})).end_ids == ()
     assert "'<|end|>' is not in the vocabulary" in caplog.text
+
+
+def test_an_end_id_from_another_model_is_dropped_with_a_warning(caplog):
+    ends = {"eos_token_id": [0, 7, 128009]}
+    files = with_json(WORDS, config={"vocab_size": 8}, generation_config=ends)
+    assert Tokenizer(files).end_ids == (0, 1, 7)
+    assert "128009 is not in the vocabulary" in caplog.text

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
+import msgspec
 from jinja2 import Template, TemplateSyntaxError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -131,8 +132,10 @@ def _find_sources(files: Files, config: Mapping[str, Any]) -> dict[str, str]:
     if isinstance(saved, str):
         return {"default": saved}
     try:
-        return {entry["name"]: entry["template"] for entry in saved}
-    except (KeyError, TypeError):
+        if not isinstance(saved, dict):
+            saved = {entry["name"]: entry["template"] for entry in saved}
+        return msgspec.convert(saved, dict[str, str])
+    except (KeyError, TypeError, msgspec.ValidationError):
         raise unreadable(key, "it is neither text nor a list of named templates") from None
 
 

@@ -144,7 +144,13 @@ class Tokenizer:
             if ids is not None:
                 found += ids if isinstance(ids, list) else [ids]
                 break
-        return tuple(sorted({index for index in found if isinstance(index, int) and index >= 0}))
+        ends = {index for index in found if isinstance(index, int) and index >= 0}
+        # One copied from another model could never come, and would make every grammar fail.
+        rows = read_object(files, "config.json").get("vocab_size")
+        size = max(self.vocab_size, rows if isinstance(rows, int) else 0)
+        for index in sorted(index for index in ends if index >= size):
+            log.warning("The eos_token_id %d is not in the vocabulary, so it ends no text", index)
+        return tuple(sorted(index for index in ends if index < size))
 
 
 def _build(files: Files, config: Mapping[str, Any]) -> tuple[tokenizers.Tokenizer, bool]:
