@@ -37,6 +37,7 @@ def test_help_imports_nothing_heavy(command):
         ("tgi-py srve", "try serve"),
         ("tgi-py --model-id m", "as in `tgi-py serve`"),
         ("tgi-py convert only-one", "required: DST"),
+        ("tgi-py convert org/name s3://bucket/out", "name a folder on this machine"),
         ("text-generation-launcher --quantise eetq", "try --quantize"),
         ("text-generation-launcher serve", "HF_MODEL_ID is not set"),
         ("lorax-launcher --source pbase", "hosted service"),

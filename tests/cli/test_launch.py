@@ -169,6 +169,7 @@ def test_a_flag_that_this_command_does_not_read_gets_a_notice(command, idle):
         ("--quantize hqq-4bit", "no kernels for HQQ"),
         ("--adapter-source pbase", "hosted service"),
         ("--s3-mirror bucket", "use s3://bucket"),
+        ("--huggingface-hub-cache s3://bucket", "name a folder on this machine"),
         ("--otlp-endpoint ftp://c", "use an address"),
         ("--ngrok", "--ngrok is refused"),
         ("--embedding-dim 3", "embedding models are not served"),

@@ -14,7 +14,7 @@ from tgi_py.cli.flags import GROUPS
 from tgi_py.cli.idle import idle_in_command
 from tgi_py.cli.launch import Launch, read_launch, sagemaker_variables
 from tgi_py.cli.parser import Parser, suggest
-from tgi_py.cli.values import BYTES
+from tgi_py.cli.values import BYTES, FOLDER
 from tgi_py.core.errors import Fault, Faults
 from tgi_py.core.settings import Settings
 from tgi_py.telemetry import logs, tracing
@@ -165,16 +165,17 @@ def _doctor(parser: Parser, words: Sequence[str]) -> Job:
 
 def _convert(parser: Parser, words: Sequence[str]) -> Job:
     parser.add_argument("SRC", help="The model, in any form that --model-id takes")
-    parser.add_argument("DST", type=Path, help="The folder to write")
+    parser.add_argument("DST", help="The folder to write")
     parser.add_value("--max-shard-bytes", BYTES, 5 << 30, "The size of a file, and so of memory")
     parser.add_flags(["Model"])
     given = parser.read(words)
     if given["--model-id"]:
         parser.error("SRC takes the place of --model-id")
+    destination = Path(FOLDER.read("DST", given["DST"]))
     settings = _begin_without_serving("convert", given | {"--model-id": [given["SRC"]]}).settings
     from tgi_py.cli.convert import convert
 
-    return lambda: convert(settings, given["DST"], given["max_shard_bytes"])
+    return lambda: convert(settings, destination, given["max_shard_bytes"])
 
 
 def _shard(parser: Parser, words: Sequence[str]) -> Job:

@@ -101,6 +101,13 @@ def _bucket(text: str) -> str:
     return text
 
 
+def _folder(text: str) -> str:
+    """An address would be taken for a relative path, and make a folder named `s3:`."""
+    if "://" in text:
+        raise ValueError("name a folder on this machine")
+    return _text(text)
+
+
 def _address(text: str) -> str:
     url = urlsplit(text if "://" in text else f"http://{text}")
     if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
@@ -116,5 +123,6 @@ PORT = whole(0, 65535, "PORT")
 FRACTION = number("FRACTION", "a number above 0 and at most 1", lambda value: 0 < value <= 1)
 LOG_LEVEL = Kind(_log_level, "debug|info|warn|error|off")
 BATCH_SIZES = Kind(_batch_sizes, "N,...", repeats=True)
+FOLDER = Kind(_folder, "FOLDER")
 BUCKET = Kind(_bucket, "s3://BUCKET")
 ADDRESS = Kind(_address, "URL")
