@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.fake_shard import Fake
 from tests.support.server import Command, free_port, serve
-from tgi_py.cli.bench.client import _parse
+from tgi_py.cli.bench.client import Client, _parse
 from tgi_py.cli.bench.report import Level, percentile
 
 
@@ -39,9 +39,22 @@ def test_a_failure_is_one_sentence(server, tmp_path):
         ([server.url], "--api-key"),
         ([f"127.0.0.1:{free_port()}"], "No answer came"),
         ([server.url, "--json", tmp_path / "absent" / "run.json"], "cannot be written"),
+        ([server.url, "--api-key", "open-sesame\r"], "line break"),
+        ([server.url.replace("://", "://me:secret@"), "--api-key", "open-sesame"], "only one"),
     ]:
         status, log = bench(*words)
         assert (status > 0, said in log, log.count("\n")) == (True, True, 1), log
+
+
+def test_it_says_when_the_model_is_not_listed(server):
+    words = (server.url, "--api-key", "open-sesame", "--concurrency", 1, "--output-tokens", 2)
+    assert "does not list" not in bench(*words)[1]
+    assert "does not list misspelt" in bench(*words, "--model", "misspelt")[1]
+
+
+@pytest.mark.parametrize("path", ["", "/", "/v1/", "/v1/completions", "/v1/chat/completions"])
+def test_the_url_in_reports_has_no_route_and_no_login(path):
+    assert Client(None, f"me:secret@host:80/llm{path}").url == "http://host:80/llm"
 
 
 def event(**choice):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
@@ -14,6 +15,8 @@ import aiohttp
 from tgi_py.core.errors import Fault
 
 SILENCE_SECONDS = 600
+_ROUTE = re.compile(r"(/v1(/chat)?(/completions)?)?/*$")
+_LOGIN = re.compile(r"://[^/]*@")
 
 Body = Mapping[str, Any]  # the fields of a completion; with `messages`, of a chat
 
@@ -47,13 +50,16 @@ class Client:
 
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session = session
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self._root = _ROUTE.sub("", url if "://" in url else f"http://{url}")
+        self.url = _LOGIN.sub("://", self._root, 1)  # for messages and reports
         self.model = ""
 
-    async def first_model(self) -> str:
+    async def models(self) -> list[str]:
+        """At least one."""
         async with self._call("GET", "/v1/models") as response:
             try:
-                return str(json.loads(await response.read())["data"][0]["id"])
+                first, *others = json.loads(await response.read())["data"]
+                return [str(model["id"]) for model in (first, *others)]
             except (ValueError, LookupError, TypeError):
                 found = f"{self.url}/v1/models lists no model"
                 raise Fault("bench-failed", found, "name one with --model") from None
@@ -91,7 +97,7 @@ class Client:
         self, method: str, route: str, body: Body | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
-            async with self._session.request(method, self.url + route, json=body) as response:
+            async with self._session.request(method, self._root + route, json=body) as response:
                 if not response.ok:
                     said = (await response.text(errors="replace"))[:300]
                     found = f"{self.url}{route} answered {response.status} {said}".strip()
@@ -114,6 +120,10 @@ _REMEDIES = {
 async def connect(
     url: str, model: str | None = None, api_key: str | None = None
 ) -> AsyncIterator[Client]:
+    if api_key and not api_key.isprintable():
+        raise Fault("bad-flag", "The API key holds a line break or control code", "remove it")
+    if api_key and _LOGIN.search(url if "://" in url else f"://{url}"):
+        raise Fault("bad-flag", "The URL has a login, and there is an API key too", "give only one")
     async with aiohttp.ClientSession(
         # A server may close an idle connection just as it is used again.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -121,7 +131,7 @@ async def connect(
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
     ) as session:
         client = Client(session, url)
-        client.model = model or await client.first_model()
+        client.model = model or (await client.models())[0]
         yield client
 
 

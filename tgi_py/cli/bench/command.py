@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -52,6 +53,10 @@ async def run(given: Mapping[str, Any]) -> None:
     key = given["api_key"] or os.environ.get("API_KEY")
     async with connect(given["URL"], given["model"], key) as client:
         await client.stream({"prompt": prompt(inputs), "max_tokens": 2})  # not counted
+        # TGI and its like answer to any name, so a misspelt adapter would time the base model.
+        with suppress(Fault):
+            if client.model not in await client.models():
+                print(f"The server does not list {client.model}, so another model may answer.")
         title = f"{client.model}: {inputs} tokens in, {outputs} out"
         print(title, end="\n\n")
         table, levels = Table(COLUMNS), []
