@@ -73,3 +73,22 @@ def test_attention(attention, kv_dtype):
         (2, [1, 31, 255, 257, 300, 512, 598], 7),
     ]:
         assert torch.equal(attended(attention, kv_dtype, threads, cuts, neighbours), whole)
+
+
+@pytest.mark.parametrize("stale", [torch.nan, torch.inf, -3e38])
+def test_what_a_block_held_before_changes_nothing(stale):
+    """Integer sums read a block's unused places too."""
+
+    def attend(code, scale):
+        ops = CpuOps(torch.int16, 1)
+        rig, attention = Rig(ops, ops.dtype), Attention(2, 1, 64, 0.125)
+        table = rig.block_table(1, 45)
+        cache, batch = rig.cache(table, 1, 64), rig.batch([(0, 0, 45)], table, padding=0)
+        cache.blocks.fill_(code)
+        cache.scales.fill_(scale)
+        qkv, out = rig.random(45, 4 * 64), rig.empty(45, 2 * 64)
+        ops.rope_store(qkv, attention, None, cache, batch)
+        ops.attend(qkv[:, : 2 * 64], attention, cache, batch, out)
+        return out
+
+    assert torch.equal(attend(-32768, stale), attend(0, 0))

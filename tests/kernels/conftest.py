@@ -1,0 +1,12 @@
+import pytest
+
+
+def pytest_configure(config):
+    """Without a GPU, `make test-gpu` would select no test and not say why."""
+    if config.option.markexpr == "gpu":
+        import torch
+
+        from tgi_py.core.devices import survey
+
+        if not torch.cuda.is_available():
+            raise pytest.UsageError(str(survey().obstacle or "torch cannot use this host's GPU"))
