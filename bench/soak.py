@@ -140,7 +140,7 @@ class Soak:
 
 def report(soak: Soak, requests: int) -> bool:
     counts, memory, files = soak.counts, soak.growth(0), soak.growth(1)
-    returned = soak.blocks_return()
+    returned, tracebacks = soak.blocks_return(), soak.server.log.count("Traceback")
     rows = [
         ("Requests completed", counts["completed"], requests, counts["completed"] >= requests),
         ("Requests lost", counts["lost"], 0, not counts["lost"]),
@@ -150,6 +150,7 @@ def report(soak: Soak, requests: int) -> bool:
         ("Shards killed", counts["kills"], KILLS, counts["kills"] >= KILLS),
         ("Peak memory, late over early", f"{memory:.2f}", MOST_GROWTH, memory <= MOST_GROWTH),
         ("Open files, late over early", f"{files:.2f}", MOST_GROWTH, files <= MOST_GROWTH),
+        ("Tracebacks in the log", tracebacks, 0, not tracebacks),
         ("Every block returned", returned, True, returned),
     ]
     table = Table(["Soak".ljust(28), "Measured", "Goal", "Met"])

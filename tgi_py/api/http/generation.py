@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -110,5 +110,6 @@ async def _respond(
         if stream is None or not stream.prepared:
             raise
         ending = sse.frame(error_body(error, begun.openai))
-    await stream.write_eof(ending + sse.DONE if begun.openai else ending)
+    with suppress(ConnectionError):  # the caller left with the last event
+        await stream.write_eof(ending + sse.DONE if begun.openai else ending)
     return stream
