@@ -69,3 +69,16 @@ def test_hosts_that_are_stopped_together_finish_their_streams(group):
     server.process.terminate()
     assert list(events)[-1]["details"]["generated_tokens"] == 200
     assert (server.wait(), other.wait()) == (0, 0)
+
+
+def test_a_host_that_outlives_its_server_stops_cleanly(gpt2, env):
+    env = env | {"WORLD_SIZE": 2, "MASTER_PORT": free_port() - 1}
+    with Command("shard", "--num-shard", 1, fake=FAKE, env=env | {"RANK": 1}) as other:
+        with Server(gpt2, "--num-shard", 1, fake=FAKE, env=env) as server:
+            wait_for(server.healthy)
+            joined = other.log
+            server.process.terminate()
+            server.wait()
+        wait_for(lambda: other.log != joined)
+        other.process.terminate()
+        assert other.wait() == 0 and "Traceback" not in other.log
