@@ -63,6 +63,26 @@ def serving_gpus(settings: Settings) -> tuple[Gpu, ...]:
     return ()
 
 
+def check_devices(settings: Settings, local_shards: int) -> tuple[Gpu, ...]:
+    """The GPUs to serve on, once the shards and kernels that were asked for can run."""
+    gpus = serving_gpus(settings)
+    if 0 < len(gpus) < local_shards:
+        raise Fault(
+            "too-few-gpus",
+            f"{local_shards} shards need a GPU each, and this host shows {len(gpus)}",
+            f"pass --num-shard {len(gpus)}, or widen CUDA_VISIBLE_DEVICES",
+        )
+    if not gpus and settings.kernels == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise Fault(
+            "triton-without-gpu",
+            "--kernels triton needs a GPU, and this server runs on the CPU",
+            "leave the flag out, or set TRITON_INTERPRET=1 to try the kernels very slowly",
+        )
+    if gpus and settings.kernels != "reference" and (obstacle := triton_obstacle(gpus)):
+        raise obstacle
+    return gpus
+
+
 def triton_obstacle(gpus: Sequence[Gpu]) -> Fault | None:
     """Why the Triton kernels cannot run on these GPUs."""
     for gpu in gpus:

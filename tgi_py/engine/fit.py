@@ -1,7 +1,6 @@
 """Whether the tensors fit the config, and the model fits the machine."""
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tgi_py import families
-from tgi_py.core.devices import Gpu, serving_gpus, triton_obstacle
+from tgi_py.core.devices import Gpu, check_devices
 from tgi_py.core.errors import Fault, Faults
 from tgi_py.core.memory import available_memory, memory_limit
 from tgi_py.core.settings import Settings
@@ -50,26 +49,6 @@ def check_tensors(found: Survey, shards: int) -> DecoderSpec | None:
             "Tensors that %s has no use for are skipped: %s", spec.family, listed(match.strays)
         )
     return match.spec
-
-
-def check_devices(settings: Settings, local_shards: int) -> tuple[Gpu, ...]:
-    """A shard would refuse these too, but only once the download has begun."""
-    gpus = serving_gpus(settings)
-    if 0 < len(gpus) < local_shards:
-        raise Fault(
-            "too-few-gpus",
-            f"{local_shards} shards need a GPU each, and this host shows {len(gpus)}",
-            f"pass --num-shard {len(gpus)}, or widen CUDA_VISIBLE_DEVICES",
-        )
-    if not gpus and settings.kernels == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
-        raise Fault(
-            "triton-without-gpu",
-            "--kernels triton needs a GPU, and this server runs on the CPU",
-            "leave the flag out, or set TRITON_INTERPRET=1 to try the kernels very slowly",
-        )
-    if gpus and settings.kernels != "reference" and (obstacle := triton_obstacle(gpus)):
-        raise obstacle
-    return gpus
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,7 @@
 """Chooses the device, the back end and the types, and says why."""
 
-import os
-
 import torch
+from msgspec.structs import replace
 
 from tgi_py.core import devices
 from tgi_py.core.errors import Fault
@@ -29,11 +28,9 @@ def choose_ops(
     kernels = "reference" if plain else settings.kernels
     threads = settings.threads or max(1, usable_cores() // local_size)
     torch.set_num_threads(threads)
-    if gpus := devices.serving_gpus(settings):
-        device = _open_gpu(gpus, local_rank, local_size)
+    if gpus := devices.check_devices(replace(settings, kernels=kernels), local_size):
+        device = _open_gpu(gpus, local_rank)
         gpu = gpus[local_rank]
-        if kernels != "reference" and (obstacle := devices.triton_obstacle([gpu])):
-            raise obstacle
         place, advice = f"{device} ({gpu.name}, {gpu.memory / 2**30:.0f} GiB)", ""
         dtype, reason = _gpu_dtype(settings, checkpoint_dtype, gpu)
         kv_dtype = _kv_dtype(settings, dtype)
@@ -65,13 +62,7 @@ def _why_no_gpu() -> str:
     return f" {obstacle.found}: {obstacle.remedy}." if obstacle else ""
 
 
-def _open_gpu(gpus: tuple[devices.Gpu, ...], local_rank: int, local_size: int) -> torch.device:
-    if local_size > len(gpus):
-        raise Fault(
-            "too-few-gpus",
-            f"{local_size} shards need a GPU each, and this host shows {len(gpus)}",
-            f"pass --num-shard {len(gpus)}, or widen CUDA_VISIBLE_DEVICES",
-        )
+def _open_gpu(gpus: tuple[devices.Gpu, ...], local_rank: int) -> torch.device:
     device = torch.device("cuda", local_rank)
     try:
         torch.cuda.set_device(device)
@@ -114,12 +105,6 @@ def _kv_dtype(settings: Settings, default: torch.dtype) -> torch.dtype:
 def _triton_ops(
     settings: Settings, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype
 ) -> Ops:
-    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
-        raise Fault(
-            "triton-without-gpu",
-            "--kernels triton needs a GPU, and this server runs on the CPU",
-            "leave the flag out, or set TRITON_INTERPRET=1 to try the kernels very slowly",
-        )
     from tgi_py.kernels.triton.ops import TritonOps
     from tgi_py.kernels.triton.runtime import open_runtime
 
