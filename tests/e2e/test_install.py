@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,12 @@ def git_url(scratch):
     if not (ROOT / ".git").exists() or not shutil.which("git"):
         pytest.skip("not a git checkout")
     return f"git+file://{ROOT}"
+
+
+def test_no_dependency_may_move_to_an_untested_major_version():
+    """The test tools hold some back, so a plain install could otherwise get what no test saw."""
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert [need for need in needs if "<" not in need] == ["regex>=2024"]  # numbered by date
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
