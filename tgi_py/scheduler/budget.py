@@ -1,8 +1,8 @@
 """How much of a prompt may share a step with running streams."""
 
-# A twenty-third of a 4,096-token prompt. Attention makes later tokens dearer, so the chunk
+# A twenty-fifth of a 4,096-token prompt. Attention makes later tokens dearer, so the chunk
 # shrinks to half at that depth, and the pause stays under a twentieth of the prompt's time.
-CHUNK_TOKENS = 176
+CHUNK_TOKENS = 160
 HALVING_DEPTH = 4096
 LEAST_TOKENS = 32
 # Nobody notices a shorter pause, so a fast device fills it rather than run small steps.
