@@ -104,6 +104,13 @@ def test_a_large_body_is_refused_before_it_is_sent(guarded):
         assert (status, "50000 bytes" in body["error"]) == (413, True)
 
 
+def test_a_large_body_counts_as_a_failed_validation(guarded):
+    name = 'tgi_request_failure{err="validation"}'
+    before = guarded.metrics().get(name, 0)
+    assert guarded.post("/generate", {"inputs": "a" * 50_000}).status == 413
+    assert guarded.metrics()[name] == before + 1
+
+
 def test_overload_is_refused_at_once(guarded):
     def send(_):
         slow = {"inputs": "Hi", "parameters": {"max_new_tokens": 20}}

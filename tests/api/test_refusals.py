@@ -97,6 +97,7 @@ def test_a_bad_body_is_named(scripted, path, change, field, kind):
     [
         (b"", "truncated"),
         (b'{"inputs": "\\ud800 and more"}', "surrogate"),
+        (b'{"inputs": "a\\ud800"}', "surrogate"),
         (b'{"inputs": "\xff"}', "UTF-8"),
         (b'{"inputs": "a", "parameters": {"temperature": NaN}}', "malformed"),
         (b'{"inputs": "a", "parameters": {"temperature": 1e999}}', "temperature"),

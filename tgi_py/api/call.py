@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tgi_py.api.answer import Source
-from tgi_py.api.errors import BatchTooLarge, for_caller
+from tgi_py.api.errors import BatchTooLarge, TooLarge, TooSlow, WrongMediaType, for_caller
 from tgi_py.api.request_log import RequestLog
 from tgi_py.core.errors import InvalidRequest, Overloaded, RequestError, TemplateError, Unavailable
 from tgi_py.core.request import Finish, Request, Token
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _FAILURES = (
     (TemplateError, "template"),
-    (InvalidRequest, "validation"),
+    ((InvalidRequest, TooLarge, TooSlow, WrongMediaType), "validation"),
     ((Overloaded, Unavailable), "overloaded"),
     (RequestError, "generation"),
     (Exception, "incomplete"),

@@ -17,6 +17,7 @@ _NESTING = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes: +1 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 _LOCATION = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
+_LONE_SURROGATE = re.compile(rb'(?<!\\)\\u[dD][89abAB][0-9a-fA-F]{2}[^\\]*"')
 
 
 def decode(data: bytes, kind: type[T]) -> T:
@@ -26,6 +27,8 @@ def decode(data: bytes, kind: type[T]) -> T:
     except msgspec.ValidationError as error:
         raise _explain(error) from None
     except msgspec.DecodeError as error:
+        if _LONE_SURROGATE.search(data[-32:]):  # so near the end, msgspec calls it truncated
+            raise Malformed("JSON is malformed: a surrogate lacks its pair") from None
         raise Malformed(str(error)) from None
     except UnicodeDecodeError:
         raise Malformed("JSON is malformed: not UTF-8") from None
