@@ -107,7 +107,7 @@ def test_a_large_body_is_refused_before_it_is_sent(guarded):
 def test_a_large_body_counts_as_a_failed_validation(guarded):
     name = 'tgi_request_failure{err="validation"}'
     before = guarded.metrics().get(name, 0)
-    assert guarded.post("/generate", {"inputs": "a" * 50_000}).status == 413
+    assert guarded.post("/generate", {"inputs": "a" * 50_000}, guarded.key).status == 413
     assert guarded.metrics()[name] == before + 1
 
 
