@@ -9,7 +9,7 @@ from tgi_py.kernels.cpu.native.cache import Layer, Tokens
 from tgi_py.kernels.cpu.native.constants import BLOCK, LANES, LINE, SEGMENT, TILE_ROWS
 from tgi_py.kernels.cpu.native.language import Floats, Scratch, function, inline, kernel
 from tgi_py.kernels.cpu.native.maths import copy, exp2
-from tgi_py.kernels.cpu.native.segments import Queries, prepare_query, segment_parts
+from tgi_py.kernels.cpu.native.segments import Queries, fetch_share, prepare_query, segment_parts
 from tgi_py.kernels.cpu.native.vector import fma, full, load, row, store, strided, total
 
 
@@ -89,7 +89,11 @@ def attend(
             high = min((segment + 1) * SEGMENT, position + (first + rows - 1) // group + 1)
             if low >= high:
                 continue
-            tile = Queries(first, rows, position, kv_head, blocks)
+            tile = Queries(
+                first, rows, position, kv_head, blocks, count <= 2 * TILE_ROWS and first == 0
+            )
+            if segment == begin:
+                fetch_share(layer, tile, low // BLOCK, 1, 0, 1)
             segment_parts(row(queries, first), layer, tile, low, high, scores, parts)
             for i in range(first, first + rows):
                 if splits == 1:

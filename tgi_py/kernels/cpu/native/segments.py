@@ -15,7 +15,16 @@ from tgi_py.kernels.cpu.native.cache import (
     cached_scales,
     unit_of_key,
 )
-from tgi_py.kernels.cpu.native.constants import BLOCK, KIND, LANES, TILE_KEYS, UNROLL, WORD_DOT
+from tgi_py.kernels.cpu.native.constants import (
+    BLOCK,
+    KIND,
+    LANES,
+    SEGMENT,
+    STREAMS,
+    TILE_KEYS,
+    UNROLL,
+    WORD_DOT,
+)
 from tgi_py.kernels.cpu.native.language import (
     Bytes,
     Const,
@@ -59,6 +68,8 @@ from tgi_py.kernels.cpu.native.vector import (
 
 _STEPS_AHEAD = 2  # blocks between those in use and those being fetched
 _HALF = BLOCK // 2
+_BLOCKS = SEGMENT // BLOCK
+_RUN = 128  # bytes that are asked for in one block, before turning to the next
 
 
 class Queries(NamedTuple):
@@ -69,6 +80,7 @@ class Queries(NamedTuple):
     position: int  # of query 0
     kv_head: int
     blocks: Ints
+    waits: bool  # on memory, since few other tiles share what this one reads
 
 
 @inline
@@ -101,6 +113,20 @@ def _upcoming(layer: Layer, tile: Queries, first: int, end: int, step: int) -> B
     if address_of(layer.scales):
         prefetch(cached_scales(layer, block, tile.kv_head, 0), 1, times(2, BLOCK))
     return _operands(layer, block, tile.kv_head, keys)
+
+
+@inline
+def fetch_share(
+    layer: Layer, tile: Queries, first: int, keys: int, share: int, shares: int
+) -> None:
+    """Asks for a share of each block from `first` to its segment's end, side by side."""
+    if STREAMS == 1 or not tile.waits:
+        return
+    end = min(first + _BLOCKS - first % _BLOCKS, tile.position // BLOCK + 1)
+    size = address_of(cached(layer, 0, 0, 1)) - address_of(cached(layer, 0, 0, 0))
+    for at in range(size * share // shares, size * (share + 1) // shares, _RUN):
+        for b in range(first, end):
+            prefetch(cast(cached(layer, tile.blocks[b], tile.kv_head, keys), "u8"), 1, _RUN, at)
 
 
 @inline
@@ -145,6 +171,7 @@ def _score(
         keys = strided(_operands(layer, tile.blocks[b], tile.kv_head, 1), BLOCK)
         scales = cached_scales(layer, tile.blocks[b], tile.kv_head, 1)
         fetch = _upcoming(layer, tile, first, end, b - first + _STEPS_AHEAD)
+        fetch_share(layer, tile, first, 0, b - first, end - first)
         for column in range(0, BLOCK, lanes):
             y = _product(q, keys + column, depth, fetch, full(0, "f32", rows, lanes), rows, lanes)
             if KIND == "i16":
@@ -171,6 +198,7 @@ def _mix(
     for b in range(first, end):
         values = strided(_operands(layer, tile.blocks[b], tile.kv_head, 0), layer.size)
         fetch = _upcoming(layer, tile, first, end, b + end - 2 * first + _STEPS_AHEAD)
+        fetch_share(layer, tile, end, 1, b - first, end - first)
         if KIND == "i16":  # a weight of 0 cancels whatever an unused place holds
             start, depth = 0, _HALF
         else:
