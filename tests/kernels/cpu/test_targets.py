@@ -19,6 +19,8 @@ X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX2 = Target(X86, "haswell", ("+avx2", "+fma", "+f16c"))
 AVX512_FEATURES = ("+avx512f", "+avx512bw", "+avx512dq", "+avx512vl", "+avx512vnni")
 AVX512 = Target(X86, "cascadelake", AVX2.features + AVX512_FEATURES)
+SKYLAKE = Target(X86, "skylake-avx512", AVX2.features + AVX512_FEATURES[:-1])
+ALDER_LAKE = Target(X86, "alderlake", (*AVX2.features, "+avxvnni"))
 NEON = Target(ARM, "neoverse-n1", ("+neon", "+dotprod"))
 ELF_MACHINES = {X86: 62, ARM: 183}
 
@@ -45,6 +47,13 @@ def test_compiles(unit, target):
     assert object_code(unit, target)[18] == ELF_MACHINES[target.triple]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [SKYLAKE, ALDER_LAKE], ids=lambda target: target.cpu)
+@pytest.mark.parametrize("unit", [UNITS[1], UNITS[3]], ids=lambda unit: unit.label)
+def test_the_other_integer_instructions_compile(unit, target):
+    assert object_code(unit, target)[18] == ELF_MACHINES[X86]
+
+
 def test_an_old_processor_is_refused_with_a_remedy():
     with pytest.raises(Fault, match="--kernels reference"):
         CpuOps(torch.float16, 1, Target(X86, "nehalem", ("+sse4.2", "-avx2")))
@@ -69,7 +78,10 @@ def test_avx2_multiplies_exactly_as_the_host_does(weights):
     assert torch.equal(project(runnable(AVX2)), project(CpuOps(torch.float16, 2)))
 
 
-def test_avx2_runs_a_layer_as_the_reference_does():
+@pytest.mark.parametrize(
+    "target", [AVX2, pytest.param(SKYLAKE, marks=pytest.mark.slow)], ids=lambda target: target.cpu
+)
+def test_a_layer_runs_as_the_reference_does(target):
     def layer(ops):
         rig, attention = Rig(ops, torch.float16), Attention(5, 1, 40, 0.2)
         table = rig.block_table(2, 300)
@@ -88,4 +100,4 @@ def test_avx2_runs_a_layer_as_the_reference_does():
         return x, tokens, logprobs
 
     expected = layer(ReferenceOps())
-    torch.testing.assert_close(layer(runnable(AVX2)), expected, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(layer(runnable(target)), expected, rtol=1e-3, atol=1e-3)
