@@ -91,13 +91,16 @@ def test_a_layer_runs_as_the_reference_does(target):
         qkv, x, y = rig.random(301, 280), rig.empty(301, 200), rig.empty(301, 200)
         ops.rope_store(qkv, attention, None, cache, batch)
         ops.attend(qkv[:, :200], attention, cache, batch, x)
+        attended = x.clone()
         ops.norm(x, Norm(rig.host(200), rig.host(200), 1e-5, centered=True), y)
         ops.lora(x, bank, batch, y)
         ops.activate(y, Activation.GELU, x)
         choices = rig.choices([{}, {"temperature": 2.0, "top_k": 50, "top_p": 0.9, "draw": 0.7}])
         tokens, logprobs = rig.ints([0, 0]), torch.zeros(2)
         ops.sample(x[-2:].clone(), choices, tokens, logprobs)
-        return x, tokens, logprobs
+        return attended, x, tokens, logprobs
 
-    expected = layer(ReferenceOps())
-    torch.testing.assert_close(layer(runnable(target)), expected, rtol=1e-3, atol=1e-3)
+    found, expected = layer(runnable(target)), layer(ReferenceOps())
+    torch.testing.assert_close(found[0], expected[0], rtol=0, atol=5e-4)
+    # The reference's cache is not rounded, and the norm magnifies that difference.
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=5e-3)
