@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -58,13 +58,17 @@ class Entry(NamedTuple):
 Library = dict[Native, Entry]
 
 
-def compile_unit(unit: Unit, target: Target) -> bytes:
-    from tgi_py.kernels.cpu.native.compiler import compile_kernels  # numba is slow to import
-
+def _constants(unit: Unit, target: Target) -> dict[str, Any]:
     constants = target.constants() | {"KIND": unit.kind, "METHOD": unit.method}
     if unit.method == "integer":  # integer sums do not wait on each other, so one stream suffices
         constants["TILE_PANELS"] = (1,) * len(target.tiling.tile_panels)
-    return compile_kernels(unit.kernels(), constants, target.machine())
+    return constants
+
+
+def compile_unit(unit: Unit, target: Target) -> bytes:
+    from tgi_py.kernels.cpu.native.compiler import compile_kernels  # numba is slow to import
+
+    return compile_kernels(unit.kernels(), _constants(unit, target), target.machine())
 
 
 @functools.cache
@@ -98,7 +102,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _file_name(unit: Unit, target: Target) -> str:
-    key = repr((_sources_digest(), target, target.constants(), llvmlite.__version__))
+    key = repr((_sources_digest(), target, _constants(unit, target), llvmlite.__version__))
     return f"{unit.label}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.o"
 
 
