@@ -1,7 +1,7 @@
 """A tile of queries against one segment of the context.
 
 It gives each query a part: its weighted values, then its largest score and its sum of weights.
-An "i16" cache is multiplied as integers, which is twice as fast as floats and more exact than fp16.
+An "i16" cache is multiplied as integers, two products a lane, and is more exact than fp16.
 """
 
 import math
@@ -158,14 +158,13 @@ def _score(
     q: Floats,
     layer: Layer,
     tile: Queries,
-    low: int,
-    high: int,
+    first: int,
+    end: int,
     out: Floats,
     rows: Const,
     lanes: Const,
 ) -> None:
-    """Queries times keys."""
-    first, end = low // BLOCK, (high + BLOCK - 1) // BLOCK
+    """Queries times the keys of whole blocks."""
     depth = layer.size // 2 if KIND == "i16" else layer.size
     for b in range(first, end):
         keys = strided(_operands(layer, tile.blocks[b], tile.kv_head, 1), BLOCK)
@@ -301,8 +300,9 @@ def _segment(
     rows: Const,
     lanes: Const,
 ) -> None:
-    _score(q, layer, tile, low, high, scores, rows, lanes)
-    _softmax(scores, layer, tile, low // BLOCK, (high + BLOCK - 1) // BLOCK, parts)
+    first, end = low // BLOCK, (high + BLOCK - 1) // BLOCK
+    _score(q, layer, tile, first, end, scores, rows, lanes)
+    _softmax(scores, layer, tile, first, end, parts)
     _mix(scores, layer, tile, low, high, parts, rows, lanes)
 
 
