@@ -111,10 +111,11 @@ def test_pages_past_two_billion_elements(conforms):
     def case(ops, rig):
         blocks = 2**31 // (ops.block_size * 2 * 2 * 64) + 2
         cache = ops.new_cache(blocks, 2, 64)
+        rig.caches.append(cache)
         batch = rig.batch([(0, 0, 5)], rig.ints([[blocks - 1]]))
         qkv, out = rig.random(7, 8 * 64), rig.empty(7, 4 * 64)
         ops.rope_store(qkv, PLAIN, None, cache, batch)
         ops.attend(qkv[:, : 4 * 64], PLAIN, cache, batch, out)
         return [out[:5]]
 
-    conforms(case, tolerance=ROUNDED_KV)
+    conforms(case)
