@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,47 @@ from tgi_py.core.devices import survey
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # other test processes need the cores
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-if survey().obstacle:
-    os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported, by transformers too
+
+# Triton reads TRITON_INTERPRET when it is imported, by transformers too, which other conftests do
+# before pytest has parsed its options. xdist's workers inherit the environment.
+if "--compiled" in sys.argv:
+    os.environ["TRITON_INTERPRET"] = "0"
+elif survey().obstacle and "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+KERNEL_TESTS = Path(__file__).parent / "kernels"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--compiled",
+        action="store_true",
+        help="run the tests that compile Triton's kernels and execute their PTX on the CPU, and "
+        "no others: one process cannot both compile and interpret",
+    )
+
+
+def pytest_configure(config):
+    if config.option.compiled and os.environ.get("TRITON_INTERPRET") != "0":
+        raise pytest.UsageError("--compiled works only on the command line itself")
+
+
+def _is_for_this_run(path, config):
+    if path.is_relative_to(KERNEL_TESTS / "compiled"):
+        return config.option.compiled
+    return not config.option.compiled or path.is_relative_to(KERNEL_TESTS / "conformance")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.is_file() and not _is_for_this_run(collection_path, config):
+        return True
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    """A file that is named on the command line gets past `pytest_ignore_collect`."""
+    config.hook.pytest_deselected(items=[i for i in items if not _is_for_this_run(i.path, config)])
+    items[:] = [item for item in items if _is_for_this_run(item.path, config)]
 
 
 def _snapshot(repo):
