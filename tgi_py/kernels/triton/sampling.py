@@ -179,7 +179,9 @@ def _draw(logits: tl.tensor, size: tl.tensor, target: tl.tensor, BLOCK: tl.const
     """The first token whose running mass exceeds `target`; by rounding, else the last with any."""
     i = tl.arange(0, BLOCK)
     first = tl.zeros([], tl.int32)
-    found, found_target = first, target
+    # Not `found = first`: Triton takes a variable that is bound to the same value before a loop
+    # and within it for a constant, and would then delete this loop.
+    found, found_target = tl.zeros([], tl.int32), tl.zeros([], tl.float32)
     while (first < size) & (target >= 0):
         mass = tl.sum(tl.exp(_read(logits, first + i, size)))
         if mass > 0:
