@@ -86,6 +86,11 @@ def _multiply(
             matrix, expert, n % outputs, step, tile.dtype, CODE, SCALES, SPAN, HELD, STEP
         )
         sums = tl.dot(weights, tl.trans(tile), sums, input_precision="ieee")
+        if CODE != "DENSE":
+            # Dequantised weights lie in registers, and Triton 3.6 and 3.7 let the next step
+            # overwrite them while this wgmma is in flight (triton-lang/triton#9433). They do wait
+            # for a result that the loop uses, so multiply it by a 1 that they cannot fold away.
+            sums *= tl.minimum(splits, 1).to(tl.float32)
 
     result, n = tl.trans(sums), n[None, :]
     if bias is not None:
