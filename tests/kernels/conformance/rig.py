@@ -16,8 +16,9 @@ NEUTRAL = {"top_p": 1.0, "typical_p": 1.0, "repetition": 1.0}
 class Rig:
     """Activations are strided views in a frame of NaN, which shows stray reads and writes."""
 
-    def __init__(self, ops, precision):
+    def __init__(self, ops, precision, aligned=True):
         self.ops = ops
+        self.offset = 0 if aligned else 1  # elements before each row; it makes strides odd too
         self.precision = precision  # of the back end under test: both sides get its rounding
         self.generator = torch.Generator().manual_seed(0)
         self.frames = []
@@ -36,15 +37,17 @@ class Rig:
         return self.put(values, torch.int32)
 
     def empty(self, rows, width, dtype=None):
-        frame = self.put(torch.full((rows + 1, width + MARGIN), math.nan), dtype or self.ops.dtype)
+        shape = (rows + 1, self.offset + width + MARGIN)
+        frame = self.put(torch.full(shape, math.nan), dtype or self.ops.dtype)
         self.frames.append(frame)
-        return frame[:rows, :width]
+        return frame[:rows, self.offset : -MARGIN]
 
     def random(self, rows, width, dtype=None, scale=1.0):
         return self.empty(rows, width, dtype).copy_(self.host(rows, width, scale=scale))
 
     def frames_intact(self):
-        return all(f[-1].isnan().all() and f[:, -MARGIN:].isnan().all() for f in self.frames)
+        edges = (edge for f in self.frames for edge in (f[-1], f[:, : self.offset], f[:, -MARGIN:]))
+        return all(edge.isnan().all() for edge in edges)
 
     def quantized(self, code, outputs, width, group, zeros=False, scales=torch.float16, **more):
         packed = code in (Code.INT4, Code.TABLE4)

@@ -15,7 +15,7 @@ PLAIN = Attention(heads=4, kv_heads=2, head_size=64, scale=0.125)
 ROUNDED_KV = 2e-3  # a key may round either way after RoPE
 
 
-def attend(rows, attention, rotary=0, alibi=False):
+def attend(rows, attention, rotary=0, alibi=False, padding=2):
     """Stores each row's earlier tokens in one step, then stores and attends in another."""
 
     def case(ops, rig):
@@ -34,12 +34,12 @@ def attend(rows, attention, rotary=0, alibi=False):
 
         earlier = sorted(((s, 0, before) for s, before, _ in rows if before), key=lambda r: r[2])
         store(rig.batch(earlier, table))
-        batch = rig.batch(rows, table)
+        batch = rig.batch(rows, table, padding=padding)
         q, out = store(batch), rig.empty(batch.shape.tokens, width)
         ops.attend(q, layer, cache, batch, out)
         assert all((t[0].view(torch.uint8) == 255).all() for t in cache.tensors), "stray write"
-        assert out[:-2].isfinite().all()
-        return [q[:-2], out[:-2]]
+        assert out[:-padding].isfinite().all()
+        return [q[:-padding], out[:-padding]]
 
     return case
 

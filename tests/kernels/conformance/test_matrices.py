@@ -8,7 +8,7 @@ import torch
 from tests.kernels.conformance.rig import Rig
 from tgi_py.kernels.operands import Code, LoraPart
 
-ROUNDED_INPUTS = 0.05  # what `integer_math` may cost
+ROUNDED_INPUTS = 0.05  # what `integer_math` may cost; only the CPU back end makes use of it
 HALF_ADAPTERS = 4e-3  # a back end may keep them in fp16
 
 
@@ -43,7 +43,7 @@ FORMATS = {
 }
 
 
-def tolerance(name):
+def cpu_tolerance(name):
     return ROUNDED_INPUTS if name.endswith("ours") else 0.0
 
 
@@ -59,7 +59,7 @@ def check_linear(conforms, name, tokens):
         ops.linear(x, ops.pack(weight), logits)
         return [out, logits]
 
-    conforms(case, tolerance=tolerance(name))
+    conforms(case, cpu_tolerance=cpu_tolerance(name))
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -117,7 +117,7 @@ def test_expert_linear(conforms, name, tokens):
         ops.expert_linear(rig.random(2 * tokens, inputs), stack, experts, down)
         return [up, down]
 
-    conforms(case, tolerance=tolerance(name))
+    conforms(case, cpu_tolerance=cpu_tolerance(name))
 
 
 def lora_part(rig, start, width, rank, dora=False):
