@@ -52,6 +52,11 @@ class Decoder:
         self.weight_bytes = sum(map(_bytes, {id(item): item for item in loaded.values()}.values()))
         self.block_bytes = len(spec.layers) * sum(t.nbytes for t in self._new_cache(1).tensors)
 
+    def with_ops(self, ops: Ops) -> "Decoder":
+        """Another decoder of the same weights, whose steps call `ops`."""
+        pieces = self.spec, self._layout, self._loaded, self.reader
+        return Decoder(*pieces, ops, self.summary, self.rank, self.world_size)
+
     def reserve(self, tokens: int, slots: int, outputs: int) -> None:
         spec, ops = self.spec, self.ops
         self._buffers = buffers.allocate(spec, self._layout, ops, tokens)

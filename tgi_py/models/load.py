@@ -23,6 +23,8 @@ from tgi_py.models.decoder import Decoder
 from tgi_py.models.dtype import stored_dtype
 from tgi_py.models.fallback import load_fallback
 from tgi_py.models.model import Model
+from tgi_py.models.self_check.run import SelfCheck, self_check_for
+from tgi_py.models.self_check.samples import MatrixSamples
 from tgi_py.weights.checkpoint import Checkpoint, open_checkpoint
 from tgi_py.weights.linear import WeightReader
 
@@ -47,6 +49,7 @@ def load_model(load: Load, report: Report) -> Model:
 def _load_verified(load: Load, report: Report) -> Model:
     spec = families.describe(json.loads(load.config), load.settings)
     model: Model
+    check: SelfCheck | None = None
     with open_checkpoint(load.checkpoint) as checkpoint:
         if spec is None:
             model = load_fallback(load, checkpoint, report)
@@ -54,14 +57,24 @@ def _load_verified(load: Load, report: Report) -> Model:
             report(Progress("preparing kernels"))
             stored = stored_dtype(checkpoint)
             ops, summary = choose_ops(load.settings, stored, load.local_rank, load.local_size)
-            model = load_decoder(spec, load, checkpoint, ops, summary, report)
+            check = self_check_for(ops)
+            samples = check.samples if check else None
+            model = load_decoder(spec, load, checkpoint, ops, summary, report, samples)
         report(Progress("verifying weights"))
         checkpoint.finish()
+    if check and isinstance(model, Decoder):
+        check.run(model, load.settings, report)
     return model
 
 
 def load_decoder(
-    spec: DecoderSpec, load: Load, checkpoint: Checkpoint, ops: Ops, summary: str, report: Report
+    spec: DecoderSpec,
+    load: Load,
+    checkpoint: Checkpoint,
+    ops: Ops,
+    summary: str,
+    report: Report,
+    samples: MatrixSamples | None = None,
 ) -> Decoder:
     """Reads and packs this rank's slices one at a time, in the order in which they land."""
     found = families.match(spec, {name: checkpoint.shape(name) for name in checkpoint.names})
@@ -71,7 +84,7 @@ def load_decoder(
     config = json.loads(load.config)
     reader = WeightReader(checkpoint, config, load.settings, ops, load.merged_adapter)
     layout = lay_out(spec, load.rank, load.world_size)
-    packer = _Packer(spec, layout, reader, ops)
+    packer = _Packer(spec, layout, reader, ops, samples)
 
     queue = sorted(pieces(layout), key=packer.arrival)
     loaded: dict[Piece, Any] = {}
@@ -89,6 +102,7 @@ class _Packer:
     layout: Layout
     reader: WeightReader
     ops: Ops
+    samples: MatrixSamples | None  # for the self-check, if there is to be one
 
     def arrival(self, piece: Piece) -> list[Any]:
         """Sorts a piece by its last tensor to land, and a tied head after the embedding."""
@@ -125,6 +139,9 @@ class _Packer:
             return self._norm(piece)
         if isinstance(piece, Stack):
             weights = (self.reader.read(expert)[0] for expert in piece.experts)
+            if self.samples:
+                shape = piece.experts[0].outputs, len(piece.experts[0].columns)
+                return self.samples.pack_experts(weights, len(piece.experts), shape)
             return self.ops.pack_experts(weights, len(piece.experts))
         return self._matrix(piece)
 
@@ -133,6 +150,8 @@ class _Packer:
         head = self.layout.head
         if projection is self.layout.embedding and self.spec.tied and head and head.bias:
             bias = self.reader.bias(head.parts[0])  # a lookup leaves it out
+        if self.samples:
+            return self.samples.pack(weight, bias, len(projection.columns))
         return self.ops.pack(weight, bias)
 
     def _norm(self, source: NormSource) -> Norm:

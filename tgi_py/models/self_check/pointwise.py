@@ -1,0 +1,114 @@
+"""Checks of the ops that treat each token by itself. Each takes its op's traced arguments."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tgi_py.core.layers import Activation
+from tgi_py.kernels.operands import Norm
+from tgi_py.models.self_check.harness import Harness, Pair, Row
+from tgi_py.models.self_check.trace import TRACED_SLOTS
+
+_TOKENS = 3
+
+
+def read_tokens(harness: Harness, out: Tensor) -> None:
+    history = harness.integers(1 << 18, TRACED_SLOTS, 201)
+    batch = harness.batch([Row(2, 7, 1), Row(1, 200, 150)], history=history)
+    ids = harness.pair(torch.full((batch.host.shape.tokens,), -1, dtype=out.dtype))
+    harness.run("read_tokens", batch, ids)
+    harness.expect(ids)
+
+
+def gather(harness: Harness, x: Tensor, index: Tensor, out: Tensor) -> None:
+    source, picked = harness.buffers(_TOKENS, x, out)
+    harness.run("gather", source, harness.pair(torch.tensor([2, 0, 2], dtype=index.dtype)), picked)
+    harness.expect(picked)
+
+
+def add(harness: Harness, x: Tensor, out: Tensor, scale: float = 1.0) -> None:
+    term, total = harness.buffers(_TOKENS, x, out)
+    harness.run("add", term, total, scale)
+    harness.expect(total, typical=max(1.0, abs(scale)))
+
+
+def _random_norm(harness: Harness, like: Norm) -> Pair:
+    weight = 1 + harness.noise(*like.weight.shape) / 4
+    bias = None if like.bias is None else harness.noise(*like.bias.shape)
+    return harness.record(replace(like, weight=weight, bias=bias))
+
+
+def _off_centre(harness: Harness, buffer: Pair) -> Pair:
+    """Gives a norm something to do: unit normal values are normalised already."""
+    harness.fill(buffer, 2 * buffer.host + 1)
+    return buffer
+
+
+def norm(harness: Harness, x: Tensor, like: Norm, out: Tensor) -> None:
+    source, normed = harness.buffers(_TOKENS, x, out)
+    harness.run("norm", _off_centre(harness, source), _random_norm(harness, like), normed)
+    harness.expect(normed)
+
+
+def add_norm(
+    harness: Harness, x: Tensor, residual: Tensor, like: Norm, out: Tensor, scale: float = 1.0
+) -> None:
+    term, total, normed = harness.buffers(_TOKENS, x, residual, out)
+    weights = _random_norm(harness, like)
+    harness.run("add_norm", term, _off_centre(harness, total), weights, normed, scale)
+    harness.expect(total, "the residual", typical=max(1.0, abs(scale)))
+    harness.expect(normed)
+
+
+def norm_heads(harness: Harness, x: Tensor, like: Norm) -> None:
+    [heads] = harness.buffers(_TOKENS, x)
+    harness.run("norm_heads", _off_centre(harness, heads), _random_norm(harness, like))
+    harness.expect(heads)
+
+
+def activate(harness: Harness, x: Tensor, activation: Activation, out: Tensor) -> None:
+    source, result = harness.buffers(_TOKENS, x, out)
+    harness.run("activate", source, activation, result)
+    harness.expect(result)
+
+
+def angles(harness: Harness, frequencies: Tensor, out: Tensor) -> None:
+    # Beyond such positions, one rounding of the fp32 angle nears the error that is allowed.
+    batch = harness.batch([Row(2, 8000, 2), Row(1, 2, 1)])
+    by_slot = frequencies * torch.linspace(0.5, 1, TRACED_SLOTS)[:, None]
+    [result] = harness.buffers(_TOKENS, out)
+    harness.run("angles", harness.pair(by_slot), batch, result)
+    harness.expect(result)
+
+
+def route(
+    harness: Harness, logits: Tensor, renormalize: bool, experts: Tensor, weights: Tensor
+) -> None:
+    scores, chosen, shares = harness.buffers(_TOKENS, logits, experts, weights)
+    # Evenly spaced, so that no rounding can change the order of two experts.
+    ranks = harness.noise(*scores.host.shape).argsort(1)
+    harness.fill(scores, ranks * (4 / logits.shape[1]))
+    harness.run("route", scores, renormalize, chosen, shares)
+    harness.expect(chosen, "the choice of experts")
+    harness.expect(shares, "the experts' weights", typical=0.0)
+
+
+def mix(harness: Harness, x: Tensor, weights: Tensor, out: Tensor) -> None:
+    each, shares, total = harness.buffers(_TOKENS, x, weights, out)
+    harness.fill(shares, shares.host.softmax(1))
+    harness.run("mix", each, shares, total)
+    harness.expect(total)
+
+
+def add_gated(harness: Harness, x: Tensor, gate: Tensor, out: Tensor) -> None:
+    term, gates, total = harness.buffers(_TOKENS, x, gate, out)
+    harness.run("add_gated", term, gates, total)
+    harness.expect(total)
+
+
+def scale_logits(harness: Harness, logits: Tensor, scale: float, cap: float | None) -> None:
+    [values] = harness.buffers(_TOKENS, logits)
+    harness.fill(values, values.host * ((cap or 1.0) / scale))
+    harness.run("scale_logits", values, scale, cap)
+    harness.expect(values)

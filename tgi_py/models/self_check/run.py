@@ -1,0 +1,143 @@
+"""Decides whether to check, runs every check, and reports a wrong kernel."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+
+import torch
+
+from tgi_py.core import devices
+from tgi_py.core.errors import Fault
+from tgi_py.core.settings import Settings
+from tgi_py.core.worker import Progress
+from tgi_py.kernels.ops import Ops
+from tgi_py.models.decoder import Decoder
+from tgi_py.models.self_check import attention, pointwise, products, sampling
+from tgi_py.models.self_check.harness import Harness, Mismatch
+from tgi_py.models.self_check.samples import MatrixSamples
+from tgi_py.models.self_check.trace import Call, trace
+
+log = logging.getLogger(__name__)
+
+VARIABLE = "TGI_PY_SELF_CHECK"
+
+# Each has its op's name. An op that the decoder calls must have one.
+_ALL: tuple[Callable[..., None], ...] = (
+    pointwise.read_tokens,
+    pointwise.gather,
+    pointwise.add,
+    pointwise.norm,
+    pointwise.add_norm,
+    pointwise.norm_heads,
+    pointwise.activate,
+    pointwise.angles,
+    pointwise.route,
+    pointwise.mix,
+    pointwise.add_gated,
+    pointwise.scale_logits,
+    products.lookup,
+    products.linear,
+    products.expert_linear,
+    products.lora,
+    attention.rope_store,
+    attention.attend,
+    sampling.penalize,
+    sampling.forbid,
+    sampling.sample,
+    sampling.write_tokens,
+)
+CHECKS = {check.__name__: check for check in _ALL}
+
+
+class SelfCheck:
+    """One shard's check. The loader packs matrices through `samples`, and then calls `run`.
+
+    `processors` is the number of multiprocessors that the back end's launches try to fill.
+    """
+
+    def __init__(self, ops: Ops, processors: int = 4) -> None:
+        self.samples = MatrixSamples(ops)
+        self.harness = Harness(ops, processors)
+        self._ops = ops
+
+    def calls(self, model: Decoder, settings: Settings) -> list[Call]:
+        """What this shard's steps call, and then its sampler."""
+        adapters = settings.max_active_adapters > 0 and not settings.merge_adapter_weights
+        calls = trace(model, self.samples, settings.max_adapter_rank if adapters else None)
+        sampler = ["penalize", "forbid", "sample"] if model.rank == 0 else []
+        return calls + [Call(op, (model.vocab_size,)) for op in [*sampler, "write_tokens"]]
+
+    def run(self, model: Decoder, settings: Settings, report: Callable[[Progress], None]) -> None:
+        """Raises `Fault` at the first wrong kernel."""
+        began = time.monotonic()
+        calls = self.calls(model, settings)
+        for done, call in enumerate(calls):
+            report(Progress("checking kernels", done, len(calls)))
+            self.check(call)
+        if self._ops.device.type == "cuda":
+            torch.cuda.empty_cache()
+        log.info(
+            "Self-check passed in %.1f s: %d ops agree with the reference in %d cases",
+            time.monotonic() - began,
+            len({call.op for call in calls}),
+            len(calls),
+        )
+
+    def check(self, call: Call) -> None:
+        check = CHECKS[call.op]
+        try:
+            check(self.harness, *call.arguments)
+        except Mismatch as mismatch:
+            raise Fault(
+                "kernel-mismatch",
+                f"The {call.op} kernel disagrees with the reference on {self._platform()}; "
+                f"{mismatch}",
+                "report this message as a bug; meanwhile use the Triton version that torch pins, "
+                "try another GPU, or pass --kernels reference (slow)",
+            ) from None
+        except (Fault, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # from the compiler, the launch, or CUDA at the next copy
+            log.exception("The self-check of %s could not run", call.op)
+            reason = str(error).strip().partition("\n")[0][:300]
+            raise Fault(
+                "triton-unusable",
+                f"The {call.op} kernel cannot run on {self._platform()} "
+                f"({type(error).__name__}: {reason})",
+                "use the Triton version that torch pins, or pass --kernels reference (slow)",
+            ) from error
+
+    def _platform(self) -> str:
+        ops = self._ops
+        versions = [f"torch {torch.__version__}", f"Triton {_triton_version()}"]
+        place = "the CPU"
+        if ops.device.type == "cuda":
+            gpu = devices.survey().gpus[ops.device.index]
+            place = f"{ops.device}, {gpu.name} (sm_{gpu.capability[0]}{gpu.capability[1]})"
+            versions += [f"CUDA {torch.version.cuda}", f"driver {devices.installed_driver()}"]
+        dtype = str(ops.dtype).removeprefix("torch.")
+        return f"{place}, in {dtype}, with {', '.join(versions)}"
+
+
+def self_check_for(ops: Ops) -> SelfCheck | None:
+    """The Triton kernels are checked on a GPU. `VARIABLE` turns that off, or on for a CPU too."""
+    on_gpu, asked = ops.device.type == "cuda", os.environ.get(VARIABLE, "")
+    if asked not in ("", "0", "1"):
+        raise Fault("bad-flag", f"{VARIABLE} is {asked!r}", "set it to 0 or 1, or unset it")
+    if ops.name != "triton" or not (on_gpu or asked == "1"):
+        return None
+    if asked == "0":
+        log.warning("%s=0: the kernels are not checked against the reference", VARIABLE)
+        return None
+    if not on_gpu:
+        return SelfCheck(ops)
+    return SelfCheck(ops, torch.cuda.get_device_properties(ops.device).multi_processor_count)
+
+
+def _triton_version() -> str:
+    try:
+        import triton
+    except ImportError:
+        return "absent"
+    return str(triton.__version__)

@@ -1,0 +1,110 @@
+"""Finds the distinct op calls of a model's step, by running the decoder on ops that only record."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import fields, is_dataclass
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from tgi_py.kernels.batch import Batch, Shape
+from tgi_py.kernels.ops import LoraBank, Ops
+from tgi_py.models.decoder import Decoder
+from tgi_py.models.self_check.samples import MatrixSample, MatrixSamples
+
+# More than one of each, so that every buffer has its true row stride.
+TRACED_TOKENS = 2
+TRACED_SLOTS = 3
+
+
+class Call(NamedTuple):
+    """An op and its arguments, less the batch and the KV cache.
+
+    Buffers are host tensors that have a step's widths, strides and overlaps, but no values.
+    A matrix is a `MatrixSample`, and a LoRA bank is a `BankShape`.
+    """
+
+    op: str
+    arguments: tuple[Any, ...]
+
+
+class BankShape(NamedTuple):
+    """What a linear layer's LoRA bank is made for."""
+
+    part_widths: tuple[int, ...]
+    max_rank: int
+
+
+class _NoCache:
+    """Stands for a layer's KV cache."""
+
+    tensors = ()
+
+
+class _Recorder:
+    """Stands for `Ops`, and keeps each call."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, dtype: torch.dtype, samples: MatrixSamples) -> None:
+        self.dtype = dtype
+        self.calls: list[Call] = []
+        self._samples = samples
+
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> _NoCache:
+        return _NoCache()
+
+    def all_reduce(self, x: Tensor) -> None:
+        """Left out: it is NCCL's, and each rank checks itself before it joins the others."""
+
+    def __getattr__(self, op: str) -> Callable[..., None]:
+        def record(*arguments: Any) -> None:
+            kept = [
+                self._samples.find(argument) or argument
+                for argument in arguments
+                if not isinstance(argument, Batch | _NoCache)
+            ]
+            if op == "attend":
+                # Only `rope_store` can fill a cache, so attention's check needs that call too.
+                assert self.calls[-1].op == "rope_store"
+                qkv, _, angles = self.calls[-1].arguments
+                kept += [qkv, angles]
+            self.calls.append(Call(op, tuple(kept)))
+
+        return record
+
+
+def trace(model: Decoder, samples: MatrixSamples, max_adapter_rank: int | None) -> list[Call]:
+    """Each distinct call once, in a step's order. Without a rank, adapters are off."""
+    recorder = _Recorder(model.ops.dtype, samples)
+    twin = model.with_ops(cast(Ops, recorder))
+    if max_adapter_rank is not None:
+        for linear in twin.linears:
+            widths = tuple(part.width for part in linear.projection.parts)
+            linear.bank = cast(LoraBank, BankShape(widths, max_adapter_rank))
+    tokens = TRACED_TOKENS
+    twin.reserve(tokens, TRACED_SLOTS, tokens)
+    twin.allocate_cache(1)
+    index = torch.zeros(tokens, dtype=torch.int32)
+    batch = Batch(Shape(tokens, 1, 1, tokens, 0, tokens, adapters=True), *[index] * 8)
+    twin.forward(batch)
+    if model.rank == 0:
+        twin.logits(index, batch, torch.empty(tokens, model.vocab_size))
+    distinct: dict[Hashable, Call] = {}
+    for call in recorder.calls:
+        distinct.setdefault(_signature(call), call)
+    return list(distinct.values())
+
+
+def _signature(call: Call) -> Hashable:
+    """All that can choose a kernel's variant or its path. Values of tensors cannot."""
+    storages = [a.untyped_storage().data_ptr() for a in call.arguments if isinstance(a, Tensor)]
+    return call.op, tuple(map(storages.index, storages)), tuple(map(_describe, call.arguments))
+
+
+def _describe(argument: Any) -> Hashable:
+    if isinstance(argument, Tensor):
+        return argument.shape, argument.stride(), argument.storage_offset(), argument.dtype
+    if is_dataclass(argument) and not isinstance(argument, MatrixSample):
+        return tuple(_describe(getattr(argument, field.name)) for field in fields(argument))
+    return cast(Hashable, argument)
