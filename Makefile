@@ -8,8 +8,22 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PARALLEL ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 # A GPU host may have no network, so these targets install nothing.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+# What the CUDA builds of torch pin: 2.11; 2.12.0; 2.12.1 and 2.13; 2.14; and 2.15 and 2.16, whose
+# Triton is also the newest.
+TRITONS ?= 3.6.0 3.7.0 3.7.1 3.8.0 3.9.0
+PYTEST := $(BIN)/python -m pytest $(PARALLEL)
 
-.PHONY: serve install dev clients oracles test test-all test-gpu bench-gpu lint format proto
+# A process cannot both interpret and compile Triton, so there are two runs. FLAGS may leave one
+# of them with no test, which is pytest's status 5.
+define both_runs
+	@$(PYTEST) $(1) $(FLAGS); first=$$?; \
+	[ $$first = 0 ] || [ $$first = 5 ] || exit $$first; \
+	$(PYTEST) --compiled $(1) $(FLAGS); second=$$?; \
+	[ $$second = 5 ] && exit $$first || exit $$second
+endef
+
+.PHONY: serve install dev clients oracles test test-all test-compiled test-gpu bench-gpu
+.PHONY: lint format proto
 
 serve: install
 	$(BIN)/tgi-py serve --model-id $(MODEL) --hostname 127.0.0.1 --port $(PORT) $(FLAGS)
@@ -40,11 +54,22 @@ $(VENV)/oracles/.installed: tests/weights/oracles.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) --requirement $<
 	@touch $@
 
+.tools/triton/%/.installed: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) triton==$*
+	@touch $@
+
 test: dev clients oracles
-	$(BIN)/python -m pytest $(PARALLEL) -m 'not slow' $(FLAGS)
+	$(call both_runs,-m 'not slow')
 
 test-all: dev clients oracles
-	$(BIN)/python -m pytest $(PARALLEL) $(FLAGS)
+	$(call both_runs,)
+
+test-compiled: dev $(TRITONS:%=.tools/triton/%/.installed)
+	@failed=; for version in $(TRITONS); do \
+		PYTHONPATH="$(CURDIR)/.tools/triton/$$version" $(PYTEST) --compiled $(FLAGS) \
+			|| failed="$$failed $$version"; \
+	done; \
+	[ -z "$$failed" ] || { echo "Tests failed on Triton$$failed."; exit 1; }
 
 test-gpu:
 	$(GPU_PYTHON) -m pytest -n 8 -m gpu tests/kernels $(FLAGS)

@@ -1,5 +1,7 @@
 import os
 import sys
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -32,6 +34,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.option.compiled and os.environ.get("TRITON_INTERPRET") != "0":
         raise pytest.UsageError("--compiled works only on the command line itself")
+
+
+def pytest_report_header(config):
+    if config.option.compiled and find_spec("triton"):
+        return f"compiling with Triton {version('triton')}"
+    return None
 
 
 def _is_for_this_run(path, config):

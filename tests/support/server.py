@@ -61,15 +61,16 @@ class Reply:
 class Command:
     """Any `tgi-py` command, with its output in `log`. Leaving a `with` block ends it.
 
-    A variable of `env` that is None is unset. `prefix` is a command that runs it.
+    A variable of `env` that is None is unset. `prefix` is a command that runs it. `module` is
+    another entry point, such as `tests.support.compiled_shard`.
     """
 
-    def __init__(self, *words, fake=None, env=None, prefix=()):
+    def __init__(self, *words, fake=None, env=None, prefix=(), module="tgi_py"):
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         variables = {**os.environ, "PYTHONPATH": path, **(env or {})}
         if fake:
             variables[VARIABLE] = msgspec.json.encode(fake).decode()
-        module = "tests.support.fake_shard" if fake else "tgi_py"
+            module = "tests.support.fake_shard"
         self._output = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         self._final_log = None
         self.process = subprocess.Popen(
@@ -116,7 +117,8 @@ class Command:
 class Server(Command):
     """A server that is starting. `serve` also waits until it is ready."""
 
-    def __init__(self, model, *flags, grpc=False, **options):
+    def __init__(self, model, *flags, grpc=False, patience=PATIENCE, **options):
+        self.patience = patience  # seconds for an answer
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.grpc_port = free_port() if grpc else None
@@ -136,7 +138,8 @@ class Server(Command):
         """The unread response. A body that is not bytes is sent as JSON."""
         if body is not None and not isinstance(body, bytes):
             body = json.dumps(body).encode()
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, PATIENCE)) as connection:
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, self.patience)
+        with closing(connection):
             connection.request(
                 method, path, body, {"Content-Type": "application/json", **(headers or {})}
             )
@@ -170,7 +173,7 @@ class Server(Command):
 
 @contextmanager
 def serve(model, *flags, **options):
-    """Options: `fake` (a `Fake`), `env`, `grpc=True`."""
+    """Options: `fake` (a `Fake`), `env`, `module`, `grpc=True`."""
     with Server(model, *flags, **options) as server:
         wait_for(server.healthy)
         yield server

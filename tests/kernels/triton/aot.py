@@ -1,22 +1,27 @@
 """Compiles what the real launchers launch, for a GPU that is not there.
 
-Triton cannot compile in a process that interprets, so the tests run this as a program:
+The tests run this as a program, one for each GPU and side by side:
 `python -m tests.kernels.triton.aot 90 llama_8b` prints each scenario's findings as JSON.
 """
 
+import ast
 import json
 import re
-import subprocess
 import sys
-import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import triton
+from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+from triton.compiler.code_generator import CodeGenerator
 
 from tests.kernels.triton import scenarios
+from tests.support.ptx.sass import cuobjdump, hazards_of
+from tgi_py.kernels import triton as package
 
 
 @contextmanager
@@ -39,16 +44,43 @@ def compiling(capability):
         yield kernels
 
 
-def disassemble(kernel, option):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def frozen_variables(kernel):
+    """The variables that a loop assigns, but that Triton takes for constants.
+
+    Triton visits a loop's body once, and carries only the variables that it then finds bound to
+    another value. After `b = a` before the loop and `b = a` within it, `b` is not among them, even
+    though `a` changes. This repeats the kernel's first stage, which the cache may have skipped.
+    """
+    find_carries, frozen = CodeGenerator._find_carries, set()
+
+    def checked(generator, loop, live, *args, **kwargs):
+        carried, *rest = find_carries(generator, loop, live, *args, **kwargs)
+        names = [n for line in loop.body for n in ast.walk(line) if isinstance(n, ast.Name)]
+        assigned = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+        frozen.update((assigned & live.keys()) - set(carried) - set(kwargs.get("ignore", ())))
+        return carried, *rest
+
+    target = kernel.metadata.target
+    backend, context = make_backend(target), ir.context()
+    options = backend.parse_options({"num_warps": kernel.metadata.num_warps})
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    functions = backend.get_codegen_implementation(options)
+    with patch.object(CodeGenerator, "_find_carries", checked):
+        kernel.src.make_ir(target, options, functions, backend.get_module_map(), context)
+    return sorted(frozen)
+
+
+def defined_kernels():
+    """The names of the back end's Triton functions that have a launcher."""
+    source = "".join(path.read_text() for path in Path(package.__file__).parent.glob("*.py"))
+    return {
+        name for name in re.findall(r"@triton\.jit.*\ndef (\w+)", source) if f"{name}[" in source
+    }
 
 
 def describe(kernel):
-    usage = dict(re.findall(r"(REG|STACK):(\d+)", disassemble(kernel, "-res-usage")))
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", cuobjdump(kernel, "-res-usage")))
     words = ("mma.sync", "wgmma.mma_async", "cp.async", "cos.approx")
     names = kernel.src.fn.arg_names
     return {
@@ -58,6 +90,8 @@ def describe(kernel):
         "registers": int(usage["REG"]),
         "spilled": int(usage["STACK"]),
         "uses": [word for word in words if word in kernel.asm["ptx"]],
+        "hazards": list(map(str, hazards_of(kernel)[:3])),
+        "frozen": frozen_variables(kernel),
     }
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from tgi_py.kernels import triton as package
+from tests.kernels.triton.aot import defined_kernels
 from tgi_py.kernels.triton.tiles import architecture
 
 SCENARIOS = {
@@ -45,29 +44,30 @@ def reports():
         return dict(zip(SCENARIOS, found, strict=True))
 
 
-def check_resources(kernels, capability):
+def check_code(kernels, capability):
     for kernel in kernels:
         assert kernel["shared"] <= architecture(divmod(capability, 10)).shared_memory, kernel
         assert "cos.approx" not in kernel["uses"], "too coarse for long contexts"
+        assert not kernel["hazards"], kernel
+        assert not kernel["frozen"], kernel
 
 
 @pytest.mark.parametrize("capability", SCENARIOS)
-def test_every_kernel_compiles_within_shared_memory(reports, capability):
-    source = "".join(path.read_text() for path in Path(package.__file__).parent.glob("*.py"))
-    defined = set(re.findall(r"@triton\.jit.*\ndef (\w+)", source))
-    launched = {name for name in defined if f"{name}[" in source}
+def test_every_kernel_compiles_soundly_within_shared_memory(reports, capability):
     kernels = kernels_of(reports[capability])
-    assert {kernel["name"] for kernel in kernels} == launched
-    check_resources(kernels, capability)
+    assert {kernel["name"] for kernel in kernels} == defined_kernels()
+    check_code(kernels, capability)
 
 
 @pytest.mark.parametrize("capability", SCENARIOS)
-def test_products_use_tensor_cores_and_attention_does_not_spill(reports, capability):
+def test_products_use_tensor_cores_and_do_not_spill(reports, capability):
     spill_checks = 0
     for kernel in kernels_of(reports[capability]):
         constants, uses = kernel["constants"], set(kernel["uses"])
         if kernel["name"] in ("_attend", "_multiply"):
             assert "cp.async" in uses and uses & {"mma.sync", "wgmma.mma_async"}, kernel
+        if kernel["name"] == "_multiply":
+            assert kernel["spilled"] == 0, kernel
         if kernel["name"] == "_attend" and constants["SIZE"] == "128":
             spill_checks += 1
             assert kernel["spilled"] == 0, kernel
@@ -102,5 +102,5 @@ def test_decode_is_one_replay_that_is_queued_before_the_last_step_is_awaited(rep
 @pytest.mark.slow
 @pytest.mark.parametrize("scenario", ["every_attention", "every_matrix", "every_small_kernel"])
 @pytest.mark.parametrize("capability", SCENARIOS)
-def test_every_variant_compiles_within_shared_memory(capability, scenario):
-    check_resources(kernels_of(compile_for(capability, [scenario])), capability)
+def test_every_variant_compiles_soundly_within_shared_memory(capability, scenario):
+    check_code(kernels_of(compile_for(capability, [scenario])), capability)
