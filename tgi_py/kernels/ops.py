@@ -95,9 +95,17 @@ class Ops(ABC):
         """The shape, no smaller, under which to record and replay a step; None to run it as is."""
         return None
 
+    def padded_tokens(self, tokens: int) -> int:
+        """The token count, no smaller, at which to run a step that has no bucket."""
+        return tokens
+
     def record(self, run: Callable[[], None]) -> Replay:
         """Returns what repeats the ops that `run` calls. Recording may run them too."""
         return run
+
+    def drop_recordings(self) -> None:
+        """Frees all that `record` has made. None of it may be replayed afterwards."""
+        return
 
     def prepare(self, run: Callable[[], None]) -> Replay:
         """As `record`, but it runs nothing, and is quick enough to be called during a request."""
@@ -110,6 +118,13 @@ class Ops(ABC):
         """
         return []
 
+    def warm_matmuls(self, outputs: int) -> None:
+        """Repeats each `linear` since `warm_shapes` at every smaller size that a step can have.
+
+        Those are the values of `padded_tokens`, and any number of logits' rows up to `outputs`.
+        """
+        return
+
     def staging(self, size: int) -> Tensor:
         """An int32 host buffer for copies to and from the device that do not block."""
         return torch.zeros(size, dtype=torch.int32)
@@ -119,7 +134,7 @@ class Ops(ABC):
         return None
 
     def free_memory(self) -> int | None:
-        """Device bytes still to be had after the steps run so far. None for host memory."""
+        """Device bytes to spare beside the steps run and recorded so far. None for host memory."""
         return None
 
     def all_reduce(self, x: Tensor) -> None:

@@ -74,6 +74,7 @@ class Inputs:
         )
         self._device_all = upload(ops, self._host)
         self._device = dict(zip(fields, self._device_all.split(sizes), strict=True))
+        self.words = len(self._host)  # that `fill` uploads
         self._most_rows = most.rows
         self._in_place = ops.device.type == "cpu"
         if self._in_place:

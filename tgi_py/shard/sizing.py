@@ -16,7 +16,9 @@ log = logging.getLogger(__name__)
 _MIB = 1 << 20
 # Of the host's free memory. Others share it, so more is taken only for one longest sequence.
 _HOST_SHARE, _HOST_SHARE_AT_MOST = 0.5, 0.9
-_GRAPH_HEADROOM = 512 * _MIB
+# Of a GPU, for what the warm-up cannot measure: torch rounds each layer's KV tensors up, by as
+# much as 2 MiB, and loads the code of a rare op on its first use.
+_DEVICE_SLACK = 256 * _MIB
 _MAX_ADAPTER_SLOTS = 1024
 
 
@@ -65,7 +67,7 @@ def spare_memory(model: Model, settings: Settings, local_size: int, logits_bytes
     """Bytes for the KV pool and adapters. Logprobs take up to three copies of the logits."""
     free = model.ops.free_memory()
     if free is not None:
-        return max(0, free - _GRAPH_HEADROOM - 3 * logits_bytes)
+        return max(0, free - _DEVICE_SLACK - 3 * logits_bytes)
     free = available_memory() // local_size
     tokens = settings.max_batch_total_tokens or settings.max_total_tokens or model.max_length
     wanted = (tokens // model.ops.block_size + 1) * model.block_bytes

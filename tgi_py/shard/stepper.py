@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tgi_py.core.step import Plan
+from tgi_py.core.step import NO_ADAPTER, Plan
 from tgi_py.kernels.batch import Choices, Shape
 from tgi_py.kernels.ops import Replay
 from tgi_py.models.model import Model
@@ -81,7 +81,7 @@ class Stepper:
         if bucket := self._bucket(shape):
             (self._warm.get(bucket) or self._recent(bucket))()
         else:
-            self._forward(shape)
+            self._forward(shape._replace(tokens=self.ops.padded_tokens(shape.tokens)))
         return shape.outputs
 
     def feed(self, count: int) -> None:
@@ -93,14 +93,25 @@ class Stepper:
         self.model.logits(*self.inputs.span(first, count, adapter), self.logits[:count])
         return self.logits[:count]
 
-    def rehearse(self, shape: Shape, record: bool) -> None:
-        """Runs a step of nothing but padding."""
+    def rehearse(self, shape: Shape) -> None:
+        """Runs a step of nothing but padding, and records it if it has a bucket."""
         self.inputs.fill([])
         bucket = self._bucket(shape)
-        if not (record and bucket):
-            self._forward(bucket or shape)
+        if not bucket:
+            self._forward(shape)
         elif bucket not in self._warm:
             self._warm[bucket] = self._record(bucket)
+
+    def warm_matmuls(self) -> None:
+        """Runs the rehearsed steps' matmuls at their other sizes, the head's largest included."""
+        if self._leads:
+            self.score(0, len(self.logits), NO_ADAPTER)
+        self.ops.warm_matmuls(len(self.logits))
+
+    def drop_recordings(self) -> None:
+        self._warm.clear()
+        self._recent.cache_clear()
+        self.ops.drop_recordings()
 
     def _views(self, count: int) -> Views:
         ops, choices = self.ops, self.inputs.choices(count)

@@ -7,6 +7,23 @@ from torch import Tensor
 
 from tgi_py.kernels.ops import Ops
 
+# How many staging buffers of each size are pinned ahead of time: `_MOST_BUFFERS` of the small
+# sizes, and of the large ones as many as fit in `_WORDS_EACH_SIZE`. Two steps can be in flight.
+_LEAST_BUFFERS, _MOST_BUFFERS = 2, 32
+_WORDS_EACH_SIZE = 1 << 20
+
+
+def reserve_staging(ops: Ops, most_words: int) -> None:
+    """Fills torch's pool of pinned memory, so that a request does not wait for cudaHostAlloc.
+
+    The pool keeps freed buffers by their size, rounded up to a power of two. Each graph capture
+    empties it, so this comes after the last one.
+    """
+    for power in range((most_words - 1).bit_length() + 1):
+        count = min(max(_WORDS_EACH_SIZE >> power, _LEAST_BUFFERS), _MOST_BUFFERS)
+        buffers = [ops.staging(1 << power) for _ in range(count)]  # all at once, or one is reused
+        del buffers
+
 
 def upload(ops: Ops, values: ArrayLike, out: Tensor | None = None) -> Tensor:
     """int32 values to the device. torch keeps the staging buffer until the copy is done."""

@@ -20,6 +20,7 @@ from tgi_py.shard.runner import Follower, Runner
 from tgi_py.shard.sampler import Sampler
 from tgi_py.shard.sizing import Limits, longest_sequence, pool_blocks, spare_memory
 from tgi_py.shard.stepper import Stepper
+from tgi_py.shard.transfer import reserve_staging
 
 Report = Callable[[Progress], None]
 
@@ -63,8 +64,11 @@ class ModelWorker:
         stepper = Stepper(model, limits.largest_step(shapes), limits.slots, length, group.leads)
         sampler = Sampler(stepper, settings)
 
+        # A trial of every step and graph on a pool of one block, to measure what they leave.
         model.allocate_cache(1)
-        _rehearse(stepper, shapes, report, record=False)
+        _rehearse(stepper, shapes, report, "warming up kernels")
+        if shapes:
+            stepper.warm_matmuls()
         stepper.inputs.fill([])
         stepper.inputs.write(stepper.inputs.block_table, [(0, 0, 0)])
         if group.leads:
@@ -76,8 +80,13 @@ class ModelWorker:
         adapter_bytes = int(spare * settings.adapter_memory_fraction) if limits.adapter_slots else 0
         affordable = group.least((spare - adapter_bytes) // model.block_bytes)
         blocks = pool_blocks(model, settings, limits.slots, affordable)
+        stepper.drop_recordings()  # they hold the addresses of the trial's pool
         model.allocate_cache(blocks)
-        _rehearse(stepper, shapes, report, record=True)
+        _rehearse(stepper, shapes, report, "recording steps")
+        if fence := ops.fence():
+            fence.synchronize()  # the warm-up's staging buffers are free again
+            mask_words = len(stepper.logits) * -(-model.vocab_size // 32)
+            reserve_staging(ops, max(stepper.inputs.words, length, model.vocab_size, mask_words))
 
         if group.leads:
             self._runner = Runner(stepper, sampler, self._grammars, group, limits.drafts)
@@ -129,7 +138,7 @@ class ModelWorker:
         self._grammars.prepare()
 
 
-def _rehearse(stepper: Stepper, shapes: list[Shape], report: Report, record: bool) -> None:
+def _rehearse(stepper: Stepper, shapes: list[Shape], report: Report, phase: str) -> None:
     for done, shape in enumerate(shapes):
-        report(Progress("recording steps" if record else "warming up kernels", done, len(shapes)))
-        stepper.rehearse(shape, record)
+        report(Progress(phase, done, len(shapes)))
+        stepper.rehearse(shape)

@@ -9,6 +9,7 @@ from tgi_py.kernels.batch import Shape
 
 triton = pytest.importorskip("triton")
 
+from tgi_py.kernels.triton import shapes  # noqa: E402
 from tgi_py.kernels.triton.ops import TritonOps  # noqa: E402
 from tgi_py.kernels.triton.runtime import Runtime  # noqa: E402
 
@@ -39,6 +40,24 @@ def test_other_steps_run_eagerly():
     assert warmed(None).bucket(decode(1, 5)) is None
     assert warmed((1, 2)).bucket(decode(3)) is None
     assert warmed(()).bucket(decode(1)) is None
+
+
+def test_a_large_eager_step_is_padded_to_a_size_that_was_warmed():
+    padded = warmed(None, tokens=1000).padded_tokens
+    expected = {1: 1, 511: 511, 512: 512, 513: 576, 576: 576, 961: 1000, 1000: 1000}
+    assert {tokens: padded(tokens) for tokens in expected} == expected
+
+
+def test_padding_a_prompts_step_changes_no_token(tmp_path, monkeypatch):
+    monkeypatch.setattr(shapes, "_EXACT_TOKENS", 8)
+    monkeypatch.setattr(shapes, "_TOKEN_MULTIPLE", 16)
+    folder, prompts = write_model(tmp_path, TOY | {"num_hidden_layers": 1}), [[5, 6], [*range(9)]]
+    padding = Driver(folder, kernels="triton", dtype="float32", max_batch_prefill_tokens=32)
+    assert padding.model.ops.padded_tokens(11) == 16
+    expected = Driver(folder, kernels="reference", dtype="float32").generate(prompts, 1)
+    for ours, reference in zip(padding.generate(prompts, 1), expected, strict=True):
+        assert ours.tokens == reference.tokens
+        assert ours.logprobs == pytest.approx(reference.logprobs, abs=1e-3)
 
 
 def test_graphs_give_what_eager_steps_give(tmp_path):

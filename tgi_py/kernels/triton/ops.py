@@ -1,6 +1,6 @@
 """`Ops` on a GPU."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,8 +18,12 @@ from tgi_py.kernels.triton.runtime import Runtime
 from tgi_py.kernels.triton.tiles import BLOCK_SIZE
 from tgi_py.kernels.triton.weights import DenseMatrix, TiledMatrix, tile_weights
 
+_Matmul = tuple[Tensor, DenseMatrix | TiledMatrix, Tensor]  # the arguments of `linear`
+
 
 class TritonOps(Ops):
+    """Triton's kernels, and cuBLAS for dense matmuls."""
+
     name = "triton"
     block_size = BLOCK_SIZE
 
@@ -36,6 +40,9 @@ class TritonOps(Ops):
         self._runtime = runtime
         self._buckets = shapes.DEFAULT_BUCKETS if buckets is None else buckets
         self._graphs: list[Shape] = []
+        self._most_tokens = 0
+        # During the warm-up alone: the largest call of each kind that cuBLAS tells apart.
+        self._matmuls: dict[Hashable, _Matmul] | None = None
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> DenseMatrix | TiledMatrix:
         if isinstance(weight, Tensor):
@@ -55,16 +62,32 @@ class TritonOps(Ops):
         """Only ever one of `warm_shapes`, so that no request waits for a capture."""
         return shapes.smallest_fit(self._graphs, shape)
 
+    def padded_tokens(self, tokens: int) -> int:
+        return shapes.padded_tokens(tokens, self._most_tokens)
+
     def record(self, run: Callable[[], None]) -> Replay:
         return self._runtime.capture(run)
 
+    def drop_recordings(self) -> None:
+        self._runtime.drop_graphs()
+
     def warm_shapes(self, rows: int, tokens: int, row_tokens: int) -> list[Shape]:
         self._graphs = shapes.graph_shapes(self._buckets, rows, tokens, row_tokens)
+        self._most_tokens = tokens
         if not self._runtime.compiles:
             return []
+        self._matmuls = {}
         self._runtime.forget_peak()
         # The largest graph first, so that the others fit in the memory that it took.
         return [*reversed(self._graphs), *shapes.eager_shapes(tokens)]
+
+    def warm_matmuls(self, outputs: int) -> None:
+        matmuls, self._matmuls = self._matmuls or {}, None
+        for x, matrix, out in matmuls.values():
+            least = 1 if isinstance(matrix, DenseMatrix) else matmul.FUSED_TOKENS + 1
+            for rows in range(least, len(x) + 1):
+                if rows <= outputs or rows == self.padded_tokens(rows):
+                    self.linear(x[:rows], matrix, out[:rows])
 
     def staging(self, size: int) -> Tensor:
         return self._runtime.staging(size)
@@ -90,6 +113,11 @@ class TritonOps(Ops):
         elementwise.gather(x, index, out)
 
     def linear(self, x: Tensor, matrix: DenseMatrix | TiledMatrix, out: Tensor) -> None:
+        if self._matmuls is not None:
+            layout = x.shape[1], x.stride(0), out.shape[1], out.stride(0), out.dtype
+            kind = type(matrix), matrix.bias is None, layout
+            if kind not in self._matmuls or len(x) > len(self._matmuls[kind][0]):
+                self._matmuls[kind] = x, matrix, out
         if isinstance(matrix, DenseMatrix):
             matmul.multiply_dense(x, matrix.weight, matrix.bias, out)
         else:

@@ -42,6 +42,9 @@ class Runtime:
     def capture(self, run: Callable[[], None]) -> Replay:
         return run
 
+    def drop_graphs(self) -> None:
+        """Frees every graph captured so far, and their memory pool."""
+
     def staging(self, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.int32)
 
@@ -69,26 +72,34 @@ class CudaRuntime(Runtime):
         self._memory_fraction = memory_fraction
         self._capturing = torch.cuda.Stream(device)
         self._aside = torch.cuda.Stream(device)
-        # Graphs never run at once, so they share one pool, which lives as long as a graph does.
-        self._pool_owner: torch.cuda.CUDAGraph | None = None
+        # Freeing one graph frees the cuBLAS workspace that all graphs of its stream use
+        # (pytorch/pytorch#193402). So they are all held here, and only ever freed together.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def capture(self, run: Callable[[], None]) -> Replay:
-        if self._pool_owner is None:
-            # A dying graph frees its stream's cuBLAS workspace, and torch reuses streams.
+        if not self._graphs:
+            # torch reuses streams, so an old graph must not be collected after this capture.
             gc.collect()
         # cuBLAS and NCCL set a stream up on first use, which a capture would not survive.
         self._capturing.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self._capturing):
             run()
         graph = torch.cuda.CUDAGraph()
-        pool = None if self._pool_owner is None else self._pool_owner.pool()
+        # Graphs never run at once, so they share one memory pool.
+        pool = self._graphs[0].pool() if self._graphs else None
         # Thread-local, because NCCL's watchdog and adapter loads call CUDA meanwhile.
         capture = torch.cuda.graph(graph, pool, self._capturing, capture_error_mode="thread_local")
         with _no_collection(), capture:
             run()
-        self._pool_owner = graph
+        self._graphs.append(graph)
         graph.replay()  # the first launch uploads it
         return graph.replay
+
+    def drop_graphs(self) -> None:
+        torch.cuda.synchronize(self.device)
+        while self._graphs:
+            self._graphs.pop().reset()  # now, whoever still holds its `replay`
+        torch.cuda.empty_cache()
 
     def staging(self, size: int) -> Tensor:
         # torch pools pinned memory, and reuses a buffer only after its copies are done.
@@ -113,8 +124,8 @@ class CudaRuntime(Runtime):
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.device)
         peak = torch.cuda.max_memory_allocated(self.device)
-        # Twice, since the graphs' pool and eager steps each keep their own.
-        scratch = 2 * (peak - torch.cuda.memory_allocated(self.device))
+        # For eager steps. Live graphs keep their own pool, which `free` already leaves out.
+        scratch = peak - torch.cuda.memory_allocated(self.device)
         return max(0, free - scratch - int(total * (1 - self._memory_fraction)))
 
 

@@ -7,6 +7,11 @@ from tgi_py.kernels.triton.matmul import FUSED_TOKENS
 
 DEFAULT_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512)
 _MOST_DRAFT_TOKENS = 256  # in a graph; a larger step has no use for drafts
+# cuBLAS chooses a kernel by the token count, and CUDA loads each kernel on its first use. So the
+# warm-up runs every count that a step can have. To keep those few, a step of more than
+# `_EXACT_TOKENS` is padded to a multiple of `_TOKEN_MULTIPLE`.
+_EXACT_TOKENS = 512
+_TOKEN_MULTIPLE = 64
 
 
 def graph_shapes(buckets: Sequence[int], rows: int, tokens: int, row_tokens: int) -> list[Shape]:
@@ -29,8 +34,15 @@ def smallest_fit(graphs: Sequence[Shape], step: Shape) -> Shape | None:
     return None
 
 
+def padded_tokens(tokens: int, most: int) -> int:
+    """The size at which an eager step runs, where no step has more than `most` tokens."""
+    if tokens <= _EXACT_TOKENS or tokens >= most:
+        return tokens
+    return min(tokens + -tokens % _TOKEN_MULTIPLE, most)
+
+
 def eager_shapes(tokens: int) -> list[Shape]:
-    """One row at every doubling of its length: no kernel is chosen on a finer scale."""
+    """One row at every doubling of its length: no Triton kernel is chosen on a finer scale."""
     counts = {min(1 << power, tokens) for power in range(tokens.bit_length() + 1)}
     return [
         Shape(count, 1, 1, count, 0, count, adapters)
