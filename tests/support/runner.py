@@ -1,17 +1,26 @@
-"""Drives a `ModelWorker` in this process, with no server and no scheduler.
+"""Drives a `ModelWorker` in this process, with no server.
 
 driver = Driver(folder, kernels="reference")
 [out] = driver.generate([[1, 2, 3]], 8, chunk=2, report=Report(prompt_logprobs=True))
+
+`Driver.generate` writes its own plans. `Scheduled` takes them from the real scheduler.
 """
 
 import asyncio
+import json
 import random
+from collections import deque
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from tgi_py import families
 from tgi_py.core.settings import Settings
-from tgi_py.core.step import Admit, Plan
+from tgi_py.core.step import NO_ADAPTER, Admit, Plan
 from tgi_py.core.worker import Load
 from tgi_py.engine.preflight import preflight
+from tgi_py.scheduler.scheduler import Scheduler
+from tgi_py.scheduler.sequence import Sequence
 from tgi_py.shard.worker import ModelWorker
 from tgi_py.text.tokenizer import Tokenizer
 
@@ -25,6 +34,11 @@ class Generated:
     prompt_top: list = field(default_factory=list)
     finish: str | None = None
     error: str | None = None
+
+    def take(self, row):
+        for name in ("tokens", "logprobs", "top", "prompt_logprobs", "prompt_top"):
+            getattr(self, name).extend(getattr(row, name) or [])
+        self.finish, self.error = self.finish or row.finish, self.error or row.error
 
 
 def prepare_load(folder, **flags):
@@ -51,14 +65,23 @@ def prepare_load(folder, **flags):
     return load, tokenizer
 
 
+def _load_model(load, ops):
+    from tgi_py.models.load import load_decoder, load_model
+    from tgi_py.weights.checkpoint import open_checkpoint
+
+    if ops is None:
+        return load_model(load, lambda progress: None)
+    spec = families.describe(json.loads(load.config), load.settings)
+    with open_checkpoint(load.checkpoint) as checkpoint:
+        return load_decoder(spec, load, checkpoint, ops, "", lambda progress: None)
+
+
 class Driver:
-    """`adjust(model)` may change the model before its first step."""
+    """`adjust(model)` may change the model before its first step. `ops` overrides the back end."""
 
-    def __init__(self, folder, adjust=None, **flags):
-        from tgi_py.models.load import load_model
-
+    def __init__(self, folder, adjust=None, ops=None, **flags):
         self.load, self.tokenizer = prepare_load(folder, **flags)
-        self.model = load_model(self.load, lambda progress: None)
+        self.model = _load_model(self.load, ops)
         if adjust:
             adjust(self.model)
         self.worker = ModelWorker()
@@ -113,10 +136,46 @@ class Driver:
         self.steps += 1
         self.drafted += result.drafted
         for (slot, _), row in zip(plan.rows, result.rows, strict=True):
-            out = outs[slot]
-            for name in ("tokens", "logprobs", "top", "prompt_logprobs", "prompt_top"):
-                getattr(out, name).extend(getattr(row, name) or [])
+            outs[slot].take(row)
             if row.finish or row.error:
                 assert slot in unplanned, "a slot ended twice"
-                out.finish, out.error = row.finish, row.error
                 del unplanned[slot]
+
+
+class Scheduled:
+    """A driver's worker under the real scheduler, which plans before the last result is in."""
+
+    def __init__(self, driver):
+        self.worker = driver.worker
+        self.scheduler = Scheduler(driver.capabilities)
+        self.in_flight = deque()
+        self.planned_ahead = self.preempted = self.drafted = self.accepted = self.cached = 0
+
+    def add(self, request, adapter_slot=NO_ADAPTER):
+        """Returns the `Generated` that later steps fill in."""
+        out, length = Generated(), len(request.prompt) + request.max_new_tokens
+        key = b"" if adapter_slot == NO_ADAPTER else bytes([adapter_slot])
+        sequence = Sequence(out, request, length, adapter_slot=adapter_slot, adapter_key=key)
+        out.prompt_logprobs, out.prompt_top = sequence.prompt_logprobs, sequence.prompt_top
+        self.scheduler.add(sequence)
+        return out
+
+    def step(self):
+        """Sends the next plan, or with none waits for those in flight. False once idle."""
+        step = self.scheduler.plan()
+        busy = bool(step or self.in_flight)
+        if step:
+            self.planned_ahead += bool(self.in_flight)
+            self.preempted += step.preempted
+            self.cached += sum(admit.cached for admit in step.plan.admits)
+            self.in_flight.append(step)
+        for result in self.worker.step(step.plan) if step else self.worker.flush():
+            self.drafted += result.drafted
+            for out, row in self.scheduler.commit(self.in_flight.popleft(), result):
+                self.accepted += row.accepted_drafts
+                out.take(replace(row, prompt_logprobs=None, prompt_top=None))  # in the sequence
+        return busy
+
+    def finish(self):
+        while self.step():
+            pass

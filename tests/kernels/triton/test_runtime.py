@@ -1,7 +1,9 @@
+"""`CudaRuntime` on the CUDA stand-in, and Triton's start."""
+
 import gc
 import os
-import weakref
-from unittest.mock import MagicMock, create_autospec, patch
+import threading
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,49 +12,96 @@ from tgi_py.core.errors import Fault
 
 pytest.importorskip("triton")
 
+from tests.support.cuda import CudaError, FakeCuda
 from tgi_py.kernels.triton import runtime
 from tgi_py.kernels.triton.tiles import SM_90
 
-GIB = 1 << 30
+MIB = 1 << 20
 
 
 @pytest.fixture
 def cuda():
-    """torch.cuda, with its real signatures and no effect."""
-    names = "Stream Event CUDAGraph graph stream device current_stream synchronize empty_cache"
-    names += " get_device_properties mem_get_info max_memory_allocated memory_allocated"
-    names += " reset_peak_memory_stats"
-    mocks = {name: create_autospec(getattr(torch.cuda, name)) for name in names.split()}
-    mocks["get_device_properties"].return_value = MagicMock(major=9, minor=0)
-    with patch.multiple(torch.cuda, **mocks):
-        yield torch.cuda
+    if torch.cuda.is_available():
+        pytest.skip("it replaces torch.cuda")
+    with FakeCuda(total_bytes=80 * MIB, graph_bytes=MIB) as cuda:
+        yield cuda
+
+
+def allocate(mib):
+    return torch.empty(mib * MIB, dtype=torch.uint8, device=FakeCuda.device)
+
+
+def squaring():
+    """A step with a matmul, and its input and output."""
+    x = torch.full((1, 1), 2.0, device=FakeCuda.device)
+    out = torch.empty_like(x)
+    return lambda: torch.mm(x, x, out=out), x, out
 
 
 def test_the_pool_gets_what_is_free_less_scratch_and_the_fraction_held_back(cuda):
-    gpu = runtime.CudaRuntime(torch.device("cuda:1"), memory_fraction=0.75)
-    cuda.mem_get_info.return_value = (60 * GIB, 80 * GIB)
-    cuda.max_memory_allocated.return_value, cuda.memory_allocated.return_value = 19 * GIB, 18 * GIB
-    assert (gpu.tiles, gpu.free_memory()) == (SM_90, (60 - 2 - 20) * GIB)
+    gpu = runtime.CudaRuntime(cuda.device, memory_fraction=0.75)
+    weights = allocate(18)
+    allocate(30)  # while loading, which is over
+    gpu.forget_peak()
+    allocate(2)
+    assert (gpu.tiles, gpu.free_memory()) == (SM_90, (80 - 2 - 20) * MIB - weights.nbytes)
 
 
-def test_a_step_runs_once_before_its_capture_and_graphs_share_a_pool(cuda):
-    gpu, captures_begun = runtime.CudaRuntime(torch.device("cuda:0"), 1.0), []
-    for _ in range(2):
-        gpu.capture(lambda: captures_begun.append(cuda.graph.call_count))
-    assert captures_begun == [0, 1, 1, 2]
-    pools = [arguments.args[1] for arguments in cuda.graph.call_args_list]
-    assert pools == [None, cuda.CUDAGraph().pool()]
+def test_graphs_share_a_pool_and_give_all_memory_back_when_dropped(cuda):
+    gpu = runtime.CudaRuntime(cuda.device, 1.0)
+    replays = [gpu.capture(lambda: allocate(4)) for _ in range(3)]
+    assert gpu.free_memory() == (80 - 3 - 4 - 4) * MIB  # the graphs, their pool, an eager step
+    gpu.drop_graphs()
+    assert torch.cuda.mem_get_info() == (80 * MIB, 80 * MIB)
+    with pytest.raises(CudaError, match="was reset"):
+        replays[0]()
 
 
-def test_old_graphs_are_freed_before_a_capture_and_never_during_one(cuda):
-    def old_graph():
-        pass
+def test_a_capture_waits_for_the_inputs_and_sets_cublas_up_first(cuda):
+    step, x, out = squaring()
+    seen = []
+    replay = runtime.CudaRuntime(cuda.device, 1.0).capture(lambda: seen.append(step().clone()))
+    assert seen[0].item() == 4  # from the run before the capture
+    x.fill_(3)
+    replay()
+    assert out.item() == 9
 
-    old_graph.cycle, alive = old_graph, weakref.ref(old_graph)
-    del old_graph
-    gpu, seen = runtime.CudaRuntime(torch.device("cuda:0"), 1.0), []
-    gpu.capture(lambda: seen.append((alive(), gc.isenabled())))
-    assert seen == [(None, True), (None, False)] and gc.isenabled()
+
+def test_no_graph_loses_its_cublas_workspace_to_the_freeing_of_another(cuda):
+    gpu, (step, x, out) = runtime.CudaRuntime(cuda.device, 1.0), squaring()
+    trial = gpu.capture(step)
+    gpu.drop_graphs()
+    forgotten, kept, last = (gpu.capture(step) for _ in range(3))
+    del trial, forgotten, last
+    x.fill_(3)
+    kept()
+    assert out.item() == 9
+
+
+def test_old_graphs_are_collected_before_a_capture_and_never_during_one(cuda):
+    old = runtime.CudaRuntime(cuda.device, 1.0)
+    old.capture(lambda: None)
+    old.cycle = old
+    del old
+    gpu, seen = runtime.CudaRuntime(cuda.device, 1.0), []
+    gpu.capture(lambda: seen.append((cuda.memory.driver_bytes, gc.isenabled())))
+    assert seen == [(0, True), (0, False)] and gc.isenabled()
+
+
+def test_another_thread_can_work_aside_during_a_capture(cuda):
+    gpu, x = runtime.CudaRuntime(cuda.device, 1.0), torch.tensor([0]).to(cuda.device)
+
+    def add_aside():
+        with cuda.attach(), gpu.aside():
+            x.add_(1)
+
+    def step():
+        thread = threading.Thread(target=add_aside)
+        thread.start()
+        thread.join()
+
+    gpu.capture(step)()
+    assert x.item() == 2  # before and during the capture, and in no replay
 
 
 def test_the_interpreter_is_refused_on_a_gpu(monkeypatch):
