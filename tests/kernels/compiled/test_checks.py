@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
+
+import triton
 
 from tests.kernels.conformance.rig import Rig
 from tests.kernels.triton.aot import compiling, frozen_variables
