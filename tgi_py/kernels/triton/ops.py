@@ -1,6 +1,6 @@
 """`Ops` on a GPU."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -42,7 +42,7 @@ class TritonOps(Ops):
         self._graphs: list[Shape] = []
         self._most_tokens = 0
         # During the warm-up alone: the largest call of each kind that cuBLAS tells apart.
-        self._matmuls: dict[Hashable, _Matmul] | None = None
+        self._matmuls: dict[tuple[object, ...], _Matmul] | None = None
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> DenseMatrix | TiledMatrix:
         if isinstance(weight, Tensor):
