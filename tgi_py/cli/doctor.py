@@ -201,9 +201,10 @@ async def _check_hashes(repo: Repo, weights: Weights) -> None:
 
 
 def _device(settings: Settings, fit: Fit) -> str:
-    if fit.gpus:
-        return ", ".join(f"{gpu.name} ({amount(gpu.memory)})" for gpu in fit.gpus)
-    obstacle = None if settings.device == "cpu" else devices.survey().obstacle
+    gpus, obstacle = devices.Survey() if settings.device == "cpu" else devices.survey()
+    # With too old a driver, `serve` stops: it does not turn to the CPU.
+    if fit.gpus or (obstacle and obstacle.code == "gpu-driver-too-old"):
+        return ", ".join(f"{gpu.name} ({amount(gpu.memory)})" for gpu in gpus)
     return f"CPU, {usable_cores()} cores" + (f". {obstacle}" if obstacle else "")
 
 

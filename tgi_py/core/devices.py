@@ -3,9 +3,9 @@
 import ctypes
 import json
 import os
+import re
 import shutil
 import subprocess
-import sys
 import sysconfig
 from collections.abc import Sequence
 from functools import cache
@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from tgi_py.core.children import python_command, python_environment
 from tgi_py.core.errors import Fault
 from tgi_py.core.settings import Settings
 
@@ -22,6 +23,8 @@ _DRIVER = "libcuda.so.1"
 _PROBE_SECONDS = 60
 _NO_DEVICE, _STUB_LIBRARY = 100, 34  # CUresult
 _MAJOR, _MINOR = 75, 76  # CUdevice_attribute
+_DRIVER_RELEASE = "/proc/driver/nvidia/version"
+_FIRST_DRIVERS = {12: 525, 13: 580}  # the first release that runs each major version of CUDA
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/var/run/secrets/kubernetes.io")
 
 
@@ -29,6 +32,17 @@ class Gpu(NamedTuple):
     name: str
     memory: int  # bytes in all, used or not
     capability: tuple[int, int]
+
+
+class Driver(NamedTuple):
+    """The NVIDIA driver."""
+
+    cuda: tuple[int, int]  # the newest CUDA that it supports
+    release: str | None = None  # such as 550.54.15
+
+    def __str__(self) -> str:
+        supports = f"for CUDA {self.cuda[0]}.{self.cuda[1]}"
+        return f"{self.release} {supports}" if self.release else supports
 
 
 class Survey(NamedTuple):
@@ -43,12 +57,18 @@ def survey() -> Survey:
         ctypes.CDLL(_DRIVER)
     except OSError:
         return Survey(obstacle=_no_driver())
-    status, gpus = _probe()
+    status, gpus, _ = _probe()
     if status == _STUB_LIBRARY:
         return Survey(obstacle=_no_driver())
     if status not in (0, _NO_DEVICE):
         return Survey(obstacle=_broken_driver(status))
     return Survey(gpus, _torch_obstacle(gpus[0]) if gpus else _none_visible())
+
+
+def installed_driver() -> Driver:
+    """Only for a host on which `survey` finds a GPU."""
+    _, _, version = _probe()
+    return Driver((version // 1000, version % 1000 // 10), _driver_release())
 
 
 def serving_gpus(settings: Settings) -> tuple[Gpu, ...]:
@@ -58,7 +78,8 @@ def serving_gpus(settings: Settings) -> tuple[Gpu, ...]:
     gpus, obstacle = survey()
     if obstacle is None:
         return gpus
-    if settings.device == "cuda":
+    # Whoever has a GPU and a CUDA build of torch does not mean to serve on the CPU.
+    if settings.device == "cuda" or obstacle.code == "gpu-driver-too-old":
         raise obstacle
     return ()
 
@@ -149,14 +170,48 @@ def _visibility() -> str:
     return "" if value is None else f" with CUDA_VISIBLE_DEVICES={value!r}"
 
 
+def _driver_release() -> str | None:
+    try:
+        found = re.search(r"\s(\d{3,}\.[\d.]+)\s", Path(_DRIVER_RELEASE).read_text("latin-1"))
+    except OSError:
+        return None
+    return found[1] if found else None
+
+
+def _torch_cuda(folder: Path) -> tuple[int, int] | None:
+    """`torch.version.cuda`, read as text."""
+    try:
+        text = (folder / "version.py").read_text("utf-8")
+    except OSError:
+        return None
+    found = re.search(r"^cuda\b.*= *['\"](\d+)\.(\d+)", text, re.MULTILINE)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def _old_driver(driver: Driver, needed: tuple[int, int] | None) -> Fault | None:
+    # By CUDA's minor-version compatibility, a driver for 12.2 runs a build for 12.6.
+    if needed is None or driver.cuda[0] >= needed[0]:
+        return None
+    first = _FIRST_DRIVERS.get(needed[0])
+    remedy = (
+        f"upgrade the driver to {f'{first} or later' if first else f'one for CUDA {needed[0]}'}"
+    )
+    if driver.cuda[0] in _FIRST_DRIVERS:
+        major = driver.cuda[0]
+        remedy += f", install torch's CUDA {major} build (for the image, --build-arg CUDA={major})"
+    return Fault(
+        "gpu-driver-too-old",
+        f"The NVIDIA driver, {driver}, is too old for this torch, which is built for CUDA "
+        f"{needed[0]}.{needed[1]}",
+        f"{remedy}, or pass --device cpu",
+    )
+
+
 def _torch_obstacle(gpu: Gpu) -> Fault | None:
     spec = find_spec("torch")
-    if (
-        spec
-        and spec.origin
-        and Path(spec.origin).with_name("lib").joinpath("libtorch_cuda.so").exists()
-    ):
-        return None
+    folder = Path(spec.origin).parent if spec and spec.origin else None
+    if folder and (folder / "lib" / "libtorch_cuda.so").exists():
+        return _old_driver(installed_driver(), _torch_cuda(folder))
     return Fault(
         "torch-without-cuda",
         f"This build of torch has no CUDA, so it cannot use the {gpu.name}",
@@ -164,24 +219,33 @@ def _torch_obstacle(gpu: Gpu) -> Fault | None:
     )
 
 
-def _probe() -> tuple[int | str, tuple[Gpu, ...]]:
+@cache
+def _probe() -> tuple[int | str, tuple[Gpu, ...], int]:
     """Asks in a child, since a broken driver can hang or kill its caller."""
     try:
         child = subprocess.run(
-            [sys.executable, "-m", __name__], capture_output=True, timeout=_PROBE_SECONDS
+            python_command(__name__),
+            env=python_environment(),
+            capture_output=True,
+            timeout=_PROBE_SECONDS,
         )
-        status, gpus = json.loads(child.stdout)
+        status, gpus, version = json.loads(child.stdout)
     except subprocess.TimeoutExpired:
-        return f"did not answer in {_PROBE_SECONDS} s", ()
+        return f"did not answer in {_PROBE_SECONDS} s", (), 0
     except (OSError, ValueError):
-        return "crashed", ()
-    return status, tuple(Gpu(name, memory, (a, b)) for name, memory, (a, b) in gpus)
+        return "crashed", (), 0
+    return status, tuple(Gpu(name, memory, (a, b)) for name, memory, (a, b) in gpus), version
 
 
-def _ask_driver() -> tuple[int, list[Gpu]]:
-    driver, count = ctypes.CDLL(_DRIVER), ctypes.c_int()
-    if status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return status, []
+def _ask_driver() -> tuple[int, list[Gpu], int]:
+    """A CUresult, the GPUs, and the driver's CUDA version as 1000 * major + 10 * minor."""
+    driver, count, version = ctypes.CDLL(_DRIVER), ctypes.c_int(), ctypes.c_int()
+    if status := (
+        driver.cuDriverGetVersion(ctypes.byref(version))
+        or driver.cuInit(0)
+        or driver.cuDeviceGetCount(ctypes.byref(count))
+    ):
+        return status, [], version.value
     gpus = []
     for index in range(count.value):
         device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
@@ -193,9 +257,9 @@ def _ask_driver() -> tuple[int, list[Gpu]]:
             or driver.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR, device)
             or driver.cuDeviceGetAttribute(ctypes.byref(minor), _MINOR, device)
         ):
-            return status, []
+            return status, [], version.value
         gpus.append(Gpu(name.value.decode(), memory.value, (major.value, minor.value)))
-    return 0, gpus
+    return 0, gpus, version.value
 
 
 if __name__ == "__main__":

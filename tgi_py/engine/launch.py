@@ -12,6 +12,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import NamedTuple, Self
 
+from tgi_py.core.children import python_command, python_environment
 from tgi_py.core.devices import serving_gpus
 from tgi_py.core.errors import Fault
 from tgi_py.core.settings import Settings
@@ -40,10 +41,10 @@ class ShardProcess:
             listener.bind(path)
             listener.listen()
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", SHARD_MODULE, str(listener.fileno())],
+                python_command(SHARD_MODULE, str(listener.fileno())),
                 stdin=subprocess.PIPE,
                 pass_fds=[listener.fileno()],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+                env=python_environment(),
                 process_group=0,  # Ctrl-C is for the front alone
             )
         threading.Thread(target=self._reap, daemon=True).start()
