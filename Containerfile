@@ -1,5 +1,6 @@
-# docker build -f Containerfile -t tgi-py .                   for NVIDIA GPUs
-# docker build -f Containerfile -t tgi-py:cpu --target cpu .  for CPUs alone
+# docker build -f Containerfile -t tgi-py .                             NVIDIA driver 580 or later
+# docker build -f Containerfile -t tgi-py:cuda12 --build-arg CUDA=12 .  NVIDIA driver 525 or later
+# docker build -f Containerfile -t tgi-py:cpu --target cpu .            CPUs alone
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS source
@@ -17,7 +18,14 @@ RUN /opt/tgi-py/bin/pip install "/src[transformers]" && /opt/tgi-py/bin/pip unin
 
 # torch's wheels bring CUDA, cuBLAS and NCCL. The container runtime brings the driver.
 FROM source AS build-cuda
-RUN /opt/tgi-py/bin/pip install torch
+ARG CUDA=13
+# PyPI's torch is the CUDA 13 build.
+ARG TORCH_CUDA_12_INDEX=https://download.pytorch.org/whl/cu126
+RUN case "${CUDA}" in \
+      12) /opt/tgi-py/bin/pip install --index-url "${TORCH_CUDA_12_INDEX}" torch ;; \
+      13) /opt/tgi-py/bin/pip install torch ;; \
+      *) echo "CUDA is '${CUDA}': pass --build-arg CUDA=12 or CUDA=13" >&2; exit 1 ;; \
+    esac
 COPY pyproject.toml README.md /src/
 COPY tgi_py /src/tgi_py
 RUN /opt/tgi-py/bin/pip install "/src[transformers]"

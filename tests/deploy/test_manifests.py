@@ -1,6 +1,7 @@
 import json
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import jsonschema
@@ -86,6 +87,23 @@ def test_the_world_is_every_gpu_of_the_group():
 def test_the_autoscaler_reads_gauges_that_we_emit():
     for metric in of_kind("HorizontalPodAutoscaler")["metrics"]:
         assert f"# TYPE {metric['pods']['metric']['name']} gauge" in Metrics("tgi", 1, 2).render()
+
+
+@pytest.mark.parametrize(
+    ("given", "status", "said"),
+    [
+        ({}, 0, "pip install torch\n"),
+        ({"CUDA": "12"}, 0, "/whl/cu126 torch\n"),
+        ({"CUDA": "12.4"}, 1, "CUDA is '12.4': pass --build-arg CUDA=12 or CUDA=13\n"),
+    ],
+)
+def test_the_build_argument_chooses_torch(given, status, said):
+    text = (ROOT / "Containerfile").read_text().replace("\\\n", "")
+    stage = text.partition("AS build-cuda\n")[2].partition("\nFROM")[0]
+    arguments = dict(re.findall(r"^ARG (\w+)=(.*)", stage, re.MULTILINE)) | given
+    step = re.search(r"^RUN (.*)", stage, re.MULTILINE)[1].replace("/opt/tgi-py/bin/", "echo ")
+    shell = subprocess.run(step, shell=True, env=arguments, capture_output=True, text=True)
+    assert shell.returncode == status and (shell.stdout + shell.stderr).endswith(said)
 
 
 def test_the_image_names_files_and_a_command_that_exist():
