@@ -62,13 +62,15 @@ def forbid(harness: Harness, vocabulary: int) -> None:
 
 
 def _mass_of_clear_cut(logits: Tensor, cut: Knob) -> float:
-    """A top-p or typical-p that falls well inside one token, whose neighbours are far from it."""
+    """A top-p or typical-p that keeps the same tokens, however a kernel rounds."""
     shares = logits.softmax(0)
     centre = 0.0 if cut is Knob.TOP_P else (shares * logits).nansum()
     distances, nearest = (logits - centre).abs().topk(min(16, len(logits)), largest=False)
     gaps = distances.diff()
-    last = 1 + int(torch.minimum(gaps[:-1], gaps[1:]).argmax())
-    return float(shares[nearest[:last]].sum() + shares[nearest[last]] / 2)
+    # It ends at a wide gap, and needs every token before that, so their order does not matter.
+    last = len(gaps) // 2 + int(gaps[len(gaps) // 2 :].argmax())
+    kept = shares[nearest[: last + 1]]
+    return float(kept.sum() - kept.min() / 2)
 
 
 def _clear_knobs(logits: Tensor, candidates: Tensor, draw: _Draw) -> list[float]:
