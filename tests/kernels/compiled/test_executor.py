@@ -58,7 +58,7 @@ def _product(a, b, out, steps):
     ids=["barriers", "waits"],
 )
 @pytest.mark.parametrize(("capability", "instruction"), [(80, "mma.sync"), (90, "wgmma")])
-def test_a_product_is_exact_and_races_without_its(capability, instruction, removed, message):
+def test_a_product_races_once_its_ptx_is_stripped(capability, instruction, removed, message):
     device, generator = ptx.install(capability), torch.Generator().manual_seed(0)
     a, b = (torch.randint(-8, 8, s, generator=generator).half() for s in ((64, 160), (160, 64)))
     arguments = {"a": a, "b": b, "out": torch.empty(64, 64), "steps": 5}
@@ -68,6 +68,32 @@ def test_a_product_is_exact_and_races_without_its(capability, instruction, remov
     assert instruction in kernel.asm["ptx"]
     with pytest.raises(ExecutionError, match=message):
         device.execute(kernel, (1,), arguments, re.sub(removed, "", kernel.asm["ptx"]))
+
+
+@triton.jit
+def _scaled_product(a, b, out, steps):
+    """Its left operand is computed, so wgmma reads it from registers."""
+    i = tl.arange(0, 64)
+    tile, sums = i[:, None] * 64 + i[None, :], tl.zeros([64, 64], tl.float32)
+    for step in range(steps):
+        left = tl.load(a + step * 4096 + tile).to(tl.float16) * 2
+        sums = tl.dot(left, tl.load(b + step * 4096 + tile), sums)
+    tl.store(out + tile, sums)
+
+
+def test_the_next_step_of_a_loop_must_not_overwrite_a_wgmmas_registers(device):
+    generator = torch.Generator().manual_seed(0)
+    a, b = torch.randint(-8, 8, (2, 4, 64, 64), generator=generator, dtype=torch.int8)
+    arguments = {"a": a, "b": b.half(), "out": torch.empty(64, 64), "steps": 4}
+    kernel = _scaled_product.run(**arguments, grid=(1,), warmup=True)
+
+    def waiting_for_all_but(groups):
+        return re.sub(r"(wgmma\.wait_group\S+)\s+\d+", rf"\1 {groups}", kernel.asm["ptx"])
+
+    device.execute(kernel, (1,), arguments, waiting_for_all_but(0))
+    assert torch.equal(arguments["out"], (2 * a.float() @ b.float()).sum(0))
+    with pytest.raises(ExecutionError, match="register operand is changed in flight"):
+        device.execute(kernel, (1,), arguments, waiting_for_all_but(9))
 
 
 @triton.jit(do_not_specialize=["count", "stride"])

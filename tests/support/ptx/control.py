@@ -52,7 +52,7 @@ def run_grid(
 
 def _start(program: Program, launch: Launch, ids: Array) -> Cohort:
     thread = np.arange(launch.threads)[None]
-    special = {"%laneid": thread % 32}
+    special: dict[str, Array | int] = {"%laneid": thread % 32}
     places = np.unravel_index(ids, launch.grid[::-1])[::-1]
     for axis, place, size in zip("xyz", places, launch.grid, strict=True):
         special |= {
@@ -127,8 +127,8 @@ class _Schedule:
             pc += 1
         return []
 
-    def _branch(self, pc: int, threads: Array, taken: Array) -> list["_Schedule"]:
-        taken = self.cohort.spread(taken)
+    def _branch(self, pc: int, threads: Array, taken: Array | None) -> list["_Schedule"]:
+        taken = threads if taken is None else self.cohort.spread(taken)
         sides = ((self.program.operations[pc].target, taken), (pc + 1, threads & ~taken))
         outcomes = sides[0][1].any(1) + 2 * sides[1][1].any(1)
         if (outcomes != outcomes[0]).any():

@@ -160,6 +160,6 @@ def install(capability: int, assemble: bool = False) -> Device:
         get_current_device=lambda: (capability, assemble),  # keys each function's kernels
         get_current_stream=lambda device: 0,
     )
-    torch.Tensor.data_ptr = _export
+    torch.Tensor.data_ptr = _export  # type: ignore[method-assign, assignment]
     triton.JITFunction.run = lambda *args, **kwargs: device.launch(*args, **kwargs)
     return device

@@ -48,6 +48,7 @@ def _finish(
 @ARITHMETIC.decodes("add", "sub", "mul", "fma")
 def _basic(d: Decoder) -> Step:
     """A sum or product of halves may be rounded to float32 first: that never changes the result."""
+    function: Callable
     if d.opcode == "fma" or set(d.modifiers) & set(_ROUNDINGS[1:]):
         kind, rounding = d.need("f32", *HALVES, *PAIRS), d.need(*_ROUNDINGS)
         function = {
@@ -100,7 +101,7 @@ def _extreme(d: Decoder) -> Step:
     return _finish(d, by_size if d.take("xorsign") and d.need("abs") else choose, kind, 2)
 
 
-_ORDERED = {
+_ORDERED: dict[str, Callable] = {
     "eq": np.equal,
     "ne": lambda x, y: (x < y) | (x > y),
     "lt": np.less,

@@ -23,13 +23,13 @@ with np.errstate(invalid="ignore"):
 
 
 @numba.vectorize(["uint16(float32)"], cache=True)
-def _to_bf16(x: float) -> int:
+def _to_bf16(x: float) -> int | np.integer:
     bits = np.float32(x).view(np.uint32)
     return 0x7FFF if x != x else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
 
 
 @numba.vectorize(["uint16(float32)"], cache=True)
-def _to_f16(x: float) -> int:
+def _to_f16(x: float) -> int | np.integer:
     bits = np.int64(np.float32(x).view(np.uint32))
     sign, size = bits >> 16 & 0x8000, bits & 0x7FFFFFFF
     if x != x:
@@ -42,7 +42,7 @@ def _to_f16(x: float) -> int:
 
 
 @numba.vectorize(["float32(float64)"], cache=True)
-def _to_odd_f32(x: float) -> float:
+def _to_odd_f32(x: float) -> np.float32:
     """Rounds an inexact value to its odd neighbour, so that rounding it again is still right."""
     nearest = np.float32(x)
     bits = np.int64(np.float32(nearest).view(np.uint32))
@@ -65,7 +65,7 @@ def fused_multiply_add(x: float, y: float, z: float) -> float:
 
 
 @numba.vectorize(["float32(float32)", "float64(float64)"], cache=True)
-def flush(x: float) -> float:
+def flush(x: float) -> float | np.floating:
     """What `.ftz` does: a float32 subnormal becomes a zero of the same sign."""
     return x * np.float32(0) if abs(x) < 2.0**-126 else x
 

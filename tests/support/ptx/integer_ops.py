@@ -1,5 +1,7 @@
 """Integer and bit instructions, moves and selection. Arithmetic wraps, as in PTX."""
 
+from collections.abc import Callable
+
 import numba
 import numpy as np
 
@@ -37,7 +39,7 @@ def _move(d: Decoder) -> Step:
         parts, write = [d.bits(name, part) for name in source], d.writer(destination, kind)
 
         def pack(cohort: Cohort) -> None:
-            value = parts[-1](cohort).astype(UNSIGNED[width])
+            value: Array = parts[-1](cohort).astype(UNSIGNED[width])
             for read in parts[-2::-1]:
                 value = value << part | read(cohort)
             write(cohort, value)
@@ -59,7 +61,11 @@ def _move(d: Decoder) -> Step:
 @INSTRUCTIONS.decodes("selp")
 def _select(d: Decoder) -> Step:
     kind = _as_bits(d.need(*_ANY))
-    return d.elementwise(lambda x, y, p: np.where(p, x, y), kind, kind, kind, "pred")
+
+    def select(x: Array, y: Array, first: Array) -> Array:
+        return np.where(first, x, y)
+
+    return d.elementwise(select, kind, kind, kind, "pred")
 
 
 @INSTRUCTIONS.decodes("and", "or", "xor", "not")
@@ -118,7 +124,8 @@ def _multiply(d: Decoder) -> Step:
     def high(x: Array, y: Array) -> Array:
         return (wide(x, y) >> width).astype(x.dtype)
 
-    product = {"lo": np.multiply, "hi": high, "wide": wide}[part]
+    products: dict[str, Callable] = {"lo": np.multiply, "hi": high, "wide": wide}
+    product = products[part]
     result = double if part == "wide" else kind
     if d.opcode == "mul":
         return d.elementwise(product, result, kind, kind)
@@ -201,7 +208,7 @@ def _count_bits(d: Decoder) -> Step:
 
 @numba.vectorize(["uint32(uint32, uint32, uint32)"], cache=True)
 def _permute_bytes(low: int, high: int, selectors: int) -> int:
-    source, result = np.int64(high) << 32 | np.int64(low), 0
+    source, result = np.int64(high) << 32 | np.int64(low), np.int64(0)
     for place in range(4):
         selector = np.int64(selectors) >> 4 * place
         byte = source >> 8 * (selector & 7) & 255

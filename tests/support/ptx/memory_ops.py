@@ -119,7 +119,7 @@ def load(
     else:
         offsets, addresses = addresses, _place_shared(cohort, addresses, active, size)
         _note_shared(cohort, offsets, active, size, shared_memory.READ, active)
-    values = np.empty((count, *cohort.shape), UNSIGNED[width])
+    values: Array = np.empty((count, *cohort.shape), UNSIGNED[width])
     _gather(addresses, active, values)
     return values
 

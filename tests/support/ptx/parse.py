@@ -55,7 +55,8 @@ def parse(ptx: str) -> Module:
             for name, size, values in _TABLE.findall(head)
         },
     )
-    scopes, opened = (0,), 0
+    scopes: tuple[int, ...] = (0,)
+    opened = 0
     for statement in body.split(";"):
         text = " ".join(statement.split())
         while match := _BRACE_OR_LABEL.match(text):

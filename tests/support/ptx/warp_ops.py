@@ -85,7 +85,7 @@ def _shuffle(d: Decoder) -> Step:
 @INSTRUCTIONS.decodes("redux")
 def _reduce(d: Decoder) -> Step:
     d.need("sync")
-    functions = {"add": np.add, "min": np.minimum, "max": np.maximum}
+    functions: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
     functions |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
     function, kind = functions[d.need(*functions)], d.need("u32", "s32", "b32")
     destination, source, members = d.expect(3)
