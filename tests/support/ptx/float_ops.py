@@ -48,19 +48,19 @@ def _finish(
 @ARITHMETIC.decodes("add", "sub", "mul", "fma")
 def _basic(d: Decoder) -> Step:
     """A sum or product of halves may be rounded to float32 first: that never changes the result."""
-    function: Callable
     if d.opcode == "fma" or set(d.modifiers) & set(_ROUNDINGS[1:]):
         kind, rounding = d.need("f32", *HALVES, *PAIRS), d.need(*_ROUNDINGS)
-        function = {
+        fused: dict[str, Callable] = {
             "add": lambda x, y: fused_multiply_add(x, _ONE, y),
             "sub": lambda x, y: fused_multiply_add(y, -_ONE, x),
             "mul": lambda x, y: fused_multiply_add(x, y, _MINUS_ZERO),
             "fma": fused_multiply_add,
-        }[d.opcode]
+        }
+        function = fused[d.opcode]
     else:
         kind, rounding = d.need(*FLOATS, *PAIRS), d.take("rn") or "rn"
-        function = {"add": np.add, "sub": np.subtract, "mul": np.multiply}[d.opcode]
-    result = (lambda *values: _saturate(function(*values))) if d.take("sat") else function
+        function = getattr(np, {"add": "add", "sub": "subtract", "mul": "multiply"}[d.opcode])
+    result: Callable = (lambda *values: _saturate(function(*values))) if d.take("sat") else function
     return _finish(d, result, kind, 3 if d.opcode == "fma" else 2, rounding)
 
 
@@ -109,7 +109,7 @@ _ORDERED: dict[str, Callable] = {
     "gt": np.greater,
     "ge": np.greater_equal,
 }
-_FLOAT_TESTS = _ORDERED | {
+_FLOAT_TESTS: dict[str, Callable] = _ORDERED | {
     "equ": lambda x, y: ~((x < y) | (x > y)),
     "neu": np.not_equal,
     "ltu": lambda x, y: ~(x >= y),
@@ -119,8 +119,13 @@ _FLOAT_TESTS = _ORDERED | {
     "num": lambda x, y: (x == x) & (y == y),
     "nan": lambda x, y: (x != x) | (y != y),
 }
-_INTEGER_TESTS = _ORDERED | {"ne": np.not_equal}
-_UNSIGNED_TESTS = {"lo": np.less, "ls": np.less_equal, "hi": np.greater, "hs": np.greater_equal}
+_INTEGER_TESTS: dict[str, Callable] = _ORDERED | {"ne": np.not_equal}
+_UNSIGNED_TESTS: dict[str, Callable] = {
+    "lo": np.less,
+    "ls": np.less_equal,
+    "hi": np.greater,
+    "hs": np.greater_equal,
+}
 
 
 @INSTRUCTIONS.decodes("setp")

@@ -207,7 +207,7 @@ def _count_bits(d: Decoder) -> Step:
 
 
 @numba.vectorize(["uint32(uint32, uint32, uint32)"], cache=True)
-def _permute_bytes(low: int, high: int, selectors: int) -> int:
+def _permute_bytes(low: int, high: int, selectors: int) -> np.integer:
     source, result = np.int64(high) << 32 | np.int64(low), np.int64(0)
     for place in range(4):
         selector = np.int64(selectors) >> 4 * place
