@@ -60,8 +60,10 @@ def _basic(d: Decoder) -> Step:
     else:
         kind, rounding = d.need(*FLOATS, *PAIRS), d.take("rn") or "rn"
         function = getattr(np, {"add": "add", "sub": "subtract", "mul": "multiply"}[d.opcode])
-    result: Callable = (lambda *values: _saturate(function(*values))) if d.take("sat") else function
-    return _finish(d, result, kind, 3 if d.opcode == "fma" else 2, rounding)
+    sources = 3 if d.opcode == "fma" else 2
+    if d.take("sat"):
+        return _finish(d, lambda *values: _saturate(function(*values)), kind, sources, rounding)
+    return _finish(d, function, kind, sources, rounding)
 
 
 @ARITHMETIC.decodes("div")
