@@ -75,8 +75,13 @@ def _divide(d: Decoder) -> Step:
 @ARITHMETIC.decodes("sqrt", "rcp", "rsqrt", "ex2", "lg2", "sin", "cos", "tanh")
 def _function(d: Decoder) -> Step:
     d.need("approx", *(["rn"] if d.opcode in ("sqrt", "rcp") else []))
-    renamed = {"rcp": np.reciprocal, "rsqrt": lambda x: 1 / np.sqrt(x), "ex2": np.exp2}
-    function = (renamed | {"lg2": np.log2}).get(d.opcode) or getattr(np, d.opcode)
+    renamed: dict[str, Callable] = {
+        "lg2": np.log2,
+        "rcp": np.reciprocal,
+        "rsqrt": lambda x: 1 / np.sqrt(x),
+        "ex2": np.exp2,
+    }
+    function = renamed.get(d.opcode) or getattr(np, d.opcode)
     return _finish(d, function, d.need("f32", "f64"), 1)
 
 
