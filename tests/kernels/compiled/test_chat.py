@@ -72,8 +72,14 @@ def test_a_sampled_chat_has_the_references_logprobs(smollm, tmp_path, quantize):
     ours = torch.tensor([token["logprob"] for place in places for token in place])
     wanted = logprobs_of(exact, prompt, answer, scored)
     rounded = logprobs_of(reference(smollm, torch.bfloat16, quantize), prompt, answer, scored)
-    # What bf16 costs plain torch on these very tokens. The kernels round at other places, so theirs
-    # is another sample of such errors, whose largest may be larger.
-    error, explained = (ours - wanted).abs().max(), (rounded - wanted).abs().max()
-    print(f"{choice['message']['content']!r} {answer}: off by {error:.3f}; torch, {explained:.3f}")
-    assert error <= 2 * explained < 1
+    # The yardstick is what bf16 costs plain torch on these very tokens. The kernels round at other
+    # places, so their errors are another sample of about that size.
+    errors, explained = (ours - wanted).abs(), (rounded - wanted).abs()
+    drawn = errors[:: 1 + ALTERNATIVES]
+    print(
+        f"{choice['message']['content']!r} {answer}: the drawn tokens are off by at most "
+        f"{drawn.max():.4f}, and all by {errors.mean():.4f} on average; torch in bf16 is off by at "
+        f"most {explained.max():.4f}, and by {explained.mean():.4f} on average"
+    )
+    assert drawn.max() <= explained.max() < 0.5
+    assert errors.mean() <= 2 * explained.mean()

@@ -221,7 +221,8 @@ def test_sample(conforms, vocabulary, aligned):
     knobs = [
         {},
         {"temperature": 0.7, "top_k": 50, "draw": 0.9},
-        {"temperature": 1.0, "top_p": 0.9, "draw": 0.55},
+        # The reference sums 128k masses to within 2e-5, so the cut must lie further from a token.
+        {"temperature": 1.0, "top_p": 0.8, "draw": 0.55},
         {"temperature": 1.0, "typical_p": 0.6, "draw": 0.8},
     ]
 
