@@ -221,7 +221,7 @@ def test_sample(conforms, vocabulary, aligned):
     knobs = [
         {},
         {"temperature": 0.7, "top_k": 50, "draw": 0.9},
-        # The reference sums 128k masses to within 2e-5, so the cut must lie further from a token.
+        # Kernels sum the masses in fp32, so the cut must not lie within 1e-5 of a token's edge.
         {"temperature": 1.0, "top_p": 0.8, "draw": 0.55},
         {"temperature": 1.0, "typical_p": 0.6, "draw": 0.8},
     ]

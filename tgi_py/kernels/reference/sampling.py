@@ -22,7 +22,7 @@ def penalize(logits: Tensor, knobs: Sequence[float], history: Tensor, counted_fr
 def _keep_mass(logits: Tensor, distance: Tensor, mass: float) -> None:
     """Keeps the nearest tokens whose probabilities reach `mass`, and any that tie with them."""
     ordered, order = distance.sort()
-    before = int((logits.softmax(-1)[order].cumsum(-1) < mass).sum())
+    before = int((logits.double().softmax(-1)[order].cumsum(-1) < mass).sum())
     logits[distance > ordered[min(before, len(ordered) - 1)]] = -math.inf
 
 
