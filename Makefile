@@ -45,7 +45,7 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --editable '.[dev]'
 	@touch $@ $(VENV)/.installed
 
-.tools/clients/.installed: tests/api/old-clients.txt
+.tools/clients/.installed: tests/front/api/old-clients.txt
 	$(PYTHON) -m venv .tools/clients
 	.tools/clients/bin/pip install --quiet --requirement $<
 	@touch $@
@@ -87,10 +87,12 @@ format: dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
+PROTOC = PATH="$(CURDIR)/.tools/proto/bin:$$PATH" python -m grpc_tools.protoc -I$(1)=proto \
+	--python_out=. --mypy_out=. --grpclib_python_out=. $(1)/$(2).proto
+
 # An old generator, in an environment of its own, so that the stubs load on protobuf 5.29.
 proto:
 	$(PYTHON) -m venv .tools/proto
 	.tools/proto/bin/pip install --quiet grpcio-tools==1.71.0 mypy-protobuf==3.6.0 grpclib
-	PATH="$(CURDIR)/.tools/proto/bin:$$PATH" python -m grpc_tools.protoc -Itgi_py/wire=proto \
-		--python_out=. --mypy_out=. --grpclib_python_out=. \
-		$(patsubst proto/%,tgi_py/wire/%,$(wildcard proto/*.proto))
+	$(call PROTOC,tgi_py/protocol,shard)
+	$(call PROTOC,tgi_py/front/api/grpc,public)

@@ -22,7 +22,7 @@ from tests.support.fake_shard import Fake
 from tests.support.server import serve
 from tgi_py.cli.bench.prompts import prompt
 from tgi_py.cli.bench.report import Table
-from tgi_py.core.settings import DEFAULT_MODEL
+from tgi_py.settings import DEFAULT_MODEL
 
 GOAL = 0.3
 STREAMS = 256

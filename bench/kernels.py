@@ -15,8 +15,6 @@ from typing import NamedTuple
 
 import torch
 
-from tgi_py.core.layers import Activation
-from tgi_py.core.memory import usable_cores
 from tgi_py.kernels.batch import Batch, Choices, Knob, Shape
 from tgi_py.kernels.cpu.launcher import Launcher
 from tgi_py.kernels.cpu.library import Unit, load
@@ -28,6 +26,8 @@ from tgi_py.kernels.cpu.native.vector import load as load_tile
 from tgi_py.kernels.cpu.ops import CpuOps
 from tgi_py.kernels.cpu.pool import shared_pool
 from tgi_py.kernels.operands import Attention, Code, Norm, Quantized, Weight
+from tgi_py.specs.activation import Activation
+from tgi_py.system.memory import usable_cores
 
 LAYERS, HIDDEN, INNER, VOCABULARY = 30, 576, 1536, 49152
 ATTENTION = Attention(heads=9, kv_heads=3, head_size=64, scale=0.125)

@@ -23,11 +23,11 @@ from bench.rounds import add_options, model_id, rounds
 from tests.support.proxy import proxy_to
 from tests.support.s3 import S3, s3_server
 from tests.support.server import ROOT, Command, Server, wait_for
-from tgi_py import families
+from tgi_py import specs
 from tgi_py.cli.bench.report import Table
-from tgi_py.core.settings import Settings
+from tgi_py.settings import Settings
+from tgi_py.store.cache.trees import encode_tree
 from tgi_py.store.files import File
-from tgi_py.store.trees import encode_tree
 
 S3_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LINK, CONNECTION = 100e6, 20e6  # bytes a second
@@ -181,9 +181,9 @@ def peaks(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     large = write_llama(scratch / "large", real, TEN_TIMES)
     for folder, quantize in ((real, None), (real, "int4"), (large, None), (large, "int8")):
         settings = Settings(quantize=quantize)
-        spec = families.describe(json.loads((folder / "config.json").read_text()), settings)
+        spec = specs.describe(json.loads((folder / "config.json").read_text()), settings)
         assert spec is not None
-        allowed = 1.1 * families.estimate(spec, settings).weights[0] / 1e6 + 300
+        allowed = 1.1 * specs.estimate(spec, settings).weights[0] / 1e6 + 300
         with started(folder, *(("--quantize", quantize) if quantize else ())) as server:
             peak = memory(server, "VmHWM") - idle
         size = (folder / "model.safetensors").stat().st_size / 1e9

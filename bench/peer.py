@@ -11,7 +11,7 @@ from pathlib import Path
 from bench.rounds import completion, model_id, model_name
 from tests.support.server import free_port, serve, wait_for
 from tgi_py.cli.bench.client import Client, connect
-from tgi_py.core.memory import usable_cores
+from tgi_py.system.memory import usable_cores
 
 GGUF_TYPES = {"16-bit": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 

@@ -18,10 +18,10 @@ from bench.peer import GGUF_TYPES, add_peer_options
 from bench.rounds import model_id, model_name
 from tests.support.runner import Driver
 from tgi_py.cli.bench.report import Table
-from tgi_py.core.memory import usable_cores
-from tgi_py.core.quantization import AT_LOAD
-from tgi_py.core.request import Report
 from tgi_py.kernels.batch import Batch
+from tgi_py.protocol.request import Report
+from tgi_py.specs.quantization import AT_LOAD
+from tgi_py.system.memory import usable_cores
 
 # English technical prose, from the language reference that ships with Python.
 TEXT = " ".join(" ".join(topics[name] for name in ("objects", "execmodel", "types")).split())

@@ -1,8 +1,8 @@
 """What fits on common GPUs, calculated by the estimate that `tgi-py doctor` uses."""
 
 from tgi_py.cli.bench.report import Table
-from tgi_py.core.settings import Settings
-from tgi_py.families import describe, estimate
+from tgi_py.settings import Settings
+from tgi_py.specs import describe, estimate
 
 GIB = 1 << 30
 RESERVED = 3 * GIB  # on each GPU: CUDA's context, a step's buffers and the graphs

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tgi_py.core.devices import survey
+from tgi_py.system.devices import survey
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # other test processes need the cores

@@ -7,8 +7,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from tgi_py.core.devices import survey, triton_obstacle
-from tgi_py.core.errors import Fault
+from tgi_py.errors import Fault
+from tgi_py.system.devices import survey, triton_obstacle
 
 WEIGHTS_GB = 19
 

@@ -6,8 +6,8 @@ from tgi_py.cli.flags import FLAGS, GROUPS
 from tgi_py.cli.idle import idle_in_command, idle_in_server
 from tgi_py.cli.launch import read_launch, sagemaker_variables
 from tgi_py.cli.parser import Parser
-from tgi_py.core.errors import Fault
-from tgi_py.core.settings import Settings
+from tgi_py.errors import Fault
+from tgi_py.settings import Settings
 
 # Every flag of the two launchers that is not refused, each with a value that they take.
 TGI = """--model-id m --revision r --validation-workers 2 --sharded true --num-shard 2

@@ -6,7 +6,7 @@ import torch
 from tests.e2e.prompts import varied_prompts
 from tests.support.runner import Driver
 from tests.support.tiny import load_oracle, oracle_logprobs
-from tgi_py.core.request import Report
+from tgi_py.protocol.request import Report
 
 NEW_TOKENS = 12
 TOLERANCE = 0.05

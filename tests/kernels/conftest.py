@@ -6,7 +6,7 @@ def pytest_configure(config):
     if config.option.markexpr == "gpu":
         import torch
 
-        from tgi_py.core.devices import survey
+        from tgi_py.system.devices import survey
 
         if not torch.cuda.is_available():
             raise pytest.UsageError(str(survey().obstacle or "torch cannot use this host's GPU"))

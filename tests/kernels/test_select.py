@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from tgi_py.core import devices
-from tgi_py.core.devices import Gpu, Survey
-from tgi_py.core.errors import Fault
-from tgi_py.core.settings import Settings
+from tgi_py.errors import Fault
 from tgi_py.kernels import select
+from tgi_py.settings import Settings
+from tgi_py.system import devices
+from tgi_py.system.devices import Gpu, Survey
 
 H100, T4 = Gpu("NVIDIA H100", 80 << 30, (9, 0)), Gpu("Tesla T4", 16 << 30, (7, 5))
 NO_GPU = Fault("no-gpu", "No GPU is visible", "give it one")

@@ -5,7 +5,7 @@ import json
 from msgspec.structs import replace
 
 from tests.support.runner import prepare_load
-from tgi_py import families
+from tgi_py import specs
 from tgi_py.models.load import load_decoder
 from tgi_py.models.self_check.run import SelfCheck
 from tgi_py.weights.checkpoint import open_checkpoint
@@ -22,7 +22,7 @@ class Checked:
         load, _ = prepare_load(folder, **flags)
         self.load = load = replace(load, rank=rank, world_size=world_size)
         self.check = SelfCheck(ops, processors)
-        spec = families.describe(json.loads(load.config), load.settings)
+        spec = specs.describe(json.loads(load.config), load.settings)
         with open_checkpoint(load.checkpoint) as checkpoint:
             self.model = load_decoder(spec, load, checkpoint, ops, "", ignore, self.check.samples)
         self.calls = self.check.calls(self.model, load.settings)

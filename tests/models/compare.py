@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.runner import Driver
 from tests.support.tiny import VOCAB_SIZE, oracle_logprobs
-from tgi_py.core.request import Report
+from tgi_py.protocol.request import Report
 
 TOLERANCE = 2e-3  # of a logprob, with everything in fp32
 MOVED = 10 * TOLERANCE

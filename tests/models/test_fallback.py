@@ -8,8 +8,8 @@ from transformers import AutoModelForSeq2SeqLM
 
 from tests.models.compare import TOLERANCE, error_of, prompt, resaved
 from tests.support.runner import Driver
-from tgi_py.core.errors import Fault
-from tgi_py.core.request import Report
+from tgi_py.errors import Fault
+from tgi_py.protocol.request import Report
 
 OWN_CODE = """
 from transformers import OlmoConfig, OlmoForCausalLM

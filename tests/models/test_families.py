@@ -6,9 +6,9 @@ from itertools import repeat
 import pytest
 
 from tests.models.compare import MOVED, TOLERANCE, error_of
-from tgi_py.core.layers import Activation
-from tgi_py.families import FAMILIES
-from tgi_py.families.spec import Bias, Experts, NormKind, Wiring
+from tgi_py.specs import FAMILIES
+from tgi_py.specs.activation import Activation
+from tgi_py.specs.spec import Bias, Experts, NormKind, Wiring
 
 
 def off(**fields):

@@ -7,7 +7,7 @@ import torch
 
 from tests.models.compare import TOLERANCE, error_of, resaved
 from tests.support.runner import Driver
-from tgi_py.core.errors import Fault
+from tgi_py.errors import Fault
 from tgi_py.weights.checkpoint import Checkpoint
 
 

@@ -16,15 +16,15 @@ from tests.support.adapters import choose, generate, make_adapter, rewrite, writ
 from tests.support.runner import Driver
 from tests.support.tiny import load_oracle
 from tests.weights.reading import projection, reader_of
-from tgi_py.core.adapter import Bundle, Member, Stored, Target, pack
-from tgi_py.core.errors import Fault, RequestError
-from tgi_py.core.request import AdapterMerge
-from tgi_py.engine.adapters import merged_adapter
+from tgi_py.errors import Fault, RequestError
+from tgi_py.front.lora.registry import merged_adapter
 from tgi_py.models import load
+from tgi_py.protocol.lora_payload import Bundle, Member, Stored, Target, pack
+from tgi_py.protocol.request import AdapterMerge
 from tgi_py.shard import worker
-from tgi_py.shard.adapters import Adapters
-from tgi_py.weights.adapter import read_adapter
-from tgi_py.weights.grouped import widen
+from tgi_py.shard.lora import Adapters
+from tgi_py.weights.lora import read_adapter
+from tgi_py.weights.raw_quantized import widen
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

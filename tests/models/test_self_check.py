@@ -19,10 +19,7 @@ from tests.models.compare import resaved
 from tests.models.test_families import ROWS
 from tests.models.test_quantised import as_gptq
 from tests.support.runner import Driver, prepare_load
-from tgi_py.core import devices
-from tgi_py.core.errors import Fault
-from tgi_py.core.quantization import AT_LOAD
-from tgi_py.core.request import Grammar, GrammarKind, Sampling
+from tgi_py.errors import Fault
 from tgi_py.kernels.batch import Knob
 from tgi_py.kernels.ops import Ops
 from tgi_py.kernels.reference.ops import ReferenceOps
@@ -31,6 +28,9 @@ from tgi_py.kernels.select import KV_DTYPES
 from tgi_py.models.load import load_model
 from tgi_py.models.self_check import sampling
 from tgi_py.models.self_check.run import CHECKS, VARIABLE, self_check_for
+from tgi_py.protocol.request import Grammar, GrammarKind, Sampling
+from tgi_py.specs.quantization import AT_LOAD
+from tgi_py.system import devices
 
 BF16, FP16 = torch.bfloat16, torch.float16
 STORAGE = {"pack", "pack_experts", "new_cache", "new_lora_bank"}

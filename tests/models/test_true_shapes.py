@@ -8,11 +8,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.random_llama import MetaCheckpoint
 from tests.support.runner import prepare_load
-from tgi_py import families
-from tgi_py.core.settings import Settings
-from tgi_py.core.worker import Load
+from tgi_py import specs
 from tgi_py.kernels.reference.ops import ReferenceOps
 from tgi_py.models.load import load_decoder, load_model
+from tgi_py.protocol.worker import Load
+from tgi_py.settings import Settings
 from tgi_py.weights.linear import WeightReader
 
 
@@ -68,8 +68,8 @@ def test_the_estimate_is_what_is_allocated(meta_reader, name):
     family, shape, flags, gigabytes = COMMANDS[name]
     config, settings = AutoConfig.for_model(family, **shape), Settings(**flags)
     checkpoint, text = checkpoint_of(config), config.to_json_string()
-    spec, shards = families.describe(json.loads(text), settings), settings.num_shard or 1
-    estimate = families.estimate(spec, settings, shards, "cuda")
+    spec, shards = specs.describe(json.loads(text), settings), settings.num_shard or 1
+    estimate = specs.estimate(spec, settings, shards, "cuda")
     assert estimate.weights[0] / 1e9 == pytest.approx(gigabytes, abs=0.01)
 
     for rank in {0, shards - 1}:
@@ -93,6 +93,6 @@ def test_the_estimate_is_what_is_allocated(meta_reader, name):
 def test_the_estimate_holds_for_the_back_ends_own_packing(smollm, quantize):
     load, _ = prepare_load(smollm, quantize=quantize, threads=1)
     model = load_model(load, lambda progress: None)
-    estimate = families.estimate(model.spec, load.settings, 1, model.ops.device.type)
+    estimate = specs.estimate(model.spec, load.settings, 1, model.ops.device.type)
     assert model.weight_bytes == pytest.approx(estimate.weights[0], rel=0.05)
     assert model.block_bytes == estimate.kv_per_token[0] * model.ops.block_size

@@ -9,11 +9,11 @@ from tests.support.cuda import FakeCuda
 from tests.support.cuda.ops import QuickOps
 from tests.support.random_llama import llama, write_model
 from tests.support.runner import Driver, Scheduled
-from tgi_py.core.request import Report, Request, Sampling
 from tgi_py.kernels.triton.ops import TritonOps
 from tgi_py.kernels.triton.runtime import CudaRuntime
+from tgi_py.protocol.request import Report, Request, Sampling
 from tgi_py.shard import worker
-from tgi_py.shard.stepper import Stepper
+from tgi_py.shard.model_runner import Stepper
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it replaces torch.cuda")
 

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.support.runner import Driver
-from tgi_py.core.request import Grammar, GrammarKind, Report, Sampling
-from tgi_py.core.step import Admit, Plan
-from tgi_py.shard.compute import Compute
+from tgi_py.protocol.request import Grammar, GrammarKind, Report, Sampling
+from tgi_py.protocol.step import Admit, Plan
+from tgi_py.shard.worker_thread import Compute
 
 PROMPTS = [[5, 80, 81], list(range(10, 50)), [7], [9] * 20]
 

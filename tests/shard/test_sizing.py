@@ -2,7 +2,7 @@ import psutil
 import pytest
 
 from tests.support.runner import Driver
-from tgi_py.core.errors import Fault
+from tgi_py.errors import Fault
 from tgi_py.shard import sizing
 
 MIB = 1 << 20

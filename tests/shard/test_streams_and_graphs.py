@@ -19,13 +19,13 @@ from tests.support.cuda import CudaError, FakeCuda
 from tests.support.cuda.ops import QuickOps
 from tests.support.random_llama import llama, write_model
 from tests.support.runner import Driver, Scheduled
-from tgi_py.core.request import Report, Request, Sampling
-from tgi_py.engine.adapters import Adapters
+from tgi_py.front.lora.registry import Adapters
 from tgi_py.kernels.triton.lora import Bank
 from tgi_py.kernels.triton.ops import TritonOps
 from tgi_py.kernels.triton.runtime import CudaRuntime
+from tgi_py.protocol.request import Report, Request, Sampling
 from tgi_py.shard import runner
-from tgi_py.shard.stepper import Stepper
+from tgi_py.shard.model_runner import Stepper
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it replaces torch.cuda")
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support.hub import fake_hub
 from tests.support.s3 import s3_server
 from tests.support.tiny import make_tiny
-from tgi_py.store import transfer
+from tgi_py.store.sources import ranged_reads
 
 OURS = ("HF_", "HUGGING", "TRANSFORMERS_", "AWS_", "S3_", "R2_", "PREDIBASE_")
 
@@ -24,7 +24,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(transfer, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(ranged_reads, "FIRST_PAUSE", 0.001)
     return tmp_path / "cache"
 
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tgi_py.core.errors import Fault
-from tgi_py.core.settings import Settings
-from tgi_py.engine.preflight import preflight
+from tgi_py.errors import Fault
+from tgi_py.front.startup.preflight import preflight
+from tgi_py.settings import Settings
 from tgi_py.weights.checkpoint import open_checkpoint
 
 WEIGHTS = "model.safetensors"

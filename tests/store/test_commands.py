@@ -27,9 +27,9 @@ from tests.support.server import Command, Server, serve
 from tests.support.tiny import load_oracle
 from tgi_py.cli.doctor import doctor
 from tgi_py.cli.download import download
-from tgi_py.core import devices
-from tgi_py.core.errors import Fault
-from tgi_py.core.settings import Settings
+from tgi_py.errors import Fault
+from tgi_py.settings import Settings
+from tgi_py.system import devices
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4, "temperature": 0}
 

@@ -7,11 +7,11 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from tgi_py.core.request import AdapterChoice, Report
-from tgi_py.core.settings import Settings
-from tgi_py.engine.adapters import Adapters
-from tgi_py.families import describe
-from tgi_py.families.layout import lay_out, pieces
+from tgi_py.front.lora.registry import Adapters
+from tgi_py.protocol.request import AdapterChoice, Report
+from tgi_py.settings import Settings
+from tgi_py.specs import describe
+from tgi_py.specs.layout import lay_out, pieces
 
 
 def make_adapter(folder, base, seed=0, strength=0.3, **options):

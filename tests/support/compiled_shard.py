@@ -41,7 +41,7 @@ if __name__ == "__main__":
         serve(make_worker)
     else:
         from tgi_py.cli.main import main
-        from tgi_py.engine import launch
+        from tgi_py.front.shards import process
 
-        launch.SHARD_MODULE = MODULE
+        process.SHARD_MODULE = MODULE
         main()

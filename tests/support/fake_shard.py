@@ -13,10 +13,10 @@ from pathlib import Path
 
 import msgspec
 
-from tgi_py.core.errors import InvalidRequest
-from tgi_py.core.request import Finish
-from tgi_py.core.step import Admit, Result, RowResult
-from tgi_py.core.worker import Capabilities, Progress
+from tgi_py.errors import InvalidRequest
+from tgi_py.protocol.request import Finish
+from tgi_py.protocol.step import Admit, Result, RowResult
+from tgi_py.protocol.worker import Capabilities, Progress
 
 VARIABLE = "FAKE_SHARD"
 FIRST_ID, ID_COUNT = 300, 16  # plain tokens, in the tiny tokenizer too
@@ -252,7 +252,7 @@ if __name__ == "__main__":
         serve(lambda: FakeWorker(msgspec.json.decode(os.environ[VARIABLE], type=Fake)))
     else:
         from tgi_py.cli.main import main
-        from tgi_py.engine import launch
+        from tgi_py.front.shards import process
 
-        launch.SHARD_MODULE = "tests.support.fake_shard"
+        process.SHARD_MODULE = "tests.support.fake_shard"
         main()

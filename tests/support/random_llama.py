@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tgi_py import families
-from tgi_py.core.settings import Settings
-from tgi_py.families.layout import lay_out, pieces
-from tgi_py.families.tensors import tensors_of
+from tgi_py import specs
+from tgi_py.settings import Settings
+from tgi_py.specs.layout import lay_out, pieces
+from tgi_py.specs.tensors import tensors_of
 
 _FILE_BYTES = 2 << 30
 
@@ -37,7 +37,7 @@ TOY = llama(128, 256, 2, 4, 2, 512)
 
 
 def tensor_shapes(config):
-    spec = families.describe(config, Settings())
+    spec = specs.describe(config, Settings())
     shapes = dict(item for piece in pieces(lay_out(spec)) for item in tensors_of(piece, spec, ()))
     if spec.tied:
         del shapes[f"{spec.names.head}.weight"]

@@ -14,15 +14,15 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from tgi_py import families
-from tgi_py.core.settings import Settings
-from tgi_py.core.step import NO_ADAPTER, Admit, Plan
-from tgi_py.core.worker import Load
-from tgi_py.engine.preflight import preflight
-from tgi_py.scheduler.scheduler import Scheduler
-from tgi_py.scheduler.sequence import Sequence
+from tgi_py import specs
+from tgi_py.front.scheduler.scheduler import Scheduler
+from tgi_py.front.scheduler.sequence import Sequence
+from tgi_py.front.startup.preflight import preflight
+from tgi_py.front.text.tokenizer import Tokenizer
+from tgi_py.protocol.step import NO_ADAPTER, Admit, Plan
+from tgi_py.protocol.worker import Load
+from tgi_py.settings import Settings
 from tgi_py.shard.worker import ModelWorker
-from tgi_py.text.tokenizer import Tokenizer
 
 
 @dataclass
@@ -71,7 +71,7 @@ def _load_model(load, ops):
 
     if ops is None:
         return load_model(load, lambda progress: None)
-    spec = families.describe(json.loads(load.config), load.settings)
+    spec = specs.describe(json.loads(load.config), load.settings)
     with open_checkpoint(load.checkpoint) as checkpoint:
         return load_decoder(spec, load, checkpoint, ops, "", lambda progress: None)
 

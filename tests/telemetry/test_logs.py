@@ -3,7 +3,7 @@ import logging
 
 import pytest
 
-from tgi_py.core.settings import Settings
+from tgi_py.settings import Settings
 from tgi_py.telemetry import logs
 
 log = logging.getLogger("tgi_py.example")

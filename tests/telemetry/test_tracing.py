@@ -9,8 +9,8 @@ from tests.support.collector import grpc_collector, http_collector
 from tests.support.fake_shard import Fake
 from tests.support.hub import fake_hub
 from tests.support.server import serve, wait_for
-from tgi_py.core.errors import Fault
-from tgi_py.core.settings import Settings
+from tgi_py.errors import Fault
+from tgi_py.settings import Settings
 from tgi_py.telemetry import tracing
 
 TRACE, CALLER = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -132,7 +132,7 @@ def test_a_silent_collector_holds_up_neither_requests_nor_shutdown(smollm):
 
 def test_with_no_collector_the_sdk_is_not_imported():
     program = """
-import sys, tgi_py.api.server, tgi_py.cli.main as cli
+import sys, tgi_py.front.api.server, tgi_py.cli.main as cli
 cli.tracing.configure(cli.Settings())
 assert "opentelemetry" not in sys.modules
 """

@@ -4,9 +4,9 @@ import json
 from functools import cache
 
 from tests.support.runner import prepare_load
-from tgi_py.core.projection import Part, Projection
-from tgi_py.core.settings import Settings
 from tgi_py.kernels.reference.ops import ReferenceOps
+from tgi_py.settings import Settings
+from tgi_py.specs.projection import Part, Projection
 from tgi_py.weights.checkpoint import open_checkpoint
 from tgi_py.weights.linear import WeightReader
 

@@ -11,11 +11,11 @@ from tests.support.runner import Driver
 from tests.support.server import ROOT
 from tests.weights.makers import FORMATS, ORACLES, PROMPT
 from tests.weights.reading import projection, reader_of
-from tgi_py.core.errors import Fault
-from tgi_py.core.request import Report
+from tgi_py.errors import Fault
 from tgi_py.kernels.operands import Quantized
+from tgi_py.protocol.request import Report
 from tgi_py.weights.formats import StoredModule, read_stored
-from tgi_py.weights.grouped import widen
+from tgi_py.weights.raw_quantized import widen
 
 GATE, UP, DOWN = (f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "down"))
 

@@ -6,16 +6,16 @@ import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tgi_py.core.errors import Fault
-from tgi_py.core.settings import Settings
-from tgi_py.engine.survey import is_adapter
+from tgi_py.errors import Fault
+from tgi_py.front.startup.resolve import is_adapter
+from tgi_py.settings import Settings
 from tgi_py.store.documents import parse_json, plain_json
 from tgi_py.store.fetch import fetch_whole
 from tgi_py.store.files import amount, some
 from tgi_py.store.location import locate
 from tgi_py.store.names import ADAPTER, CONFIG, INDEX, MODEL
-from tgi_py.store.resolve import open_repo
-from tgi_py.store.weightfiles import Weights, find_weights
+from tgi_py.store.open_repo import open_repo
+from tgi_py.store.weight_files import Weights, find_weights
 
 log = logging.getLogger(__name__)
 

@@ -10,26 +10,26 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from tgi_py.core import devices
-from tgi_py.core.errors import Fault, TemplateError
-from tgi_py.core.memory import usable_cores
-from tgi_py.core.settings import Settings
-from tgi_py.engine import adapter_config
-from tgi_py.engine.adapter_library import places_of
-from tgi_py.engine.fit import Fit, check_fit
-from tgi_py.engine.survey import Survey, survey_model
-from tgi_py.engine.survey_adapters import Adapter, survey_adapters
+from tgi_py.errors import Fault, TemplateError
+from tgi_py.front.chat.template import ChatTemplate
+from tgi_py.front.lora import peft_config
+from tgi_py.front.lora.cache import places_of
+from tgi_py.front.startup.memory_check import Fit, check_fit
+from tgi_py.front.startup.resolve import Survey, survey_model
+from tgi_py.front.startup.resolve_adapters import Adapter, survey_adapters
+from tgi_py.front.text.files import VOCABULARIES
+from tgi_py.front.text.tokenizer import Tokenizer
+from tgi_py.settings import Settings
 from tgi_py.store.fetch import check_disk
 from tgi_py.store.files import File, amount, some
+from tgi_py.store.formats.tensors import DTYPES
 from tgi_py.store.progress import Meter, shown
 from tgi_py.store.repo import Repo
-from tgi_py.store.tensors import DTYPES
-from tgi_py.store.transfer import every
+from tgi_py.store.sources.ranged_reads import every
 from tgi_py.store.verify import check_hash, check_path, is_zip
-from tgi_py.store.weightfiles import Weights
-from tgi_py.text.files import VOCABULARIES
-from tgi_py.text.template import ChatTemplate
-from tgi_py.text.tokenizer import Tokenizer
+from tgi_py.store.weight_files import Weights
+from tgi_py.system import devices
+from tgi_py.system.memory import usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -152,9 +152,9 @@ def _check_text(found: Survey) -> None:
 def _check_adapters(found: Survey, fit: Fit, adapters: list[Adapter]) -> None:
     for adapter in adapters:
         with found.gathering():
-            config = adapter_config.read_config(adapter.config)
+            config = peft_config.read_config(adapter.config)
             if fit.spec:
-                model = adapter_config.Fit(fit.spec, found.settings.max_adapter_rank)
+                model = peft_config.Fit(fit.spec, found.settings.max_adapter_rank)
                 model.targets(config, places_of(adapter.weights))
 
 

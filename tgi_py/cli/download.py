@@ -4,11 +4,11 @@ import asyncio
 import logging
 from contextlib import AsyncExitStack
 
-from tgi_py.core.errors import Fault
-from tgi_py.core.settings import Settings
-from tgi_py.engine.preflight import Prepared
-from tgi_py.engine.survey import survey_model
-from tgi_py.engine.survey_adapters import survey_adapters
+from tgi_py.errors import Fault
+from tgi_py.front.startup.preflight import Prepared
+from tgi_py.front.startup.resolve import survey_model
+from tgi_py.front.startup.resolve_adapters import survey_adapters
+from tgi_py.settings import Settings
 from tgi_py.store.fetch import fetch_whole
 from tgi_py.store.files import amount
 

@@ -5,8 +5,8 @@ import platform
 from importlib.metadata import distributions
 
 from tgi_py import __version__
-from tgi_py.core.devices import survey
-from tgi_py.core.memory import available_memory, usable_cores
+from tgi_py.system.devices import survey
+from tgi_py.system.memory import available_memory, usable_cores
 
 log = logging.getLogger(__name__)
 

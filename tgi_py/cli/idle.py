@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tgi_py.cli.flags import COMPUTE, FLAGS, LIMITS, LORAX_DEFAULTS, SERVING, SHARDS, Flag
-from tgi_py.core.settings import Settings
+from tgi_py.settings import Settings
 
 _EVERYWHERE = {"huggingface-hub-cache", "json-output", "log-level", "env"}
 _OF_A_CONVERSION = {"model-id", "revision", "source", "no-cache"}

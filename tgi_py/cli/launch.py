@@ -8,8 +8,8 @@ from typing import Any
 from tgi_py.cli.flags import FLAGS, LORAX_DEFAULTS, Flag
 from tgi_py.cli.retired import NOTICED, NOTICED_VARIABLES, REFUSED
 from tgi_py.cli.values import PORT, SWITCH
-from tgi_py.core.errors import Fault, Faults
-from tgi_py.core.settings import Settings
+from tgi_py.errors import Fault, Faults
+from tgi_py.settings import Settings
 
 SAGEMAKER_PORT = 8080
 
@@ -148,6 +148,6 @@ def _conflicts(values: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def _gpu_count(values: Mapping[str, Any]) -> int:
-    from tgi_py.core.devices import survey
+    from tgi_py.system.devices import survey
 
     return 0 if values.get("device") == "cpu" else len(survey().gpus)

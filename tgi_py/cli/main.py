@@ -15,8 +15,8 @@ from tgi_py.cli.idle import idle_in_command
 from tgi_py.cli.launch import Launch, read_launch, sagemaker_variables
 from tgi_py.cli.parser import Parser, suggest
 from tgi_py.cli.values import BYTES, FOLDER
-from tgi_py.core.errors import Fault, Faults
-from tgi_py.core.settings import Settings
+from tgi_py.errors import Fault, Faults
+from tgi_py.settings import Settings
 from tgi_py.telemetry import logs, tracing
 
 log = logging.getLogger(__name__)

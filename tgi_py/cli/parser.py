@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from tgi_py.cli.flags import GROUPS, Flag
 from tgi_py.cli.retired import NOTICED, REFUSED
 from tgi_py.cli.values import Kind
-from tgi_py.core.errors import Fault
-from tgi_py.core.settings import Settings
+from tgi_py.errors import Fault
+from tgi_py.settings import Settings
 
 _WIDEST_VALUE = 28  # a longer list of choices moves into the flag's description
 

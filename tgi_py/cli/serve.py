@@ -8,10 +8,10 @@ import signal
 from contextlib import AsyncExitStack, suppress
 
 from tgi_py import __version__
-from tgi_py.api.listen import Listeners, bind
 from tgi_py.cli.idle import idle_in_server
-from tgi_py.core.settings import Settings
-from tgi_py.engine.launch import LocalShards
+from tgi_py.front.api.listen import Listeners, bind
+from tgi_py.front.shards.process import LocalShards
+from tgi_py.settings import Settings
 from tgi_py.telemetry import tracing
 
 log = logging.getLogger(__name__)
@@ -32,8 +32,8 @@ def serve(settings: Settings) -> None:
 
 
 async def _run(settings: Settings, shards: LocalShards, listeners: Listeners) -> None:
-    from tgi_py.api import server
-    from tgi_py.engine.engine import Engine
+    from tgi_py.front.api import server
+    from tgi_py.front.engine.engine import Engine
 
     if task := asyncio.current_task():
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)

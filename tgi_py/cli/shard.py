@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import uvloop
 
-from tgi_py.core.settings import Settings
-from tgi_py.engine.hosts import credentials
-from tgi_py.engine.launch import LocalShards
-from tgi_py.engine.relay import Relay
+from tgi_py.front.shards.hosts import credentials
+from tgi_py.front.shards.process import LocalShards
+from tgi_py.front.shards.relay import Relay
+from tgi_py.settings import Settings
 from tgi_py.telemetry import tracing
 
 

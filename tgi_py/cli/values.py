@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from tgi_py.core.errors import Fault
+from tgi_py.errors import Fault
 from tgi_py.telemetry.logs import LEVELS
 
 

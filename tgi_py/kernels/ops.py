@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tgi_py.core.layers import Activation
 from tgi_py.kernels.batch import Batch, Choices, Shape
 from tgi_py.kernels.operands import Attention, LoraPart, Norm, Weight
+from tgi_py.specs.activation import Activation
 
 Replay = Callable[[], None]
 

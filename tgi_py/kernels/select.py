@@ -3,12 +3,12 @@
 import torch
 from msgspec.structs import replace
 
-from tgi_py.core import devices
-from tgi_py.core.errors import Fault
-from tgi_py.core.memory import usable_cores
-from tgi_py.core.settings import Settings
+from tgi_py.errors import Fault
 from tgi_py.kernels.ops import Ops
 from tgi_py.kernels.reference.ops import ReferenceOps
+from tgi_py.settings import Settings
+from tgi_py.system import devices
+from tgi_py.system.memory import usable_cores
 
 KV_DTYPES = {
     "fp8_e4m3fn": torch.float8_e4m3fn,

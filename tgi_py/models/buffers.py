@@ -5,9 +5,9 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from tgi_py.families.layout import Layout, MixtureLayout, MlpLayout
-from tgi_py.families.spec import DecoderSpec, Experts, Wiring
 from tgi_py.kernels.ops import Ops
+from tgi_py.specs.layout import Layout, MixtureLayout, MlpLayout
+from tgi_py.specs.spec import DecoderSpec, Experts, Wiring
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,9 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tgi_py.core.projection import Projection
-from tgi_py.families.layout import BlockLayout, Layout, MixtureLayout, MlpLayout, Piece
-from tgi_py.families.spec import DecoderSpec, Experts, LayerSpec
 from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.operands import Attention, Norm
 from tgi_py.kernels.ops import KvCache, Ops
@@ -16,6 +13,9 @@ from tgi_py.models import buffers
 from tgi_py.models.layers import Block, Mixture, Mlp, SelfAttention, Step
 from tgi_py.models.linear import Linear
 from tgi_py.models.rotary import Rotary
+from tgi_py.specs.layout import BlockLayout, Layout, MixtureLayout, MlpLayout, Piece
+from tgi_py.specs.projection import Projection
+from tgi_py.specs.spec import DecoderSpec, Experts, LayerSpec
 from tgi_py.weights.linear import WeightReader
 
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from tgi_py.core.errors import Fault
-from tgi_py.core.settings import Settings
-from tgi_py.core.worker import Load, Progress
-from tgi_py.families.catalogue import model_type
-from tgi_py.families.fallback import check_fallback, needs_trust
-from tgi_py.families.tensors import listed
+from tgi_py.errors import Fault
 from tgi_py.kernels.select import choose_ops
 from tgi_py.models.dtype import stored_dtype
-from tgi_py.models.foreign import ForeignModel
+from tgi_py.models.transformers_model import ForeignModel
+from tgi_py.protocol.worker import Load, Progress
+from tgi_py.settings import Settings
+from tgi_py.specs.fallback import check_fallback, needs_trust
+from tgi_py.specs.families.registry import model_type
+from tgi_py.specs.tensors import listed
 from tgi_py.weights.checkpoint import Checkpoint
 
 

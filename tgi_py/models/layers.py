@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tgi_py.core.layers import Activation
-from tgi_py.families.spec import Wiring
 from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.operands import Attention, Norm
 from tgi_py.kernels.ops import KvCache, Matrix, Ops
 from tgi_py.models.buffers import Buffers
 from tgi_py.models.linear import Linear
+from tgi_py.specs.activation import Activation
+from tgi_py.specs.spec import Wiring
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tgi_py.core.projection import Projection
 from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.ops import LoraBank, Matrix, Ops
+from tgi_py.specs.projection import Projection
 
 
 @dataclass(slots=True, eq=False)

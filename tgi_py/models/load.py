@@ -9,13 +9,8 @@ from typing import Any
 
 import torch
 
-from tgi_py import families
-from tgi_py.core.errors import Fault, Faults
-from tgi_py.core.projection import Projection
-from tgi_py.core.worker import Load, Progress
-from tgi_py.families.layout import Layout, NormSource, Piece, Stack, lay_out, pieces
-from tgi_py.families.spec import DecoderSpec, NormKind
-from tgi_py.families.tensors import tensors_of
+from tgi_py import specs
+from tgi_py.errors import Fault, Faults
 from tgi_py.kernels.operands import Norm
 from tgi_py.kernels.ops import Matrix, Ops
 from tgi_py.kernels.select import choose_ops
@@ -25,6 +20,11 @@ from tgi_py.models.fallback import load_fallback
 from tgi_py.models.model import Model
 from tgi_py.models.self_check.run import SelfCheck, self_check_for
 from tgi_py.models.self_check.samples import MatrixSamples
+from tgi_py.protocol.worker import Load, Progress
+from tgi_py.specs.layout import Layout, NormSource, Piece, Stack, lay_out, pieces
+from tgi_py.specs.projection import Projection
+from tgi_py.specs.spec import DecoderSpec, NormKind
+from tgi_py.specs.tensors import tensors_of
 from tgi_py.weights.checkpoint import Checkpoint, open_checkpoint
 from tgi_py.weights.linear import WeightReader
 
@@ -47,7 +47,7 @@ def load_model(load: Load, report: Report) -> Model:
 
 
 def _load_verified(load: Load, report: Report) -> Model:
-    spec = families.describe(json.loads(load.config), load.settings)
+    spec = specs.describe(json.loads(load.config), load.settings)
     model: Model
     check: SelfCheck | None = None
     with open_checkpoint(load.checkpoint) as checkpoint:
@@ -77,7 +77,7 @@ def load_decoder(
     samples: MatrixSamples | None = None,
 ) -> Decoder:
     """Reads and packs this rank's slices one at a time, in the order in which they land."""
-    found = families.match(spec, {name: checkpoint.shape(name) for name in checkpoint.names})
+    found = specs.match(spec, {name: checkpoint.shape(name) for name in checkpoint.names})
     if found.faults:
         raise Faults(found.faults)
     spec = found.spec

@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tgi_py.core.adapter import module_key
-from tgi_py.core.errors import Fault
-from tgi_py.core.projection import Part, Projection
-from tgi_py.families.layout import lay_out
+from tgi_py.errors import Fault
 from tgi_py.kernels.operands import LoraPart
 from tgi_py.models.decoder import Decoder
-from tgi_py.weights.adapter import Change, all_finite
-from tgi_py.weights.grouped import widen
+from tgi_py.protocol.lora_payload import module_key
+from tgi_py.specs.layout import lay_out
+from tgi_py.specs.projection import Part, Projection
+from tgi_py.weights.lora import Change, all_finite
+from tgi_py.weights.raw_quantized import widen
 
 _BAND = 1 << 22  # base weights that are read again at once
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from tgi_py.families.positions import Rope
 from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.ops import Ops
+from tgi_py.specs.positions import Rope
 
 
 class Rotary:

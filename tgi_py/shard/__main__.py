@@ -13,9 +13,9 @@ from collections.abc import Callable
 import uvloop
 from grpclib.server import Server
 
-from tgi_py.core.worker import Worker
-from tgi_py.shard.compute import Compute
+from tgi_py.protocol.worker import Worker
 from tgi_py.shard.service import ShardService
+from tgi_py.shard.worker_thread import Compute
 from tgi_py.telemetry import tracing
 
 _PR_SET_PDEATHSIG = 1

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tgi_py.core.step import NO_ADAPTER
 from tgi_py.kernels.batch import SHORT_ROW, Batch, Choices, Knob, Shape
 from tgi_py.kernels.ops import Ops
+from tgi_py.protocol.step import NO_ADAPTER
 from tgi_py.shard.transfer import upload
 
 _ALIGNMENT = 16  # in words; Triton compiles anew for a pointer that is not aligned

@@ -3,16 +3,16 @@
 import time
 from dataclasses import dataclass
 
-from tgi_py.core.step import Plan, Result, RowResult
 from tgi_py.kernels.batch import SHORT_ROW
 from tgi_py.kernels.ops import Fence
-from tgi_py.shard.drafts import MAX_DRAFTING_TOKENS, worthwhile_chance
-from tgi_py.shard.grammars import Grammars
-from tgi_py.shard.group import Group
-from tgi_py.shard.logprobs import Scores
-from tgi_py.shard.sampler import Running, Sampler, Samples
-from tgi_py.shard.slots import Slot
-from tgi_py.shard.stepper import Stepper
+from tgi_py.protocol.step import Plan, Result, RowResult
+from tgi_py.shard.model_runner import Stepper
+from tgi_py.shard.request_state import Slot
+from tgi_py.shard.sampling.grammars import Grammars
+from tgi_py.shard.sampling.logprobs import Scores
+from tgi_py.shard.sampling.sampler import Running, Sampler, Samples
+from tgi_py.shard.speculation.ngram import MAX_DRAFTING_TOKENS, worthwhile_chance
+from tgi_py.shard.tensor_parallel import Group
 from tgi_py.shard.transfer import upload
 
 # Tokens in a step at which its arithmetic takes about as long as reading the weights.

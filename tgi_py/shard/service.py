@@ -4,15 +4,15 @@ import asyncio
 
 from grpclib.server import Stream
 
-from tgi_py.core.errors import Fault
-from tgi_py.core.step import Plan
-from tgi_py.core.worker import Progress
-from tgi_py.shard.compute import Compute
+from tgi_py.errors import Fault
+from tgi_py.protocol import shard_pb2 as pb
+from tgi_py.protocol.grpc_errors import pack_fault, sending_errors
+from tgi_py.protocol.packing import join_adapter, pack, unpack_grammar, unpack_load, unpack_plan
+from tgi_py.protocol.shard_grpc import ShardBase
+from tgi_py.protocol.step import Plan
+from tgi_py.protocol.worker import Progress
+from tgi_py.shard.worker_thread import Compute
 from tgi_py.telemetry import tracing
-from tgi_py.wire import shard_pb2 as pb
-from tgi_py.wire.failures import pack_fault, sending_errors
-from tgi_py.wire.packing import join_adapter, pack, unpack_grammar, unpack_load, unpack_plan
-from tgi_py.wire.shard_grpc import ShardBase
 
 
 class ShardService(ShardBase):

@@ -4,12 +4,12 @@ import logging
 from dataclasses import dataclass
 from typing import Self
 
-from tgi_py.core.errors import Fault
-from tgi_py.core.memory import available_memory
-from tgi_py.core.settings import Settings
+from tgi_py.errors import Fault
 from tgi_py.kernels.batch import Shape
 from tgi_py.models.model import Model
-from tgi_py.shard.drafts import MAX_DRAFTING_TOKENS, MAX_DRAFTS
+from tgi_py.settings import Settings
+from tgi_py.shard.speculation.ngram import MAX_DRAFTING_TOKENS, MAX_DRAFTS
+from tgi_py.system.memory import available_memory
 
 log = logging.getLogger(__name__)
 

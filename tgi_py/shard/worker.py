@@ -7,19 +7,19 @@ from collections.abc import Callable
 
 import torch
 
-from tgi_py.core.request import Grammar
-from tgi_py.core.step import Plan, Result
-from tgi_py.core.worker import Capabilities, Load, Progress
 from tgi_py.kernels.batch import Shape
 from tgi_py.models.load import load_model
 from tgi_py.models.model import Model
-from tgi_py.shard.adapters import Adapters
-from tgi_py.shard.grammars import Grammars
-from tgi_py.shard.group import Group
+from tgi_py.protocol.request import Grammar
+from tgi_py.protocol.step import Plan, Result
+from tgi_py.protocol.worker import Capabilities, Load, Progress
+from tgi_py.shard.lora import Adapters
+from tgi_py.shard.model_runner import Stepper
 from tgi_py.shard.runner import Follower, Runner
-from tgi_py.shard.sampler import Sampler
+from tgi_py.shard.sampling.grammars import Grammars
+from tgi_py.shard.sampling.sampler import Sampler
 from tgi_py.shard.sizing import Limits, longest_sequence, pool_blocks, spare_memory
-from tgi_py.shard.stepper import Stepper
+from tgi_py.shard.tensor_parallel import Group
 from tgi_py.shard.transfer import reserve_staging
 
 Report = Callable[[Progress], None]

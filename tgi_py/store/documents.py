@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from tgi_py.core.errors import Fault
+from tgi_py.errors import Fault
 
 
 def parse_json(data: bytes, where: str) -> dict[str, Any]:

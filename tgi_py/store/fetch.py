@@ -8,20 +8,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tgi_py.core.errors import Fault
-from tgi_py.core.tasks import together
-from tgi_py.store.cache import Shelf
+from tgi_py.errors import Fault
+from tgi_py.store.cache.partial import data_path
+from tgi_py.store.cache.snapshot import Shelf
 from tgi_py.store.files import File, amount
-from tgi_py.store.handover import Handover, Placed
-from tgi_py.store.partial import data_path
+from tgi_py.store.manifest import Handover, Placed
 from tgi_py.store.progress import Meter, shown
 from tgi_py.store.repo import Repo
-from tgi_py.store.transfer import CONNECTIONS, every
+from tgi_py.store.sources.ranged_reads import CONNECTIONS, every
 from tgi_py.store.verify import check_hash, check_path, is_zip
-from tgi_py.store.weightfiles import Weights
+from tgi_py.store.weight_files import Weights
+from tgi_py.system.tasks import together
 
 if TYPE_CHECKING:
-    from tgi_py.store.download import Download
+    from tgi_py.store.cache.download import Download
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ class Fetch:
                     path.unlink()
 
     async def _claim(self, shelf: Shelf, wanted: list[Placed]) -> None:
-        from tgi_py.store.download import Download
+        from tgi_py.store.cache.download import Download
 
         by_blob = {placed.file.blob: placed for placed in wanted}
         self.meter.total = sum(placed.file.size for placed in by_blob.values())

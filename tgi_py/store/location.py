@@ -6,9 +6,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from tgi_py.core.errors import Fault
-from tgi_py.core.settings import Settings
-from tgi_py.store.cache import cache_roots, folder_name
+from tgi_py.errors import Fault
+from tgi_py.settings import Settings
+from tgi_py.store.cache.snapshot import cache_roots, folder_name
 
 _WORD = r"\w(?:[\w.-]{0,94}\w)?"
 _REPO_ID = re.compile(rf"(?!.*(?:--|\.\.)){_WORD}(?:/{_WORD})?", re.ASCII)

@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from tgi_py.core.settings import Settings
-from tgi_py.core.tasks import cancel
+from tgi_py.settings import Settings
 from tgi_py.store.files import amount
+from tgi_py.system.tasks import cancel
 
 log = logging.getLogger(__name__)
 

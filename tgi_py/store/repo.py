@@ -11,15 +11,15 @@ from typing import Any, Self, cast
 
 from msgspec.structs import replace
 
-from tgi_py.core.errors import Fault
-from tgi_py.core.settings import Settings
-from tgi_py.store.cache import Shelf, Stamps, age, write_whole
-from tgi_py.store.disk import Disk
+from tgi_py.errors import Fault
+from tgi_py.settings import Settings
+from tgi_py.store.cache.snapshot import Shelf, Stamps, age, write_whole
+from tgi_py.store.cache.trees import encode_tree
 from tgi_py.store.documents import parse_json
 from tgi_py.store.files import File, Hasher, Listing, Origin, Tree, amount, is_safe_name, some
-from tgi_py.store.sniff import sniff, wrong_hash
-from tgi_py.store.transfer import read_range
-from tgi_py.store.trees import encode_tree
+from tgi_py.store.formats.sniff import sniff, wrong_hash
+from tgi_py.store.sources.disk import Disk
+from tgi_py.store.sources.ranged_reads import read_range
 
 log = logging.getLogger(__name__)
 

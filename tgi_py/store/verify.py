@@ -8,15 +8,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tgi_py.core.errors import Fault
-from tgi_py.store.disk import Disk, unreadable
+from tgi_py.errors import Fault
 from tgi_py.store.files import File, Hasher, Origin
+from tgi_py.store.formats.sniff import HEAD_BYTES, sniff, wrong_hash
+from tgi_py.store.formats.tensors import Stored
+from tgi_py.store.formats.torch_bin import damaged_record
 from tgi_py.store.progress import Meter
 from tgi_py.store.repo import Repo
-from tgi_py.store.sniff import HEAD_BYTES, sniff, wrong_hash
-from tgi_py.store.tensors import Stored
-from tgi_py.store.torch_header import damaged_record
-from tgi_py.store.transfer import in_order, parts, read_range
+from tgi_py.store.sources.disk import Disk, unreadable
+from tgi_py.store.sources.ranged_reads import in_order, parts, read_range
 
 log = logging.getLogger(__name__)
 

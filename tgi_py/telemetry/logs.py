@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
-from tgi_py.core.settings import Settings
+from tgi_py.settings import Settings
 from tgi_py.telemetry import tracing
 
 LEVELS = {

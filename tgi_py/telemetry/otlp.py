@@ -14,8 +14,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, Spa
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tgi_py import __version__
-from tgi_py.core.errors import Fault
-from tgi_py.core.settings import Settings
+from tgi_py.errors import Fault
+from tgi_py.settings import Settings
 from tgi_py.telemetry.tracing import Attributes, Span
 
 log = logging.getLogger(__name__)

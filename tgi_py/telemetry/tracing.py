@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from tgi_py.core.settings import Settings
+from tgi_py.settings import Settings
 
 # Values are strings, numbers, booleans or lists of them; None is left out. Never a prompt.
 Attributes = Mapping[str, Any]

@@ -11,13 +11,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tgi_py.store.cache import unwritable
-from tgi_py.store.handover import Handover, Placed
-from tgi_py.store.readers import ArrivingReader, FileReader, Reader
-from tgi_py.store.streaming import SliceReader, Stream, WholeReader
-from tgi_py.store.tensors import DTYPES, Stored
-from tgi_py.store.torch_header import RECORD_HEADER_BYTES, record_header_length
-from tgi_py.store.transfer import parts
+from tgi_py.store.cache.snapshot import unwritable
+from tgi_py.store.formats.tensors import DTYPES, Stored
+from tgi_py.store.formats.torch_bin import RECORD_HEADER_BYTES, record_header_length
+from tgi_py.store.manifest import Handover, Placed
+from tgi_py.store.readers.local import ArrivingReader, FileReader, Reader
+from tgi_py.store.readers.remote import SliceReader, Stream, WholeReader
+from tgi_py.store.sources.ranged_reads import parts
 
 ALL = slice(None)
 _BLOCK_BYTES = 16 << 20

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tgi_py.core.errors import Fault
+from tgi_py.errors import Fault
 from tgi_py.store.names import INDEX
 from tgi_py.weights.checkpoint import Checkpoint
 

@@ -7,11 +7,11 @@ from math import gcd
 import torch
 from torch import Tensor
 
-from tgi_py.core.errors import Fault
-from tgi_py.core.quantization import Scheme
+from tgi_py.errors import Fault
 from tgi_py.kernels.operands import Code
+from tgi_py.specs.quantization import Scheme
 from tgi_py.weights.checkpoint import Checkpoint
-from tgi_py.weights.grouped import Grouped, pack_nibbles, unpack_nibbles
+from tgi_py.weights.raw_quantized import Grouped, pack_nibbles, unpack_nibbles
 
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of a word's eight outputs
 

@@ -6,18 +6,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tgi_py.core.adapter import module_key
-from tgi_py.core.errors import Fault
-from tgi_py.core.projection import Part, Projection, Role
-from tgi_py.core.quantization import Config, Scheme, scheme_of
-from tgi_py.core.settings import Settings
+from tgi_py.errors import Fault
 from tgi_py.kernels.operands import Quantized, Weight
 from tgi_py.kernels.ops import Ops
-from tgi_py.weights.adapter import read_adapter
+from tgi_py.protocol.lora_payload import module_key
+from tgi_py.settings import Settings
+from tgi_py.specs.projection import Part, Projection, Role
+from tgi_py.specs.quantization import Config, Scheme, scheme_of
 from tgi_py.weights.checkpoint import Checkpoint
 from tgi_py.weights.formats import StoredModule, read_stored
-from tgi_py.weights.grouped import SMALLEST_GROUP, stack, take_rows, widen
-from tgi_py.weights.rounding import quantize
+from tgi_py.weights.lora import read_adapter
+from tgi_py.weights.quantize import quantize
+from tgi_py.weights.raw_quantized import SMALLEST_GROUP, stack, take_rows, widen
 
 _BAND = 1 << 23  # weights that are read at once, where they are not kept as they are
 _OWN_SCHEMES = ("int8", "int4")

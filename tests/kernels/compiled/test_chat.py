@@ -10,8 +10,8 @@ pytest.importorskip("triton")
 from tests.support import compiled_shard
 from tests.support.runner import Driver
 from tests.support.server import serve
-from tgi_py.core.request import Report
 from tgi_py.kernels.reference.ops import ReferenceOps
+from tgi_py.protocol.request import Report
 
 PATIENCE = 3600  # seconds
 ALTERNATIVES = 4

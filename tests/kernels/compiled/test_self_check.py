@@ -10,7 +10,7 @@ from tests.kernels.triton.aot import compiling
 from tests.models.checked import Checked, ignore
 from tests.support.ptx import install
 from tests.support.tiny import make_tiny
-from tgi_py.core.errors import Fault
+from tgi_py.errors import Fault
 from tgi_py.kernels.triton import sampling
 from tgi_py.kernels.triton.ops import TritonOps
 from tgi_py.kernels.triton.runtime import Runtime

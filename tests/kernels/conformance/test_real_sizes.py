@@ -14,8 +14,8 @@ from tests.kernels.conformance.test_attention import ROUNDED_KV, attend
 from tests.kernels.conformance.test_matrices import HALF_ADAPTERS, ROUNDED_INPUTS
 from tests.kernels.conformance.test_rowwise import make_norm
 from tests.kernels.conformance.test_sampling import FP32, sample
-from tgi_py.core.layers import Activation
 from tgi_py.kernels.operands import Attention, Code, LoraPart
+from tgi_py.specs.activation import Activation
 
 INTERPRETED = False  # it would take many minutes, and makes no code that depends on the size
 

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from tgi_py.core.layers import Activation
 from tgi_py.kernels.operands import Norm
+from tgi_py.specs.activation import Activation
 
 ROWS = [(3, 70, 1), (0, 0, 3), (5, 900, 9)]
 

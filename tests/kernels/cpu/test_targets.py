@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from tests.kernels.conformance.rig import Rig
-from tgi_py.core.errors import Fault
-from tgi_py.core.layers import Activation
+from tgi_py.errors import Fault
 from tgi_py.kernels.cpu import storage
 from tgi_py.kernels.cpu.library import Unit, object_code
 from tgi_py.kernels.cpu.native import linear
@@ -14,6 +13,7 @@ from tgi_py.kernels.cpu.pool import BASICS
 from tgi_py.kernels.cpu.target import Target, host
 from tgi_py.kernels.operands import Attention, Code, LoraPart, Norm
 from tgi_py.kernels.reference.ops import ReferenceOps
+from tgi_py.specs.activation import Activation
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX2 = Target(X86, "haswell", ("+avx2", "+fma", "+f16c"))

@@ -9,18 +9,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.kernels.conformance.rig import Rig
 from tests.support.random_llama import LLAMA_8B, MetaCheckpoint, llama, tensor_shapes
-from tgi_py import families
-from tgi_py.core.layers import Activation
-from tgi_py.core.request import Report, Sampling
-from tgi_py.core.settings import Settings
-from tgi_py.core.step import Admit, Plan
-from tgi_py.core.worker import Load
+from tgi_py import specs
 from tgi_py.kernels.operands import Attention, Code, Norm
 from tgi_py.kernels.triton.ops import TritonOps
 from tgi_py.kernels.triton.runtime import Runtime
 from tgi_py.kernels.triton.tiles import architecture
 from tgi_py.models.load import load_decoder
+from tgi_py.protocol.request import Report, Sampling
+from tgi_py.protocol.step import Admit, Plan
+from tgi_py.protocol.worker import Load
+from tgi_py.settings import Settings
 from tgi_py.shard.worker import ModelWorker
+from tgi_py.specs.activation import Activation
 
 BF16 = torch.bfloat16
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
@@ -90,7 +90,7 @@ def serve(gpu, config, kv_dtype, **flags):
     )
     ops, worker = TritonOps(gpu, BF16, kv_dtype, settings.cuda_graphs), ModelWorker()
     checkpoint = MetaCheckpoint(tensor_shapes(config), BF16)
-    spec = families.describe(config, settings)
+    spec = specs.describe(config, settings)
     with torch.device("meta"), patch.object(torch.Tensor, "cpu", lambda tensor: tensor):
         model = load_decoder(spec, load, checkpoint, ops, "", lambda progress: None)
     with HostCopies(gpu.events):

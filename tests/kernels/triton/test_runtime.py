@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tgi_py.core.errors import Fault
+from tgi_py.errors import Fault
 
 pytest.importorskip("triton")
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import aiohttp
 
-from tgi_py.core.errors import Fault
+from tgi_py.errors import Fault
 
 SILENCE_SECONDS = 600
 _ROUTE = re.compile(r"(/v1(/chat)?(/completions)?)?/*$")

@@ -11,7 +11,7 @@ from typing import Any
 
 from tgi_py.cli.parser import Parser
 from tgi_py.cli.values import ADDRESS, COUNT, several, text, whole
-from tgi_py.core.errors import Fault
+from tgi_py.errors import Fault
 
 REPORT_VERSION = 1
 

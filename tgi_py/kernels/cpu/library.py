@@ -16,11 +16,11 @@ import llvmlite
 import llvmlite.binding as llvm
 from filelock import FileLock
 
-from tgi_py.core import layers
 from tgi_py.kernels import batch
 from tgi_py.kernels.cpu import native
 from tgi_py.kernels.cpu.native.language import Native, leaves
 from tgi_py.kernels.cpu.target import Target
+from tgi_py.specs import activation
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def compile_unit(unit: Unit, target: Target) -> bytes:
 def _sources_digest() -> str:
     """Of every file that kernels are made from."""
     files = sorted(Path(native.__file__).parent.glob("*.py"))
-    files += Path(batch.__file__), Path(layers.__file__)
+    files += Path(batch.__file__), Path(activation.__file__)
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tgi_py.core.layers import Activation
 from tgi_py.kernels.batch import Batch, Choices, Shape
 from tgi_py.kernels.cpu import storage
 from tgi_py.kernels.cpu.launcher import Launcher
@@ -30,6 +29,7 @@ from tgi_py.kernels.cpu.storage import AdapterBank, PackedMatrix, PagedCache
 from tgi_py.kernels.cpu.target import Target, host
 from tgi_py.kernels.operands import Attention, Norm, Weight
 from tgi_py.kernels.ops import Ops, Replay
+from tgi_py.specs.activation import Activation
 
 _BAND_BYTES = 320 << 10  # of inputs that stay in a core's L2 cache while the weights pass
 _LEAST_BAND = 8  # tiles; with fewer, the weights would come from memory too often

@@ -6,7 +6,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from tgi_py.core.errors import Fault
+from tgi_py.errors import Fault
 
 
 @dataclass(frozen=True)

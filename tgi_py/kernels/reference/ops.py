@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tgi_py.core.layers import Activation
 from tgi_py.kernels.batch import Batch, Choices
 from tgi_py.kernels.operands import Attention, Norm, Weight
 from tgi_py.kernels.ops import Ops
 from tgi_py.kernels.reference import sampling
 from tgi_py.kernels.reference.storage import PlainBank, PlainCache, PlainExperts, PlainMatrix
+from tgi_py.specs.activation import Activation
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: F.silu,

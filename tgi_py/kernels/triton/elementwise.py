@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tgi_py.core.layers import Activation
 from tgi_py.kernels.batch import Batch
+from tgi_py.specs.activation import Activation
 
 _BLOCK = 1024
 

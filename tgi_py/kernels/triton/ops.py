@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from tgi_py.core.layers import Activation
 from tgi_py.kernels.batch import Batch, Choices, Shape
 from tgi_py.kernels.operands import Attention, Norm, Weight
 from tgi_py.kernels.ops import Fence, Ops, Replay
@@ -17,6 +16,7 @@ from tgi_py.kernels.triton.norm import normalize
 from tgi_py.kernels.triton.runtime import Runtime
 from tgi_py.kernels.triton.tiles import BLOCK_SIZE
 from tgi_py.kernels.triton.weights import DenseMatrix, TiledMatrix, tile_weights
+from tgi_py.specs.activation import Activation
 
 _Matmul = tuple[Tensor, DenseMatrix | TiledMatrix, Tensor]  # the arguments of `linear`
 

@@ -13,7 +13,7 @@ import torch
 import triton
 from torch import Tensor
 
-from tgi_py.core.errors import Fault
+from tgi_py.errors import Fault
 from tgi_py.kernels.ops import Fence, Replay
 from tgi_py.kernels.triton.tiles import SM_80, Architecture, architecture
 

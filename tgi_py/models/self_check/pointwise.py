@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tgi_py.core.layers import Activation
 from tgi_py.kernels.operands import Norm
 from tgi_py.models.self_check.harness import Harness, Pair, Row
 from tgi_py.models.self_check.trace import TRACED_SLOTS
+from tgi_py.specs.activation import Activation
 
 _TOKENS = 3
 

@@ -7,16 +7,16 @@ from collections.abc import Callable
 
 import torch
 
-from tgi_py.core import devices
-from tgi_py.core.errors import Fault
-from tgi_py.core.settings import Settings
-from tgi_py.core.worker import Progress
+from tgi_py.errors import Fault
 from tgi_py.kernels.ops import Ops
 from tgi_py.models.decoder import Decoder
 from tgi_py.models.self_check import attention, pointwise, products, sampling
 from tgi_py.models.self_check.harness import Harness, Mismatch
 from tgi_py.models.self_check.samples import MatrixSamples
 from tgi_py.models.self_check.trace import Call, trace
+from tgi_py.protocol.worker import Progress
+from tgi_py.settings import Settings
+from tgi_py.system import devices
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tgi_py.kernels.operands import Weight
 from tgi_py.kernels.ops import Matrix, Ops
-from tgi_py.weights.grouped import widen
+from tgi_py.weights.raw_quantized import widen
 
 _ROWS = 128
 _EXPERT_ROWS = 16

@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-from tgi_py.core.layers import Activation
 from tgi_py.kernels.cpu.native.constants import LANES
 from tgi_py.kernels.cpu.native.language import Floats, Ints, Tile, function, inline, kernel
 from tgi_py.kernels.cpu.native.maths import copy, normal_below, read, sigmoid, soft_cap, write
 from tgi_py.kernels.cpu.native.vector import address_of, fma, full, maximum, row, total
+from tgi_py.specs.activation import Activation
 
 _SILU, _GELU, _GELU_TANH = map(int, (Activation.SILU, Activation.GELU, Activation.GELU_TANH))
 

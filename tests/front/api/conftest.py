@@ -1,0 +1,79 @@
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer
+
+from tests.front.api.scripts import POISON, SCRIPTS
+from tests.support.fake_shard import Fake
+from tests.support.server import serve
+
+
+@pytest.fixture(scope="session")
+def tokenizer(smollm):
+    return Tokenizer.from_file(str(smollm / "tokenizer.json"))
+
+
+@pytest.fixture(scope="session")
+def adapters(tmp_path_factory):
+    """A folder with two strong adapters for the default model."""
+    root = tmp_path_factory.mktemp("adapters")
+    for seed, name in enumerate(["first", "second"]):
+        random, tensors = np.random.default_rng(seed), {}
+        for layer in range(30):
+            module = f"base_model.model.model.layers.{layer}.self_attn.v_proj"
+            tensors[f"{module}.lora_A.weight"] = random.normal(0, 0.1, (4, 576)).astype("f")
+            tensors[f"{module}.lora_B.weight"] = random.normal(0, 0.1, (192, 4)).astype("f")
+        (root / name).mkdir()
+        save_file(tensors, root / name / "adapter_model.safetensors")
+        config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": ["v_proj"]}
+        (root / name / "adapter_config.json").write_text(json.dumps(config))
+    return root
+
+
+@pytest.fixture(scope="session")
+def real(smollm, adapters):
+    """Real weights, as TGI."""
+    flags = ["--lora-adapters", f"first={adapters / 'first'}", "--admin-key", "admin-secret"]
+    with serve(smollm, "--max-total-tokens", 1024, *flags, grpc=True) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def lorax(smollm, adapters):
+    """Real weights, as LoRAX."""
+    flags = ["--mode", "lorax", "--allow-adapters-from", adapters]
+    with serve(smollm, "--max-total-tokens", 256, *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def fake(tokenizer):
+    def spell(answer):
+        if isinstance(answer, str):
+            return tokenizer.encode(answer).ids
+        return [tokenizer.token_to_id(piece) for piece in answer]
+
+    scripts = [(spell(f" {cue}"), spell(answer)) for cue, answer in SCRIPTS.items()]
+    return Fake(scripts=scripts, fail_on=spell(POISON)[0], step_seconds=0.001, adapter_slots=1)
+
+
+@pytest.fixture(scope="session")
+def scripted(smollm, fake):
+    with serve(smollm, fake=fake) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def guarded(smollm):
+    """Slow, with room for one request and one waiting, a key, a small body limit, no grammars."""
+    flags = [
+        *("--api-key", "the-api-secret", "--max-concurrent-requests", 2),
+        *("--payload-limit", 50_000, "--disable-grammar-support"),
+        *("--cors-allow-origin", "https://app.example", "--log-level", "debug"),
+    ]
+    slow = Fake(step_seconds=0.05, slots=1, max_step_tokens=16, adapter_slots=1)
+    with serve(smollm, *flags, fake=slow, grpc=True) as server:
+        server.key = {"Authorization": "Bearer the-api-secret"}
+        yield server

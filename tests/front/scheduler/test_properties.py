@@ -1,0 +1,83 @@
+"""Seeded storms of arrivals, cancellations and crashes, in pools that are far too small."""
+
+import random
+
+import pytest
+
+from tests.front.scheduler.rig import Rig
+from tests.support.fake_shard import FIRST_ID, continuation
+
+END = FIRST_ID
+
+
+def storm(seed, depth):
+    rng = random.Random(seed)
+    size = rng.choice([1, 2, 4, 16])
+    rig = Rig(
+        depth,
+        block_size=size,
+        blocks=-(-rng.choice([64, 96, 400]) // size),
+        slots=rng.randint(1, 8),
+        max_step_tokens=rng.choice([3, 16, 64]),
+        max_drafts=rng.choice([0, 3]),
+        max_repeats=rng.choice([0, 5]),
+        prefix_sharing=rng.random() < 0.8,
+        rope_fixed_until=rng.choice([None, 20]),
+    )
+    stems = [[rng.randrange(9) for _ in range(32)] for _ in range(3)]
+    jobs, cut = [], set()
+    for _ in range(25):
+        prompt = rng.choice(stems)[: rng.randint(1, 32)] + [7] * rng.randrange(4)
+        options = {"scores": rng.random() < 0.2, "end_ids": rng.choice([(), (END,)])}
+        jobs.append(rig.add(prompt, rng.randrange(29), rng.choice([-1, -1, 0]), **options))
+        for _ in range(rng.randrange(6)):
+            rig.tick()
+        job, roll = rng.choice(jobs), rng.random()
+        if roll < 0.15:
+            rig.scheduler.remove(job.sequence)
+            cut.add(job)
+        elif roll < 0.2:
+            cut.add(rig.crash())
+    rig.finish()
+    return rig, jobs, cut
+
+
+def expected(sequence, rope_fixed_until):
+    prompt = sequence.request.prompt
+    stretched = rope_fixed_until and len(prompt) > rope_fixed_until
+    salt = sequence.adapter_slot + 1 + (len(prompt) if stretched else 0)
+    tokens = continuation(prompt, sequence.max_length - len(prompt), salt)
+    return tokens[: tokens.index(END) + 1] if sequence.end_ids and END in tokens else tokens
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_every_request_gets_its_own_tokens_at_any_depth(depth):
+    preempted = shared = 0
+    for seed in range(80):
+        rig, jobs, cut = storm(seed, depth)
+        for job in jobs:
+            sequence = job.sequence
+            want = expected(sequence, rig.worker.fake.rope_fixed_until)
+            if job in cut:
+                assert job.tokens == want[: len(job.tokens)], seed
+                continue
+            assert job.ended and job.tokens == want, seed
+            if sequence.request.report.prompt_logprobs:
+                positions = range(1, len(sequence.request.prompt))
+                assert sequence.prompt_logprobs == [-at / 8 for at in positions], seed
+        preempted += sum(step.preempted for step in rig.steps)
+        shared += sum(sum(job.cached) for job in jobs)
+    assert preempted > 50 and shared > 1000  # the storms reach what they are meant to test
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_request_that_needs_the_whole_pool_is_not_starved_by_small_ones(seed):
+    rng = random.Random(seed)
+    rig = Rig(block_size=4, blocks=16, slots=4, max_step_tokens=16)
+    for _ in range(6):
+        rig.add([rng.randrange(99)] * 5, 20)
+    large = rig.add(list(range(40)), 24)
+    for _ in range(200):
+        rig.add([rng.randrange(99)] * 3, rng.randint(1, 9))
+        rig.tick()
+    assert large.ended and large.tokens == continuation(list(range(40)), 24)

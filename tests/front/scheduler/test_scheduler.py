@@ -1,0 +1,139 @@
+import pytest
+
+from tests.front.scheduler.rig import Rig
+from tests.support.fake_shard import continuation
+from tgi_py.front.scheduler.cache.block_pool import BlockPool
+from tgi_py.front.scheduler.prefill_budget import PrefillBudget
+
+
+def run(rig, prompt, new=4, **options):
+    job = rig.add(prompt, new, **options)
+    rig.finish()
+    return job
+
+
+def test_freed_blocks_are_reused_before_untouched_ones():
+    rig = Rig(prefix_sharing=False)
+    for start in range(20):
+        run(rig, list(range(start, start + 40)))
+    assert {block for step in rig.steps for _, block in step.plan.grants} == {0, 1, 2}
+
+
+def test_the_index_keeps_a_bounded_number_of_idle_blocks():
+    pool = BlockPool(size=100, most_idle=3)
+    for key in range(50):
+        block = pool.take()
+        assert block <= 3
+        pool.publish(block, bytes([key]))
+        pool.release([block])
+    assert [key for key in range(50) if pool.find([bytes([key])])] == [47, 48, 49]
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    rig = Rig(max_step_tokens=100)
+    prefix = list(range(256))
+    jobs = [rig.add([*prefix, *[own] * 8], 4) for own in range(8)]
+    rig.finish()
+    assert rig.prompt_tokens() == 256 + 8 * 8
+    assert [job.cached for job in jobs] == [[0]] + [[256]] * 7
+
+
+def test_the_next_turn_finds_the_prompt_and_the_answer():
+    rig = Rig()
+    prompt = list(range(20))
+    answer = run(rig, prompt, 29).tokens
+    assert run(rig, [*prompt, *answer, 1, 2]).cached == [48]
+
+
+def test_the_least_recently_used_prefix_goes_first():
+    rig = Rig(blocks=5)
+    first, second, third = ([token] * 33 for token in (1, 2, 3))
+    for prompt in (first, second, first, third):
+        run(rig, prompt)
+    assert run(rig, first).cached == [32]
+    assert run(rig, second).cached == [0]
+
+
+def test_a_prefix_is_not_shared_across_adapters_or_their_versions():
+    rig, prompt = Rig(), list(range(40))
+    keys = [b"one", b"two", b"one"]
+    assert [run(rig, prompt, adapter=0, key=key).cached for key in keys] == [[0], [0], [32]]
+    assert run(rig, prompt).cached == [0]
+
+
+def test_a_cancelled_request_is_dropped_by_the_next_plan():
+    rig = Rig()
+    job = rig.add([1, 2, 3], 100)
+    for _ in range(3):
+        rig.tick()
+    rig.scheduler.remove(job.sequence)
+    assert rig.scheduler.pool.held == 0
+    plan = rig.scheduler.plan().plan
+    assert (plan.drops, plan.rows) == ([0], [])
+
+
+def test_a_stream_is_offered_drafts():
+    rig = Rig(max_drafts=4)
+    assert run(rig, [1, 2, 3], 100).tokens == continuation([1, 2, 3], 100)
+    assert len(rig.steps) < 60
+
+
+def test_a_lone_prompt_takes_whole_steps():
+    rig = Rig()
+    run(rig, [1] * 2048, 1)
+    assert [step.prompt_tokens for step in rig.steps if step.runs] == [512] * 4
+
+
+@pytest.mark.parametrize("doubling_depth", [1500, 4000, 1e9])
+def test_a_stream_pauses_for_a_twentieth_of_a_long_prompt_at_most(doubling_depth):
+    budget, depth, seconds = PrefillBudget(), 0, []
+    while depth < 4096:
+        count = min(budget.tokens(depth), 4096 - depth)
+        seconds.append(count * (1 + (depth + count / 2) / doubling_depth) / 700)
+        budget.observe(count, seconds[-1])
+        depth += count
+    assert max(seconds) < sum(seconds) / 20
+
+
+def test_a_fast_device_keeps_large_chunks():
+    budget = PrefillBudget()
+    for _ in range(10):
+        budget.observe(4000, 0.1)
+    assert budget.tokens(0) > 1500
+
+
+def test_a_stream_gets_a_row_in_every_step_of_a_long_prompt():
+    rig = Rig()
+    stream = rig.add([1], 50)
+    rig.tick()
+    rig.add([2] * 2000, 1)
+    rig.finish()
+    mixed = [step for step in rig.steps[1:] if step.prompt_tokens]
+    assert len(mixed) >= 4
+    assert all(step.runs[0][0].sequence is stream.sequence for step in mixed)
+
+
+def test_after_two_crashes_the_suspects_run_one_at_a_time():
+    rig = Rig()
+    jobs = [rig.add([token] * 5, 40) for token in range(3)]
+    for _ in range(2):
+        rig.tick()
+        assert len(rig.scheduler.running) == 3
+        assert rig.crash() is None
+    while rig.tick() and jobs[1].sequence.run is None:
+        assert len(rig.scheduler.running) == 1
+    assert not jobs[0].ended  # it has cleared itself, and made way
+    assert rig.crash() is jobs[1]
+    rig.finish()
+    assert [job.ended for job in jobs] == [True, False, True]
+
+
+def test_crashes_far_apart_are_not_held_against_a_request():
+    rig = Rig()
+    job = rig.add([1], 200)
+    for _ in range(5):
+        for _ in range(20):
+            rig.tick()
+        assert rig.crash() is None
+    rig.finish()
+    assert job.tokens == continuation([1], 200)

@@ -1,0 +1,60 @@
+import pytest
+
+from tgi_py.errors import Fault
+from tgi_py.settings import Settings
+from tgi_py.specs.quantization import scheme_of
+
+
+def scheme(config, flag=None):
+    return scheme_of({"quantization_config": config}, Settings(quantize=flag))
+
+
+def compressed(layout, bits=4, **more):
+    groups = {"g": {"weights": {"num_bits": bits}}}
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups} | more
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        *(({"quant_method": name}, name) for name in ("exl2", "hqq", "eetq", "aqlm", "mxfp4")),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "gptq", "bits": 5}, "5 bits"),
+        ({"quant_method": "awq", "version": "gemv"}, "gemv"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+        ({"bits": 4, "group_size": 64, "mode": "affine"}, "mlx"),
+        (compressed("nvfp4-pack-quantized"), "nvfp4"),
+        (compressed("pack-quantized", 3), "3 bits"),
+        (compressed("int-quantized", sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
+        (compressed("pack-quantized", transform_config={"config_groups": 1}), "transform_config"),
+        (["gptq"], "malformed"),
+    ],
+)
+def test_any_other_format_is_refused_by_name(config, named):
+    with pytest.raises(Fault, match=named) as caught:
+        scheme(config)
+    assert caught.value.code == "quantization-unsupported"
+
+
+@pytest.mark.parametrize(
+    ("config", "flag", "name"),
+    [
+        ({"quant_method": "gptq"}, "marlin", "gptq"),
+        ({"bits": 4, "group_size": 128}, None, "gptq"),
+        ({"quant_method": "awq"}, "marlin", "awq"),
+        ({"load_in_8bit": True}, "bitsandbytes", "bitsandbytes"),
+        (compressed("float-quantized", 8), "fp8", "compressed-tensors"),
+    ],
+)
+def test_a_flag_may_name_the_checkpoints_format(config, flag, name):
+    found = scheme(config, flag)
+    assert (found.name, found.stored) == (name, True)
+
+
+def test_a_flag_that_disagrees_with_the_checkpoint_is_refused():
+    with pytest.raises(Fault, match="int4 is given, but the checkpoint is already awq"):
+        scheme({"quant_method": "awq"}, "int4")
+    with pytest.raises(Fault, match="gptq weights are asked for, but the checkpoint holds none"):
+        scheme(None, "gptq").check(["model.layers.0.mlp.up_proj.weight"])
+    with pytest.raises(Fault, match="--quantize exl2 is not supported"):
+        scheme(None, "exl2")

@@ -1,0 +1,41 @@
+from dataclasses import replace
+
+import pytest
+
+from tests.specs.test_tensors import SPEC
+from tgi_py.errors import Fault
+from tgi_py.specs.tensor_parallel import Share
+
+
+def heads_of(heads, kv_heads, shards, group=1):
+    spec = replace(SPEC, heads=heads, kv_heads=kv_heads, head_size=64)
+    return [Share(rank, shards, group).heads(spec) for rank in range(shards)]
+
+
+@pytest.mark.parametrize("group", [1, 128])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (12, 12), (71, 1), (64, 8), (14, 2)])
+def test_every_query_head_is_on_one_shard_with_its_kv_head(heads, kv_heads, group):
+    for shards in range(1, heads + 1):
+        shares = heads_of(heads, kv_heads, shards, group)
+        assert [head for queries, _ in shares for head in queries] == list(range(heads))
+        for queries, kv in shares:
+            assert queries and len(queries) % len(kv) == 0
+            read = [kv[i // (len(queries) // len(kv))] for i in range(len(queries))]
+            assert read == [head // (heads // kv_heads) for head in queries]
+
+
+def test_kv_heads_are_replicated_only_when_too_few():
+    assert heads_of(9, 3, 2) == [(range(3), range(1)), (range(3, 9), range(1, 3))]
+    assert heads_of(71, 1, 2) == [(range(35), range(1)), (range(35, 71), range(1))]
+
+
+def test_cuts_fall_on_quantisation_groups():
+    assert [queries.start for queries, _ in heads_of(12, 12, 4, 128)] == [0, 2, 6, 8]
+    slices = [Share(rank, 4, 128).inner(11008) for rank in range(4)]
+    assert [len(part) / 128 for part in slices] == [21, 22, 21, 22]
+    assert [column for part in slices for column in part] == list(range(11008))
+
+
+def test_too_many_shards_are_refused_with_the_limit():
+    with pytest.raises(Fault, match="--num-shard 9 or less"):
+        heads_of(9, 3, 10)

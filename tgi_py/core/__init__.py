@@ -1,1 +1,0 @@
-"""Settings, request types and errors: the words that every other package shares."""

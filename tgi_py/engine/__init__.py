@@ -1,1 +1,0 @@
-"""Turns requests into streams of tokens, and keeps the shards alive."""

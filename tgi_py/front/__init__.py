@@ -1,0 +1,1 @@
+"""The front process: APIs, tokenizer, scheduler and shard supervision. It never imports torch."""

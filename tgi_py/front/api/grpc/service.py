@@ -1,0 +1,106 @@
+"""The TextGeneration service of proto/public.proto."""
+
+import asyncio
+from contextlib import AbstractContextManager, aclosing
+from typing import Any, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+from grpclib.server import Stream
+
+from tgi_py.front.api import limits
+from tgi_py.front.api.answer import Answer
+from tgi_py.front.api.call import Call, Calls
+from tgi_py.front.api.errors import Malformed, TooSlow
+from tgi_py.front.api.grpc import public_pb2 as pb
+from tgi_py.front.api.grpc.mapping import chat_request, generate_request, to_message
+from tgi_py.front.api.grpc.public_grpc import TextGenerationBase
+from tgi_py.front.api.keys import Caller
+from tgi_py.front.api.openai import chat
+from tgi_py.front.api.tgi import describe, generate
+
+M = TypeVar("M", bound=Message)
+
+
+class TextGeneration(TextGenerationBase):
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._engine = calls.engine
+        self._model_id = calls.engine.info.model_id
+
+    async def Generate(self, stream: Stream[pb.GenerateRequest, pb.GenerateResponse]) -> None:
+        with self._open(stream, "generate") as call:
+            body = generate_request(await _receive(stream), self._model_id)
+            answer = await generate.start(call, body, stream=False)
+            await _send(stream, to_message(await answer.whole(), pb.GenerateResponse))
+
+    async def GenerateStream(
+        self, stream: Stream[pb.GenerateRequest, pb.GenerateStreamResponse]
+    ) -> None:
+        with self._open(stream, "generate_stream") as call:
+            body = generate_request(await _receive(stream), self._model_id)
+            answer = await generate.start(call, body, stream=True)
+            await _send_events(stream, answer, pb.GenerateStreamResponse)
+
+    async def Chat(self, stream: Stream[pb.ChatRequest, pb.ChatResponse]) -> None:
+        with self._open(stream, "chat_completions") as call:
+            answer = await chat.start(call, chat_request(await _receive(stream), self._model_id))
+            await _send(stream, to_message(await answer.whole(), pb.ChatResponse))
+
+    async def ChatStream(self, stream: Stream[pb.ChatRequest, pb.ChatStreamResponse]) -> None:
+        with self._open(stream, "chat_completions") as call:
+            answer = await chat.start(call, chat_request(await _receive(stream), self._model_id))
+            await _send_events(stream, answer, pb.ChatStreamResponse)
+
+    async def Tokenize(self, stream: Stream[pb.TokenizeRequest, pb.TokenizeResponse]) -> None:
+        self._admit(stream)
+        found = await describe.tokenize(self._engine, (await _receive(stream)).inputs)
+        tokens = (to_message(token, pb.TokenizeResponse.Token) for token in found)
+        await _send(stream, await asyncio.to_thread(pb.TokenizeResponse, tokens=tokens))
+
+    async def Info(self, stream: Stream[pb.InfoRequest, pb.InfoResponse]) -> None:
+        await _receive(stream)
+        await _send(stream, to_message(describe.info(self._engine), pb.InfoResponse))
+
+    def _admit(self, stream: Stream[Any, Any]) -> Caller:
+        caller = Caller(self._engine.settings, _metadata(stream, "authorization"))
+        caller.require_key()
+        return caller
+
+    def _open(self, stream: Stream[Any, Any], name: str) -> AbstractContextManager[Call]:
+        hub_token = self._admit(stream).hub_token
+        return self._calls.open(name, _metadata(stream, "traceparent"), hub_token)
+
+
+def _metadata(stream: Stream[Any, Any], key: str) -> str:
+    return str(stream.metadata.get(key, "")) if stream.metadata else ""
+
+
+async def _receive(stream: Stream[M, Any]) -> M:
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            message = await stream.recv_message()
+    except TimeoutError:
+        raise TooSlow(f"The request must arrive within {limits.BODY_SECONDS} s") from None
+    except NotImplementedError:
+        raise Malformed("The request must not be compressed") from None
+    except (DecodeError, AssertionError):  # the latter is grpclib's, for a message cut short
+        message = None
+    if message is None:
+        raise Malformed("The call did not bring a valid request")
+    return message
+
+
+async def _send(stream: Stream[Any, M], message: M) -> None:
+    # HTTP/2 has flow control of its own, so the kernel cannot see that a reader has stopped.
+    try:
+        async with asyncio.timeout(limits.STALLED_READER_SECONDS):
+            await stream.send_message(message)
+    except TimeoutError:
+        raise TooSlow(f"The caller read nothing for {limits.STALLED_READER_SECONDS} s") from None
+
+
+async def _send_events(stream: Stream[Any, M], answer: Answer, kind: type[M]) -> None:
+    async with aclosing(answer.events()) as batches:
+        async for events in batches:
+            for event in events:
+                await _send(stream, to_message(event, kind))

@@ -1,0 +1,83 @@
+"""Puts the routes behind the key check and the JSON errors, and serves them on a socket."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from typing import cast
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from tgi_py.errors import RequestError
+from tgi_py.front.api.call import Calls
+from tgi_py.front.api.errors import NotFound, WrongMethod
+from tgi_py.front.api.http import cors, openapi, platforms, status
+from tgi_py.front.api.http.connection import Connection
+from tgi_py.front.api.http.messages import CALLS, caller_of, refusal
+from tgi_py.front.api.http.route import Access, Route
+from tgi_py.front.api.http.routes import GROUPS
+from tgi_py.front.api.listen import BACKLOG, LAST_WRITES_SECONDS
+
+
+@asynccontextmanager
+async def serving(calls: Calls, sock: socket.socket) -> AsyncIterator[None]:
+    app = web.Application(middlewares=[_frame], client_max_size=calls.engine.settings.payload_limit)
+    app[CALLS] = calls
+    app[status.STARTED] = asyncio.Event()
+    app.on_response_prepare.append(cors.add_headers)
+    app.add_routes(web.route(route.method, route.path, _guarded(route)) for route in _routes())
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=LAST_WRITES_SECONDS)
+    await runner.setup()
+    manager = cast(web.Server, runner.server)
+    server = await asyncio.get_running_loop().create_server(
+        lambda: Connection(manager), sock=sock, backlog=BACKLOG
+    )
+    try:
+        yield
+    finally:
+        server.close()
+        await runner.cleanup()
+
+
+def _routes() -> Iterator[Route]:
+    routes = [route for group in GROUPS.values() for route in group]
+    routes.append(Route("GET /api-doc/openapi.json", openapi.serve_document, access=Access.OPEN))
+    if path := os.environ.get("AIP_PREDICT_ROUTE"):
+        routes.append(Route(f"POST /{path.lstrip('/')}", platforms.vertex))
+    if path := os.environ.get("AIP_HEALTH_ROUTE"):
+        routes.append(Route(f"GET /{path.lstrip('/')}", status.health, access=Access.OPEN))
+    # Vertex AI's paths take the place of ours, if they are the same.
+    yield from {route.line: route for route in routes}.values()
+
+
+def _guarded(route: Route) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        if route.access is Access.ADMIN:
+            caller_of(request).require_admin()
+        elif route.access is Access.KEY:
+            caller_of(request).require_key()
+        return await route.handler(request)
+
+    return handle
+
+
+@web.middleware
+async def _frame(request: web.Request, handler: Handler) -> web.StreamResponse:
+    connection = cast(Connection, request.protocol)
+    connection.request_began()
+    try:
+        return web.Response(status=204) if cors.is_preflight(request) else await handler(request)
+    except RequestError as error:
+        response = refusal(request, error)
+    except web.HTTPNotFound:
+        response = refusal(request, NotFound("There is no such route: /docs lists them"))
+    except web.HTTPMethodNotAllowed as error:
+        response = refusal(request, WrongMethod(f"This route takes {error.headers['Allow']}"))
+        response.headers["Allow"] = error.headers["Allow"]
+    finally:
+        connection.request_ended()
+    if not request.content.is_eof():  # the rest of the body would count as slow headers
+        response.force_close()
+    return response

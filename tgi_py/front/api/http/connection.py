@@ -1,0 +1,83 @@
+"""An HTTP connection that refuses slow or broken headers in JSON, and logs nothing of them."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from tgi_py.errors import RequestError
+from tgi_py.front.api import limits
+from tgi_py.front.api.errors import Malformed, TooSlow, for_caller
+from tgi_py.front.api.http.messages import error_body, refusal
+
+
+class Connection(web.RequestHandler):
+    def __init__(self, server: web.Server) -> None:
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            keepalive_timeout=limits.IDLE_SECONDS,
+            access_log=None,  # type: ignore[arg-type]
+        )
+        self._awaits_headers = True
+        self._deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._start_deadline()
+
+    def data_received(self, data: bytes) -> None:
+        if self._awaits_headers and self._deadline is None:
+            self._start_deadline()
+        super().data_received(data)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self.request_began()
+        super().connection_lost(exc)
+
+    def request_began(self) -> None:
+        self._awaits_headers = False
+        if self._deadline:
+            self._deadline.cancel()
+            self._deadline = None
+
+    def request_ended(self) -> None:
+        self._awaits_headers = True
+
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        """aiohttp's own would log and echo the bad line, which may hold a key."""
+        error: RequestError = Malformed("The request is not valid HTTP, or a header is too long")
+        if status != 400:
+            error = for_caller(exc if isinstance(exc, Exception) else TimeoutError())
+        if request.writer.output_size:
+            raise ConnectionError("the reply has begun")
+        response = refusal(request, error)
+        response.force_close()
+        return response
+
+    def log_exception(self, *args: Any, **kw: Any) -> None:
+        # aiohttp meets a broken body a second time, as it discards the rest of it.
+        if not isinstance(kw.get("exc_info"), web.RequestPayloadError | HttpProcessingError):
+            super().log_exception(*args, **kw)
+
+    def _start_deadline(self) -> None:
+        self._deadline = asyncio.get_running_loop().call_later(limits.HEADER_SECONDS, self._refuse)
+
+    def _refuse(self) -> None:
+        error = TooSlow(f"The headers must arrive within {limits.HEADER_SECONDS} s")
+        body = msgspec.json.encode(error_body(error))
+        if self.transport:
+            self.transport.write(
+                b"HTTP/1.1 408 Request Timeout\r\nConnection: close\r\n"
+                b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b"
+                % (len(body), body)
+            )
+        self.force_close()

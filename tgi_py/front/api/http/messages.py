@@ -1,0 +1,87 @@
+"""Reads a JSON request, and writes a JSON reply or error."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import TypeVar
+
+import msgspec
+from aiohttp import hdrs, web
+from aiohttp.http import HttpProcessingError
+
+from tgi_py.errors import Overloaded, RequestError, Unavailable
+from tgi_py.front.api import limits
+from tgi_py.front.api.call import Calls
+from tgi_py.front.api.decoding import decode
+from tgi_py.front.api.errors import (
+    Malformed,
+    TooLarge,
+    TooSlow,
+    Unauthorized,
+    WrongMediaType,
+    wording,
+)
+from tgi_py.front.api.keys import Caller
+from tgi_py.front.api.openai.types import ErrorDetails, OpenAiError
+from tgi_py.front.api.tgi.types import ErrorResponse
+from tgi_py.front.engine.engine import Engine
+
+T = TypeVar("T")
+
+CALLS = web.AppKey("calls", Calls)
+
+
+def engine_of(request: web.Request) -> Engine:
+    return request.app[CALLS].engine
+
+
+def caller_of(request: web.Request) -> Caller:
+    return Caller(engine_of(request).settings, request.headers.get(hdrs.AUTHORIZATION, ""))
+
+
+async def read(request: web.Request, kind: type[T]) -> T:
+    # Browsers send other types to any site without asking it, which would get round CORS.
+    if hdrs.CONTENT_TYPE in request.headers and not request.content_type.endswith("json"):
+        raise WrongMediaType("Send the body with `Content-Type: application/json`")
+    too_large = f"The body must have at most {request.client_max_size} bytes (--payload-limit)"
+    if (request.content_length or 0) > request.client_max_size:
+        raise TooLarge(too_large)
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            data = await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise TooLarge(too_large) from None
+    except TimeoutError:
+        raise TooSlow(f"The body must arrive within {limits.BODY_SECONDS} s") from None
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise Malformed("The body is not in the encoding that its headers name") from None
+    return decode(data, kind)
+
+
+def reply(
+    value: object, headers: Mapping[str, str] | None = None, status: int = 200
+) -> web.Response:
+    body = msgspec.json.encode(value)
+    return web.Response(body=body, status=status, headers=headers, content_type="application/json")
+
+
+def error_body(error: RequestError, openai: bool = False) -> ErrorResponse | OpenAiError:
+    if openai:
+        return OpenAiError(
+            ErrorDetails(wording(error), error.error_type, error.field, error.status)
+        )
+    return ErrorResponse(wording(error), error.error_type)
+
+
+def refusal(request: web.BaseRequest, error: RequestError) -> web.Response:
+    # On the same routes, OpenAI's SDK shows only `error.message`, and Hugging Face's clients
+    # crash unless `error` is a string.
+    agent = request.headers.get(hdrs.USER_AGENT, "")
+    is_openai_sdk = "X-Stainless-Lang" in request.headers or "OpenAI/" in agent
+    response = reply(error_body(error, is_openai_sdk), status=error.status)
+    if isinstance(error, Overloaded | Unavailable):
+        response.headers[hdrs.RETRY_AFTER] = "1"
+    elif isinstance(error, Unauthorized):
+        response.headers[hdrs.WWW_AUTHENTICATE] = "Bearer"
+    elif isinstance(error, TooSlow):
+        response.force_close()
+    return response

@@ -1,0 +1,185 @@
+"""Every route, by the group that the API reference shows it in."""
+
+from tgi_py.front.api.http import adapters, generation, pages, platforms, status
+from tgi_py.front.api.http.route import Access, Route
+from tgi_py.front.api.openai import types as openai
+from tgi_py.front.api.tgi import types as native
+from tgi_py.front.api.tgi.describe import Info
+from tgi_py.front.lora.registry import AdapterInfo
+
+_GENERATE = {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 8}}
+_CHAT = {"messages": [{"role": "user", "content": "What is a token?"}], "max_tokens": 40}
+_NATIVE_EVENTS = (native.StreamResponse, native.ErrorResponse)
+_MODEL = "/v2/models/{model}/versions/{version}"
+_ENCODER_PATHS = ("/embed", "/v1/embeddings", "/classify", "/classify_batch")
+_OPEN, _ADMIN = Access.OPEN, Access.ADMIN
+
+_OPENAI = [
+    Route(
+        "POST /v1/chat/completions",
+        generation.chat_completions,
+        "Answer a chat, in words, in a given shape or with tool calls",
+        takes=openai.ChatRequest,
+        gives=openai.ChatCompletion,
+        streams=(openai.ChatCompletionChunk, openai.OpenAiError),
+        example=_CHAT,
+    ),
+    Route(
+        "POST /v1/completions",
+        generation.text_completions,
+        "Continue or score one prompt or several",
+        takes=openai.CompletionRequest,
+        gives=openai.Completion,
+        streams=(openai.Completion, openai.OpenAiError),
+        example={"prompt": "The capital of France is", "max_tokens": 8},
+    ),
+    Route(
+        "GET /v1/models",
+        status.models,
+        "List the model, and the adapters that the operator named",
+        access=_OPEN,
+        gives=openai.ModelList,
+    ),
+    Route(
+        "GET /v1/models/{id:(?s:.+)}",
+        status.model,
+        "Describe one of them",
+        access=_OPEN,
+        gives=openai.Model,
+    ),
+    *(Route(f"POST {path}", status.not_an_encoder) for path in _ENCODER_PATHS),
+]
+
+_NATIVE = [
+    Route(
+        "POST /generate",
+        generation.generate,
+        "Continue a prompt",
+        takes=native.GenerateRequest,
+        gives=native.GenerateResponse,
+        example=_GENERATE,
+    ),
+    Route(
+        "POST /generate_stream",
+        generation.generate_stream,
+        "Continue a prompt, with an event for each token",
+        takes=native.GenerateRequest,
+        streams=_NATIVE_EVENTS,
+        example=_GENERATE,
+    ),
+    Route(
+        "POST /",
+        generation.compat_generate,
+        "Continue a prompt, whole or streamed",
+        takes=native.CompatGenerateRequest,
+        gives=list[native.GenerateResponse],
+        streams=_NATIVE_EVENTS,
+        example=_GENERATE,
+    ),
+    Route(
+        "POST /tokenize",
+        status.tokenize,
+        "Split a prompt into tokens",
+        takes=native.GenerateRequest,
+        gives=list[native.SimpleToken],
+        example={"inputs": "Hello, world"},
+    ),
+    Route(
+        "POST /chat_tokenize",
+        status.chat_tokenize,
+        "Render a chat to its prompt, and split that into tokens",
+        access=_OPEN,
+        takes=openai.ChatRequest,
+        gives=native.ChatTokenizeResponse,
+        example={"messages": _CHAT["messages"]},
+    ),
+]
+
+_ADAPTERS = [
+    Route(
+        "GET /adapters",
+        adapters.list_adapters,
+        "List the named adapters; with the admin key, also those that requests brought",
+        gives=list[AdapterInfo],
+    ),
+    Route(
+        "POST /adapters",
+        adapters.load_adapter,
+        "Load an adapter, and give it a name",
+        access=_ADMIN,
+        takes=adapters.LoadAdapterRequest,
+        gives=AdapterInfo,
+        example={"id": "sql", "location": "s3://models/adapters/sql"},
+    ),
+    Route(
+        "DELETE /adapters/{id:(?s:.+)}", adapters.unload_adapter, "Unload an adapter", access=_ADMIN
+    ),
+]
+
+_SERVER = [
+    Route("GET /health", status.health, "200 if requests can be served, else 503", access=_OPEN),
+    Route("GET /live", status.live, "200 even during a restart or a drain", access=_OPEN),
+    Route("GET /startup", status.startup, "200 once it has generated a token", access=_OPEN),
+    Route("GET /info", status.info, "The model and the limits", access=_OPEN, gives=Info),
+    Route(
+        "GET /metrics",
+        status.metrics,
+        "Prometheus's text format, or JSON if you accept only that",
+        access=_OPEN,
+        gives=str,
+    ),
+    Route("GET /", pages.root, "The playground for a browser, else `/health`", access=_OPEN),
+    Route("GET /docs", pages.reference, access=_OPEN),
+    Route("GET /page/{name}", pages.asset, access=_OPEN),
+]
+
+_PLATFORMS = [
+    Route(
+        "POST /invocations",
+        generation.invocations,
+        "SageMaker: `inputs` acts as `/`, `messages` as a chat, `prompt` as a completion",
+        takes=(native.CompatGenerateRequest, openai.ChatRequest, openai.CompletionRequest),
+        gives=(list[native.GenerateResponse], openai.ChatCompletion, openai.Completion),
+        streams=(
+            *_NATIVE_EVENTS,
+            openai.ChatCompletionChunk,
+            openai.Completion,
+            openai.OpenAiError,
+        ),
+        example=_GENERATE,
+    ),
+    Route("GET /ping", status.health, "SageMaker: `/health`", access=_OPEN),
+    Route(
+        "POST /vertex",
+        platforms.vertex,
+        "Vertex AI: continue several prompts or chats",
+        takes=platforms.VertexRequest,
+        gives=platforms.VertexResponse,
+        example={"instances": [_GENERATE]},
+    ),
+    Route(
+        f"POST {_MODEL}/infer",
+        platforms.kserve_infer,
+        "KServe: continue several prompts",
+        takes=platforms.KserveRequest,
+        gives=platforms.KserveResponse,
+        example={
+            "inputs": [{"data": [72, 105]}],
+            "outputs": [{"name": "text"}],
+            "parameters": _GENERATE["parameters"],
+        },
+    ),
+    Route("GET /v2", platforms.kserve_server, access=_OPEN),
+    Route("GET /v2/health/live", platforms.kserve_live, access=_OPEN),
+    Route("GET /v2/health/ready", platforms.kserve_ready, access=_OPEN),
+    Route(f"GET {_MODEL}", platforms.kserve_model, access=_OPEN),
+    Route(f"GET {_MODEL}/ready", platforms.kserve_ready, access=_OPEN),
+]
+
+GROUPS = {
+    "OpenAI": _OPENAI,
+    "Native": _NATIVE,
+    "Adapters": _ADAPTERS,
+    "Server": _SERVER,
+    "Platforms": _PLATFORMS,
+}

@@ -1,0 +1,79 @@
+"""The routes that describe the server, and those that only tokenise."""
+
+import asyncio
+
+from aiohttp import hdrs, web
+
+from tgi_py.errors import Unavailable
+from tgi_py.front.api.errors import NotFound, Unsupported
+from tgi_py.front.api.http.generation import open_call
+from tgi_py.front.api.http.messages import caller_of, engine_of, read, reply
+from tgi_py.front.api.openai import common, prompt, tools
+from tgi_py.front.api.openai.types import ChatRequest, ModelList
+from tgi_py.front.api.tgi import describe, generate
+from tgi_py.front.api.tgi.types import ChatTokenizeResponse, GenerateParameters, GenerateRequest
+from tgi_py.telemetry.metrics import CONTENT_TYPE
+
+STARTED = web.AppKey("started", asyncio.Event)
+
+
+async def health(request: web.Request) -> web.Response:
+    if not engine_of(request).healthy:
+        raise Unavailable("unhealthy")
+    return web.Response()
+
+
+async def live(request: web.Request) -> web.Response:
+    return web.Response()
+
+
+async def startup(request: web.Request) -> web.Response:
+    """It needs no key, so it generates only until it has once succeeded."""
+    if not request.app[STARTED].is_set():
+        probe = GenerateRequest("Ready?", GenerateParameters(max_new_tokens=1))
+        with open_call(request, "startup") as call:
+            await (await generate.start(call, probe, stream=False)).whole()
+        request.app[STARTED].set()
+    return web.Response()
+
+
+async def info(request: web.Request) -> web.Response:
+    return reply(describe.info(engine_of(request)))
+
+
+async def models(request: web.Request) -> web.Response:
+    return reply(_models(request))
+
+
+async def model(request: web.Request) -> web.Response:
+    for listed in _models(request).data:
+        if listed.id == request.match_info["id"]:
+            return reply(listed)
+    raise NotFound("There is no such model: /v1/models lists them")
+
+
+async def metrics(request: web.Request) -> web.Response:
+    recorded = engine_of(request).metrics
+    if request.headers.get(hdrs.ACCEPT) == "application/json":
+        return reply(recorded.as_json())
+    return web.Response(body=recorded.render().encode(), headers={hdrs.CONTENT_TYPE: CONTENT_TYPE})
+
+
+async def tokenize(request: web.Request) -> web.Response:
+    body = await read(request, GenerateRequest)
+    return reply(await describe.tokenize(engine_of(request), body.inputs))
+
+
+async def chat_tokenize(request: web.Request) -> web.Response:
+    engine, body = engine_of(request), await read(request, ChatRequest)
+    text = await prompt.render(engine, body, tools.toolbox(body))
+    tokens = await describe.tokenize(engine, text, add_special_tokens=False)
+    return reply(ChatTokenizeResponse(tokens, text))
+
+
+async def not_an_encoder(request: web.Request) -> web.Response:
+    raise Unsupported("This server only generates text: it has no embeddings and no classifier")
+
+
+def _models(request: web.Request) -> ModelList:
+    return common.models(engine_of(request), with_adapters=caller_of(request).is_admitted)

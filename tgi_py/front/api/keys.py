@@ -1,0 +1,40 @@
+"""Who may call: `--api-key` and `--admin-key`, for HTTP and gRPC alike."""
+
+from hashlib import sha256
+from hmac import compare_digest
+
+from tgi_py.errors import Forbidden
+from tgi_py.front.api.errors import Unauthorized
+from tgi_py.settings import Settings
+
+
+class Caller:
+    def __init__(self, settings: Settings, authorization: str) -> None:
+        scheme, _, token = authorization.partition(" ")
+        bearer = token.strip() if scheme.lower() == "bearer" else ""
+        self._settings = settings
+        self.is_admin = _matches(bearer, settings.admin_key)
+        self.is_admitted = (
+            not settings.api_key or _matches(bearer, settings.api_key) or self.is_admin
+        )
+        # Our own keys must never travel on to the Hub.
+        self.hub_token = None if settings.api_key or self.is_admin else bearer or None
+
+    def require_key(self) -> None:
+        if not self.is_admitted:
+            raise Unauthorized("This server needs its API key, as `Authorization: Bearer KEY`")
+
+    def require_admin(self) -> None:
+        if not self._settings.admin_key:
+            raise Forbidden("This route is off: start the server with --admin-key to turn it on")
+        if not self.is_admin:
+            raise Unauthorized("This route needs the admin key, as `Authorization: Bearer KEY`")
+
+
+def _matches(given: str, key: str | None) -> bool:
+    """Compares digests, so that the time shows neither the key's characters nor its length."""
+    return compare_digest(_digest(given), _digest(key)) if key else False
+
+
+def _digest(text: str) -> bytes:
+    return sha256(text.encode(errors="surrogateescape")).digest()

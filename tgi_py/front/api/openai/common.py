@@ -1,0 +1,93 @@
+"""What chat and completions share: the sampling fields, the reply's head and its usage."""
+
+import secrets
+import time
+
+from msgspec.structs import replace
+
+from tgi_py import __version__
+from tgi_py.front.api import parameters
+from tgi_py.front.api.call import Call
+from tgi_py.front.api.errors import invalid
+from tgi_py.front.api.grammars import to_grammar
+from tgi_py.front.api.openai import types
+from tgi_py.front.engine.engine import Engine
+from tgi_py.protocol.request import Finish, Request
+
+Head = tuple[str, int, str, str]  # the fields of `types.Reply`
+
+_BASE_NAMES = ("tgi", "dummy")  # what Hugging Face's clients send for the only model
+
+
+def to_request(call: Call, body: types.OpenAiRequest, default_temperature: float) -> Request:
+    """All but the prompt, the length and the logprobs."""
+    temperature = default_temperature if body.temperature is None else body.temperature
+    sampling = replace(
+        parameters.to_sampling(body, temperature),
+        top_k=max(body.top_k or 0, 0),
+        top_p=parameters.kept_mass(body.top_p),
+        logit_bias=_biases(body.logit_bias) if body.logit_bias else (),
+    )
+    return Request(
+        prompt=[],
+        sampling=sampling,
+        stop=parameters.to_stops(body.stop, call.settings),
+        ignore_eos=bool(body.ignore_eos or body.ignore_eos_token),
+        grammar=to_grammar(body.response_format, "response_format"),
+        adapter=parameters.to_adapter(call, body, _adapter_name(call.engine, body)),
+    )
+
+
+def choice_count(call: Call, body: types.OpenAiRequest) -> int:
+    return parameters.at_most(body.n or 1, "n", call.settings, "max_best_of")
+
+
+def head(call: Call, body: types.OpenAiRequest, id_prefix: str) -> Head:
+    model = body.model if body.model not in _BASE_NAMES else None
+    return (
+        f"{id_prefix}-{secrets.token_hex(12)}",
+        int(time.time()),
+        model or call.engine.info.model_id,
+        f"tgi-py-{__version__}",
+    )
+
+
+def usage(call: Call, choices_per_prompt: int) -> types.Usage:
+    """A prompt counts once, however many choices it has."""
+    firsts = call.generations[::choices_per_prompt]
+    prompt = sum(len(generation.request.prompt) for generation in firsts)
+    cached = sum(generation.cached_tokens for generation in firsts)
+    completion = sum(generation.generated for generation in call.generations)
+    return types.Usage(prompt, completion, prompt + completion, types.PromptTokensDetails(cached))
+
+
+def wants_usage_chunk(body: types.OpenAiRequest) -> bool:
+    return bool(body.stream_options and body.stream_options.include_usage)
+
+
+def finish_reason(finish: Finish | None) -> types.FinishReason:
+    return "stop" if finish in (Finish.EOS, Finish.STOP) else "length"
+
+
+def models(engine: Engine, with_adapters: bool) -> types.ModelList:
+    base, created = engine.info.model_id, 0  # as in TGI: nothing says when a model was made
+    adapters = engine.adapters.names() if with_adapters else []
+    listed = [types.Model(name, created, base, parent=base) for name in adapters]
+    return types.ModelList([types.Model(base, created, base), *listed])
+
+
+def _adapter_name(engine: Engine, body: types.OpenAiRequest) -> str:
+    """TGI's users put anything in `model`, so there it must be a name that the operator gave."""
+    name = body.model or ""
+    if name in ("", *_BASE_NAMES, engine.info.model_id):
+        return ""
+    fetches = engine.settings.mode == "lorax" or body.adapter_source
+    return name if fetches or engine.adapters.knows(name) else ""
+
+
+def _biases(given: dict[str, float] | list[float]) -> tuple[tuple[int, float], ...]:
+    if isinstance(given, list):
+        raise invalid("logit_bias", 'must map token ids to biases, as in {"504": -5}')
+    if not all(key.isdecimal() and len(key) < 10 for key in given):
+        raise invalid("logit_bias", "must have token ids as keys")
+    return tuple({int(key): bias for key, bias in given.items()}.items())

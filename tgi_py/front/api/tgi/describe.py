@@ -1,0 +1,66 @@
+"""The native replies that generate nothing: what is served, and how it tokenises."""
+
+import asyncio
+
+from msgspec import Struct
+
+from tgi_py import __version__
+from tgi_py.front.api.tgi.types import SimpleToken
+from tgi_py.front.engine.engine import Engine
+
+
+class Info(Struct, kw_only=True):
+    """The model and the limits, under TGI's names and LoRAX's."""
+
+    model_id: str
+    model_sha: str | None
+    model_pipeline_tag: str | None
+    model_dtype: str
+    model_device_type: str
+    num_shard: int
+    max_concurrent_requests: int
+    max_best_of: int
+    max_stop_sequences: int
+    max_top_n_tokens: int
+    max_client_batch_size: int
+    max_input_tokens: int
+    max_input_length: int
+    max_total_tokens: int
+    max_batch_total_tokens: int
+    max_batch_prefill_tokens: int
+    version: str = __version__
+    router: str = "tgi-py"
+    # These describe parts that TGI and LoRAX have and we do not, but clients read them.
+    sha: str | None = None
+    docker_label: str | None = None
+    validation_workers: int = 1
+    waiting_served_ratio: float = 0.0
+    max_waiting_tokens: int = 0
+
+
+def info(engine: Engine) -> Info:
+    model, settings = engine.info, engine.settings
+    return Info(
+        model_id=model.model_id,
+        model_sha=model.model_sha,
+        model_pipeline_tag=model.pipeline_tag,
+        model_dtype=model.dtype,
+        model_device_type=model.device,
+        num_shard=model.shards,
+        max_concurrent_requests=settings.max_concurrent_requests,
+        max_best_of=settings.max_best_of,
+        max_stop_sequences=settings.max_stop_sequences,
+        max_top_n_tokens=settings.max_top_n_tokens,
+        max_client_batch_size=settings.max_client_batch_size,
+        max_input_tokens=model.max_input_tokens,
+        max_input_length=model.max_input_tokens,
+        max_total_tokens=model.max_total_tokens,
+        max_batch_total_tokens=model.max_batch_total_tokens,
+        max_batch_prefill_tokens=model.max_batch_prefill_tokens,
+    )
+
+
+async def tokenize(engine: Engine, text: str, add_special_tokens: bool = True) -> list[SimpleToken]:
+    in_bytes = engine.settings.mode == "tgi"
+    located = await engine.text.tokenize(text, add_special_tokens, in_bytes)
+    return await asyncio.to_thread(lambda: [SimpleToken(*token) for token in located])

@@ -1,0 +1,147 @@
+"""One request in the engine, and the stream of its tokens."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Self
+
+from tgi_py.errors import RequestError
+from tgi_py.front.scheduler.sequence import Sequence
+from tgi_py.front.text.detokenizer import Detokenizer
+from tgi_py.protocol.request import Finish, Request, Token, TopTokens
+from tgi_py.protocol.step import RowResult
+from tgi_py.telemetry import tracing
+
+MOST_UNREAD_TOKENS = 4096
+
+
+class Cancelled(RequestError):
+    """What a generation ends with when its owner leaves."""
+
+
+class Generation:
+    """Iterate for lists of tokens, each with all that came since the last; never an empty one.
+
+    Iteration raises `RequestError` after the tokens that came before it. Leaving a `with`
+    block cancels whatever is left. Times are `time.monotonic()`.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        max_new_tokens: int,
+        end_ids: tuple[int, ...],
+        detokenizer: Detokenizer,
+        on_end: Callable[["Generation"], None],
+    ) -> None:
+        self.request = request
+        self.max_new_tokens = max_new_tokens
+        self.sequence = Sequence(self, request, len(request.prompt) + max_new_tokens, end_ids)
+        self.generated = 0
+        self.cached_tokens = 0
+        self.accepted_drafts = 0
+        self.finish: Finish | None = None
+        self.error: RequestError | None = None
+        self.ended = False
+        self.queued_at = time.monotonic()
+        self.started_at = self.first_token_at = self.last_token_at = self.finished_at = 0.0
+
+        self._detokenizer = detokenizer
+        self._on_end = on_end
+        self._unread: list[Token] = []
+        self._waiter: asyncio.Future[None] | None = None
+        self._loop = asyncio.get_running_loop()
+        self._parent = tracing.current()
+        self._infer = tracing.NO_SPAN
+        self._phase = tracing.start("queued")
+
+    @property
+    def prompt_logprobs(self) -> list[float]:
+        """For each prompt token but the first. Whole once a token has come, or the end."""
+        return self.sequence.prompt_logprobs
+
+    @property
+    def prompt_top(self) -> list[TopTokens]:
+        return self.sequence.prompt_top
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Token]:
+        while not self._unread:
+            if self.ended:
+                raise self.error or StopAsyncIteration
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        tokens, self._unread = self._unread, []
+        return tokens
+
+    async def collect(self) -> list[Token]:
+        return [token async for tokens in self for token in tokens]
+
+    def cancel(self) -> None:
+        if not self.ended:
+            self.end(Cancelled("the request was cancelled"))
+
+    # The rest is for the engine.
+
+    def admitted(self, cached: int, now: float) -> str:
+        """Notes a slot, and returns the traceparent for the shard's span."""
+        if not self.started_at:
+            self.started_at = now
+            self.cached_tokens = cached
+            self._phase.end()
+            self._infer = tracing.start("infer", parent=self._parent)
+            self._phase = tracing.start("prefill", {"cached_tokens": cached}, parent=self._infer)
+        return self._infer.traceparent
+
+    def deliver(self, row: RowResult, now: float) -> None:
+        """Runs for every token of every stream, so it is kept lean."""
+        if not self.first_token_at:
+            self.first_token_at = now
+            self._phase.end()
+            self._phase = tracing.start("decode", parent=self._infer)
+        self.last_token_at = now
+        unread, push, last = self._unread, self._detokenizer.push, len(row.tokens) - 1
+        finish = row.finish
+        self.accepted_drafts += row.accepted_drafts
+        for index, id in enumerate(row.tokens):
+            top = row.top[index] if row.top else None
+            token = push(id, row.logprobs[index], finish if index == last else None, top)
+            unread.append(token)
+            self.generated += 1
+            if token.finish:  # a stop string cuts off any surplus
+                finish = token.finish
+                break
+        if row.error and finish is not Finish.STOP:
+            self.end(RequestError(row.error))
+        elif finish:
+            self.finish = finish
+            self.end()
+        elif len(unread) > MOST_UNREAD_TOKENS:
+            self.end(RequestError(f"the client left over {MOST_UNREAD_TOKENS} tokens unread"))
+        else:
+            self._wake()
+
+    def end(self, error: RequestError | None = None) -> None:
+        self.ended = True
+        self.error = error
+        self.finished_at = time.monotonic()
+        self.started_at = self.started_at or self.finished_at
+        self.first_token_at = self.first_token_at or self.finished_at
+        self._phase.end(error)
+        self._infer.set({"generated_tokens": self.generated})
+        self._infer.end(error)
+        self._on_end(self)
+        del self.sequence.owner  # else a long prompt's memory waits for the cycle collector
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

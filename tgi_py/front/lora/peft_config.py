@@ -1,0 +1,214 @@
+"""Reads a PEFT adapter's config and tensor names, and checks them against the model."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Annotated, Any, NoReturn
+
+import msgspec
+import regex
+
+from tgi_py.errors import Fault
+from tgi_py.protocol.lora_payload import Stored, Target, module_key
+from tgi_py.specs import DecoderSpec
+from tgi_py.specs.layout import lay_out, pieces
+from tgi_py.specs.projection import Projection
+
+Rank = Annotated[int, msgspec.Meta(gt=0)]
+
+# Options that matter only in training, or that the saved tensors already show.
+_INERT = {
+    "auto_mapping", "base_model_name_or_path", "bias", "enable_lora", "ensure_weight_tying",
+    "eva_config", "fan_in_fan_out", "inference_mode", "layers_pattern", "lora_bias",
+    "lora_dropout", "megatron_config", "megatron_core", "merge_weights", "peft_version",
+    "qalora_group_size", "revision", "runtime_config", "task_type", "velora_config",
+}  # fmt: skip
+# The other ways to initialise an adapter change the base weights too.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+
+_TENSOR = regex.compile(r"(?:base_model\.model\.)?(.+?)\.((?:lora_|base_layer\.).*|weight|bias)")
+_FIELDS = {
+    "lora_A.weight": "a",
+    "lora_B.weight": "b",
+    "lora_B.bias": "b_bias",
+    "lora_magnitude_vector": "magnitude",
+    "lora_magnitude_vector.weight": "magnitude",
+    "base_layer.bias": "bias",
+    "bias": "bias",
+    "base_layer.weight": "weight",
+    "weight": "weight",
+}
+_NEVER_RUN = regex.compile(r"(^|\.)(vision_tower|multi_modal_projector)\.")
+_PATTERN_SECONDS = 5
+
+
+class LoraConfig(msgspec.Struct):
+    """PEFT's names and defaults."""
+
+    peft_type: str = "LORA"
+    r: Rank = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    use_dora: bool = False
+    init_lora_weights: bool | str = True
+    rank_pattern: dict[str, Rank] = {}
+    alpha_pattern: dict[str, float] = {}
+    target_modules: str | list[str] = "all-linear"
+    exclude_modules: str | list[str] = []
+    layers_to_transform: int | list[int] = []
+
+
+def unsupported(what: str) -> NoReturn:
+    remedy = "merge it into the model with PEFT's merge_and_unload(), and serve that"
+    raise Fault("adapter-unsupported", f"The adapter {what}, which is not supported", remedy)
+
+
+def _misfit(found: str) -> NoReturn:
+    raise Fault("adapter-misfit", found, "use it with the model that it was trained on")
+
+
+def _damaged(found: str) -> NoReturn:
+    raise Fault("adapter-damaged", found, "save it again with PEFT's save_pretrained()")
+
+
+def read_config(raw: Any) -> LoraConfig:
+    if not isinstance(raw, dict):
+        _damaged("adapter_config.json is not a JSON object")
+    try:
+        config = msgspec.convert({k: v for k, v in raw.items() if v is not None}, LoraConfig)
+    except msgspec.ValidationError as error:
+        _damaged(f"adapter_config.json is wrong: {error}")
+    if config.peft_type != "LORA":
+        unsupported(f"has the peft_type {config.peft_type:.50}")
+    if config.init_lora_weights not in _PLAIN_STARTS:
+        unsupported(f"sets init_lora_weights to {config.init_lora_weights!r:.50}")
+    for option, value in raw.items():
+        if value and option not in _INERT and option not in config.__struct_fields__:
+            unsupported(f"sets {option:.50}")
+    return config
+
+
+class _Options:
+    """The config as it applies to each module. Its patterns are a caller's, so time is bounded."""
+
+    def __init__(self, config: LoraConfig) -> None:
+        self.config = config
+        self._deadline = time.monotonic() + _PATTERN_SECONDS
+
+    def applies_to(self, module: str) -> bool:
+        config = self.config
+        if self._names(config.exclude_modules, module):
+            return False
+        if isinstance(targets := config.target_modules, str):
+            return targets == "all-linear" or self._names(targets, module)
+        layers = config.layers_to_transform
+        layers = [layers] if isinstance(layers, int) else layers
+        in_layers = not layers or module_key(module).partition(".")[0] in map(str, layers)
+        return module in targets or (in_layers and self._names(targets, module))
+
+    def rank(self, module: str) -> int:
+        return int(self._pick(self.config.rank_pattern, module, self.config.r))
+
+    def scale(self, module: str, rank: int) -> float:
+        alpha = self._pick(self.config.alpha_pattern, module, self.config.lora_alpha)
+        return alpha / (math.sqrt(rank) if self.config.use_rslora else rank)
+
+    def _pick(self, patterns: Mapping[str, float], module: str, default: float) -> float:
+        found = (v for key, v in patterns.items() if self._matches(rf"(.*\.)?({key})", module))
+        return next(found, default)
+
+    def _names(self, names: str | list[str], module: str) -> bool:
+        if isinstance(names, str):
+            return self._matches(names, module)
+        return f".{module}".endswith(tuple(f".{name}" for name in names))
+
+    def _matches(self, pattern: str, module: str) -> bool:
+        try:
+            # The compiler unrolls counted repeats, and no timeout covers that.
+            left = self._deadline - time.monotonic()
+            if left <= 0 or len(pattern) > 4096 or regex.search(r"\{[\d,]*\d\d|\)\{", pattern):
+                raise TimeoutError("it is too costly")
+            return bool(regex.fullmatch(pattern, module, timeout=left, concurrent=True))
+        except (regex.error, TimeoutError, RecursionError) as error:
+            _damaged(f"adapter_config.json has the unusable pattern {pattern!r:.80} ({error})")
+
+
+class Fit:
+    """The modules of one model that adapters can change."""
+
+    def __init__(self, spec: DecoderSpec, max_rank: int) -> None:
+        layout = lay_out(spec)
+        assert layout.head is not None
+        self._max_rank = max_rank
+        self.head, self._embedding = (
+            module_key(table.parts[0].module) for table in (layout.head, layout.embedding)
+        )
+        self._shapes = {
+            module_key(part.module): (part.outputs, piece.inputs)
+            for piece in pieces(layout)
+            if isinstance(piece, Projection) and piece is not layout.positions
+            for part in piece.parts
+        }
+
+    def targets(self, config: LoraConfig, tensors: Mapping[str, Stored]) -> dict[str, Target]:
+        """Shapes decide, since the base model that a config names is often a path or null."""
+        options, targets = _Options(config), {}
+        for module, fields in _by_module(tensors).items():
+            if not options.applies_to(module):
+                fields = {name: fields[name] for name in ("bias", "weight") if name in fields}
+            if not fields:
+                continue
+            if (key := module_key(module)) in targets:
+                _misfit(f"The adapter changes {key} in more than one stack of layers")
+            targets[key] = self._target(module, fields, options)
+        if not any(target.a for target in targets.values()):
+            _damaged("The adapter has no LoRA weights for its target_modules")
+        return targets
+
+    def _target(self, module: str, fields: dict[str, Stored], options: _Options) -> Target:
+        key, target = module_key(module), Target(**fields)  # type: ignore[arg-type]
+        if ".experts" in module:
+            unsupported(f"changes routed experts ({module})")
+        if key not in self._shapes and not target.a:
+            unsupported(f"trains {module}, apart from the linear layers")
+        if key not in self._shapes or (key == self._embedding and target.a):
+            _misfit(f"The adapter changes {module}, which is no linear layer of this model")
+        if target.weight and key not in (self.head, self._embedding):
+            unsupported(f"replaces the weights of {module}")
+        outputs, inputs = self._shapes[key]
+        shapes: dict[str, tuple[int, ...]] = {"bias": (outputs,), "weight": (outputs, inputs)}
+        if fields.keys() - shapes.keys():
+            if not (target.a and target.b) or bool(target.magnitude) != options.config.use_dora:
+                _damaged(f"The adapter's tensors for {module} do not match its config")
+            rank = options.rank(module)
+            if rank > self._max_rank:
+                raise Fault(
+                    "adapter-too-large",
+                    f"The adapter's rank, {rank}, is above the limit of {self._max_rank}",
+                    "use a lower rank, or raise --max-adapter-rank",
+                )
+            shapes |= {"a": (rank, inputs), "b": (outputs, rank)}
+            shapes |= {"b_bias": (outputs,), "magnitude": (outputs,)}
+            target.scale = options.scale(module, rank)
+        for name, stored in fields.items():
+            if stored.shape != shapes[name]:
+                _misfit(
+                    f"The adapter has a tensor of {list(stored.shape)} for {module}, "
+                    f"where this model and its config need {list(shapes[name])}"
+                )
+        return target
+
+
+def _by_module(tensors: Mapping[str, Stored]) -> dict[str, dict[str, Stored]]:
+    modules: dict[str, dict[str, Stored]] = {}
+    for name, stored in tensors.items():
+        if _NEVER_RUN.search(name):
+            continue
+        # Some trainers leave the adapter's name in.
+        found = len(name) < 300 and _TENSOR.fullmatch(name.replace(".default.", "."))
+        if not found or found[2] not in _FIELDS:
+            unsupported(f"has the tensor {name:.300}")
+        if stored.dtype not in ("float32", "float16", "bfloat16"):
+            unsupported(f"stores {name} as {stored.dtype}")
+        modules.setdefault(found[1], {})[_FIELDS[found[2]]] = stored
+    return modules

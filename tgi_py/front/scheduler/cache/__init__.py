@@ -1,0 +1,1 @@
+"""Bookkeeping of the paged KV cache, with prefix caching."""

@@ -1,0 +1,1 @@
+"""Starting, calling and restarting the shard processes, on this host and on others."""

@@ -1,0 +1,26 @@
+"""Logs the progress that a shard reports while it loads."""
+
+import logging
+from time import monotonic
+
+from tgi_py.protocol.worker import Progress
+
+_PROGRESS_SECONDS = 10
+
+log = logging.getLogger(__name__)
+
+
+class ProgressLog:
+    """Logs each new phase of a load, and now and then how far a long one has come."""
+
+    def __init__(self) -> None:
+        self._phase = ""
+        self._logged_at = 0.0
+
+    def __call__(self, progress: Progress) -> None:
+        now = monotonic()
+        if progress.phase != self._phase or now - self._logged_at > _PROGRESS_SECONDS:
+            share = f" ({progress.done / progress.total:.0%})" if progress.total else ""
+            text = progress.phase[:1].upper() + progress.phase[1:]
+            log.info("%s%s", text, share if progress.phase == self._phase else "")
+            self._phase, self._logged_at = progress.phase, now

@@ -1,0 +1,99 @@
+"""The small files that describe a model's text, and what their settings say."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Required, TypedDict
+
+import msgspec
+
+from tgi_py.errors import Fault
+
+# File name to content, with JSON in UTF-8. A file that the model lacks is left out.
+Files = Mapping[str, bytes]
+
+# Only the first of these that is whole is needed.
+VOCABULARIES = (
+    ("tokenizer.json",),
+    ("tokenizer.model",),
+    ("spiece.model",),
+    ("vocab.json", "merges.txt"),
+)
+# Each is used if it is there, as is every `.jinja` file in TEMPLATE_FOLDER.
+OPTIONAL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+TEMPLATE_FOLDER = "additional_chat_templates/"
+
+
+class _Token(TypedDict, total=False):
+    content: Required[str]
+    special: bool | None
+    lstrip: bool | None
+    rstrip: bool | None
+
+
+class _TokenizerSettings(TypedDict, total=False):
+    bos_token: str | _Token | bool | None
+    eos_token: str | _Token | bool | None
+    added_tokens_decoder: dict[int, _Token] | None
+    additional_special_tokens: list[str | _Token | None] | dict[str, Any] | None
+    add_bos_token: bool | None
+    add_eos_token: bool | None
+    add_prefix_space: bool | None
+    legacy: bool | None
+
+
+def unreadable(name: str, reason: object) -> Fault:
+    return Fault(
+        "tokenizer-unreadable",
+        f"{name} cannot be read ({reason})",
+        "mend it, or copy it again from the model's source",
+    )
+
+
+def read_object(files: Files, name: str, kinds: Any = dict) -> dict[str, Any]:
+    """The JSON object in a file, or an empty one if there is no such file.
+
+    The values that `kinds` describes are checked. A quoted number or "false" means what it says.
+    """
+    try:
+        value: dict[str, Any] = json.loads(files.get(name, b"{}"))
+        checked: dict[str, Any] = msgspec.convert(value, kinds, strict=False, str_keys=True)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise unreadable(name, error) from None
+    return value | checked
+
+
+def tokenizer_config(files: Files) -> dict[str, Any]:
+    """The tokenizer's settings, with its named tokens from the older file where they are newer."""
+    config = read_object(files, "tokenizer_config.json", _TokenizerSettings)
+    named = read_object(files, "special_tokens_map.json", _TokenizerSettings)
+    # Early LLaMA uploads leave the names empty in one file and give them in the other.
+    named = {key: value for key, value in named.items() if _content(value) != ""}
+    if "added_tokens_decoder" in config:
+        return named | {key: value for key, value in config.items() if _content(value) != ""}
+    return config | named
+
+
+def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """`bos_token`, `eos_token` and the like, each with its text."""
+    found = {key: _content(value) for key, value in config.items() if key.endswith("_token")}
+    return {key: text for key, text in found.items() if text}
+
+
+def special_tokens(config: Mapping[str, Any]) -> list[str]:
+    """The text of every token that the settings call special."""
+    more = map(_content, config.get("additional_special_tokens") or ())
+    return [*named_tokens(config).values(), *filter(None, more)]
+
+
+def _content(token: object) -> str | None:
+    """A token is saved as its text, or as an object that holds it."""
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None

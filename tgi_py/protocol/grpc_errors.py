@@ -1,0 +1,70 @@
+"""A shard's errors as gRPC statuses, and back."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from grpclib import GRPCError, Status
+from msgspec import json
+
+from tgi_py.errors import Fault, Faults, InvalidRequest
+
+MEMORY_ADVICE = (
+    "lower --max-batch-total-tokens or --max-batch-prefill-tokens, "
+    "pass --quantize int8, or give the server more memory"
+)
+# A status travels as a header, and those are bounded.
+_MOST_FAULTS = 12
+_MOST_CHARACTERS = 1500
+
+log = logging.getLogger(__name__)
+
+
+def as_fault(error: Exception, doing: str) -> Fault:
+    """What the operator is told of any exception. Only a surprise logs its traceback."""
+    if isinstance(error, Fault):
+        return error
+    kind = type(error).__name__
+    said = f"{kind}: {error}".splitlines()[0]
+    if "MemoryError" in kind or "can't allocate memory" in said:  # torch's are RuntimeErrors
+        return Fault("shard-out-of-memory", f"A shard ran out of memory ({said})", MEMORY_ADVICE)
+    log.error("The shard failed while %s", doing, exc_info=error)
+    return Fault(
+        "shard-failed",
+        f"A shard failed while {doing} ({said})",
+        "its traceback is in the log; if that shows no cause on your side, please report it",
+    )
+
+
+def pack_fault(fault: Fault) -> str:
+    faults = fault.faults[:_MOST_FAULTS] if isinstance(fault, Faults) else (fault,)
+    return json.encode([(f.code, f.found[:_MOST_CHARACTERS], f.remedy) for f in faults]).decode()
+
+
+def unpack_fault(text: str) -> Fault:
+    faults = [Fault(*parts) for parts in json.decode(text)]
+    return Faults(faults) if len(faults) > 1 else faults[0]
+
+
+@contextmanager
+def sending_errors(doing: str) -> Iterator[None]:
+    """Ends a call with the status that `received_error` reads."""
+    try:
+        yield
+    except GRPCError:
+        raise
+    except InvalidRequest as error:
+        said = json.encode([error.message[:_MOST_CHARACTERS], error.field])
+        raise GRPCError(Status.INVALID_ARGUMENT, said.decode()) from None
+    except Exception as error:
+        raise GRPCError(Status.FAILED_PRECONDITION, pack_fault(as_fault(error, doing))) from None
+
+
+def received_error(error: GRPCError) -> Fault | InvalidRequest | None:
+    """The error that the other side raised, or None if the call itself broke."""
+    if error.status is Status.INVALID_ARGUMENT:
+        message, field = json.decode(error.message or "")
+        return InvalidRequest(message, field=field)
+    if error.status is Status.FAILED_PRECONDITION:
+        return unpack_fault(error.message or "")
+    return None

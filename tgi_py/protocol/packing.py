@@ -1,0 +1,37 @@
+"""The structs of `core` as the bytes that proto/shard.proto carries."""
+
+import asyncio
+from collections.abc import AsyncIterable
+
+from msgspec.msgpack import Decoder, Encoder
+
+from tgi_py.errors import InvalidRequest
+from tgi_py.protocol.request import Grammar, Request
+from tgi_py.protocol.shard_pb2 import Adapter
+from tgi_py.protocol.step import Plan, Result
+from tgi_py.protocol.worker import Capabilities, Load, Progress
+
+pack = Encoder().encode
+unpack_plan = Decoder(Plan).decode
+unpack_result = Decoder(Result).decode
+unpack_load = Decoder(Load).decode
+unpack_progress = Decoder(Progress).decode
+unpack_capabilities = Decoder(Capabilities).decode
+unpack_grammar = Decoder(Grammar).decode
+
+
+def check_packable(request: Request) -> None:
+    """A value that fails here would otherwise fail a whole plan."""
+    try:
+        pack((request.sampling, request.report, request.grammar))
+    except (OverflowError, UnicodeEncodeError):
+        raise InvalidRequest("a parameter is over 64 bits, or has a lone surrogate") from None
+
+
+async def join_adapter(messages: AsyncIterable[Adapter]) -> tuple[int, bytes]:
+    """The slot and the payload of an adapter that comes in pieces."""
+    slot, pieces = 0, []
+    async for message in messages:
+        slot = message.slot
+        pieces.append(message.piece)
+    return slot, await asyncio.to_thread(b"".join, pieces)  # a large join releases the GIL

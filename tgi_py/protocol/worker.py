@@ -1,0 +1,85 @@
+"""What a shard process does, apart from its transport."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import Struct
+
+from tgi_py.protocol.request import Grammar
+from tgi_py.protocol.step import Plan, Result
+from tgi_py.settings import Settings
+
+
+class Load(Struct, kw_only=True):
+    """The model to load, and this shard's place in the group."""
+
+    settings: Settings
+    config: bytes  # config.json, as UTF-8 JSON
+    checkpoint: bytes  # where the tensors are; only `weights.checkpoint` reads it
+    tokenizer: bytes  # tokenizer.json, for grammars
+    end_ids: tuple[int, ...]
+    merged_adapter: bytes = b""  # folded into the weights at load
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0  # which of this host's devices
+    local_size: int = 1  # shards that share this host's cores and memory
+    rendezvous: str = ""  # torch.distributed's init method
+
+
+class Progress(Struct, frozen=True):
+    """How far a load has come. The phase also explains a shard that dies without a word."""
+
+    phase: str
+    done: int = 0
+    total: int = 0
+
+
+class Capabilities(Struct, frozen=True, kw_only=True):
+    """What a loaded shard can do. All ranks give the same limits."""
+
+    device: str  # "cpu" or "cuda"
+    dtype: str
+    summary: str  # for the log: what was chosen, and why
+    vocab_size: int
+    block_size: int
+    blocks: int
+    slots: int
+    max_length: int  # of one sequence; it always fits the pool
+    max_step_tokens: int
+    max_drafts: int = 0
+    max_repeats: int = 0  # see `Plan`
+    prefix_sharing: bool = True
+    grammars: bool = True
+    # RoPE depends on the prompt's length beyond this one, so that length joins the prefix key.
+    rope_fixed_until: int | None = None
+    adapter_slots: int = 0
+    adapter_bytes: int = 0  # the budget for resident adapters
+    weight_bytes: int = 0
+
+
+class Worker(Protocol):
+    """`load`, `step`, `ready` and `flush` are called on one thread, the rest on others."""
+
+    def load(self, load: Load, report: Callable[[Progress], None]) -> Capabilities:
+        """Raises `Fault`."""
+
+    def step(self, plan: Plan) -> list[Result]:
+        """Starts a plan, and returns the results now known, oldest first.
+
+        A GPU keeps at most one result back, so that the next plan can be queued behind it.
+        Ranks other than 0 return results with no rows.
+        """
+
+    def ready(self) -> bool:
+        """Whether `flush` would return at once. Until then, it pays to wait for a plan."""
+
+    def flush(self) -> list[Result]:
+        """Returns the result that was kept back, if any."""
+
+    def compile_grammar(self, grammar: Grammar) -> None:
+        """On rank 0, before an admit names the grammar. Raises `InvalidRequest`."""
+
+    def load_adapter(self, slot: int, adapter: bytes) -> int:
+        """Fills an idle adapter slot, and returns the bytes used. Raises `Fault`."""
+
+    def evict_adapter(self, slot: int) -> None: ...

@@ -1,0 +1,130 @@
+"""Grammars, compiled off the step by llguidance, and each slot's place in its own."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
+
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
+
+from tgi_py.errors import InvalidRequest
+from tgi_py.protocol.request import Grammar, GrammarKind
+from tgi_py.system.memory import usable_cores
+
+_COMPILED_GRAMMARS = 256
+_LEAST_SHARED = 4  # masks that are worth waking other threads for
+_MOST_THREADS = 8
+# Unbounded, a model that favours newlines never closes its object.
+_JSON_WHITESPACE = r"(\x20|\x0A[\x20\x09]{0,16})"
+
+
+def _first_line(message: str) -> str:
+    return message.strip().split("\n")[0][:300]
+
+
+class Matcher:
+    def __init__(self, matcher: LLMatcher, end_ids: Sequence[int]) -> None:
+        self._matcher = matcher
+        self.end_ids = end_ids
+
+    @property
+    def error(self) -> str | None:
+        if not self._matcher.is_error():
+            return None
+        return f"the grammar cannot go on: {_first_line(self._matcher.get_error())}"
+
+    def advance(self, tokens: list[int]) -> None:
+        # A matcher that is complete allows an end token, but fails if it is given one.
+        self._matcher.consume_tokens([token for token in tokens if token not in self.end_ids])
+
+    def accepted(self, drafts: list[int]) -> list[int]:
+        """The leading drafts that the grammar allows."""
+        end = next((i for i, token in enumerate(drafts) if token in self.end_ids), len(drafts))
+        return drafts[: self._matcher.validate_tokens(drafts[:end])]
+
+    def states(self, drafts: Sequence[int]) -> list[LLMatcher]:
+        """Now, and after each draft: on copies, as a draft must not fail the request."""
+        states = [self._matcher]
+        for token in drafts:
+            states.append(states[-1].deep_copy())
+            states[-1].consume_token(token)
+        return states
+
+
+@cache
+def _executor() -> LLExecutor:
+    return LLExecutor(min(usable_cores(), _MOST_THREADS))
+
+
+def fill_masks(states: list[tuple[LLMatcher, int]], masks: np.ndarray) -> None:
+    """Writes the tokens that each state allows into its row."""
+    if len(states) >= _LEAST_SHARED:
+        fill_next_token_bitmask_par(_executor(), states, masks)
+    else:
+        for state, row in states:
+            fill_next_token_bitmask(state, masks, row)
+
+
+class Grammars:
+    def __init__(self, tokenizer: bytes, vocab_size: int, end_ids: Sequence[int]) -> None:
+        self._source = tokenizer
+        self._vocab_size = vocab_size
+        self._end_ids = list(end_ids)
+        self._lock = threading.Lock()
+        self._built: LLTokenizer | None = None
+        self.compile = lru_cache(_COMPILED_GRAMMARS)(self._compile)
+
+    def matcher(self, grammar: Grammar, generated: list[int]) -> Matcher:
+        matcher = Matcher(self.compile(grammar).deep_copy(), self._tokenizer().eos_tokens)
+        matcher.advance(generated)
+        return matcher
+
+    def prepare(self) -> None:
+        """Indexes the vocabulary. That holds the GIL for tenths of a second, so do it when idle."""
+        with suppress(InvalidRequest):
+            self._tokenizer()
+
+    def _tokenizer(self) -> LLTokenizer:
+        with self._lock:
+            if self._built is None:
+                try:
+                    self._built = LLTokenizer(
+                        self._source.decode(), self._vocab_size, self._end_ids or None
+                    )
+                except ValueError as error:
+                    raise InvalidRequest(
+                        f"`grammar` cannot be used with this tokenizer: {_first_line(str(error))}",
+                        field="grammar",
+                    ) from None
+            return self._built
+
+    def _compile(self, grammar: Grammar) -> LLMatcher:
+        tokenizer = self._tokenizer()
+        try:
+            limits = LLParserLimits(verbose_errors=False)
+            matcher = LLMatcher(tokenizer, _translate(grammar), log_level=0, limits=limits)
+            problem = matcher.get_error()
+            if not problem:
+                matcher.compute_bitmask()  # some faults show only here
+                dead_end = "NoExtension" in matcher.get_error()
+                problem = "no text satisfies it" if dead_end else matcher.get_error()
+        except ValueError as error:
+            problem = str(error)
+        if problem:
+            problem = " ".join(problem.split())[:300]
+            raise InvalidRequest(f"`grammar` is not valid: {problem}", field="grammar")
+        return matcher
+
+
+def _translate(grammar: Grammar) -> str:
+    match grammar.kind:
+        case GrammarKind.JSON_SCHEMA:
+            return LLMatcher.grammar_from_json_schema(
+                grammar.text, overrides={"whitespace_pattern": _JSON_WHITESPACE}
+            )
+        case GrammarKind.REGEX:
+            return LLMatcher.grammar_from_regex(grammar.text)
+        case GrammarKind.LARK:
+            return LLMatcher.grammar_from_lark(grammar.text)

@@ -1,0 +1,90 @@
+"""What every family reads from its config in the same way."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import repeat
+
+from tgi_py.specs.activation import Activation
+from tgi_py.specs.config import Config
+from tgi_py.specs.positions import read_rope
+from tgi_py.specs.spec import DecoderSpec, Experts, LayerSpec
+
+MOST = 4096  # layers, heads, experts or dimensions of a head: no model is near it
+
+_ACTIVATIONS = {
+    "silu": Activation.SILU,
+    "swish": Activation.SILU,
+    "gelu": Activation.GELU,
+    "gelu_python": Activation.GELU,
+    "gelu_new": Activation.GELU_TANH,
+    "gelu_fast": Activation.GELU_TANH,
+    "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "gelu_accurate": Activation.GELU_TANH,
+    "relu": Activation.RELU,
+}
+_SLIDES = {"sliding_attention": True, "full_attention": False}
+
+
+def read_shape(
+    config: Config,
+    *,
+    inner: int | None = None,
+    eps: tuple[str, float] = ("rms_norm_eps", 1e-6),
+    activation: tuple[str, str] = ("hidden_act", "silu"),
+    tied: bool = False,
+    grouped: bool = True,
+) -> DecoderSpec:
+    """A Llama with no position encoding. `eps` and `activation` are a key and its default.
+
+    Families that are not `grouped` never read `num_key_value_heads`, and may save a stale one.
+    """
+    hidden = config.integer("hidden_size")
+    heads = config.integer("num_attention_heads", most=MOST)
+    if hidden % heads and not config.has("head_dim"):
+        raise config.bad("num_attention_heads", f"a divisor of the hidden size, {hidden}")
+    head_size = config.integer("head_dim", hidden // heads, most=MOST)
+    if head_size % 2 or head_size > MOST:
+        raise config.bad("head_dim", f"an even number up to {MOST}")
+    layer = LayerSpec(inner or config.integer("intermediate_size"), head_size**-0.5)
+    return DecoderSpec(
+        vocab_size=config.integer("vocab_size"),
+        hidden=hidden,
+        heads=heads,
+        kv_heads=read_kv_heads(config, "num_key_value_heads", heads) if grouped else heads,
+        head_size=head_size,
+        max_length=config.integer("max_position_embeddings", 2048),
+        layers=(layer,) * config.integer("num_hidden_layers", most=MOST),
+        eps=config.number(*eps),
+        activation=config.choice(activation[0], _ACTIVATIONS, activation[1]),
+        tied=config.flag("tie_word_embeddings", tied),
+    )
+
+
+def read_kv_heads(config: Config, key: str, heads: int) -> int:
+    kv_heads = config.integer(key, heads)
+    if heads % kv_heads:
+        raise config.bad(key, f"a divisor of the number of heads, {heads}")
+    return kv_heads
+
+
+def with_rope(spec: DecoderSpec, config: Config) -> DecoderSpec:
+    rope = read_rope(config, spec.head_size)
+    return replace(spec, max_length=rope.max_length).by_layer(rope=repeat(rope))
+
+
+def with_windows(
+    spec: DecoderSpec, config: Config, slides: Callable[[int], bool] = lambda layer: True
+) -> DecoderSpec:
+    """`slides` is the family's rule for configs that do not list `layer_types`."""
+    count = len(spec.layers)
+    if config.has("layer_types"):
+        sliding = config.choices("layer_types", _SLIDES, count)
+    else:
+        sliding = tuple(map(slides, range(count)))
+    window = config.optional_integer("sliding_window")
+    return spec.by_layer(window=[window if local else None for local in sliding])
+
+
+def read_experts(config: Config, width: str = "intermediate_size") -> Experts:
+    count = config.integer("num_experts", most=MOST)
+    return Experts(count, config.integer("num_experts_per_tok", most=count), config.integer(width))

@@ -1,0 +1,97 @@
+"""Finds a config's family."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tgi_py.errors import Fault
+from tgi_py.settings import Settings
+from tgi_py.specs.config import Config
+from tgi_py.specs.families import gpt_like, llama_like
+from tgi_py.specs.quantization import scheme_of
+from tgi_py.specs.spec import DecoderSpec
+
+# By `model_type`.
+FAMILIES: dict[str, Callable[[Config], DecoderSpec]] = {
+    "llama": llama_like.llama,
+    "mistral": llama_like.mistral,
+    "mixtral": llama_like.mixtral,
+    "qwen2": llama_like.qwen2,
+    "qwen2_moe": llama_like.qwen2_moe,
+    "qwen3": llama_like.qwen3,
+    "qwen3_moe": llama_like.qwen3_moe,
+    "gemma": llama_like.gemma,
+    "gemma2": llama_like.gemma2,
+    "gemma3_text": llama_like.gemma3,
+    "gemma3": llama_like.gemma3,
+    "phi": llama_like.phi,
+    "phi3": llama_like.phi3,
+    "granite": llama_like.granite,
+    "granitemoe": llama_like.granite_moe,
+    "cohere": llama_like.cohere,
+    "cohere2": llama_like.cohere2,
+    "starcoder2": llama_like.starcoder2,
+    "falcon": gpt_like.falcon,
+    "gpt_bigcode": gpt_like.gpt_bigcode,
+    "gpt2": gpt_like.gpt2,
+    "gpt_neox": gpt_like.gpt_neox,
+    "gptj": gpt_like.gptj,
+    "opt": gpt_like.opt,
+    "bloom": gpt_like.bloom,
+    "mpt": gpt_like.mpt,
+    # As uploads that brought their own code named them.
+    "RefinedWeb": gpt_like.falcon,
+    "RefinedWebModel": gpt_like.falcon,
+    "phi-msft": gpt_like.phi_msft,
+}
+
+
+def describe(config: Mapping[str, Any], settings: Settings) -> DecoderSpec | None:
+    """None for a model of no family here, which is left to transformers."""
+    family = model_type(config)
+    if family not in FAMILIES:
+        return None
+    scaling = _flag_scaling(settings)
+    spec = FAMILIES[family](Config({**config, "rope_scaling": scaling} if scaling else config))
+    if scaling and not spec.ropes:
+        raise Fault(
+            "bad-rope-flags",
+            f"This {family} model has no rotary embedding to scale",
+            "leave out --rope-scaling and --rope-factor",
+        )
+    if scaling:
+        spec = replace(spec, max_length=max(rope.max_length for rope in spec.ropes))
+    if spec.slopes:  # ALiBi has no last position
+        spec = replace(spec, max_length=max(spec.max_length, settings.max_total_tokens or 0))
+    return replace(spec, family=family, scheme=scheme_of(config, settings))
+
+
+def model_type(config: Mapping[str, Any]) -> str:
+    """The config's own, or else that of the family which its class is named for."""
+    named = config.get("model_type") if isinstance(config, Mapping) else None
+    if isinstance(named, str) and named:
+        return _family(named) or named
+    classes = config.get("architectures") if isinstance(config, Mapping) else None
+    for name in classes if isinstance(classes, list) else ():
+        if family := _family(re.sub("(ForCausalLM|LMHeadModel)$", "", str(name))):
+            return family
+    raise Config({}).bad("model_type", 'the name of its family, such as "llama"')
+
+
+def _family(name: str) -> str | None:
+    def plain(text: str) -> str:
+        return text.lower().replace("_", "")
+
+    return next((family for family in FAMILIES if plain(family) == plain(name)), None)
+
+
+def _flag_scaling(settings: Settings) -> dict[str, Any] | None:
+    """The flags replace the config's scaling. As in TGI, a factor alone means linear."""
+    if settings.rope_scaling is None and settings.rope_factor is None:
+        return None
+    factor = 1.0 if settings.rope_factor is None else settings.rope_factor
+    if not 1 <= factor < math.inf:
+        raise Fault("bad-rope-flags", f"--rope-factor is {factor}", "pass a factor of 1 or more")
+    return {"rope_type": settings.rope_scaling or "linear", "factor": factor}

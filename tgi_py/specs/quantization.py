@@ -1,0 +1,217 @@
+"""How a model's weights are quantised: by its checkpoint, or by `--quantize` at load."""
+
+from collections.abc import Collection, Container, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+from tgi_py.errors import Fault
+from tgi_py.settings import Settings
+from tgi_py.specs.projection import Role
+
+Config = Mapping[str, Any]
+Shapes = dict[str, tuple[int, ...] | None]
+
+_FORMATS = "GPTQ, AWQ, bitsandbytes, fp8 or compressed-tensors"
+
+# What calibration leaves beside a module. Activations are not rounded by these scales here.
+_UNUSED = ("bias", "input_scale", "input_zero_point", "input_scale_ub", "weight_format")
+
+
+@dataclass(frozen=True, slots=True)
+class Scheme:
+    name: str  # a value of `--quantize`
+    code_bits: int
+    group: int | None = None  # inputs that share a scale; None is a whole row
+    scale_bits: int = 16  # for each group, with its zero point
+    stored: bool = False  # the checkpoint is quantised already
+    row_group: int = 1  # outputs that share a scale, in formats scaled by block
+    zero_offset: int = 0  # GPTQ's first version stores each zero point less one
+
+    def for_role(self, role: Role) -> "Scheme | None":
+        """The scheme for one kind of matrix. None leaves it dense."""
+        if role is Role.BODY:
+            return self
+        if role is Role.SMALL or self.name not in ("int8", "int4"):
+            return None
+        # Errors in the head reach the logits undamped.
+        return AT_LOAD["int8"] if role is Role.HEAD else self
+
+    def bits(self, role: Role) -> float | None:
+        """Bits a weight in memory, scales included. None if it stays dense."""
+        if (scheme := self.for_role(role)) is None:
+            return None
+        code_bits = 4 if scheme.code_bits <= 4 else 8
+        return code_bits + (scheme.scale_bits / scheme.group if scheme.group else 0)
+
+    def tensors(self, module: str, outputs: int, inputs: int, names: Container[str]) -> Shapes:
+        """The tensors of a module that is stored quantised; none for a dense one.
+
+        A shape is None where only the tensors can tell it. The reader checks those.
+        """
+        shapes = self._required(module, outputs, inputs, names) if self.stored else {}
+        if shapes:
+            optional = ("g_idx", "weight_g_idx", "weight_zero_point", "weight_shape", *_UNUSED)
+            shapes |= {name: None for name in optional if f"{module}.{name}" in names}
+        return {f"{module}.{name}": shape for name, shape in shapes.items()}
+
+    def _required(self, module: str, outputs: int, inputs: int, names: Container[str]) -> Shapes:
+        def has(*suffixes: str) -> bool:
+            return any(f"{module}.{suffix}" in names for suffix in suffixes)
+
+        if has("qweight", "qzeros"):
+            return dict.fromkeys(("qweight", "qzeros", "scales"))
+        if has("weight_packed"):
+            return dict.fromkeys(("weight_packed", "weight_scale"))
+        for scale in ("weight_scale", "weight_scale_inv"):
+            if has(scale):
+                return {"weight": (outputs, inputs), scale: None}
+        if has("SCB"):
+            return {"weight": (outputs, inputs), "SCB": (outputs,)}
+        if has("weight.absmax", "weight.quant_map"):
+            kind = "nf4" if has("weight.quant_state.bitsandbytes__nf4") else "fp4"
+            parts = ["absmax", "quant_map", f"quant_state.bitsandbytes__{kind}"]
+            if has("weight.nested_absmax", "weight.nested_quant_map"):
+                parts += ["nested_absmax", "nested_quant_map"]
+            return dict.fromkeys(["weight", *(f"weight.{part}" for part in parts)])
+        return {}
+
+    def check(self, names: Collection[str]) -> None:
+        """Refuses a checkpoint that should be quantised, and has no such tensor."""
+        marks = (".qweight", ".weight_packed", "_scale", "_scale_inv", ".SCB", ".absmax")
+        if self.stored and not any(name.endswith(marks) for name in names):
+            raise Fault(
+                "quantization-mismatch",
+                f"{self.name} weights are asked for, but the checkpoint holds none",
+                f"name a {self.name} checkpoint, or round this one with --quantize int4 or int8",
+            )
+
+
+AT_LOAD = {
+    scheme.name: scheme
+    for scheme in (
+        Scheme("int8", 8, 32),
+        Scheme("int4", 4, 32),
+        Scheme("eetq", 8),
+        Scheme("bitsandbytes", 8),
+        Scheme("bitsandbytes-nf4", 4, 64, scale_bits=32),
+        Scheme("bitsandbytes-fp4", 4, 64, scale_bits=32),
+        Scheme("fp8", 8),
+    )
+}
+
+
+def _refuse(what: str) -> NoReturn:
+    raise Fault(
+        "quantization-unsupported",
+        f"{what} is not supported",
+        f"use a {_FORMATS} checkpoint, or the 16-bit model with --quantize int4 or int8",
+    )
+
+
+def _group(size: Any) -> int | None:
+    return size if isinstance(size, int) and size > 0 else None
+
+
+def _gptq(config: Config) -> Scheme:
+    layout = str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
+    if config.get("is_marlin_format"):
+        layout = "marlin"
+    if layout not in ("gptq", "gptq_v2"):
+        _refuse(f"GPTQ repacked in the format '{layout}'")
+    if (bits := config.get("bits", 4)) not in (2, 3, 4, 8):
+        _refuse(f"GPTQ with {bits} bits")
+    if config.get("pack_dtype", "int32") != "int32":
+        _refuse(f"GPTQ packed as {config['pack_dtype']}")
+    group = _group(config.get("group_size", 128))
+    return Scheme("gptq", bits, group, 24, stored=True, zero_offset=int(layout == "gptq"))
+
+
+def _awq(config: Config) -> Scheme:
+    layout = str(config.get("version") or config.get("format") or "gemm").lower()
+    if layout != "gemm":
+        _refuse(f"AWQ in the layout '{layout}'")
+    if (bits := config.get("bits", 4)) != 4:
+        _refuse(f"AWQ with {bits} bits")
+    return Scheme("awq", 4, _group(config.get("group_size", 128)), 24, stored=True)
+
+
+def _bitsandbytes(config: Config) -> Scheme:
+    name = "bitsandbytes"
+    if config.get("load_in_4bit") or config.get("_load_in_4bit"):
+        name += "-nf4" if config.get("bnb_4bit_quant_type") == "nf4" else "-fp4"
+    return replace(AT_LOAD[name], stored=True)
+
+
+def _fp8(config: Config) -> Scheme:
+    if config.get("fmt", "e4m3") != "e4m3":
+        _refuse(f"fp8 in the format {config['fmt']}")
+    rows, group = config.get("weight_block_size") or (1, None)
+    return Scheme("fp8", 8, group, 32, stored=True, row_group=rows)
+
+
+def _compressed_tensors(config: Config) -> Scheme:
+    if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        _refuse(f"compressed-tensors' sparse format '{config['sparsity_config']['format']}'")
+    if config.get("transform_config"):
+        _refuse("compressed-tensors with a transform_config")
+    schemes = []
+    for group in (config.get("config_groups") or {}).values():
+        layout = group.get("format") or config.get("format")
+        if layout not in [f"{kind}-quantized" for kind in ("pack", "int", "float", "naive")]:
+            _refuse(f"compressed-tensors' format '{layout}'")
+        weights = group.get("weights") or {}
+        if (bits := weights.get("num_bits", 8)) not in (4, 8):
+            _refuse(f"compressed-tensors with {bits} bits")
+        rows, size = weights.get("block_structure") or (1, _group(weights.get("group_size")))
+        schemes.append(Scheme("compressed-tensors", bits, size, stored=True, row_group=rows))
+    if not schemes:
+        _refuse("compressed-tensors without config_groups")
+    return max(schemes, key=lambda scheme: (scheme.code_bits, scheme.row_group))
+
+
+_READERS = {
+    "gptq": _gptq,
+    "awq": _awq,
+    "bitsandbytes": _bitsandbytes,
+    "fp8": _fp8,
+    "fbgemm_fp8": _fp8,
+    "compressed-tensors": _compressed_tensors,
+}
+
+
+def _stored(config: Config) -> Scheme | None:
+    if not (found := config.get("quantization_config") or config.get("compression_config")):
+        return None
+    try:
+        # Early bitsandbytes and GPTQ configs name no method.
+        unnamed = "bitsandbytes" if "load_in_8bit" in found else "gptq"
+        method = str(found.get("quant_method", unnamed)).lower()
+        if "quant_method" not in found and "mode" in found:
+            method = "mlx"
+        if method not in _READERS:
+            _refuse(f"The checkpoint's quantisation, '{method}',")
+        return _READERS[method](found)
+    except (AttributeError, TypeError, ValueError):
+        _refuse(f"The malformed quantization_config {found!r:.200}")
+
+
+def scheme_of(config: Config, settings: Settings) -> Scheme | None:
+    """What config.json and `--quantize` ask for. Raises `Fault` if it cannot be done."""
+    flag, stored = settings.quantize, _stored(config)
+    if flag is None:
+        return stored
+    if flag not in (*AT_LOAD, "gptq", "marlin", "awq", "compressed-tensors"):
+        _refuse(f"--quantize {flag}")
+    if stored is None:
+        if flag == "compressed-tensors":
+            _refuse("--quantize compressed-tensors without a quantization_config in config.json")
+        # Early uploads keep their settings in a file of their own; the shapes tell the same.
+        return AT_LOAD.get(flag) or (_awq({}) if flag == "awq" else _gptq({}))
+    aliases = {"gptq": ("marlin",), "awq": ("marlin", "gptq"), "compressed-tensors": ("fp8",)}
+    if flag not in (stored.name, stored.name.partition("-")[0], *aliases.get(stored.name, ())):
+        raise Fault(
+            "quantization-mismatch",
+            f"--quantize {flag} is given, but the checkpoint is already {stored.name}",
+            "leave --quantize out, or name the 16-bit model",
+        )
+    return stored

@@ -1,0 +1,1 @@
+"""The local download cache, in the layout of huggingface_hub's."""

@@ -1,0 +1,1 @@
+"""Parsers that find a checkpoint's tensors from its file headers alone."""

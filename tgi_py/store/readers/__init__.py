@@ -1,0 +1,1 @@
+"""Blocking readers through which a shard gets a checkpoint's bytes."""

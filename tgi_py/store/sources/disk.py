@@ -1,0 +1,96 @@
+"""A folder as an origin. It asks for nothing but listing and `pread`, so any mount will do."""
+
+import asyncio
+import os
+import stat
+from collections.abc import AsyncGenerator
+
+from tgi_py.errors import Fault
+from tgi_py.store.files import DIGEST, Children, File, Transient
+from tgi_py.store.sources.ranged_reads import parts
+
+
+class Disk:
+    address = None
+
+    def where(self, key: str) -> str:
+        return key
+
+    async def children(self, folder: str) -> Children:
+        return await asyncio.to_thread(_children, folder)
+
+    async def stat(self, key: str) -> File | None:
+        try:
+            found = await asyncio.to_thread(os.stat, key)
+        except OSError:
+            return None
+        return _file(key, found) if stat.S_ISREG(found.st_mode) else None
+
+    async def read(self, file: File, start: int, end: int) -> AsyncGenerator[bytes, None]:
+        try:
+            for first, last in parts(start, end):
+                chunk = await asyncio.to_thread(_read, file.key, first, last - first)
+                yield chunk
+                if len(chunk) < last - first:
+                    return
+        except (PermissionError, FileNotFoundError) as error:
+            raise unreadable(file.key, error) from None
+        except OSError as error:
+            raise Transient(error.strerror) from None
+
+    async def close(self) -> None:
+        pass
+
+
+def unreadable(path: object, error: OSError) -> Fault:
+    return Fault(
+        "unreadable",
+        f"{path} cannot be read by user {os.getuid()} ({error.strerror})",
+        "check its permissions and its mount (a FUSE mount needs --allow-other for other users)",
+    )
+
+
+def _read(path: str, start: int, count: int) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return os.pread(file.fileno(), count, start)
+
+
+def _children(folder: str) -> Children:
+    found = Children({}, set(), {})
+    try:
+        names = os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return found
+    except OSError as error:
+        raise unreadable(folder, error) from None
+    for name in names:
+        path = os.path.join(folder, name)
+        try:
+            facts = os.stat(path)
+        except OSError as error:
+            if os.path.islink(path):
+                found.dangling[name] = os.readlink(path)
+            elif isinstance(error, PermissionError):
+                raise unreadable(path, error) from None
+            continue
+        if stat.S_ISDIR(facts.st_mode):
+            found.folders.add(name)
+        elif stat.S_ISREG(facts.st_mode):
+            found.files[name] = _file(path, facts)
+    return found
+
+
+def _file(path: str, facts: os.stat_result) -> File:
+    return File(
+        name=os.path.basename(path),
+        size=facts.st_size,
+        key=path,
+        blob=linked_blob(os.readlink(path)) if os.path.islink(path) else "",
+        version=str(facts.st_mtime_ns),
+    )
+
+
+def linked_blob(target: str) -> str:
+    """The hash in a cache link such as `../../blobs/<hash>`, or nothing."""
+    folder, name = os.path.split(target.strip())
+    return name if os.path.basename(folder) == "blobs" and DIGEST.fullmatch(name) else ""

@@ -1,0 +1,132 @@
+"""An S3 bucket in front of the Hub, in the layout of the Hub's cache."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from posixpath import join
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from tgi_py.errors import Fault
+from tgi_py.settings import Settings
+from tgi_py.store.cache.snapshot import Shelf, folder_name, is_offline
+from tgi_py.store.cache.trees import encode_tree
+from tgi_py.store.files import File, Hasher, Origin, amount, is_safe_name
+from tgi_py.store.formats.sniff import wrong_hash
+from tgi_py.store.location import S3Prefix, s3_prefix
+from tgi_py.store.open_repo import open_bucket, open_s3
+from tgi_py.store.repo import Repo
+from tgi_py.store.sources.ranged_reads import PART_BYTES, in_order
+from tgi_py.system.tasks import cancel
+
+if TYPE_CHECKING:
+    from tgi_py.store.sources.s3 import Bucket
+
+log = logging.getLogger(__name__)
+
+_MAX_PARTS = 10_000  # S3's limit
+_UPLOADS = 4
+
+
+class Mirror:
+    def __init__(self, settings: Settings, url: str, repo_id: str) -> None:
+        root = s3_prefix(url)
+        self.location = S3Prefix(root.bucket, join(root.prefix, folder_name(repo_id)))
+        self.lacking = False  # whether `fill` has something to do
+        self.damaged = False  # and must not trust the objects that are there
+        self._settings = settings
+        self._repo_id = repo_id
+
+    async def open(self) -> Repo:
+        repo = await open_s3(self.location, self._settings, self._settings.revision)
+        commit = repo.listing.commit
+        # With the Hub's own record of hashes, the files are the Hub's and share its cache.
+        if commit and all(file.true_size is not None for file in repo.listing.files.values()):
+            repo.shelf = Shelf(self._settings, folder_name(self._repo_id), commit)
+            repo.spare = None if is_offline() else lambda file: self._from_hub(commit, file)
+        return repo
+
+    @asynccontextmanager
+    async def _from_hub(self, commit: str, file: File) -> AsyncIterator[tuple[Origin, File]]:
+        from tgi_py.store.sources import hub
+
+        self.lacking = self.damaged = True
+        origin = hub.Hub(hub.operator_token())
+        try:
+            yield origin, replace(file, key=hub.file_url(self._repo_id, commit, file.name))
+        finally:
+            await origin.close()
+
+    async def fill(self, repo: Repo, weights: list[File]) -> None:
+        """Only warns when it fails.
+
+        The tree goes first, so that a reader can tell what is still missing; the ref goes last.
+        """
+        listing, root, commit = repo.listing, self.location.prefix, repo.listing.commit
+        files = [*(listing.files[name] for name in repo.small), *weights]
+        if commit is None or not all(file.digest for file in files):
+            return
+        try:
+            bucket = await open_bucket(self.location.bucket)
+            try:
+                known = [*listing.absent.values(), *listing.files.values()]
+                await _put(bucket, f"{root}/trees/{commit}.json", encode_tree(known))
+                for file in files:
+                    key = f"{root}/snapshots/{commit}/{file.name}"
+                    there = None if self.damaged else await bucket.stat(key)
+                    if there is None or there.size != file.size:
+                        await _upload(bucket, key, *repo.nearest(file))
+                if is_safe_name(repo.revision) and not commit.startswith(repo.revision):
+                    await _put(bucket, f"{root}/refs/{repo.revision}", commit.encode())
+            finally:
+                await bucket.close()
+        except Fault as fault:
+            log.warning("The mirror was not filled. %s", fault)
+        else:
+            log.info("Filled the mirror %s (%s)", self.location, amount(sum(f.size for f in files)))
+
+
+async def _put(bucket: "Bucket", key: str, data: bytes | bytearray) -> None:
+    with bucket.explained("write", key):
+        await bucket.client.put_object(Bucket=bucket.name, Key=key, Body=data)
+
+
+async def _blocks(origin: Origin, file: File) -> AsyncIterator[bytearray]:
+    """Holds the last block back until the hash has passed, so no bad object is ever completed."""
+    hasher, block = Hasher(file), bytearray()
+    async with aclosing(in_order(origin, file)) as stream:
+        async for data in stream:
+            if len(block) >= max(PART_BYTES, file.size / _MAX_PARTS):
+                yield block
+                block = bytearray()
+            await asyncio.to_thread(hasher.update, data)
+            block += data
+    if not hasher.passed:
+        raise wrong_hash(origin.where(file.key), hasher.found, file, "download it again")
+    yield block
+
+
+async def _upload(bucket: "Bucket", key: str, origin: Origin, file: File) -> None:
+    if file.size <= PART_BYTES:
+        async for block in _blocks(origin, file):
+            await _put(bucket, key, block)
+        return
+    client, target = bucket.client, {"Bucket": bucket.name, "Key": key}
+    sends: list[asyncio.Task[dict[str, str]]] = []
+    with bucket.explained("write", key):
+        target["UploadId"] = (await client.create_multipart_upload(**target))["UploadId"]
+        try:
+            async for block in _blocks(origin, file):
+                send = client.upload_part(**target, PartNumber=len(sends) + 1, Body=block)
+                sends.append(asyncio.create_task(send))
+                if len(sends) >= _UPLOADS:
+                    await sends[-_UPLOADS]
+            sent = [{"PartNumber": n, "ETag": (await s)["ETag"]} for n, s in enumerate(sends, 1)]
+            await client.complete_multipart_upload(**target, MultipartUpload={"Parts": sent})
+        except BaseException:
+            await cancel(sends)
+            with suppress(Exception):  # parts that are left would be billed
+                await asyncio.wait_for(client.abort_multipart_upload(**target), 2)
+            raise

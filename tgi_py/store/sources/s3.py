@@ -1,0 +1,233 @@
+"""A bucket as an origin, and its errors in words."""
+
+import asyncio
+import hashlib
+import os
+import posixpath
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import AsyncExitStack, contextmanager
+from functools import lru_cache
+from typing import Any, Self
+
+import aioboto3
+import aiohttp
+from aiobotocore.config import AioConfig
+from botocore import UNSIGNED
+from botocore import exceptions as boto
+
+from tgi_py.errors import Fault
+from tgi_py.store.cache.snapshot import is_on
+from tgi_py.store.files import Children, File, S3Address, Transient
+from tgi_py.store.sources.ranged_reads import CONNECTIONS, fits_header, stall_seconds
+
+PAGE_SIZE = 1000
+MAX_LISTED = 100_000  # names in one folder
+
+_NETWORK = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError)
+_NETWORK_BELOW_BOTO = (aiohttp.ClientError, ConnectionError, TimeoutError)
+_SOURCES = {
+    "env": "AWS_ACCESS_KEY_ID",
+    "shared-credentials-file": "the AWS credentials file",
+    "config-file": "the AWS config file",
+    "iam-role": "the instance's role",
+    "container-role": "the container's role",
+}
+
+
+@lru_cache(maxsize=1)
+def _session(environment: tuple[tuple[str, str], ...]) -> aioboto3.Session:
+    """A session is slow to make and keeps its credentials, so it lasts while the variables do."""
+    return aioboto3.Session(region_name=dict(environment).get("AWS_REGION") or None)
+
+
+def _endpoint() -> str | None:
+    """LoRAX's variables. With neither, botocore reads AWS_ENDPOINT_URL and the config file."""
+    if account := os.environ.get("R2_ACCOUNT_ID"):
+        return f"https://{account}.r2.cloudflarestorage.com"
+    return os.environ.get("S3_ENDPOINT_URL") or None
+
+
+class Bucket:
+    def __init__(self, name: str, client: Any, signer: str | None, exits: AsyncExitStack) -> None:
+        self.name = name
+        self.client = client
+        self.address = S3Address(name)
+        self._signer = signer  # where the credentials came from
+        self._exits = exits
+
+    @classmethod
+    async def open(cls, name: str) -> Self:
+        """Without credentials it goes on unsigned, since the bucket may be public."""
+        exits = AsyncExitStack()
+        for variable in ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN"):
+            if not fits_header(os.environ.get(variable, "")):
+                raise _bad_settings(f"{variable} holds a newline or another stray character")
+        try:
+            variables = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+            session = await asyncio.to_thread(_session, tuple(variables))
+            credentials = None if is_on("AWS_NO_SIGN_REQUEST") else await session.get_credentials()
+            config = AioConfig(
+                signature_version=None if credentials else UNSIGNED,
+                max_pool_connections=4 * CONNECTIONS,
+                connect_timeout=5,
+                read_timeout=stall_seconds(),
+                retries={"mode": "standard", "total_max_attempts": 3},
+                # Many S3 look-alikes refuse the checksums that botocore adds unasked.
+                request_checksum_calculation="when_required",
+                response_checksum_validation="when_required",
+            )
+            opening = session.client("s3", endpoint_url=_endpoint(), config=config)
+            client = await exits.enter_async_context(opening)
+        except (boto.BotoCoreError, boto.ClientError, ValueError) as error:
+            raise _bad_settings(error) from None
+        signer = _SOURCES.get(credentials.method, credentials.method) if credentials else None
+        return cls(name, client, signer, exits)
+
+    def borrowed(self) -> "Bucket":
+        """The same client, which closing leaves open."""
+        return Bucket(self.name, self.client, self._signer, AsyncExitStack())
+
+    async def close(self) -> None:
+        await self._exits.aclose()
+
+    def where(self, key: str) -> str:
+        return f"s3://{self.name}/{key}"
+
+    @property
+    def context(self) -> str:
+        signer = f"credentials from {self._signer}" if self._signer else "no credentials"
+        scheme, _, host = self.client.meta.endpoint_url.partition("://")
+        return f"endpoint {scheme}://{host.rpartition('@')[2]}, {signer}"
+
+    async def children(self, folder: str) -> Children:
+        found, prefix = Children({}, set(), {}), f"{folder}/" if folder else ""
+        pages = self.client.get_paginator("list_objects_v2")
+        with self.explained("list", prefix):
+            async for page in pages.paginate(
+                Bucket=self.name, Prefix=prefix, Delimiter="/", MaxKeys=PAGE_SIZE
+            ):
+                for item in page.get("Contents", ()):
+                    if name := item["Key"].removeprefix(prefix):
+                        found.files[name] = _file(item["Key"], item["Size"], item.get("ETag", ""))
+                for item in page.get("CommonPrefixes", ()):
+                    found.folders.add(item["Prefix"].removeprefix(prefix).rstrip("/"))
+                if len(found.files) + len(found.folders) > MAX_LISTED:
+                    raise Fault(
+                        "listing-too-long",
+                        f"{self.where(prefix)} holds more than {MAX_LISTED:,} names",
+                        "name the prefix of the model itself",
+                    )
+        return found
+
+    async def stat(self, key: str) -> File | None:
+        with self.explained("read", key):
+            try:
+                head = await self.client.head_object(Bucket=self.name, Key=key)
+            except boto.ClientError as error:
+                # Without the right to list, AWS denies a missing key.
+                if _status(error) in (403, 404):
+                    return None
+                raise
+        return _file(key, head["ContentLength"], head.get("ETag", ""))
+
+    async def read(self, file: File, start: int, end: int) -> AsyncGenerator[bytes, None]:
+        pin = {"IfMatch": file.version} if file.version else {}
+        with self.explained("read", file.key, retried=True):
+            reply = await self.client.get_object(
+                Bucket=self.name, Key=file.key, Range=f"bytes={start}-{end - 1}", **pin
+            )
+            async with reply["Body"] as response:
+                if file.version and reply.get("ETag", file.version) != file.version:
+                    raise self._changed(file.key)
+                if start and not reply.get("ContentRange", "").startswith(f"bytes {start}-"):
+                    raise Transient("the server ignored the range that was asked for")
+                async for chunk in response.content.iter_any():
+                    yield chunk
+
+    @contextmanager
+    def explained(self, action: str, key: str, *, retried: bool = False) -> Iterator[None]:
+        try:
+            yield
+            return
+        except boto.ClientError as error:
+            if _status(error) < 500 and _status(error) not in (408, 429):
+                raise self._refusal(error, action, key) from None
+            reason = f"it answered {_status(error)} {error.response['Error'].get('Code')}"
+        except _NETWORK + _NETWORK_BELOW_BOTO as error:
+            reason = type(error).__name__
+        except boto.BotoCoreError as error:
+            raise _bad_settings(error) from None
+        if retried:
+            raise Transient(reason)
+        raise Fault(
+            "s3-unreachable",
+            f"S3 could not be reached to {action} {self.where(key)} ({reason}; {self.context})",
+            "check the network, and AWS_ENDPOINT_URL if the store is not AWS",
+        )
+
+    def _refusal(self, error: boto.ClientError, action: str, key: str) -> Fault:
+        code, what = error.response["Error"].get("Code"), f"{self.where(key)} ({self.context})"
+        if code == "NoSuchBucket":
+            return Fault(
+                "s3-no-bucket",
+                f"There is no bucket {self.name!r}, so nothing at {what}",
+                "check its name and the endpoint; with --source s3 the bucket is "
+                "PREDIBASE_MODEL_BUCKET, else the id's first part",
+            )
+        if code in ("PreconditionFailed", "NoSuchKey", "InvalidRange"):
+            return self._changed(key)
+        if code == "SignatureDoesNotMatch":
+            return Fault(
+                "s3-wrong-secret",
+                f"The secret key does not match the access key, for {what}",
+                "check AWS_SECRET_ACCESS_KEY, or the profile, for a typo or a stray newline",
+            )
+        if code in ("InvalidAccessKeyId", "ExpiredToken", "InvalidToken", "InvalidTokenId"):
+            return Fault(
+                "s3-unknown-key",
+                f"The access key is unknown or has expired ({code}), for {what}",
+                "renew the credentials, and check that they belong to this endpoint",
+            )
+        if _status(error) in (401, 403) and not self._signer:
+            return Fault(
+                "s3-no-credentials",
+                f"No AWS credentials were found, and the public may not {action} {what}",
+                "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or attach a role",
+            )
+        if code in ("AccessDenied", "403"):
+            right = {"list": "s3:ListBucket", "read": "s3:GetObject"}.get(action, "s3:PutObject")
+            return Fault(
+                "s3-access-denied",
+                f"The credentials are valid but may not {action} {what}",
+                f"grant them {right} there",
+            )
+        return Fault(
+            "s3-refused",
+            f"S3 refused to {action} {what} with {code} ({error.response['Error'].get('Message')})",
+            "check the endpoint, AWS_REGION, this machine's clock and the object's storage class",
+        )
+
+    def _changed(self, key: str) -> Fault:
+        return Fault(
+            "file-changed",
+            f"{self.where(key)} was replaced or deleted while it was being read",
+            "start again once the upload has finished",
+        )
+
+
+def _status(error: boto.ClientError) -> int:
+    return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+
+
+def _file(key: str, size: int, etag: str) -> File:
+    identity = hashlib.sha1(f"{key}\0{size}\0{etag}".encode()).hexdigest()
+    name = posixpath.basename(key)
+    return File(name=name, size=size, key=key, blob=f"etag-{identity}", version=etag)
+
+
+def _bad_settings(error: Exception | str) -> Fault:
+    return Fault(
+        "s3-bad-settings",
+        f"The AWS settings cannot be used ({error})",
+        "check AWS_PROFILE, AWS_ENDPOINT_URL and the other AWS_ variables",
+    )

@@ -1,0 +1,231 @@
+"""Chooses the weight files, and learns from their headers alone where every tensor is."""
+
+import asyncio
+import hashlib
+import logging
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from tgi_py.errors import Fault, Faults
+from tgi_py.store.files import MAX_FILE_BYTES, File, amount, is_safe_name, some
+from tgi_py.store.formats.pickles import Foreign
+from tgi_py.store.formats.safetensors import read_safetensors
+from tgi_py.store.formats.sniff import sniff, wrong_size
+from tgi_py.store.formats.tensors import Cut, Excerpts, Malformed, Need, Stored
+from tgi_py.store.formats.torch_bin import ZIP_MAGIC, read_torch
+from tgi_py.store.names import ADAPTER, INDEX, MODEL, Kind
+from tgi_py.store.repo import Repo
+from tgi_py.store.sources.ranged_reads import each_fault, every, read_range
+
+__all__ = ["ADAPTER", "MODEL", "Weights", "find_weights"]
+
+log = logging.getLogger(__name__)
+
+_EXCERPT_BYTES = 128 << 10
+_MAX_FILES = 10_000
+_NUMBERED = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(\.\w+)")
+_NOT_WEIGHTS = re.compile(r"adapter_|training_args|optimizer|scheduler|scaler|rng_state|openvino")
+_OTHER_FORMATS = (".gguf", ".ggml", ".onnx", ".h5", ".msgpack", ".nemo", ".tar", ".tar.gz", ".zip")
+
+
+@dataclass
+class Weights:
+    files: dict[File, dict[str, Stored]]  # in the order in which they are fetched
+
+    @cached_property
+    def tensors(self) -> dict[str, Stored]:
+        return {name: stored for held in self.files.values() for name, stored in held.items()}
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: stored.shape for name, stored in self.tensors.items()}
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def dtype(self) -> str:
+        """The floating-point type that takes the most bytes."""
+        sizes = Counter[str]()
+        for stored in self.tensors.values():
+            if stored.dtype in ("F32", "F16", "BF16"):
+                sizes[stored.dtype] += stored.nbytes
+        return max(sizes, key=sizes.__getitem__, default="F16")
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the content may have."""
+        marks = (file.blob or f"{file.key} {file.size} {file.version}" for file in self.files)
+        return hashlib.sha256("\n".join(marks).encode(errors="replace")).hexdigest()
+
+
+async def find_weights(
+    repo: Repo, kind: Kind = MODEL, max_bytes: int = 64 * MAX_FILE_BYTES
+) -> Weights:
+    """Raises every fault that the index and the headers show."""
+    names, index = await _choose(repo, kind)
+    found = await every(repo.look_up(name) for name in names)
+    files = [file for file in found if file]
+    size = sum(file.size for file in files)
+    if size > max_bytes or any(file.size > MAX_FILE_BYTES for file in files):
+        raise Fault(
+            "file-too-large",
+            f"The weights of {repo.listing.title} have {amount(size)}, and at most "
+            f"{amount(min(max_bytes, MAX_FILE_BYTES))} are allowed",
+            "use smaller ones; for an adapter the operator can raise --max-adapter-bytes",
+        )
+    absent = set(names) - {file.name for file in files}
+    faults = [repo.missing(*absent)] if absent else []
+    headers: dict[File, dict[str, Stored]] = {}
+
+    async def read(file: File) -> None:
+        headers[file] = await _read_header(repo, file)
+
+    try:
+        await every(map(read, files))
+    except Fault as fault:
+        faults += each_fault(fault)
+    ordered = {file: headers[file] for file in files if file in headers}
+    weights = Weights(_indexed(repo, ordered, index, faults) if index else ordered)
+    if not index and len(weights.tensors) < sum(map(len, ordered.values())):
+        faults.append(
+            Fault(
+                "ambiguous-weights",
+                f"{repo.listing.title} has no index, and tensor names recur in {some(names)}",
+                "keep one version of the weights there, or add the index that says which to use",
+            )
+        )
+    if faults:
+        raise Faults(faults)
+    return weights
+
+
+async def _choose(repo: Repo, kind: Kind) -> tuple[list[str], dict[str, str]]:
+    """The first set of files that is whole, or else the one of which most is there."""
+    await every(repo.look_up(name + ending) for name in kind for ending in ("", INDEX))
+    known = sorted({*repo.listing.files, *repo.listing.absent})
+    partial = []
+    for name in _candidates(known, kind):
+        index = await _read_index(repo, name) if name.endswith(INDEX) and name in repo else {}
+        names = sorted(set(index.values())) or _siblings(name)
+        if all(await every(repo.look_up(each) for each in names)):
+            return names, index
+        partial.append((names, index))
+    if partial:
+        return max(partial, key=lambda choice: sum(name in repo for name in choice[0]))
+    loose = [name for name in known if kind is MODEL and _is_loose(name)]
+    for endings in (".safetensors", (".bin", ".pt", ".pth")):
+        if names := [name for name in loose if name.endswith(endings)]:
+            return sorted({each for name in names for each in _siblings(name)}), {}
+    others = [name for name in known if name.endswith(_OTHER_FORMATS)]
+    held = some(others or known) or "no files"
+    raise Fault(
+        "no-weights",
+        f"{repo.listing.title} has no {' or '.join(kind)}; it holds {held}",
+        "those formats are not read, so unpack an archive, or use the model's safetensors release"
+        if others
+        else "name the folder or repository that holds the weights",
+    )
+
+
+def _candidates(known: list[str], kind: Kind) -> list[str]:
+    """transformers' order: a single file, then its index; then numbered files with no index."""
+    names = []
+    for single in kind:
+        stem, ending = single.rsplit(".", 1)
+        numbered = [name for name in known if re.fullmatch(rf"{stem}-\d+-of-\d+\.{ending}", name)]
+        indexed = single + INDEX in known
+        names += [name for name in (single, single + INDEX) if name in known]
+        names += [] if indexed else numbered[:1]
+    return names
+
+
+def _is_loose(name: str) -> bool:
+    return "/" not in name and not name.startswith(".") and not _NOT_WEIGHTS.match(name)
+
+
+def _siblings(name: str) -> list[str]:
+    """All the files of `name-00001-of-00003.ext`."""
+    match = _NUMBERED.fullmatch(name)
+    if match is None or not 0 < int(match[3]) <= _MAX_FILES:
+        return [name]
+    stem, number, count, ending = match.groups()
+    return [f"{stem}-{i:0{len(number)}}-of-{count}{ending}" for i in range(1, int(count) + 1)]
+
+
+async def _read_index(repo: Repo, name: str) -> dict[str, str]:
+    index = (await repo.read_json(name)).get("weight_map")
+    if not isinstance(index, dict) or not index:
+        problem = "has no weight_map"
+    elif bad := [
+        file for file in index.values() if type(file) is not str or not is_safe_name(file)
+    ]:
+        problem = f"names {str(bad[0])[:200]!r}, which is no file inside the model's folder"
+    elif len(set(index.values())) > _MAX_FILES:
+        problem = f"names more than {_MAX_FILES:,} files"
+    else:
+        return index
+    raise Fault(
+        "bad-index", f"{repo.where(repo.listing.files[name])} {problem}", repo.listing.remedy
+    )
+
+
+def _indexed(
+    repo: Repo, headers: dict[File, dict[str, Stored]], index: dict[str, str], faults: list[Fault]
+) -> dict[File, dict[str, Stored]]:
+    held = {file.name: tensors for file, tensors in headers.items()}
+    lost = [f"{name} (in {at})" for name, at in index.items() if name not in held.get(at, (name,))]
+    if lost:
+        faults.append(
+            Fault(
+                "index-mismatch",
+                f"The index of {repo.listing.title} names tensors that their files lack: "
+                f"{some(lost)}",
+                "get the index and the weight files again, from one and the same revision",
+            )
+        )
+    unlisted = {name for tensors in held.values() for name in tensors} - set(index)
+    if unlisted:
+        log.warning("Tensors that the index does not name are skipped: %s", some(unlisted))
+    return {
+        file: {name: stored for name, stored in tensors.items() if index.get(name) == file.name}
+        for file, tensors in headers.items()
+    }
+
+
+async def _read_header(repo: Repo, file: File) -> dict[str, Stored]:
+    origin, source = repo.nearest(file)
+    where, remedy, excerpts = repo.where(file), repo.listing.remedy, Excerpts(file.size)
+
+    async def add(start: int, end: int) -> bytes:
+        start = max(0, min(start, file.size - _EXCERPT_BYTES))
+        end = min(file.size, max(end, start + _EXCERPT_BYTES))
+        excerpts.ranges.append((start, bytes(await read_range(origin, source, start, end))))
+        return excerpts.ranges[-1][1]
+
+    head = await add(0, 0)
+    sniff(file, head, where, remedy)
+    # The content decides, since people rename files to please a loader.
+    by_torch = head[8:9] != b"{" and (
+        head.startswith((ZIP_MAGIC, b"\x80\x02")) or not file.name.endswith(".safetensors")
+    )
+    while True:
+        try:
+            return await asyncio.to_thread(read_torch if by_torch else read_safetensors, excerpts)
+        except Need as need:
+            await add(need.start, need.end)
+        except Cut as cut:
+            raise wrong_size(where, file.size, cut.expected, remedy) from None
+        except Malformed as problem:
+            found = f"{where} is damaged: {problem}" if file.size else f"{where} is empty"
+            raise Fault("bad-header", found, remedy) from None
+        except Foreign as name:
+            raise Fault(
+                "unsafe-pickle",
+                f"{where} holds more than tensors (it names {name}), so none of it was run",
+                "use safetensors weights; if you trust the file, load it yourself and save only "
+                "its state_dict()",
+            ) from None

@@ -1,0 +1,266 @@
+"""The GPUs that this process could use, and what stands in the way, without importing torch."""
+
+import ctypes
+import json
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from tgi_py.errors import Fault
+from tgi_py.settings import Settings
+from tgi_py.system.children import python_command, python_environment
+
+OLDEST_CAPABILITY = (8, 0)  # that Triton supports, and the first with bf16
+
+_DRIVER = "libcuda.so.1"
+_PROBE_SECONDS = 60
+_NO_DEVICE, _STUB_LIBRARY = 100, 34  # CUresult
+_MAJOR, _MINOR = 75, 76  # CUdevice_attribute
+_DRIVER_RELEASE = "/proc/driver/nvidia/version"
+_FIRST_DRIVERS = {12: 525, 13: 580}  # the first release that runs each major version of CUDA
+_CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/var/run/secrets/kubernetes.io")
+
+
+class Gpu(NamedTuple):
+    name: str
+    memory: int  # bytes in all, used or not
+    capability: tuple[int, int]
+
+
+class Driver(NamedTuple):
+    """The NVIDIA driver."""
+
+    cuda: tuple[int, int]  # the newest CUDA that it supports
+    release: str | None = None  # such as 550.54.15
+
+    def __str__(self) -> str:
+        supports = f"for CUDA {self.cuda[0]}.{self.cuda[1]}"
+        return f"{self.release} {supports}" if self.release else supports
+
+
+class Survey(NamedTuple):
+    gpus: tuple[Gpu, ...] = ()  # in CUDA's order, after CUDA_VISIBLE_DEVICES
+    obstacle: Fault | None = None  # why none can be used
+
+
+@cache
+def survey() -> Survey:
+    """Never raises, whatever state the driver is in."""
+    try:
+        ctypes.CDLL(_DRIVER)
+    except OSError:
+        return Survey(obstacle=_no_driver())
+    status, gpus, _ = _probe()
+    if status == _STUB_LIBRARY:
+        return Survey(obstacle=_no_driver())
+    if status not in (0, _NO_DEVICE):
+        return Survey(obstacle=_broken_driver(status))
+    return Survey(gpus, _torch_obstacle(gpus[0]) if gpus else _none_visible())
+
+
+def installed_driver() -> Driver:
+    """Only for a host on which `survey` finds a GPU."""
+    _, _, version = _probe()
+    return Driver((version // 1000, version % 1000 // 10), _driver_release())
+
+
+def serving_gpus(settings: Settings) -> tuple[Gpu, ...]:
+    """The GPUs that the shards will run on, or none for the CPU. Raises `Fault`."""
+    if settings.device == "cpu":
+        return ()
+    gpus, obstacle = survey()
+    if obstacle is None:
+        return gpus
+    # Whoever has a GPU and a CUDA build of torch does not mean to serve on the CPU.
+    if settings.device == "cuda" or obstacle.code == "gpu-driver-too-old":
+        raise obstacle
+    return ()
+
+
+def check_devices(settings: Settings, local_shards: int) -> tuple[Gpu, ...]:
+    """The GPUs to serve on, once the shards and kernels that were asked for can run."""
+    gpus = serving_gpus(settings)
+    if 0 < len(gpus) < local_shards:
+        raise Fault(
+            "too-few-gpus",
+            f"{local_shards} shards need a GPU each, and this host shows {len(gpus)}",
+            f"pass --num-shard {len(gpus)}, or widen CUDA_VISIBLE_DEVICES",
+        )
+    if not gpus and settings.kernels == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise Fault(
+            "triton-without-gpu",
+            "--kernels triton needs a GPU, and this server runs on the CPU",
+            "leave the flag out, or set TRITON_INTERPRET=1 to try the kernels very slowly",
+        )
+    if gpus and settings.kernels != "reference" and (obstacle := triton_obstacle(gpus)):
+        raise obstacle
+    return gpus
+
+
+def triton_obstacle(gpus: Sequence[Gpu]) -> Fault | None:
+    """Why the Triton kernels cannot run on these GPUs."""
+    for gpu in gpus:
+        if gpu.capability < OLDEST_CAPABILITY:
+            return Fault(
+                "gpu-too-old",
+                f"The {gpu.name} has compute capability {gpu.capability[0]}.{gpu.capability[1]}, "
+                "and the kernels need 8.0 (A100, A10, RTX 30) or later",
+                "use a newer GPU, or pass --kernels reference (slow) or --device cpu",
+            )
+    if find_spec("triton") is None:
+        return Fault("no-triton", "The triton package is not installed", "run `pip install triton`")
+    compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return Fault(
+            "no-c-compiler",
+            f"Triton needs a C compiler, and there is no {' or '.join(compilers)}",
+            "install one (`apt install gcc`), or set CC to its path",
+        )
+    # Debian's default scheme points into /usr/local, where no headers are.
+    headers = Path(sysconfig.get_path("include", "posix_prefix"))
+    if not (headers / "Python.h").exists():
+        return Fault(
+            "no-python-headers",
+            f"Triton builds its launcher against Python.h, which is not in {headers}",
+            f"install it (`apt install python{sysconfig.get_python_version()}-dev`)",
+        )
+    return None
+
+
+def _no_driver() -> Fault:
+    if any(map(os.path.exists, _CONTAINER_MARKS)):
+        return Fault(
+            "no-gpu",
+            "No GPU is visible in this container",
+            "to give it one, start it with `--gpus all` (on Kubernetes, request nvidia.com/gpu)",
+        )
+    return Fault(
+        "no-gpu-driver",
+        f"No NVIDIA driver is installed ({_DRIVER} is missing)",
+        "to use a GPU, install one and check it with `nvidia-smi`",
+    )
+
+
+def _broken_driver(status: int | str) -> Fault:
+    what = status if isinstance(status, str) else f"gave CUDA error {status}"
+    return Fault(
+        "gpu-driver-broken",
+        f"The NVIDIA driver {what}{_visibility()}",
+        "check it with `nvidia-smi`; a driver that was upgraded needs a reboot",
+    )
+
+
+def _none_visible() -> Fault:
+    return Fault(
+        "no-gpu",
+        f"The NVIDIA driver shows no GPU{_visibility()}",
+        "to use one, set CUDA_VISIBLE_DEVICES to an index that `nvidia-smi -L` lists, or unset it",
+    )
+
+
+def _visibility() -> str:
+    value = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return "" if value is None else f" with CUDA_VISIBLE_DEVICES={value!r}"
+
+
+def _driver_release() -> str | None:
+    try:
+        found = re.search(r"\s(\d{3,}\.[\d.]+)\s", Path(_DRIVER_RELEASE).read_text("latin-1"))
+    except OSError:
+        return None
+    return found[1] if found else None
+
+
+def _torch_cuda(folder: Path) -> tuple[int, int] | None:
+    """`torch.version.cuda`, read as text."""
+    try:
+        text = (folder / "version.py").read_text("utf-8")
+    except OSError:
+        return None
+    found = re.search(r"^cuda\b.*= *['\"](\d+)\.(\d+)", text, re.MULTILINE)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def _old_driver(driver: Driver, needed: tuple[int, int] | None) -> Fault | None:
+    # By CUDA's minor-version compatibility, a driver for 12.2 runs a build for 12.6.
+    if needed is None or driver.cuda[0] >= needed[0]:
+        return None
+    first = _FIRST_DRIVERS.get(needed[0])
+    remedy = (
+        f"upgrade the driver to {f'{first} or later' if first else f'one for CUDA {needed[0]}'}"
+    )
+    if driver.cuda[0] in _FIRST_DRIVERS:
+        major = driver.cuda[0]
+        remedy += f", install torch's CUDA {major} build (for the image, --build-arg CUDA={major})"
+    return Fault(
+        "gpu-driver-too-old",
+        f"The NVIDIA driver, {driver}, is too old for this torch, which is built for CUDA "
+        f"{needed[0]}.{needed[1]}",
+        f"{remedy}, or pass --device cpu",
+    )
+
+
+def _torch_obstacle(gpu: Gpu) -> Fault | None:
+    spec = find_spec("torch")
+    folder = Path(spec.origin).parent if spec and spec.origin else None
+    if folder and (folder / "lib" / "libtorch_cuda.so").exists():
+        return _old_driver(installed_driver(), _torch_cuda(folder))
+    return Fault(
+        "torch-without-cuda",
+        f"This build of torch has no CUDA, so it cannot use the {gpu.name}",
+        "install one that has (`pip install --force-reinstall torch`, from PyPI)",
+    )
+
+
+@cache
+def _probe() -> tuple[int | str, tuple[Gpu, ...], int]:
+    """Asks in a child, since a broken driver can hang or kill its caller."""
+    try:
+        child = subprocess.run(
+            python_command(__name__),
+            env=python_environment(),
+            capture_output=True,
+            timeout=_PROBE_SECONDS,
+        )
+        status, gpus, version = json.loads(child.stdout)
+    except subprocess.TimeoutExpired:
+        return f"did not answer in {_PROBE_SECONDS} s", (), 0
+    except (OSError, ValueError):
+        return "crashed", (), 0
+    return status, tuple(Gpu(name, memory, (a, b)) for name, memory, (a, b) in gpus), version
+
+
+def _ask_driver() -> tuple[int, list[Gpu], int]:
+    """A CUresult, the GPUs, and the driver's CUDA version as 1000 * major + 10 * minor."""
+    driver, count, version = ctypes.CDLL(_DRIVER), ctypes.c_int(), ctypes.c_int()
+    if status := (
+        driver.cuDriverGetVersion(ctypes.byref(version))
+        or driver.cuInit(0)
+        or driver.cuDeviceGetCount(ctypes.byref(count))
+    ):
+        return status, [], version.value
+    gpus = []
+    for index in range(count.value):
+        device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
+        if status := (
+            driver.cuDeviceGet(ctypes.byref(device), index)
+            or driver.cuDeviceGetName(name, len(name), device)
+            or driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
+            or driver.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR, device)
+            or driver.cuDeviceGetAttribute(ctypes.byref(minor), _MINOR, device)
+        ):
+            return status, [], version.value
+        gpus.append(Gpu(name.value.decode(), memory.value, (major.value, minor.value)))
+    return 0, gpus, version.value
+
+
+if __name__ == "__main__":
+    print(json.dumps(_ask_driver()))

@@ -1,1 +1,0 @@
-"""Stubs generated from proto/, and the packing of what they carry."""
