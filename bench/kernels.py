@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from tgi_py.kernels.batch import Batch, Choices, Knob, Shape
+from tgi_py.kernels.batch import Batch, BatchShape, SamplingBatch, SamplingField
 from tgi_py.kernels.cpu.launcher import Launcher
 from tgi_py.kernels.cpu.library import Unit, load
 from tgi_py.kernels.cpu.memory import untouched
@@ -25,12 +25,12 @@ from tgi_py.kernels.cpu.native.vector import fma, full, prefetch, row, store
 from tgi_py.kernels.cpu.native.vector import load as load_tile
 from tgi_py.kernels.cpu.ops import CpuOps
 from tgi_py.kernels.cpu.pool import shared_pool
-from tgi_py.kernels.operands import Attention, Code, Norm, Quantized, Weight
+from tgi_py.kernels.operands import AttentionParams, Code, NormParams, Quantized, Weight
 from tgi_py.specs.activation import Activation
 from tgi_py.system.memory import usable_cores
 
 LAYERS, HIDDEN, INNER, VOCABULARY = 30, 576, 1536, 49152
-ATTENTION = Attention(heads=9, kv_heads=3, head_size=64, scale=0.125)
+ATTENTION = AttentionParams(heads=9, kv_heads=3, head_size=64, scale=0.125)
 QKV = (ATTENTION.heads + 2 * ATTENTION.kv_heads) * ATTENTION.head_size
 MATRICES = {
     "qkv": (QKV, HIDDEN),
@@ -111,7 +111,7 @@ def make_batch(rows: int, before: int, new: int, block_size: int) -> Batch:
     ints = partial(torch.arange, dtype=torch.int32)
     slots, positions = ints(rows).repeat_interleave(new), ints(before, before + new).repeat(rows)
     table = ints(rows * -(-(before + new) // block_size)).view(rows, -1)
-    shape, lengths = Shape(rows * new, rows, 0, 0, new, rows), ints(rows) * 0 + before + new
+    shape, lengths = BatchShape(rows * new, rows, 0, 0, new, rows), ints(rows) * 0 + before + new
     starts, adapters = ints(rows + 1) * new, slots * 0 - 1
     return Batch(shape, slots, positions, adapters, starts, ints(rows), lengths, table, table)
 
@@ -123,13 +123,15 @@ def step_ops(
     x, out = (
         {n: torch.randn(tokens, n) for n in (HIDDEN, QKV, INNER, 2 * INNER)} for _ in range(2)
     )
-    angles, norm = torch.zeros(tokens, 64), Norm(torch.ones(HIDDEN), None, 1e-5)
+    angles, norm = torch.zeros(tokens, 64), NormParams(torch.ones(HIDDEN), None, 1e-5)
     caches = [ops.new_cache(batch.block_table.numel(), 3, 64) for _ in range(LAYERS)]
     for cache in caches:
         cache.blocks.fill_(1)
         cache.scales.fill_(0.1)
     logits, picked = torch.randn(rows, VOCABULARY), batch.row_slots.clone()
-    choices = Choices(torch.zeros(rows, len(Knob)), picked, picked, picked, batch.history)
+    choices = SamplingBatch(
+        torch.zeros(rows, len(SamplingField)), picked, picked, picked, batch.history
+    )
 
     def linear(name: str) -> Op:
         (outputs, inputs), stack = MATRICES[name], matrices[name]

@@ -27,7 +27,7 @@ from tgi_py import specs
 from tgi_py.cli.bench.report import Table
 from tgi_py.settings import Settings
 from tgi_py.store.cache.trees import encode_tree
-from tgi_py.store.files import File
+from tgi_py.store.files import RepoFile
 
 S3_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LINK, CONNECTION = 100e6, 20e6  # bytes a second
@@ -97,7 +97,7 @@ def upload(s3: S3, snapshot: Path) -> str:
     for path in snapshot.iterdir():
         s3.client.upload_file(path, bucket, f"snapshots/{snapshot.name}/{path.name}")
         blob = os.path.basename(os.readlink(path))
-        files.append(File(name=path.name, size=path.stat().st_size, key="", blob=blob))
+        files.append(RepoFile(name=path.name, size=path.stat().st_size, key="", blob=blob))
     s3.put(bucket, f"trees/{snapshot.name}.json", encode_tree(files))
     return f"s3://{bucket}"
 
@@ -181,9 +181,9 @@ def peaks(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     large = write_llama(scratch / "large", real, TEN_TIMES)
     for folder, quantize in ((real, None), (real, "int4"), (large, None), (large, "int8")):
         settings = Settings(quantize=quantize)
-        spec = specs.describe(json.loads((folder / "config.json").read_text()), settings)
+        spec = specs.spec_from_config(json.loads((folder / "config.json").read_text()), settings)
         assert spec is not None
-        allowed = 1.1 * specs.estimate(spec, settings).weights[0] / 1e6 + 300
+        allowed = 1.1 * specs.estimate_memory(spec, settings).weights[0] / 1e6 + 300
         with started(folder, *(("--quantize", quantize) if quantize else ())) as server:
             peak = memory(server, "VmHWM") - idle
         size = (folder / "model.safetensors").stat().st_size / 1e9

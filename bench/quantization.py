@@ -19,7 +19,7 @@ from bench.rounds import model_id, model_name
 from tests.support.runner import Driver
 from tgi_py.cli.bench.report import Table
 from tgi_py.kernels.batch import Batch
-from tgi_py.protocol.request import Report
+from tgi_py.protocol.request import LogprobOptions
 from tgi_py.specs.quantization import AT_LOAD
 from tgi_py.system.memory import usable_cores
 
@@ -82,13 +82,13 @@ def distributions(driver: Driver, chunk: list[int]) -> torch.Tensor:
         rows.append(out.clone())
 
     with patch.object(driver.model, "logits", logits):
-        driver.generate([chunk], 0, report=Report(prompt_logprobs=True))
+        driver.generate([chunk], 0, logprob_options=LogprobOptions(prompt_logprobs=True))
     return torch.cat(rows)[-(CHUNK // 2 - 1) :].log_softmax(-1)
 
 
 def seconds(driver: Driver, prompt: list[int], new_tokens: int) -> float:
     began = time.perf_counter()
-    driver.generate([prompt], new_tokens, repeats=driver.capabilities.max_repeats)
+    driver.generate([prompt], new_tokens, repeats=driver.capabilities.max_extra_steps)
     return time.perf_counter() - began
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from bench.peer import GGUF_TYPES, add_peer_options, ours, theirs
 from bench.rounds import add_options, completion, crowd, model_name, rounds, verdict
-from tgi_py.cli.bench.client import Client, Reply
+from tgi_py.cli.bench.client import Client, RequestTiming
 from tgi_py.cli.bench.report import Table
 
 Rates = dict[str, float]  # by row
@@ -28,7 +28,7 @@ class Workload(NamedTuple):
     length: int
 
 
-def prefill_rate(reply: Reply) -> float:
+def prefill_rate(reply: RequestTiming) -> float:
     assert reply.prompt_tokens
     return reply.prompt_tokens / reply.first_token_seconds
 

@@ -2,7 +2,7 @@
 
 from tgi_py.cli.bench.report import Table
 from tgi_py.settings import Settings
-from tgi_py.specs import describe, estimate
+from tgi_py.specs import estimate_memory, spec_from_config
 
 GIB = 1 << 30
 RESERVED = 3 * GIB  # on each GPU: CUDA's context, a step's buffers and the graphs
@@ -23,9 +23,9 @@ MODELS = {
 def row(name: str, quantize: str | None) -> list[str]:
     settings = Settings(quantize=quantize)
     config = dict(zip(_FIELDS, MODELS[name], strict=True))
-    spec = describe(config | {"model_type": "llama", "vocab_size": 32000}, settings)
+    spec = spec_from_config(config | {"model_type": "llama", "vocab_size": 32000}, settings)
     assert spec
-    needs = {shards: estimate(spec, settings, shards, "cuda") for shards in (1, 2, 4, 8)}
+    needs = {shards: estimate_memory(spec, settings, shards, "cuda") for shards in (1, 2, 4, 8)}
 
     def fit(memory: int) -> str:
         """The fewest GPUs that hold two whole contexts, and the tokens that they hold."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tgi_py.system.devices import survey
+from tgi_py.system.devices import find_gpus
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # other test processes need the cores
@@ -16,7 +16,7 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # before pytest has parsed its options. xdist's workers inherit the environment.
 if "--compiled" in sys.argv:
     os.environ["TRITON_INTERPRET"] = "0"
-elif survey().obstacle and "PYTEST_XDIST_WORKER" not in os.environ:
+elif find_gpus().obstacle and "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["TRITON_INTERPRET"] = "1"
 
 KERNEL_TESTS = Path(__file__).parent / "kernels"

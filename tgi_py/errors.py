@@ -10,21 +10,21 @@ class Fault(Exception):
     `code` is stable, in kebab case, and listed in docs/troubleshooting.md.
     """
 
-    def __init__(self, code: str, found: str, remedy: str) -> None:
-        super().__init__(code, found, remedy)
+    def __init__(self, code: str, problem: str, remedy: str) -> None:
+        super().__init__(code, problem, remedy)
         self.code = code
-        self.found = found
+        self.problem = problem
         self.remedy = remedy
 
     def __str__(self) -> str:
-        return f"{self.found.rstrip('.')}: {self.remedy.rstrip('.')}. [{self.code}]"
+        return f"{self.problem.rstrip('.')}: {self.remedy.rstrip('.')}. [{self.code}]"
 
 
 class Faults(Fault):
     """Several faults found in one pass. It reads as the first, and prints them all."""
 
     def __init__(self, faults: Sequence[Fault]) -> None:
-        super().__init__(faults[0].code, faults[0].found, faults[0].remedy)
+        super().__init__(faults[0].code, faults[0].problem, faults[0].remedy)
         self.faults = tuple(faults)
 
     def __str__(self) -> str:

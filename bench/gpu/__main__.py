@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from tgi_py.errors import Fault
-from tgi_py.system.devices import survey, triton_obstacle
+from tgi_py.system.devices import find_gpus, triton_obstacle
 
 WEIGHTS_GB = 19
 
@@ -36,7 +36,7 @@ def _serving_lacks(scratch: Path, toy: bool) -> str | None:
     """Asked first, so that a run does not fail minutes in."""
     if not (scratch.is_dir() and os.access(scratch, os.W_OK)):
         return f"--scratch {scratch} is not a folder that can be written to"
-    if toy or survey().obstacle:
+    if toy or find_gpus().obstacle:
         return None
     if (free := shutil.disk_usage(scratch).free / 1e9) < WEIGHTS_GB:
         return f"{scratch} has {free:.0f} GB free, and the weights take {WEIGHTS_GB}: use --scratch"
@@ -48,7 +48,7 @@ def _serving_lacks(scratch: Path, toy: bool) -> str | None:
 def _run(options: argparse.Namespace) -> None:
     if options.toy:
         os.environ["TRITON_INTERPRET"] = "1"  # before triton is imported
-    elif obstacle := survey().obstacle or triton_obstacle(survey().gpus[:1]):
+    elif obstacle := find_gpus().obstacle or triton_obstacle(find_gpus().gpus[:1]):
         raise obstacle
 
     from bench.gpu import kernels, serving, tiles

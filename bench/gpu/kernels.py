@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from bench.rounds import verdict
 from tests.kernels.conformance.rig import Rig
 from tgi_py.cli.bench.report import Table
-from tgi_py.kernels.operands import Attention, Code
+from tgi_py.kernels.operands import AttentionParams, Code
 from tgi_py.kernels.triton.ops import TritonOps
 from tgi_py.kernels.triton.runtime import open_runtime
 
@@ -71,7 +71,7 @@ class Bench:
         for cache in caches:
             cache.values.normal_()
         q, out = self.random(rows * new, HEADS * SIZE), self.random(rows * new, HEADS * SIZE)
-        layer = Attention(HEADS, KV_HEADS, SIZE, SIZE**-0.5)
+        layer = AttentionParams(HEADS, KV_HEADS, SIZE, SIZE**-0.5)
 
         def run() -> None:
             for cache in caches:

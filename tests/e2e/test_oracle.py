@@ -6,7 +6,7 @@ import torch
 from tests.e2e.prompts import varied_prompts
 from tests.support.runner import Driver
 from tests.support.tiny import load_oracle, oracle_logprobs
-from tgi_py.protocol.request import Report
+from tgi_py.protocol.request import LogprobOptions
 
 NEW_TOKENS = 12
 TOLERANCE = 0.05
@@ -19,7 +19,9 @@ def test_logprobs_and_greedy_tokens(request, model, most_tokens):
     prompts = varied_prompts(driver.tokenizer.encode, most_tokens)
     assert (len(prompts), max(map(len, prompts))) == (20, most_tokens)
 
-    outs = driver.generate(prompts, NEW_TOKENS, report=Report(prompt_logprobs=True, top_n=1))
+    outs = driver.generate(
+        prompts, NEW_TOKENS, logprob_options=LogprobOptions(prompt_logprobs=True, top_n=1)
+    )
     worst = 0.0
     for prompt, out in zip(prompts, outs, strict=True):
         ids = prompt + out.tokens

@@ -6,7 +6,7 @@ def pytest_configure(config):
     if config.option.markexpr == "gpu":
         import torch
 
-        from tgi_py.system.devices import survey
+        from tgi_py.system.devices import find_gpus
 
         if not torch.cuda.is_available():
-            raise pytest.UsageError(str(survey().obstacle or "torch cannot use this host's GPU"))
+            raise pytest.UsageError(str(find_gpus().obstacle or "torch cannot use this host's GPU"))

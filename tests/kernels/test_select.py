@@ -5,7 +5,7 @@ from tgi_py.errors import Fault
 from tgi_py.kernels import select
 from tgi_py.settings import Settings
 from tgi_py.system import devices
-from tgi_py.system.devices import Gpu, Survey
+from tgi_py.system.devices import Gpu, GpuInventory
 
 H100, T4 = Gpu("NVIDIA H100", 80 << 30, (9, 0)), Gpu("Tesla T4", 16 << 30, (7, 5))
 NO_GPU = Fault("no-gpu", "No GPU is visible", "give it one")
@@ -17,7 +17,9 @@ def choose(monkeypatch):
     threads = torch.get_num_threads()
 
     def choose(gpus=(), stored=torch.bfloat16, shards=1, **flags):
-        monkeypatch.setattr(devices, "survey", lambda: Survey(gpus, None if gpus else NO_GPU))
+        monkeypatch.setattr(
+            devices, "find_gpus", lambda: GpuInventory(gpus, None if gpus else NO_GPU)
+        )
         if shards <= len(gpus):
             monkeypatch.setattr(select, "_open_gpu", lambda *_: torch.device("meta"))
         return select.choose_ops(Settings(**flags), stored, 0, shards)

@@ -22,7 +22,7 @@ class Checked:
         load, _ = prepare_load(folder, **flags)
         self.load = load = replace(load, rank=rank, world_size=world_size)
         self.check = SelfCheck(ops, processors)
-        spec = specs.describe(json.loads(load.config), load.settings)
+        spec = specs.spec_from_config(json.loads(load.config), load.settings)
         with open_checkpoint(load.checkpoint) as checkpoint:
             self.model = load_decoder(spec, load, checkpoint, ops, "", ignore, self.check.samples)
         self.calls = self.check.calls(self.model, load.settings)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.runner import Driver
 from tests.support.tiny import VOCAB_SIZE, oracle_logprobs
-from tgi_py.protocol.request import Report
+from tgi_py.protocol.request import LogprobOptions
 
 TOLERANCE = 2e-3  # of a logprob, with everything in fp32
 MOVED = 10 * TOLERANCE
@@ -23,8 +23,8 @@ def prompt(length):
 def serve(folder, prompts, new_tokens=4, **flags):
     """Prefills in chunks that straddle windows and blocks, then decodes."""
     driver = Driver(folder, **FLAGS | {"kernels": "reference"} | flags)
-    report = Report(top_n=5, prompt_logprobs=True)
-    return driver.generate(prompts, new_tokens, chunk=13, report=report)
+    report = LogprobOptions(top_n=5, prompt_logprobs=True)
+    return driver.generate(prompts, new_tokens, chunk=13, logprob_options=report)
 
 
 def distance(oracle, prompts, outs):

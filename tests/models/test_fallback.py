@@ -9,7 +9,7 @@ from transformers import AutoModelForSeq2SeqLM
 from tests.models.compare import TOLERANCE, error_of, prompt, resaved
 from tests.support.runner import Driver
 from tgi_py.errors import Fault
-from tgi_py.protocol.request import Report
+from tgi_py.protocol.request import LogprobOptions
 
 OWN_CODE = """
 from transformers import OlmoConfig, OlmoForCausalLM
@@ -33,7 +33,7 @@ def test_a_causal_model_in_chunks_and_beside_another(tiny, family):
 
 def test_it_says_what_it_cannot_do(tiny, caplog):
     can = Driver(tiny("olmo")[0]).capabilities
-    assert (can.prefix_sharing, can.max_drafts, can.adapter_slots) == (False, 0, 0)
+    assert (can.prefix_caching, can.max_drafts, can.adapter_slots) == (False, 0, 0)
     assert "through transformers: slower" in caplog.text
 
 
@@ -49,8 +49,8 @@ def test_flan_t5_gives_the_tokens_and_logprobs_of_generate(flan_t5):
     driver, oracle = Driver(flan_t5), AutoModelForSeq2SeqLM.from_pretrained(flan_t5)
     texts = ["Translate to German: My house is small and old.", "What is the capital of France?"]
     prompts = [driver.tokenizer.encode(text) for text in texts]
-    report = Report(prompt_logprobs=True)
-    outs = driver.generate(prompts, 8, chunk=5, end_ids=(1,), report=report)
+    report = LogprobOptions(prompt_logprobs=True)
+    outs = driver.generate(prompts, 8, chunk=5, eos_token_ids=(1,), logprob_options=report)
     for ids, out in zip(prompts, outs, strict=True):
         expected = oracle.generate(
             torch.tensor([ids]), max_new_tokens=8, output_scores=True, return_dict_in_generate=True
@@ -62,7 +62,7 @@ def test_flan_t5_gives_the_tokens_and_logprobs_of_generate(flan_t5):
 
     # After a preemption, the encoder still reads the prompt alone.
     resumed = {"tokens": prompts[0] + outs[0].tokens[:3]}
-    [rest] = driver.generate(prompts[:1], 8, chunk=4, each=[resumed], end_ids=(1,))
+    [rest] = driver.generate(prompts[:1], 8, chunk=4, each=[resumed], eos_token_ids=(1,))
     assert rest.tokens == outs[0].tokens[3:]
 
 

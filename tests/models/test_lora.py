@@ -19,12 +19,12 @@ from tests.weights.reading import projection, reader_of
 from tgi_py.errors import Fault, RequestError
 from tgi_py.front.lora.registry import merged_adapter
 from tgi_py.models import load
-from tgi_py.protocol.lora_payload import Bundle, Member, Stored, Target, pack
-from tgi_py.protocol.request import AdapterMerge
+from tgi_py.protocol.lora_payload import LoraHeader, LoraTarget, PayloadHeader, TensorLocation, pack
+from tgi_py.protocol.request import LoraMerge
 from tgi_py.shard import worker
-from tgi_py.shard.lora import Adapters
+from tgi_py.shard.lora import LoraLoader
 from tgi_py.weights.lora import read_adapter
-from tgi_py.weights.raw_quantized import widen
+from tgi_py.weights.raw_quantized import dequantize
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -124,7 +124,7 @@ def rounded(base, folder, scheme):
     for name, module in base.named_modules():
         if scheme and isinstance(module, torch.nn.Linear) and name != "lm_head":
             weight, _ = reader.read(projection([name], module.weight.shape))
-            module.weight.data = widen(weight, module.in_features)
+            module.weight.data = dequantize(weight, module.in_features)
     return base
 
 
@@ -152,10 +152,10 @@ def test_shards_each_take_their_slice(tiny, start, tmp_path, monkeypatch, family
     base, holders = rounded(base, folder, scheme), []
 
     def hold(ranks, *arguments):
-        holders.extend(Adapters(model, *arguments) for model in ranks.models)
+        holders.extend(LoraLoader(model, *arguments) for model in ranks.models)
 
     monkeypatch.setattr(load, "load_model", lambda whole, report: AdaptableRanks(whole, 2))
-    monkeypatch.setattr(worker, "Adapters", hold)
+    monkeypatch.setattr(worker, "LoraLoader", hold)
     driver = start(folder, kernels="reference", quantize=scheme)
     assert_matches(driver, choose(tmp_path), make_adapter(tmp_path, base, **options), base, holders)
 
@@ -203,7 +203,7 @@ def test_merges_follow_pefts_functions(tiny, start, tmp_path, strategy, density,
     for first, *others in zip(*(member.parameters() for member in members), strict=True):
         if first.requires_grad:
             first.data = combine([first, *others], torch.tensor(weights), *extra)
-    merge = AdapterMerge(
+    merge = LoraMerge(
         weights=weights, strategy=strategy, density=density, majority_sign_method=signs
     )
     choice = choose(*(tmp_path / str(seed) for seed in range(3)), merge=merge)
@@ -212,9 +212,9 @@ def test_merges_follow_pefts_functions(tiny, start, tmp_path, strategy, density,
 
 def test_dare_keeps_a_share_of_the_weights_and_all_shards_agree():
     ones = torch.ones(64, 64)
-    target = Target(*[Stored("float32", (64, 64), 0)] * 2)
-    merge = AdapterMerge(weights=(1.0,), strategy="dare_linear", density=0.25)
-    bundle = Bundle([Member({"m": target}, ones.nbytes)], merge, seed=7)
+    target = LoraTarget(*[TensorLocation("float32", (64, 64), 0)] * 2)
+    merge = LoraMerge(weights=(1.0,), strategy="dare_linear", density=0.25)
+    bundle = PayloadHeader([LoraHeader({"m": target}, ones.nbytes)], merge, seed=7)
     first, second = (read_adapter(pack(bundle, [ones.numpy().tobytes()]))["m"] for _ in range(2))
     assert torch.equal(first.a, second.a) and torch.equal(first.b, second.b)
     assert first.a.unique().tolist() == [0, 4] and first.a.mean() == pytest.approx(1, abs=0.1)
@@ -223,11 +223,11 @@ def test_dare_keeps_a_share_of_the_weights_and_all_shards_agree():
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_one_value_that_is_not_finite_is_refused(dtype, value):
-    target = Target(*[Stored(dtype, (3, 67), 0)] * 2)
+    target = LoraTarget(*[TensorLocation(dtype, (3, 67), 0)] * 2)
     for place in (0, 100, -1):
         values = torch.ones(3 * 67, dtype=getattr(torch, dtype))
         values[place] = value
-        bundle = Bundle([Member({"m": target}, values.nbytes)])
+        bundle = PayloadHeader([LoraHeader({"m": target}, values.nbytes)])
         with pytest.raises(Fault, match="NaN or infinity"):
             read_adapter(pack(bundle, [values.view(torch.uint8).numpy().tobytes()]))
 

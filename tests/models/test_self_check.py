@@ -20,7 +20,7 @@ from tests.models.test_families import ROWS
 from tests.models.test_quantised import as_gptq
 from tests.support.runner import Driver, prepare_load
 from tgi_py.errors import Fault
-from tgi_py.kernels.batch import Knob
+from tgi_py.kernels.batch import SamplingField
 from tgi_py.kernels.ops import Ops
 from tgi_py.kernels.reference.ops import ReferenceOps
 from tgi_py.kernels.reference.sampling import sample as sample_row
@@ -28,7 +28,7 @@ from tgi_py.kernels.select import KV_DTYPES
 from tgi_py.models.load import load_model
 from tgi_py.models.self_check import sampling
 from tgi_py.models.self_check.run import CHECKS, VARIABLE, self_check_for
-from tgi_py.protocol.request import Grammar, GrammarKind, Sampling
+from tgi_py.protocol.request import Grammar, GrammarKind, SamplingParams
 from tgi_py.specs.quantization import AT_LOAD
 from tgi_py.system import devices
 
@@ -150,10 +150,13 @@ def test_typical_p_is_clear_of_ties_wherever_the_mean_logit_falls():
     generator = torch.Generator().manual_seed(0)
     for tail in torch.linspace(-9, -6, 200):
         logits = torch.cat([torch.linspace(0, -2.5, 32), tail.expand(300)])
-        mass = sampling._mass_of_clear_cut(logits, Knob.TYPICAL_P)
+        mass = sampling._mass_of_clear_cut(logits, SamplingField.TYPICAL_P)
         rows = logits + 1e-3 * torch.randn(4, len(logits), generator=generator)
         for row in rows:
-            sample_row(row, sampling._knobs({Knob.TEMPERATURE: 1.0, Knob.TYPICAL_P: mass}))
+            sample_row(
+                row,
+                sampling._knobs({SamplingField.TEMPERATURE: 1.0, SamplingField.TYPICAL_P: mass}),
+            )
         assert (rows.isinf() == rows[0].isinf()).all()
 
 
@@ -189,11 +192,13 @@ def test_it_covers_the_calls_of_real_steps_and_no_others(tiny, row):
     driver = Driver(folder, adjust, kernels="reference", dtype="float32")
     grammar = Grammar(GrammarKind.REGEX, "[a-z]+")
     driver.worker.compile_grammar(grammar)
-    penalized = Sampling(temperature=1.0, repetition_penalty=1.2)
+    penalized = SamplingParams(temperature=1.0, repetition_penalty=1.2)
     driver.generate([[5] * 20], 2, sampling=penalized, grammar=grammar, adapter_slot=0)
     ops = spy_on(reference(torch.float32), lambda *call: checked.add(layout_of(*call)))
     Checked(folder, ops).run()
-    assert served == checked and {"lora", "forbid", "penalize"} < {op for op, *_ in served}
+    assert served == checked and {"lora", "apply_token_mask", "penalize"} < {
+        op for op, *_ in served
+    }
 
 
 def test_like_layers_are_checked_once(tiny):
@@ -227,9 +232,9 @@ def storage_of(argument):
 
 # Wrong kernels
 
-WRITES = {"norm_heads": 0, "rope_store": 0, "scale_logits": 0, "penalize": 0, "forbid": 0}
+WRITES = {"norm_heads": 0, "rope_store": 0, "scale_logits": 0, "penalize": 0, "apply_token_mask": 0}
 WRITES |= {"add": 1, "lookup": 2, "sample": 2, "add_norm": 3}  # any other writes its last argument
-USERS = dict.fromkeys(["route", "expert_linear", "mix", "add_gated"], "qwen2_moe")
+USERS = dict.fromkeys(["route", "expert_linear", "moe_combine", "add_gated"], "qwen2_moe")
 USERS |= {"add": "gpt2", "norm_heads": "qwen3", "scale_logits": "gemma2"}
 
 
@@ -254,7 +259,7 @@ def failure(checked, *only):
     with pytest.raises(Fault) as caught:
         checked.run(*only)
     assert caught.value.code == "kernel-mismatch"
-    return caught.value.found
+    return caught.value.problem
 
 
 @pytest.mark.parametrize("corrupt", [do_nothing, spoil_last_column])
@@ -268,7 +273,7 @@ def test_a_wrong_kernel_is_named(tiny, op, corrupt):
 def short_vocabulary(sample):
     def wrong(logits, choices, tokens, logprobs):
         sample(logits, choices, tokens, logprobs)
-        tokens[choices.knobs[:, Knob.TEMPERATURE] > 0] %= 8192
+        tokens[choices.sampling_params[:, SamplingField.TEMPERATURE] > 0] %= 8192
 
     return wrong
 
@@ -276,8 +281,8 @@ def short_vocabulary(sample):
 def without_knob(knob, neutral):
     def corrupt(op):
         def wrong(logits, choices, *others):
-            knobs = choices.knobs.index_fill(1, torch.tensor(knob), neutral)
-            op(logits, replace(choices, knobs=knobs), *others)
+            sampling_params = choices.sampling_params.index_fill(1, torch.tensor(knob), neutral)
+            op(logits, replace(choices, sampling_params=sampling_params), *others)
 
         return wrong
 
@@ -316,12 +321,12 @@ def skips_a_block(rows):
 @pytest.mark.parametrize(
     ("row", "op", "corrupt"),
     [
-        ("llama", "sample", without_knob(Knob.TOP_K, 0)),
-        ("llama", "sample", without_knob(Knob.TOP_P, 1)),
-        ("llama", "sample", without_knob(Knob.TYPICAL_P, 1)),
-        ("llama", "penalize", without_knob(Knob.REPETITION, 1)),
-        ("llama", "penalize", without_knob(Knob.FREQUENCY, 0)),
-        ("llama", "penalize", without_knob(Knob.PRESENCE, 0)),
+        ("llama", "sample", without_knob(SamplingField.TOP_K, 0)),
+        ("llama", "sample", without_knob(SamplingField.TOP_P, 1)),
+        ("llama", "sample", without_knob(SamplingField.TYPICAL_P, 1)),
+        ("llama", "penalize", without_knob(SamplingField.REPETITION, 1)),
+        ("llama", "penalize", without_knob(SamplingField.FREQUENCY, 0)),
+        ("llama", "penalize", without_knob(SamplingField.PRESENCE, 0)),
         ("llama", "linear", skips_last_inputs(range(1, 17))),
         ("llama", "linear", skips_last_inputs(range(65, 257))),
         ("llama", "linear", skips_last_inputs(range(257, 8192))),
@@ -386,7 +391,7 @@ def test_a_kernel_that_cannot_run_is_named(tiny):
 def test_a_failure_names_the_gpu_and_the_versions(tiny, monkeypatch):
     triton = pytest.importorskip("triton")
     gpus = devices.Gpu("A10", 24 << 30, (8, 6)), devices.Gpu("NVIDIA H100", 80 << 30, (9, 0))
-    monkeypatch.setattr(devices, "survey", lambda: devices.Survey(gpus))
+    monkeypatch.setattr(devices, "find_gpus", lambda: devices.GpuInventory(gpus))
     monkeypatch.setattr(devices, "installed_driver", lambda: devices.Driver((13, 0), "580.65.06"))
     monkeypatch.setattr(torch.version, "cuda", "12.6")
     ops = reference()

@@ -11,7 +11,7 @@ from tests.support.runner import prepare_load
 from tgi_py import specs
 from tgi_py.kernels.reference.ops import ReferenceOps
 from tgi_py.models.load import load_decoder, load_model
-from tgi_py.protocol.worker import Load
+from tgi_py.protocol.worker import LoadRequest
 from tgi_py.settings import Settings
 from tgi_py.weights.linear import WeightReader
 
@@ -68,18 +68,18 @@ def test_the_estimate_is_what_is_allocated(meta_reader, name):
     family, shape, flags, gigabytes = COMMANDS[name]
     config, settings = AutoConfig.for_model(family, **shape), Settings(**flags)
     checkpoint, text = checkpoint_of(config), config.to_json_string()
-    spec, shards = specs.describe(json.loads(text), settings), settings.num_shard or 1
-    estimate = specs.estimate(spec, settings, shards, "cuda")
+    spec, shards = specs.spec_from_config(json.loads(text), settings), settings.num_shard or 1
+    estimate = specs.estimate_memory(spec, settings, shards, "cuda")
     assert estimate.weights[0] / 1e9 == pytest.approx(gigabytes, abs=0.01)
 
     for rank in {0, shards - 1}:
         ops = ReferenceOps("meta", torch.float16)
-        load = Load(
+        load = LoadRequest(
             settings=settings,
             config=text.encode(),
             checkpoint=b"",
             tokenizer=b"",
-            end_ids=(),
+            eos_token_ids=(),
             rank=rank,
             world_size=shards,
         )
@@ -93,6 +93,6 @@ def test_the_estimate_is_what_is_allocated(meta_reader, name):
 def test_the_estimate_holds_for_the_back_ends_own_packing(smollm, quantize):
     load, _ = prepare_load(smollm, quantize=quantize, threads=1)
     model = load_model(load, lambda progress: None)
-    estimate = specs.estimate(model.spec, load.settings, 1, model.ops.device.type)
+    estimate = specs.estimate_memory(model.spec, load.settings, 1, model.ops.device.type)
     assert model.weight_bytes == pytest.approx(estimate.weights[0], rel=0.05)
     assert model.block_bytes == estimate.kv_per_token[0] * model.ops.block_size

@@ -11,9 +11,9 @@ from tests.support.random_llama import llama, write_model
 from tests.support.runner import Driver, Scheduled
 from tgi_py.kernels.triton.ops import TritonOps
 from tgi_py.kernels.triton.runtime import CudaRuntime
-from tgi_py.protocol.request import Report, Request, Sampling
+from tgi_py.protocol.request import LogprobOptions, Request, SamplingParams
 from tgi_py.shard import worker
-from tgi_py.shard.model_runner import Stepper
+from tgi_py.shard.model_runner import ModelRunner
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it replaces torch.cuda")
 
@@ -51,7 +51,9 @@ def test_the_pool_leaves_room_for_the_graphs_whatever_they_cost(folder, graph_mi
 
 
 def test_without_the_trials_graphs_the_pool_would_take_their_memory(folder, monkeypatch):
-    monkeypatch.setattr(Stepper, "warm_matmuls", Stepper.drop_recordings)  # before measuring
+    monkeypatch.setattr(
+        ModelRunner, "warm_matmuls", ModelRunner.drop_recordings
+    )  # before measuring
     with (
         FakeCuda(total_bytes=600 * MIB, graph_bytes=40 * MIB) as cuda,
         pytest.raises(torch.OutOfMemoryError, match="for a graph"),
@@ -68,14 +70,14 @@ def test_the_pool_leaves_room_for_cublas_kernels(folder):
 
 def serve_many_sizes(driver):
     """Each prompt alone, so that it sets its step's size; then a batch with every sampler path."""
-    server, scored = Scheduled(driver), Report(prompt_logprobs=True)
+    server, scored = Scheduled(driver), LogprobOptions(prompt_logprobs=True)
     outs = []
     for length in (1, 3, 37, 300, 511, 513, 601, 700, 1000):
         outs.append(server.add(Request(prompt=prompt(length), max_new_tokens=2, report=scored)))
         server.finish()
-    sampling = Sampling(temperature=1, logit_bias=((40, 14.0),), watermark=True)
+    sampling = SamplingParams(temperature=1, logit_bias=((40, 14.0),), watermark=True)
     for length in (5, 6, 7, 8):
-        fields = {"sampling": sampling, "report": Report(top_n=3)}
+        fields = {"sampling": sampling, "report": LogprobOptions(top_n=3)}
         outs.append(server.add(Request(prompt=prompt(length), max_new_tokens=5, **fields)))
     server.finish()
     return outs
@@ -100,7 +102,7 @@ def test_no_request_loads_a_cublas_kernel_or_pins_memory(folder):
 
 
 def test_without_their_warm_up_the_first_request_would_do_both(folder, monkeypatch):
-    monkeypatch.setattr(Stepper, "warm_matmuls", lambda self: None)
+    monkeypatch.setattr(ModelRunner, "warm_matmuls", lambda self: None)
     monkeypatch.setattr(worker, "reserve_staging", lambda ops, most_words: None)
     with FakeCuda() as cuda:
         driver = start_for_many_sizes(cuda, folder)

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.support.runner import Driver
-from tgi_py.protocol.request import Grammar, GrammarKind, Report, Sampling
-from tgi_py.protocol.step import Admit, Plan
-from tgi_py.shard.worker_thread import Compute
+from tgi_py.protocol.request import Grammar, GrammarKind, LogprobOptions, SamplingParams
+from tgi_py.protocol.step import Admit, StepPlan
+from tgi_py.shard.worker_thread import WorkerThread
 
 PROMPTS = [[5, 80, 81], list(range(10, 50)), [7], [9] * 20]
 
@@ -37,14 +37,14 @@ def test_running_ahead_of_the_tokens_changes_none(driver, tiny_llama, speculate)
     ahead = Driver(tiny_llama, as_a_gpu, device="cpu", dtype="float32", speculate=speculate)
     [free] = driver.generate(PROMPTS[:1], 40)
     each = [
-        {"end_ids": (free.tokens[5],)},
-        {"sampling": Sampling(temperature=1, seed=1, repetition_penalty=1.3)},
+        {"eos_token_ids": (free.tokens[5],)},
+        {"sampling": SamplingParams(temperature=1, seed=1, repetition_penalty=1.3)},
         {"grammar": Grammar(GrammarKind.REGEX, "(ab[0-9]){4}")},
-        {"sampling": Sampling(logit_bias=((40, 14.0), (41, 13.0)))},
+        {"sampling": SamplingParams(logit_bias=((40, 14.0), (41, 13.0)))},
     ]
     expected = driver.generate(PROMPTS, 40, each=each, chunk=16)
     assert ahead.generate(PROMPTS, 40, each=each, chunk=16) == expected
-    assert bool(ahead.drafted) == bool(speculate)
+    assert bool(ahead.num_draft_tokens) == bool(speculate)
 
 
 @pytest.mark.parametrize("speculate", [0, 3])
@@ -52,10 +52,10 @@ def test_repeated_steps_change_no_token(driver, tiny_llama, speculate):
     repeating = Driver(tiny_llama, device="cpu", dtype="float32", speculate=speculate)
     [free] = driver.generate(PROMPTS[:1], 40)
     each = [
-        {"end_ids": (free.tokens[5],)},
-        {"sampling": Sampling(temperature=1, seed=1), "report": Report(top_n=2)},
+        {"eos_token_ids": (free.tokens[5],)},
+        {"sampling": SamplingParams(temperature=1, seed=1), "report": LogprobOptions(top_n=2)},
         {"grammar": Grammar(GrammarKind.REGEX, "(ab[0-9]){4}")},
-        {"sampling": Sampling(watermark=True)},
+        {"sampling": SamplingParams(watermark=True)},
     ]
     expected = driver.generate(PROMPTS, 40, each=each)
     assert repeating.generate(PROMPTS, 40, each=each, repeats=7) == expected
@@ -63,11 +63,11 @@ def test_repeated_steps_change_no_token(driver, tiny_llama, speculate):
 
 
 def test_only_a_plan_with_news_cuts_short_those_before_it():
-    compute, plans = Compute(loop=None), [Plan(seconds=1), Plan(seconds=1)]
+    compute, plans = WorkerThread(loop=None), [StepPlan(seconds=1), StepPlan(seconds=1)]
     for plan in plans:
         compute.submit(plan)
     assert [plan.seconds for plan in plans] == [1, 1]
-    compute.submit(news := Plan(drops=[0], seconds=1))
+    compute.submit(news := StepPlan(freed_slots=[0], seconds=1))
     assert [plan.seconds for plan in (*plans, news)] == [0, 0, 1]
 
 
@@ -86,15 +86,15 @@ def test_a_step_waits_for_the_last_only_if_it_needs_its_token(tiny_llama, waterm
         slot=0,
         tokens=[5, 6],
         prompt_length=2,
-        cached=0,
+        num_cached_tokens=0,
         max_length=9,
-        end_ids=(),
-        sampling=Sampling(watermark=watermark),
+        eos_token_ids=(),
+        sampling=SamplingParams(watermark=watermark),
     )
     worker = driver.worker
-    assert worker.step(Plan(admits=[admit], grants=[(0, 0)], rows=[(0, 2)])) == []
+    assert worker.step(StepPlan(admits=[admit], new_blocks=[(0, 0)], rows=[(0, 2)])) == []
     assert not worker.ready()
-    assert len(worker.step(Plan(rows=[(0, 1)]))) == 1
+    assert len(worker.step(StepPlan(rows=[(0, 1)]))) == 1
     assert waited_at_launch == [True, not held_back]
     assert len(worker.flush()) == 1
     assert worker.flush() == []

@@ -19,19 +19,21 @@ from tests.support.cuda import CudaError, FakeCuda
 from tests.support.cuda.ops import QuickOps
 from tests.support.random_llama import llama, write_model
 from tests.support.runner import Driver, Scheduled
-from tgi_py.front.lora.registry import Adapters
+from tgi_py.front.lora.registry import LoraRegistry
 from tgi_py.kernels.triton.lora import Bank
 from tgi_py.kernels.triton.ops import TritonOps
 from tgi_py.kernels.triton.runtime import CudaRuntime
-from tgi_py.protocol.request import Report, Request, Sampling
+from tgi_py.protocol.request import LogprobOptions, Request, SamplingParams
 from tgi_py.shard import runner
-from tgi_py.shard.model_runner import Stepper
+from tgi_py.shard.model_runner import ModelRunner
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it replaces torch.cuda")
 
 CONFIG = llama(64, 128, 1, 4, 2, 256)
 FLAGS = {"device": "cpu", "dtype": "float32", "max_batch_size": 6, "max_active_adapters": 2}
-LOOPING = Sampling(logit_bias=((40, 14.0), (41, 13.0)))  # so that drafts are made, and some hold
+LOOPING = SamplingParams(
+    logit_bias=((40, 14.0), (41, 13.0))
+)  # so that drafts are made, and some hold
 
 
 def request(first, length, new_tokens, **fields):
@@ -60,7 +62,7 @@ def adapters(reference, tmp_path_factory):
 
     async def acquire():
         shards = SimpleNamespace(load_adapter=load_adapter)
-        front = Adapters(reference.load.settings, shards, reference.load.config)
+        front = LoraRegistry(reference.load.settings, shards, reference.load.config)
         await front.start(reference.capabilities)
         for seed in range(2):
             await front.load(str(seed), str(write_random(root / str(seed), CONFIG, seed)))
@@ -78,7 +80,7 @@ def expect(reference):
 
     def check(out, request, adapter_slot=-1):
         if (key := (repr(request), adapter_slot)) not in answers:
-            fields = {"sampling": request.sampling, "report": request.report}
+            fields = {"sampling": request.sampling, "report": request.logprob_options}
             [answers[key]] = reference.generate(
                 [request.prompt], request.max_new_tokens, adapter_slot=adapter_slot, **fields
             )
@@ -124,8 +126,8 @@ def from_another_thread(cuda, server, call, *arguments):
 def serve_drafts(cuda, server, expect, adapters):
     requests = [
         request(0, 5, 24, sampling=LOOPING),
-        request(1, 20, 16, sampling=Sampling(temperature=1, seed=1, repetition_penalty=1.3)),
-        request(2, 1, 20, report=Report(top_n=2)),
+        request(1, 20, 16, sampling=SamplingParams(temperature=1, seed=1, repetition_penalty=1.3)),
+        request(2, 1, 20, logprob_options=LogprobOptions(top_n=2)),
     ]
     outs = list(map(server.add, requests))
     server.finish()
@@ -136,7 +138,7 @@ def serve_drafts(cuda, server, expect, adapters):
 def serve_a_crowd(cuda, server, expect, adapters):
     """Five sequences that each grow into a second block, in a pool of nine."""
     requests = [request(first, 58, 18) for first in range(3, 7)]
-    requests.append(request(7, 58, 18, report=Report(prompt_logprobs=True)))
+    requests.append(request(7, 58, 18, logprob_options=LogprobOptions(prompt_logprobs=True)))
     outs = list(map(server.add, requests))
     server.finish()
     for out, each in zip(outs, requests, strict=True):
@@ -167,7 +169,7 @@ def test_graphs_drafts_preemption_and_adapter_loads_change_no_token(cuda, folder
     server = start(cuda, folder)
     captures, replays = cuda.captures, cuda.replays
     serve_drafts(cuda, server, expect, adapters)
-    assert 0 < server.accepted < server.drafted
+    assert 0 < server.accepted < server.num_draft_tokens
     serve_a_crowd(cuda, server, expect, adapters)
     assert server.preempted
     serve_adapters(cuda, server, expect, adapters)
@@ -221,13 +223,13 @@ def free_a_captured_tensor(patch):
         object.__setattr__(norm, "weight", weight)  # the graph has the freed copy's address
         return replay
 
-    original = Stepper._record
-    patch.setattr(Stepper, "_record", record_reading_a_copy)
+    original = ModelRunner._record
+    patch.setattr(ModelRunner, "_record", record_reading_a_copy)
 
 
 def bake_a_host_scalar_into_a_graph(patch):
     """The first row's length is passed by value: right when run eagerly, stale in a graph."""
-    run, forward, lengths = Stepper.run, Stepper._forward, [0]
+    run, forward, lengths = ModelRunner.run, ModelRunner._forward, [0]
 
     def note_length(self, rows, *rest):
         lengths[0] = rows[0].start + rows[0].count
@@ -237,8 +239,8 @@ def bake_a_host_scalar_into_a_graph(patch):
         self.inputs.batch(shape).row_lengths[:1].fill_(max(lengths[0], shape.short_tokens))
         forward(self, shape)
 
-    patch.setattr(Stepper, "run", note_length)
-    patch.setattr(Stepper, "_forward", pass_length)
+    patch.setattr(ModelRunner, "run", note_length)
+    patch.setattr(ModelRunner, "_forward", pass_length)
 
 
 def free_an_adapters_weights(patch):
@@ -254,7 +256,7 @@ def free_an_adapters_weights(patch):
 
 def keep_the_trial_graphs(patch):
     """They would replay on the trial's KV pool, which is freed."""
-    patch.setattr(Stepper, "drop_recordings", lambda self: None)
+    patch.setattr(ModelRunner, "drop_recordings", lambda self: None)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
-from tgi_py.specs import FAMILIES, check_fallback, describe, estimate, match
+from tgi_py.specs import FAMILIES, check_fallback, estimate_memory, match_tensors, spec_from_config
 
 LLAMA = {
     "model_type": "llama",
@@ -23,7 +23,7 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 
 def fault_of(changes, **flags):
     with pytest.raises(Fault) as caught:
-        describe(LLAMA | changes, Settings(**flags))
+        spec_from_config(LLAMA | changes, Settings(**flags))
     return caught.value
 
 
@@ -53,7 +53,7 @@ def fault_of(changes, **flags):
 )
 def test_a_bad_value_is_named(changes, key):
     fault = fault_of(changes)
-    assert fault.code == "bad-config" and f"`{key}`" in fault.found
+    assert fault.code == "bad-config" and f"`{key}`" in fault.problem
 
 
 @pytest.mark.parametrize(
@@ -62,14 +62,14 @@ def test_a_bad_value_is_named(changes, key):
 )
 def test_an_option_that_we_cannot_compute_is_refused(section, key, value):
     fault = fault_of({"model_type": "mpt", section: {key: value}})
-    assert fault.code == "unsupported-config" and f"{section}.{key}" in fault.found
+    assert fault.code == "unsupported-config" and f"{section}.{key}" in fault.problem
 
 
 def test_gemma3_states_its_scaled_length_and_only_the_flags_add_to_it():
     config = LLAMA | {"model_type": "gemma3_text", "num_hidden_layers": 6}
     scaled = config | {"rope_scaling": {"rope_type": "linear", "factor": 8}}
-    assert describe(scaled, Settings()).max_length == 131072
-    assert describe(config, Settings(rope_factor=2.0)).max_length == 2 * 131072
+    assert spec_from_config(scaled, Settings()).max_length == 131072
+    assert spec_from_config(config, Settings(rope_factor=2.0)).max_length == 2 * 131072
 
 
 KEYS = [*LLAMA, *EXPERTS, "head_dim", "rope_theta", "partial_rotary_factor", "sliding_window"]
@@ -92,26 +92,26 @@ ROPES = st.fixed_dictionaries(
 def test_any_config_gives_a_usable_spec_or_a_fault(family, changes):
     with contextlib.suppress(Fault):
         config = LLAMA | EXPERTS | {"model_type": family, "rotary_dim": 4} | changes
-        if spec := describe(config, Settings()):
+        if spec := spec_from_config(config, Settings()):
             assert all(len(rope.frequencies(10**6)) == rope.pairs for rope in spec.ropes)
-            assert estimate(spec, Settings()).weights[0] > 0
-            assert match(spec, {}).faults
+            assert estimate_memory(spec, Settings()).weights[0] > 0
+            assert match_tensors(spec, {}).faults
 
 
 def test_rope_flags_that_cannot_apply_are_refused():
-    assert "no rotary" in fault_of({"model_type": "gpt2"}, rope_factor=2.0).found
-    assert "--rope-factor" in fault_of({}, rope_factor=0.5).found
+    assert "no rotary" in fault_of({"model_type": "gpt2"}, rope_factor=2.0).problem
+    assert "--rope-factor" in fault_of({}, rope_factor=0.5).problem
 
 
 def test_only_alibi_lets_the_context_outgrow_the_config():
     longer = Settings(max_total_tokens=9000)
-    assert describe(LLAMA | {"model_type": "bloom"}, longer).max_length == 9000
-    assert describe(LLAMA, longer).max_length == 2048
+    assert spec_from_config(LLAMA | {"model_type": "bloom"}, longer).max_length == 9000
+    assert spec_from_config(LLAMA, longer).max_length == 2048
 
 
 def test_another_family_is_left_to_transformers():
     config = {"model_type": "t5", "auto_map": {"AutoModel": "own.Model"}}
-    assert describe(config, Settings()) is None
+    assert spec_from_config(config, Settings()) is None
     assert "slower" in check_fallback(config, Settings())  # transformers has its own T5
 
 

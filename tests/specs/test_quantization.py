@@ -2,11 +2,11 @@ import pytest
 
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
-from tgi_py.specs.quantization import scheme_of
+from tgi_py.specs.quantization import quant_scheme_of
 
 
 def scheme(config, flag=None):
-    return scheme_of({"quantization_config": config}, Settings(quantize=flag))
+    return quant_scheme_of({"quantization_config": config}, Settings(quantize=flag))
 
 
 def compressed(layout, bits=4, **more):

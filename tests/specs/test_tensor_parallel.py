@@ -4,12 +4,12 @@ import pytest
 
 from tests.specs.test_tensors import SPEC
 from tgi_py.errors import Fault
-from tgi_py.specs.tensor_parallel import Share
+from tgi_py.specs.tensor_parallel import TensorParallelSplit
 
 
 def heads_of(heads, kv_heads, shards, group=1):
     spec = replace(SPEC, heads=heads, kv_heads=kv_heads, head_size=64)
-    return [Share(rank, shards, group).heads(spec) for rank in range(shards)]
+    return [TensorParallelSplit(rank, shards, group).heads(spec) for rank in range(shards)]
 
 
 @pytest.mark.parametrize("group", [1, 128])
@@ -31,7 +31,7 @@ def test_kv_heads_are_replicated_only_when_too_few():
 
 def test_cuts_fall_on_quantisation_groups():
     assert [queries.start for queries, _ in heads_of(12, 12, 4, 128)] == [0, 2, 6, 8]
-    slices = [Share(rank, 4, 128).inner(11008) for rank in range(4)]
+    slices = [TensorParallelSplit(rank, 4, 128).inner(11008) for rank in range(4)]
     assert [len(part) / 128 for part in slices] == [21, 22, 21, 22]
     assert [column for part in slices for column in part] == list(range(11008))
 

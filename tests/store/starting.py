@@ -34,8 +34,8 @@ async def prepared(model_id, shards=1, **flags):
         await model.close()
 
 
-def read_all(handover):
-    with open_checkpoint(handover) as checkpoint:
+def read_all(manifest):
+    with open_checkpoint(manifest) as checkpoint:
         names = sorted(checkpoint.names, key=checkpoint.position)
         tensors = {name: checkpoint.read(name) for name in names}
         checkpoint.finish()
@@ -47,7 +47,7 @@ def start(model_id, **flags):
 
     async def run():
         async with prepared(model_id, **flags) as model:
-            await model.landed()
+            await model.wait()
             model.tensors = await asyncio.to_thread(read_all, model.checkpoint)
             await model.mirrored()
             return model

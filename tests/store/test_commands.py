@@ -145,7 +145,9 @@ def test_doctor_gives_every_fault_at_once(folder):
 
 
 def test_doctor_reports_strays_and_a_missing_gpu(folder, capsys, monkeypatch):
-    monkeypatch.setattr(devices, "survey", lambda: devices.Survey((), Fault("no-gpu", "No", "add")))
+    monkeypatch.setattr(
+        devices, "find_gpus", lambda: devices.GpuInventory((), Fault("no-gpu", "No", "add"))
+    )
     torch.save(take_weights(folder) | {"odd": torch.ones(1)}, folder / "pytorch_model.bin")
     assert doctor(Settings(model_id=str(folder), device="cuda")) == 1
     output = capsys.readouterr().out
@@ -164,8 +166,8 @@ def test_doctor_warns_of_a_chat_template_that_fails(folder, capsys):
 def test_doctor_refuses_the_devices_that_a_shard_would(folder, capsys, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     assert codes(examine(capsys, folder, kernels="triton")) == ["triton-without-gpu"]
-    one = devices.Survey((devices.Gpu("A10", 24 << 30, (8, 6)),))
-    monkeypatch.setattr(devices, "survey", lambda: one)
+    one = devices.GpuInventory((devices.Gpu("A10", 24 << 30, (8, 6)),))
+    monkeypatch.setattr(devices, "find_gpus", lambda: one)
     assert doctor(Settings(model_id=str(folder), num_shard=2)) == 1
     assert "Fault [too-few-gpus]" in capsys.readouterr().out
 

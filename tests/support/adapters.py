@@ -7,11 +7,11 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from tgi_py.front.lora.registry import Adapters
-from tgi_py.protocol.request import AdapterChoice, Report
+from tgi_py.front.lora.registry import LoraRegistry
+from tgi_py.protocol.request import LogprobOptions, LoraRequest
 from tgi_py.settings import Settings
-from tgi_py.specs import describe
-from tgi_py.specs.layout import lay_out, pieces
+from tgi_py.specs import spec_from_config
+from tgi_py.specs.layout import pieces, shard_layout
 
 
 def make_adapter(folder, base, seed=0, strength=0.3, **options):
@@ -31,7 +31,7 @@ def make_adapter(folder, base, seed=0, strength=0.3, **options):
 def write_random(folder, config, seed=0, rank=4, strength=0.1):
     """An adapter on all linear layers of the Llama that `config` describes, made without PEFT."""
     generator, tensors = torch.Generator().manual_seed(seed), {}
-    for layer in pieces(lay_out(describe(config, Settings())).blocks):
+    for layer in pieces(shard_layout(spec_from_config(config, Settings())).blocks):
         for part in getattr(layer, "parts", ()):
             a = torch.randn(rank, layer.inputs, generator=generator) * layer.inputs**-0.5
             b = torch.randn(part.outputs, rank, generator=generator) * strength
@@ -57,7 +57,7 @@ def rewrite(folder, tensors=None, **config):
 
 
 def choose(*ids, **fields):
-    return AdapterChoice(ids=tuple(map(str, ids)), **{"source": "local"} | fields)
+    return LoraRequest(ids=tuple(map(str, ids)), **{"source": "local"} | fields)
 
 
 class _Shards:
@@ -80,11 +80,11 @@ def generate(driver, choices, prompts, holders=None):
 
     async def run():
         shards = _Shards(holders or [driver.worker._adapters])
-        adapters = Adapters(driver.load.settings, shards, driver.load.config)
+        adapters = LoraRegistry(driver.load.settings, shards, driver.load.config)
         await adapters.start(driver.capabilities)
         leases = [await adapters.acquire(choice) for choice in choices]
         await adapters.close()
         return [{"adapter_slot": lease.slot} if lease else {} for lease in leases]
 
-    report = Report(top_n=5, prompt_logprobs=True)
-    return driver.generate(prompts, 3, chunk=13, report=report, each=asyncio.run(run()))
+    report = LogprobOptions(top_n=5, prompt_logprobs=True)
+    return driver.generate(prompts, 3, chunk=13, logprob_options=report, each=asyncio.run(run()))

@@ -14,9 +14,9 @@ from pathlib import Path
 import msgspec
 
 from tgi_py.errors import InvalidRequest
-from tgi_py.protocol.request import Finish
-from tgi_py.protocol.step import Admit, Result, RowResult
-from tgi_py.protocol.worker import Capabilities, Progress
+from tgi_py.protocol.request import FinishReason
+from tgi_py.protocol.step import Admit, RowResult, StepResult
+from tgi_py.protocol.worker import Capabilities, LoadProgress
 
 VARIABLE = "FAKE_SHARD"
 FIRST_ID, ID_COUNT = 300, 16  # plain tokens, in the tiny tokenizer too
@@ -35,8 +35,8 @@ class Fake(msgspec.Struct, kw_only=True):
     max_length: int = 4096
     max_step_tokens: int = 512
     max_drafts: int = 0
-    max_repeats: int = 0  # it takes them as drafts
-    prefix_sharing: bool = True
+    max_extra_steps: int = 0  # it takes them as drafts
+    prefix_caching: bool = True
     rope_fixed_until: int | None = None
     adapter_slots: int = 0
     holds_back: bool = False  # keeps one result back, as a GPU does
@@ -84,7 +84,7 @@ class FakeWorker:
         self._cache = {}
         self._kept = []
         self._drafted = 0
-        self._end_ids = (0,)
+        self._eos_token_ids = (0,)
         self.capabilities = Capabilities(
             device="cpu",
             dtype="float32",
@@ -96,30 +96,30 @@ class FakeWorker:
             max_length=min(fake.max_length, fake.blocks * fake.block_size),
             max_step_tokens=fake.max_step_tokens,
             max_drafts=fake.max_drafts,
-            max_repeats=fake.max_repeats,
-            prefix_sharing=fake.prefix_sharing,
+            max_extra_steps=fake.max_extra_steps,
+            prefix_caching=fake.prefix_caching,
             rope_fixed_until=fake.rope_fixed_until,
             adapter_slots=fake.adapter_slots,
             adapter_bytes=1 << 30,
         )
 
     def load(self, load, report):
-        report(Progress("loading weights"))
+        report(LoadProgress("loading weights"))
         if self.fake.load_signal and Path(self.fake.load_signal_if).exists():
             time.sleep(0.5)  # for the report to get out
             signal.signal(signal.SIGILL, signal.SIG_DFL)  # nothing on stderr
             os.kill(os.getpid(), self.fake.load_signal)
-        self._end_ids = load.end_ids
+        self._eos_token_ids = load.eos_token_ids
         vocab_size = msgspec.json.decode(load.config)["vocab_size"]
         return msgspec.structs.replace(self.capabilities, vocab_size=vocab_size)
 
     def step(self, plan):
         fake, began = self.fake, time.perf_counter()
-        for slot in plan.drops:
+        for slot in plan.freed_slots:
             del self.slots[slot]
         for admit in plan.admits:
             self._admit(admit)
-        for slot, block in plan.grants:
+        for slot, block in plan.new_blocks:
             assert 0 <= block < fake.blocks
             self.slots[slot].table.append(block)
         tokens = sum(most for _, most in plan.rows)
@@ -129,7 +129,11 @@ class FakeWorker:
         if seconds := fake.step_seconds + fake.token_seconds * tokens:
             time.sleep(seconds)
         results = self.flush()
-        self._kept = [Result(rows=rows, seconds=time.perf_counter() - began, drafted=self._drafted)]
+        self._kept = [
+            StepResult(
+                rows=rows, seconds=time.perf_counter() - began, num_draft_tokens=self._drafted
+            )
+        ]
         return results if fake.holds_back else self.flush()
 
     def ready(self):
@@ -151,8 +155,8 @@ class FakeWorker:
 
     def _admit(self, admit):
         assert admit.slot not in self.slots and 0 <= admit.slot < self.fake.slots
-        assert admit.cached < len(admit.tokens) <= admit.max_length
-        assert not (admit.cached and admit.report.prompt_logprobs)
+        assert admit.num_cached_tokens < len(admit.tokens) <= admit.max_length
+        assert not (admit.num_cached_tokens and admit.logprob_options.prompt_logprobs)
         prompt, salt = admit.tokens[: admit.prompt_length], admit.adapter_slot + 1
         if len(prompt) > (self.fake.rope_fixed_until or len(prompt)):
             salt += len(prompt)
@@ -161,7 +165,7 @@ class FakeWorker:
             for cue, answer in self.fake.scripts
             if any(prompt[at : at + len(cue)] == cue for at in range(len(prompt)))
         )
-        self.slots[admit.slot] = _Slot(admit, salt, next(scripts, None), admit.cached)
+        self.slots[admit.slot] = _Slot(admit, salt, next(scripts, None), admit.num_cached_tokens)
 
     def _cell(self, slot, position):
         index, offset = divmod(position, self.fake.block_size)
@@ -198,17 +202,17 @@ class FakeWorker:
         count = min(most, len(tokens) - start)
         for _ in range(count):
             state = self._compute(slot)
-        if admit.report.prompt_logprobs and start < admit.prompt_length:
+        if admit.logprob_options.prompt_logprobs and start < admit.prompt_length:
             scored = range(start + 1, min(start + count + 1, admit.prompt_length))
             row.prompt_logprobs = [-position / 8 for position in scored]
-            if admit.report.top_n:
+            if admit.logprob_options.top_n:
                 row.prompt_top = [self._top(admit, tokens[position]) for position in scored]
         if slot.computed < len(tokens):
             return row
         if self.fake.fail_on in tokens[start:]:
             row.error = "the row failed"
         elif len(tokens) == admit.max_length:
-            row.finish = Finish.LENGTH
+            row.finish = FinishReason.LENGTH
         else:
             self._decode(slot, state, min(most, admit.max_length - len(tokens)) - count, row)
         slot.halted = bool(row.finish or row.error)
@@ -226,12 +230,12 @@ class FakeWorker:
             row.tokens.append(token)
             row.logprobs.append(-0.25)
             if len(admit.tokens) == admit.max_length:
-                row.finish = Finish.LENGTH
-            elif token in admit.end_ids:
-                row.finish = Finish.EOS
+                row.finish = FinishReason.LENGTH
+            elif token in admit.eos_token_ids:
+                row.finish = FinishReason.EOS
                 break
         row.accepted_drafts = len(row.tokens) - 1
-        if admit.report.top_n:
+        if admit.logprob_options.top_n:
             row.top = [self._top(admit, token) for token in row.tokens]
 
     def _choose(self, slot, state):
@@ -239,10 +243,10 @@ class FakeWorker:
         if slot.script is None:
             return _sample(state, admit.sampling.seed if admit.sampling.temperature else 0)
         index = len(admit.tokens) - admit.prompt_length
-        return slot.script[index] if index < len(slot.script) else self._end_ids[0]
+        return slot.script[index] if index < len(slot.script) else self._eos_token_ids[0]
 
     def _top(self, admit, token):
-        return [(token + rank, -0.25 - 2 * rank) for rank in range(admit.report.top_n)]
+        return [(token + rank, -0.25 - 2 * rank) for rank in range(admit.logprob_options.top_n)]
 
 
 if __name__ == "__main__":

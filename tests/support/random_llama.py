@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tgi_py import specs
 from tgi_py.settings import Settings
-from tgi_py.specs.layout import lay_out, pieces
+from tgi_py.specs.layout import pieces, shard_layout
 from tgi_py.specs.tensors import tensors_of
 
 _FILE_BYTES = 2 << 30
@@ -37,8 +37,10 @@ TOY = llama(128, 256, 2, 4, 2, 512)
 
 
 def tensor_shapes(config):
-    spec = specs.describe(config, Settings())
-    shapes = dict(item for piece in pieces(lay_out(spec)) for item in tensors_of(piece, spec, ()))
+    spec = specs.spec_from_config(config, Settings())
+    shapes = dict(
+        item for piece in pieces(shard_layout(spec)) for item in tensors_of(piece, spec, ())
+    )
     if spec.tied:
         del shapes[f"{spec.names.head}.weight"]
     return shapes

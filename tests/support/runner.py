@@ -19,8 +19,8 @@ from tgi_py.front.scheduler.scheduler import Scheduler
 from tgi_py.front.scheduler.sequence import Sequence
 from tgi_py.front.startup.preflight import preflight
 from tgi_py.front.text.tokenizer import Tokenizer
-from tgi_py.protocol.step import NO_ADAPTER, Admit, Plan
-from tgi_py.protocol.worker import Load
+from tgi_py.protocol.step import NO_ADAPTER, Admit, StepPlan
+from tgi_py.protocol.worker import LoadRequest
 from tgi_py.settings import Settings
 from tgi_py.shard.worker import ModelWorker
 
@@ -42,25 +42,25 @@ class Generated:
 
 
 def prepare_load(folder, **flags):
-    """The `Load` that a server would send, and its tokenizer."""
+    """The `LoadRequest` that a server would send, and its tokenizer."""
 
     async def prepare():
         settings = Settings(
             **{"model_id": str(folder), "max_batch_size": 24, "speculate": 0} | flags
         )
         found = await preflight(settings)
-        await found.landed()
+        await found.wait()
         await found.close()
         return found
 
     found = asyncio.run(prepare())
     tokenizer = Tokenizer(found.files)
-    load = Load(
+    load = LoadRequest(
         settings=found.settings,
         config=found.config,
         checkpoint=found.checkpoint,
         tokenizer=tokenizer.json,
-        end_ids=tuple(tokenizer.end_ids),
+        eos_token_ids=tuple(tokenizer.eos_token_ids),
     )
     return load, tokenizer
 
@@ -71,7 +71,7 @@ def _load_model(load, ops):
 
     if ops is None:
         return load_model(load, lambda progress: None)
-    spec = specs.describe(json.loads(load.config), load.settings)
+    spec = specs.spec_from_config(json.loads(load.config), load.settings)
     with open_checkpoint(load.checkpoint) as checkpoint:
         return load_decoder(spec, load, checkpoint, ops, "", lambda progress: None)
 
@@ -85,8 +85,8 @@ class Driver:
         if adjust:
             adjust(self.model)
         self.worker = ModelWorker()
-        self.capabilities = self.worker.adopt(self.model, self.load, lambda progress: None)
-        self.steps = self.drafted = 0
+        self.capabilities = self.worker.init_runtime(self.model, self.load, lambda progress: None)
+        self.steps = self.num_draft_tokens = 0
 
     def generate(self, prompts, new_tokens, *, chunk=None, each=None, repeats=0, **fields):
         """Runs the prompts as one batch, on shuffled blocks, a plan ahead of the results.
@@ -100,9 +100,9 @@ class Driver:
                     "slot": slot,
                     "tokens": list(prompt),
                     "prompt_length": len(prompt),
-                    "cached": 0,
+                    "num_cached_tokens": 0,
                     "max_length": len(prompt) + new_tokens,
-                    "end_ids": (),
+                    "eos_token_ids": (),
                 }
                 | fields
                 | (each[slot] if each else {})
@@ -112,7 +112,7 @@ class Driver:
         owners = [a.slot for a in admits for _ in range(0, a.max_length, can.block_size)]
         blocks = random.Random(0).sample(range(len(owners)), len(owners))
         assert len(blocks) <= can.blocks
-        plan = Plan(admits=admits, grants=list(zip(owners, blocks, strict=True)))
+        plan = StepPlan(admits=admits, new_blocks=list(zip(owners, blocks, strict=True)))
         outs = [Generated() for _ in admits]
         unplanned = {a.slot: len(a.tokens) for a in admits}
         in_flight = []
@@ -127,14 +127,14 @@ class Driver:
             in_flight.append(plan)
             for result in self.worker.step(plan):
                 self._take(in_flight.pop(0), result, outs, unplanned)
-            plan = Plan()
+            plan = StepPlan()
         for result in self.worker.flush():
             self._take(in_flight.pop(0), result, outs, unplanned)
         return outs
 
     def _take(self, plan, result, outs, unplanned):
         self.steps += 1
-        self.drafted += result.drafted
+        self.num_draft_tokens += result.num_draft_tokens
         for (slot, _), row in zip(plan.rows, result.rows, strict=True):
             outs[slot].take(row)
             if row.finish or row.error:
@@ -149,7 +149,9 @@ class Scheduled:
         self.worker = driver.worker
         self.scheduler = Scheduler(driver.capabilities)
         self.in_flight = deque()
-        self.planned_ahead = self.preempted = self.drafted = self.accepted = self.cached = 0
+        self.planned_ahead = self.preempted = self.num_draft_tokens = self.accepted = (
+            self.num_cached_tokens
+        ) = 0
 
     def add(self, request, adapter_slot=NO_ADAPTER):
         """Returns the `Generated` that later steps fill in."""
@@ -167,10 +169,10 @@ class Scheduled:
         if step:
             self.planned_ahead += bool(self.in_flight)
             self.preempted += step.preempted
-            self.cached += sum(admit.cached for admit in step.plan.admits)
+            self.num_cached_tokens += sum(admit.num_cached_tokens for admit in step.plan.admits)
             self.in_flight.append(step)
         for result in self.worker.step(step.plan) if step else self.worker.flush():
-            self.drafted += result.drafted
+            self.num_draft_tokens += result.num_draft_tokens
             for out, row in self.scheduler.commit(self.in_flight.popleft(), result):
                 self.accepted += row.accepted_drafts
                 out.take(replace(row, prompt_logprobs=None, prompt_top=None))  # in the sequence

@@ -161,7 +161,7 @@ def test_one_module_starts_every_child_python():
 def test_no_driver_in_a_container_and_outside(monkeypatch, mark, said):
     monkeypatch.setattr(devices, "_DRIVER", "libabsent.so.1")
     monkeypatch.setattr(devices, "_CONTAINER_MARKS", [mark])
-    assert said in str(devices.survey.__wrapped__().obstacle)
+    assert said in str(devices.find_gpus.__wrapped__().obstacle)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton has Linux wheels only")

@@ -13,9 +13,9 @@ from tests.weights.makers import FORMATS, ORACLES, PROMPT
 from tests.weights.reading import projection, reader_of
 from tgi_py.errors import Fault
 from tgi_py.kernels.operands import Quantized
-from tgi_py.protocol.request import Report
+from tgi_py.protocol.request import LogprobOptions
 from tgi_py.weights.formats import StoredModule, read_stored
-from tgi_py.weights.raw_quantized import widen
+from tgi_py.weights.raw_quantized import dequantize
 
 GATE, UP, DOWN = (f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "down"))
 
@@ -42,7 +42,9 @@ def assert_same(weight, expected):
     assert isinstance(weight, Quantized)
     width = weight.scales.shape[1] * weight.group
     assert weight.group % 16 == 0 or weight.group == width
-    torch.testing.assert_close(widen(weight, expected.shape[1]), expected, rtol=1e-5, atol=1e-7)
+    torch.testing.assert_close(
+        dequantize(weight, expected.shape[1]), expected, rtol=1e-5, atol=1e-7
+    )
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -65,7 +67,7 @@ def test_weights_are_their_makers_whole_sliced_and_fused(made, name):
 def test_logprobs_are_those_of_the_makers_weights(made, name, caplog):
     folder, expected = made(name)
     driver = Driver(folder, device="cpu", dtype="float32", threads=1, max_batch_size=2)
-    [out] = driver.generate([PROMPT], 1, report=Report(prompt_logprobs=True))
+    [out] = driver.generate([PROMPT], 1, logprob_options=LogprobOptions(prompt_logprobs=True))
     wanted = expected["logprobs"][range(len(PROMPT) - 1), PROMPT[1:]]
     assert out.prompt_logprobs == pytest.approx(wanted.tolist(), abs=2e-3)
     assert not caplog.messages  # no tensor was taken for a stray
@@ -76,7 +78,7 @@ def test_rounding_at_load_is_bitsandbytes_own(made, name):
     folder, expected = made(name)
     reader = reader_of(folder / "dense", quantize=name)
     for module, weight in expected["weights"].items():
-        ours = widen(reader.read(projection([module], weight.shape))[0], weight.shape[1])
+        ours = dequantize(reader.read(projection([module], weight.shape))[0], weight.shape[1])
         # They differ where a weight lies halfway between two codes.
         agreed = torch.isclose(ours, weight, rtol=2e-3, atol=1e-4).float().mean()
         assert agreed > 0.99
@@ -115,7 +117,7 @@ def test_modules_in_different_orders_are_still_fused_rightly(made, tmp_path):
         return old | {f"{UP}.g_idx": old[f"{UP}.g_idx"].flip(0)}
 
     reader = reader_of(resaved(made("gptq-act-order")[0], tmp_path, tensors=reorder))
-    each = [widen(reader.read(projection([m], (192, 128)))[0], 128) for m in (GATE, UP)]
+    each = [dequantize(reader.read(projection([m], (192, 128)))[0], 128) for m in (GATE, UP)]
     fused, _ = reader.read(projection([GATE, UP], (192, 128)))
     assert torch.equal(fused, torch.cat(each).half())
 

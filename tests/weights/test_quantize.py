@@ -10,7 +10,7 @@ from tgi_py.specs.projection import Role
 from tgi_py.specs.quantization import AT_LOAD
 from tgi_py.weights import linear
 from tgi_py.weights.quantize import quantize
-from tgi_py.weights.raw_quantized import widen
+from tgi_py.weights.raw_quantized import dequantize
 
 DOWN, SHAPE = "model.layers.0.mlp.down_proj", (64, 128)
 # Relative error on normally distributed weights.
@@ -27,7 +27,7 @@ ERRORS = {
 
 def rounded(dense, name):
     grouped = quantize([dense], dense.shape, AT_LOAD[name], torch.device("cpu"))
-    return widen(grouped.cut(range(dense.shape[1])), dense.shape[1])
+    return dequantize(grouped.cut(range(dense.shape[1])), dense.shape[1])
 
 
 @pytest.mark.parametrize("name", AT_LOAD)
@@ -43,11 +43,11 @@ def test_the_error_is_what_the_bits_allow(name, inputs):
 @pytest.mark.parametrize("name", AT_LOAD)
 def test_a_weight_is_the_same_on_any_shard_and_in_any_band(tiny_llama, name, monkeypatch):
     reader = reader_of(tiny_llama, quantize=name)
-    whole = widen(reader.read(projection([DOWN], SHAPE))[0], 128)
+    whole = dequantize(reader.read(projection([DOWN], SHAPE))[0], 128)
     monkeypatch.setattr(linear, "_BAND", 5 * 128)
     for columns in (range(64), range(48, 128), range(21, 85)):
         part, _ = reader.read(projection([DOWN], SHAPE, (range(9, 60),), columns))
-        assert torch.equal(widen(part, len(columns)), whole[9:60, columns])
+        assert torch.equal(dequantize(part, len(columns)), whole[9:60, columns])
 
 
 @pytest.mark.parametrize("name", AT_LOAD)

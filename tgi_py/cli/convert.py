@@ -10,12 +10,12 @@ from tgi_py.errors import Fault
 from tgi_py.front.startup.resolve import is_adapter
 from tgi_py.settings import Settings
 from tgi_py.store.documents import parse_json, plain_json
-from tgi_py.store.fetch import fetch_whole
-from tgi_py.store.files import amount, some
+from tgi_py.store.fetch import fetch_checkpoint
+from tgi_py.store.files import format_bytes, join_names
 from tgi_py.store.location import locate
 from tgi_py.store.names import ADAPTER, CONFIG, INDEX, MODEL
 from tgi_py.store.open_repo import open_repo
-from tgi_py.store.weight_files import Weights, find_weights
+from tgi_py.store.weight_files import WeightIndex, find_weights
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def convert(settings: Settings, destination: Path, max_shard_bytes: int = 5 << 3
     try:
         destination.mkdir(parents=True, exist_ok=True)
         if held := {path.name for path in destination.iterdir()} - {_DRAFT, "lost+found"}:
-            raise _bad_destination(destination, f"it already holds {some(held, 3)}")
+            raise _bad_destination(destination, f"it already holds {join_names(held, 3)}")
         shutil.rmtree(draft, ignore_errors=True)  # from a run that was killed
         draft.mkdir()
         try:
@@ -68,11 +68,13 @@ async def _read(settings: Settings, destination: Path) -> _Source:
         names = _kept(weights, parse_json(small.get(CONFIG, b"{}"), CONFIG))
         need = sum(weights.tensors[name].nbytes for name in names)
         if need > (free := shutil.disk_usage(destination).free):
-            raise _bad_destination(destination, f"it needs {amount(need)} and has {amount(free)}")
-        return _Source(await fetch_whole(repo, weights), names, kind.safetensors, small)
+            raise _bad_destination(
+                destination, f"it needs {format_bytes(need)} and has {format_bytes(free)}"
+            )
+        return _Source(await fetch_checkpoint(repo, weights), names, kind.safetensors, small)
 
 
-def _kept(weights: Weights, config: dict[str, Any]) -> list[str]:
+def _kept(weights: WeightIndex, config: dict[str, Any]) -> list[str]:
     """Tensors that share storage each get a copy, except a head that the config ties."""
     names = list(weights.tensors)
     for held in weights.files.values():

@@ -13,21 +13,21 @@ from msgspec import Struct
 from tgi_py.errors import Fault, TemplateError
 from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.lora import peft_config
-from tgi_py.front.lora.cache import places_of
-from tgi_py.front.startup.memory_check import Fit, check_fit
-from tgi_py.front.startup.resolve import Survey, survey_model
-from tgi_py.front.startup.resolve_adapters import Adapter, survey_adapters
+from tgi_py.front.lora.cache import tensor_locations
+from tgi_py.front.startup.memory_check import MemoryCheck, check_fit
+from tgi_py.front.startup.resolve import Resolution, resolve_model
+from tgi_py.front.startup.resolve_adapters import ResolvedAdapter, resolve_adapters
 from tgi_py.front.text.files import VOCABULARIES
 from tgi_py.front.text.tokenizer import Tokenizer
 from tgi_py.settings import Settings
 from tgi_py.store.fetch import check_disk
-from tgi_py.store.files import File, amount, some
+from tgi_py.store.files import RepoFile, format_bytes, join_names
 from tgi_py.store.formats.tensors import DTYPES
-from tgi_py.store.progress import Meter, shown
+from tgi_py.store.progress import ProgressCounter, show_progress
 from tgi_py.store.repo import Repo
-from tgi_py.store.sources.ranged_reads import every
+from tgi_py.store.sources.ranged_reads import gather_faults
 from tgi_py.store.verify import check_hash, check_path, is_zip
-from tgi_py.store.weight_files import Weights
+from tgi_py.store.weight_files import WeightIndex
 from tgi_py.system import devices
 from tgi_py.system.memory import usable_cores
 
@@ -43,7 +43,7 @@ class Finding(Struct):
     remedy: str
 
 
-class Report(Struct, kw_only=True):
+class DoctorReport(Struct, kw_only=True):
     """What `--json` prints. Null stands for what a fault kept from being learnt."""
 
     format_version: int = 1
@@ -72,27 +72,27 @@ def doctor(settings: Settings, deep: bool = False, as_json: bool = False) -> int
     return 0 if report.ok else 1
 
 
-async def examine(settings: Settings, *, deep: bool = False) -> Report:
-    gpus = () if settings.device == "cpu" else devices.survey().gpus
+async def examine(settings: Settings, *, deep: bool = False) -> DoctorReport:
+    gpus = () if settings.device == "cpu" else devices.find_gpus().gpus
     here = settings.num_shard or len(gpus) or 1
     shards, download = max(here, settings.world_size or here), 0
     with _warnings() as warnings:
         async with AsyncExitStack() as exits:
-            found = await survey_model(settings, exits)
+            found = await resolve_model(settings, exits)
             fit = check_fit(found, shards, here)
             _check_text(found)
-            _check_adapters(found, fit, await survey_adapters(found, exits))
+            _check_adapters(found, fit, await resolve_adapters(found, exits))
             if found.weights_repo and found.weights:
                 with found.gathering():
                     wanted = _check_cache(found.weights_repo, found.weights)
                     download = sum(file.size for file in wanted)
-                    if wanted and found.weights_repo.shelf and not settings.no_cache:
-                        check_disk(found.weights_repo.shelf, wanted)
+                    if wanted and found.weights_repo.snapshot and not settings.no_cache:
+                        check_disk(found.weights_repo.snapshot, wanted)
                 if deep:
                     with found.gathering():
                         await _check_hashes(found.weights_repo, found.weights)
     listing, weights = found.repo and found.repo.listing, found.weights
-    return Report(
+    return DoctorReport(
         ok=not found.faults,
         model_id=found.settings.model_id,
         adapter_id=found.settings.adapter_id,
@@ -109,7 +109,7 @@ async def examine(settings: Settings, *, deep: bool = False) -> Report:
         memory_needed=fit.room.need if fit.room else None,
         memory_available=fit.room.have if fit.room else None,
         warnings=warnings,
-        faults=[Finding(fault.code, fault.found, fault.remedy) for fault in found.faults],
+        faults=[Finding(fault.code, fault.problem, fault.remedy) for fault in found.faults],
     )
 
 
@@ -134,7 +134,7 @@ def _warnings() -> Iterator[list[str]]:
         logger.handlers, logger.propagate = before
 
 
-def _check_text(found: Survey) -> None:
+def _check_text(found: Resolution) -> None:
     if any(all(name in found.files for name in names) for names in VOCABULARIES):
         with found.gathering():
             Tokenizer(found.files)
@@ -149,66 +149,75 @@ def _check_text(found: Survey) -> None:
             log.warning("Plain prompts will be served, but a chat fails: %s", error)
 
 
-def _check_adapters(found: Survey, fit: Fit, adapters: list[Adapter]) -> None:
+def _check_adapters(found: Resolution, fit: MemoryCheck, adapters: list[ResolvedAdapter]) -> None:
     for adapter in adapters:
         with found.gathering():
             config = peft_config.read_config(adapter.config)
             if fit.spec:
-                model = peft_config.Fit(fit.spec, found.settings.max_adapter_rank)
-                model.targets(config, places_of(adapter.weights))
+                model = peft_config.LoraTargets(fit.spec, found.settings.max_adapter_rank)
+                model.targets(config, tensor_locations(adapter.weights))
 
 
-def _check_cache(repo: Repo, weights: Weights) -> list[File]:
+def _check_cache(repo: Repo, weights: WeightIndex) -> list[RepoFile]:
     """The files that `serve` would download."""
-    shelf, wanted = repo.shelf, []
-    for file in weights.files if shelf else ():
-        sizes = {path: path.stat().st_size for path in (shelf.copies(file) if shelf else ())}
+    snapshot, wanted = repo.snapshot, []
+    for file in weights.files if snapshot else ():
+        sizes = {path: path.stat().st_size for path in (snapshot.copies(file) if snapshot else ())}
         if file.size not in sizes.values():
             wanted.append(file)
             for path, size in sizes.items():
                 log.warning(
                     "%s has %d bytes, not %d; it will be fetched again", path, size, file.size
                 )
-    if shelf and wanted and not repo.settings.no_cache and not os.access(shelf.anchor, os.W_OK):
-        log.warning("%s cannot be written, so the weights will go straight to memory", shelf.root)
+    if (
+        snapshot
+        and wanted
+        and not repo.settings.no_cache
+        and not os.access(snapshot.anchor, os.W_OK)
+    ):
+        log.warning(
+            "%s cannot be written, so the weights will go straight to memory", snapshot.root
+        )
         return []
     return wanted
 
 
-async def _check_hashes(repo: Repo, weights: Weights) -> None:
-    meter, unchecked = Meter("Checking hashes", weights.size), []
+async def _check_hashes(repo: Repo, weights: WeightIndex) -> None:
+    meter, unchecked = ProgressCounter("Checking hashes", weights.size), []
 
-    async def check(file: File) -> None:
+    async def check(file: RepoFile) -> None:
         zipped = is_zip(weights.files[file])
-        copies = repo.shelf.copies(file) if repo.shelf else [Path(file.key)]
+        copies = repo.snapshot.copies(file) if repo.snapshot else [Path(file.key)]
         if not file.digest and not (zipped and copies):
             unchecked.append(file.name)
         elif not copies:
-            await check_hash(repo.origin, file, repo.listing.remedy, meter)
+            await check_hash(repo.source, file, repo.listing.remedy, meter)
         else:
             try:
                 await check_path(repo, file, copies[0], zipped, meter)
             except Fault as fault:
-                if repo.shelf is None:
+                if repo.snapshot is None:
                     raise
                 remedy = "delete that copy; the next start fetches it alone"
-                raise Fault(fault.code, fault.found, remedy) from None
+                raise Fault(fault.code, fault.problem, remedy) from None
 
-    async with shown(meter, repo.settings):
-        await every(map(check, weights.files))
+    async with show_progress(meter, repo.settings):
+        await gather_faults(map(check, weights.files))
     if unchecked:
-        log.warning("No hash is on record for %s, so only the header was checked", some(unchecked))
+        log.warning(
+            "No hash is on record for %s, so only the header was checked", join_names(unchecked)
+        )
 
 
-def _device(settings: Settings, fit: Fit) -> str:
-    gpus, obstacle = devices.Survey() if settings.device == "cpu" else devices.survey()
+def _device(settings: Settings, fit: MemoryCheck) -> str:
+    gpus, obstacle = devices.GpuInventory() if settings.device == "cpu" else devices.find_gpus()
     # With too old a driver, `serve` stops: it does not turn to the CPU.
     if fit.gpus or (obstacle and obstacle.code == "gpu-driver-too-old"):
-        return ", ".join(f"{gpu.name} ({amount(gpu.memory)})" for gpu in gpus)
+        return ", ".join(f"{gpu.name} ({format_bytes(gpu.memory)})" for gpu in gpus)
     return f"CPU, {usable_cores()} cores" + (f". {obstacle}" if obstacle else "")
 
 
-def _text(report: Report) -> str:
+def _text(report: DoctorReport) -> str:
     rows = {
         "Model": report.model_id,
         "Adapter": report.adapter_id,
@@ -217,14 +226,14 @@ def _text(report: Report) -> str:
         "Family": report.family,
     }
     if report.weight_files:
-        size, names = amount(report.weight_bytes or 0), some(report.weight_files, 2)
-        rows["Weights"] = f"{size}, {report.dtype}, in {names}"
+        size, names = format_bytes(report.weight_bytes or 0), join_names(report.weight_files, 2)
+        rows["WeightIndex"] = f"{size}, {report.dtype}, in {names}"
     if report.download_bytes:
-        rows["Download"] = amount(report.download_bytes)
+        rows["Download"] = format_bytes(report.download_bytes)
     rows["Device"] = report.device
     if report.memory_needed is not None and report.memory_available is not None:
         verdict = "fits" if report.memory_needed <= report.memory_available else "does not fit"
-        need, have = amount(report.memory_needed), amount(report.memory_available)
+        need, have = format_bytes(report.memory_needed), format_bytes(report.memory_available)
         rows["Memory"] = f"{verdict}: it needs {need} of {have}"
     lines = [f"{label:9}{value}" for label, value in rows.items() if value]
     lines += [f"\nWarning: {warning}" for warning in report.warnings]

@@ -5,12 +5,12 @@ import logging
 from contextlib import AsyncExitStack
 
 from tgi_py.errors import Fault
-from tgi_py.front.startup.preflight import Prepared
-from tgi_py.front.startup.resolve import survey_model
-from tgi_py.front.startup.resolve_adapters import survey_adapters
+from tgi_py.front.startup.preflight import ModelDownload
+from tgi_py.front.startup.resolve import resolve_model
+from tgi_py.front.startup.resolve_adapters import resolve_adapters
 from tgi_py.settings import Settings
-from tgi_py.store.fetch import fetch_whole
-from tgi_py.store.files import amount
+from tgi_py.store.fetch import fetch_checkpoint
+from tgi_py.store.files import format_bytes
 
 log = logging.getLogger(__name__)
 
@@ -26,19 +26,22 @@ def download(settings: Settings) -> None:
 
 async def _download(settings: Settings) -> None:
     async with AsyncExitStack() as exits:
-        found = await survey_model(settings, exits)
-        adapters = await survey_adapters(found, exits)
-        model = Prepared(found, AsyncExitStack())
+        found = await resolve_model(settings, exits)
+        adapters = await resolve_adapters(found, exits)
+        model = ModelDownload(found, AsyncExitStack())
         exits.push_async_callback(model.close)
         await model.begin(must_keep=True)
-        await model.landed()
+        await model.wait()
         await model.mirrored()
         for adapter in adapters:
-            await fetch_whole(adapter.repo, adapter.weights)
+            await fetch_checkpoint(adapter.repo, adapter.weights)
         assert found.repo
-        shelf = found.repo.shelf
-        where = shelf.snapshot if shelf else found.repo.listing.title
+        snapshot = found.repo.snapshot
+        where = snapshot.snapshot if snapshot else found.repo.listing.title
         log.info(
-            "%s (%s) is whole, in %s", model.settings.model_id, amount(model.weights.size), where
+            "%s (%s) is whole, in %s",
+            model.settings.model_id,
+            format_bytes(model.weights.size),
+            where,
         )
         model.ready()

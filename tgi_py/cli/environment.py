@@ -5,7 +5,7 @@ import platform
 from importlib.metadata import distributions
 
 from tgi_py import __version__
-from tgi_py.system.devices import survey
+from tgi_py.system.devices import find_gpus
 from tgi_py.system.memory import available_memory, usable_cores
 
 log = logging.getLogger(__name__)
@@ -20,8 +20,8 @@ def log_environment() -> None:
     found = [f"{name} {each.version}" for name in _LIBRARIES for each in distributions(name=name)]
     log.info("Libraries: %s", ", ".join(found))
     log.info("CPU: %d usable cores, %.1f GiB available", usable_cores(), available_memory() / 2**30)
-    gpus, obstacle = survey()
+    gpus, obstacle = find_gpus()
     for index, gpu in enumerate(gpus):
         log.info("GPU %d: %s, %.1f GiB", index, gpu.name, gpu.memory / 2**30)
     if obstacle:
-        log.info("%s", obstacle.found)
+        log.info("%s", obstacle.problem)

@@ -148,6 +148,6 @@ def _conflicts(values: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def _gpu_count(values: Mapping[str, Any]) -> int:
-    from tgi_py.system.devices import survey
+    from tgi_py.system.devices import find_gpus
 
-    return 0 if values.get("device") == "cpu" else len(survey().gpus)
+    return 0 if values.get("device") == "cpu" else len(find_gpus().gpus)

@@ -10,7 +10,7 @@ from torch import Tensor
 SHORT_ROW = 8
 
 
-class Shape(NamedTuple):
+class BatchShape(NamedTuple):
     """All that a step's launches may depend on, and so the key of its recording."""
 
     tokens: int
@@ -30,7 +30,7 @@ class Batch:
     slot -1, position 0 and adapter -1; a padding row has no tokens, slot 0 and length 0.
     """
 
-    shape: Shape
+    shape: BatchShape
     slots: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     adapters: Tensor  # [tokens] adapter slot, or -1; the same throughout a row
@@ -41,8 +41,8 @@ class Batch:
     history: Tensor  # [all slots, most tokens + 1] token ids by position
 
 
-class Knob(IntEnum):
-    """Columns of `Choices.knobs`."""
+class SamplingField(IntEnum):
+    """Columns of `SamplingBatch.sampling_params`."""
 
     TEMPERATURE = 0  # 0 is greedy, and then the next four do not count
     TOP_K = 1  # 0 is off
@@ -55,11 +55,11 @@ class Knob(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Choices:
+class SamplingBatch:
     """How to choose a token from each row of logits. Padding is greedy, with slot -1."""
 
-    knobs: Tensor  # [outputs, len(Knob)] fp32
+    sampling_params: Tensor  # [outputs, len(Knob)] fp32
     slots: Tensor  # [outputs] int32
     lengths: Tensor  # [outputs] int32: the chosen token follows history[slot, :length]
-    counted_from: Tensor  # [outputs] int32: frequency and presence count from this position
+    penalty_start: Tensor  # [outputs] int32: frequency and presence count from this position
     history: Tensor  # as in `Batch`

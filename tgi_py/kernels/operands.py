@@ -39,7 +39,7 @@ Weight = Tensor | Quantized
 
 
 @dataclass(frozen=True, slots=True)
-class Norm:
+class NormParams:
     """RMS norm, or LayerNorm if `centered`. Gemma's `1 + w` is added at load."""
 
     weight: Tensor  # fp32 on the device: [width], or [heads, width] for `norm_heads`
@@ -49,7 +49,7 @@ class Norm:
 
 
 @dataclass(frozen=True, slots=True)
-class Attention:
+class AttentionParams:
     """One layer's attention on this shard. Query head h reads KV head h // group."""
 
     heads: int

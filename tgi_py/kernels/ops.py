@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tgi_py.kernels.batch import Batch, Choices, Shape
-from tgi_py.kernels.operands import Attention, LoraPart, Norm, Weight
+from tgi_py.kernels.batch import Batch, BatchShape, SamplingBatch
+from tgi_py.kernels.operands import AttentionParams, LoraPart, NormParams, Weight
 from tgi_py.specs.activation import Activation
 
 Replay = Callable[[], None]
@@ -91,7 +91,7 @@ class Ops(ABC):
 
     # Running
 
-    def bucket(self, shape: Shape) -> Shape | None:
+    def bucket(self, shape: BatchShape) -> BatchShape | None:
         """The shape, no smaller, under which to record and replay a step; None to run it as is."""
         return None
 
@@ -111,7 +111,7 @@ class Ops(ABC):
         """As `record`, but it runs nothing, and is quick enough to be called during a request."""
         return run
 
-    def warm_shapes(self, rows: int, tokens: int, row_tokens: int) -> list[Shape]:
+    def warm_shapes(self, rows: int, tokens: int, row_tokens: int) -> list[BatchShape]:
         """Steps to run before serving, so that no request waits for a compile or a capture.
 
         A step has at most `rows` rows and `tokens` tokens; drafts make rows of `row_tokens`.
@@ -168,17 +168,17 @@ class Ops(ABC):
         """out += scale * x"""
 
     @abstractmethod
-    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+    def norm(self, x: Tensor, norm: NormParams, out: Tensor) -> None:
         """`out` may be `x`."""
 
     @abstractmethod
     def add_norm(
-        self, x: Tensor, residual: Tensor, norm: Norm, out: Tensor, scale: float = 1.0
+        self, x: Tensor, residual: Tensor, norm: NormParams, out: Tensor, scale: float = 1.0
     ) -> None:
         """residual += scale * x, then out = norm(residual). `out` may be either of them."""
 
     @abstractmethod
-    def norm_heads(self, x: Tensor, norm: Norm) -> None:
+    def norm_heads(self, x: Tensor, norm: NormParams) -> None:
         """Normalises each head of x [tokens, heads * head size] in place."""
 
     @abstractmethod
@@ -194,7 +194,12 @@ class Ops(ABC):
 
     @abstractmethod
     def rope_store(
-        self, qkv: Tensor, attention: Attention, angles: Tensor | None, cache: Any, batch: Batch
+        self,
+        qkv: Tensor,
+        attention: AttentionParams,
+        angles: Tensor | None,
+        cache: Any,
+        batch: Batch,
     ) -> None:
         """Rotates the first 2n dimensions of each Q and K head, and stores K and V.
 
@@ -203,7 +208,7 @@ class Ops(ABC):
 
     @abstractmethod
     def attend(
-        self, q: Tensor, attention: Attention, cache: Any, batch: Batch, out: Tensor
+        self, q: Tensor, attention: AttentionParams, cache: Any, batch: Batch, out: Tensor
     ) -> None:
         """Causal attention over the cache. A padding token's output is undefined."""
 
@@ -222,7 +227,7 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def mix(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
+    def moe_combine(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
         """out[t] = the sum over j of weights[t, j] * x[t * k + j]"""
 
     @abstractmethod
@@ -236,15 +241,17 @@ class Ops(ABC):
     # Sampling
 
     @abstractmethod
-    def penalize(self, logits: Tensor, choices: Choices) -> None:
+    def penalize(self, logits: Tensor, choices: SamplingBatch) -> None:
         """Applies the repetition, frequency and presence penalties."""
 
     @abstractmethod
-    def forbid(self, logits: Tensor, allowed: Tensor) -> None:
+    def apply_token_mask(self, logits: Tensor, allowed: Tensor) -> None:
         """Sets to -inf each logit whose bit is clear in int32 [outputs, ceil(vocabulary / 32)]."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, choices: Choices, tokens: Tensor, logprobs: Tensor) -> None:
+    def sample(
+        self, logits: Tensor, choices: SamplingBatch, tokens: Tensor, logprobs: Tensor
+    ) -> None:
         """Chooses a token a row, and gives its logprob in the distribution it came from.
 
         Greedy takes the first maximum. Otherwise the logits become (logit - max) / temperature,
@@ -254,5 +261,5 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def write_tokens(self, tokens: Tensor, choices: Choices) -> None:
+    def write_tokens(self, tokens: Tensor, choices: SamplingBatch) -> None:
         """history[slot, length] = token, unless the slot is -1: the next step's input."""

@@ -58,8 +58,8 @@ def choose_ops(
 
 
 def _why_no_gpu() -> str:
-    obstacle = devices.survey().obstacle
-    return f" {obstacle.found}: {obstacle.remedy}." if obstacle else ""
+    obstacle = devices.find_gpus().obstacle
+    return f" {obstacle.problem}: {obstacle.remedy}." if obstacle else ""
 
 
 def _open_gpu(gpus: tuple[devices.Gpu, ...], local_rank: int) -> torch.device:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tgi_py.kernels.ops import Ops
-from tgi_py.specs.layout import Layout, MixtureLayout, MlpLayout
+from tgi_py.specs.layout import Layout, MlpLayout, MoELayout
 from tgi_py.specs.spec import DecoderSpec, Experts, Wiring
 
 
@@ -41,7 +41,7 @@ def allocate(spec: DecoderSpec, layout: Layout, ops: Ops, tokens: int) -> Buffer
         return torch.empty(tokens, width, dtype=dtype, device=ops.device)
 
     mlps = [block.mlp for block in layout.blocks]
-    mixtures = [mlp for mlp in mlps if isinstance(mlp, MixtureLayout)]
+    mixtures = [mlp for mlp in mlps if isinstance(mlp, MoELayout)]
     dense = [mlp for mlp in mlps if isinstance(mlp, MlpLayout)]
     dense += [mixture.shared for mixture in mixtures if mixture.shared]
     inner = max((len(mlp.down.columns) for mlp in dense), default=0)

@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 
 from tgi_py.kernels.batch import Batch
-from tgi_py.kernels.operands import Attention, Norm
+from tgi_py.kernels.operands import AttentionParams, NormParams
 from tgi_py.kernels.ops import KvCache, Ops
 from tgi_py.models import buffers
-from tgi_py.models.layers import Block, Mixture, Mlp, SelfAttention, Step
+from tgi_py.models.layers import DecoderLayer, ForwardContext, Mlp, MoE, SelfAttention
 from tgi_py.models.linear import Linear
 from tgi_py.models.rotary import Rotary
-from tgi_py.specs.layout import BlockLayout, Layout, MixtureLayout, MlpLayout, Piece
+from tgi_py.specs.layout import BlockLayout, Layout, MlpLayout, MoELayout, Piece
 from tgi_py.specs.projection import Projection
 from tgi_py.specs.spec import DecoderSpec, Experts, LayerSpec
 from tgi_py.weights.linear import WeightReader
 
 
 class Decoder:
-    """A `Model`. `loaded` has a `Norm` or a packed matrix for each piece of the layout."""
+    """A `Model`. `loaded` has a `NormParams` or a packed matrix for each piece of the layout."""
 
     paged = True
 
@@ -77,7 +77,7 @@ class Decoder:
     def forward(self, batch: Batch) -> None:
         angles = [rotary.angles(batch) for rotary in self._rotaries]
         cut = self._buffers.first(batch.shape.tokens)
-        step = Step(self.ops, batch, cut, angles, sharded=self.world_size > 1)
+        step = ForwardContext(self.ops, batch, cut, angles, sharded=self.world_size > 1)
         self._embed(step)
         for block, cache in zip(self._blocks, self._caches, strict=True):
             block(step, cache)
@@ -94,7 +94,7 @@ class Decoder:
         if spec.logit_scale != 1 or spec.logit_cap:
             ops.scale_logits(out, spec.logit_scale, spec.logit_cap)
 
-    def _embed(self, step: Step) -> None:
+    def _embed(self, step: ForwardContext) -> None:
         ops, layout, loaded, cut = self.ops, self._layout, self._loaded, step.buffers
         ops.read_tokens(step.batch, cut.ids)
         embedded = cut.embedded if self._project_in else cut.residual
@@ -112,7 +112,7 @@ class Decoder:
     def _new_cache(self, blocks: int) -> KvCache:
         return self.ops.new_cache(blocks, len(self._layout.kv_heads), self.spec.head_size)
 
-    def _block(self, layer: LayerSpec, block: BlockLayout) -> Block:
+    def _block(self, layer: LayerSpec, block: BlockLayout) -> DecoderLayer:
         spec, loaded = self.spec, self._loaded
         attention = SelfAttention(
             qkv=self._linear(block.qkv),
@@ -122,7 +122,7 @@ class Decoder:
             out=self._linear(block.out),
         )
         mlp = block.mlp
-        return Block(
+        return DecoderLayer(
             wiring=spec.wiring,
             residual_scale=spec.residual_scale,
             attention=attention,
@@ -132,10 +132,10 @@ class Decoder:
             exit_norm=loaded[block.exit_norm] if block.exit_norm else None,
         )
 
-    def _attention(self, layer: LayerSpec) -> Attention:
+    def _attention(self, layer: LayerSpec) -> AttentionParams:
         spec, heads = self.spec, self._layout.heads
         slopes = spec.slopes and spec.slopes[heads.start : heads.stop]
-        return Attention(
+        return AttentionParams(
             heads=len(heads),
             kv_heads=len(self._layout.kv_heads),
             head_size=spec.head_size,
@@ -150,12 +150,12 @@ class Decoder:
     def _mlp(self, mlp: MlpLayout) -> Mlp:
         return Mlp(self._linear(mlp.up), self.spec.activation, self._linear(mlp.down))
 
-    def _mixture(self, layer: LayerSpec, mixture: MixtureLayout) -> Mixture:
+    def _mixture(self, layer: LayerSpec, mixture: MoELayout) -> MoE:
         assert isinstance(layer.mlp, Experts)
         shared = None
         if mixture.shared and mixture.shared_gate:
             shared = self._mlp(mixture.shared), self._linear(mixture.shared_gate)
-        return Mixture(
+        return MoE(
             router=self._linear(mixture.router),
             renormalize=layer.mlp.renormalize,
             up=self._loaded[mixture.up],
@@ -170,6 +170,6 @@ class Decoder:
 
 
 def _bytes(item: Any) -> int:
-    if isinstance(item, Norm):
+    if isinstance(item, NormParams):
         return item.weight.nbytes + (0 if item.bias is None else item.bias.nbytes)
     return int(item.nbytes)

@@ -10,8 +10,8 @@ import torch
 from tgi_py.errors import Fault
 from tgi_py.kernels.select import choose_ops
 from tgi_py.models.dtype import stored_dtype
-from tgi_py.models.transformers_model import ForeignModel
-from tgi_py.protocol.worker import Load, Progress
+from tgi_py.models.transformers_model import TransformersModel
+from tgi_py.protocol.worker import LoadProgress, LoadRequest
 from tgi_py.settings import Settings
 from tgi_py.specs.fallback import check_fallback, needs_trust
 from tgi_py.specs.families.registry import model_type
@@ -20,8 +20,8 @@ from tgi_py.weights.checkpoint import Checkpoint
 
 
 def load_fallback(
-    load: Load, checkpoint: Checkpoint, report: Callable[[Progress], None]
-) -> ForeignModel:
+    load: LoadRequest, checkpoint: Checkpoint, report: Callable[[LoadProgress], None]
+) -> TransformersModel:
     config, settings = json.loads(load.config), load.settings
     check_fallback(config, settings, load.world_size)
     family = model_type(config)
@@ -30,12 +30,12 @@ def load_fallback(
     dtype = getattr(torch, settings.dtype) if settings.dtype else ops.dtype
     summary = f"Running on {ops.device} through transformers, in {str(dtype).split('.')[1]}."
 
-    report(Progress("fetching weights"))
+    report(LoadProgress("fetching weights"))
     folder = checkpoint.folder()
-    report(Progress("loading weights through transformers"))
+    report(LoadProgress("loading weights through transformers"))
     try:
         module = _from_pretrained(folder, settings, dtype).to(ops.device)
-        return ForeignModel(module, ops, summary, settings.max_total_tokens)
+        return TransformersModel(module, ops, summary, settings.max_total_tokens)
     except (Fault, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # transformers and a repository's code may raise anything

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tgi_py.kernels.batch import Batch
-from tgi_py.kernels.operands import Attention, Norm
+from tgi_py.kernels.operands import AttentionParams, NormParams
 from tgi_py.kernels.ops import KvCache, Matrix, Ops
 from tgi_py.models.buffers import Buffers
 from tgi_py.models.linear import Linear
@@ -15,7 +15,7 @@ from tgi_py.specs.spec import Wiring
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class ForwardContext:
     ops: Ops
     batch: Batch
     buffers: Buffers  # cut to this step's tokens
@@ -33,12 +33,12 @@ class Step:
 @dataclass(frozen=True, slots=True)
 class SelfAttention:
     qkv: Linear  # split by head
-    qk_norms: tuple[Norm, ...]
-    attention: Attention
+    qk_norms: tuple[NormParams, ...]
+    attention: AttentionParams
     rotary: int | None  # which table
     out: Linear  # its output is this shard's part of a sum
 
-    def __call__(self, step: Step, cache: KvCache, x: Tensor, out: Tensor) -> None:
+    def __call__(self, step: ForwardContext, cache: KvCache, x: Tensor, out: Tensor) -> None:
         ops, attention, qkv = step.ops, self.attention, step.buffers.qkv
         queries, keys = (n * attention.head_size for n in (attention.heads, attention.kv_heads))
         q = qkv[:, :queries]
@@ -58,7 +58,7 @@ class Mlp:
     activation: Activation
     down: Linear  # its output is this shard's part of a sum
 
-    def __call__(self, step: Step, x: Tensor, out: Tensor) -> None:
+    def __call__(self, step: ForwardContext, x: Tensor, out: Tensor) -> None:
         up = step.buffers.up[:, : self.up.matrix.outputs]
         inner = step.buffers.inner[:, : len(self.down.projection.columns)]
         step.linear(self.up, x, up)
@@ -67,7 +67,7 @@ class Mlp:
 
 
 @dataclass(frozen=True, slots=True)
-class Mixture:
+class MoE:
     """Every shard routes alike, and holds its columns of every expert."""
 
     router: Linear
@@ -77,7 +77,7 @@ class Mixture:
     down: Matrix
     shared: tuple[Mlp, Linear] | None  # an expert for every token, and its gate
 
-    def __call__(self, step: Step, x: Tensor, out: Tensor) -> None:
+    def __call__(self, step: ForwardContext, x: Tensor, out: Tensor) -> None:
         ops, buffers = step.ops, step.buffers
         up, inner, each = (
             buffer.view(buffers.experts.numel(), -1)
@@ -88,7 +88,7 @@ class Mixture:
         ops.expert_linear(x, self.up, buffers.experts, up)
         ops.activate(up, self.activation, inner)
         ops.expert_linear(inner, self.down, buffers.experts, each)
-        ops.mix(each, buffers.weights, out)
+        ops.moe_combine(each, buffers.weights, out)
         if self.shared:
             (mlp, gate), spare = self.shared, each[: len(x)]
             mlp(step, x, spare)
@@ -97,7 +97,7 @@ class Mixture:
 
 
 @dataclass(frozen=True, slots=True)
-class Block:
+class DecoderLayer:
     """Finds its input in `normed`, and leaves the next block's there.
 
     Where norms act on the residual stream itself, `normed` and `residual` are one buffer.
@@ -106,12 +106,12 @@ class Block:
     wiring: Wiring
     residual_scale: float
     attention: SelfAttention
-    mlp_norm: Norm | None
-    mlp: Mlp | Mixture
-    output_norms: tuple[Norm, ...]
-    exit_norm: Norm | None
+    mlp_norm: NormParams | None
+    mlp: Mlp | MoE
+    output_norms: tuple[NormParams, ...]
+    exit_norm: NormParams | None
 
-    def __call__(self, step: Step, cache: KvCache) -> None:
+    def __call__(self, step: ForwardContext, cache: KvCache) -> None:
         ops, buffers = step.ops, step.buffers
         normed, out = buffers.normed, buffers.out
         self.attention(step, cache, normed, out)
@@ -125,7 +125,7 @@ class Block:
             self.mlp(step, normed, out)
         self._join(step, 1, self.exit_norm)
 
-    def _join(self, step: Step, branch: int, next_norm: Norm | None) -> None:
+    def _join(self, step: ForwardContext, branch: int, next_norm: NormParams | None) -> None:
         """Adds a branch's output to the residual stream."""
         ops, out, residual = step.ops, step.buffers.out, step.buffers.residual
         step.sum_shards(out)

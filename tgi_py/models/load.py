@@ -11,17 +11,17 @@ import torch
 
 from tgi_py import specs
 from tgi_py.errors import Fault, Faults
-from tgi_py.kernels.operands import Norm
+from tgi_py.kernels.operands import NormParams
 from tgi_py.kernels.ops import Matrix, Ops
 from tgi_py.kernels.select import choose_ops
 from tgi_py.models.decoder import Decoder
 from tgi_py.models.dtype import stored_dtype
 from tgi_py.models.fallback import load_fallback
-from tgi_py.models.model import Model
+from tgi_py.models.model import LoadedModel
 from tgi_py.models.self_check.run import SelfCheck, self_check_for
 from tgi_py.models.self_check.samples import MatrixSamples
-from tgi_py.protocol.worker import Load, Progress
-from tgi_py.specs.layout import Layout, NormSource, Piece, Stack, lay_out, pieces
+from tgi_py.protocol.worker import LoadProgress, LoadRequest
+from tgi_py.specs.layout import ExpertStack, Layout, NormSource, Piece, pieces, shard_layout
 from tgi_py.specs.projection import Projection
 from tgi_py.specs.spec import DecoderSpec, NormKind
 from tgi_py.specs.tensors import tensors_of
@@ -30,37 +30,37 @@ from tgi_py.weights.linear import WeightReader
 
 log = logging.getLogger(__name__)
 
-Report = Callable[[Progress], None]
+Report = Callable[[LoadProgress], None]
 
 _COMPARED_ROWS = 4096
 
 
-def load_model(load: Load, report: Report) -> Model:
+def load_model(load: LoadRequest, report: Report) -> LoadedModel:
     try:
         return _load_verified(load, report)
     except Fault as fault:
         # A file that failed its hash has been fetched anew, after some of it was read here.
         if fault.code != "file-changed":
             raise
-        log.warning("%s: loading again", fault.found)
+        log.warning("%s: loading again", fault.problem)
     return _load_verified(load, report)
 
 
-def _load_verified(load: Load, report: Report) -> Model:
-    spec = specs.describe(json.loads(load.config), load.settings)
-    model: Model
+def _load_verified(load: LoadRequest, report: Report) -> LoadedModel:
+    spec = specs.spec_from_config(json.loads(load.config), load.settings)
+    model: LoadedModel
     check: SelfCheck | None = None
     with open_checkpoint(load.checkpoint) as checkpoint:
         if spec is None:
             model = load_fallback(load, checkpoint, report)
         else:
-            report(Progress("preparing kernels"))
+            report(LoadProgress("preparing kernels"))
             stored = stored_dtype(checkpoint)
             ops, summary = choose_ops(load.settings, stored, load.local_rank, load.local_size)
             check = self_check_for(ops)
             samples = check.samples if check else None
             model = load_decoder(spec, load, checkpoint, ops, summary, report, samples)
-        report(Progress("verifying weights"))
+        report(LoadProgress("verifying weights"))
         checkpoint.finish()
     if check and isinstance(model, Decoder):
         check.run(model, load.settings, report)
@@ -69,7 +69,7 @@ def _load_verified(load: Load, report: Report) -> Model:
 
 def load_decoder(
     spec: DecoderSpec,
-    load: Load,
+    load: LoadRequest,
     checkpoint: Checkpoint,
     ops: Ops,
     summary: str,
@@ -77,19 +77,19 @@ def load_decoder(
     samples: MatrixSamples | None = None,
 ) -> Decoder:
     """Reads and packs this rank's slices one at a time, in the order in which they land."""
-    found = specs.match(spec, {name: checkpoint.shape(name) for name in checkpoint.names})
+    found = specs.match_tensors(spec, {name: checkpoint.shape(name) for name in checkpoint.names})
     if found.faults:
         raise Faults(found.faults)
     spec = found.spec
     config = json.loads(load.config)
     reader = WeightReader(checkpoint, config, load.settings, ops, load.merged_adapter)
-    layout = lay_out(spec, load.rank, load.world_size)
+    layout = shard_layout(spec, load.rank, load.world_size)
     packer = _Packer(spec, layout, reader, ops, samples)
 
     queue = sorted(pieces(layout), key=packer.arrival)
     loaded: dict[Piece, Any] = {}
     for done, piece in enumerate(queue):
-        report(Progress("loading weights", done, len(queue)))
+        report(LoadProgress("loading weights", done, len(queue)))
         loaded[piece] = loaded[layout.embedding] if packer.is_tied(piece) else packer.pack(piece)
     if spec.scheme:
         summary += f" The weights are quantised as {spec.scheme.name}."
@@ -134,10 +134,10 @@ class _Packer:
                 return False
         return True
 
-    def pack(self, piece: Piece) -> Matrix | Norm:
+    def pack(self, piece: Piece) -> Matrix | NormParams:
         if isinstance(piece, NormSource):
             return self._norm(piece)
-        if isinstance(piece, Stack):
+        if isinstance(piece, ExpertStack):
             weights = (self.reader.read(expert)[0] for expert in piece.experts)
             if self.samples:
                 shape = piece.experts[0].outputs, len(piece.experts[0].columns)
@@ -154,14 +154,14 @@ class _Packer:
             return self.samples.pack(weight, bias, len(projection.columns))
         return self.ops.pack(weight, bias)
 
-    def _norm(self, source: NormSource) -> Norm:
+    def _norm(self, source: NormSource) -> NormParams:
         stored = [self.reader.checkpoint.read(name).float() for name in source.tensors]
         if source.heads is not None:
             stored = [tensor[source.heads.start : source.heads.stop].clone() for tensor in stored]
         weight = stored[0] if stored else torch.ones(source.shape)
         if source.kind is NormKind.RMS_PLUS_ONE:
             weight = weight + 1
-        return Norm(
+        return NormParams(
             weight.to(self.ops.device),
             stored[1].to(self.ops.device) if len(stored) > 1 else None,
             self.spec.eps,

@@ -10,22 +10,22 @@ from tgi_py.errors import Fault
 from tgi_py.kernels.operands import LoraPart
 from tgi_py.models.decoder import Decoder
 from tgi_py.protocol.lora_payload import module_key
-from tgi_py.specs.layout import lay_out
+from tgi_py.specs.layout import shard_layout
 from tgi_py.specs.projection import Part, Projection
-from tgi_py.weights.lora import Change, all_finite
-from tgi_py.weights.raw_quantized import widen
+from tgi_py.weights.lora import LoraWeights, all_finite
+from tgi_py.weights.raw_quantized import dequantize
 
 _BAND = 1 << 22  # base weights that are read again at once
 
 
-class LoraCutter:
+class LoraSlicer:
     def __init__(self, model: Decoder, dtype: torch.dtype) -> None:
         self._model, self._reader, self._dtype = model, model.reader, dtype
-        whole = lay_out(model.spec)
+        whole = shard_layout(model.spec)
         assert whole.head is not None
         self._embedding, self._head = whole.embedding, whole.head
 
-    def check(self, changes: Mapping[str, Change]) -> None:
+    def check(self, changes: Mapping[str, LoraWeights]) -> None:
         """Refuses what would otherwise be left out. On rank 0, which has every layer."""
         layers = [self._embedding, *(linear.projection for linear in self._model.linears)]
         known = {module_key(part.module): layer for layer in layers for part in layer.parts}
@@ -40,7 +40,7 @@ class LoraCutter:
                     "serve it with --adapter-id and --merge-adapter-weights",
                 )
 
-    def parts(self, projection: Projection, changes: Mapping[str, Change]) -> list[LoraPart]:
+    def parts(self, projection: Projection, changes: Mapping[str, LoraWeights]) -> list[LoraPart]:
         parts, start = [], 0
         for part in projection.parts:
             change = changes.get(module_key(part.module))
@@ -49,7 +49,7 @@ class LoraCutter:
             start += part.width
         return parts
 
-    def _part(self, projection: Projection, part: Part, whole: Change, start: int) -> LoraPart:
+    def _part(self, projection: Projection, part: Part, whole: LoraWeights, start: int) -> LoraPart:
         change, columns = whole.rows(part.rows), projection.columns
         if change.a is None or change.b is None:
             a, b = torch.zeros(1, len(columns)), torch.zeros(part.width, 1)
@@ -71,11 +71,11 @@ class LoraCutter:
             )
         return LoraPart(start, a, b, gain, shift)
 
-    def _row_lengths(self, projection: Projection, part: Part, change: Change) -> Tensor:
+    def _row_lengths(self, projection: Projection, part: Part, change: LoraWeights) -> Tensor:
         """Of the adapted weight, over the inputs of all shards, as DoRA has it."""
         lengths = []
         for rows, band in self._bands(projection, part):
-            base = widen(self._reader.read(band)[0], band.inputs)
+            base = dequantize(self._reader.read(band)[0], band.inputs)
             lengths.append(change.rows([rows]).added_to(base).norm(dim=1))
         return torch.cat(lengths)
 

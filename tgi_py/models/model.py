@@ -8,7 +8,7 @@ from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.ops import Ops
 
 
-class Model(Protocol):
+class LoadedModel(Protocol):
     """The decoder, or a transformers model that keeps a cache of its own for each slot."""
 
     ops: Ops

@@ -26,7 +26,7 @@ class _Sequence:
         self.seen, self.cache, self.encoded = 0, None, None
 
 
-class ForeignModel:
+class TransformersModel:
     paged = False
     rope_fixed_until: int | None = None
 

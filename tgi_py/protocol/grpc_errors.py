@@ -38,7 +38,7 @@ def as_fault(error: Exception, doing: str) -> Fault:
 
 def pack_fault(fault: Fault) -> str:
     faults = fault.faults[:_MOST_FAULTS] if isinstance(fault, Faults) else (fault,)
-    return json.encode([(f.code, f.found[:_MOST_CHARACTERS], f.remedy) for f in faults]).decode()
+    return json.encode([(f.code, f.problem[:_MOST_CHARACTERS], f.remedy) for f in faults]).decode()
 
 
 def unpack_fault(text: str) -> Fault:

@@ -6,12 +6,12 @@ from itertools import accumulate, pairwise
 
 from msgspec import Struct, msgpack
 
-from tgi_py.protocol.request import AdapterMerge
+from tgi_py.protocol.request import LoraMerge
 
 _LENGTH = 8  # bytes that give the header's length
 
 
-class Stored(Struct, frozen=True, array_like=True):
+class TensorLocation(Struct, frozen=True, array_like=True):
     """Where a tensor lies in its adapter's data."""
 
     dtype: str  # torch's name for it
@@ -20,28 +20,28 @@ class Stored(Struct, frozen=True, array_like=True):
     strides: tuple[int, ...] | None = None  # in values; None where it is contiguous
 
 
-class Target(Struct, omit_defaults=True):
+class LoraTarget(Struct, omit_defaults=True):
     """What an adapter does to one module: weight += scale * b @ a, and the rest."""
 
-    a: Stored | None = None  # [rank, inputs]
-    b: Stored | None = None  # [outputs, rank]
+    a: TensorLocation | None = None  # [rank, inputs]
+    b: TensorLocation | None = None  # [outputs, rank]
     scale: float = 1.0
-    b_bias: Stored | None = None
-    magnitude: Stored | None = None  # DoRA's length of each row
-    bias: Stored | None = None  # replaces the module's
-    weight: Stored | None = None  # PEFT's copy of an embedding or a head
+    b_bias: TensorLocation | None = None
+    magnitude: TensorLocation | None = None  # DoRA's length of each row
+    bias: TensorLocation | None = None  # replaces the module's
+    weight: TensorLocation | None = None  # PEFT's copy of an embedding or a head
 
 
-class Member(Struct):
-    targets: dict[str, Target]  # by `module_key`
+class LoraHeader(Struct):
+    targets: dict[str, LoraTarget]  # by `module_key`
     size: int  # of its data
 
 
-class Bundle(Struct):
+class PayloadHeader(Struct):
     """One adapter, or several to merge."""
 
-    members: list[Member]
-    merge: AdapterMerge | None = None
+    members: list[LoraHeader]
+    merge: LoraMerge | None = None
     seed: int = 0  # for merges that drop weights at random, so that all shards agree
 
 
@@ -51,15 +51,15 @@ def module_key(module: str) -> str:
     return in_layer[0] if in_layer else module.rpartition(".")[2]
 
 
-def pack(bundle: Bundle, data: Sequence[bytes]) -> bytes:
+def pack(bundle: PayloadHeader, data: Sequence[bytes]) -> bytes:
     header = msgpack.encode(bundle)
     return b"".join([len(header).to_bytes(_LENGTH, "little"), header, *data])
 
 
-def unpack(payload: bytes) -> tuple[Bundle, list[memoryview]]:
+def unpack(payload: bytes) -> tuple[PayloadHeader, list[memoryview]]:
     """The bundle and each member's data, which is not copied."""
     view = memoryview(payload)
     start = _LENGTH + int.from_bytes(view[:_LENGTH], "little")
-    bundle = msgpack.decode(view[_LENGTH:start], type=Bundle)
+    bundle = msgpack.decode(view[_LENGTH:start], type=PayloadHeader)
     ends = accumulate((member.size for member in bundle.members), initial=start)
     return bundle, [view[first:last] for first, last in pairwise(ends)]

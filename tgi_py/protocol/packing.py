@@ -8,14 +8,14 @@ from msgspec.msgpack import Decoder, Encoder
 from tgi_py.errors import InvalidRequest
 from tgi_py.protocol.request import Grammar, Request
 from tgi_py.protocol.shard_pb2 import Adapter
-from tgi_py.protocol.step import Plan, Result
-from tgi_py.protocol.worker import Capabilities, Load, Progress
+from tgi_py.protocol.step import StepPlan, StepResult
+from tgi_py.protocol.worker import Capabilities, LoadProgress, LoadRequest
 
 pack = Encoder().encode
-unpack_plan = Decoder(Plan).decode
-unpack_result = Decoder(Result).decode
-unpack_load = Decoder(Load).decode
-unpack_progress = Decoder(Progress).decode
+unpack_plan = Decoder(StepPlan).decode
+unpack_result = Decoder(StepResult).decode
+unpack_load = Decoder(LoadRequest).decode
+unpack_progress = Decoder(LoadProgress).decode
 unpack_capabilities = Decoder(Capabilities).decode
 unpack_grammar = Decoder(Grammar).decode
 
@@ -23,7 +23,7 @@ unpack_grammar = Decoder(Grammar).decode
 def check_packable(request: Request) -> None:
     """A value that fails here would otherwise fail a whole plan."""
     try:
-        pack((request.sampling, request.report, request.grammar))
+        pack((request.sampling, request.logprob_options, request.grammar))
     except (OverflowError, UnicodeEncodeError):
         raise InvalidRequest("a parameter is over 64 bits, or has a lone surrogate") from None
 

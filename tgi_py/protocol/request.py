@@ -5,7 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 
-class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a token is chosen. The defaults are greedy and change no logit.
 
     Order: watermark, logit bias, repetition, frequency and presence, grammar,
@@ -26,7 +26,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     watermark: bool = False
 
 
-class Report(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class LogprobOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What to return beside each token and its logprob."""
 
     top_n: int = 0
@@ -46,20 +46,20 @@ class Grammar(Struct, frozen=True):
     text: str
 
 
-class AdapterMerge(Struct, frozen=True, kw_only=True):
+class LoraMerge(Struct, frozen=True, kw_only=True):
     weights: tuple[float, ...]
     strategy: str = "linear"
     density: float = 0.0
     majority_sign_method: str = "total"
 
 
-class AdapterChoice(Struct, frozen=True, kw_only=True):
+class LoraRequest(Struct, frozen=True, kw_only=True):
     """The adapter that a request names, or several with the way to merge them."""
 
     ids: tuple[str, ...]
     source: str | None = None
     token: str | None = None
-    merge: AdapterMerge | None = None
+    merge: LoraMerge | None = None
 
     def __repr__(self) -> str:
         return f"AdapterChoice({', '.join(self.ids)})"  # never the token
@@ -70,16 +70,16 @@ class Request(Struct, frozen=True, kw_only=True):
 
     prompt: list[int]
     max_new_tokens: int | None = None  # None: until the context is full; 0: score the prompt
-    sampling: Sampling = Sampling()
-    report: Report = Report()
+    sampling: SamplingParams = SamplingParams()
+    logprob_options: LogprobOptions = LogprobOptions()
     stop: tuple[str, ...] = ()
     keep_stop: bool = False  # the text ends after a stop string, rather than before it
     ignore_eos: bool = False
     grammar: Grammar | None = None
-    adapter: AdapterChoice | None = None
+    adapter: LoraRequest | None = None
 
 
-class Finish(StrEnum):
+class FinishReason(StrEnum):
     LENGTH = "length"
     EOS = "eos_token"
     STOP = "stop_sequence"
@@ -89,7 +89,7 @@ class Finish(StrEnum):
 TopTokens = list[tuple[int, float]]
 
 
-class Token(Struct, gc=False):
+class OutputToken(Struct, gc=False):
     """One generated token."""
 
     id: int
@@ -98,4 +98,4 @@ class Token(Struct, gc=False):
     delta: str  # what the answer grows by: no special tokens, nothing that may begin a stop
     special: bool = False
     top: TopTokens | None = None
-    finish: Finish | None = None  # set on the last token alone
+    finish: FinishReason | None = None  # set on the last token alone

@@ -6,18 +6,18 @@ from typing import Protocol
 from msgspec import Struct
 
 from tgi_py.protocol.request import Grammar
-from tgi_py.protocol.step import Plan, Result
+from tgi_py.protocol.step import StepPlan, StepResult
 from tgi_py.settings import Settings
 
 
-class Load(Struct, kw_only=True):
+class LoadRequest(Struct, kw_only=True):
     """The model to load, and this shard's place in the group."""
 
     settings: Settings
     config: bytes  # config.json, as UTF-8 JSON
     checkpoint: bytes  # where the tensors are; only `weights.checkpoint` reads it
     tokenizer: bytes  # tokenizer.json, for grammars
-    end_ids: tuple[int, ...]
+    eos_token_ids: tuple[int, ...]
     merged_adapter: bytes = b""  # folded into the weights at load
     rank: int = 0
     world_size: int = 1
@@ -26,7 +26,7 @@ class Load(Struct, kw_only=True):
     rendezvous: str = ""  # torch.distributed's init method
 
 
-class Progress(Struct, frozen=True):
+class LoadProgress(Struct, frozen=True):
     """How far a load has come. The phase also explains a shard that dies without a word."""
 
     phase: str
@@ -47,8 +47,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     max_length: int  # of one sequence; it always fits the pool
     max_step_tokens: int
     max_drafts: int = 0
-    max_repeats: int = 0  # see `Plan`
-    prefix_sharing: bool = True
+    max_extra_steps: int = 0  # see `StepPlan`
+    prefix_caching: bool = True
     grammars: bool = True
     # RoPE depends on the prompt's length beyond this one, so that length joins the prefix key.
     rope_fixed_until: int | None = None
@@ -60,10 +60,10 @@ class Capabilities(Struct, frozen=True, kw_only=True):
 class Worker(Protocol):
     """`load`, `step`, `ready` and `flush` are called on one thread, the rest on others."""
 
-    def load(self, load: Load, report: Callable[[Progress], None]) -> Capabilities:
+    def load(self, load: LoadRequest, report: Callable[[LoadProgress], None]) -> Capabilities:
         """Raises `Fault`."""
 
-    def step(self, plan: Plan) -> list[Result]:
+    def step(self, plan: StepPlan) -> list[StepResult]:
         """Starts a plan, and returns the results now known, oldest first.
 
         A GPU keeps at most one result back, so that the next plan can be queued behind it.
@@ -73,7 +73,7 @@ class Worker(Protocol):
     def ready(self) -> bool:
         """Whether `flush` would return at once. Until then, it pays to wait for a plan."""
 
-    def flush(self) -> list[Result]:
+    def flush(self) -> list[StepResult]:
         """Returns the result that was kept back, if any."""
 
     def compile_grammar(self, grammar: Grammar) -> None:

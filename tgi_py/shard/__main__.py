@@ -15,7 +15,7 @@ from grpclib.server import Server
 
 from tgi_py.protocol.worker import Worker
 from tgi_py.shard.service import ShardService
-from tgi_py.shard.worker_thread import Compute
+from tgi_py.shard.worker_thread import WorkerThread
 from tgi_py.telemetry import tracing
 
 _PR_SET_PDEATHSIG = 1
@@ -34,7 +34,7 @@ def serve(make_worker: Callable[[], Worker]) -> None:
     threading.Thread(target=_leave_with_parent).start()
 
     loop = uvloop.new_event_loop()
-    compute = Compute(loop)
+    compute = WorkerThread(loop)
     talk = _talk(compute, socket.socket(fileno=int(sys.argv[1])))
     talker = threading.Thread(target=loop.run_until_complete, args=(talk,), name="grpc")
     talker.start()
@@ -42,7 +42,7 @@ def serve(make_worker: Callable[[], Worker]) -> None:
     talker.join()  # the front has yet to hear what went wrong
 
 
-async def _talk(compute: Compute, listener: socket.socket) -> None:
+async def _talk(compute: WorkerThread, listener: socket.socket) -> None:
     server = Server([ShardService(compute)])
     await server.start(sock=listener)
     await asyncio.Event().wait()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tgi_py.kernels.batch import SHORT_ROW, Batch, Choices, Knob, Shape
+from tgi_py.kernels.batch import SHORT_ROW, Batch, BatchShape, SamplingBatch, SamplingField
 from tgi_py.kernels.ops import Ops
 from tgi_py.protocol.step import NO_ADAPTER
 from tgi_py.shard.transfer import upload
@@ -29,9 +29,9 @@ class Row(NamedTuple):
     drafts: tuple[int, ...] = ()  # its last tokens, where they are guesses
 
 
-def shape_of(rows: Sequence[Row]) -> Shape:
+def shape_of(rows: Sequence[Row]) -> BatchShape:
     short = [row.count for row in rows if row.count <= SHORT_ROW]
-    return Shape(
+    return BatchShape(
         tokens=sum(row.count for row in rows),
         rows=len(rows),
         short_rows=len(short),
@@ -42,8 +42,8 @@ def shape_of(rows: Sequence[Row]) -> Shape:
     )
 
 
-class Inputs:
-    def __init__(self, ops: Ops, most: Shape, slots: int, max_length: int) -> None:
+class InputBuffers:
+    def __init__(self, ops: Ops, most: BatchShape, slots: int, max_length: int) -> None:
         self._ops = ops
         self.history = torch.empty(slots, max_length + 1, dtype=torch.int32, device=ops.device)
         blocks = -(-max_length // ops.block_size)
@@ -63,8 +63,8 @@ class Inputs:
             "output_slots": (most.outputs, -1),
             "output_adapters": (most.outputs, NO_ADAPTER),
             "output_lengths": (most.outputs, 0),
-            "counted_from": (most.outputs, 0),
-            "knobs": (most.outputs * len(Knob), 0),
+            "penalty_start": (most.outputs, 0),
+            "sampling_params": (most.outputs * len(SamplingField), 0),
         }
         sizes = [length + -length % _ALIGNMENT for length, _ in fields.values()]
         self._host = np.repeat(np.array([pad for _, pad in fields.values()], np.int32), sizes)
@@ -83,10 +83,10 @@ class Inputs:
     def fill(
         self,
         rows: Sequence[Row],
-        knobs: Sequence[Sequence[float]] = (),
-        counted_from: Sequence[int] = (),
+        sampling_params: Sequence[Sequence[float]] = (),
+        penalty_start: Sequence[int] = (),
     ) -> None:
-        """Short rows come first. `knobs` and `counted_from` have an entry for each output.
+        """Short rows come first. `sampling_params` and `penalty_start` have an entry for each output.
 
         It uses plain lists: a few rows are the common case, and there numpy takes far longer.
         """
@@ -116,11 +116,16 @@ class Inputs:
             ("output_slots", [slots[pick] for pick in picks]),
             ("output_adapters", [adapters[pick] for pick in picks]),
             ("output_lengths", [positions[pick] + 1 for pick in picks]),
-            ("counted_from", counted_from),
+            ("penalty_start", penalty_start),
         ):
             pack_into(f"{len(values)}i", self._bytes, self._offsets[name], *values)
-        floats = chain.from_iterable(knobs)
-        pack_into(f"{len(knobs) * len(Knob)}f", self._bytes, self._offsets["knobs"], *floats)
+        floats = chain.from_iterable(sampling_params)
+        pack_into(
+            f"{len(sampling_params) * len(SamplingField)}f",
+            self._bytes,
+            self._offsets["sampling_params"],
+            *floats,
+        )
         if not self._in_place:
             upload(self._ops, self._host, out=self._device_all)
 
@@ -130,7 +135,7 @@ class Inputs:
             slots, columns, values = upload(self._ops, cells).unbind(1)
             table[slots, columns] = values
 
-    def batch(self, shape: Shape) -> Batch:
+    def batch(self, shape: BatchShape) -> Batch:
         device = self._device
         return Batch(
             shape,
@@ -144,7 +149,7 @@ class Inputs:
             history=self.history,
         )
 
-    def outputs(self, shape: Shape) -> tuple[Tensor, Batch]:
+    def outputs(self, shape: BatchShape) -> tuple[Tensor, Batch]:
         """The tokens that are sampled from, and the batch of those alone."""
         count = shape.outputs
         most = max(shape.short_tokens, 1)
@@ -164,12 +169,14 @@ class Inputs:
             row_starts=upload(self._ops, [0, count]),
         )
 
-    def choices(self, count: int) -> Choices:
+    def choices(self, count: int) -> SamplingBatch:
         device = self._device
-        return Choices(
-            knobs=device["knobs"][: count * len(Knob)].view(torch.float32).view(count, len(Knob)),
+        return SamplingBatch(
+            sampling_params=device["sampling_params"][: count * len(SamplingField)]
+            .view(torch.float32)
+            .view(count, len(SamplingField)),
             slots=device["output_slots"][:count],
             lengths=device["output_lengths"][:count],
-            counted_from=device["counted_from"][:count],
+            penalty_start=device["penalty_start"][:count],
             history=self.history,
         )

@@ -4,16 +4,16 @@ import torch
 
 from tgi_py.kernels.ops import LoraBank
 from tgi_py.models.decoder import Decoder
-from tgi_py.models.lora import LoraCutter
-from tgi_py.models.model import Model
+from tgi_py.models.lora import LoraSlicer
+from tgi_py.models.model import LoadedModel
 from tgi_py.settings import Settings
 from tgi_py.weights.lora import read_adapter
 
 
-class Adapters:
+class LoraLoader:
     """Gives each linear layer its bank, so it must be made before any step is recorded."""
 
-    def __init__(self, model: Model, slots: int, settings: Settings) -> None:
+    def __init__(self, model: LoadedModel, slots: int, settings: Settings) -> None:
         self._banks: dict[int, list[LoraBank]] = {}  # those that each slot fills
         if not slots:
             return
@@ -21,7 +21,7 @@ class Adapters:
         self._model, ops = model, model.ops
         # A step reads every factor that it uses, so they are kept in 16 bits unless asked.
         narrow = ops.dtype == torch.float32 and settings.dtype != "float32"
-        self._cutter = LoraCutter(model, torch.float16 if narrow else ops.dtype)
+        self._cutter = LoraSlicer(model, torch.float16 if narrow else ops.dtype)
         for linear in model.linears:
             shape = len(linear.projection.columns), linear.projection.outputs
             linear.bank = ops.new_lora_bank(slots, *shape, settings.max_adapter_rank)

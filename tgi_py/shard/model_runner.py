@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tgi_py.kernels.batch import Choices, Shape
+from tgi_py.kernels.batch import BatchShape, SamplingBatch
 from tgi_py.kernels.ops import Replay
-from tgi_py.models.model import Model
-from tgi_py.protocol.step import NO_ADAPTER, Plan
-from tgi_py.shard.inputs import Inputs, Row, shape_of
+from tgi_py.models.model import LoadedModel
+from tgi_py.protocol.step import NO_ADAPTER, StepPlan
+from tgi_py.shard.inputs import InputBuffers, Row, shape_of
 from tgi_py.shard.transfer import upload
 
 # Recordings made while serving. Those of the warm-up are kept for good.
@@ -25,18 +25,20 @@ class Views(NamedTuple):
     """
 
     logits: Tensor
-    choices: Choices
+    choices: SamplingBatch
     tokens: Tensor
     logprobs: Tensor
     sample: Replay
     feed: Replay
 
 
-class Stepper:
-    def __init__(self, model: Model, most: Shape, slots: int, max_length: int, leads: bool) -> None:
+class ModelRunner:
+    def __init__(
+        self, model: LoadedModel, most: BatchShape, slots: int, max_length: int, leads: bool
+    ) -> None:
         self.model = model
         self.ops = model.ops
-        self.inputs = Inputs(self.ops, most, slots, max_length)
+        self.inputs = InputBuffers(self.ops, most, slots, max_length)
         device = self.ops.device
         self.logits = torch.empty(most.outputs if leads else 0, model.vocab_size, device=device)
         self.tokens = torch.zeros(most.outputs, dtype=torch.int32, device=device)
@@ -45,18 +47,18 @@ class Stepper:
         self._most = most
         self._leads = leads
         self._granted = [0] * slots
-        self._warm: dict[Shape, Replay] = {}
+        self._warm: dict[BatchShape, Replay] = {}
         self._recent = lru_cache(_RECENT_RECORDINGS)(self._record)
         self.views = cache(self._views)
 
-    def apply(self, plan: Plan) -> None:
+    def apply(self, plan: StepPlan) -> None:
         """Brings the history and the block table up to date."""
         for admit in plan.admits:
             upload(self.ops, admit.tokens, out=self.inputs.history[admit.slot, : len(admit.tokens)])
             self.model.admit(admit.slot, admit.prompt_length)
             self._granted[admit.slot] = 0
         cells = []
-        for slot, block in plan.grants:
+        for slot, block in plan.new_blocks:
             # Blocks granted for drafts may reach past the longest sequence.
             if self._granted[slot] < self.inputs.block_table.shape[1]:
                 cells.append((slot, self._granted[slot], block))
@@ -66,8 +68,8 @@ class Stepper:
     def run(
         self,
         rows: Sequence[Row],
-        knobs: Sequence[Sequence[float]] = (),
-        counted_from: Sequence[int] = (),
+        sampling_params: Sequence[Sequence[float]] = (),
+        penalty_start: Sequence[int] = (),
     ) -> int:
         """Returns how many rows of `logits` the step fills."""
         drafts = [
@@ -76,7 +78,7 @@ class Stepper:
             for position, token in enumerate(row.drafts, row.start + 1)
         ]
         self.inputs.write(self.inputs.history, drafts)
-        self.inputs.fill(rows, knobs, counted_from)
+        self.inputs.fill(rows, sampling_params, penalty_start)
         shape = shape_of(rows)
         if bucket := self._bucket(shape):
             (self._warm.get(bucket) or self._recent(bucket))()
@@ -93,7 +95,7 @@ class Stepper:
         self.model.logits(*self.inputs.span(first, count, adapter), self.logits[:count])
         return self.logits[:count]
 
-    def rehearse(self, shape: Shape) -> None:
+    def rehearse(self, shape: BatchShape) -> None:
         """Runs a step of nothing but padding, and records it if it has a bucket."""
         self.inputs.fill([])
         bucket = self._bucket(shape)
@@ -120,16 +122,16 @@ class Stepper:
         feed = ops.prepare(partial(ops.write_tokens, tokens, choices))
         return Views(logits, choices, tokens, logprobs, ops.prepare(sample), feed)
 
-    def _bucket(self, shape: Shape) -> Shape | None:
+    def _bucket(self, shape: BatchShape) -> BatchShape | None:
         bucket, most = self.ops.bucket(shape), self._most
         if bucket is None or bucket.tokens > most.tokens or bucket.rows > most.rows:
             return None
         return bucket if bucket.outputs <= most.outputs else None
 
-    def _record(self, shape: Shape) -> Replay:
+    def _record(self, shape: BatchShape) -> Replay:
         return self.ops.record(partial(self._forward, shape))
 
-    def _forward(self, shape: Shape) -> None:
+    def _forward(self, shape: BatchShape) -> None:
         self.model.forward(self.inputs.batch(shape))
         if shape.outputs and self._leads:
             self.model.logits(*self.inputs.outputs(shape), self.logits[: shape.outputs])

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from tgi_py.protocol.request import Finish, Sampling
+from tgi_py.protocol.request import FinishReason, SamplingParams
 from tgi_py.protocol.step import Admit, RowResult
 from tgi_py.shard.inputs import Row
 from tgi_py.shard.sampling.grammars import Matcher
-from tgi_py.shard.speculation.ngram import Drafter
+from tgi_py.shard.speculation.ngram import NgramProposer
 
 _U64 = (1 << 64) - 1
 _NOT_FINITE = (
@@ -34,26 +34,26 @@ def _divisor(value: float) -> float:
     return min(max(value, 1e-10), 1e10)
 
 
-def _penalized(sampling: Sampling) -> bool:
+def _penalized(sampling: SamplingParams) -> bool:
     additive = sampling.frequency_penalty or sampling.presence_penalty
     return bool(additive) or sampling.repetition_penalty != 1
 
 
-class Slot:
+class RequestState:
     def __init__(self, admit: Admit, matcher: Matcher | None) -> None:
         self.admit = admit
         self.matcher = matcher
-        self.drafter = Drafter()
+        self.drafter = NgramProposer()
         self.tokens = list(admit.tokens)
         self.length = len(self.tokens)  # also counts a token that only the device has yet
-        self.computed = admit.cached
+        self.computed = admit.num_cached_tokens
         self.halted = False
 
         sampling = admit.sampling
         self.penalized = _penalized(sampling)
-        self.counted_from = 0 if sampling.tgi_penalties else admit.prompt_length
+        self.penalty_start = 0 if sampling.tgi_penalties else admit.prompt_length
         self.needs_last_token = matcher is not None or sampling.watermark
-        self._end_ids = {*admit.end_ids, *(matcher.end_ids if matcher else ())}
+        self._eos_token_ids = {*admit.eos_token_ids, *(matcher.eos_token_ids if matcher else ())}
 
     def advance(self, most: int, least_chance: float | None, max_drafts: int) -> Row | None:
         """The slot's next row, with the drafts that have at least that chance."""
@@ -77,7 +77,7 @@ class Slot:
         extra = len(drafts)
         return Row(admit.slot, start, count + extra, 1 + extra, admit.adapter_slot, tuple(drafts))
 
-    def knobs(self, position: int) -> tuple[float, ...]:
+    def sampling_params(self, position: int) -> tuple[float, ...]:
         """For the token at that position, in the order of `Knob`."""
         sampling = self.admit.sampling
         sampled = sampling.temperature > 0
@@ -109,8 +109,8 @@ class Slot:
                 break
             result.tokens.append(token)
             result.logprobs.append(logprob)
-            if token in self._end_ids:
-                result.finish = Finish.EOS
+            if token in self._eos_token_ids:
+                result.finish = FinishReason.EOS
                 break
         self.tokens += result.tokens
         if row.drafts:
@@ -120,6 +120,6 @@ class Slot:
         # At the limit TGI says `length`, even for an end token.
         reached = len(self.tokens) if row.outputs else row.start + row.count
         if reached >= self.admit.max_length:
-            result.finish = Finish.LENGTH
+            result.finish = FinishReason.LENGTH
         self.halted = bool(result.finish or result.error)
         return result

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from tgi_py.kernels.batch import SHORT_ROW
 from tgi_py.kernels.ops import Fence
-from tgi_py.protocol.step import Plan, Result, RowResult
-from tgi_py.shard.model_runner import Stepper
-from tgi_py.shard.request_state import Slot
-from tgi_py.shard.sampling.grammars import Grammars
+from tgi_py.protocol.step import RowResult, StepPlan, StepResult
+from tgi_py.shard.model_runner import ModelRunner
+from tgi_py.shard.request_state import RequestState
+from tgi_py.shard.sampling.grammars import GrammarCompiler
 from tgi_py.shard.sampling.logprobs import Scores
 from tgi_py.shard.sampling.sampler import Running, Sampler, Samples
 from tgi_py.shard.speculation.ngram import MAX_DRAFTING_TOKENS, worthwhile_chance
-from tgi_py.shard.tensor_parallel import Group
+from tgi_py.shard.tensor_parallel import TensorParallelGroup
 from tgi_py.shard.transfer import upload
 
 # Tokens in a step at which its arithmetic takes about as long as reading the weights.
@@ -34,26 +34,31 @@ class _Launched:
 
 class Runner:
     def __init__(
-        self, stepper: Stepper, sampler: Sampler, grammars: Grammars, group: Group, max_drafts: int
+        self,
+        model_runner: ModelRunner,
+        sampler: Sampler,
+        grammars: GrammarCompiler,
+        group: TensorParallelGroup,
+        max_drafts: int,
     ) -> None:
-        self._stepper = stepper
+        self._model_runner = model_runner
         self._sampler = sampler
         self._grammars = grammars
         self._group = group
         self._max_drafts = max_drafts
-        self._slots: dict[int, Slot] = {}
+        self._slots: dict[int, RequestState] = {}
         self._launched: _Launched | None = None
         self._last_finished = 0.0
 
-    def step(self, plan: Plan) -> list[Result]:
+    def step(self, plan: StepPlan) -> list[StepResult]:
         started = time.perf_counter()
-        for slot in plan.drops:
+        for slot in plan.freed_slots:
             self._slots.pop(slot, None)
         for admit in plan.admits:
             generated = admit.tokens[admit.prompt_length :]
             matcher = self._grammars.matcher(admit.grammar, generated) if admit.grammar else None
-            self._slots[admit.slot] = Slot(admit, matcher)
-        self._stepper.apply(plan)
+            self._slots[admit.slot] = RequestState(admit, matcher)
+        self._model_runner.apply(plan)
 
         wanted = [(self._slots[slot], most) for slot, most in plan.rows]
         least_chance = self._least_chance(wanted)
@@ -68,11 +73,13 @@ class Runner:
     def ready(self) -> bool:
         return not (self._launched and self._launched.fence) or self._launched.fence.query()
 
-    def flush(self) -> list[Result]:
+    def flush(self) -> list[StepResult]:
         launched, self._launched = self._launched, None
         return [self._finish(launched)] if launched else []
 
-    def _repeat(self, plan: Plan, rows: list[tuple[Slot, int]], result: Result) -> Result:
+    def _repeat(
+        self, plan: StepPlan, rows: list[tuple[RequestState, int]], result: StepResult
+    ) -> StepResult:
         """Adds further steps to a result, for as long as the plan allows."""
         while rows and result.seconds < plan.seconds:
             pairs = zip(rows, result.rows, strict=True)
@@ -84,17 +91,19 @@ class Runner:
             for row, more in zip(result.rows, later.rows, strict=True):
                 row.extend(more)
             result.seconds += later.seconds
-            result.drafted += later.drafted
+            result.num_draft_tokens += later.num_draft_tokens
         return result
 
-    def _least_chance(self, wanted: list[tuple[Slot, int]]) -> float | None:
+    def _least_chance(self, wanted: list[tuple[RequestState, int]]) -> float | None:
         """What a draft needs in order to be run in this step. None: the step is too busy."""
         tokens = sum(min(most, slot.length - slot.computed) for slot, most in wanted)
         if not self._max_drafts or tokens > MAX_DRAFTING_TOKENS:
             return None
-        return worthwhile_chance(tokens, _RIDGE.get(self._stepper.ops.device.type, 1))
+        return worthwhile_chance(tokens, _RIDGE.get(self._model_runner.ops.device.type, 1))
 
-    def _must_wait(self, wanted: list[tuple[Slot, int]], least_chance: float | None) -> bool:
+    def _must_wait(
+        self, wanted: list[tuple[RequestState, int]], least_chance: float | None
+    ) -> bool:
         """Whether this step needs the last one's tokens on the host."""
         if not self._launched:
             return False
@@ -108,9 +117,9 @@ class Runner:
         )
 
     def _launch(
-        self, wanted: list[tuple[Slot, int]], least_chance: float | None, started: float
+        self, wanted: list[tuple[RequestState, int]], least_chance: float | None, started: float
     ) -> _Launched:
-        stepper = self._stepper
+        model_runner = self._model_runner
         advanced = [
             (slot, row, answers)
             for answers, (slot, most) in enumerate(wanted)
@@ -118,46 +127,48 @@ class Runner:
         ]
         advanced.sort(key=lambda entry: entry[1].count > SHORT_ROW)
         running: list[Running] = []
-        knobs: list[tuple[float, ...]] = []
-        counted_from: list[int] = []
+        sampling_params: list[tuple[float, ...]] = []
+        penalty_start: list[int] = []
         tokens = 0
         for slot, row, answers in advanced:
-            running.append(Running(slot, row, answers, tokens, len(knobs)))
+            running.append(Running(slot, row, answers, tokens, len(sampling_params)))
             tokens += row.count
             after = row.start + row.count + 1
-            knobs += map(slot.knobs, range(after - row.outputs, after))
-            counted_from += [slot.counted_from] * row.outputs
+            sampling_params += map(slot.sampling_params, range(after - row.outputs, after))
+            penalty_start += [slot.penalty_start] * row.outputs
 
         rows = self._group.share_rows([entry.row for entry in running], len(wanted))
         samples = None
-        if rows and (count := stepper.run(rows, knobs, counted_from)):
+        if rows and (count := model_runner.run(rows, sampling_params, penalty_start)):
             samples = self._sampler.sample(running, count)
-            self._group.share_tokens(stepper.views(count).tokens)
-            stepper.feed(count)
+            self._group.share_tokens(model_runner.views(count).tokens)
+            model_runner.feed(count)
         prompt_scores = {
             entry.answers: self._score_prompt(entry)
             for entry in running
-            if entry.slot.admit.report.prompt_logprobs
+            if entry.slot.admit.logprob_options.prompt_logprobs
         }
         drafting = bool(self._max_drafts) and len(running) <= MAX_DRAFTING_TOKENS
-        fence = stepper.ops.fence()
+        fence = model_runner.ops.fence()
         return _Launched(len(wanted), running, samples, prompt_scores, drafting, fence, started)
 
     def _score_prompt(self, entry: Running) -> list[Scores]:
         """In slices, since a whole chunk's logits could take gigabytes."""
-        stepper, row, admit = self._stepper, entry.row, entry.slot.admit
+        model_runner, row, admit = self._model_runner, entry.row, entry.slot.admit
         end = min(row.start + row.count, admit.prompt_length - 1)
         scores = []
-        for start in range(row.start, end, len(stepper.logits)):
-            count = min(end - start, len(stepper.logits))
-            logits = stepper.score(entry.first_token + start - row.start, count, row.adapter)
-            following = upload(stepper.ops, admit.tokens[start + 1 : start + 1 + count])
+        for start in range(row.start, end, len(model_runner.logits)):
+            count = min(end - start, len(model_runner.logits))
+            logits = model_runner.score(entry.first_token + start - row.start, count, row.adapter)
+            following = upload(model_runner.ops, admit.tokens[start + 1 : start + 1 + count])
             scores.append(
-                Scores.of(stepper.ops, logits.log_softmax(-1), following, admit.report.top_n)
+                Scores.of(
+                    model_runner.ops, logits.log_softmax(-1), following, admit.logprob_options.top_n
+                )
             )
         return scores
 
-    def _finish(self, launched: _Launched) -> Result:
+    def _finish(self, launched: _Launched) -> StepResult:
         if launched.fence:
             launched.fence.synchronize()
         samples = launched.samples
@@ -167,7 +178,7 @@ class Runner:
             slot, outputs = entry.slot, entry.outputs
             mine = slice(outputs.start, outputs.stop)
             result = results[entry.answers] = slot.commit(entry.row, tokens[mine], logprobs[mine])
-            top_n = slot.admit.report.top_n
+            top_n = slot.admit.logprob_options.top_n
             if top_n and samples and result.tokens:
                 result.top = [samples.top(o, top_n) for o in outputs[: len(result.tokens)]]
             if slices := launched.prompt_scores.get(entry.answers):
@@ -182,26 +193,28 @@ class Runner:
                 slot.drafter.forget()
         began, self._last_finished = max(launched.started, self._last_finished), time.perf_counter()
         drafted = sum(len(entry.row.drafts) for entry in launched.running)
-        return Result(rows=results, seconds=self._last_finished - began, drafted=drafted)
+        return StepResult(
+            rows=results, seconds=self._last_finished - began, num_draft_tokens=drafted
+        )
 
 
 class Follower:
     """The other ranks' step: they run the rows that rank 0 chose, and never read a result."""
 
-    def __init__(self, stepper: Stepper, group: Group) -> None:
-        self._stepper = stepper
+    def __init__(self, model_runner: ModelRunner, group: TensorParallelGroup) -> None:
+        self._model_runner = model_runner
         self._group = group
 
-    def step(self, plan: Plan) -> list[Result]:
-        self._stepper.apply(plan)
+    def step(self, plan: StepPlan) -> list[StepResult]:
+        self._model_runner.apply(plan)
         rows = self._group.share_rows([], len(plan.rows))
-        if rows and (count := self._stepper.run(rows)):
-            self._group.share_tokens(self._stepper.views(count).tokens)
-            self._stepper.feed(count)
-        return [Result(rows=[])]
+        if rows and (count := self._model_runner.run(rows)):
+            self._group.share_tokens(self._model_runner.views(count).tokens)
+            self._model_runner.feed(count)
+        return [StepResult(rows=[])]
 
     def ready(self) -> bool:
         return True
 
-    def flush(self) -> list[Result]:
+    def flush(self) -> list[StepResult]:
         return []

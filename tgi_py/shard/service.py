@@ -9,14 +9,14 @@ from tgi_py.protocol import shard_pb2 as pb
 from tgi_py.protocol.grpc_errors import pack_fault, sending_errors
 from tgi_py.protocol.packing import join_adapter, pack, unpack_grammar, unpack_load, unpack_plan
 from tgi_py.protocol.shard_grpc import ShardBase
-from tgi_py.protocol.step import Plan
-from tgi_py.protocol.worker import Progress
-from tgi_py.shard.worker_thread import Compute
+from tgi_py.protocol.step import StepPlan
+from tgi_py.protocol.worker import LoadProgress
+from tgi_py.shard.worker_thread import WorkerThread
 from tgi_py.telemetry import tracing
 
 
 class ShardService(ShardBase):
-    def __init__(self, compute: Compute) -> None:
+    def __init__(self, compute: WorkerThread) -> None:
         self._compute = compute
         self._spans: dict[int, tracing.Span] = {}  # by slot
 
@@ -24,7 +24,7 @@ class ShardService(ShardBase):
         async for request in stream:
             with sending_errors("loading"):
                 self._compute.loads.put((unpack_load(request.packed), request.traceparent))
-                while isinstance(event := await self._compute.next_event(), Progress):
+                while isinstance(event := await self._compute.next_event(), LoadProgress):
                     await stream.send_message(pb.LoadEvent(progress=pack(event)))
                 await stream.send_message(pb.LoadEvent(capabilities=pack(event)))
 
@@ -67,19 +67,19 @@ class ShardService(ShardBase):
         async for message in stream:
             plan = unpack_plan(message.packed)
             self._compute.submit(plan)
-            if plan.drops or plan.admits:
+            if plan.freed_slots or plan.admits:
                 self._trace(plan)
 
-    def _trace(self, plan: Plan) -> None:
+    def _trace(self, plan: StepPlan) -> None:
         """One span for each stay in a slot. One for each step would cost more than tracing may."""
-        for slot in plan.drops:
+        for slot in plan.freed_slots:
             self._spans.pop(slot, tracing.NO_SPAN).end()
         for admit in plan.admits:
             if admit.traceparent:
                 attributes = {
                     "batch_size": len(plan.rows),
                     "slot": admit.slot,
-                    "cached_tokens": admit.cached,
+                    "cached_tokens": admit.num_cached_tokens,
                 }
                 self._spans[admit.slot] = tracing.start(
                     "batch", attributes, parent=admit.traceparent

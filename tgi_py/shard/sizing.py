@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from tgi_py.errors import Fault
-from tgi_py.kernels.batch import Shape
-from tgi_py.models.model import Model
+from tgi_py.kernels.batch import BatchShape
+from tgi_py.models.model import LoadedModel
 from tgi_py.settings import Settings
 from tgi_py.shard.speculation.ngram import MAX_DRAFTING_TOKENS, MAX_DRAFTS
 from tgi_py.system.memory import available_memory
@@ -30,7 +30,7 @@ class Limits:
     adapter_slots: int
 
     @classmethod
-    def of(cls, model: Model, settings: Settings) -> Self:
+    def of(cls, model: LoadedModel, settings: Settings) -> Self:
         gpu = model.ops.device.type != "cpu"
         sequences = max(settings.max_concurrent_requests, settings.max_best_of)
         drafts = (3 if gpu else MAX_DRAFTS) if settings.speculate is None else settings.speculate
@@ -49,21 +49,21 @@ class Limits:
             adapter_slots=min(settings.max_active_adapters, _MAX_ADAPTER_SLOTS) if adapters else 0,
         )
 
-    def largest_step(self, padded: list[Shape]) -> Shape:
+    def largest_step(self, padded: list[BatchShape]) -> BatchShape:
         """What the static buffers must hold, the back end's own `padded` shapes included."""
         drafting = min(self.slots, MAX_DRAFTING_TOKENS) * (1 + self.drafts)
         outputs = max(self.slots, drafting, MAX_DRAFTING_TOKENS)
-        own = Shape(max(self.step_tokens, outputs), self.slots, 0, 0, 0, outputs)
-        return Shape(*map(max, zip(own, *padded, strict=True)))
+        own = BatchShape(max(self.step_tokens, outputs), self.slots, 0, 0, 0, outputs)
+        return BatchShape(*map(max, zip(own, *padded, strict=True)))
 
 
-def longest_sequence(model: Model, settings: Settings, blocks: int) -> int:
+def longest_sequence(model: LoadedModel, settings: Settings, blocks: int) -> int:
     """The most tokens that the model, the flags and so many blocks allow."""
     bounds = model.max_length, settings.max_total_tokens, settings.max_batch_total_tokens
     return min(blocks * model.ops.block_size, *filter(None, bounds))
 
 
-def spare_memory(model: Model, settings: Settings, local_size: int, logits_bytes: int) -> int:
+def spare_memory(model: LoadedModel, settings: Settings, local_size: int, logits_bytes: int) -> int:
     """Bytes for the KV pool and adapters. Logprobs take up to three copies of the logits."""
     free = model.ops.free_memory()
     if free is not None:
@@ -75,7 +75,7 @@ def spare_memory(model: Model, settings: Settings, local_size: int, logits_bytes
     return int(min(max(free * _HOST_SHARE, wanted), free * _HOST_SHARE_AT_MOST))
 
 
-def pool_blocks(model: Model, settings: Settings, slots: int, affordable: int) -> int:
+def pool_blocks(model: LoadedModel, settings: Settings, slots: int, affordable: int) -> int:
     """The size of the pool, where memory allows `affordable` blocks."""
     size = model.ops.block_size
     needed = -(-min(settings.max_total_tokens or size, model.max_length) // size)

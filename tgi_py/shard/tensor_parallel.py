@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tgi_py.errors import Fault
-from tgi_py.protocol.worker import Load
+from tgi_py.protocol.worker import LoadRequest
 from tgi_py.shard.inputs import Row
 from tgi_py.shard.speculation.ngram import MAX_DRAFTS
 
@@ -17,10 +17,10 @@ _FIELDS = len(Row._fields) - 1  # before the drafts
 _PATIENCE = timedelta(hours=2)
 
 
-class Group:
+class TensorParallelGroup:
     """All of it does nothing for a shard that is alone."""
 
-    def __init__(self, load: Load, device: torch.device) -> None:
+    def __init__(self, load: LoadRequest, device: torch.device) -> None:
         self.leads = load.rank == 0
         self._alone = load.world_size == 1
         if self._alone:

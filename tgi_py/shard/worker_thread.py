@@ -9,38 +9,38 @@ from queue import Empty, SimpleQueue
 
 from tgi_py.errors import Fault
 from tgi_py.protocol.grpc_errors import as_fault
-from tgi_py.protocol.step import Plan, Result
-from tgi_py.protocol.worker import Capabilities, Load, Progress, Worker
+from tgi_py.protocol.step import StepPlan, StepResult
+from tgi_py.protocol.worker import Capabilities, LoadProgress, LoadRequest, Worker
 from tgi_py.system.network import interface_towards
 from tgi_py.telemetry import logs, tracing
 
 _GLANCE_SECONDS = 0.0002  # between looks at a device that is still busy
 
-Event = Progress | Capabilities | Result | Fault
+Event = LoadProgress | Capabilities | StepResult | Fault
 
 
-class Compute:
+class WorkerThread:
     """A step crosses threads twice: its plan on the way in, and its result on the way out."""
 
     worker: Worker
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loads: SimpleQueue[tuple[Load, str]] = SimpleQueue()  # with a traceparent
-        self._plans: SimpleQueue[Plan] = SimpleQueue()
-        self._repeating: deque[Plan] = deque(maxlen=2)  # as many as the front sends ahead
+        self.loads: SimpleQueue[tuple[LoadRequest, str]] = SimpleQueue()  # with a traceparent
+        self._plans: SimpleQueue[StepPlan] = SimpleQueue()
+        self._repeating: deque[StepPlan] = deque(maxlen=2)  # as many as the front sends ahead
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._loop = loop
         self._phase = "starting"
 
-    def submit(self, plan: Plan) -> None:
+    def submit(self, plan: StepPlan) -> None:
         """A plan with news stops those before it from repeating."""
-        while self._repeating and (plan.drops or plan.admits):
+        while self._repeating and (plan.freed_slots or plan.admits):
             self._repeating.pop().seconds = 0
         if plan.seconds:
             self._repeating.append(plan)
         self._plans.put(plan)
 
-    async def next_event(self) -> Progress | Capabilities | Result:
+    async def next_event(self) -> LoadProgress | Capabilities | StepResult:
         """Raises the `Fault` that ended `run`."""
         event = await self._events.get()
         if isinstance(event, Fault):
@@ -72,14 +72,14 @@ class Compute:
             for result in results if answers else ():
                 self._emit(result)
 
-    def _plan_while_busy(self) -> Plan | None:
+    def _plan_while_busy(self) -> StepPlan | None:
         """A plan that comes before the device is done keeps it fed; a flush would idle it."""
         while not (self._plans.empty() and self.worker.ready()):
             with suppress(Empty):
                 return self._plans.get(timeout=_GLANCE_SECONDS)
         return None
 
-    def _report(self, progress: Progress) -> None:
+    def _report(self, progress: LoadProgress) -> None:
         self._phase = progress.phase
         self._emit(progress)
 
@@ -87,7 +87,7 @@ class Compute:
         self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
 
-def _choose_interface(load: Load) -> None:
+def _choose_interface(load: LoadRequest) -> None:
     """Left alone, gloo goes by the host's name, which often stands for the wrong address."""
     alone = load.local_size == load.world_size
     if name := interface_towards("127.0.0.1" if alone else load.settings.master_addr):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 
 from tgi_py.specs.projection import Part, Projection, Role
 from tgi_py.specs.spec import Bias, DecoderSpec, Experts, MlpNames, NormKind, Wiring
-from tgi_py.specs.tensor_parallel import Share
+from tgi_py.specs.tensor_parallel import TensorParallelSplit
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,13 +26,13 @@ class NormSource:
 
 
 @dataclass(frozen=True, slots=True)
-class Stack:
+class ExpertStack:
     """The same matrix of every expert."""
 
     experts: tuple[Projection, ...]
 
 
-Piece = Projection | NormSource | Stack
+Piece = Projection | NormSource | ExpertStack
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +42,10 @@ class MlpLayout:
 
 
 @dataclass(frozen=True, slots=True)
-class MixtureLayout:
+class MoELayout:
     router: Projection
-    up: Stack
-    down: Stack
+    up: ExpertStack
+    down: ExpertStack
     shared: MlpLayout | None
     shared_gate: Projection | None
 
@@ -56,7 +56,7 @@ class BlockLayout:
     qk_norms: tuple[NormSource, ...]  # both or neither
     out: Projection
     mlp_norm: NormSource | None
-    mlp: MlpLayout | MixtureLayout
+    mlp: MlpLayout | MoELayout
     output_norms: tuple[NormSource, ...]
     # Adding to the residual is fused with the norm that follows, so a block ends with the
     # next block's first norm, and the last with the final norm.
@@ -92,12 +92,12 @@ def pieces(node: object) -> Iterator[Piece]:
 def projections(piece: Piece) -> tuple[Projection, ...]:
     if isinstance(piece, NormSource):
         return ()
-    return piece.experts if isinstance(piece, Stack) else (piece,)
+    return piece.experts if isinstance(piece, ExpertStack) else (piece,)
 
 
-def lay_out(spec: DecoderSpec, rank: int = 0, shards: int = 1) -> Layout:
+def shard_layout(spec: DecoderSpec, rank: int = 0, shards: int = 1) -> Layout:
     """Attention is split by head and MLPs by column. The rest is replicated."""
-    share = Share(rank, shards, (spec.scheme and spec.scheme.group) or 1)
+    share = TensorParallelSplit(rank, shards, (spec.scheme and spec.scheme.group) or 1)
     names, prefix = spec.names, spec.names.prefix
     width = spec.embedding_width or spec.hidden
     layers = [_Layer(spec, share, f"{prefix}{names.layers}.{i}.") for i in range(len(spec.layers))]
@@ -140,7 +140,7 @@ def lay_out(spec: DecoderSpec, rank: int = 0, shards: int = 1) -> Layout:
 @dataclass(frozen=True, slots=True)
 class _Layer:
     spec: DecoderSpec
-    share: Share
+    share: TensorParallelSplit
     prefix: str
 
     def block(self, mlp: int | Experts, exit_norm: NormSource | None) -> BlockLayout:
@@ -210,17 +210,17 @@ class _Layer:
         down = self._by_columns(part(names.down, hidden, range(hidden)), width, mine, bias)
         return MlpLayout(self._by_rows(up, bias), down)
 
-    def _mixture(self, experts: Experts) -> MixtureLayout:
+    def _mixture(self, experts: Experts) -> MoELayout:
         names, hidden, count = self.spec.names, self.spec.hidden, experts.count
         each = [self._mlp(names.experts, experts.width, (i, count)) for i in range(count)]
         shared = shared_gate = None
         if experts.shared_width:
             shared = self._mlp(names.shared_expert, experts.shared_width)
             shared_gate = _whole(self.prefix + names.shared_gate, 1, hidden, Role.SMALL)
-        return MixtureLayout(
+        return MoELayout(
             router=_whole(self.prefix + names.router, count, hidden, Role.SMALL),
-            up=Stack(tuple(mlp.up for mlp in each)),
-            down=Stack(tuple(mlp.down for mlp in each)),
+            up=ExpertStack(tuple(mlp.up for mlp in each)),
+            down=ExpertStack(tuple(mlp.down for mlp in each)),
             shared=shared,
             shared_gate=shared_gate,
         )

@@ -8,7 +8,7 @@ from tgi_py.errors import Fault
 from tgi_py.settings import Settings
 from tgi_py.specs.projection import Role
 
-Config = Mapping[str, Any]
+RawConfig = Mapping[str, Any]
 Shapes = dict[str, tuple[int, ...] | None]
 
 _FORMATS = "GPTQ, AWQ, bitsandbytes, fp8 or compressed-tensors"
@@ -18,7 +18,7 @@ _UNUSED = ("bias", "input_scale", "input_zero_point", "input_scale_ub", "weight_
 
 
 @dataclass(frozen=True, slots=True)
-class Scheme:
+class QuantScheme:
     name: str  # a value of `--quantize`
     code_bits: int
     group: int | None = None  # inputs that share a scale; None is a whole row
@@ -27,7 +27,7 @@ class Scheme:
     row_group: int = 1  # outputs that share a scale, in formats scaled by block
     zero_offset: int = 0  # GPTQ's first version stores each zero point less one
 
-    def for_role(self, role: Role) -> "Scheme | None":
+    def for_role(self, role: Role) -> "QuantScheme | None":
         """The scheme for one kind of matrix. None leaves it dense."""
         if role is Role.BODY:
             return self
@@ -89,13 +89,13 @@ class Scheme:
 AT_LOAD = {
     scheme.name: scheme
     for scheme in (
-        Scheme("int8", 8, 32),
-        Scheme("int4", 4, 32),
-        Scheme("eetq", 8),
-        Scheme("bitsandbytes", 8),
-        Scheme("bitsandbytes-nf4", 4, 64, scale_bits=32),
-        Scheme("bitsandbytes-fp4", 4, 64, scale_bits=32),
-        Scheme("fp8", 8),
+        QuantScheme("int8", 8, 32),
+        QuantScheme("int4", 4, 32),
+        QuantScheme("eetq", 8),
+        QuantScheme("bitsandbytes", 8),
+        QuantScheme("bitsandbytes-nf4", 4, 64, scale_bits=32),
+        QuantScheme("bitsandbytes-fp4", 4, 64, scale_bits=32),
+        QuantScheme("fp8", 8),
     )
 }
 
@@ -112,7 +112,7 @@ def _group(size: Any) -> int | None:
     return size if isinstance(size, int) and size > 0 else None
 
 
-def _gptq(config: Config) -> Scheme:
+def _gptq(config: RawConfig) -> QuantScheme:
     layout = str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
     if config.get("is_marlin_format"):
         layout = "marlin"
@@ -123,33 +123,33 @@ def _gptq(config: Config) -> Scheme:
     if config.get("pack_dtype", "int32") != "int32":
         _refuse(f"GPTQ packed as {config['pack_dtype']}")
     group = _group(config.get("group_size", 128))
-    return Scheme("gptq", bits, group, 24, stored=True, zero_offset=int(layout == "gptq"))
+    return QuantScheme("gptq", bits, group, 24, stored=True, zero_offset=int(layout == "gptq"))
 
 
-def _awq(config: Config) -> Scheme:
+def _awq(config: RawConfig) -> QuantScheme:
     layout = str(config.get("version") or config.get("format") or "gemm").lower()
     if layout != "gemm":
         _refuse(f"AWQ in the layout '{layout}'")
     if (bits := config.get("bits", 4)) != 4:
         _refuse(f"AWQ with {bits} bits")
-    return Scheme("awq", 4, _group(config.get("group_size", 128)), 24, stored=True)
+    return QuantScheme("awq", 4, _group(config.get("group_size", 128)), 24, stored=True)
 
 
-def _bitsandbytes(config: Config) -> Scheme:
+def _bitsandbytes(config: RawConfig) -> QuantScheme:
     name = "bitsandbytes"
     if config.get("load_in_4bit") or config.get("_load_in_4bit"):
         name += "-nf4" if config.get("bnb_4bit_quant_type") == "nf4" else "-fp4"
     return replace(AT_LOAD[name], stored=True)
 
 
-def _fp8(config: Config) -> Scheme:
+def _fp8(config: RawConfig) -> QuantScheme:
     if config.get("fmt", "e4m3") != "e4m3":
         _refuse(f"fp8 in the format {config['fmt']}")
     rows, group = config.get("weight_block_size") or (1, None)
-    return Scheme("fp8", 8, group, 32, stored=True, row_group=rows)
+    return QuantScheme("fp8", 8, group, 32, stored=True, row_group=rows)
 
 
-def _compressed_tensors(config: Config) -> Scheme:
+def _compressed_tensors(config: RawConfig) -> QuantScheme:
     if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
         _refuse(f"compressed-tensors' sparse format '{config['sparsity_config']['format']}'")
     if config.get("transform_config"):
@@ -163,7 +163,7 @@ def _compressed_tensors(config: Config) -> Scheme:
         if (bits := weights.get("num_bits", 8)) not in (4, 8):
             _refuse(f"compressed-tensors with {bits} bits")
         rows, size = weights.get("block_structure") or (1, _group(weights.get("group_size")))
-        schemes.append(Scheme("compressed-tensors", bits, size, stored=True, row_group=rows))
+        schemes.append(QuantScheme("compressed-tensors", bits, size, stored=True, row_group=rows))
     if not schemes:
         _refuse("compressed-tensors without config_groups")
     return max(schemes, key=lambda scheme: (scheme.code_bits, scheme.row_group))
@@ -179,7 +179,7 @@ _READERS = {
 }
 
 
-def _stored(config: Config) -> Scheme | None:
+def _stored(config: RawConfig) -> QuantScheme | None:
     if not (found := config.get("quantization_config") or config.get("compression_config")):
         return None
     try:
@@ -195,7 +195,7 @@ def _stored(config: Config) -> Scheme | None:
         _refuse(f"The malformed quantization_config {found!r:.200}")
 
 
-def scheme_of(config: Config, settings: Settings) -> Scheme | None:
+def quant_scheme_of(config: RawConfig, settings: Settings) -> QuantScheme | None:
     """What config.json and `--quantize` ask for. Raises `Fault` if it cannot be done."""
     flag, stored = settings.quantize, _stored(config)
     if flag is None:

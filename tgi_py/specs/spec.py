@@ -7,7 +7,7 @@ from typing import Any
 
 from tgi_py.specs.activation import Activation
 from tgi_py.specs.positions import Rope
-from tgi_py.specs.quantization import Scheme
+from tgi_py.specs.quantization import QuantScheme
 
 
 class NormKind(Enum):
@@ -110,7 +110,7 @@ class DecoderSpec:
     eps: float
     activation: Activation
     tied: bool
-    scheme: Scheme | None = None
+    scheme: QuantScheme | None = None
 
     names: Names = Names()
     interleaved: bool = False  # a fused QKV runs Q.. K V for each KV head, not Q|K|V

@@ -10,7 +10,7 @@ _TILE = 16  # slices of this many columns keep matmuls aligned
 
 
 @dataclass(frozen=True, slots=True)
-class Share:
+class TensorParallelSplit:
     """One shard's place. Cuts fall on multiples of `group` columns wherever they can."""
 
     rank: int

@@ -5,11 +5,11 @@ from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tgi_py.errors import Fault
-from tgi_py.specs.layout import NormSource, Piece, lay_out, pieces, projections
+from tgi_py.specs.layout import NormSource, Piece, pieces, projections, shard_layout
 from tgi_py.specs.projection import Projection
 from tgi_py.specs.spec import DecoderSpec, MlpNames
 
-Shape = tuple[int, ...]
+TensorShape = tuple[int, ...]
 
 # Buffers that old versions of transformers saved, and parts that text generation never runs.
 _HARMLESS = re.compile(
@@ -21,17 +21,17 @@ _LISTED = 5
 
 
 @dataclass(frozen=True, slots=True)
-class Match:
+class TensorMatch:
     spec: DecoderSpec  # with this checkpoint's own names
     used: tuple[str, ...]
     faults: list[Fault]
     strays: tuple[str, ...]  # neither used nor known to be harmless
 
 
-def match(spec: DecoderSpec, shapes: Mapping[str, Sequence[int]]) -> Match:
+def match_tensors(spec: DecoderSpec, shapes: Mapping[str, Sequence[int]]) -> TensorMatch:
     spec = _adapt(spec, shapes.keys())
-    layout = lay_out(spec)
-    needed: dict[str, Shape | None] = {}
+    layout = shard_layout(spec)
+    needed: dict[str, TensorShape | None] = {}
     for piece in pieces(layout):
         needed.update(tensors_of(piece, spec, shapes))
     if spec.tied and f"{spec.names.head}.weight" not in shapes:
@@ -58,12 +58,12 @@ def match(spec: DecoderSpec, shapes: Mapping[str, Sequence[int]]) -> Match:
             )
         )
     strays = tuple(name for name in shapes if name not in needed and not _HARMLESS.search(name))
-    return Match(spec, used, faults, strays)
+    return TensorMatch(spec, used, faults, strays)
 
 
 def tensors_of(
     piece: Piece, spec: DecoderSpec, names: Container[str]
-) -> Iterator[tuple[str, Shape | None]]:
+) -> Iterator[tuple[str, TensorShape | None]]:
     """The stored tensors that a piece is cut from. Some quantised ones have no fixed shape."""
     if isinstance(piece, NormSource):
         yield from ((name, piece.shape) for name in piece.tensors)
@@ -78,11 +78,11 @@ def listed(items: Sequence[str]) -> str:
 
 def _matrix_tensors(
     projection: Projection, spec: DecoderSpec, names: Container[str]
-) -> Iterator[tuple[str, Shape | None]]:
+) -> Iterator[tuple[str, TensorShape | None]]:
     for part in projection.parts:
         size = part.outputs, projection.inputs
         quantized = spec.scheme.tensors(part.module, *size, names) if spec.scheme else {}
-        shape: Shape = size[::-1] if projection.transposed else size
+        shape: TensorShape = size[::-1] if projection.transposed else size
         if part.expert:
             shape = (part.expert[1], *shape)
         yield from quantized.items() or [(part.module + part.suffix, shape)]

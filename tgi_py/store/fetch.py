@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 
 from tgi_py.errors import Fault
 from tgi_py.store.cache.partial import data_path
-from tgi_py.store.cache.snapshot import Shelf
-from tgi_py.store.files import File, amount
-from tgi_py.store.manifest import Handover, Placed
-from tgi_py.store.progress import Meter, shown
+from tgi_py.store.cache.snapshot import CacheSnapshot
+from tgi_py.store.files import RepoFile, format_bytes
+from tgi_py.store.manifest import CheckpointManifest, WeightFile
+from tgi_py.store.progress import ProgressCounter, show_progress
 from tgi_py.store.repo import Repo
-from tgi_py.store.sources.ranged_reads import CONNECTIONS, every
+from tgi_py.store.sources.ranged_reads import CONNECTIONS, gather_faults
 from tgi_py.store.verify import check_hash, check_path, is_zip
-from tgi_py.store.weight_files import Weights
-from tgi_py.system.tasks import together
+from tgi_py.store.weight_files import WeightIndex
+from tgi_py.system.tasks import gather_or_cancel
 
 if TYPE_CHECKING:
     from tgi_py.store.cache.download import Download
@@ -26,88 +26,92 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Fetch:
-    """`begin`, hand `handover` to the shards, then `finish` while they load."""
+class CheckpointFetch:
+    """`begin`, hand `manifest` to the shards, then `finish` while they load."""
 
-    def __init__(self, repo: Repo, weights: Weights, *, sliced: bool = False) -> None:
+    def __init__(self, repo: Repo, weights: WeightIndex, *, sliced: bool = False) -> None:
         self.repo = repo
         self._downloads: list[Download] = []
-        self.handover = Handover(
-            files=[Placed(file=file, tensors=held) for file, held in weights.files.items()],
+        self.manifest = CheckpointManifest(
+            files=[WeightFile(file=file, tensors=held) for file, held in weights.files.items()],
             sliced=sliced,
         )
-        self.meter = Meter(f"Downloading {repo.listing.title}", 0)
+        self.meter = ProgressCounter(f"Downloading {repo.listing.title}", 0)
         self.seconds: dict[str, float] = {}
 
     async def begin(self, *, must_keep: bool = False) -> None:
         """Checks the copies at hand, and claims the downloads of the rest."""
-        repo, shelf = self.repo, self.repo.shelf
+        repo, snapshot = self.repo, self.repo.snapshot
         await self._settle()
-        wanted = [placed for placed in self.handover.files if placed.path is None]
-        if shelf and wanted:
-            obstacle = None if repo.settings.no_cache else shelf.obstacle
+        wanted = [placed for placed in self.manifest.files if placed.path is None]
+        if snapshot and wanted:
+            obstacle = None if repo.settings.no_cache else snapshot.obstacle
             if obstacle and must_keep:
                 raise obstacle
             if obstacle:
-                log.warning("%s, so the weights go straight to memory", obstacle.found)
+                log.warning("%s, so the weights go straight to memory", obstacle.problem)
             if obstacle or repo.settings.no_cache:
-                self.handover.address = repo.origin.address
+                self.manifest.address = repo.source.address
             else:
-                check_disk(shelf, [placed.file for placed in wanted])
-                await self._claim(shelf, wanted)
-        await asyncio.to_thread(repo.shelve)
+                check_disk(snapshot, [placed.file for placed in wanted])
+                await self._claim(snapshot, wanted)
+        await asyncio.to_thread(repo.write_to_cache)
 
     async def _settle(self) -> None:
         began, repo = time.monotonic(), self.repo
-        meter = Meter("Checking hashes", sum(placed.file.size for placed in self.handover.files))
-        async with shown(meter, repo.settings):
-            await every(self._find_copy(placed, meter) for placed in self.handover.files)
+        meter = ProgressCounter(
+            "Checking hashes", sum(placed.file.size for placed in self.manifest.files)
+        )
+        async with show_progress(meter, repo.settings):
+            await gather_faults(self._find_copy(placed, meter) for placed in self.manifest.files)
         if meter.done:
             self.seconds["hash"] = time.monotonic() - began
 
-    async def _find_copy(self, placed: Placed, meter: Meter) -> None:
-        repo, shelf, file = self.repo, self.repo.shelf, placed.file
+    async def _find_copy(self, placed: WeightFile, meter: ProgressCounter) -> None:
+        repo, snapshot, file = self.repo, self.repo.snapshot, placed.file
         zipped = is_zip(placed.tensors)
-        for path in shelf.copies(file) if shelf else [Path(file.key)]:
-            if (shelf or file.digest or zipped) and not repo.stamps.passed(path, file.blob):
-                if shelf and not file.digest:
-                    self._drop(shelf, file, path)  # changed since it came, with no hash to ask
+        for path in snapshot.copies(file) if snapshot else [Path(file.key)]:
+            if (snapshot or file.digest or zipped) and not repo.stamps.passed(path, file.blob):
+                if snapshot and not file.digest:
+                    self._drop(snapshot, file, path)  # changed since it came, with no hash to ask
                     continue
                 try:
                     facts = await check_path(repo, file, path, zipped, meter)
                 except Fault as fault:
-                    if shelf is None:
+                    if snapshot is None:
                         raise
-                    log.warning("%s, so that file is fetched again", fault.found)
-                    self._drop(shelf, file, path)
+                    log.warning("%s, so that file is fetched again", fault.problem)
+                    self._drop(snapshot, file, path)
                     continue
                 repo.stamps.remember(path, facts, file.blob)
             placed.path = str(path)
             return
 
-    def _drop(self, shelf: Shelf, file: File, path: Path) -> None:
+    def _drop(self, snapshot: CacheSnapshot, file: RepoFile, path: Path) -> None:
         """A shard takes a blob that exists for one that has passed."""
-        if path == shelf.blob(file) and not self.repo.settings.no_cache:
+        if path == snapshot.blob(file) and not self.repo.settings.no_cache:
             with suppress(OSError):
                 if not self.repo.stamps.passed(path, file.blob):
                     path.unlink()
 
-    async def _claim(self, shelf: Shelf, wanted: list[Placed]) -> None:
+    async def _claim(self, snapshot: CacheSnapshot, wanted: list[WeightFile]) -> None:
         from tgi_py.store.cache.download import Download
 
         by_blob = {placed.file.blob: placed for placed in wanted}
         self.meter.total = sum(placed.file.size for placed in by_blob.values())
-        if shelf.root != shelf.configured_root:
-            log.warning("%s is read-only, so new files go to %s", shelf.configured_root, shelf.root)
-        log.info("%s (%s) to %s", self.meter.title, amount(self.meter.total), shelf.root)
+        if snapshot.root != snapshot.configured_root:
+            log.warning(
+                "%s is read-only, so new files go to %s", snapshot.configured_root, snapshot.root
+            )
+        log.info("%s (%s) to %s", self.meter.title, format_bytes(self.meter.total), snapshot.root)
         self._downloads = [
-            Download(self.repo, shelf, placed.file, is_zip(placed.tensors), self.meter)
+            Download(self.repo, snapshot, placed.file, is_zip(placed.tensors), self.meter)
             for placed in by_blob.values()
         ]
         for placed in wanted:
-            placed.path, placed.arriving = str(shelf.blob(placed.file)), True
+            placed.path, placed.arriving = str(snapshot.blob(placed.file)), True
         try:
-            await every(download.claim() for download in self._downloads)
+            await gather_faults(download.claim() for download in self._downloads)
         except BaseException:
             self.release()
             raise
@@ -121,41 +125,41 @@ class Fetch:
         repo, began = self.repo, time.monotonic()
         if self._downloads:
             turns = asyncio.Semaphore(CONNECTIONS)
-            async with shown(self.meter, repo.settings):
-                await together(download.run(turns) for download in self._downloads)
+            async with show_progress(self.meter, repo.settings):
+                await gather_or_cancel(download.run(turns) for download in self._downloads)
             self.seconds["download"] = time.monotonic() - began
-        streamed = [placed.file for placed in self.handover.files if placed.path is None]
-        if self.handover.sliced and (hashed := [file for file in streamed if file.digest]):
-            meter = Meter("Checking hashes", sum(file.size for file in hashed))
-            async with shown(meter, repo.settings):
+        streamed = [placed.file for placed in self.manifest.files if placed.path is None]
+        if self.manifest.sliced and (hashed := [file for file in streamed if file.digest]):
+            meter = ProgressCounter("Checking hashes", sum(file.size for file in hashed))
+            async with show_progress(meter, repo.settings):
                 for file in hashed:
-                    await check_hash(repo.origin, file, repo.listing.remedy, meter)
+                    await check_hash(repo.source, file, repo.listing.remedy, meter)
             self.seconds["hash"] = time.monotonic() - began
-        if repo.shelf and not repo.settings.no_cache and not streamed:
-            for placed in self.handover.files:
-                if placed.path == str(repo.shelf.blob(placed.file)):
-                    repo.shelf.link(placed.file)
-            repo.shelf.point(repo.revision)
+        if repo.snapshot and not repo.settings.no_cache and not streamed:
+            for placed in self.manifest.files:
+                if placed.path == str(repo.snapshot.blob(placed.file)):
+                    repo.snapshot.link(placed.file)
+            repo.snapshot.write_ref(repo.revision)
 
 
-async def fetch_whole(repo: Repo, weights: Weights) -> bytes:
+async def fetch_checkpoint(repo: Repo, weights: WeightIndex) -> bytes:
     """For `weights.checkpoint.open_checkpoint`, once nothing is left to wait for."""
-    fetch = Fetch(repo, weights)
+    fetch = CheckpointFetch(repo, weights)
     await fetch.begin()
     await fetch.finish()
-    return fetch.handover.encode()
+    return fetch.manifest.encode()
 
 
-def check_disk(shelf: Shelf, files: list[File]) -> None:
+def check_disk(snapshot: CacheSnapshot, files: list[RepoFile]) -> None:
     need = sum(file.size for file in files)
     for file in files:
         with suppress(OSError):
-            need -= data_path(shelf.blob(file)).stat().st_blocks * 512
-    free = shutil.disk_usage(shelf.anchor).free
+            need -= data_path(snapshot.blob(file)).stat().st_blocks * 512
+    free = shutil.disk_usage(snapshot.anchor).free
     if need > free:
         raise Fault(
             "disk-too-small",
-            f"The download needs {amount(need)}, and {shelf.root} has {amount(free)} free",
+            f"The download needs {format_bytes(need)}, and {snapshot.root} has {format_bytes(free)} free",
             "free some, pass --huggingface-hub-cache with a folder on a larger disk, or pass "
             "--no-cache to load straight into memory",
         )

@@ -13,7 +13,7 @@ BLOB = re.compile(rf"{DIGEST.pattern}|etag-[0-9a-f]{{40}}")
 MAX_FILE_BYTES = 1 << 40
 
 
-class File(Struct, frozen=True, kw_only=True):
+class RepoFile(Struct, frozen=True, kw_only=True):
     name: str  # within the model
     size: int  # as found
     key: str  # a path, an S3 key or a URL
@@ -30,9 +30,9 @@ class File(Struct, frozen=True, kw_only=True):
 class Listing:
     title: str  # where it is, for messages
     layout: str
-    files: dict[str, File]
+    files: dict[str, RepoFile]
     remedy: str  # how a damaged or missing file is mended here
-    absent: dict[str, File] = field(default_factory=dict)  # recorded, but not there
+    absent: dict[str, RepoFile] = field(default_factory=dict)  # recorded, but not there
     folder: str | None = None  # where a tree keeps the files under their own names
     listed: bool = True  # False where each name has to be asked for
     commit: str | None = None
@@ -47,11 +47,11 @@ class S3Address(Struct, frozen=True, tag=True):
     bucket: str
 
 
-class Transient(Exception):
+class TransientError(Exception):
     """A read failed in a way that another try may mend."""
 
 
-class Origin(Protocol):
+class Source(Protocol):
     """Somewhere to read from. Nothing is ever written to it."""
 
     @property
@@ -60,31 +60,31 @@ class Origin(Protocol):
 
     def where(self, key: str) -> str: ...
 
-    def read(self, file: File, start: int, end: int) -> AsyncGenerator[bytes, None]:
-        """One try, which may stop short. Raises `Transient` or `Fault`."""
+    def read(self, file: RepoFile, start: int, end: int) -> AsyncGenerator[bytes, None]:
+        """One try, which may stop short. Raises `TransientError` or `Fault`."""
 
     async def close(self) -> None: ...
 
 
 class Children(NamedTuple):
-    files: dict[str, File]
+    files: dict[str, RepoFile]
     folders: set[str]
     dangling: dict[str, str]  # links that lead nowhere, with their targets
 
 
-class Tree(Origin, Protocol):
+class ListableSource(Source, Protocol):
     """An origin with folders: a disk or a bucket."""
 
     async def children(self, folder: str) -> Children:
         """Empty where there is no such folder."""
 
-    async def stat(self, key: str) -> File | None: ...
+    async def stat(self, key: str) -> RepoFile | None: ...
 
 
 class Hasher:
     """The Hub's two hashes: git's SHA-1 for small files, plain SHA-256 for large ones."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: RepoFile) -> None:
         self._digest = file.digest
         git_prefix = b"blob %d\0" % file.size
         self._hash = hashlib.sha1(git_prefix) if len(file.blob) == 40 else hashlib.sha256()
@@ -112,14 +112,14 @@ def is_safe_name(name: str) -> bool:
     return all(part not in ("", ".", "..") and len(part.encode()) < 250 for part in name.split("/"))
 
 
-def amount(size: float) -> str:
+def format_bytes(size: float) -> str:
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size >= scale:
             return f"{size / scale:.1f} {unit}"
     return f"{size:.0f} bytes"
 
 
-def some(names: Iterable[str], most: int = 8) -> str:
+def join_names(names: Iterable[str], most: int = 8) -> str:
     ordered = sorted(names)
     rest = f" and {len(ordered) - most} more" if len(ordered) > most else ""
     return ", ".join(name[:200] for name in ordered[:most]) + rest

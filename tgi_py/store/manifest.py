@@ -5,19 +5,19 @@ from typing import Self
 import msgspec
 from msgspec import Struct
 
-from tgi_py.store.files import File, HubAddress, S3Address
-from tgi_py.store.formats.tensors import Stored
+from tgi_py.store.files import HubAddress, RepoFile, S3Address
+from tgi_py.store.formats.tensors import TensorInfo
 
 
-class Placed(Struct, kw_only=True):
-    file: File
-    tensors: dict[str, Stored]
+class WeightFile(Struct, kw_only=True):
+    file: RepoFile
+    tensors: dict[str, TensorInfo]
     path: str | None = None  # None: the shard streams it from the origin
     arriving: bool = False  # it may still be on its way to `path`
 
 
-class Handover(Struct, kw_only=True):
-    files: list[Placed]
+class CheckpointManifest(Struct, kw_only=True):
+    files: list[WeightFile]
     address: HubAddress | S3Address | None = None  # set where a file is streamed
     sliced: bool = False  # several shards each stream their slices, so the front does the hashing
     extras: dict[str, bytes] = {}  # what else transformers needs in its folder

@@ -3,15 +3,15 @@
 from typing import NamedTuple
 
 
-class Kind(NamedTuple):
+class WeightNames(NamedTuple):
     """Weight files in the order of preference. Each may be split, with an index."""
 
     safetensors: str
     pickle: str
 
 
-MODEL = Kind("model.safetensors", "pytorch_model.bin")
-ADAPTER = Kind("adapter_model.safetensors", "adapter_model.bin")
+MODEL = WeightNames("model.safetensors", "pytorch_model.bin")
+ADAPTER = WeightNames("adapter_model.safetensors", "adapter_model.bin")
 
 INDEX = ".index.json"
 CONFIG = "config.json"

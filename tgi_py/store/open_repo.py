@@ -15,15 +15,15 @@ from msgspec.structs import replace
 
 from tgi_py.errors import Fault, Faults
 from tgi_py.settings import Settings
-from tgi_py.store.cache.snapshot import Shelf, cache_roots, folder_name, is_offline
-from tgi_py.store.files import Children, Listing, some
+from tgi_py.store.cache.snapshot import CacheSnapshot, cache_roots, folder_name, is_offline
+from tgi_py.store.files import Children, Listing, join_names
 from tgi_py.store.location import HubRepo, LocalFolder, Location, S3Prefix
 from tgi_py.store.names import ADAPTER_CONFIG, CONFIG
 from tgi_py.store.repo import Repo
 from tgi_py.store.sources.disk import Disk
 from tgi_py.store.sources.layout import flat, read_layout
 from tgi_py.store.sources.ranged_reads import stall_seconds
-from tgi_py.system.tasks import together
+from tgi_py.system.tasks import gather_or_cancel
 
 if TYPE_CHECKING:
     from tgi_py.store.sources.s3 import Bucket
@@ -35,7 +35,7 @@ HUB_SECONDS_IF_CACHED = 5.0
 _HUB_FAILURES = ("hub-unreachable", "repo-not-found", "repo-gated", "bad-token")
 
 
-class Caller(NamedTuple):
+class CallerToken(NamedTuple):
     """The sender of a request, whose own token the Hub must accept."""
 
     token: str | None
@@ -44,7 +44,7 @@ class Caller(NamedTuple):
         return "Caller(...)"
 
 
-class Buckets:
+class S3ClientPool:
     """Keeps S3 clients open between repositories, since making one holds up the event loop."""
 
     def __init__(self) -> None:
@@ -66,8 +66,8 @@ async def open_repo(
     location: Location,
     settings: Settings,
     revision: str | None = None,
-    caller: Caller | None = None,
-    buckets: Buckets | None = None,
+    caller: CallerToken | None = None,
+    buckets: S3ClientPool | None = None,
 ) -> Repo:
     if isinstance(location, LocalFolder):
         return await _open_folder(location, settings, revision)
@@ -89,7 +89,7 @@ async def open_repo(
         if repo is None:
             raise
         if not offline:
-            log.warning("%s, so the cached copy is used", fault.found)
+            log.warning("%s, so the cached copy is used", fault.problem)
         mend = "HF_HUB_OFFLINE unset" if offline else f"access to {location}"
         repo.listing.remedy = f"start once with {mend}, which fetches only what is wanting"
         return repo
@@ -115,7 +115,7 @@ async def _open_folder(location: LocalFolder, settings: Settings, revision: str 
 
 def _near(name: str, names: set[str]) -> str:
     close = difflib.get_close_matches(name, names, cutoff=0.6)
-    return f" (near misses: {some(close)})" if close else ""
+    return f" (near misses: {join_names(close)})" if close else ""
 
 
 async def _open_cached(name: str, settings: Settings, revision: str | None) -> Repo | None:
@@ -123,7 +123,7 @@ async def _open_cached(name: str, settings: Settings, revision: str | None) -> R
     for root in cache_roots(settings):
         try:
             if listing := await read_layout(disk, str(root / name), revision):
-                await _borrow(listing, Shelf(settings, name, listing.commit or ""), disk)
+                await _borrow(listing, CacheSnapshot(settings, name, listing.commit or ""), disk)
                 return Repo(settings, listing, disk)
         except Fault as fault:
             faults.append(fault)
@@ -132,10 +132,10 @@ async def _open_cached(name: str, settings: Settings, revision: str | None) -> R
     return None
 
 
-async def _borrow(listing: Listing, shelf: Shelf, disk: Disk) -> None:
+async def _borrow(listing: Listing, snapshot: CacheSnapshot, disk: Disk) -> None:
     """What one cache lacks, another may hold."""
     for name, file in list(listing.absent.items()):
-        for path in shelf.copies(file)[:1]:
+        for path in snapshot.copies(file)[:1]:
             if copy := await disk.stat(str(path)):
                 listing.files[name] = replace(
                     copy, name=name, blob=file.blob, true_size=file.size or None
@@ -143,12 +143,14 @@ async def _borrow(listing: Listing, shelf: Shelf, disk: Disk) -> None:
                 del listing.absent[name]
 
 
-async def _open_hub(repo_id: str, settings: Settings, revision: str, caller: Caller | None) -> Repo:
+async def _open_hub(
+    repo_id: str, settings: Settings, revision: str, caller: CallerToken | None
+) -> Repo:
     name, roots = folder_name(repo_id), cache_roots(settings)
     if is_offline():
         raise Fault(
             "offline",
-            f"HF_HUB_OFFLINE is set, and {repo_id} is not in the cache ({some(map(str, roots))})",
+            f"HF_HUB_OFFLINE is set, and {repo_id} is not in the cache ({join_names(map(str, roots))})",
             f"unset it, or run `tgi-py download --model-id {repo_id}` where the Hub is in reach",
         )
     from tgi_py.store.sources import hub
@@ -157,8 +159,8 @@ async def _open_hub(repo_id: str, settings: Settings, revision: str, caller: Cal
     seconds = HUB_SECONDS_IF_CACHED if cached else max(HUB_SECONDS, stall_seconds())
     token = caller.token if caller else await asyncio.to_thread(hub.operator_token)
     listing = await asyncio.to_thread(hub.list_repo, repo_id, revision, token, seconds)
-    shelf = Shelf(settings, name, listing.commit or "")
-    return Repo(settings, listing, hub.Hub(token), shelf, revision)
+    snapshot = CacheSnapshot(settings, name, listing.commit or "")
+    return Repo(settings, listing, hub.Hub(token), snapshot, revision)
 
 
 def _s3_name(location: S3Prefix) -> str:
@@ -175,7 +177,10 @@ async def open_bucket(name: str) -> "Bucket":
 
 
 async def open_s3(
-    location: S3Prefix, settings: Settings, revision: str | None, buckets: Buckets | None = None
+    location: S3Prefix,
+    settings: Settings,
+    revision: str | None,
+    buckets: S3ClientPool | None = None,
 ) -> Repo:
     bucket = await (buckets.lend if buckets else open_bucket)(location.bucket)
     try:
@@ -185,8 +190,8 @@ async def open_s3(
         raise
     blobs = "".join(sorted(file.blob for file in listing.files.values()))
     commit = listing.commit or hashlib.sha1(blobs.encode()).hexdigest()
-    shelf = Shelf(settings, _s3_name(location), commit)
-    return Repo(settings, listing, bucket, shelf, revision or "main")
+    snapshot = CacheSnapshot(settings, _s3_name(location), commit)
+    return Repo(settings, listing, bucket, snapshot, revision or "main")
 
 
 async def _list_s3(bucket: "Bucket", location: S3Prefix, revision: str | None) -> Listing:
@@ -218,7 +223,9 @@ async def _list_s3(bucket: "Bucket", location: S3Prefix, revision: str | None) -
 
 async def _probe(bucket: "Bucket", prefix: str) -> Listing | None:
     """A bucket may allow reading but not listing."""
-    found = await together(bucket.stat(join(prefix, name)) for name in (CONFIG, ADAPTER_CONFIG))
+    found = await gather_or_cancel(
+        bucket.stat(join(prefix, name)) for name in (CONFIG, ADAPTER_CONFIG)
+    )
     files = {file.name: file for file in found if file}
     if not files:
         return None
@@ -239,5 +246,5 @@ async def _near_prefixes(bucket: "Bucket", prefixes: tuple[str, ...]) -> str:
                 close |= {join(dirname(prefix), name, "") for name in names}
                 held |= {join(dirname(prefix), name, "") for name in here.folders}
     if close:
-        return f"; near misses: {some(close)}"
-    return f"; it holds {some(held)}" if held else ""
+        return f"; near misses: {join_names(close)}"
+    return f"; it holds {join_names(held)}" if held else ""

@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from tgi_py.settings import Settings
-from tgi_py.store.files import amount
-from tgi_py.system.tasks import cancel
+from tgi_py.store.files import format_bytes
+from tgi_py.system.tasks import cancel_and_wait
 
 log = logging.getLogger(__name__)
 
@@ -19,34 +19,36 @@ _BAR_SECONDS = 0.25
 
 
 @dataclass
-class Meter:
+class ProgressCounter:
     title: str
     total: int
     done: int = 0
 
 
 @asynccontextmanager
-async def shown(meter: Meter, settings: Settings) -> AsyncIterator[Meter]:
+async def show_progress(
+    meter: ProgressCounter, settings: Settings
+) -> AsyncIterator[ProgressCounter]:
     """Work that ends at once shows nothing."""
     show = _bar if sys.stderr.isatty() and not settings.json_output else _lines
     task = asyncio.create_task(show(meter))
     try:
         yield meter
     finally:
-        await cancel([task])
+        await cancel_and_wait([task])
 
 
-async def _lines(meter: Meter) -> None:
+async def _lines(meter: ProgressCounter) -> None:
     began, before = time.monotonic(), meter.done
     while True:
         await asyncio.sleep(LINE_SECONDS)
         rate = (meter.done - before) / (time.monotonic() - began)
         left = f", {(meter.total - meter.done) / rate:.0f} s left" if rate else ""
-        done, total = amount(meter.done), amount(meter.total)
-        log.info("%s: %s of %s, %s/s%s", meter.title, done, total, amount(rate), left)
+        done, total = format_bytes(meter.done), format_bytes(meter.total)
+        log.info("%s: %s of %s, %s/s%s", meter.title, done, total, format_bytes(rate), left)
 
 
-async def _bar(meter: Meter) -> None:
+async def _bar(meter: ProgressCounter) -> None:
     await asyncio.sleep(_BAR_SECONDS)
     from rich import progress
     from rich.console import Console

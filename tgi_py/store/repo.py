@@ -13,10 +13,19 @@ from msgspec.structs import replace
 
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
-from tgi_py.store.cache.snapshot import Shelf, Stamps, age, write_whole
+from tgi_py.store.cache.snapshot import CacheSnapshot, Stamps, age, write_whole
 from tgi_py.store.cache.trees import encode_tree
 from tgi_py.store.documents import parse_json
-from tgi_py.store.files import File, Hasher, Listing, Origin, Tree, amount, is_safe_name, some
+from tgi_py.store.files import (
+    Hasher,
+    ListableSource,
+    Listing,
+    RepoFile,
+    Source,
+    format_bytes,
+    is_safe_name,
+    join_names,
+)
 from tgi_py.store.formats.sniff import sniff, wrong_hash
 from tgi_py.store.sources.disk import Disk
 from tgi_py.store.sources.ranged_reads import read_range
@@ -30,11 +39,11 @@ MAX_SMALL_BYTES = 256 << 20
 class Repo:
     settings: Settings
     listing: Listing
-    origin: Origin
-    shelf: Shelf | None = None  # None for a folder, which is read where it is
+    source: Source
+    snapshot: CacheSnapshot | None = None  # None for a folder, which is read where it is
     revision: str = "main"
     # For a mirror: the Hub, which stands in for a file that turns out to be damaged.
-    spare: Callable[[File], AbstractAsyncContextManager[tuple[Origin, File]]] | None = None
+    spare: Callable[[RepoFile], AbstractAsyncContextManager[tuple[Source, RepoFile]]] | None = None
     small: dict[str, bytes] = field(default_factory=dict)  # each file that was read whole
 
     def __post_init__(self) -> None:
@@ -45,38 +54,38 @@ class Repo:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.origin.close()
+        await self.source.close()
 
     def __contains__(self, name: str) -> bool:
         return name in self.listing.files
 
-    def where(self, file: File) -> str:
-        return self.origin.where(file.key)
+    def where(self, file: RepoFile) -> str:
+        return self.source.where(file.key)
 
     def missing(self, *names: str) -> Fault:
         return Fault(
-            "file-missing", f"{self.listing.title} lacks {some(names)}", self.listing.remedy
+            "file-missing", f"{self.listing.title} lacks {join_names(names)}", self.listing.remedy
         )
 
-    async def look_up(self, name: str) -> File | None:
+    async def look_up(self, name: str) -> RepoFile | None:
         """Also finds what a listing leaves out: files in subfolders or in an unlistable bucket."""
         listing = self.listing
         unknown = name not in listing.files and ("/" in name or not listing.listed)
         if unknown and listing.folder is not None and is_safe_name(name):
-            found = await cast(Tree, self.origin).stat(join(listing.folder, name))
+            found = await cast(ListableSource, self.source).stat(join(listing.folder, name))
             if found:
                 listing.files[name] = replace(found, name=name)
         return listing.files.get(name)
 
-    def trusted_copy(self, file: File) -> Path | None:
+    def trusted_copy(self, file: RepoFile) -> Path | None:
         """A copy in the cache that has passed its check and not changed since."""
-        copies = self.shelf.copies(file) if self.shelf else []
+        copies = self.snapshot.copies(file) if self.snapshot else []
         return next((path for path in copies if self.stamps.passed(path, file.blob)), None)
 
-    def nearest(self, file: File) -> tuple[Origin, File]:
+    def nearest(self, file: RepoFile) -> tuple[Source, RepoFile]:
         """The cheapest place from which the true bytes can be read."""
         copy = self.trusted_copy(file)
-        return (Disk(), replace(file, key=str(copy))) if copy else (self.origin, file)
+        return (Disk(), replace(file, key=str(copy))) if copy else (self.source, file)
 
     async def read_json(self, name: str) -> dict[str, Any]:
         data = await self.read(name)
@@ -91,7 +100,7 @@ class Repo:
             if file.size > MAX_SMALL_BYTES:
                 raise Fault(
                     "file-too-large",
-                    f"{self.where(file)} has {amount(file.size)}, too much for a file of its kind",
+                    f"{self.where(file)} has {format_bytes(file.size)}, too much for a file of its kind",
                     self.listing.remedy,
                 )
             cached = await asyncio.to_thread(self._read_cached, file)
@@ -100,8 +109,8 @@ class Repo:
             self.small[name] = await self._read_source(file) if cached is None else cached
         return self.small[name]
 
-    def _read_cached(self, file: File) -> bytes | None:
-        for path in self.shelf.copies(file) if self.shelf else []:
+    def _read_cached(self, file: RepoFile) -> bytes | None:
+        for path in self.snapshot.copies(file) if self.snapshot else []:
             with suppress(OSError):
                 data = path.read_bytes() if path.stat().st_size == file.size else None
                 if data is not None and self._is_sound(file, data, path):
@@ -110,11 +119,11 @@ class Repo:
                     log.warning("%s in the cache is damaged, and is fetched again", path)
         return None
 
-    def _is_sound(self, file: File, data: bytes, path: Path) -> bool:
+    def _is_sound(self, file: RepoFile, data: bytes, path: Path) -> bool:
         return _hashed(file, data).passed if file.digest else self.stamps.passed(path, file.blob)
 
-    async def _read_source(self, file: File) -> bytes:
-        data = bytes(await read_range(self.origin, file, 0, file.size))
+    async def _read_source(self, file: RepoFile) -> bytes:
+        data = bytes(await read_range(self.source, file, 0, file.size))
         hasher, where = _hashed(file, data), self.where(file)
         if not hasher.passed and file.digest and self._is_edited(file, data):
             log.warning("%s differs from the Hub's, and is used as it was edited", where)
@@ -124,32 +133,34 @@ class Repo:
             raise wrong_hash(where, hasher.found, file, self.listing.remedy)
         return data
 
-    def _is_edited(self, file: File, data: bytes) -> bool:
+    def _is_edited(self, file: RepoFile, data: bytes) -> bool:
         """Damage never leaves valid JSON behind, but people do change a config by hand."""
-        if self.shelf is None and file.name.endswith(".json"):
+        if self.snapshot is None and file.name.endswith(".json"):
             with suppress(Fault):
                 return set(parse_json(data, "")) - {"error"} != set()
         return False
 
-    def shelve(self) -> None:
+    def write_to_cache(self) -> None:
         """Blocks. Puts the listing and the small files in the cache, where that can be done."""
-        shelf = self.shelf
-        if shelf is None or self.settings.no_cache:
+        snapshot = self.snapshot
+        if snapshot is None or self.settings.no_cache:
             return
         with suppress(OSError):
-            if not shelf.tree.exists():
+            if not snapshot.tree.exists():
                 known = {**self.listing.absent, **self.listing.files}
-                write_whole(shelf.tree, encode_tree(file for file in known.values() if file.blob))
+                write_whole(
+                    snapshot.tree, encode_tree(file for file in known.values() if file.blob)
+                )
             for name, data in self.small.items():
                 file = self.listing.files[name]
-                path = shelf.blob(file)
+                path = snapshot.blob(file)
                 if name in self._fetched:
                     write_whole(path, data)
                     self.stamps.remember(path, age(path), file.blob)
-                shelf.link(file)
+                snapshot.link(file)
 
 
-def _hashed(file: File, data: bytes) -> Hasher:
+def _hashed(file: RepoFile, data: bytes) -> Hasher:
     hasher = Hasher(file)
     hasher.update(data)
     return hasher

@@ -9,25 +9,25 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tgi_py.errors import Fault
-from tgi_py.store.files import File, Hasher, Origin
+from tgi_py.store.files import Hasher, RepoFile, Source
 from tgi_py.store.formats.sniff import HEAD_BYTES, sniff, wrong_hash
-from tgi_py.store.formats.tensors import Stored
+from tgi_py.store.formats.tensors import TensorInfo
 from tgi_py.store.formats.torch_bin import damaged_record
-from tgi_py.store.progress import Meter
+from tgi_py.store.progress import ProgressCounter
 from tgi_py.store.repo import Repo
 from tgi_py.store.sources.disk import Disk, unreadable
-from tgi_py.store.sources.ranged_reads import in_order, parts, read_range
+from tgi_py.store.sources.ranged_reads import in_order, read_range, split_range
 
 log = logging.getLogger(__name__)
 
 _TAIL_BYTES = 1 << 20
 
 
-def is_zip(tensors: dict[str, Stored]) -> bool:
+def is_zip(tensors: dict[str, TensorInfo]) -> bool:
     return any(stored.record is not None for stored in tensors.values())
 
 
-async def check_hash(origin: Origin, file: File, remedy: str, meter: Meter) -> None:
+async def check_hash(origin: Source, file: RepoFile, remedy: str, meter: ProgressCounter) -> None:
     hasher = Hasher(file)
     if origin.address:
         async with aclosing(in_order(origin, file)) as stream:
@@ -40,7 +40,7 @@ async def check_hash(origin: Origin, file: File, remedy: str, meter: Meter) -> N
         raise wrong_hash(origin.where(file.key), hasher.found, file, remedy)
 
 
-async def _hash_path(path: Path, hasher: Hasher, meter: Meter) -> None:
+async def _hash_path(path: Path, hasher: Hasher, meter: ProgressCounter) -> None:
     buffer = memoryview(bytearray(4 << 20))
     try:
         with path.open("rb", buffering=0) as file:
@@ -66,7 +66,7 @@ async def check_zip(path: Path, where: str, remedy: str) -> None:
 
 
 async def check_path(
-    repo: Repo, file: File, path: Path, zipped: bool, meter: Meter
+    repo: Repo, file: RepoFile, path: Path, zipped: bool, meter: ProgressCounter
 ) -> os.stat_result:
     """Raises what is wrong with a file on a disk. Returns its state from before the check."""
     try:
@@ -84,12 +84,12 @@ async def check_path(
     return facts
 
 
-async def check_tail(repo: Repo, file: File) -> None:
+async def check_tail(repo: Repo, file: RepoFile) -> None:
     """With no hash, the one sign of a download that was allocated and never finished."""
     if file.digest or file.size < 2 * _TAIL_BYTES:
         return
     origin, source = repo.nearest(file)
-    for start, end in reversed(parts(file.size - _TAIL_BYTES, file.size, _TAIL_BYTES - 4096)):
+    for start, end in reversed(split_range(file.size - _TAIL_BYTES, file.size, _TAIL_BYTES - 4096)):
         if (await read_range(origin, source, start, end)).strip(b"\0"):
             return
     log.warning(

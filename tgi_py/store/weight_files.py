@@ -9,17 +9,23 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tgi_py.errors import Fault, Faults
-from tgi_py.store.files import MAX_FILE_BYTES, File, amount, is_safe_name, some
-from tgi_py.store.formats.pickles import Foreign
+from tgi_py.store.files import MAX_FILE_BYTES, RepoFile, format_bytes, is_safe_name, join_names
+from tgi_py.store.formats.pickles import UnsafePickle
 from tgi_py.store.formats.safetensors import read_safetensors
 from tgi_py.store.formats.sniff import sniff, wrong_size
-from tgi_py.store.formats.tensors import Cut, Excerpts, Malformed, Need, Stored
+from tgi_py.store.formats.tensors import (
+    MalformedHeader,
+    NeedMoreBytes,
+    SparseFile,
+    TensorInfo,
+    Truncated,
+)
 from tgi_py.store.formats.torch_bin import ZIP_MAGIC, read_torch
-from tgi_py.store.names import ADAPTER, INDEX, MODEL, Kind
+from tgi_py.store.names import ADAPTER, INDEX, MODEL, WeightNames
 from tgi_py.store.repo import Repo
-from tgi_py.store.sources.ranged_reads import each_fault, every, read_range
+from tgi_py.store.sources.ranged_reads import each_fault, gather_faults, read_range
 
-__all__ = ["ADAPTER", "MODEL", "Weights", "find_weights"]
+__all__ = ["ADAPTER", "MODEL", "WeightIndex", "find_weights"]
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +37,11 @@ _OTHER_FORMATS = (".gguf", ".ggml", ".onnx", ".h5", ".msgpack", ".nemo", ".tar",
 
 
 @dataclass
-class Weights:
-    files: dict[File, dict[str, Stored]]  # in the order in which they are fetched
+class WeightIndex:
+    files: dict[RepoFile, dict[str, TensorInfo]]  # in the order in which they are fetched
 
     @cached_property
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self) -> dict[str, TensorInfo]:
         return {name: stored for held in self.files.values() for name, stored in held.items()}
 
     @property
@@ -63,38 +69,38 @@ class Weights:
 
 
 async def find_weights(
-    repo: Repo, kind: Kind = MODEL, max_bytes: int = 64 * MAX_FILE_BYTES
-) -> Weights:
+    repo: Repo, kind: WeightNames = MODEL, max_bytes: int = 64 * MAX_FILE_BYTES
+) -> WeightIndex:
     """Raises every fault that the index and the headers show."""
     names, index = await _choose(repo, kind)
-    found = await every(repo.look_up(name) for name in names)
+    found = await gather_faults(repo.look_up(name) for name in names)
     files = [file for file in found if file]
     size = sum(file.size for file in files)
     if size > max_bytes or any(file.size > MAX_FILE_BYTES for file in files):
         raise Fault(
             "file-too-large",
-            f"The weights of {repo.listing.title} have {amount(size)}, and at most "
-            f"{amount(min(max_bytes, MAX_FILE_BYTES))} are allowed",
+            f"The weights of {repo.listing.title} have {format_bytes(size)}, and at most "
+            f"{format_bytes(min(max_bytes, MAX_FILE_BYTES))} are allowed",
             "use smaller ones; for an adapter the operator can raise --max-adapter-bytes",
         )
     absent = set(names) - {file.name for file in files}
     faults = [repo.missing(*absent)] if absent else []
-    headers: dict[File, dict[str, Stored]] = {}
+    headers: dict[RepoFile, dict[str, TensorInfo]] = {}
 
-    async def read(file: File) -> None:
+    async def read(file: RepoFile) -> None:
         headers[file] = await _read_header(repo, file)
 
     try:
-        await every(map(read, files))
+        await gather_faults(map(read, files))
     except Fault as fault:
         faults += each_fault(fault)
     ordered = {file: headers[file] for file in files if file in headers}
-    weights = Weights(_indexed(repo, ordered, index, faults) if index else ordered)
+    weights = WeightIndex(_indexed(repo, ordered, index, faults) if index else ordered)
     if not index and len(weights.tensors) < sum(map(len, ordered.values())):
         faults.append(
             Fault(
                 "ambiguous-weights",
-                f"{repo.listing.title} has no index, and tensor names recur in {some(names)}",
+                f"{repo.listing.title} has no index, and tensor names recur in {join_names(names)}",
                 "keep one version of the weights there, or add the index that says which to use",
             )
         )
@@ -103,15 +109,15 @@ async def find_weights(
     return weights
 
 
-async def _choose(repo: Repo, kind: Kind) -> tuple[list[str], dict[str, str]]:
+async def _choose(repo: Repo, kind: WeightNames) -> tuple[list[str], dict[str, str]]:
     """The first set of files that is whole, or else the one of which most is there."""
-    await every(repo.look_up(name + ending) for name in kind for ending in ("", INDEX))
+    await gather_faults(repo.look_up(name + ending) for name in kind for ending in ("", INDEX))
     known = sorted({*repo.listing.files, *repo.listing.absent})
     partial = []
     for name in _candidates(known, kind):
         index = await _read_index(repo, name) if name.endswith(INDEX) and name in repo else {}
         names = sorted(set(index.values())) or _siblings(name)
-        if all(await every(repo.look_up(each) for each in names)):
+        if all(await gather_faults(repo.look_up(each) for each in names)):
             return names, index
         partial.append((names, index))
     if partial:
@@ -121,7 +127,7 @@ async def _choose(repo: Repo, kind: Kind) -> tuple[list[str], dict[str, str]]:
         if names := [name for name in loose if name.endswith(endings)]:
             return sorted({each for name in names for each in _siblings(name)}), {}
     others = [name for name in known if name.endswith(_OTHER_FORMATS)]
-    held = some(others or known) or "no files"
+    held = join_names(others or known) or "no files"
     raise Fault(
         "no-weights",
         f"{repo.listing.title} has no {' or '.join(kind)}; it holds {held}",
@@ -131,7 +137,7 @@ async def _choose(repo: Repo, kind: Kind) -> tuple[list[str], dict[str, str]]:
     )
 
 
-def _candidates(known: list[str], kind: Kind) -> list[str]:
+def _candidates(known: list[str], kind: WeightNames) -> list[str]:
     """transformers' order: a single file, then its index; then numbered files with no index."""
     names = []
     for single in kind:
@@ -174,8 +180,11 @@ async def _read_index(repo: Repo, name: str) -> dict[str, str]:
 
 
 def _indexed(
-    repo: Repo, headers: dict[File, dict[str, Stored]], index: dict[str, str], faults: list[Fault]
-) -> dict[File, dict[str, Stored]]:
+    repo: Repo,
+    headers: dict[RepoFile, dict[str, TensorInfo]],
+    index: dict[str, str],
+    faults: list[Fault],
+) -> dict[RepoFile, dict[str, TensorInfo]]:
     held = {file.name: tensors for file, tensors in headers.items()}
     lost = [f"{name} (in {at})" for name, at in index.items() if name not in held.get(at, (name,))]
     if lost:
@@ -183,22 +192,22 @@ def _indexed(
             Fault(
                 "index-mismatch",
                 f"The index of {repo.listing.title} names tensors that their files lack: "
-                f"{some(lost)}",
+                f"{join_names(lost)}",
                 "get the index and the weight files again, from one and the same revision",
             )
         )
     unlisted = {name for tensors in held.values() for name in tensors} - set(index)
     if unlisted:
-        log.warning("Tensors that the index does not name are skipped: %s", some(unlisted))
+        log.warning("Tensors that the index does not name are skipped: %s", join_names(unlisted))
     return {
         file: {name: stored for name, stored in tensors.items() if index.get(name) == file.name}
         for file, tensors in headers.items()
     }
 
 
-async def _read_header(repo: Repo, file: File) -> dict[str, Stored]:
+async def _read_header(repo: Repo, file: RepoFile) -> dict[str, TensorInfo]:
     origin, source = repo.nearest(file)
-    where, remedy, excerpts = repo.where(file), repo.listing.remedy, Excerpts(file.size)
+    where, remedy, excerpts = repo.where(file), repo.listing.remedy, SparseFile(file.size)
 
     async def add(start: int, end: int) -> bytes:
         start = max(0, min(start, file.size - _EXCERPT_BYTES))
@@ -215,14 +224,14 @@ async def _read_header(repo: Repo, file: File) -> dict[str, Stored]:
     while True:
         try:
             return await asyncio.to_thread(read_torch if by_torch else read_safetensors, excerpts)
-        except Need as need:
+        except NeedMoreBytes as need:
             await add(need.start, need.end)
-        except Cut as cut:
+        except Truncated as cut:
             raise wrong_size(where, file.size, cut.expected, remedy) from None
-        except Malformed as problem:
+        except MalformedHeader as problem:
             found = f"{where} is damaged: {problem}" if file.size else f"{where} is empty"
             raise Fault("bad-header", found, remedy) from None
-        except Foreign as name:
+        except UnsafePickle as name:
             raise Fault(
                 "unsafe-pickle",
                 f"{where} holds more than tensors (it names {name}), so none of it was run",

@@ -45,28 +45,28 @@ class Driver(NamedTuple):
         return f"{self.release} {supports}" if self.release else supports
 
 
-class Survey(NamedTuple):
+class GpuInventory(NamedTuple):
     gpus: tuple[Gpu, ...] = ()  # in CUDA's order, after CUDA_VISIBLE_DEVICES
     obstacle: Fault | None = None  # why none can be used
 
 
 @cache
-def survey() -> Survey:
+def find_gpus() -> GpuInventory:
     """Never raises, whatever state the driver is in."""
     try:
         ctypes.CDLL(_DRIVER)
     except OSError:
-        return Survey(obstacle=_no_driver())
+        return GpuInventory(obstacle=_no_driver())
     status, gpus, _ = _probe()
     if status == _STUB_LIBRARY:
-        return Survey(obstacle=_no_driver())
+        return GpuInventory(obstacle=_no_driver())
     if status not in (0, _NO_DEVICE):
-        return Survey(obstacle=_broken_driver(status))
-    return Survey(gpus, _torch_obstacle(gpus[0]) if gpus else _none_visible())
+        return GpuInventory(obstacle=_broken_driver(status))
+    return GpuInventory(gpus, _torch_obstacle(gpus[0]) if gpus else _none_visible())
 
 
 def installed_driver() -> Driver:
-    """Only for a host on which `survey` finds a GPU."""
+    """Only for a host on which `find_gpus` finds a GPU."""
     _, _, version = _probe()
     return Driver((version // 1000, version % 1000 // 10), _driver_release())
 
@@ -75,7 +75,7 @@ def serving_gpus(settings: Settings) -> tuple[Gpu, ...]:
     """The GPUs that the shards will run on, or none for the CPU. Raises `Fault`."""
     if settings.device == "cpu":
         return ()
-    gpus, obstacle = survey()
+    gpus, obstacle = find_gpus()
     if obstacle is None:
         return gpus
     # Whoever has a GPU and a CUDA build of torch does not mean to serve on the CPU.

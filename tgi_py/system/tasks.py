@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-async def guarded(work: Awaitable[T], *guards: Awaitable[Any]) -> T:
+async def run_with_watchdogs(work: Awaitable[T], *guards: Awaitable[Any]) -> T:
     """The result of `work`, unless a guard raises first. A guard may also just end."""
     tasks = [asyncio.ensure_future(each) for each in (work, *guards)]
     try:
@@ -19,19 +19,19 @@ async def guarded(work: Awaitable[T], *guards: Awaitable[Any]) -> T:
         result: T = tasks[0].result()
         return result
     finally:
-        await cancel(tasks)
+        await cancel_and_wait(tasks)
 
 
-async def together(works: Iterable[Awaitable[T]]) -> list[T]:
+async def gather_or_cancel(works: Iterable[Awaitable[T]]) -> list[T]:
     """All the results in order. The first error cancels the rest."""
     tasks = [asyncio.ensure_future(work) for work in works]
     try:
         return await asyncio.gather(*tasks)
     finally:
-        await cancel(tasks)
+        await cancel_and_wait(tasks)
 
 
-async def cancel(tasks: Sequence[asyncio.Future[Any]]) -> None:
+async def cancel_and_wait(tasks: Sequence[asyncio.Future[Any]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)

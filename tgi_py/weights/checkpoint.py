@@ -12,49 +12,51 @@ import torch
 from torch import Tensor
 
 from tgi_py.store.cache.snapshot import unwritable
-from tgi_py.store.formats.tensors import DTYPES, Stored
+from tgi_py.store.formats.tensors import DTYPES, TensorInfo
 from tgi_py.store.formats.torch_bin import RECORD_HEADER_BYTES, record_header_length
-from tgi_py.store.manifest import Handover, Placed
-from tgi_py.store.readers.local import ArrivingReader, FileReader, Reader
-from tgi_py.store.readers.remote import SliceReader, Stream, WholeReader
-from tgi_py.store.sources.ranged_reads import parts
+from tgi_py.store.manifest import CheckpointManifest, WeightFile
+from tgi_py.store.readers.local import DownloadingReader, FileReader, Reader
+from tgi_py.store.readers.remote import RangeReader, RemoteConnection, SequentialReader
+from tgi_py.store.sources.ranged_reads import split_range
 
 ALL = slice(None)
 _BLOCK_BYTES = 16 << 20
 _WINDOW_BYTES = 96 << 20
 
 
-def open_checkpoint(handover: bytes) -> "Checkpoint":
-    return Checkpoint(Handover.decode(handover))
+def open_checkpoint(manifest: bytes) -> "Checkpoint":
+    return Checkpoint(CheckpointManifest.decode(manifest))
 
 
 class Checkpoint:
     """Reads block until their bytes have landed. Nothing may be served before `finish`."""
 
-    def __init__(self, handover: Handover) -> None:
-        self._handover = handover
+    def __init__(self, manifest: CheckpointManifest) -> None:
+        self._handover = manifest
         self._exits = ExitStack()
-        self._stream: Stream | None = None
-        if handover.address:
+        self._stream: RemoteConnection | None = None
+        if manifest.address:
             # Room for a whole layer, whose tensors are not read in the order of the file.
-            size = sum(placed.file.size for placed in handover.files)
-            self._stream = Stream(handover.address, _WINDOW_BYTES + size // 20)
+            size = sum(placed.file.size for placed in manifest.files)
+            self._stream = RemoteConnection(manifest.address, _WINDOW_BYTES + size // 20)
             self._exits.callback(self._stream.close)
-        self._readers = [self._reader(placed) for placed in handover.files]
+        self._readers = [self._reader(placed) for placed in manifest.files]
         for reader in self._readers:
             self._exits.callback(reader.close)
         self._tensors = {
             name: (number, stored)
-            for number, placed in enumerate(handover.files)
+            for number, placed in enumerate(manifest.files)
             for name, stored in placed.tensors.items()
         }
 
-    def _reader(self, placed: Placed) -> Reader:
+    def _reader(self, placed: WeightFile) -> Reader:
         if placed.path is not None:
-            on_disk = ArrivingReader if placed.arriving else FileReader
+            on_disk = DownloadingReader if placed.arriving else FileReader
             return on_disk(Path(placed.path), placed.file.size)
         assert self._stream is not None
-        return (SliceReader if self._handover.sliced else WholeReader)(self._stream, placed.file)
+        return (RangeReader if self._handover.sliced else SequentialReader)(
+            self._stream, placed.file
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -102,7 +104,7 @@ class Checkpoint:
         if not inner or width == inner[0]:
             return _read(reader, start, (count, *inner), dtype)
         out = torch.empty((count, width, *inner[1:]), dtype=dtype)
-        for first, last in parts(0, count, max(1, _BLOCK_BYTES // max(1, row_bytes))):
+        for first, last in split_range(0, count, max(1, _BLOCK_BYTES // max(1, row_bytes))):
             block = _read(reader, start + first * row_bytes, (last - first, *inner), dtype)
             out[first:last] = block[:, columns]
         return out
@@ -148,7 +150,7 @@ class Checkpoint:
         self._exits.close()
 
 
-def _start(reader: Reader, stored: Stored) -> int:
+def _start(reader: Reader, stored: TensorInfo) -> int:
     if stored.record is None:
         return stored.offset
     header = bytearray(RECORD_HEADER_BYTES)
@@ -165,7 +167,7 @@ def _read(reader: Reader, start: int, shape: tuple[int, ...], dtype: torch.dtype
 
 def _copy(reader: Reader, size: int, path: Path) -> None:
     with path.open("wb") as file:
-        for start, end in parts(0, size):
+        for start, end in split_range(0, size):
             data = bytearray(end - start)
             reader.read_into(start, memoryview(data))
             file.write(data)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tgi_py.errors import Fault
 from tgi_py.kernels.operands import Code
-from tgi_py.specs.quantization import Scheme
+from tgi_py.specs.quantization import QuantScheme
 from tgi_py.weights.checkpoint import Checkpoint
-from tgi_py.weights.raw_quantized import Grouped, pack_nibbles, unpack_nibbles
+from tgi_py.weights.raw_quantized import RawQuantized, pack_nibbles, unpack_nibbles
 
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of a word's eight outputs
 
@@ -19,7 +19,7 @@ _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of a word's
 @dataclass(frozen=True, slots=True)
 class StoredModule:
     checkpoint: Checkpoint
-    scheme: Scheme
+    scheme: QuantScheme
     name: str
     outputs: int
     inputs: int
@@ -82,23 +82,23 @@ def _fields(words: Tensor, bits: int) -> Tensor:
 
 def _unsigned(
     words: Tensor, bits: int, zeros: Tensor, scales: Tensor, group: int, index: Tensor | None
-) -> Grouped:
+) -> RawQuantized:
     """(field - zero) * scale, from rows of packed words."""
     if bits <= 4:
         codes = _bytes(words) if bits == 4 else pack_nibbles(_fields(words, bits))
         kept = None if bool((zeros == 8).all()) else zeros
-        return Grouped(Code.INT4, codes, scales, group, kept, index=index)
+        return RawQuantized(Code.INT4, codes, scales, group, kept, index=index)
     codes = _bytes(words) ^ 128
     if bool((zeros == 128).all()):
-        return Grouped(Code.INT8, codes, scales, group, index=index)
+        return RawQuantized(Code.INT8, codes, scales, group, index=index)
     # A zero point cannot be negative, so such a group's codes and scale both change sign.
     flip = (zeros < 128).to(torch.uint8) * 255
     codes ^= flip[:, torch.arange(codes.shape[1]) // group if index is None else index.long()]
     scales = torch.where(flip.bool(), -scales, scales)
-    return Grouped(Code.INT8, codes, scales, group, zeros ^ 128 ^ flip, index=index)
+    return RawQuantized(Code.INT8, codes, scales, group, zeros ^ 128 ^ flip, index=index)
 
 
-def _gptq(module: StoredModule) -> Grouped:
+def _gptq(module: StoredModule) -> RawQuantized:
     words, scales = module["qweight"].t(), module["scales"].t()
     bits = words.shape[-1] * 32 // module.inputs
     fits = bits in (2, 3, 4, 8) and words.shape == (module.outputs, module.inputs * bits / 32)
@@ -117,15 +117,17 @@ def _awq_fields(words: Tensor) -> Tensor:
     return torch.stack(fields, dim=1).flatten(0, 1)
 
 
-def _awq(module: StoredModule) -> Grouped:
+def _awq(module: StoredModule) -> RawQuantized:
     words, zeros, scales = module["qweight"], module["qzeros"], module["scales"].t()
     module.expect(words.shape == (module.inputs, module.outputs / 8), "qweight")
     group = module.group(scales, "scales")
     module.expect(zeros.shape == (scales.shape[1], module.outputs / 8), "qzeros")
-    return Grouped(Code.INT4, pack_nibbles(_awq_fields(words)), scales, group, _awq_fields(zeros))
+    return RawQuantized(
+        Code.INT4, pack_nibbles(_awq_fields(words)), scales, group, _awq_fields(zeros)
+    )
 
 
-def _packed(module: StoredModule) -> Grouped:
+def _packed(module: StoredModule) -> RawQuantized:
     """compressed-tensors' words, whose fields and zero points are offset by half their range."""
     words = module["weight_packed"]
     bits = 4 if words.shape[-1] == -(-module.inputs // 8) else 8
@@ -153,7 +155,7 @@ def _per_row(module: StoredModule, values: Tensor) -> Tensor:
     return values
 
 
-def _scaled(module: StoredModule) -> Grouped:
+def _scaled(module: StoredModule) -> RawQuantized:
     """fp8 or int8 values with their scales. `weight_scale_inv` multiplies too."""
     weight = module["weight"]
     module.expect(weight.dtype in (torch.int8, torch.float8_e4m3fn), "weight")
@@ -165,23 +167,23 @@ def _scaled(module: StoredModule) -> Grouped:
     index = module.index("weight_g_idx", group)
     codes = weight.view(torch.uint8)
     if weight.dtype != torch.int8:
-        return Grouped(Code.FP8, codes, scales, group, index=index)
+        return RawQuantized(Code.FP8, codes, scales, group, index=index)
     if (points := module.optional("weight_zero_point")) is None:
-        return Grouped(Code.INT8, codes, scales, group, index=index)
+        return RawQuantized(Code.INT8, codes, scales, group, index=index)
     zeros = (_per_row(module, points).int() + 128).to(torch.uint8)
     module.expect(zeros.shape == scales.shape, "weight_zero_point")
     return _unsigned(codes ^ 128, 8, zeros, scales, group, index)
 
 
-def _bitsandbytes8(module: StoredModule) -> Grouped:
+def _bitsandbytes8(module: StoredModule) -> RawQuantized:
     weight, layout = module["weight"], module.optional("weight_format")
     module.expect(weight.dtype == torch.int8, "weight")
     module.expect(layout is None or not layout.any(), "weight_format")
     scales = module["SCB"].float()[:, None] / 127
-    return Grouped(Code.INT8, weight.view(torch.uint8), scales, module.inputs)
+    return RawQuantized(Code.INT8, weight.view(torch.uint8), scales, module.inputs)
 
 
-def _bitsandbytes4(module: StoredModule) -> Grouped:
+def _bitsandbytes4(module: StoredModule) -> RawQuantized:
     suffix = "weight.quant_state.bitsandbytes__nf4"
     suffix = suffix if suffix in module else "weight.quant_state.bitsandbytes__fp4"
     try:
@@ -201,10 +203,10 @@ def _bitsandbytes4(module: StoredModule) -> Grouped:
     group = gcd(block, module.inputs)
     scales = scales.repeat_interleave(block // group)[: count // group].view(module.outputs, -1)
     codes = (data << 4 | data >> 4).view(module.outputs, -1)
-    return Grouped(Code.TABLE4, codes, scales, group, table=module["weight.quant_map"].float())
+    return RawQuantized(Code.TABLE4, codes, scales, group, table=module["weight.quant_map"].float())
 
 
-def read_stored(module: StoredModule) -> Grouped:
+def read_stored(module: StoredModule) -> RawQuantized:
     """Its tensors name its format, since a checkpoint may mix several."""
     if "qweight" in module:
         return _awq(module) if module.scheme.name == "awq" else _gptq(module)

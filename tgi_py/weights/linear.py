@@ -12,12 +12,12 @@ from tgi_py.kernels.ops import Ops
 from tgi_py.protocol.lora_payload import module_key
 from tgi_py.settings import Settings
 from tgi_py.specs.projection import Part, Projection, Role
-from tgi_py.specs.quantization import Config, Scheme, scheme_of
+from tgi_py.specs.quantization import QuantScheme, RawConfig, quant_scheme_of
 from tgi_py.weights.checkpoint import Checkpoint
 from tgi_py.weights.formats import StoredModule, read_stored
 from tgi_py.weights.lora import read_adapter
 from tgi_py.weights.quantize import quantize
-from tgi_py.weights.raw_quantized import SMALLEST_GROUP, stack, take_rows, widen
+from tgi_py.weights.raw_quantized import SMALLEST_GROUP, dequantize, stack, take_rows
 
 _BAND = 1 << 23  # weights that are read at once, where they are not kept as they are
 _OWN_SCHEMES = ("int8", "int4")
@@ -27,13 +27,13 @@ class WeightReader:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        config: Config,
+        config: RawConfig,
         settings: Settings,
         ops: Ops,
         merged_adapter: bytes = b"",
     ) -> None:
         self.checkpoint = checkpoint
-        self.scheme = scheme_of(config, settings)
+        self.scheme = quant_scheme_of(config, settings)
         self._dtype = settings.dtype and getattr(torch, settings.dtype)
         self._ops = ops
         self._merged = read_adapter(merged_adapter) if merged_adapter else {}
@@ -104,7 +104,7 @@ class WeightReader:
                 for start in range(0, len(run), step):
                     yield self._read(projection, part, run[start : start + step], columns)
 
-    def _rounding(self, projection: Projection) -> Scheme | None:
+    def _rounding(self, projection: Projection) -> QuantScheme | None:
         if self.scheme is None or self.scheme.stored:
             return None
         if projection.role is not Role.BODY and projection.inputs % SMALLEST_GROUP:
@@ -114,7 +114,7 @@ class WeightReader:
             return replace(scheme, group=self._ops.group_size(scheme.code_bits))
         return scheme
 
-    def _rounded(self, projection: Projection, scheme: Scheme) -> Quantized:
+    def _rounded(self, projection: Projection, scheme: QuantScheme) -> Quantized:
         # Whole groups are rounded, so a weight gets the same value on any number of shards.
         columns, group = projection.columns, scheme.group or projection.inputs
         start = columns.start - columns.start % group
@@ -134,7 +134,7 @@ class WeightReader:
         if len(quantized) == len(weights) and (fused := stack(quantized)):
             return fused
         # Modules of different formats can share only a dense matrix.
-        return torch.cat([widen(weight, len(projection.columns)).half() for weight in weights])
+        return torch.cat([dequantize(weight, len(projection.columns)).half() for weight in weights])
 
     def _stored_part(self, projection: Projection, part: Part) -> Weight:
         if not self._is_stored(projection, part):

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from tgi_py.errors import Fault
-from tgi_py.protocol.lora_payload import Stored, Target, unpack
-from tgi_py.protocol.request import AdapterMerge
+from tgi_py.protocol.lora_payload import LoraTarget, TensorLocation, unpack
+from tgi_py.protocol.request import LoraMerge
 from tgi_py.weights.raw_quantized import take_rows
 
 
 @dataclass(frozen=True, slots=True)
-class Change:
+class LoraWeights:
     """As `core.adapter.Target`."""
 
     a: Tensor | None
@@ -30,11 +30,11 @@ class Change:
     def moves_bias(self) -> bool:
         return self.bias is not None or self.b_bias is not None
 
-    def rows(self, rows: Sequence[range]) -> "Change":
+    def rows(self, rows: Sequence[range]) -> "LoraWeights":
         def take(tensor: Tensor | None) -> Tensor | None:
             return None if tensor is None else take_rows(tensor, rows)
 
-        return Change(
+        return LoraWeights(
             self.a,
             take(self.b),
             self.scale,
@@ -57,10 +57,10 @@ class Change:
         return merged.to(weight.dtype)
 
 
-def read_adapter(payload: bytes) -> dict[str, Change]:
+def read_adapter(payload: bytes) -> dict[str, LoraWeights]:
     """The changes by `module_key`, with the bundle's members merged."""
     bundle, data = unpack(payload)
-    by_module: dict[str, dict[int, Change]] = {}
+    by_module: dict[str, dict[int, LoraWeights]] = {}
     for index, member in enumerate(bundle.members):
         for module, target in member.targets.items():
             by_module.setdefault(module, {})[index] = _change(target, data[index])
@@ -75,13 +75,13 @@ def all_finite(values: Tensor) -> bool:
     return all(math.isfinite(end.item()) for end in values.aminmax())
 
 
-def _change(target: Target, data: memoryview) -> Change:
+def _change(target: LoraTarget, data: memoryview) -> LoraWeights:
     stored = target.a, target.b, target.b_bias, target.magnitude, target.bias, target.weight
     a, b, *extras = (_tensor(each, data) if each else None for each in stored)
-    return Change(a, b, target.scale, *extras)
+    return LoraWeights(a, b, target.scale, *extras)
 
 
-def _tensor(stored: Stored, data: memoryview) -> Tensor:
+def _tensor(stored: TensorLocation, data: memoryview) -> Tensor:
     dtype: torch.dtype = getattr(torch, stored.dtype)
     strides = stored.strides and tuple(step * dtype.itemsize for step in stored.strides)
     bits = np.ndarray(stored.shape, f"<i{dtype.itemsize}", data, stored.offset, strides)
@@ -92,7 +92,9 @@ def _tensor(stored: Stored, data: memoryview) -> Tensor:
     return values
 
 
-def _merge(changes: dict[int, Change], merge: AdapterMerge, generator: torch.Generator) -> Change:
+def _merge(
+    changes: dict[int, LoraWeights], merge: LoraMerge, generator: torch.Generator
+) -> LoraWeights:
     """LoRAX's way: the A's are merged, and then the B's, each with the request's weights."""
     weights = torch.tensor([merge.weights[index] for index in changes])[:, None, None]
     members = list(changes.values())
@@ -103,7 +105,7 @@ def _merge(changes: dict[int, Change], merge: AdapterMerge, generator: torch.Gen
 
 
 def _combine(
-    factors: Tensor, weights: Tensor, merge: AdapterMerge, generator: torch.Generator
+    factors: Tensor, weights: Tensor, merge: LoraMerge, generator: torch.Generator
 ) -> Tensor:
     if merge.strategy == "ties":
         flat = factors.flatten(1)

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tgi_py.kernels.operands import Code
-from tgi_py.specs.quantization import Scheme
-from tgi_py.weights.raw_quantized import NIBBLES, Grouped, pack_nibbles
+from tgi_py.specs.quantization import QuantScheme
+from tgi_py.weights.raw_quantized import NIBBLES, RawQuantized, pack_nibbles
 
 # bitsandbytes' tables: quantiles of the normal distribution, and a float with 2 exponent bits.
 NF4 = (
@@ -24,7 +24,7 @@ _TABLES = {"bitsandbytes-nf4": NF4, "bitsandbytes-fp4": FP4}
 _STEPS = 1 << 14  # on each side of 0, in the grid that maps a value to its nearest table entry
 
 # From fp32 [rows, groups, group size], which it may overwrite, to codes and scales.
-Rounder = Callable[[Tensor, Scheme], tuple[Tensor, Tensor]]
+Rounder = Callable[[Tensor, QuantScheme], tuple[Tensor, Tensor]]
 
 
 def _largest(groups: Tensor) -> Tensor:
@@ -35,14 +35,14 @@ def _inverse(scales: Tensor) -> Tensor:
     return scales.float().reciprocal().nan_to_num_(0.0, 0.0, 0.0)
 
 
-def _int8(groups: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+def _int8(groups: Tensor, scheme: QuantScheme) -> tuple[Tensor, Tensor]:
     scales = _largest(groups) / 127
     scales = scales.half() if scheme.group else scales
     codes = groups.mul_(_inverse(scales)).round_().clamp_(-127, 127)
     return codes.to(torch.int8).view(torch.uint8), scales
 
 
-def _int4(groups: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+def _int4(groups: Tensor, scheme: QuantScheme) -> tuple[Tensor, Tensor]:
     # The range -8..7 is lopsided, so the sign of the scale gives -8 to the largest weight.
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     codes = (groups * _inverse(torch.where(high > -low, high, low) / -8)).round_().clamp_(-8, 7)
@@ -51,7 +51,7 @@ def _int4(groups: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     return codes.add_(8).to(torch.uint8), fit.half()
 
 
-def _fp8(groups: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+def _fp8(groups: Tensor, scheme: QuantScheme) -> tuple[Tensor, Tensor]:
     most = torch.finfo(torch.float8_e4m3fn).max
     scales = _largest(groups) / most
     codes = groups.mul_(_inverse(scales)).clamp_(-most, most).to(torch.float8_e4m3fn)
@@ -65,7 +65,7 @@ def _nearest(table: tuple[float, ...], device: torch.device) -> Tensor:
     return torch.bucketize(centres, (values[1:] + values[:-1]) / 2).to(device, torch.uint8)
 
 
-def _table4(groups: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+def _table4(groups: Tensor, scheme: QuantScheme) -> tuple[Tensor, Tensor]:
     # A look-up in a fine grid is many times quicker than a search for each weight.
     scales = _largest(groups)
     cells = groups.mul_(_inverse(scales) * _STEPS).add_(_STEPS).int().clamp_(0, 2 * _STEPS)
@@ -85,8 +85,8 @@ _ROUNDERS: dict[str, tuple[Code, Rounder]] = {
 
 
 def quantize(
-    bands: Iterable[Tensor], shape: tuple[int, int], scheme: Scheme, device: torch.device
-) -> Grouped:
+    bands: Iterable[Tensor], shape: tuple[int, int], scheme: QuantScheme, device: torch.device
+) -> RawQuantized:
     """Rounds a matrix on `device`, as its rows arrive. The result is on the host."""
     code, rounder = _ROUNDERS[scheme.name]
     outputs, inputs = shape
@@ -106,4 +106,4 @@ def quantize(
         scales.append(scale.flatten(1).cpu())
         start += len(rows)
     table = torch.tensor(_TABLES[scheme.name]) if code is Code.TABLE4 else None
-    return Grouped(code, codes, torch.cat(scales), group, table=table)
+    return RawQuantized(code, codes, torch.cat(scales), group, table=table)

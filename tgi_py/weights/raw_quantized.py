@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tgi_py.kernels.operands import Code, Quantized, Weight
-from tgi_py.kernels.reference.storage import dequantize
+from tgi_py.kernels.reference.storage import dequantize as reference_dequantize
 
 NIBBLES = (Code.INT4, Code.TABLE4)
 SMALLEST_GROUP = 16  # that the kernels take
@@ -32,7 +32,7 @@ def take_rows(tensor: Tensor, rows: Sequence[range]) -> Tensor:
 
 
 @dataclass(frozen=True, slots=True)
-class Grouped:
+class RawQuantized:
     """As `Quantized`, but a group may have any size and its columns may lie anywhere."""
 
     code: Code
@@ -43,7 +43,7 @@ class Grouped:
     table: Tensor | None = None
     index: Tensor | None = None  # each column's group, if that is not column // group
 
-    def rows(self, rows: Sequence[range]) -> "Grouped":
+    def rows(self, rows: Sequence[range]) -> "RawQuantized":
         return replace(
             self,
             codes=take_rows(self.codes, rows),
@@ -137,11 +137,11 @@ def stack(parts: Sequence[Quantized]) -> Quantized | None:
     return replace(first, codes=codes, scales=scales, zeros=zeros)
 
 
-def widen(weight: Weight, inputs: int) -> Tensor:
+def dequantize(weight: Weight, inputs: int) -> Tensor:
     """The weight as fp32 [outputs, inputs]."""
     if isinstance(weight, Tensor):
         return weight.float()
-    values = dequantize(weight)
+    values = reference_dequantize(weight)
     if weight.columns is None:
         return values
     return values.new_zeros(len(values), inputs).index_add_(1, weight.columns, values)

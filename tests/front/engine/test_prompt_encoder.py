@@ -1,12 +1,12 @@
 import asyncio
 import threading
 
-from tgi_py.front.engine.prompt_encoder import HUGE_AT_ONCE, HUGE_CHARACTERS, Prompts
+from tgi_py.front.engine.prompt_encoder import HUGE_AT_ONCE, HUGE_CHARACTERS, PromptEncoder
 
 
 async def test_huge_prompts_hold_up_neither_the_loop_nor_a_chat(smollm, monkeypatch):
     names = ("tokenizer.json", "tokenizer_config.json")
-    prompts = Prompts({name: (smollm / name).read_bytes() for name in names})
+    prompts = PromptEncoder({name: (smollm / name).read_bytes() for name in names})
     begun, release, real = [], threading.Event(), prompts.tokenizer.encode
 
     def encode(text, **options):

@@ -13,9 +13,9 @@ from tests.support.tiny import CONFIGS
 from tgi_py.errors import Fault, Forbidden, InvalidRequest, RequestError
 from tgi_py.front.lora import cache as adapter_library
 from tgi_py.front.lora import peft_config
-from tgi_py.front.lora.allowlist import Trust
-from tgi_py.front.lora.registry import Adapters
-from tgi_py.protocol.request import AdapterMerge
+from tgi_py.front.lora.allowlist import SourceAllowlist
+from tgi_py.front.lora.registry import LoraRegistry
+from tgi_py.protocol.request import LoraMerge
 from tgi_py.protocol.worker import Capabilities
 from tgi_py.settings import Settings
 
@@ -58,7 +58,7 @@ async def start(tmp_path, root, shards):
     async def start(slots=2, budget=1 << 20, **flags):
         given = {"allow_adapters_from": (str(root),), "max_active_adapters": slots} | flags
         settings = Settings(huggingface_hub_cache=str(tmp_path / "cache"), **given)
-        started.append(Adapters(settings, shards, json.dumps(CONFIG).encode()))
+        started.append(LoraRegistry(settings, shards, json.dumps(CONFIG).encode()))
         sizes = dict.fromkeys(["vocab_size", "block_size", "blocks", "slots", "max_length"], 1)
         room = {"adapter_slots": slots, "adapter_bytes": budget, "max_step_tokens": 1}
         await started[-1].start(Capabilities(device="", dtype="", summary="", **sizes, **room))
@@ -247,7 +247,9 @@ def test_requests_reach_only_what_is_allowed(root, tmp_path, monkeypatch):
     monkeypatch.delenv("PREDIBASE_MODEL_BUCKET", raising=False)
     (root / "link").symlink_to(tmp_path)
     places = ("hub:org", "s3://bucket/team", str(root))
-    trust = Trust(Settings(allow_adapters_from=places, huggingface_hub_cache=f"{root}/c/cache"))
+    trust = SourceAllowlist(
+        Settings(allow_adapters_from=places, huggingface_hub_cache=f"{root}/c/cache")
+    )
     for name, source in [("org/a", "hub"), ("bucket/team/a", "s3"), (f"{root}/a", "local")]:
         assert str(trust.admit(name, source)).endswith(name)
     local = [
@@ -274,7 +276,7 @@ def test_by_default_only_what_a_lorax_command_line_names_is_open(tmp_path, monke
         monkeypatch.delenv(name, raising=False)
 
     def places(**flags):
-        return Trust(Settings(huggingface_hub_cache=str(tmp_path), **flags)).places
+        return SourceAllowlist(Settings(huggingface_hub_cache=str(tmp_path), **flags)).places
 
     assert places(adapter_source="s3") == ()
     assert places(mode="lorax") == ("hub",)
@@ -353,6 +355,6 @@ async def test_missing_cut_and_oversized_adapters_say_so(start, root):
 )
 async def test_a_merge_that_cannot_be_made_is_invalid(start, root, merge, reason):
     folders = [write_random(root / str(rank), CONFIG, rank=rank) for rank in (2, 4)]
-    choice = choose(*folders, merge=AdapterMerge(**{"weights": (1, 1)} | merge))
+    choice = choose(*folders, merge=LoraMerge(**{"weights": (1, 1)} | merge))
     with pytest.raises(InvalidRequest, match=reason):
         await (await start()).acquire(choice)

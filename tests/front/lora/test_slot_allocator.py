@@ -2,17 +2,17 @@ import random
 
 import pytest
 
-from tgi_py.front.lora.slot_allocator import Claim, Residency
+from tgi_py.front.lora.slot_allocator import LoraSlotAllocator, SlotRequest
 
 
 def seat(residency, key, size=1):
-    claim = Claim(key, size)
+    claim = SlotRequest(key, size)
     residency.add(claim)
     return claim, residency.advance()[0]
 
 
 def test_the_least_recently_used_idle_adapter_goes_first():
-    residency = Residency(slots=3, budget=10)
+    residency = LoraSlotAllocator(slots=3, budget=10)
     claims = {key: seat(residency, key)[0] for key in (b"busy", b"a", b"b")}
     residency.remove(claims[b"b"])
     residency.remove(claims[b"a"])
@@ -20,14 +20,14 @@ def test_the_least_recently_used_idle_adapter_goes_first():
 
 
 def test_bytes_bound_residency_as_slots_do():
-    residency = Residency(slots=8, budget=10)
+    residency = LoraSlotAllocator(slots=8, budget=10)
     for key in (b"a", b"b", b"c"):
         residency.remove(seat(residency, key, 3)[0])
     assert [gone.key for gone in seat(residency, b"large", 6)[1]] == [b"a", b"b"]
 
 
 def test_a_busy_adapter_makes_way_and_reopens_if_the_other_gives_up():
-    residency = Residency(slots=1, budget=10)
+    residency = LoraSlotAllocator(slots=1, budget=10)
     seat(residency, b"busy")
     other, late = seat(residency, b"other")[0], seat(residency, b"busy")[0]
     assert other.seat is None and late.seat is None
@@ -40,10 +40,10 @@ def test_none_in_use_is_evicted_and_none_starves(seed):
     """Two adapters are asked for at every tick, so they are never idle of their own accord."""
     rng = random.Random(seed)
     slots, sizes = rng.randint(1, 4), {bytes([i]): rng.randint(1, 10) for i in range(10)}
-    residency, waiting, running = Residency(slots, budget=12), {}, {}
+    residency, waiting, running = LoraSlotAllocator(slots, budget=12), {}, {}
     for tick in range(600):
         for key in [b"\0", b"\1", rng.choice(list(sizes))]:
-            claim = Claim(key, sizes[key])
+            claim = SlotRequest(key, sizes[key])
             waiting[claim] = tick
             residency.add(claim)
         ended = [claim for claim, end in running.items() if end <= tick]

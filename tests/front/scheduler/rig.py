@@ -7,14 +7,14 @@ from tests.support.fake_shard import Fake, FakeWorker
 from tgi_py.front.scheduler.scheduler import Scheduler
 from tgi_py.front.scheduler.sequence import Sequence
 from tgi_py.protocol.packing import pack, unpack_plan
-from tgi_py.protocol.request import Report, Request
+from tgi_py.protocol.request import LogprobOptions, Request
 
 
 @dataclass(eq=False)
 class Job:
     sequence: Sequence = None
     tokens: list = field(default_factory=list)
-    cached: list = field(default_factory=list)  # at each admission
+    num_cached_tokens: list = field(default_factory=list)  # at each admission
     ended: bool = False
 
 
@@ -26,11 +26,11 @@ class Rig:
         self.flights = deque()
         self.steps = []
 
-    def add(self, prompt, new, adapter=-1, key=None, scores=False, end_ids=()):
+    def add(self, prompt, new, adapter=-1, key=None, scores=False, eos_token_ids=()):
         job = Job()
-        request = Request(prompt=prompt, report=Report(prompt_logprobs=scores))
+        request = Request(prompt=prompt, logprob_options=LogprobOptions(prompt_logprobs=scores))
         key = key or bytes([adapter + 1])
-        job.sequence = Sequence(job, request, len(prompt) + new, end_ids, adapter, key)
+        job.sequence = Sequence(job, request, len(prompt) + new, eos_token_ids, adapter, key)
         self.scheduler.add(job.sequence)
         return job
 
@@ -40,7 +40,7 @@ class Rig:
             self.flights.append(step)
             self.steps.append(step)
             for sequence, admit in zip(step.admitted, step.plan.admits, strict=True):
-                sequence.owner.cached.append(admit.cached)
+                sequence.owner.num_cached_tokens.append(admit.num_cached_tokens)
             self.audit()
         if not self.flights:
             return False

@@ -20,15 +20,15 @@ def storm(seed, depth):
         slots=rng.randint(1, 8),
         max_step_tokens=rng.choice([3, 16, 64]),
         max_drafts=rng.choice([0, 3]),
-        max_repeats=rng.choice([0, 5]),
-        prefix_sharing=rng.random() < 0.8,
+        max_extra_steps=rng.choice([0, 5]),
+        prefix_caching=rng.random() < 0.8,
         rope_fixed_until=rng.choice([None, 20]),
     )
     stems = [[rng.randrange(9) for _ in range(32)] for _ in range(3)]
     jobs, cut = [], set()
     for _ in range(25):
         prompt = rng.choice(stems)[: rng.randint(1, 32)] + [7] * rng.randrange(4)
-        options = {"scores": rng.random() < 0.2, "end_ids": rng.choice([(), (END,)])}
+        options = {"scores": rng.random() < 0.2, "eos_token_ids": rng.choice([(), (END,)])}
         jobs.append(rig.add(prompt, rng.randrange(29), rng.choice([-1, -1, 0]), **options))
         for _ in range(rng.randrange(6)):
             rig.tick()
@@ -47,7 +47,7 @@ def expected(sequence, rope_fixed_until):
     stretched = rope_fixed_until and len(prompt) > rope_fixed_until
     salt = sequence.adapter_slot + 1 + (len(prompt) if stretched else 0)
     tokens = continuation(prompt, sequence.max_length - len(prompt), salt)
-    return tokens[: tokens.index(END) + 1] if sequence.end_ids and END in tokens else tokens
+    return tokens[: tokens.index(END) + 1] if sequence.eos_token_ids and END in tokens else tokens
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3])
@@ -62,11 +62,11 @@ def test_every_request_gets_its_own_tokens_at_any_depth(depth):
                 assert job.tokens == want[: len(job.tokens)], seed
                 continue
             assert job.ended and job.tokens == want, seed
-            if sequence.request.report.prompt_logprobs:
+            if sequence.request.logprob_options.prompt_logprobs:
                 positions = range(1, len(sequence.request.prompt))
                 assert sequence.prompt_logprobs == [-at / 8 for at in positions], seed
         preempted += sum(step.preempted for step in rig.steps)
-        shared += sum(sum(job.cached) for job in jobs)
+        shared += sum(sum(job.num_cached_tokens) for job in jobs)
     assert preempted > 50 and shared > 1000  # the storms reach what they are meant to test
 
 

@@ -13,10 +13,10 @@ def run(rig, prompt, new=4, **options):
 
 
 def test_freed_blocks_are_reused_before_untouched_ones():
-    rig = Rig(prefix_sharing=False)
+    rig = Rig(prefix_caching=False)
     for start in range(20):
         run(rig, list(range(start, start + 40)))
-    assert {block for step in rig.steps for _, block in step.plan.grants} == {0, 1, 2}
+    assert {block for step in rig.steps for _, block in step.plan.new_blocks} == {0, 1, 2}
 
 
 def test_the_index_keeps_a_bounded_number_of_idle_blocks():
@@ -35,14 +35,14 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
     jobs = [rig.add([*prefix, *[own] * 8], 4) for own in range(8)]
     rig.finish()
     assert rig.prompt_tokens() == 256 + 8 * 8
-    assert [job.cached for job in jobs] == [[0]] + [[256]] * 7
+    assert [job.num_cached_tokens for job in jobs] == [[0]] + [[256]] * 7
 
 
 def test_the_next_turn_finds_the_prompt_and_the_answer():
     rig = Rig()
     prompt = list(range(20))
     answer = run(rig, prompt, 29).tokens
-    assert run(rig, [*prompt, *answer, 1, 2]).cached == [48]
+    assert run(rig, [*prompt, *answer, 1, 2]).num_cached_tokens == [48]
 
 
 def test_the_least_recently_used_prefix_goes_first():
@@ -50,15 +50,19 @@ def test_the_least_recently_used_prefix_goes_first():
     first, second, third = ([token] * 33 for token in (1, 2, 3))
     for prompt in (first, second, first, third):
         run(rig, prompt)
-    assert run(rig, first).cached == [32]
-    assert run(rig, second).cached == [0]
+    assert run(rig, first).num_cached_tokens == [32]
+    assert run(rig, second).num_cached_tokens == [0]
 
 
 def test_a_prefix_is_not_shared_across_adapters_or_their_versions():
     rig, prompt = Rig(), list(range(40))
     keys = [b"one", b"two", b"one"]
-    assert [run(rig, prompt, adapter=0, key=key).cached for key in keys] == [[0], [0], [32]]
-    assert run(rig, prompt).cached == [0]
+    assert [run(rig, prompt, adapter=0, key=key).num_cached_tokens for key in keys] == [
+        [0],
+        [0],
+        [32],
+    ]
+    assert run(rig, prompt).num_cached_tokens == [0]
 
 
 def test_a_cancelled_request_is_dropped_by_the_next_plan():
@@ -69,7 +73,7 @@ def test_a_cancelled_request_is_dropped_by_the_next_plan():
     rig.scheduler.remove(job.sequence)
     assert rig.scheduler.pool.held == 0
     plan = rig.scheduler.plan().plan
-    assert (plan.drops, plan.rows) == ([0], [])
+    assert (plan.freed_slots, plan.rows) == ([0], [])
 
 
 def test_a_stream_is_offered_drafts():

@@ -4,10 +4,10 @@ import pytest
 
 from tgi_py.front.text.detokenizer import Detokenizer
 from tgi_py.front.text.tokenizer import Tokenizer
-from tgi_py.protocol.request import Finish
+from tgi_py.protocol.request import FinishReason
 
 
-def run(tokenizer, ids, prompt=(5,), finish=Finish.LENGTH, **options):
+def run(tokenizer, ids, prompt=(5,), finish=FinishReason.LENGTH, **options):
     detokenizer, tokens = Detokenizer(tokenizer, prompt, **options), []
     for count, index in enumerate(ids, 1):
         tokens.append(detokenizer.push(index, 0.0, finish if count == len(ids) else None))
@@ -64,22 +64,22 @@ def test_any_ids_stream_to_their_decode(byte_level):
 
 
 def test_a_special_token_has_text_and_adds_none(byte_level):
-    (token,) = run(byte_level, [2], finish=Finish.EOS, stop=["<|im_end|>"])
+    (token,) = run(byte_level, [2], finish=FinishReason.EOS, stop=["<|im_end|>"])
     assert (token.text, token.delta, token.special) == ("<|im_end|>", "", True)
-    assert token.finish is Finish.EOS
+    assert token.finish is FinishReason.EOS
 
 
 def test_a_special_token_can_be_a_stop(byte_level):
     tokens = run(byte_level, [*scripted(byte_level, "A"), 1, 100], stop=["<|im_start|>"])
-    assert (deltas(tokens), tokens[-1].finish) == (["A", ""], Finish.STOP)
+    assert (deltas(tokens), tokens[-1].finish) == (["A", ""], FinishReason.STOP)
 
 
 def test_a_possible_stop_is_held_then_dropped_or_flushed(byte_level):
     ids = scripted(byte_level, "AB", "C", "DE", "F", "G")
     matched = run(byte_level, ids, stop=["ABCDEF"])
-    assert (deltas(matched), matched[-1].finish) == (["", "", "", ""], Finish.STOP)
+    assert (deltas(matched), matched[-1].finish) == (["", "", "", ""], FinishReason.STOP)
     cut_short = run(byte_level, ids[:3], stop=["ABCDEF"])
-    assert (deltas(cut_short), cut_short[-1].finish) == (["", "", "ABCDE"], Finish.LENGTH)
+    assert (deltas(cut_short), cut_short[-1].finish) == (["", "", "ABCDE"], FinishReason.LENGTH)
 
 
 def test_a_kept_stop_ends_the_text_inside_a_token(byte_level):

@@ -43,7 +43,7 @@ def test_vocab_and_merges_give_the_ids_of_tokenizer_json(gpt2, prose):
     oracle = tokenizers.Tokenizer.from_file(str(gpt2 / "tokenizer.json"))
     for line in [*prose, *AWKWARD, "a<|endoftext|>b"]:
         assert ours.encode(line) == oracle.encode(line).ids
-    assert ours.end_ids == (50256,)
+    assert ours.eos_token_ids == (50256,)
 
 
 def test_a_built_tokenizer_is_saved_for_the_shard(llama):
@@ -57,7 +57,7 @@ def test_added_tokens_keep_their_ids(llama_files):
     tokenizer = Tokenizer(files)
     assert tokenizer.encode("<PRE><|end|>") == [600, 602]
     assert tokenizer.decode([600, 602]) == "<PRE>"
-    assert 602 in tokenizer.end_ids
+    assert 602 in tokenizer.eos_token_ids
 
 
 def test_tokens_that_only_the_settings_add_are_known_to_the_shard_too(smollm_files):
@@ -76,12 +76,12 @@ def test_opts_end_token_is_special_though_vocab_json_cannot_say_so():
 
 def test_an_early_llama_ends_on_its_real_end_token(llama):
     assert llama.token_text(2) == "</s>"
-    assert 2 in llama.end_ids
+    assert 2 in llama.eos_token_ids
 
 
 def test_end_ids_join_the_generation_config_and_the_tokenizers(smollm_files):
     files = with_json(smollm_files, generation_config={"eos_token_id": [0, 7]})
-    assert Tokenizer(files).end_ids == (0, 2, 7)
+    assert Tokenizer(files).eos_token_ids == (0, 2, 7)
 
 
 def test_truncation_drops_the_left_and_keeps_bos(llama, byte_level):
@@ -154,16 +154,18 @@ def test_quoted_and_null_settings_mean_what_they_say(word, ids):
     settings = {"add_bos_token": word, "added_tokens_decoder": None}
     files = with_json(WORDS, tokenizer_config=settings, generation_config={"eos_token_id": ["0"]})
     tokenizer = Tokenizer(files)
-    assert (tokenizer.encode("a"), tokenizer.end_ids) == (ids, (0, 1))
+    assert (tokenizer.encode("a"), tokenizer.eos_token_ids) == (ids, (0, 1))
 
 
 def test_an_end_token_outside_the_vocabulary_gets_a_warning(caplog):
-    assert Tokenizer(with_json(WORDS, tokenizer_config={"eos_token": "<|end|>"})).end_ids == ()
+    assert (
+        Tokenizer(with_json(WORDS, tokenizer_config={"eos_token": "<|end|>"})).eos_token_ids == ()
+    )
     assert "'<|end|>' is not in the vocabulary" in caplog.text
 
 
 def test_an_end_id_from_another_model_is_dropped_with_a_warning(caplog):
     ends = {"eos_token_id": [0, 7, 128009]}
     files = with_json(WORDS, config={"vocab_size": 8}, generation_config=ends)
-    assert Tokenizer(files).end_ids == (0, 1, 7)
+    assert Tokenizer(files).eos_token_ids == (0, 1, 7)
     assert "128009 is not in the vocabulary" in caplog.text

@@ -11,7 +11,7 @@ from tests.support import compiled_shard
 from tests.support.runner import Driver
 from tests.support.server import serve
 from tgi_py.kernels.reference.ops import ReferenceOps
-from tgi_py.protocol.request import Report
+from tgi_py.protocol.request import LogprobOptions
 
 PATIENCE = 3600  # seconds
 ALTERNATIVES = 4
@@ -42,7 +42,7 @@ def reference(folder, dtype, quantize):
 def logprobs_of(driver, prompt, answer, scored):
     """Of the ids `scored[i]` at each place i of the answer."""
     texts = [[*prompt, *answer[:place], token] for place, ids in enumerate(scored) for token in ids]
-    outs = driver.generate(texts, 1, report=Report(prompt_logprobs=True))
+    outs = driver.generate(texts, 1, logprob_options=LogprobOptions(prompt_logprobs=True))
     return torch.tensor([out.prompt_logprobs[-1] for out in outs])
 
 

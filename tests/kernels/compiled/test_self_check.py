@@ -80,7 +80,7 @@ def test_it_launches_the_compiled_variants_that_serving_does(
     with compiling(90) as launched:
         checked.run()
         count = len(launched)
-        ModelWorker().adopt(checked.model, checked.load, ignore)
+        ModelWorker().init_runtime(checked.model, checked.load, ignore)
     by_check, by_warm_up = (
         {(kernel.name, kernel.hash) for kernel in kernels}
         for kernels in (launched[:count], launched[count:])

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import torch
 
-from tgi_py.kernels.batch import SHORT_ROW, Batch, Choices, Knob, Shape
+from tgi_py.kernels.batch import SHORT_ROW, Batch, BatchShape, SamplingBatch, SamplingField
 from tgi_py.kernels.operands import Code, Quantized
 
 MARGIN = 16
@@ -88,7 +88,7 @@ class Rig:
         short = [count for count in counts if count <= SHORT_ROW]
         long = counts[len(short) :]
         tokens = sum(counts) + padding
-        shape = Shape(
+        shape = BatchShape(
             tokens=tokens,
             rows=len(rows) + padding,
             short_rows=len(short) + (0 if long else padding),
@@ -115,14 +115,17 @@ class Rig:
             history=self.ints(self.integers(1000, 8, MOST_TOKENS + 1)),
         )
 
-    def choices(self, knobs, slots=None, lengths=None, counted_from=None, vocabulary=50):
-        """`knobs` has a dict for each row, by the lower-case names of `Knob`."""
-        rows = len(knobs)
-        values = [[(NEUTRAL | row).get(knob.name.lower(), 0.0) for knob in Knob] for row in knobs]
-        return Choices(
-            knobs=self.put(values, torch.float32),
+    def choices(self, sampling_params, slots=None, lengths=None, penalty_start=None, vocabulary=50):
+        """`sampling_params` has a dict for each row, by the lower-case names of `SamplingField`."""
+        rows = len(sampling_params)
+        values = [
+            [(NEUTRAL | row).get(knob.name.lower(), 0.0) for knob in SamplingField]
+            for row in sampling_params
+        ]
+        return SamplingBatch(
+            sampling_params=self.put(values, torch.float32),
             slots=self.ints(slots or [0] * rows),
             lengths=self.ints(lengths or [1] * rows),
-            counted_from=self.ints(counted_from or [0] * rows),
+            penalty_start=self.ints(penalty_start or [0] * rows),
             history=self.ints(self.integers(vocabulary, 8, MOST_TOKENS + 1)),
         )

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tgi_py.kernels.operands import Attention
+from tgi_py.kernels.operands import AttentionParams
 
 # (slot, tokens before, new tokens)
 DECODE = [(2, 0, 1), (0, 63, 1), (3, 64, 1), (1, 300, 1)]
 DRAFTS = [(1, 126, 4), (0, 5, 1), (2, 60, 8)]
 MIXED = [(3, 17, 1), (1, 0, 2), (0, 0, 37), (2, 200, 70)]
-PLAIN = Attention(heads=4, kv_heads=2, head_size=64, scale=0.125)
+PLAIN = AttentionParams(heads=4, kv_heads=2, head_size=64, scale=0.125)
 ROUNDED_KV = 2e-3  # a key may round either way after RoPE
 
 
@@ -54,29 +54,29 @@ def test_ragged_rows(conforms, rows):
     [(2, 2, 80), (3, 1, 96), (4, 1, 128), (2, 1, 256), (20, 1, 16), (71, 1, 6), (2, 1, 7)],
 )
 def test_heads_and_their_sizes(conforms, heads, kv_heads, head_size):
-    attention = Attention(heads, kv_heads, head_size, head_size**-0.5)
+    attention = AttentionParams(heads, kv_heads, head_size, head_size**-0.5)
     conforms(attend([(1, 70, 2), (0, 66, 9)], attention))
 
 
 @pytest.mark.parametrize("window", [1, 50, 170])
 def test_sliding_window(conforms, window):
-    attention = Attention(2, 1, 32, 0.2, window=window)
+    attention = AttentionParams(2, 1, 32, 0.2, window=window)
     conforms(attend([(1, 3, 1), (2, 330, 3), (0, 190, 80)], attention))
 
 
 def test_soft_cap(conforms):
-    conforms(attend(MIXED, Attention(2, 1, 32, scale=1.0, cap=4.0)))
+    conforms(attend(MIXED, AttentionParams(2, 1, 32, scale=1.0, cap=4.0)))
 
 
 def test_alibi(conforms):
-    conforms(attend(MIXED, Attention(6, 2, 32, 0.2), alibi=True))
+    conforms(attend(MIXED, AttentionParams(6, 2, 32, 0.2), alibi=True))
 
 
 @pytest.mark.parametrize(
     ("rotary", "paired", "clip"), [(20, False, None), (80, True, None), (32, True, 1.0)]
 )
 def test_rope(conforms, rotary, paired, clip):
-    attention = Attention(2, 1, 80, 0.1, paired=paired, clip=clip)
+    attention = AttentionParams(2, 1, 80, 0.1, paired=paired, clip=clip)
     conforms(attend([(1, 5, 3)], attention, rotary), tolerance=ROUNDED_KV)
 
 
@@ -84,7 +84,7 @@ def test_rope(conforms, rotary, paired, clip):
     "kv_dtype", [torch.int8, torch.float8_e4m3fn, torch.float8_e5m2], ids=["int8", "e4m3", "e5m2"]
 )
 def test_eight_bit_cache(conforms, kv_dtype):
-    case = attend([(1, 140, 2), (0, 70, 12)], Attention(2, 1, 80, 0.1))
+    case = attend([(1, 140, 2), (0, 70, 12)], AttentionParams(2, 1, 80, 0.1))
     conforms(case, kv_dtype, tolerance=0.02)  # a value may round either way
 
 
@@ -97,7 +97,7 @@ def test_extreme_keys_and_values(conforms, shape):
         cache, batch = rig.cache(table, 1, 64), rig.batch([(0, 0, 256)], table, padding=0)
         head = {"flat": [2.0] * 64, "spike": [9.0] + [0.0] * 63, "zero": [0.0] * 64}
         qkv = rig.put(torch.tensor(head.get(shape, [3e3] * 64)).repeat(256, 3))
-        out, attention = rig.empty(256, 64), Attention(1, 1, 64, 1e-3)
+        out, attention = rig.empty(256, 64), AttentionParams(1, 1, 64, 1e-3)
         ops.rope_store(qkv, attention, None, cache, batch)
         ops.attend(qkv[:, :64], attention, cache, batch, out)
         return [out]

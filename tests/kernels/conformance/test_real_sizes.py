@@ -14,7 +14,7 @@ from tests.kernels.conformance.test_attention import ROUNDED_KV, attend
 from tests.kernels.conformance.test_matrices import HALF_ADAPTERS, ROUNDED_INPUTS
 from tests.kernels.conformance.test_rowwise import make_norm
 from tests.kernels.conformance.test_sampling import FP32, sample
-from tgi_py.kernels.operands import Attention, Code, LoraPart
+from tgi_py.kernels.operands import AttentionParams, Code, LoraPart
 from tgi_py.specs.activation import Activation
 
 INTERPRETED = False  # it would take many minutes, and makes no code that depends on the size
@@ -99,7 +99,7 @@ def test_routing_among_128_experts(conforms, aligned):
         logits.copy_(torch.randn(3, 128, generator=rig.generator))
         experts, weights = rig.ints([[-1] * 8] * 3), rig.put(torch.zeros(3, 8))
         ops.route(logits, True, experts, weights)
-        ops.mix(rig.random(24, 2048), weights, out)
+        ops.moe_combine(rig.random(24, 2048), weights, out)
         return [experts, weights, out]
 
     conforms(case, aligned=aligned)
@@ -126,10 +126,10 @@ def test_lora(conforms, aligned):
 # One of 8 shards of Llama 3 8B, SmolLM2-135M, one of 8 shards of Gemma 2 9B, and heads without
 # groups, whose tile of queries spans the most keys.
 LAYERS = {
-    "llama": Attention(4, 1, 128, 128**-0.5),
-    "smollm": Attention(9, 3, 64, 64**-0.5),
-    "gemma": Attention(2, 1, 256, 256**-0.5, window=400, cap=50.0),
-    "ungrouped": Attention(1, 1, 128, 128**-0.5, window=450),
+    "llama": AttentionParams(4, 1, 128, 128**-0.5),
+    "smollm": AttentionParams(9, 3, 64, 64**-0.5),
+    "gemma": AttentionParams(2, 1, 256, 256**-0.5, window=400, cap=50.0),
+    "ungrouped": AttentionParams(1, 1, 128, 128**-0.5, window=450),
 }
 
 
@@ -150,7 +150,7 @@ def test_decode_in_a_padded_graph(conforms, name, rows):
 
 
 def test_a_whole_layer_of_llama_8b(conforms):
-    case = attend([(1, 70, 1), (0, 0, 40)], Attention(32, 8, 128, 128**-0.5), 128)
+    case = attend([(1, 70, 1), (0, 0, 40)], AttentionParams(32, 8, 128, 128**-0.5), 128)
     conforms(case, tolerance=ROUNDED_KV)
 
 
@@ -206,8 +206,8 @@ def test_draws_reach_the_whole_vocabulary(conforms, vocabulary):
     def case(ops, rig):
         logits = rig.random(5, vocabulary, torch.float32)
         logits[:, likely] = 25.0
-        knobs = [{"temperature": 1.0, "draw": draw} for draw in (0.1, 0.3, 0.5, 0.7, 0.9)]
-        tokens, logprobs = sample(ops, rig, logits, knobs)
+        sampling_params = [{"temperature": 1.0, "draw": draw} for draw in (0.1, 0.3, 0.5, 0.7, 0.9)]
+        tokens, logprobs = sample(ops, rig, logits, sampling_params)
         assert tokens.tolist() == likely
         return [logprobs]
 
@@ -218,7 +218,7 @@ def test_draws_reach_the_whole_vocabulary(conforms, vocabulary):
     ("vocabulary", "aligned"), [(50_257, True), (128_256, True), (32_000, False)]
 )
 def test_sample(conforms, vocabulary, aligned):
-    knobs = [
+    sampling_params = [
         {},
         {"temperature": 0.7, "top_k": 50, "draw": 0.9},
         # Kernels sum the masses in fp32, so the cut must not lie within 1e-5 of a token's edge.
@@ -228,10 +228,10 @@ def test_sample(conforms, vocabulary, aligned):
 
     def case(ops, rig):
         # Not `rig.random`, whose rounding to 16 bits makes ties of so many logits.
-        logits = rig.empty(len(knobs), vocabulary, torch.float32)
+        logits = rig.empty(len(sampling_params), vocabulary, torch.float32)
         logits.copy_(4 * torch.randn(logits.shape, generator=rig.generator))
         logits[:, 1::5] = -math.inf
-        return [*sample(ops, rig, logits, knobs), logits]
+        return [*sample(ops, rig, logits, sampling_params), logits]
 
     conforms(case, aligned=aligned, **FP32)
 
@@ -239,13 +239,13 @@ def test_sample(conforms, vocabulary, aligned):
 @pytest.mark.parametrize("vocabulary", [50_257, 128_256])
 def test_penalties_and_masks(conforms, vocabulary):
     def case(ops, rig):
-        knobs = [{"repetition": 1.3, "frequency": 0.25, "presence": 0.5}] * 2
-        choices = rig.choices(knobs, [1, 7], [1024, 700], [0, 100], vocabulary)
+        sampling_params = [{"repetition": 1.3, "frequency": 0.25, "presence": 0.5}] * 2
+        choices = rig.choices(sampling_params, [1, 7], [1024, 700], [0, 100], vocabulary)
         choices.history[:, 600:700] = choices.history[:, :100]  # repeats in another pass
         logits = rig.random(2, vocabulary, torch.float32)
         allowed = rig.integers(256, 2, math.ceil(vocabulary / 32) * 4).to(torch.uint8)
         ops.penalize(logits, choices)
-        ops.forbid(logits, rig.ints(allowed.view(torch.int32)))
+        ops.apply_token_mask(logits, rig.ints(allowed.view(torch.int32)))
         return [logits]
 
     conforms(case, **FP32)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tgi_py.kernels.operands import Norm
+from tgi_py.kernels.operands import NormParams
 from tgi_py.specs.activation import Activation
 
 ROWS = [(3, 70, 1), (0, 0, 3), (5, 900, 9)]
@@ -13,7 +13,7 @@ ROWS = [(3, 70, 1), (0, 0, 3), (5, 900, 9)]
 
 def make_norm(rig, *shape, centered):
     bias = rig.put(rig.host(*shape)) if centered else None
-    return Norm(rig.put(rig.host(*shape)), bias, 1e-5, centered)
+    return NormParams(rig.put(rig.host(*shape)), bias, 1e-5, centered)
 
 
 def test_read_tokens(conforms):
@@ -118,7 +118,7 @@ def test_route(conforms, count, k, renormalize):
 def test_mix(conforms):
     def case(ops, rig):
         out = rig.empty(4, 100)
-        ops.mix(rig.random(12, 100), rig.put(rig.host(4, 3)), out)
+        ops.moe_combine(rig.random(12, 100), rig.put(rig.host(4, 3)), out)
         return [out]
 
     conforms(case)

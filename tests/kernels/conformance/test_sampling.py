@@ -8,22 +8,27 @@ import torch
 FP32 = {"tolerance": 1e-4, "exact": True}
 
 
-def sample(ops, rig, logits, knobs):
-    tokens, logprobs = rig.ints([-1] * len(knobs)), rig.put(torch.ones(len(knobs)))
-    ops.sample(logits, rig.choices(knobs), tokens, logprobs)
+def sample(ops, rig, logits, sampling_params):
+    tokens, logprobs = (
+        rig.ints([-1] * len(sampling_params)),
+        rig.put(torch.ones(len(sampling_params))),
+    )
+    ops.sample(logits, rig.choices(sampling_params), tokens, logprobs)
     return tokens, logprobs
 
 
 def test_penalize(conforms):
     def case(ops, rig):
-        knobs = [
+        sampling_params = [
             {"repetition": 1.3},
             {"frequency": 0.25, "presence": -0.5},
             {"repetition": 0.8, "frequency": 0.1},
             {},
             {"repetition": 2.0},
         ]
-        choices = rig.choices(knobs, [1, 0, 7, 2, -1], [9, 1000, 40, 5, 5], [0, 30, 40, 0, 0])
+        choices = rig.choices(
+            sampling_params, [1, 0, 7, 2, -1], [9, 1000, 40, 5, 5], [0, 30, 40, 0, 0]
+        )
         logits = rig.random(5, 61, torch.float32)
         ops.penalize(logits, choices)
         return [logits]
@@ -35,7 +40,7 @@ def test_forbid(conforms):
     def case(ops, rig):
         logits = rig.random(2, 5001, torch.float32)
         allowed = rig.integers(256, 2, 157 * 4).to(torch.uint8).view(torch.int32)
-        ops.forbid(logits, rig.ints(allowed))
+        ops.apply_token_mask(logits, rig.ints(allowed))
         return [logits]
 
     conforms(case, exact=True)
@@ -43,7 +48,7 @@ def test_forbid(conforms):
 
 @pytest.mark.parametrize("vocabulary", [37, 9001])
 def test_sample(conforms, vocabulary):
-    knobs = [
+    sampling_params = [
         {"top_k": 3, "top_p": 0.1},  # greedy all the same
         {"temperature": 1.0, "draw": 0.37},
         {"temperature": 0.7, "top_k": 5, "draw": 0.9},
@@ -55,16 +60,16 @@ def test_sample(conforms, vocabulary):
     ]
 
     def case(ops, rig):
-        logits = rig.random(len(knobs), vocabulary, torch.float32, scale=4)
+        logits = rig.random(len(sampling_params), vocabulary, torch.float32, scale=4)
         logits[:, 1::5] = -math.inf
-        return [*sample(ops, rig, logits, knobs), logits]
+        return [*sample(ops, rig, logits, sampling_params), logits]
 
     conforms(case, **FP32)
 
 
 def test_ties_and_the_ends_of_the_draw(conforms):
     last = 1 - 2**-24
-    knobs = [
+    sampling_params = [
         {},
         {"temperature": 1.0, "top_k": 1, "draw": 0.0},
         {"temperature": 1.0, "top_k": 2, "draw": last},
@@ -74,7 +79,7 @@ def test_ties_and_the_ends_of_the_draw(conforms):
     def case(ops, rig):
         logits = rig.random(4, 9001, torch.float32)
         logits[:, [8200, 17, 4000]] = 20.0
-        tokens, logprobs = sample(ops, rig, logits, knobs)
+        tokens, logprobs = sample(ops, rig, logits, sampling_params)
         assert tokens.tolist() == [17, 17, 8200, 4000]
         return [logprobs, logits]
 
@@ -86,8 +91,8 @@ def test_a_broken_row_spoils_no_other(conforms, temperature):
     def case(ops, rig):
         logits = rig.random(4, 100, torch.float32)
         logits[0, 40], logits[1, 99], logits[2] = math.nan, math.inf, -math.inf
-        knobs = [{"temperature": temperature, "top_p": 0.9, "draw": 0.5}] * 4
-        tokens, logprobs = sample(ops, rig, logits, knobs)
+        sampling_params = [{"temperature": temperature, "top_p": 0.9, "draw": 0.5}] * 4
+        tokens, logprobs = sample(ops, rig, logits, sampling_params)
         assert logprobs.isnan().tolist() == [True, True, True, False]
         return [tokens, logprobs]
 

@@ -5,7 +5,7 @@ import torch
 
 from tests.kernels.conformance.rig import Rig
 from tgi_py.kernels.cpu.ops import CpuOps
-from tgi_py.kernels.operands import Attention, Code
+from tgi_py.kernels.operands import AttentionParams, Code
 
 WEIGHTS = {
     "bf16": lambda rig: rig.host(150, 96).bfloat16(),
@@ -56,10 +56,10 @@ def attended(attention, kv_dtype, threads, cuts, neighbours=0):
 @pytest.mark.parametrize(
     ("attention", "kv_dtype"),
     [
-        (Attention(9, 3, 64, 0.125), torch.int16),
-        (Attention(4, 1, 24, 0.3, window=70), torch.int16),
-        (Attention(2, 2, 80, 0.3, window=300, cap=3.0), torch.float32),
-        (Attention(7, 1, 16, 0.3, window=5, slopes=torch.linspace(0, 1, 7)), torch.int8),
+        (AttentionParams(9, 3, 64, 0.125), torch.int16),
+        (AttentionParams(4, 1, 24, 0.3, window=70), torch.int16),
+        (AttentionParams(2, 2, 80, 0.3, window=300, cap=3.0), torch.float32),
+        (AttentionParams(7, 1, 16, 0.3, window=5, slopes=torch.linspace(0, 1, 7)), torch.int8),
     ],
     ids=["grouped", "narrow", "window", "alibi"],
 )
@@ -81,7 +81,7 @@ def test_what_a_block_held_before_changes_nothing(stale):
 
     def attend(code, scale):
         ops = CpuOps(torch.int16, 1)
-        rig, attention = Rig(ops, ops.dtype), Attention(2, 1, 64, 0.125)
+        rig, attention = Rig(ops, ops.dtype), AttentionParams(2, 1, 64, 0.125)
         table = rig.block_table(1, 45)
         cache, batch = rig.cache(table, 1, 64), rig.batch([(0, 0, 45)], table, padding=0)
         cache.blocks.fill_(code)

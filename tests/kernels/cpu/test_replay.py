@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from tgi_py.kernels.batch import Shape
+from tgi_py.kernels.batch import BatchShape
 from tgi_py.kernels.cpu.ops import CpuOps
 from tgi_py.kernels.cpu.pool import shared_pool
 from tgi_py.kernels.cpu.target import host
@@ -110,4 +110,4 @@ def test_idle_workers_sleep():
 
 def test_steps_that_differ_in_their_rows_lengths_share_a_recording():
     ops = CpuOps(torch.float16, 2)
-    assert ops.bucket(Shape(40, 2, 1, 1, 39, 2)) == ops.bucket(Shape(40, 2, 0, 0, 20, 2))
+    assert ops.bucket(BatchShape(40, 2, 1, 1, 39, 2)) == ops.bucket(BatchShape(40, 2, 0, 0, 20, 2))

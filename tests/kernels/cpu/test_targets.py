@@ -11,7 +11,7 @@ from tgi_py.kernels.cpu.native import linear
 from tgi_py.kernels.cpu.ops import CpuOps
 from tgi_py.kernels.cpu.pool import BASICS
 from tgi_py.kernels.cpu.target import Target, host
-from tgi_py.kernels.operands import Attention, Code, LoraPart, Norm
+from tgi_py.kernels.operands import AttentionParams, Code, LoraPart, NormParams
 from tgi_py.kernels.reference.ops import ReferenceOps
 from tgi_py.specs.activation import Activation
 
@@ -83,7 +83,7 @@ def test_avx2_multiplies_exactly_as_the_host_does(weights):
 )
 def test_a_layer_runs_as_the_reference_does(target):
     def layer(ops):
-        rig, attention = Rig(ops, torch.float16), Attention(5, 1, 40, 0.2)
+        rig, attention = Rig(ops, torch.float16), AttentionParams(5, 1, 40, 0.2)
         table = rig.block_table(2, 300)
         batch = rig.batch([(1, 0, 1), (0, 0, 300)], table, adapters=[0, -1], padding=0)
         cache, bank = rig.cache(table, 1, 40), ops.new_lora_bank(1, 200, 200, 8)
@@ -92,7 +92,7 @@ def test_a_layer_runs_as_the_reference_does(target):
         ops.rope_store(qkv, attention, None, cache, batch)
         ops.attend(qkv[:, :200], attention, cache, batch, x)
         attended = x.clone()
-        ops.norm(x, Norm(rig.host(200), rig.host(200), 1e-5, centered=True), y)
+        ops.norm(x, NormParams(rig.host(200), rig.host(200), 1e-5, centered=True), y)
         ops.lora(x, bank, batch, y)
         ops.activate(y, Activation.GELU, x)
         choices = rig.choices([{}, {"temperature": 2.0, "top_k": 50, "top_p": 0.9, "draw": 0.7}])

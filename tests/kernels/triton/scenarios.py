@@ -10,14 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.kernels.conformance.rig import Rig
 from tests.support.random_llama import LLAMA_8B, MetaCheckpoint, llama, tensor_shapes
 from tgi_py import specs
-from tgi_py.kernels.operands import Attention, Code, Norm
+from tgi_py.kernels.operands import AttentionParams, Code, NormParams
 from tgi_py.kernels.triton.ops import TritonOps
 from tgi_py.kernels.triton.runtime import Runtime
 from tgi_py.kernels.triton.tiles import architecture
 from tgi_py.models.load import load_decoder
-from tgi_py.protocol.request import Report, Sampling
-from tgi_py.protocol.step import Admit, Plan
-from tgi_py.protocol.worker import Load
+from tgi_py.protocol.request import LogprobOptions, SamplingParams
+from tgi_py.protocol.step import Admit, StepPlan
+from tgi_py.protocol.worker import LoadRequest
 from tgi_py.settings import Settings
 from tgi_py.shard.worker import ModelWorker
 from tgi_py.specs.activation import Activation
@@ -81,20 +81,20 @@ def serve(gpu, config, kv_dtype, **flags):
     settings = Settings(
         max_batch_size=24, max_batch_prefill_tokens=1024, cuda_graphs=(2, 20), **flags
     )
-    load = Load(
+    load = LoadRequest(
         settings=settings,
         config=json.dumps(config).encode(),
         checkpoint=b"",
         tokenizer=b"",
-        end_ids=(),
+        eos_token_ids=(),
     )
     ops, worker = TritonOps(gpu, BF16, kv_dtype, settings.cuda_graphs), ModelWorker()
     checkpoint = MetaCheckpoint(tensor_shapes(config), BF16)
-    spec = specs.describe(config, settings)
+    spec = specs.spec_from_config(config, settings)
     with torch.device("meta"), patch.object(torch.Tensor, "cpu", lambda tensor: tensor):
         model = load_decoder(spec, load, checkpoint, ops, "", lambda progress: None)
     with HostCopies(gpu.events):
-        worker.adopt(model, load, lambda progress: None)
+        worker.init_runtime(model, load, lambda progress: None)
     assert "blocking copy" in gpu.events, "loading has some, so the check is blind"
     warm, steps = set(gpu.launched), {}
 
@@ -106,16 +106,18 @@ def serve(gpu, config, kv_dtype, **flags):
                 slot=slot,
                 tokens=[1] * length,
                 prompt_length=length,
-                cached=0,
+                num_cached_tokens=0,
                 max_length=2000,
-                end_ids=(),
+                eos_token_ids=(),
                 **fields,
             )
             for slot, length in enumerate(lengths, len(running))
         ]
         rows = [(slot, 1) for slot in running] + [(a.slot, len(a.tokens)) for a in admits]
         with HostCopies(gpu.events):
-            worker.step(Plan(admits=admits, grants=[(a.slot, 1) for a in admits], rows=rows))
+            worker.step(
+                StepPlan(admits=admits, new_blocks=[(a.slot, 1) for a in admits], rows=rows)
+            )
         launches = gpu.launched[first:]
         steps[name] = {
             "events": gpu.events.copy(),
@@ -125,13 +127,15 @@ def serve(gpu, config, kv_dtype, **flags):
 
     step("prompt", [700])
     step("decode", running=[0])
-    sampling = Sampling(temperature=0.8, top_p=0.9, repetition_penalty=1.1, logit_bias=((5, 1.0),))
-    step("mixed", [3, 17, 33], [0], sampling=sampling, report=Report(top_n=2))
+    sampling = SamplingParams(
+        temperature=0.8, top_p=0.9, repetition_penalty=1.1, logit_bias=((5, 1.0),)
+    )
+    step("mixed", [3, 17, 33], [0], sampling=sampling, logprob_options=LogprobOptions(top_n=2))
     step("tails", [1] * 14 + [7], range(4))
     step("crowd", running=range(19))
     step("adapter", [48], range(19), adapter_slot=3)
     step("crowd with an adapter", running=range(20))
-    step("scores", [400], range(20), report=Report(prompt_logprobs=True))
+    step("scores", [400], range(20), logprob_options=LogprobOptions(prompt_logprobs=True))
     step("more rows than any graph", running=range(21))
     return {"steps": steps}
 
@@ -172,13 +176,13 @@ def _mixture(rig):
     ops.route(rig.empty(600, 8, torch.float32), True, experts, weights)
     stack = ops.pack_experts([rig.host(512, 1024)] * 8, 8)
     ops.expert_linear(rig.empty(600, 1024), stack, experts, rig.empty(1200, 512))
-    ops.mix(rig.empty(1200, 512), weights, rig.empty(600, 512))
+    ops.moe_combine(rig.empty(1200, 512), weights, rig.empty(600, 512))
 
 
 def beyond_llama(gpu):
     """The kernels that Llama leaves out, and the tiles that take the most shared memory."""
     rig = _rig(gpu)
-    _attend(rig, Attention(16, 8, 256, 0.06, window=4096, cap=50.0))
+    _attend(rig, AttentionParams(16, 8, 256, 0.06, window=4096, cap=50.0))
     _multiply(rig, rig.quantized(Code.INT4, 512, 1024, 128, zeros=True), [1, 300])
     _mixture(rig)
 
@@ -186,14 +190,14 @@ def beyond_llama(gpu):
 def every_attention(gpu):
     half = [(dtype, None) for dtype in (torch.float16, BF16)]
     for (dtype, kv_dtype), size in product([*half, (torch.float32, None)], (64, 80, 96, 128, 256)):
-        _attend(_rig(gpu, dtype, kv_dtype), Attention(32, 8, size, 0.1))
+        _attend(_rig(gpu, dtype, kv_dtype), AttentionParams(32, 8, size, 0.1))
     for kv_dtype, size in product((torch.int8, torch.float8_e4m3fn, torch.float8_e5m2), (128, 256)):
-        _attend(_rig(gpu, BF16, kv_dtype), Attention(32, 8, size, 0.1))
+        _attend(_rig(gpu, BF16, kv_dtype), AttentionParams(32, 8, size, 0.1))
     rig = _rig(gpu)
     for traits in ({"window": 4096}, {"cap": 50.0}, {"slopes": rig.put(torch.ones(32))}):
-        _attend(rig, Attention(32, 8, 128, 0.1, **traits))
-    _attend(rig, Attention(48, 1, 128, 0.1, paired=True, clip=8.0))
-    _attend(rig, Attention(71, 1, 6, 0.1), rotary=6)
+        _attend(rig, AttentionParams(32, 8, 128, 0.1, **traits))
+    _attend(rig, AttentionParams(48, 1, 128, 0.1, paired=True, clip=8.0))
+    _attend(rig, AttentionParams(71, 1, 6, 0.1), rotary=6)
 
 
 def every_matrix(gpu):
@@ -212,5 +216,5 @@ def every_small_kernel(gpu):
         rig.ops.activate(rig.empty(2, width), activation, rig.empty(2, 1000))
     weight = rig.put(torch.ones(12288))
     x = rig.empty(2, 12288)
-    rig.ops.add_norm(x, x, Norm(weight, weight, 1e-5, centered=True), x)
-    rig.ops.norm_heads(x, Norm(weight.view(96, 128), None, 1e-5))
+    rig.ops.add_norm(x, x, NormParams(weight, weight, 1e-5, centered=True), x)
+    rig.ops.norm_heads(x, NormParams(weight.view(96, 128), None, 1e-5))

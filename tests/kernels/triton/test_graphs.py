@@ -5,7 +5,7 @@ import torch
 
 from tests.support.random_llama import LLAMA_8B, TOY, write_model
 from tests.support.runner import Driver
-from tgi_py.kernels.batch import Shape
+from tgi_py.kernels.batch import BatchShape
 
 triton = pytest.importorskip("triton")
 
@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.gpu] if GPU else []
 
 
 def decode(rows, tokens=1, adapters=False):
-    return Shape(rows * tokens, rows, rows, tokens, 0, rows * tokens, adapters)
+    return BatchShape(rows * tokens, rows, rows, tokens, 0, rows * tokens, adapters)
 
 
 def warmed(buckets, rows=100, tokens=4096, row_tokens=4):
@@ -31,12 +31,12 @@ def test_a_step_takes_the_smallest_bucket_that_holds_it():
     ops = warmed(None)
     assert ops.bucket(decode(1)) == decode(1)
     assert ops.bucket(decode(17, adapters=True)) == decode(24, adapters=True)
-    assert ops.bucket(Shape(4, 3, 3, 2, 0, 4)) == decode(4, 4)
+    assert ops.bucket(BatchShape(4, 3, 3, 2, 0, 4)) == decode(4, 4)
     assert ops.bucket(decode(97)) == decode(100)  # the most rows that there can be
 
 
 def test_other_steps_run_eagerly():
-    assert warmed(None).bucket(Shape(10, 2, 1, 1, 9, 2)) is None
+    assert warmed(None).bucket(BatchShape(10, 2, 1, 1, 9, 2)) is None
     assert warmed(None).bucket(decode(1, 5)) is None
     assert warmed((1, 2)).bucket(decode(3)) is None
     assert warmed(()).bucket(decode(1)) is None

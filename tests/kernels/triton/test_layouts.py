@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.kernels.conformance.rig import Rig
-from tgi_py.kernels.operands import Attention, Code
+from tgi_py.kernels.operands import AttentionParams, Code
 from tgi_py.kernels.reference.storage import dequantize
 
 pytest.importorskip("triton")
@@ -36,7 +36,7 @@ def test_the_cache_rounds_to_fp8_as_torch_does(dtype):
     rig = Rig(TritonOps(Runtime(DEVICE), torch.float32, dtype), torch.float32)
     cache, batch = rig.ops.new_cache(1, 1, len(head)), rig.batch([(0, 0, 1)], rig.ints([[0]]))
     qkv = rig.put(head.repeat(3, 3))
-    rig.ops.rope_store(qkv, Attention(1, 1, len(head), 1.0), None, cache, batch)
+    rig.ops.rope_store(qkv, AttentionParams(1, 1, len(head), 1.0), None, cache, batch)
     stored = cache.values[0, 0, 0].cpu().view(dtype).float()
     # A GPU's division is not exact, so there a tie may fall either way.
     checked = len(values) if GPU else len(head)

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from tgi_py.errors import InvalidRequest
-from tgi_py.protocol.request import Finish, Grammar, GrammarKind, Sampling
+from tgi_py.protocol.request import FinishReason, Grammar, GrammarKind, SamplingParams
 
 PROMPT = [5, 80, 81]
 SCHEMA = {
@@ -22,20 +22,20 @@ def test_a_regex_binds_its_own_row_only(driver):
     bound, free = driver.generate([PROMPT, PROMPT], 20, each=each)
     assert bound.error is None
     assert re.fullmatch(r"\d{3}-[a-c]{2}", driver.tokenizer.decode(bound.tokens[:-1]))
-    assert bound.finish is Finish.EOS
+    assert bound.finish is FinishReason.EOS
     assert free == alone
 
 
 def test_a_model_that_favours_whitespace_still_closes_its_object(driver):
     blanks = [driver.tokenizer.encode(blank, add_special_tokens=False)[0] for blank in "\n \t"]
-    sampling = Sampling(logit_bias=tuple((id_, 100.0) for id_ in blanks))
+    sampling = SamplingParams(logit_bias=tuple((id_, 100.0) for id_ in blanks))
     [out] = driver.generate([PROMPT], 250, grammar=OBJECT, sampling=sampling)
-    assert out.finish is Finish.EOS
+    assert out.finish is FinishReason.EOS
     assert json.loads(driver.tokenizer.decode(out.tokens[:-1])).keys() == {"on", "size"}
 
 
 def test_a_slot_admitted_again_carries_on_within_its_grammar(driver):
-    fields = {"grammar": OBJECT, "sampling": Sampling(temperature=1, seed=3)}
+    fields = {"grammar": OBJECT, "sampling": SamplingParams(temperature=1, seed=3)}
     [whole] = driver.generate([PROMPT], 200, **fields)
     [rest] = driver.generate([PROMPT + whole.tokens[:7]], 193, prompt_length=3, **fields)
     assert (rest.tokens, rest.logprobs) == (whole.tokens[7:], whole.logprobs[7:])

@@ -7,7 +7,7 @@ import transformers
 
 from tests.support.runner import Driver
 from tests.support.tiny import oracle_logprobs
-from tgi_py.protocol.request import Finish, Report, Sampling
+from tgi_py.protocol.request import FinishReason, LogprobOptions, SamplingParams
 from tgi_py.shard.request_state import draw
 
 PROMPT = [5, 80, 81, 80, 200, 7, 80]
@@ -37,7 +37,9 @@ def logits_after(oracle, ids):
     ],
 )
 def test_the_sampled_distribution_is_transformers(driver, oracle, sampling, processors):
-    [out] = driver.generate([PROMPT], 6, sampling=Sampling(**sampling), report=Report(top_n=320))
+    [out] = driver.generate(
+        [PROMPT], 6, sampling=SamplingParams(**sampling), logprob_options=LogprobOptions(top_n=320)
+    )
     for step, (token, logprob, top) in enumerate(
         zip(out.tokens, out.logprobs, out.top, strict=True)
     ):
@@ -53,7 +55,7 @@ def test_the_sampled_distribution_is_transformers(driver, oracle, sampling, proc
 
 @pytest.mark.parametrize("tgi", [True, False])
 def test_additive_penalties_and_bias(driver, oracle, tgi):
-    sampling = Sampling(
+    sampling = SamplingParams(
         frequency_penalty=1.5, presence_penalty=-0.7, tgi_penalties=tgi, logit_bias=((80, 9.0),)
     )
     [out] = driver.generate([PROMPT], 8, sampling=sampling)
@@ -71,7 +73,9 @@ def test_additive_penalties_and_bias(driver, oracle, tgi):
 def test_seeds_draw_tokens_as_often_as_their_probabilities(driver, oracle):
     drawn = Counter()
     for first in range(0, 2400, 24):
-        each = [{"sampling": Sampling(temperature=1, top_k=5, seed=first + i)} for i in range(24)]
+        each = [
+            {"sampling": SamplingParams(temperature=1, top_k=5, seed=first + i)} for i in range(24)
+        ]
         drawn.update(out.tokens[0] for out in driver.generate([PROMPT] * 24, 1, each=each))
     logits, ids = logits_after(oracle, PROMPT)[0].topk(5)
     expected = dict(zip(ids.tolist(), (2400 * logits.softmax(-1)).tolist(), strict=True))
@@ -87,9 +91,9 @@ def test_neighbouring_seeds_do_not_share_a_stream():
 
 
 def test_raw_logprobs_are_the_models_own(driver, oracle):
-    sampling = Sampling(temperature=0.3, top_k=2, repetition_penalty=2)
-    report = Report(top_n=4, raw_logprobs=True)
-    [out] = driver.generate([PROMPT], 3, sampling=sampling, report=report)
+    sampling = SamplingParams(temperature=0.3, top_k=2, repetition_penalty=2)
+    report = LogprobOptions(top_n=4, raw_logprobs=True)
+    [out] = driver.generate([PROMPT], 3, sampling=sampling, logprob_options=report)
     expected = oracle_logprobs(oracle, PROMPT + out.tokens)[len(PROMPT) - 1 :]
     for step, token in enumerate(out.tokens):
         assert out.logprobs[step] == pytest.approx(expected[step, token].item(), abs=1e-3)
@@ -99,10 +103,10 @@ def test_raw_logprobs_are_the_models_own(driver, oracle):
 @pytest.mark.parametrize("chunk", [None, 1, 33])
 def test_a_prompt_is_scored_without_generating(driver, oracle, chunk):
     prompt = [(7 * i) % 300 + 4 for i in range(100)]
-    report = Report(prompt_logprobs=True, top_n=1)
-    other, out = driver.generate([PROMPT, prompt], 0, chunk=chunk, report=report)
+    report = LogprobOptions(prompt_logprobs=True, top_n=1)
+    other, out = driver.generate([PROMPT, prompt], 0, chunk=chunk, logprob_options=report)
     expected = oracle_logprobs(oracle, prompt)[:-1]
-    assert (out.tokens, out.finish) == ([], Finish.LENGTH)
+    assert (out.tokens, out.finish) == ([], FinishReason.LENGTH)
     assert len(other.prompt_logprobs) == len(PROMPT) - 1
     assert out.prompt_logprobs == pytest.approx(expected[range(99), prompt[1:]].tolist(), abs=1e-3)
     assert [top[0][0] for top in out.prompt_top] == expected.argmax(-1).tolist()
@@ -110,7 +114,7 @@ def test_a_prompt_is_scored_without_generating(driver, oracle, chunk):
 
 def test_the_watermark_keeps_to_each_tokens_green_list(tiny_llama):
     driver = Driver(tiny_llama, device="cpu", watermark_delta=50.0, watermark_gamma=0.25)
-    [out] = driver.generate([PROMPT], 12, sampling=Sampling(watermark=True))
+    [out] = driver.generate([PROMPT], 12, sampling=SamplingParams(watermark=True))
     for previous, token in zip([PROMPT[-1], *out.tokens], out.tokens, strict=False):
         generator = torch.Generator().manual_seed(15485863 * previous)
         assert token in torch.randperm(320, generator=generator)[:80]
@@ -129,14 +133,14 @@ def test_the_watermark_keeps_to_each_tokens_green_list(tiny_llama):
     ],
 )
 def test_extreme_values_still_give_tokens(driver, extreme):
-    [out] = driver.generate([PROMPT], 4, sampling=Sampling(**extreme))
+    [out] = driver.generate([PROMPT], 4, sampling=SamplingParams(**extreme))
     assert (len(out.tokens), out.error) == (4, None)
     assert all(map(math.isfinite, out.logprobs))
 
 
 def test_logits_that_are_not_finite_fail_their_own_row_only(driver):
     [alone] = driver.generate([PROMPT], 4)
-    each = [{"sampling": Sampling(logit_bias=((9, math.nan),))}, {}]
+    each = [{"sampling": SamplingParams(logit_bias=((9, math.nan),))}, {}]
     bad, good = driver.generate([PROMPT, PROMPT], 4, each=each)
     assert "not finite" in bad.error
     assert bad.tokens == []
@@ -145,6 +149,6 @@ def test_logits_that_are_not_finite_fail_their_own_row_only(driver):
 
 def test_an_end_id_halts_the_slot(driver):
     [free] = driver.generate([PROMPT], 6)
-    [ended] = driver.generate([PROMPT], 6, end_ids=(free.tokens[2],))
+    [ended] = driver.generate([PROMPT], 6, eos_token_ids=(free.tokens[2],))
     assert ended.tokens == free.tokens[: free.tokens.index(free.tokens[2]) + 1]
-    assert (free.finish, ended.finish) == (Finish.LENGTH, Finish.EOS)
+    assert (free.finish, ended.finish) == (FinishReason.LENGTH, FinishReason.EOS)

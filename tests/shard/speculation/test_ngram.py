@@ -3,8 +3,8 @@ import random
 import pytest
 
 from tests.support.runner import Driver
-from tgi_py.protocol.request import Grammar, GrammarKind, Report, Sampling
-from tgi_py.shard.speculation.ngram import Drafter, worthwhile_chance
+from tgi_py.protocol.request import Grammar, GrammarKind, LogprobOptions, SamplingParams
+from tgi_py.shard.speculation.ngram import NgramProposer, worthwhile_chance
 
 
 def follow(drafter, tokens, start):
@@ -13,14 +13,14 @@ def follow(drafter, tokens, start):
 
 
 def test_a_copy_is_drafted_from_its_source():
-    drafter, source = Drafter(), list(range(100, 160))
+    drafter, source = NgramProposer(), list(range(100, 160))
     follow(drafter, source + source[:30], 60)
     assert drafter.propose(7, 0.3) == source[30:37]
     assert drafter.propose(2, 0.3) == source[30:32]
 
 
 def test_drafts_stop_when_they_miss_and_return_when_they_would_hold():
-    drafter, rng = Drafter(), random.Random(0)
+    drafter, rng = NgramProposer(), random.Random(0)
     noise = [rng.randrange(6) for _ in range(300)]
     follow(drafter, noise, 1)
     assert drafter.propose(7, 0.4) == []
@@ -39,9 +39,9 @@ REPETITIVE = ((40, 14.0), (41, 13.0), (42, 12.0))
 @pytest.mark.parametrize(
     "fields",
     [
-        {"sampling": Sampling(logit_bias=REPETITIVE), "report": Report(top_n=2)},
-        {"sampling": Sampling(logit_bias=REPETITIVE, temperature=0.7, top_p=0.9, seed=5)},
-        {"sampling": Sampling(logit_bias=REPETITIVE, frequency_penalty=0.05, watermark=True)},
+        {"sampling": SamplingParams(logit_bias=REPETITIVE), "report": LogprobOptions(top_n=2)},
+        {"sampling": SamplingParams(logit_bias=REPETITIVE, temperature=0.7, top_p=0.9, seed=5)},
+        {"sampling": SamplingParams(logit_bias=REPETITIVE, frequency_penalty=0.05, watermark=True)},
         {"grammar": Grammar(GrammarKind.REGEX, "(abcdef[0-9]){9}")},
     ],
 )
@@ -50,4 +50,4 @@ def test_speculation_changes_nothing_but_the_number_of_steps(tiny_llama, fields)
     prompts = [[5, 80, 81], [9] * 20]
     assert drafting.generate(prompts, 90, **fields) == plain.generate(prompts, 90, **fields)
     assert drafting.steps < plain.steps
-    assert plain.drafted == 0 < drafting.drafted
+    assert plain.num_draft_tokens == 0 < drafting.num_draft_tokens

@@ -18,9 +18,9 @@ from tgi_py.store.cache.snapshot import folder_name
 from tgi_py.store.cache.trees import decode_tree
 from tgi_py.store.documents import parse_json
 from tgi_py.store.files import is_safe_name
-from tgi_py.store.formats.pickles import Foreign
+from tgi_py.store.formats.pickles import UnsafePickle
 from tgi_py.store.formats.safetensors import read_safetensors
-from tgi_py.store.formats.tensors import Cut, Excerpts, Malformed
+from tgi_py.store.formats.tensors import MalformedHeader, SparseFile, Truncated
 from tgi_py.store.formats.torch_bin import read_torch
 from tgi_py.store.location import HubRepo, S3Prefix, locate
 
@@ -42,9 +42,9 @@ def saved(**options):
 
 def assert_bounded(read, data):
     """The parser refuses in its own words, or every tensor lies inside the file."""
-    file = Excerpts(len(data))
+    file = SparseFile(len(data))
     file.ranges.append((0, data))
-    with suppress(Malformed, Cut, Foreign):
+    with suppress(MalformedHeader, Truncated, UnsafePickle):
         for stored in read(file).values():
             assert 0 <= (stored.record or 0) + stored.offset <= len(data) - stored.span
             assert 0 <= stored.nbytes <= len(data)

@@ -24,7 +24,7 @@ from tests.store.starting import (
 )
 from tgi_py.cli.convert import convert
 from tgi_py.errors import Fault
-from tgi_py.store.fetch import fetch_whole
+from tgi_py.store.fetch import fetch_checkpoint
 from tgi_py.store.location import LocalFolder
 from tgi_py.store.open_repo import open_repo
 from tgi_py.store.weight_files import find_weights
@@ -40,10 +40,10 @@ FORMATS = {
 each_format = pytest.mark.parametrize("options", FORMATS.values(), ids=FORMATS)
 
 
-def handover(folder):
+def manifest(folder):
     async def run():
         async with await open_repo(LocalFolder(folder), settings_for(folder)) as repo:
-            return await fetch_whole(repo, await find_weights(repo))
+            return await fetch_checkpoint(repo, await find_weights(repo))
 
     return asyncio.run(run())
 
@@ -92,7 +92,7 @@ def test_every_kind_of_tensor_and_slice_reads_as_torch_gives_it(tmp_path, option
         )
     else:
         torch.save({"state_dict": tensors, "epoch": 3}, tmp_path / BIN, **options)
-    with open_checkpoint(handover(tmp_path)) as checkpoint:
+    with open_checkpoint(manifest(tmp_path)) as checkpoint:
         assert set(checkpoint.names) == set(tensors)
         for name, tensor in tensors.items():
             assert (checkpoint.shape(name), checkpoint.dtype(name)) == (tensor.shape, tensor.dtype)
@@ -106,7 +106,7 @@ def test_a_modules_state_dict_and_fp8_load(tmp_path):
     state = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4)).state_dict()
     state["fp8"] = torch.arange(4.0).to(torch.float8_e4m3fn)
     torch.save(state, tmp_path / BIN)
-    got = read_all(handover(tmp_path))
+    got = read_all(manifest(tmp_path))
     assert all(torch.equal(got[name].float(), state[name].float()) for name in state)
 
 
@@ -219,7 +219,7 @@ def test_transformers_gets_a_whole_folder(s3, bucket, folder, tiny, no_cache):
 
     s3.upload(as_awkward_bins(folder), bucket)
     model = start(f"s3://{bucket}", no_cache=no_cache)
-    model.fetch.handover.extras = model.files
+    model.fetch.manifest.extras = model.files
     with open_checkpoint(model.checkpoint) as checkpoint:
         whole = checkpoint.folder()
         assert_same(AutoModelForCausalLM.from_pretrained(whole).state_dict(), tiny)

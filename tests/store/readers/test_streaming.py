@@ -89,7 +89,7 @@ async def test_the_shard_reads_what_has_landed_and_finishes_only_at_the_end(
         proxy.limit = math.inf
         assert torch.equal(await late, expected[last])
         await asyncio.to_thread(checkpoint.finish)
-        await model.landed()
+        await model.wait()
         assert torch.equal(checkpoint.read(last), expected[last])
 
 
@@ -101,7 +101,7 @@ async def test_a_shard_that_read_bad_bytes_never_finishes(hub, large, one_by_one
         first = min(checkpoint.names, key=checkpoint.position)
         await asyncio.to_thread(checkpoint.read, first, slice(0, 1))
         with pytest.raises(Fault, match="hash-mismatch"):
-            await model.landed()
+            await model.wait()
         with pytest.raises(Fault, match="file-changed"):
             checkpoint.finish()
 
@@ -113,7 +113,7 @@ async def test_an_object_replaced_meanwhile_is_refused(s3, bucket, proxy, url, l
         s3.put(bucket, f"name/{WEIGHTS}", (large / WEIGHTS).read_bytes()[:-4] + b"news")
         proxy.limit = math.inf
         with pytest.raises(Fault, match="file-changed"):
-            await model.landed()
+            await model.wait()
 
 
 def test_a_resume_keeps_the_sound_parts_and_drops_those_lost_in_a_power_cut(
@@ -147,7 +147,7 @@ async def test_when_one_of_two_is_killed_the_other_finishes(
             reading = asyncio.create_task(asyncio.to_thread(read_all, second.checkpoint))
             await until(lambda: "Another process is downloading" in caplog.text)
             first.process.kill()
-            await second.landed()
+            await second.wait()
             assert_same(await reading, large)
     assert "Resuming" in caplog.text
 
@@ -190,7 +190,7 @@ def test_no_cache_reads_the_file_once_and_writes_nothing(proxy, url, large, size
 async def test_with_no_cache_a_shard_reads_only_its_own_rows(proxy, url, large, size):
     expected = load_file(large / WEIGHTS)
     async with prepared(url, shards=2, no_cache=True) as model:
-        await model.landed()
+        await model.wait()
     with open_checkpoint(model.checkpoint) as checkpoint:
         for name, tensor in expected.items():
             rows = slice(len(tensor) // 2, None)

@@ -23,7 +23,7 @@ from tests.store.starting import (
 from tgi_py.errors import Fault
 from tgi_py.store import files
 from tgi_py.store.location import HubRepo
-from tgi_py.store.open_repo import Caller, open_repo
+from tgi_py.store.open_repo import CallerToken, open_repo
 
 DAMAGE = {
     "wrong-size": lambda path: path.write_bytes(path.read_bytes()[:-99]),
@@ -195,13 +195,13 @@ async def test_a_caller_gets_neither_the_servers_token_nor_its_cache(hub, tiny, 
     hub.repos[REPO].token = "hf_right"
     monkeypatch.setenv("HF_TOKEN", "hf_right")
     opening = (HubRepo(REPO), settings_for(REPO), None)
-    async with await open_repo(*opening, Caller("hf_right")) as repo:
+    async with await open_repo(*opening, CallerToken("hf_right")) as repo:
         assert WEIGHTS in repo
     with pytest.raises(Fault, match="repo-not-found"):
-        await open_repo(*opening, Caller(None))
+        await open_repo(*opening, CallerToken(None))
     hub.down = True
     with pytest.raises(Fault, match="hub-unreachable"):
-        await open_repo(*opening, Caller(None))
+        await open_repo(*opening, CallerToken(None))
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from tests.store.starting import (
 from tests.support.proxy import proxy_to
 from tests.support.s3 import SECRET
 from tgi_py.store.location import S3Prefix
-from tgi_py.store.open_repo import Buckets, open_repo
+from tgi_py.store.open_repo import S3ClientPool, open_repo
 
 
 @pytest.fixture
@@ -249,7 +249,7 @@ def test_a_cache_moved_with_its_mtimes_in_seconds_is_still_trusted(
 
 async def test_repositories_can_share_a_client(s3, bucket, tiny):
     s3.upload(tiny, bucket)
-    buckets, clients = Buckets(), set()
+    buckets, clients = S3ClientPool(), set()
     for _ in range(2):
         async with await open_repo(S3Prefix(bucket, ""), settings_for(""), buckets=buckets) as repo:
             assert (await repo.read_json("config.json"))["model_type"] == "llama"

@@ -20,7 +20,7 @@ from tgi_py.kernels.triton.weights import DenseMatrix
 
 _KERNELS = (
     *("read_tokens", "gather", "norm", "add_norm", "norm_heads", "activate", "angles"),
-    *("rope_store", "attend", "penalize", "forbid", "sample", "write_tokens"),
+    *("rope_store", "attend", "penalize", "apply_token_mask", "sample", "write_tokens"),
 )
 
 

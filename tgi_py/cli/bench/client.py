@@ -22,7 +22,7 @@ Body = Mapping[str, Any]  # the fields of a completion; with `messages`, of a ch
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class RequestTiming:
     """Times are those of `time.perf_counter`."""
 
     sent: float
@@ -64,7 +64,7 @@ class Client:
                 found = f"{self.url}/v1/models lists no model"
                 raise Fault("bench-failed", found, "name one with --model") from None
 
-    async def stream(self, body: Body) -> Reply:
+    async def stream(self, body: Body) -> RequestTiming:
         route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         fixed = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
         request = {"temperature": 0, "ignore_eos": True, **body, **fixed}
@@ -78,11 +78,11 @@ class Client:
             found = f"The stream from {self.url}{route} failed ({str(error)[:300]})"
             raise Fault("bench-failed", found, "see the server's log") from None
 
-    async def crowd(self, bodies: Iterable[Body], concurrency: int) -> list[Reply]:
+    async def crowd(self, bodies: Iterable[Body], concurrency: int) -> list[RequestTiming]:
         """Keeps `concurrency` requests going until all are answered."""
         waiting = iter(bodies)
 
-        async def user() -> list[Reply]:
+        async def user() -> list[RequestTiming]:
             return [await self.stream(body) for body in waiting]
 
         try:
@@ -135,13 +135,13 @@ async def connect(
         yield client
 
 
-def tokens_per_second(replies: list[Reply]) -> float:
+def tokens_per_second(replies: list[RequestTiming]) -> float:
     """All output over the time from the first request to the last token."""
     seconds = max(reply.arrivals[-1] for reply in replies) - min(reply.sent for reply in replies)
     return sum(reply.tokens for reply in replies) / seconds
 
 
-def _parse(sent: float, pieces: list[tuple[float, bytes]]) -> Reply:
+def _parse(sent: float, pieces: list[tuple[float, bytes]]) -> RequestTiming:
     usage: dict[str, int] = {}
     arrivals, texts, finished, rest = [], [], False, b""
     for at, data in pieces:
@@ -163,4 +163,4 @@ def _parse(sent: float, pieces: list[tuple[float, bytes]]) -> Reply:
     if not (finished and arrivals):
         raise ValueError("it ended without a finish_reason")
     tokens = usage.get("completion_tokens") or len(list(filter(None, texts)))
-    return Reply(sent, arrivals, usage.get("prompt_tokens"), tokens, "".join(texts))
+    return RequestTiming(sent, arrivals, usage.get("prompt_tokens"), tokens, "".join(texts))

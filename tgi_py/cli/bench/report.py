@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from tgi_py.cli.bench.client import Reply, tokens_per_second
+from tgi_py.cli.bench.client import RequestTiming, tokens_per_second
 
 COLUMNS = (
     *("At once", "Tokens/s", "First token p50, ms", "p99"),
@@ -29,7 +29,7 @@ class Level:
     inter_token_p99_ms: float
 
     @classmethod
-    def of(cls, concurrency: int, replies: list[Reply]) -> "Level":
+    def of(cls, concurrency: int, replies: list[RequestTiming]) -> "Level":
         firsts = [1000 * reply.first_token_seconds for reply in replies]
         pauses = [1000 * pause for reply in replies for pause in reply.pauses] or [0.0]
         inputs = [reply.prompt_tokens for reply in replies if reply.prompt_tokens]

@@ -5,9 +5,9 @@ from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 from contextlib import aclosing
 from typing import Any, Protocol
 
-from tgi_py.protocol.request import Token
+from tgi_py.protocol.request import OutputToken
 
-Source = AsyncIterable[list[Token]]
+Source = AsyncIterable[list[OutputToken]]
 
 
 class Answer(Protocol):
@@ -19,14 +19,14 @@ class Answer(Protocol):
         """Each list holds all the events that are ready, so that they share one write."""
 
 
-async def merge(sources: Sequence[Source]) -> AsyncGenerator[tuple[int, list[Token]], None]:
+async def merge(sources: Sequence[Source]) -> AsyncGenerator[tuple[int, list[OutputToken]], None]:
     """Tokens as they come, with their source's index. Close it if you leave it early."""
     if len(sources) == 1:
         async for tokens in sources[0]:
             yield 0, tokens
         return
 
-    arrivals: asyncio.Queue[tuple[int, list[Token]] | Exception | None] = asyncio.Queue(1)
+    arrivals: asyncio.Queue[tuple[int, list[OutputToken]] | Exception | None] = asyncio.Queue(1)
 
     async def forward(index: int) -> None:
         try:
@@ -49,13 +49,13 @@ async def merge(sources: Sequence[Source]) -> AsyncGenerator[tuple[int, list[Tok
             task.cancel()
 
 
-async def collect(sources: Sequence[Source]) -> list[list[Token]]:
-    collected: list[list[Token]] = [[] for _ in sources]
+async def collect(sources: Sequence[Source]) -> list[list[OutputToken]]:
+    collected: list[list[OutputToken]] = [[] for _ in sources]
     async with aclosing(merge(sources)) as arrivals:
         async for index, tokens in arrivals:
             collected[index] += tokens
     return collected
 
 
-def text_of(tokens: Sequence[Token]) -> str:
+def text_of(tokens: Sequence[OutputToken]) -> str:
     return "".join([token.delta for token in tokens])

@@ -13,7 +13,7 @@ from tgi_py.front.api.request_log import RequestLog
 from tgi_py.front.engine.engine import Engine
 from tgi_py.front.engine.generation import Generation
 from tgi_py.front.lora.registry import AdapterError
-from tgi_py.protocol.request import Finish, Request, Token
+from tgi_py.protocol.request import FinishReason, OutputToken, Request
 from tgi_py.settings import Settings
 from tgi_py.telemetry import tracing
 
@@ -41,7 +41,7 @@ class Timings:
     per_token: float
 
 
-class Call:
+class RequestContext:
     def __init__(
         self, engine: Engine, hub_token: str | None, request_log: RequestLog | None
     ) -> None:
@@ -107,7 +107,9 @@ class Call:
     def _source(self, generation: Generation) -> Source:
         return self._logged(generation, self._request_log) if self._request_log else generation
 
-    async def _logged(self, generation: Generation, to: RequestLog) -> AsyncIterator[list[Token]]:
+    async def _logged(
+        self, generation: Generation, to: RequestLog
+    ) -> AsyncIterator[list[OutputToken]]:
         output: list[str] = []
         async for tokens in generation:
             output += (token.delta for token in tokens)
@@ -117,19 +119,19 @@ class Call:
 
 
 @dataclass(frozen=True, slots=True)
-class Calls:
+class RequestHandler:
     """Opens calls for every transport."""
 
     engine: Engine
     request_log: RequestLog | None
 
     @contextmanager
-    def open(self, name: str, traceparent: str, hub_token: str | None) -> Iterator[Call]:
+    def open(self, name: str, traceparent: str, hub_token: str | None) -> Iterator[RequestContext]:
         """Whatever ends the block also stops the call's sequences."""
         metrics = self.engine.metrics
         metrics.request_count.add()
         with tracing.span(name, parent=traceparent, server=True) as span:
-            call = Call(self.engine, hub_token, self.request_log)
+            call = RequestContext(self.engine, hub_token, self.request_log)
             try:
                 self.engine.check_room()
                 yield call
@@ -161,7 +163,7 @@ def _reason(error: BaseException) -> str:
     return next(label for kind, label in _FAILURES if isinstance(error, kind))
 
 
-def _record_success(call: Call, name: str, span: tracing.Span) -> None:
+def _record_success(call: RequestContext, name: str, span: tracing.Span) -> None:
     timings, metrics = call.timings(), call.engine.metrics
     metrics.request_success.add()
     metrics.request_duration.observe(timings.total)
@@ -180,7 +182,7 @@ def _record_success(call: Call, name: str, span: tracing.Span) -> None:
     if not span.recording:
         return
     sampling = request.sampling
-    lengths = [generation.finish is Finish.LENGTH for generation in call.generations]
+    lengths = [generation.finish is FinishReason.LENGTH for generation in call.generations]
     span.set(
         {
             **times,

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from tgi_py.front.api.call import Call
+from tgi_py.front.api.call import RequestContext
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.tgi.types import CommonParameters
-from tgi_py.protocol.request import AdapterChoice, AdapterMerge, Request, Sampling
+from tgi_py.protocol.request import LoraMerge, LoraRequest, Request, SamplingParams
 from tgi_py.settings import Settings
 
 _SEEDS = 2**64
@@ -16,10 +16,10 @@ _SEEDS = 2**64
 _SMALLEST, _LARGEST = 1e-5, 1e5
 
 
-def to_sampling(given: CommonParameters, temperature: float) -> Sampling:
+def to_sampling(given: CommonParameters, temperature: float) -> SamplingParams:
     if given.seed is not None and not -_SEEDS // 2 <= given.seed < _SEEDS:
         raise invalid("seed", "must fit in 64 bits")
-    return Sampling(
+    return SamplingParams(
         temperature=min(temperature, _LARGEST) if temperature >= _SMALLEST else 0.0,
         seed=random.getrandbits(64) if given.seed is None else given.seed % _SEEDS,
         repetition_penalty=min(max(given.repetition_penalty or 1.0, _SMALLEST), _LARGEST),
@@ -54,18 +54,20 @@ def at_most(value: int, field: str, settings: Settings, limit: str) -> int:
     return value
 
 
-def to_adapter(call: Call, given: CommonParameters, model: str = "") -> AdapterChoice | None:
+def to_adapter(
+    call: RequestContext, given: CommonParameters, model: str = ""
+) -> LoraRequest | None:
     """`model` is the adapter that OpenAI's field of that name stands for, if any."""
     name, merged = given.adapter_id or model, given.merged_adapters
     source, token = given.adapter_source, given.api_token or call.hub_token
     if merged is None:
-        return AdapterChoice(ids=(name,), source=source, token=token) if name else None
+        return LoraRequest(ids=(name,), source=source, token=token) if name else None
     if name:
         raise invalid("merged_adapters", "cannot be used together with `adapter_id`")
-    merge = AdapterMerge(
+    merge = LoraMerge(
         weights=tuple(merged.weights),
         strategy=merged.merge_strategy or "linear",
         density=merged.density or 0.0,
         majority_sign_method=merged.majority_sign_method or "total",
     )
-    return AdapterChoice(ids=tuple(merged.ids), source=source, token=token, merge=merge)
+    return LoraRequest(ids=tuple(merged.ids), source=source, token=token, merge=merge)

@@ -7,7 +7,7 @@ import signal
 from contextlib import AsyncExitStack
 
 from tgi_py.front.api import listen
-from tgi_py.front.api.call import Calls
+from tgi_py.front.api.call import RequestHandler
 from tgi_py.front.api.http import app
 from tgi_py.front.api.request_log import RequestLog
 from tgi_py.front.engine.engine import Engine
@@ -23,7 +23,7 @@ async def serve(engine: Engine, settings: Settings, listeners: listen.Listeners)
         if url := os.environ.get("REQUEST_LOGGER_URL"):
             request_log = RequestLog(url, engine.info.model_id)
             stack.push_async_callback(request_log.close)
-        calls = Calls(engine, request_log)
+        calls = RequestHandler(engine, request_log)
         if listeners.grpc:
             from tgi_py.front.api.grpc import server as rpc
 

@@ -12,20 +12,20 @@ from msgspec.structs import replace
 
 from tgi_py.errors import Fault, InvalidRequest, Overloaded, RequestError, Unavailable
 from tgi_py.front.engine.generation import Generation
-from tgi_py.front.engine.info import Info, length_limits
-from tgi_py.front.engine.prompt_encoder import Prompts
-from tgi_py.front.engine.step_loop import Driver
+from tgi_py.front.engine.info import EngineInfo, length_limits
+from tgi_py.front.engine.prompt_encoder import PromptEncoder
+from tgi_py.front.engine.step_loop import StepLoop
 from tgi_py.front.engine.supervisor import SHUTTING_DOWN, Supervisor
-from tgi_py.front.lora.registry import Adapters, Lease, merged_adapter
-from tgi_py.front.shards.hosts import OtherHosts
+from tgi_py.front.lora.registry import LoraLease, LoraRegistry, merged_adapter
+from tgi_py.front.shards.hosts import RemoteHosts
 from tgi_py.front.shards.process import LocalShards
-from tgi_py.front.startup.preflight import Prepared, preflight
+from tgi_py.front.startup.preflight import ModelDownload, preflight
 from tgi_py.front.text.detokenizer import Detokenizer
 from tgi_py.protocol.packing import check_packable
 from tgi_py.protocol.request import Grammar, Request
-from tgi_py.protocol.worker import Capabilities, Load
+from tgi_py.protocol.worker import Capabilities, LoadRequest
 from tgi_py.settings import Settings
-from tgi_py.system.tasks import cancel, guarded
+from tgi_py.system.tasks import cancel_and_wait, run_with_watchdogs
 from tgi_py.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -41,30 +41,30 @@ class Engine:
         here = len(local.processes)
         world = max(here, settings.world_size or here)
         async with AsyncExitStack() as stack:
-            hosts = OtherHosts(settings, world - here) if world > here else None
+            hosts = RemoteHosts(settings, world - here) if world > here else None
             if hosts:
                 await hosts.open()
                 stack.callback(hosts.close)
             model = await preflight(settings, shards=world, local_shards=here)
             stack.push_async_callback(model.close)
-            text = await asyncio.to_thread(Prompts, model.files)
+            text = await asyncio.to_thread(PromptEncoder, model.files)
 
             began = monotonic()
             shards = Supervisor(await _describe_load(model, text, world), local, hosts)
             stack.callback(shards.close)
-            capabilities = await guarded(shards.start(), model.landed())
-            await model.landed()  # with no cache, the hashes may pass after the shards load
+            capabilities = await run_with_watchdogs(shards.start(), model.wait())
+            await model.wait()  # with no cache, the hashes may pass after the shards load
             log.info("%s", capabilities.summary)
             engine = cls(model, text, shards, capabilities, world)
             stack.push_async_callback(engine._close)
-            await guarded(engine.adapters.start(capabilities), engine.wait_closed())
+            await run_with_watchdogs(engine.adapters.start(capabilities), engine.wait_closed())
             model.ready(load=monotonic() - began)
             yield engine
 
     def __init__(
         self,
-        model: Prepared,
-        text: Prompts,
+        model: ModelDownload,
+        text: PromptEncoder,
         shards: Supervisor,
         capabilities: Capabilities,
         world_size: int,
@@ -72,7 +72,7 @@ class Engine:
         self.settings = settings = model.settings
         self.text = text
         inputs, total = length_limits(settings, capabilities)
-        self.info = Info(
+        self.info = EngineInfo(
             model_id=settings.model_id,
             model_sha=model.commit,
             pipeline_tag=model.pipeline_tag,
@@ -87,13 +87,13 @@ class Engine:
             max_batch_prefill_tokens=capabilities.max_step_tokens,
         )
         self.metrics = Metrics(settings.mode, inputs, total)
-        self.adapters = Adapters(settings, shards, model.config)
+        self.adapters = LoraRegistry(settings, shards, model.config)
 
         self._shards = shards
         self._has_grammars = capabilities.grammars
         self._continues_prompt = not json.loads(model.config).get("is_encoder_decoder")
-        self._driver = Driver(capabilities, self.metrics)
-        self._live: dict[Generation, Lease | None] = {}
+        self._driver = StepLoop(capabilities, self.metrics)
+        self._live: dict[Generation, LoraLease | None] = {}
         self._refusal = ""  # why no request is taken any more
         self._failure: Exception | None = None
         self._closed = asyncio.Event()
@@ -151,8 +151,8 @@ class Engine:
         tokenizer = self.text.tokenizer
         before = request.prompt if self._continues_prompt else ()
         detokenizer = Detokenizer(tokenizer, before, request.stop, request.keep_stop)
-        end_ids = () if request.ignore_eos else tokenizer.end_ids
-        generation = Generation(request, max_new_tokens, end_ids, detokenizer, self._retire)
+        eos_token_ids = () if request.ignore_eos else tokenizer.eos_token_ids
+        generation = Generation(request, max_new_tokens, eos_token_ids, detokenizer, self._retire)
         self._live[generation] = None
         return generation
 
@@ -162,7 +162,7 @@ class Engine:
         try:
             await self._shards.compile_grammar(grammar)
         except Fault as fault:
-            raise RequestError(f"the grammar could not be compiled: {fault.found}") from None
+            raise RequestError(f"the grammar could not be compiled: {fault.problem}") from None
 
     async def _queue(self, generation: Generation) -> None:
         lease = await self.adapters.acquire(generation.request.adapter)
@@ -189,7 +189,7 @@ class Engine:
         except Exception as error:
             self._failure = error
             self._shards.close()
-            self._stop(error.found if isinstance(error, Fault) else "the engine failed")
+            self._stop(error.problem if isinstance(error, Fault) else "the engine failed")
 
     async def _restore_adapters(self) -> None:
         lost = await self.adapters.restore()
@@ -209,21 +209,21 @@ class Engine:
 
     async def _close(self) -> None:
         self._stop(SHUTTING_DOWN)
-        await cancel([self._task])
+        await cancel_and_wait([self._task])
         await self.adapters.close()
 
 
-async def _describe_load(model: Prepared, text: Prompts, world_size: int) -> Load:
+async def _describe_load(model: ModelDownload, text: PromptEncoder, world_size: int) -> LoadRequest:
     # Other hosts fetch by these settings: they need the very commit, and none of the keys.
     revision = model.commit or model.settings.revision
-    return Load(
+    return LoadRequest(
         settings=replace(
             model.settings, revision=revision, api_key=None, admin_key=None, shard_secret=None
         ),
         config=model.config,
         checkpoint=model.checkpoint,
         tokenizer=text.tokenizer.json,
-        end_ids=text.tokenizer.end_ids,
+        eos_token_ids=text.tokenizer.eos_token_ids,
         merged_adapter=await merged_adapter(model.settings, model.config),
         world_size=world_size,
     )

@@ -8,7 +8,7 @@ from typing import Self
 from tgi_py.errors import RequestError
 from tgi_py.front.scheduler.sequence import Sequence
 from tgi_py.front.text.detokenizer import Detokenizer
-from tgi_py.protocol.request import Finish, Request, Token, TopTokens
+from tgi_py.protocol.request import FinishReason, OutputToken, Request, TopTokens
 from tgi_py.protocol.step import RowResult
 from tgi_py.telemetry import tracing
 
@@ -30,17 +30,17 @@ class Generation:
         self,
         request: Request,
         max_new_tokens: int,
-        end_ids: tuple[int, ...],
+        eos_token_ids: tuple[int, ...],
         detokenizer: Detokenizer,
         on_end: Callable[["Generation"], None],
     ) -> None:
         self.request = request
         self.max_new_tokens = max_new_tokens
-        self.sequence = Sequence(self, request, len(request.prompt) + max_new_tokens, end_ids)
+        self.sequence = Sequence(self, request, len(request.prompt) + max_new_tokens, eos_token_ids)
         self.generated = 0
         self.cached_tokens = 0
         self.accepted_drafts = 0
-        self.finish: Finish | None = None
+        self.finish: FinishReason | None = None
         self.error: RequestError | None = None
         self.ended = False
         self.queued_at = time.monotonic()
@@ -48,7 +48,7 @@ class Generation:
 
         self._detokenizer = detokenizer
         self._on_end = on_end
-        self._unread: list[Token] = []
+        self._unread: list[OutputToken] = []
         self._waiter: asyncio.Future[None] | None = None
         self._loop = asyncio.get_running_loop()
         self._parent = tracing.current()
@@ -73,7 +73,7 @@ class Generation:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> list[Token]:
+    async def __anext__(self) -> list[OutputToken]:
         while not self._unread:
             if self.ended:
                 raise self.error or StopAsyncIteration
@@ -82,7 +82,7 @@ class Generation:
         tokens, self._unread = self._unread, []
         return tokens
 
-    async def collect(self) -> list[Token]:
+    async def collect(self) -> list[OutputToken]:
         return [token async for tokens in self for token in tokens]
 
     def cancel(self) -> None:
@@ -119,7 +119,7 @@ class Generation:
             if token.finish:  # a stop string cuts off any surplus
                 finish = token.finish
                 break
-        if row.error and finish is not Finish.STOP:
+        if row.error and finish is not FinishReason.STOP:
             self.end(RequestError(row.error))
         elif finish:
             self.finish = finish

@@ -15,7 +15,7 @@ _OPEN_ENDED = 1024
 log = logging.getLogger(__name__)
 
 
-class Info(Struct, frozen=True, kw_only=True):
+class EngineInfo(Struct, frozen=True, kw_only=True):
     model_id: str
     model_sha: str | None
     pipeline_tag: str | None

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from tgi_py.front.chat.template import ChatTemplate, Message
 from tgi_py.front.text.files import Files
-from tgi_py.front.text.tokenizer import Located, Tokenizer
+from tgi_py.front.text.tokenizer import Tokenizer, TokenSpan
 from tgi_py.telemetry import tracing
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ HUGE_AT_ONCE = 2
 _huge_texts = ThreadPoolExecutor(HUGE_AT_ONCE, "tokenize")
 
 
-class Prompts:
+class PromptEncoder:
     def __init__(self, files: Files) -> None:
         """Slow enough to want a thread. Raises `Fault`."""
         self.tokenizer = Tokenizer(files)
@@ -38,7 +38,7 @@ class Prompts:
 
     async def tokenize(
         self, text: str, add_special_tokens: bool = True, in_bytes: bool = True
-    ) -> list[Located]:
+    ) -> list[TokenSpan]:
         locate = partial(
             self.tokenizer.locate, add_special_tokens=add_special_tokens, in_bytes=in_bytes
         )

@@ -9,14 +9,14 @@ from typing import NoReturn
 
 from tgi_py.errors import RequestError
 from tgi_py.front.engine.generation import Generation
-from tgi_py.front.engine.step_metrics import Meter
-from tgi_py.front.scheduler.scheduler import Scheduler, Step
+from tgi_py.front.engine.step_metrics import StepMetrics
+from tgi_py.front.scheduler.scheduler import ScheduledStep, Scheduler
 from tgi_py.front.shards.group import ShardGroup
 from tgi_py.protocol import shard_pb2 as pb
 from tgi_py.protocol.packing import pack, unpack_result
-from tgi_py.protocol.step import Result
+from tgi_py.protocol.step import StepResult
 from tgi_py.protocol.worker import Capabilities
-from tgi_py.system.tasks import guarded
+from tgi_py.system.tasks import run_with_watchdogs
 from tgi_py.telemetry.metrics import Metrics
 
 PIPELINE_DEPTH = 2
@@ -25,18 +25,18 @@ _SLOWEST_CPU, _SLOWEST_GPU = 5e9, 5e12
 
 
 @dataclass(slots=True)
-class _Flight:
-    step: Step[Generation]
+class _StepInFlight:
+    step: ScheduledStep[Generation]
     sent_at: float
     on_landing: list[Callable[[], None]] = field(default_factory=list)
 
 
-class Driver:
+class StepLoop:
     def __init__(self, capabilities: Capabilities, metrics: Metrics) -> None:
         self.scheduler: Scheduler[Generation] = Scheduler(capabilities)
         self.finished = 0  # generations that ran to their end
-        self._meter = Meter(metrics, self.scheduler)
-        self._flights: deque[_Flight] = deque()
+        self._meter = StepMetrics(metrics, self.scheduler)
+        self._flights: deque[_StepInFlight] = deque()
         self._work, self._sent = asyncio.Event(), asyncio.Event()
 
     def add(self, generation: Generation) -> None:
@@ -58,7 +58,7 @@ class Driver:
             callback()
 
     async def drive(self, shards: ShardGroup) -> NoReturn:
-        await guarded(self._send(shards), self._receive(shards))
+        await run_with_watchdogs(self._send(shards), self._receive(shards))
 
     def crashed(self) -> bool:
         """Queues the running requests again. Returns whether one was to blame, and failed."""
@@ -99,21 +99,21 @@ class Driver:
             return bool(flights[-1].step.plan.seconds) and self.scheduler.has_news
         return len(flights) < PIPELINE_DEPTH
 
-    def _plan(self) -> Step[Generation] | None:
+    def _plan(self) -> ScheduledStep[Generation] | None:
         began = monotonic()
         if step := self.scheduler.plan():
             now = monotonic()
             self._meter.planned(step, now - began)
             for sequence, admit in zip(step.admitted, step.plan.admits, strict=True):
-                admit.traceparent = sequence.owner.admitted(admit.cached, now)
-            self._flights.append(_Flight(step, now))
+                admit.traceparent = sequence.owner.admitted(admit.num_cached_tokens, now)
+            self._flights.append(_StepInFlight(step, now))
         return step
 
-    def _land(self, result: Result) -> None:
+    def _land(self, result: StepResult) -> None:
         flight, began = self._flights.popleft(), monotonic()
         news = self.scheduler.commit(flight.step, result)
         now = monotonic()
-        self._meter.tokens(news, result.drafted, now)
+        self._meter.tokens(news, result.num_draft_tokens, now)
         for generation, row in news:
             generation.deliver(row, now)
         for callback in flight.on_landing:

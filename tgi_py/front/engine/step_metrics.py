@@ -3,12 +3,12 @@
 from collections import Counter
 
 from tgi_py.front.engine.generation import Generation
-from tgi_py.front.scheduler.scheduler import Scheduler, Step
+from tgi_py.front.scheduler.scheduler import ScheduledStep, Scheduler
 from tgi_py.protocol.step import RowResult
 from tgi_py.telemetry.metrics import Metrics
 
 
-class Meter:
+class StepMetrics:
     def __init__(self, metrics: Metrics, scheduler: Scheduler[Generation]) -> None:
         self._metrics = metrics
         metrics.queue_size.track(lambda: len(scheduler.waiting))
@@ -21,7 +21,7 @@ class Meter:
         )
         metrics.kv_cache_usage.track(lambda: scheduler.pool.held / scheduler.pool.size)
 
-    def planned(self, step: Step[Generation], seconds: float) -> None:
+    def planned(self, step: ScheduledStep[Generation], seconds: float) -> None:
         """Call it before the admitted generations are told."""
         metrics = self._metrics
         metrics.preemption_count.add(step.preempted)
@@ -37,7 +37,7 @@ class Meter:
                 metrics.request_input_length.observe(admit.prompt_length)
                 metrics.request_max_new_tokens.observe(sequence.owner.max_new_tokens)
                 metrics.prefix_cache_query_tokens.add(admit.prompt_length)
-                metrics.prefix_cache_hit_tokens.add(admit.cached)
+                metrics.prefix_cache_hit_tokens.add(admit.num_cached_tokens)
 
     def tokens(self, news: list[tuple[Generation, RowResult]], drafted: int, now: float) -> None:
         """Call it before the rows are delivered. Equal values are observed in one go."""
@@ -55,7 +55,12 @@ class Meter:
                 metrics.request_inter_token_duration.observe(each, times=count * rows)
 
     def landed(
-        self, step: Step[Generation], total: float, shard: float, commit: float, text: float
+        self,
+        step: ScheduledStep[Generation],
+        total: float,
+        shard: float,
+        commit: float,
+        text: float,
     ) -> None:
         if step.runs:
             metrics, method = self._metrics, _method(step)
@@ -65,7 +70,7 @@ class Meter:
             metrics.batch_filter_duration.observe(commit, method)
             metrics.batch_decode_duration.observe(text, method)
 
-    def lost(self, step: Step[Generation]) -> None:
+    def lost(self, step: ScheduledStep[Generation]) -> None:
         if step.runs:
             self._metrics.batch_inference_failure.add(1, _method(step))
 
@@ -78,5 +83,5 @@ class Meter:
         metrics.request_mean_time_per_token_duration.observe(inference / max(1, done.generated))
 
 
-def _method(step: Step[Generation]) -> str:
+def _method(step: ScheduledStep[Generation]) -> str:
     return "prefill" if step.prompt_tokens else "decode"

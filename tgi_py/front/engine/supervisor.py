@@ -9,17 +9,17 @@ from typing import NoReturn, TypeVar
 from msgspec.structs import replace
 
 from tgi_py.errors import Fault, Unavailable
-from tgi_py.front.engine.step_loop import Driver
+from tgi_py.front.engine.step_loop import StepLoop
 from tgi_py.front.shards.client import ConnectionLost
 from tgi_py.front.shards.group import ShardGroup
-from tgi_py.front.shards.hosts import OtherHosts
+from tgi_py.front.shards.hosts import RemoteHosts
 from tgi_py.front.shards.process import LocalShards
 from tgi_py.front.shards.progress_log import ProgressLog
 from tgi_py.protocol import shard_pb2 as pb
 from tgi_py.protocol.packing import pack
 from tgi_py.protocol.request import Grammar
-from tgi_py.protocol.step import Admit, Plan
-from tgi_py.protocol.worker import Capabilities, Load
+from tgi_py.protocol.step import Admit, StepPlan
+from tgi_py.protocol.worker import Capabilities, LoadRequest
 from tgi_py.telemetry.instruments import Counter
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 class Supervisor:
     """Its control calls wait through a restart."""
 
-    def __init__(self, load: Load, local: LocalShards, hosts: OtherHosts | None) -> None:
+    def __init__(self, load: LoadRequest, local: LocalShards, hosts: RemoteHosts | None) -> None:
         self.serving = False
         self._load = load
         self._local = local
@@ -56,7 +56,7 @@ class Supervisor:
         return capabilities
 
     async def run(
-        self, driver: Driver, restore: Callable[[], Awaitable[None]], restarts: Counter
+        self, driver: StepLoop, restore: Callable[[], Awaitable[None]], restarts: Counter
     ) -> NoReturn:
         """Drives the shards, life after life. Raises `Fault` when it gives up."""
 
@@ -83,7 +83,7 @@ class Supervisor:
                 long = loaded_at is not None and monotonic() - loaded_at > _LONG_LIFE_SECONDS
                 futile = 0 if driver.crashed() or long or driver.finished > finished else futile + 1
                 if futile >= MOST_FUTILE_LIVES:
-                    found = f"The shards failed {futile} times in a row. {fault.found}"
+                    found = f"The shards failed {futile} times in a row. {fault.problem}"
                     raise Fault("crash-loop", found, fault.remedy) from None
                 log.error("%s Restarting the shards; running requests will resume.", fault)
             restarts.add(1)
@@ -140,10 +140,10 @@ class Supervisor:
         load = replace(self._load, rendezvous=rendezvous)
         capabilities = await self._current.load(load, ProgressLog())
         self._loaded.set_result(self._current)
-        sharing = capabilities.prefix_sharing and settings.prefix_caching
-        return replace(capabilities, prefix_sharing=sharing)
+        sharing = capabilities.prefix_caching and settings.prefix_caching
+        return replace(capabilities, prefix_caching=sharing)
 
-    async def _reload(self, driver: Driver) -> None:
+    async def _reload(self, driver: StepLoop) -> None:
         seconds = _RELOAD_TIMEOUTS * max(self._timeout, self._load_seconds)
         try:
             new = await asyncio.wait_for(self._load_group(), seconds)
@@ -161,7 +161,12 @@ class Supervisor:
 
     async def _probe(self) -> None:
         """One token, so that shards which crash on any step get no request blamed for it."""
-        admit = Admit(slot=0, tokens=[0], prompt_length=1, cached=0, max_length=2, end_ids=())
-        for plan in (Plan(admits=[admit], grants=[(0, 0)], rows=[(0, 1)]), Plan(drops=[0])):
+        admit = Admit(
+            slot=0, tokens=[0], prompt_length=1, num_cached_tokens=0, max_length=2, eos_token_ids=()
+        )
+        for plan in (
+            StepPlan(admits=[admit], new_blocks=[(0, 0)], rows=[(0, 1)]),
+            StepPlan(freed_slots=[0]),
+        ):
             await self._current.send(pb.Plan(packed=pack(plan)))
             await self._current.receive(allowance=self._timeout)

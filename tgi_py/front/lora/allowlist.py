@@ -7,10 +7,10 @@ from tgi_py.errors import Fault, Forbidden, InvalidRequest, RequestError
 from tgi_py.settings import Settings
 from tgi_py.store.cache.snapshot import cache_roots, is_offline, is_on
 from tgi_py.store.location import HubRepo, LocalFolder, Location, S3Prefix, locate, s3_prefix
-from tgi_py.store.open_repo import Caller
+from tgi_py.store.open_repo import CallerToken
 
 
-class Trust:
+class SourceAllowlist:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._source = settings.default_adapter_source or settings.adapter_source
@@ -75,9 +75,9 @@ class Trust:
             return any(map(Path(name).is_relative_to, self._folders))
         return any(owner and _under(name.lower(), owner) for owner in self._hub)
 
-    def caller(self, token: str | None) -> Caller | None:
+    def caller(self, token: str | None) -> CallerToken | None:
         """None stands for the server's own token."""
-        return None if self._lends_token and not token else Caller(token)
+        return None if self._lends_token and not token else CallerToken(token)
 
     def _narrow(self, location: Location) -> Location | None:
         match location:

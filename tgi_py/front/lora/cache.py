@@ -16,21 +16,21 @@ from weakref import WeakValueDictionary
 from msgspec import msgpack
 
 from tgi_py.errors import Fault
-from tgi_py.front.lora.peft_config import Fit, read_config
-from tgi_py.protocol.lora_payload import Stored, Target
+from tgi_py.front.lora.peft_config import LoraTargets, read_config
+from tgi_py.protocol.lora_payload import LoraTarget, TensorLocation
 from tgi_py.settings import Settings
-from tgi_py.store.fetch import fetch_whole
+from tgi_py.store.fetch import fetch_checkpoint
 from tgi_py.store.formats.tensors import DTYPES
 from tgi_py.store.formats.torch_bin import RECORD_HEADER_BYTES, record_header_length
 from tgi_py.store.location import HubRepo, LocalFolder, Location
-from tgi_py.store.manifest import Handover
+from tgi_py.store.manifest import CheckpointManifest
 from tgi_py.store.names import ADAPTER_CONFIG
-from tgi_py.store.open_repo import Buckets, Caller, open_repo
+from tgi_py.store.open_repo import CallerToken, S3ClientPool, open_repo
 from tgi_py.store.repo import Repo
 from tgi_py.store.sources.disk import unreadable
-from tgi_py.store.weight_files import ADAPTER, Weights, find_weights
+from tgi_py.store.weight_files import ADAPTER, WeightIndex, find_weights
 from tgi_py.system.memory import available_memory
-from tgi_py.system.tasks import cancel
+from tgi_py.system.tasks import cancel_and_wait
 
 log = logging.getLogger(__name__)
 
@@ -40,20 +40,20 @@ _REMEMBERED = 1024
 _FETCHES = 4  # at once
 
 
-class Query(NamedTuple):
+class LoraSource(NamedTuple):
     location: Location
     revision: str | None = None
-    caller: Caller | None = None
+    caller: CallerToken | None = None
 
 
 @dataclass(eq=False)
-class Version:
+class LoraVersion:
     """An adapter as it was when it was fetched, and checked against the model."""
 
-    query: Query
+    query: LoraSource
     digest: bytes  # of its bytes and of how its config reads them
     checksum: bytes  # of its bytes
-    targets: dict[str, Target] = field(repr=False)
+    targets: dict[str, LoraTarget] = field(repr=False)
     paths: list[Path]  # none under --no-cache
     width: int  # of one value on a device
 
@@ -66,18 +66,18 @@ class Version:
         }
 
 
-class Library:
-    def __init__(self, settings: Settings, fit: Fit) -> None:
+class LoraCache:
+    def __init__(self, settings: Settings, fit: LoraTargets) -> None:
         self._settings, self._fit = settings, fit
-        self._answers: OrderedDict[Query, tuple[float, Version]] = OrderedDict()
-        self._by_listing: WeakValueDictionary[bytes, Version] = WeakValueDictionary()
-        self._asking: dict[Query, asyncio.Task[Version]] = {}
-        self._buckets = Buckets()
+        self._answers: OrderedDict[LoraSource, tuple[float, LoraVersion]] = OrderedDict()
+        self._by_listing: WeakValueDictionary[bytes, LoraVersion] = WeakValueDictionary()
+        self._asking: dict[LoraSource, asyncio.Task[LoraVersion]] = {}
+        self._buckets = S3ClientPool()
         self._turns = asyncio.Semaphore(_FETCHES)
         self._memory: OrderedDict[bytes, bytes] = OrderedDict()  # least recently used first
         self._memory_budget = available_memory() * settings.adapter_memory_fraction
 
-    async def find(self, query: Query, *, afresh: bool = False) -> Version:
+    async def find(self, query: LoraSource, *, afresh: bool = False) -> LoraVersion:
         """Asks the source, once for all who wait. Raises `Fault`."""
         if not isinstance(query.location, HubRepo):
             query = query._replace(caller=None)
@@ -90,19 +90,19 @@ class Library:
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
         return await asyncio.shield(self._asking[query])
 
-    async def data(self, version: Version) -> bytes:
+    async def data(self, version: LoraVersion) -> bytes:
         """From memory, else the disk, else the source. Raises `Fault` if it has changed."""
         data = self._memory.get(version.checksum) or await self._read_again(version)
         self._keep(version, data)
         return data
 
-    def versions(self) -> list[Version]:
+    def versions(self) -> list[LoraVersion]:
         return list(dict.fromkeys(version for _, version in self._answers.values()))
 
-    def holds(self, version: Version) -> bool:
+    def holds(self, version: LoraVersion) -> bool:
         return version.checksum in self._memory
 
-    def forget(self, versions: set[Version]) -> None:
+    def forget(self, versions: set[LoraVersion]) -> None:
         for query in [query for query, (_, found) in self._answers.items() if found in versions]:
             del self._answers[query]
         for mark in [mark for mark, found in self._by_listing.items() if found in versions]:
@@ -111,10 +111,10 @@ class Library:
             self._memory.pop(version.checksum, None)
 
     async def aclose(self) -> None:
-        await cancel([*self._asking.values()])
+        await cancel_and_wait([*self._asking.values()])
         await self._buckets.close()
 
-    async def _ask(self, query: Query) -> Version:
+    async def _ask(self, query: LoraSource) -> LoraVersion:
         try:
             version = await self._current(query)
         except Fault as fault:
@@ -122,7 +122,7 @@ class Library:
             _, known = self._answers.pop(query, (0.0, None))
             if known is None or fault.code != "hub-unreachable":
                 raise
-            log.warning("%s, so the adapter at hand is used", fault.found)
+            log.warning("%s, so the adapter at hand is used", fault.problem)
             version = known
         finally:
             del self._asking[query]
@@ -132,7 +132,7 @@ class Library:
             self._answers.popitem(last=False)
         return version
 
-    async def _current(self, query: Query) -> Version:
+    async def _current(self, query: LoraSource) -> LoraVersion:
         async with await self._open(query) as repo:
             files = [file for _, file in sorted(repo.listing.files.items())]
             mark = hashlib.sha256(msgpack.encode(files)).digest()
@@ -142,7 +142,7 @@ class Library:
                 version = self._by_listing.get(mark) or await self._fetch(repo, query)
                 return self._by_listing.setdefault(mark, version)
 
-    async def _open(self, query: Query) -> Repo:
+    async def _open(self, query: LoraSource) -> Repo:
         opening = partial(
             open_repo, query.location, self._settings, query.revision, buckets=self._buckets
         )
@@ -156,32 +156,32 @@ class Library:
                 and fault.code in ("bad-token", "repo-not-found")
             ):
                 with suppress(Fault):
-                    return await opening(Caller(None))
+                    return await opening(CallerToken(None))
             raise
 
-    async def _weights(self, repo: Repo) -> Weights:
+    async def _weights(self, repo: Repo) -> WeightIndex:
         return await find_weights(repo, ADAPTER, self._settings.max_adapter_bytes)
 
-    async def _fetch(self, repo: Repo, query: Query) -> Version:
+    async def _fetch(self, repo: Repo, query: LoraSource) -> LoraVersion:
         """The headers are checked first, so that an ill-fitting adapter is not downloaded."""
         if ADAPTER_CONFIG in repo and repo.listing.files[ADAPTER_CONFIG].size > _MAX_CONFIG_BYTES:
             found = f"{ADAPTER_CONFIG} of {repo.listing.title} is too long for a config"
             raise Fault("adapter-damaged", found, repo.listing.remedy)
         config = read_config(await repo.read_json(ADAPTER_CONFIG))
         weights = await self._weights(repo)
-        expected = places_of(weights)
+        expected = tensor_locations(weights)
         targets = await asyncio.to_thread(self._fit.targets, config, expected)
         paths, data = await _download(repo, weights)
-        if (places := places_of(weights, data)) != expected:  # only in a .bin
+        if (places := tensor_locations(weights, data)) != expected:  # only in a .bin
             targets = await asyncio.to_thread(self._fit.targets, config, places)
         checksum = await asyncio.to_thread(_hash, data)
         digest = _hash(checksum + msgpack.encode(targets))
         width = 4 if self._settings.dtype == "float32" else 2
-        version = Version(query, digest, checksum, targets, paths, width)
+        version = LoraVersion(query, digest, checksum, targets, paths, width)
         self._keep(version, data)
         return version
 
-    async def _read_again(self, version: Version) -> bytes:
+    async def _read_again(self, version: LoraVersion) -> bytes:
         if version.paths and all(map(Path.exists, version.paths)):
             data = await asyncio.to_thread(_read, version.paths)
         else:
@@ -193,7 +193,7 @@ class Library:
             raise Fault("adapter-changed", found, "ask again, or load it again if it is named")
         return data
 
-    def _keep(self, version: Version, data: bytes) -> None:
+    def _keep(self, version: LoraVersion, data: bytes) -> None:
         memory, most = self._memory, 2 * self._settings.max_active_adapters
         memory[version.checksum] = data
         memory.move_to_end(version.checksum)
@@ -203,9 +203,9 @@ class Library:
             memory.popitem(last=False)
 
 
-async def _download(repo: Repo, weights: Weights) -> tuple[list[Path], bytes]:
+async def _download(repo: Repo, weights: WeightIndex) -> tuple[list[Path], bytes]:
     """The weight files on a disk, if they may be kept, and their bytes end to end."""
-    files = Handover.decode(await fetch_whole(repo, weights)).files
+    files = CheckpointManifest.decode(await fetch_checkpoint(repo, weights)).files
     paths = [Path(placed.path) for placed in files if placed.path]
     if len(paths) < len(files):
         return [], b"".join([await repo.read(placed.file.name) for placed in files])
@@ -227,7 +227,7 @@ def _hash(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()
 
 
-def places_of(weights: Weights, data: bytes = b"") -> dict[str, Stored]:
+def tensor_locations(weights: WeightIndex, data: bytes = b"") -> dict[str, TensorLocation]:
     """Where each tensor lies in the files' bytes. Without those, only its shape is right."""
     places, base = {}, 0
     for file, tensors in weights.files.items():
@@ -237,6 +237,8 @@ def places_of(weights: Weights, data: bytes = b"") -> dict[str, Stored]:
                 header = data[base + stored.record : base + stored.record + RECORD_HEADER_BYTES]
                 start += stored.record + record_header_length(header)
             offset = start + stored.offset
-            places[name] = Stored(DTYPES[stored.dtype][0], stored.shape, offset, stored.strides)
+            places[name] = TensorLocation(
+                DTYPES[stored.dtype][0], stored.shape, offset, stored.strides
+            )
         base += file.size
     return places

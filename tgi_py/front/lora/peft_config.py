@@ -9,9 +9,9 @@ import msgspec
 import regex
 
 from tgi_py.errors import Fault
-from tgi_py.protocol.lora_payload import Stored, Target, module_key
+from tgi_py.protocol.lora_payload import LoraTarget, TensorLocation, module_key
 from tgi_py.specs import DecoderSpec
-from tgi_py.specs.layout import lay_out, pieces
+from tgi_py.specs.layout import pieces, shard_layout
 from tgi_py.specs.projection import Projection
 
 Rank = Annotated[int, msgspec.Meta(gt=0)]
@@ -133,11 +133,11 @@ class _Options:
             _damaged(f"adapter_config.json has the unusable pattern {pattern!r:.80} ({error})")
 
 
-class Fit:
+class LoraTargets:
     """The modules of one model that adapters can change."""
 
     def __init__(self, spec: DecoderSpec, max_rank: int) -> None:
-        layout = lay_out(spec)
+        layout = shard_layout(spec)
         assert layout.head is not None
         self._max_rank = max_rank
         self.head, self._embedding = (
@@ -150,7 +150,9 @@ class Fit:
             for part in piece.parts
         }
 
-    def targets(self, config: LoraConfig, tensors: Mapping[str, Stored]) -> dict[str, Target]:
+    def targets(
+        self, config: LoraConfig, tensors: Mapping[str, TensorLocation]
+    ) -> dict[str, LoraTarget]:
         """Shapes decide, since the base model that a config names is often a path or null."""
         options, targets = _Options(config), {}
         for module, fields in _by_module(tensors).items():
@@ -165,8 +167,10 @@ class Fit:
             _damaged("The adapter has no LoRA weights for its target_modules")
         return targets
 
-    def _target(self, module: str, fields: dict[str, Stored], options: _Options) -> Target:
-        key, target = module_key(module), Target(**fields)  # type: ignore[arg-type]
+    def _target(
+        self, module: str, fields: dict[str, TensorLocation], options: _Options
+    ) -> LoraTarget:
+        key, target = module_key(module), LoraTarget(**fields)  # type: ignore[arg-type]
         if ".experts" in module:
             unsupported(f"changes routed experts ({module})")
         if key not in self._shapes and not target.a:
@@ -199,8 +203,8 @@ class Fit:
         return target
 
 
-def _by_module(tensors: Mapping[str, Stored]) -> dict[str, dict[str, Stored]]:
-    modules: dict[str, dict[str, Stored]] = {}
+def _by_module(tensors: Mapping[str, TensorLocation]) -> dict[str, dict[str, TensorLocation]]:
+    modules: dict[str, dict[str, TensorLocation]] = {}
     for name, stored in tensors.items():
         if _NEVER_RUN.search(name):
             continue

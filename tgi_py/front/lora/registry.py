@@ -10,18 +10,18 @@ from msgspec import Struct
 
 from tgi_py import specs
 from tgi_py.errors import Fault, InvalidRequest, RequestError
-from tgi_py.front.lora.allowlist import Trust
-from tgi_py.front.lora.cache import Library, Query, Version
-from tgi_py.front.lora.peft_config import Fit
-from tgi_py.front.lora.slots import Blend, Lease, Shards, Slots
-from tgi_py.protocol.request import AdapterChoice
+from tgi_py.front.lora.allowlist import SourceAllowlist
+from tgi_py.front.lora.cache import LoraCache, LoraSource, LoraVersion
+from tgi_py.front.lora.peft_config import LoraTargets
+from tgi_py.front.lora.slots import LoraLease, LoraShards, LoraSlotManager, MergedLora
+from tgi_py.protocol.request import LoraRequest
 from tgi_py.protocol.worker import Capabilities
 from tgi_py.settings import Settings
 from tgi_py.store.location import HubRepo, LocalFolder, S3Prefix, locate
-from tgi_py.store.open_repo import Caller
-from tgi_py.system.tasks import together
+from tgi_py.store.open_repo import CallerToken
+from tgi_py.system.tasks import gather_or_cancel
 
-__all__ = ["AdapterError", "AdapterInfo", "Adapters", "Lease", "merged_adapter"]
+__all__ = ["AdapterError", "AdapterInfo", "LoraLease", "LoraRegistry", "merged_adapter"]
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +48,16 @@ class AdapterInfo(Struct):
     named: bool  # by the operator, and so open to every caller
 
 
-class Adapters:
-    def __init__(self, settings: Settings, shards: Shards, config: bytes) -> None:
+class LoraRegistry:
+    def __init__(self, settings: Settings, shards: LoraShards, config: bytes) -> None:
         self._settings, self._shards = settings, shards
-        self._trust = Trust(settings)
-        self._named: dict[str, Version] = {}
-        self._origins: dict[str, Query] = {}  # a version's own may be another's for the same files
-        self._slots: Slots | None = None
-        self._spec = specs.describe(json.loads(config), settings)
+        self._trust = SourceAllowlist(settings)
+        self._named: dict[str, LoraVersion] = {}
+        self._origins: dict[
+            str, LoraSource
+        ] = {}  # a version's own may be another's for the same files
+        self._slots: LoraSlotManager | None = None
+        self._spec = specs.spec_from_config(json.loads(config), settings)
         self._refusal = "adapters are not served on models that run through transformers"
         if settings.merge_adapter_weights:
             self._refusal = "--merge-adapter-weights rules out other adapters"
@@ -68,30 +70,30 @@ class Adapters:
                 found = f"The adapter {next(iter(wanted))} cannot be served, since {self._refusal}"
                 raise Fault("bad-adapter-flags", found, "merge it with PEFT, or leave it out")
             return
-        self._library = Library(settings, Fit(self._spec, settings.max_adapter_rank))
-        self._slots = Slots(
+        self._library = LoraCache(settings, LoraTargets(self._spec, settings.max_adapter_rank))
+        self._slots = LoraSlotManager(
             self._shards, self._library, capabilities.adapter_slots, capabilities.adapter_bytes
         )
         if self._trust.places:
             log.info("Requests may load adapters from %s", ", ".join(self._trust.places))
-        versions = await together(map(self._library.find, wanted.values()))
+        versions = await gather_or_cancel(map(self._library.find, wanted.values()))
         for (name, query), version in zip(wanted.items(), versions, strict=True):
             await self._name(name, query, version)
 
-    async def acquire(self, choice: AdapterChoice | None) -> Lease | None:
+    async def acquire(self, choice: LoraRequest | None) -> LoraLease | None:
         """None for the base model. Raises `RequestError`."""
         default = self._settings.adapter_id
         if choice is None and default in self._named:
-            choice = AdapterChoice(ids=(default,))
+            choice = LoraRequest(ids=(default,))
         if choice is None or (self._is_merged(choice.ids[0]) and not choice.merge):
             return None
         slots = self._open_slots()
         _check_merge(choice)
-        versions = await together(self._find(name, choice) for name in choice.ids)
+        versions = await gather_or_cancel(self._find(name, choice) for name in choice.ids)
         if choice.merge:
             _check_members(choice.ids, versions)
         try:
-            return await slots.acquire(Blend(tuple(versions), choice.merge))
+            return await slots.acquire(MergedLora(tuple(versions), choice.merge))
         except Fault as fault:
             raise AdapterError(_for_caller(", ".join(choice.ids), fault), "load_adapter") from None
 
@@ -120,9 +122,9 @@ class Adapters:
             query = None if location or source else self._origins.get(name)
             if query is None:
                 source = source or self._settings.adapter_source
-                query = Query(locate(location or name, source, self._settings))
-            caller = Caller(token) if token else query.caller
-            query = Query(query.location, revision or query.revision, caller)
+                query = LoraSource(locate(location or name, source, self._settings))
+            caller = CallerToken(token) if token else query.caller
+            query = LoraSource(query.location, revision or query.revision, caller)
             await self._name(name, query, await self._library.find(query, afresh=True))
         except Fault as fault:
             raise AdapterError(f"adapter {name!r}: {fault}", "load_adapter") from None
@@ -150,40 +152,42 @@ class Adapters:
     def _is_merged(self, name: str) -> bool:
         return self._settings.merge_adapter_weights and name == self._settings.adapter_id
 
-    def _open_slots(self) -> Slots:
+    def _open_slots(self) -> LoraSlotManager:
         if self._slots is None:
             raise InvalidRequest(self._refusal, field="adapter_id")
         return self._slots
 
-    async def _find(self, name: str, choice: AdapterChoice) -> Version:
+    async def _find(self, name: str, choice: LoraRequest) -> LoraVersion:
         if name in self._named:
             return self._named[name]
         try:
             location = self._trust.admit(name, choice.source)
-            return await self._library.find(Query(location, None, self._trust.caller(choice.token)))
+            return await self._library.find(
+                LoraSource(location, None, self._trust.caller(choice.token))
+            )
         except Fault as fault:
             raise AdapterError(_for_caller(name, fault), "download_adapter") from None
 
-    async def _name(self, name: str, query: Query, version: Version) -> None:
-        (await self._open_slots().acquire(Blend((version,)))).release()
+    async def _name(self, name: str, query: LoraSource, version: LoraVersion) -> None:
+        (await self._open_slots().acquire(MergedLora((version,)))).release()
         old, self._named[name] = self._named.get(name), version
         self._origins[name] = query
         if old:
             self._drop({old})
         log.info("Adapter %s is loaded from %s", name, query.location)
 
-    def _drop(self, versions: set[Version]) -> None:
+    def _drop(self, versions: set[LoraVersion]) -> None:
         versions -= set(self._named.values())
         self._library.forget(versions)
         self._open_slots().dismiss(versions)
 
-    def _listed(self) -> list[tuple[str, Version]]:
+    def _listed(self) -> list[tuple[str, LoraVersion]]:
         found = self._library.versions() if self._slots else []
         named = set(self._named.values())
         brought = [(str(each.query.location), each) for each in found if each not in named]
         return [*self._named.items(), *brought]
 
-    def _info(self, name: str, version: Version) -> AdapterInfo:
+    def _info(self, name: str, version: LoraVersion) -> AdapterInfo:
         info = AdapterInfo(
             id=name,
             source=_SOURCES[type(version.query.location)],
@@ -205,7 +209,7 @@ async def merged_adapter(settings: Settings, config: bytes) -> bytes:
     if not settings.merge_adapter_weights:
         return b""
     remedy = "leave out --merge-adapter-weights"
-    spec = specs.describe(json.loads(config), settings)
+    spec = specs.spec_from_config(json.loads(config), settings)
     if not settings.adapter_id:
         raise Fault("bad-adapter-flags", "There is no --adapter-id to merge", remedy)
     if spec is None:
@@ -214,28 +218,28 @@ async def merged_adapter(settings: Settings, config: bytes) -> bytes:
     if spec.scheme and spec.scheme.stored:
         found = f"An adapter cannot be merged into {spec.scheme.name} weights"
         raise Fault("bad-adapter-flags", found, remedy)
-    fit = Fit(spec, max_rank=spec.hidden)
-    async with aclosing(Library(settings, fit)) as library:
+    fit = LoraTargets(spec, max_rank=spec.hidden)
+    async with aclosing(LoraCache(settings, fit)) as library:
         version = await library.find(_query(settings, settings.adapter_id, settings.adapter_source))
         if spec.tied and fit.head in version.targets:
             found = (
                 f"The adapter changes {fit.head}, and merging would change the tied embedding too"
             )
             raise Fault("bad-adapter-flags", found, remedy)
-        return await Blend((version,)).payload(library)
+        return await MergedLora((version,)).payload(library)
 
 
-def _query(settings: Settings, place: str, source: str) -> Query:
+def _query(settings: Settings, place: str, source: str) -> LoraSource:
     """`place` may end in `@revision`."""
     location = locate(place, source, settings)
     if "@" not in place or (isinstance(location, LocalFolder) and location.path.is_dir()):
-        return Query(location)
+        return LoraSource(location)
     place, _, revision = place.rpartition("@")
-    return Query(locate(place, source, settings), revision)
+    return LoraSource(locate(place, source, settings), revision)
 
 
-def named_by_flags(settings: Settings) -> dict[str, Query]:
-    wanted: dict[str, Query] = {}
+def named_by_flags(settings: Settings) -> dict[str, LoraSource]:
+    wanted: dict[str, LoraSource] = {}
     for entry in settings.lora_adapters:
         name, _, place = entry.partition("=")
         query = _query(settings, place or name, settings.adapter_source)
@@ -256,7 +260,7 @@ def _for_caller(name: str, fault: Fault) -> str:
     if fault.code in _NOT_FOUND:
         return f"adapter {name!r} was not found [{fault.code}]"
     if fault.code == "file-missing":
-        return f"adapter {name!r}: {fault.found} [{fault.code}]"
+        return f"adapter {name!r}: {fault.problem} [{fault.code}]"
     if fault.code.startswith("s3-"):
         return (
             f"adapter {name!r} could not be read from S3; the server's log says why [{fault.code}]"
@@ -268,7 +272,7 @@ def _bad_merge(problem: str) -> InvalidRequest:
     return InvalidRequest(f"`merged_adapters` {problem}", field="merged_adapters")
 
 
-def _check_merge(choice: AdapterChoice) -> None:
+def _check_merge(choice: LoraRequest) -> None:
     if (merge := choice.merge) is None:
         return
     if len(merge.weights) != len(choice.ids) or not all(map(math.isfinite, merge.weights)):
@@ -281,7 +285,7 @@ def _check_merge(choice: AdapterChoice) -> None:
         raise _bad_merge(f"needs a density above 0 and at most 1 for {merge.strategy}")
 
 
-def _check_members(names: tuple[str, ...], versions: list[Version]) -> None:
+def _check_members(names: tuple[str, ...], versions: list[LoraVersion]) -> None:
     ranks: dict[str, int] = {}
     for name, version in zip(names, versions, strict=True):
         for key, target in version.targets.items():

@@ -6,7 +6,7 @@ from heapq import heappop, heappush
 
 
 @dataclass(eq=False, slots=True)
-class Seat:
+class LoraSlot:
     """An adapter's hold on a slot and on a part of the budget."""
 
     key: bytes
@@ -16,15 +16,15 @@ class Seat:
 
 
 @dataclass(eq=False, slots=True)
-class Claim:
+class SlotRequest:
     """One request's need for an adapter."""
 
     key: bytes
     size: int
-    seat: Seat | None = None
+    seat: LoraSlot | None = None
 
 
-class Residency:
+class LoraSlotAllocator:
     """Seats adapters in the order in which they were asked for, and never unseats one in use.
 
     A claim on a seated adapter does not queue. So that a busy adapter cannot hold its seat for
@@ -33,17 +33,17 @@ class Residency:
 
     def __init__(self, slots: int, budget: int) -> None:
         self.budget = budget
-        self.seats: OrderedDict[bytes, Seat] = OrderedDict()  # least recently used first
+        self.seats: OrderedDict[bytes, LoraSlot] = OrderedDict()  # least recently used first
         self._free = list(range(slots))
-        self._waiting: dict[Claim, None] = {}
-        self._closed: list[Seat] = []
-        self._closed_for: Claim | None = None
+        self._waiting: dict[SlotRequest, None] = {}
+        self._closed: list[LoraSlot] = []
+        self._closed_for: SlotRequest | None = None
 
-    def add(self, claim: Claim) -> None:
+    def add(self, claim: SlotRequest) -> None:
         assert claim.size <= self.budget
         self._waiting[claim] = None
 
-    def remove(self, claim: Claim) -> None:
+    def remove(self, claim: SlotRequest) -> None:
         """Ends a claim, seated or not. A second call does nothing."""
         self._waiting.pop(claim, None)
         seat, claim.seat = claim.seat, None
@@ -51,15 +51,15 @@ class Residency:
             seat.users -= 1
             self.seats.move_to_end(seat.key)
 
-    def vacate(self, seat: Seat) -> None:
+    def vacate(self, seat: LoraSlot) -> None:
         assert not seat.users
         del self.seats[seat.key]
         heappush(self._free, seat.slot)
 
-    def advance(self) -> tuple[list[Seat], list[Claim]]:
+    def advance(self) -> tuple[list[LoraSlot], list[SlotRequest]]:
         """Returns the seats that it vacated, and the claims that it seated."""
-        vacated: list[Seat] = []
-        seated: list[Claim] = []
+        vacated: list[LoraSlot] = []
+        seated: list[SlotRequest] = []
         if self._closed_for not in self._waiting:
             self._closed = []
         while True:
@@ -72,9 +72,9 @@ class Residency:
             first = next((claim for claim in self._waiting if claim.key not in self.seats), None)
             if first is None or not self._make_room(first, vacated):
                 return vacated, seated
-            self.seats[first.key] = Seat(first.key, heappop(self._free), first.size)
+            self.seats[first.key] = LoraSlot(first.key, heappop(self._free), first.size)
 
-    def _make_room(self, claim: Claim, vacated: list[Seat]) -> bool:
+    def _make_room(self, claim: SlotRequest, vacated: list[LoraSlot]) -> bool:
         victims = self._victims(claim.size)
         if any(seat.users for seat in victims):
             # A closed seat never reopens for the same claim, so it is sure to drain.
@@ -87,10 +87,10 @@ class Residency:
         self._closed = []
         return True
 
-    def _victims(self, size: int) -> list[Seat]:
+    def _victims(self, size: int) -> list[LoraSlot]:
         """The seats to give up: idle ones, then closed ones, then those with the fewest users."""
         lacking = size + sum(seat.size for seat in self.seats.values()) - self.budget
-        victims: list[Seat] = []
+        victims: list[LoraSlot] = []
         for seat in sorted(
             self.seats.values(), key=lambda s: (s.users > 0, s not in self._closed, s.users)
         ):

@@ -11,27 +11,27 @@ from typing import Any, Protocol
 from msgspec import msgpack
 
 from tgi_py.errors import Fault, RequestError
-from tgi_py.front.lora.cache import Library, Version
-from tgi_py.front.lora.slot_allocator import Claim, Residency, Seat
-from tgi_py.protocol.lora_payload import Bundle, Member, pack
-from tgi_py.protocol.request import AdapterMerge
-from tgi_py.system.tasks import cancel
+from tgi_py.front.lora.cache import LoraCache, LoraVersion
+from tgi_py.front.lora.slot_allocator import LoraSlot, LoraSlotAllocator, SlotRequest
+from tgi_py.protocol.lora_payload import LoraHeader, PayloadHeader, pack
+from tgi_py.protocol.request import LoraMerge
+from tgi_py.system.tasks import cancel_and_wait
 
 log = logging.getLogger(__name__)
 
 
-class Shards(Protocol):
+class LoraShards(Protocol):
     async def load_adapter(self, slot: int, payload: bytes) -> int: ...
 
     async def evict_adapter(self, slot: int) -> None: ...
 
 
 @dataclass(frozen=True)
-class Blend:
+class MergedLora:
     """What fills one slot: an adapter, or a merge of several."""
 
-    versions: tuple[Version, ...]
-    merge: AdapterMerge | None = None
+    versions: tuple[LoraVersion, ...]
+    merge: LoraMerge | None = None
 
     @cached_property
     def digest(self) -> bytes:
@@ -45,15 +45,15 @@ class Blend:
         """On a device. It is a guess, until the shards have told."""
         return sum({key: n for v in self.versions for key, n in v.sizes.items()}.values())
 
-    async def payload(self, library: Library) -> bytes:
+    async def payload(self, library: LoraCache) -> bytes:
         data = [await library.data(version) for version in self.versions]
-        members = [Member(v.targets, len(d)) for v, d in zip(self.versions, data, strict=True)]
-        bundle = Bundle(members, self.merge, seed=int.from_bytes(self.digest[:7]))
+        members = [LoraHeader(v.targets, len(d)) for v, d in zip(self.versions, data, strict=True)]
+        bundle = PayloadHeader(members, self.merge, seed=int.from_bytes(self.digest[:7]))
         return await asyncio.to_thread(pack, bundle, data)
 
 
 @dataclass(frozen=True, slots=True)
-class Lease:
+class LoraLease:
     """A request's hold on a slot, which keeps its adapter until it is released."""
 
     slot: int
@@ -62,23 +62,23 @@ class Lease:
 
 
 @dataclass(frozen=True, slots=True)
-class _Tenant:
-    blend: Blend
+class LoadedLora:
+    blend: MergedLora
     loading: asyncio.Task[None]
 
 
-class Slots:
-    def __init__(self, shards: Shards, library: Library, slots: int, budget: int) -> None:
+class LoraSlotManager:
+    def __init__(self, shards: LoraShards, library: LoraCache, slots: int, budget: int) -> None:
         self._shards, self._library = shards, library
-        self._residency = Residency(slots, budget)
-        self._waiting: dict[Claim, tuple[Blend, asyncio.Event]] = {}
-        self._tenants: dict[Seat, _Tenant] = {}
-        self._leaving: set[Seat] = set()  # once they are idle
+        self._residency = LoraSlotAllocator(slots, budget)
+        self._waiting: dict[SlotRequest, tuple[MergedLora, asyncio.Event]] = {}
+        self._tenants: dict[LoraSlot, LoadedLora] = {}
+        self._leaving: set[LoraSlot] = set()  # once they are idle
         # One change at a time, in the order decided: it bounds memory, and the toll on steps.
         self._changing = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def acquire(self, blend: Blend) -> Lease:
+    async def acquire(self, blend: MergedLora) -> LoraLease:
         """Waits for room, and for the load. Raises `Fault`."""
         if blend.size > self._residency.budget:
             raise Fault(
@@ -86,7 +86,7 @@ class Slots:
                 f"The adapter needs {blend.size:,} bytes, of {self._residency.budget:,} in all",
                 "raise --adapter-memory-fraction",
             )
-        claim, seated = Claim(blend.digest, blend.size), asyncio.Event()
+        claim, seated = SlotRequest(blend.digest, blend.size), asyncio.Event()
 
         def release() -> None:
             self._waiting.pop(claim, None)
@@ -103,14 +103,14 @@ class Slots:
         except BaseException:
             release()
             raise
-        return Lease(claim.seat.slot, claim.key, release)
+        return LoraLease(claim.seat.slot, claim.key, release)
 
-    def seat_of(self, digest: bytes) -> tuple[Seat, bool] | None:
+    def seat_of(self, digest: bytes) -> tuple[LoraSlot, bool] | None:
         """An adapter's seat, and whether it has been loaded."""
         seat = self._residency.seats.get(digest)
         return (seat, self._tenants[seat].loading.done()) if seat else None
 
-    def dismiss(self, versions: set[Version]) -> None:
+    def dismiss(self, versions: set[LoraVersion]) -> None:
         """Frees the slots that hold these, as soon as their requests have ended."""
         self._leaving |= {s for s, t in self._tenants.items() if versions & {*t.blend.versions}}
         self._settle()
@@ -134,7 +134,7 @@ class Slots:
         return lost
 
     async def close(self) -> None:
-        await cancel([*self._tasks])
+        await cancel_and_wait([*self._tasks])
 
     def _settle(self) -> None:
         left = [seat for seat in self._leaving if not seat.users]
@@ -149,7 +149,7 @@ class Slots:
             blend, event = self._waiting.pop(claim)
             assert claim.seat is not None
             if claim.seat not in self._tenants:
-                self._tenants[claim.seat] = _Tenant(
+                self._tenants[claim.seat] = LoadedLora(
                     blend, self._spawn(self._load(claim.seat, blend))
                 )
             event.set()
@@ -166,7 +166,7 @@ class Slots:
         task.add_done_callback(reap)
         return task
 
-    async def _load(self, seat: Seat, blend: Blend) -> None:
+    async def _load(self, seat: LoraSlot, blend: MergedLora) -> None:
         try:
             async with self._changing:
                 if seat in self._tenants:
@@ -177,9 +177,9 @@ class Slots:
                 self._settle()
             raise
 
-    async def _fill(self, seat: Seat, blend: Blend) -> None:
+    async def _fill(self, seat: LoraSlot, blend: MergedLora) -> None:
         seat.size = await self._shards.load_adapter(seat.slot, await blend.payload(self._library))
 
-    async def _evict(self, seat: Seat) -> None:
+    async def _evict(self, seat: LoraSlot) -> None:
         async with self._changing:
             await self._shards.evict_adapter(seat.slot)

@@ -7,8 +7,8 @@ from typing import Generic
 
 from tgi_py.front.scheduler.cache.block_pool import BlockPool, chain
 from tgi_py.front.scheduler.prefill_budget import PrefillBudget
-from tgi_py.front.scheduler.sequence import Owner, Run, Sequence
-from tgi_py.protocol.step import Plan, Result, RowResult
+from tgi_py.front.scheduler.sequence import Owner, RunningSequence, Sequence
+from tgi_py.protocol.step import RowResult, StepPlan, StepResult
 from tgi_py.protocol.worker import Capabilities
 
 # Main memory is touched only as it is used, so there the index may not fill the whole pool.
@@ -21,11 +21,13 @@ REPEAT_SECONDS = 0.035
 
 
 @dataclass(slots=True)
-class Step(Generic[Owner]):
+class ScheduledStep(Generic[Owner]):
     """A plan, with what is needed to read its result."""
 
-    plan: Plan
-    runs: list[tuple[Run[Owner], int]] = field(default_factory=list)  # and most new tokens
+    plan: StepPlan
+    runs: list[tuple[RunningSequence[Owner], int]] = field(
+        default_factory=list
+    )  # and most new tokens
     admitted: list[Sequence[Owner]] = field(default_factory=list)  # one for each admit
     tokens: int = 0
     prompt_tokens: int = 0
@@ -47,7 +49,7 @@ class Scheduler(Generic[Owner]):
         if capabilities.device == "cpu":
             most_idle = max(IDLE_TOKENS_ON_CPU, capabilities.max_length) // capabilities.block_size
         self.pool = BlockPool(capabilities.blocks, most_idle)
-        self.running: list[Run[Owner]] = []  # oldest first
+        self.running: list[RunningSequence[Owner]] = []  # oldest first
         self._slots = list(reversed(range(min(capabilities.slots, capabilities.max_step_tokens))))
         self._drops: list[int] = []
 
@@ -66,19 +68,21 @@ class Scheduler(Generic[Owner]):
         """Whether a sequence has come or gone that the shards have not heard of."""
         return bool(self.waiting or self._drops)
 
-    def plan(self) -> Step[Owner] | None:
+    def plan(self) -> ScheduledStep[Owner] | None:
         """The next step, or None if there is nothing to tell the shards."""
-        step: Step[Owner] = Step(Plan())
+        step: ScheduledStep[Owner] = ScheduledStep(StepPlan())
         if self.waiting and _is_suspect(self.waiting[0]):
             self._clear_the_floor()
         self._plan_streams(step)
         self._plan_prompts(step)
-        if self.capabilities.max_repeats and not (step.prompt_tokens or self.waiting):
+        if self.capabilities.max_extra_steps and not (step.prompt_tokens or self.waiting):
             step.plan.seconds = REPEAT_SECONDS
-        step.plan.drops, self._drops = self._drops, []
-        return step if step.runs or step.plan.drops else None
+        step.plan.freed_slots, self._drops = self._drops, []
+        return step if step.runs or step.plan.freed_slots else None
 
-    def commit(self, step: Step[Owner], result: Result) -> list[tuple[Owner, RowResult]]:
+    def commit(
+        self, step: ScheduledStep[Owner], result: StepResult
+    ) -> list[tuple[Owner, RowResult]]:
         """Takes in a step's result, and returns the rows that have news for their owners."""
         self._budget.observe(step.prompt_tokens, result.seconds)
         news = []
@@ -122,14 +126,14 @@ class Scheduler(Generic[Owner]):
                 self._vacate(run)
                 self.waiting.insert(place, run.sequence)
 
-    def _plan_streams(self, step: Step[Owner]) -> None:
+    def _plan_streams(self, step: ScheduledStep[Owner]) -> None:
         """Gives a row to each run that has only its newest token left."""
         limits, running = self.capabilities, self.running
         if not running:
             return
         size = limits.block_size
         # Drafts and repeats use only tokens and blocks that nobody else wants.
-        repeats = 0 if self.waiting else limits.max_repeats
+        repeats = 0 if self.waiting else limits.max_extra_steps
         width = min(1 + limits.max_drafts + repeats, limits.max_step_tokens // len(running))
         if running[-1].unplanned or self.pool.available < len(running) * (width // size + 2):
             width = 1
@@ -150,7 +154,9 @@ class Scheduler(Generic[Owner]):
             runs.append((run, width))
         step.tokens = len(rows) * width
 
-    def _make_room(self, step: Step[Owner], run: Run[Owner], reach: int) -> bool:
+    def _make_room(
+        self, step: ScheduledStep[Owner], run: RunningSequence[Owner], reach: int
+    ) -> bool:
         """Grants blocks for `reach` tokens by preempting the newest runs, at last this one."""
         wanted = self._blocks_for(min(reach, run.sequence.max_length))
         while self.pool.available < wanted - len(run.blocks):
@@ -163,7 +169,7 @@ class Scheduler(Generic[Owner]):
         self._grant(step, run, wanted)
         return True
 
-    def _plan_prompts(self, step: Step[Owner]) -> None:
+    def _plan_prompts(self, step: ScheduledStep[Owner]) -> None:
         """Fills the rest of the step. Only the newest run is ever left in mid-prompt.
 
         So by the time a sequence is admitted, all earlier prompts are in the index, and
@@ -191,7 +197,7 @@ class Scheduler(Generic[Owner]):
             step.prompt_tokens += count
             self._publish(run, run.filled)
 
-    def _admit(self, step: Step[Owner]) -> Run[Owner] | None:
+    def _admit(self, step: ScheduledStep[Owner]) -> RunningSequence[Owner] | None:
         """Gives the first waiting sequence a slot and the blocks for all its tokens."""
         if not self.waiting or not self._slots:
             return None
@@ -200,7 +206,7 @@ class Scheduler(Generic[Owner]):
             return None
         length = len(sequence.tokens)
         shared = []
-        if self.capabilities.prefix_sharing and not sequence.scores_prompt:
+        if self.capabilities.prefix_caching and not sequence.scores_prompt:
             # The last token is always computed, for its logits.
             shared = self.pool.find(self._keys(sequence, (length - 1) // size))
         wanted = self._blocks_for(length)
@@ -212,21 +218,23 @@ class Scheduler(Generic[Owner]):
         self.waiting.popleft()
         self.pool.share(shared)
         cached = len(shared) * size
-        run = Run(sequence, self._slots.pop(), shared, cached, length - cached, len(shared))
+        run = RunningSequence(
+            sequence, self._slots.pop(), shared, cached, length - cached, len(shared)
+        )
         sequence.run = run
         self.running.append(run)
         step.admitted.append(sequence)
         step.plan.admits.append(sequence.admit(run.slot, cached))
-        step.plan.grants += [(run.slot, block) for block in shared]
+        step.plan.new_blocks += [(run.slot, block) for block in shared]
         self._grant(step, run, wanted)
         return run
 
-    def _grant(self, step: Step[Owner], run: Run[Owner], wanted: int) -> None:
+    def _grant(self, step: ScheduledStep[Owner], run: RunningSequence[Owner], wanted: int) -> None:
         while len(run.blocks) < wanted:
             run.blocks.append(self.pool.take())
-            step.plan.grants.append((run.slot, run.blocks[-1]))
+            step.plan.new_blocks.append((run.slot, run.blocks[-1]))
 
-    def _vacate(self, run: Run[Owner]) -> None:
+    def _vacate(self, run: RunningSequence[Owner]) -> None:
         """Frees a slot and its blocks at once: plans run in order, so reuse is safe."""
         if not run.unplanned:
             self._publish(run, len(run.sequence.tokens) - 1)  # the newest token has no KV yet
@@ -236,10 +244,10 @@ class Scheduler(Generic[Owner]):
         self._drops.append(run.slot)
         run.sequence.run = None
 
-    def _publish(self, run: Run[Owner], computed: int) -> None:
+    def _publish(self, run: RunningSequence[Owner], computed: int) -> None:
         """Indexes the blocks that are full once the plans made so far have run."""
         full = computed // self.capabilities.block_size
-        if self.capabilities.prefix_sharing and full > run.published:
+        if self.capabilities.prefix_caching and full > run.published:
             keys = self._keys(run.sequence, full)
             for index in range(run.published, full):
                 self.pool.publish(run.blocks[index], keys[index])

@@ -18,13 +18,13 @@ class Sequence(Generic[Owner]):
     owner: Owner
     request: Request
     max_length: int
-    end_ids: tuple[int, ...] = ()
+    eos_token_ids: tuple[int, ...] = ()
     adapter_slot: int = NO_ADAPTER
     adapter_key: bytes = b""
 
     tokens: list[int] = field(init=False)  # the prompt, then each committed token
     keys: list[bytes] = field(default_factory=list)  # of its leading full blocks
-    run: "Run[Owner] | None" = None
+    run: "RunningSequence[Owner] | None" = None
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top: list[TopTokens] = field(default_factory=list)
     crashes: int = 0  # of the shards while it ran, with little progress between them
@@ -37,7 +37,7 @@ class Sequence(Generic[Owner]):
     def scores_prompt(self) -> bool:
         """Whether prompt logprobs are still owed. They are whole once a token has come."""
         request = self.request
-        return request.report.prompt_logprobs and len(self.tokens) == len(request.prompt)
+        return request.logprob_options.prompt_logprobs and len(self.tokens) == len(request.prompt)
 
     def admit(self, slot: int, cached: int) -> Admit:
         """Describes the slot from scratch, so any half-scored prompt starts again."""
@@ -49,18 +49,18 @@ class Sequence(Generic[Owner]):
             slot=slot,
             tokens=self.tokens.copy(),
             prompt_length=len(request.prompt),
-            cached=cached,
+            num_cached_tokens=cached,
             max_length=self.max_length,
-            end_ids=self.end_ids,
+            eos_token_ids=self.eos_token_ids,
             sampling=request.sampling,
-            report=replace(request.report, prompt_logprobs=self.scores_prompt),
+            logprob_options=replace(request.logprob_options, prompt_logprobs=self.scores_prompt),
             grammar=request.grammar,
             adapter_slot=self.adapter_slot,
         )
 
 
 @dataclass(slots=True, eq=False)
-class Run(Generic[Owner]):
+class RunningSequence(Generic[Owner]):
     """One admission. Slots are reused, so a row's result is matched to its run.
 
     |-- shared --|-- planned --|-- unplanned --|-- committed --|-- in flight --|

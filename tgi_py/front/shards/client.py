@@ -14,7 +14,7 @@ from tgi_py.protocol.grpc_errors import received_error
 from tgi_py.protocol.packing import pack, unpack_capabilities, unpack_progress
 from tgi_py.protocol.request import Grammar
 from tgi_py.protocol.shard_grpc import ShardStub
-from tgi_py.protocol.worker import Capabilities, Load, Progress
+from tgi_py.protocol.worker import Capabilities, LoadProgress, LoadRequest
 from tgi_py.telemetry import tracing
 
 StepStream = Stream[pb.Plan, pb.Result]
@@ -59,7 +59,7 @@ class ShardClient:
         self._stub, self._bulk = map(ShardStub, self._channels)
         self._metadata = metadata or {}
 
-    async def load(self, load: Load, report: Callable[[Progress], None]) -> Capabilities:
+    async def load(self, load: LoadRequest, report: Callable[[LoadProgress], None]) -> Capabilities:
         request = pb.LoadRequest(packed=pack(load), traceparent=tracing.current().traceparent)
         with receiving_errors(self.name):
             async with self._stub.Load.open(metadata=self._metadata) as stream:

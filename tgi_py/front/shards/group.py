@@ -17,9 +17,9 @@ from tgi_py.front.shards.client import ConnectionLost, ShardClient, StepStream, 
 from tgi_py.front.shards.process import LocalShards
 from tgi_py.protocol import shard_pb2 as pb
 from tgi_py.protocol.grpc_errors import unpack_fault
-from tgi_py.protocol.worker import Capabilities, Load, Progress
+from tgi_py.protocol.worker import Capabilities, LoadProgress, LoadRequest
 from tgi_py.system.memory import memory_limit
-from tgi_py.system.tasks import guarded, together
+from tgi_py.system.tasks import gather_or_cancel, run_with_watchdogs
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class ShardGroup:
         self._result_due = math.inf
         self.over: asyncio.Future[None] = asyncio.Future()
 
-    async def load(self, load: Load, report: Callable[[Progress], None]) -> Capabilities:
+    async def load(self, load: LoadRequest, report: Callable[[LoadProgress], None]) -> Capabilities:
         """`load.rank` is the first shard's, and only that one reports. Raises `Fault`."""
         loads, rank = [], load.rank
         for index, client in enumerate(self.clients):
@@ -55,7 +55,7 @@ class ShardGroup:
             own = replace(load, rank=rank, local_rank=index, local_size=len(self._exits))
             loads.append(client.load(own, report if index == 0 else lambda _: None))
             rank += client.shards
-        return (await self._watched(together(loads), _LOADING_PATIENCE * self._timeout))[0]
+        return (await self._watched(gather_or_cancel(loads), _LOADING_PATIENCE * self._timeout))[0]
 
     async def serve(self, work: Callable[[], Awaitable[NoReturn]], answers: bool) -> NoReturn:
         """Runs `work`, which may send, until a `Fault`. It may receive if rank 0 `answers`."""
@@ -64,7 +64,7 @@ class ShardGroup:
             async with AsyncExitStack() as stack:
                 self._streams = [await stack.enter_async_context(c.steps()) for c in self.clients]
                 silent = range(1 if answers else 0, len(self.clients))
-                await guarded(work(), *map(self._receive, silent))
+                await run_with_watchdogs(work(), *map(self._receive, silent))
 
         await self._watched(with_streams(), self._timeout)
 
@@ -81,10 +81,12 @@ class ShardGroup:
         return result
 
     async def load_adapter(self, slot: int, payload: bytes) -> int:
-        return max(await together(client.load_adapter(slot, payload) for client in self.clients))
+        return max(
+            await gather_or_cancel(client.load_adapter(slot, payload) for client in self.clients)
+        )
 
     async def evict_adapter(self, slot: int) -> None:
-        await together(client.evict_adapter(slot) for client in self.clients)
+        await gather_or_cancel(client.evict_adapter(slot) for client in self.clients)
 
     def disconnect(self) -> None:
         for client in self.clients:
@@ -110,7 +112,9 @@ class ShardGroup:
 
     async def _watched(self, work: Awaitable[T], patience: float) -> T:
         try:
-            return await guarded(work, *(self._watch(client, patience) for client in self.clients))
+            return await run_with_watchdogs(
+                work, *(self._watch(client, patience) for client in self.clients)
+            )
         except Fault as fault:
             # One death breaks every connection and collective, so look for it behind them.
             seconds = _DYING_SECONDS if isinstance(fault, ConnectionLost) else 0.1

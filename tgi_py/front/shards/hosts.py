@@ -71,7 +71,7 @@ class _Member:
     dismissed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class OtherHosts(GroupBase):
+class RemoteHosts(GroupBase):
     """Waits for `wanted` shards beyond this host's own."""
 
     def __init__(self, settings: Settings, wanted: int) -> None:

@@ -3,7 +3,7 @@
 import logging
 from time import monotonic
 
-from tgi_py.protocol.worker import Progress
+from tgi_py.protocol.worker import LoadProgress
 
 _PROGRESS_SECONDS = 10
 
@@ -17,7 +17,7 @@ class ProgressLog:
         self._phase = ""
         self._logged_at = 0.0
 
-    def __call__(self, progress: Progress) -> None:
+    def __call__(self, progress: LoadProgress) -> None:
         now = monotonic()
         if progress.phase != self._phase or now - self._logged_at > _PROGRESS_SECONDS:
             share = f" ({progress.done / progress.total:.0%})" if progress.total else ""

@@ -24,10 +24,10 @@ from tgi_py.protocol import shard_pb2 as pb
 from tgi_py.protocol.grpc_errors import pack_fault, sending_errors
 from tgi_py.protocol.packing import join_adapter, pack, unpack_load
 from tgi_py.protocol.shard_grpc import GroupStub, ShardBase
-from tgi_py.protocol.worker import Capabilities, Progress
+from tgi_py.protocol.worker import Capabilities, LoadProgress
 from tgi_py.settings import Settings
 from tgi_py.system.network import own_address
-from tgi_py.system.tasks import guarded
+from tgi_py.system.tasks import run_with_watchdogs
 from tgi_py.telemetry import tracing
 
 _RETRY_SECONDS = 0.5
@@ -61,7 +61,9 @@ class Relay(ShardBase):
 
     async def Load(self, stream: Stream[pb.LoadRequest, pb.LoadEvent]) -> None:
         async for request in stream:
-            await stream.send_message(pb.LoadEvent(progress=pack(Progress("loading the model"))))
+            await stream.send_message(
+                pb.LoadEvent(progress=pack(LoadProgress("loading the model")))
+            )
             with sending_errors("loading"), tracing.span("host", parent=request.traceparent):
                 try:
                     capabilities = await self._load(request.packed)
@@ -106,7 +108,7 @@ class Relay(ShardBase):
     def _own(self, fault: Fault) -> Fault:
         """Logs a fault here, and words it for the front's log."""
         log.error("%s", fault)
-        return Fault(fault.code, f"On host {self._settings.rank}: {fault.found}", fault.remedy)
+        return Fault(fault.code, f"On host {self._settings.rank}: {fault.problem}", fault.remedy)
 
     async def _join(self) -> None:
         """Returns when the front dismisses this host."""
@@ -143,8 +145,10 @@ class Relay(ShardBase):
         model = await preflight(settings, shards=load.world_size, local_shards=here)
         try:
             load = replace(load, settings=model.settings, checkpoint=model.checkpoint)
-            capabilities = await guarded(self._group.load(load, ProgressLog()), model.landed())
-            await model.landed()
+            capabilities = await run_with_watchdogs(
+                self._group.load(load, ProgressLog()), model.wait()
+            )
+            await model.wait()
             return capabilities
         finally:
             await model.close()

@@ -13,17 +13,17 @@ from tgi_py.errors import Fault
 from tgi_py.front.text.files import OPTIONAL_FILES, TEMPLATE_FOLDER, VOCABULARIES
 from tgi_py.settings import Settings
 from tgi_py.store.documents import parse_json, plain_json, plain_text
-from tgi_py.store.files import some
+from tgi_py.store.files import join_names
 from tgi_py.store.location import HubRepo, LocalFolder, Location, locate
 from tgi_py.store.names import ADAPTER, ADAPTER_CONFIG, CONFIG, INDEX, MODEL
 from tgi_py.store.open_repo import open_repo
 from tgi_py.store.repo import Repo
 from tgi_py.store.sources.disk import unreadable
 from tgi_py.store.sources.mirror import Mirror
-from tgi_py.store.sources.ranged_reads import each_fault, every
+from tgi_py.store.sources.ranged_reads import each_fault, gather_faults
 from tgi_py.store.verify import check_tail
-from tgi_py.store.weight_files import Weights, find_weights
-from tgi_py.system.tasks import together
+from tgi_py.store.weight_files import WeightIndex, find_weights
+from tgi_py.system.tasks import gather_or_cancel
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ _MIRROR_LACKS = {"s3-wrong-prefix", "revision-not-found", "links-lost", "file-mi
 
 
 @dataclass
-class Survey:
+class Resolution:
     """What could not be learnt is None, and `faults` says why."""
 
     settings: Settings  # with a PEFT repository turned into its base model and an adapter
@@ -43,7 +43,7 @@ class Survey:
     mirror: Mirror | None = None
     config: dict[str, Any] | None = None
     files: dict[str, bytes] = field(default_factory=dict)
-    weights: Weights | None = None
+    weights: WeightIndex | None = None
     faults: list[Fault] = field(default_factory=list)
 
     @contextmanager
@@ -55,7 +55,7 @@ class Survey:
             self.faults += [each for each in each_fault(fault) if str(each) not in known]
 
 
-async def survey_model(settings: Settings, exits: AsyncExitStack) -> Survey:
+async def resolve_model(settings: Settings, exits: AsyncExitStack) -> Resolution:
     """Writes nothing and raises no `Fault`. `exits` closes the connections."""
     found = await _survey_any(settings, exits)
     if found.repo and is_adapter(found.repo):
@@ -67,8 +67,8 @@ async def survey_model(settings: Settings, exits: AsyncExitStack) -> Survey:
     return found
 
 
-async def _survey_any(settings: Settings, exits: AsyncExitStack) -> Survey:
-    found = Survey(settings)
+async def _survey_any(settings: Settings, exits: AsyncExitStack) -> Resolution:
+    found = Resolution(settings)
     with found.gathering():
         location = locate(settings.model_id, settings.source, settings)
         if settings.s3_mirror and isinstance(location, HubRepo):
@@ -89,9 +89,9 @@ async def _open(location: Location, settings: Settings, exits: AsyncExitStack) -
 
 async def _survey_mirror(
     settings: Settings, mirror: Mirror, exits: AsyncExitStack
-) -> Survey | None:
+) -> Resolution | None:
     """None unless the mirror holds all that the Hub would give."""
-    found = Survey(settings, mirror=mirror)
+    found = Resolution(settings, mirror=mirror)
     with found.gathering():
         repo = await exits.enter_async_context(await mirror.open())
         if lacking := set(_small_names(repo)) - set(repo.listing.files):
@@ -103,7 +103,7 @@ async def _survey_mirror(
     mirror.lacking = found.repo is not None or codes <= _MIRROR_LACKS
     mirror.damaged = not codes <= _MIRROR_LACKS
     then = ", and the mirror is filled afterwards" if mirror.lacking else ""
-    log.warning("The Hub is used instead of the mirror%s. %s", then, found.faults[0].found)
+    log.warning("The Hub is used instead of the mirror%s. %s", then, found.faults[0].problem)
     return None
 
 
@@ -113,7 +113,7 @@ def is_adapter(repo: Repo) -> bool:
     return ADAPTER_CONFIG in repo and adapted and not whole
 
 
-async def _survey_base(adapter: Survey, repo: Repo, exits: AsyncExitStack) -> Survey:
+async def _survey_base(adapter: Resolution, repo: Repo, exits: AsyncExitStack) -> Resolution:
     settings, found = adapter.settings, adapter
     with adapter.gathering():
         config = await repo.read_json(ADAPTER_CONFIG)
@@ -169,17 +169,17 @@ def _small_names(repo: Repo) -> list[str]:
     ]
 
 
-async def _read(found: Survey, repo: Repo, exits: AsyncExitStack) -> None:
+async def _read(found: Resolution, repo: Repo, exits: AsyncExitStack) -> None:
     found.repo = repo
     vocabularies = [name for names in VOCABULARIES for name in names]
-    await every(map(repo.look_up, (*vocabularies, *OPTIONAL_FILES, *_QUANTIZATION_FILES)))
+    await gather_faults(map(repo.look_up, (*vocabularies, *OPTIONAL_FILES, *_QUANTIZATION_FILES)))
     if is_adapter(repo):
         await _read_small(found, repo)
     else:
-        await together([_read_small(found, repo), _read_weights(found, repo, exits)])
+        await gather_or_cancel([_read_small(found, repo), _read_weights(found, repo, exits)])
 
 
-async def _read_small(found: Survey, repo: Repo) -> None:
+async def _read_small(found: Resolution, repo: Repo) -> None:
     async def read(name: str) -> None:
         data = await repo.read(name)
         if name.endswith((".json", ".jinja", ".txt")):
@@ -189,7 +189,7 @@ async def _read_small(found: Survey, repo: Repo) -> None:
 
     names = _small_names(repo)
     with found.gathering():
-        await every(read(name) for name in names if name in repo)
+        await gather_faults(read(name) for name in names if name in repo)
     if is_adapter(repo):
         return
     if CONFIG not in repo:
@@ -199,7 +199,7 @@ async def _read_small(found: Survey, repo: Repo) -> None:
         wanted = "a tokenizer (tokenizer.json, tokenizer.model, or vocab.json with merges.txt)"
         found.faults.append(repo.missing(*listed or [wanted]))
     if lacking := [name for name in names if name not in repo and name != CONFIG]:
-        log.warning("%s lacks %s: %s", repo.listing.title, some(lacking), repo.listing.remedy)
+        log.warning("%s lacks %s: %s", repo.listing.title, join_names(lacking), repo.listing.remedy)
     if CONFIG in found.files:
         with found.gathering():
             found.config = await _read_config(repo)
@@ -213,7 +213,7 @@ async def _read_config(repo: Repo) -> dict[str, Any]:
     return config
 
 
-async def _read_weights(found: Survey, repo: Repo, exits: AsyncExitStack) -> None:
+async def _read_weights(found: Resolution, repo: Repo, exits: AsyncExitStack) -> None:
     settings = found.settings
     with found.gathering():
         if folder := settings.weights_cache_override:
@@ -223,10 +223,10 @@ async def _read_weights(found: Survey, repo: Repo, exits: AsyncExitStack) -> Non
             except Fault as fault:
                 if fault.code not in ("no-weights", "folder-not-found"):
                     raise
-                log.warning("--weights-cache-override is not used. %s", fault.found)
+                log.warning("--weights-cache-override is not used. %s", fault.problem)
         found.weights = found.weights or await find_weights(repo)
         found.weights_repo = repo
-        await every(check_tail(repo, file) for file in found.weights.files)
+        await gather_faults(check_tail(repo, file) for file in found.weights.files)
 
 
 def _override_tokenizer_config(files: dict[str, bytes], path: Path) -> None:

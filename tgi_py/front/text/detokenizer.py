@@ -4,7 +4,7 @@ from codecs import utf_8_decode
 from collections.abc import Sequence
 
 from tgi_py.front.text.tokenizer import Tokenizer
-from tgi_py.protocol.request import Finish, Token, TopTokens
+from tgi_py.protocol.request import FinishReason, OutputToken, TopTokens
 
 
 class Detokenizer:
@@ -31,11 +31,15 @@ class Detokenizer:
         self._partial = last[utf_8_decode(last, "replace", False)[1] :]  # of a character
 
     def push(
-        self, id: int, logprob: float, finish: Finish | None = None, top: TopTokens | None = None
-    ) -> Token:
+        self,
+        id: int,
+        logprob: float,
+        finish: FinishReason | None = None,
+        top: TopTokens | None = None,
+    ) -> OutputToken:
         """The next token. Once one comes back with a `finish`, drop whatever follows it.
 
-        `finish` is the shard's. It becomes `Finish.STOP` if the text reaches a stop string.
+        `finish` is the shard's. It becomes `FinishReason.STOP` if the text reaches a stop string.
         """
         tokenizer = self._tokenizer
         special = id in tokenizer.special_ids
@@ -43,8 +47,8 @@ class Detokenizer:
         if special:
             own, data = data.decode(), b""
             if finish is None and any(stop in own for stop in self._stops):
-                finish = Finish.STOP
-        elif finish is Finish.EOS:  # an end id that the tokenizer does not call special
+                finish = FinishReason.STOP
+        elif finish is FinishReason.EOS:  # an end id that the tokenizer does not call special
             own, data, special = data.decode(errors="replace"), b"", True
         elif self._at_start:
             self._at_start = False
@@ -58,9 +62,9 @@ class Detokenizer:
         if self._stops:
             delta, stopped = self._release(text, last=finish is not None)
             if stopped:
-                finish = Finish.STOP
+                finish = FinishReason.STOP
                 text = delta if self._keep_stop else text
-        return Token(id, logprob, own if special else text, delta, special, top, finish)
+        return OutputToken(id, logprob, own if special else text, delta, special, top, finish)
 
     def _release(self, text: str, last: bool) -> tuple[str, bool]:
         """What the answer grows by, and whether a stop string ends it."""

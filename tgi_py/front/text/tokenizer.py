@@ -35,7 +35,7 @@ class _Ends(TypedDict, total=False):
     eos_token_id: int | list[int | None] | None
 
 
-class Located(NamedTuple):
+class TokenSpan(NamedTuple):
     """A token of a prompt, with the text that it covers. A token that was added covers none."""
 
     id: int
@@ -63,7 +63,7 @@ class Tokenizer:
             [index for index, token in added.items() if token.special]
             + [index for index in named if index in added]
         )
-        self.end_ids = self._find_end_ids(files, config)
+        self.eos_token_ids = self._find_end_ids(files, config)
 
         decoder = str(inner.decoder)
         self._byte_level = "ByteLevel" in decoder
@@ -92,7 +92,7 @@ class Tokenizer:
 
     def locate(
         self, text: str, *, add_special_tokens: bool = True, in_bytes: bool = True
-    ) -> list[Located]:
+    ) -> list[TokenSpan]:
         """The tokens of a text, with offsets in UTF-8 bytes or in characters."""
         _check_unicode(text)
         encoding = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)[0]
@@ -100,7 +100,7 @@ class Tokenizer:
         if in_bytes and not text.isascii():
             place = [at for at, byte in enumerate(text.encode() + b" ") if byte & 0xC0 != 0x80]
         return [
-            Located(index, text[start:stop], place[start], place[stop])
+            TokenSpan(index, text[start:stop], place[start], place[stop])
             for index, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
         ]
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tgi_py.kernels.batch import Batch, Choices, Shape
+from tgi_py.kernels.batch import Batch, BatchShape, SamplingBatch
 from tgi_py.kernels.cpu import storage
 from tgi_py.kernels.cpu.launcher import Launcher
 from tgi_py.kernels.cpu.library import load
@@ -27,7 +27,7 @@ from tgi_py.kernels.cpu.native.constants import (
 from tgi_py.kernels.cpu.pool import BASICS, shared_pool
 from tgi_py.kernels.cpu.storage import AdapterBank, PackedMatrix, PagedCache
 from tgi_py.kernels.cpu.target import Target, host
-from tgi_py.kernels.operands import Attention, Norm, Weight
+from tgi_py.kernels.operands import AttentionParams, NormParams, Weight
 from tgi_py.kernels.ops import Ops, Replay
 from tgi_py.specs.activation import Activation
 
@@ -38,7 +38,7 @@ _TASKS_A_THREAD = 4  # with fewer, attention splits the context too
 _NO_WINDOW = 2**31 - 1
 
 
-def _scaling(norm: Norm) -> rows.Scaling:
+def _scaling(norm: NormParams) -> rows.Scaling:
     weight, bias = (
         x if x is None or x.dim() == 2 else x.expand(2, -1)  # a stride of 0: heads share it
         for x in (norm.weight, norm.bias)
@@ -46,7 +46,7 @@ def _scaling(norm: Norm) -> rows.Scaling:
     return rows.Scaling(weight, bias, norm.weight.shape[-1], norm.eps, norm.centered)
 
 
-def _layer(attention: Attention, cache: PagedCache) -> Layer:
+def _layer(attention: AttentionParams, cache: PagedCache) -> Layer:
     size = attention.head_size
     return Layer(
         cache.blocks,
@@ -66,8 +66,8 @@ def _tokens(count: int, batch: Batch) -> Tokens:
     return Tokens(count, batch.slots, batch.positions, batch.block_table)
 
 
-def _rows(c: Choices) -> sampling.Rows:
-    return sampling.Rows(c.knobs, c.slots, c.lengths, c.counted_from, c.history)
+def _rows(c: SamplingBatch) -> sampling.Rows:
+    return sampling.Rows(c.sampling_params, c.slots, c.lengths, c.penalty_start, c.history)
 
 
 def _tile_rows(matrix: PackedMatrix) -> int:
@@ -105,7 +105,7 @@ class CpuOps(Ops):
         dtype = torch.float32 if self.kv_dtype == torch.float32 else torch.float16
         return AdapterBank(slots, outputs, max_rank, dtype, self.target)
 
-    def bucket(self, shape: Shape) -> Shape:
+    def bucket(self, shape: BatchShape) -> BatchShape:
         # Kernels find the rows' bounds by themselves.
         return shape._replace(short_rows=0, short_tokens=0, long_tokens=0)
 
@@ -171,16 +171,16 @@ class CpuOps(Ops):
     def add(self, x: Tensor, out: Tensor, scale: float = 1.0) -> None:
         self._launch(self._basics[rows.add], *out.shape, x, out.shape[1], scale, out)
 
-    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+    def norm(self, x: Tensor, norm: NormParams, out: Tensor) -> None:
         heads = x.shape[1] // norm.weight.shape[-1]
         self._launch(self._basics[rows.norm], *x.shape, x, _scaling(norm), heads, out)
 
     def add_norm(
-        self, x: Tensor, residual: Tensor, norm: Norm, out: Tensor, scale: float = 1.0
+        self, x: Tensor, residual: Tensor, norm: NormParams, out: Tensor, scale: float = 1.0
     ) -> None:
         self._launch(self._basics[rows.add_norm], *x.shape, x, scale, residual, _scaling(norm), out)
 
-    def norm_heads(self, x: Tensor, norm: Norm) -> None:
+    def norm_heads(self, x: Tensor, norm: NormParams) -> None:
         self.norm(x, norm, x)
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
@@ -196,7 +196,7 @@ class CpuOps(Ops):
     def rope_store(
         self,
         qkv: Tensor,
-        attention: Attention,
+        attention: AttentionParams,
         angles: Tensor | None,
         cache: PagedCache,
         batch: Batch,
@@ -213,7 +213,7 @@ class CpuOps(Ops):
         )
 
     def attend(
-        self, q: Tensor, attention: Attention, cache: PagedCache, batch: Batch, out: Tensor
+        self, q: Tensor, attention: AttentionParams, cache: PagedCache, batch: Batch, out: Tensor
     ) -> None:
         count, layer = q.shape[0], _layer(attention, cache)
         tokens, part = _tokens(count, batch), layer.padded + LINE
@@ -260,9 +260,9 @@ class CpuOps(Ops):
         )
         self.gather(results, places, out)
 
-    def mix(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
+    def moe_combine(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
         arguments = x, out.shape[1], weights, weights.shape[1], out
-        self._launch(self._basics[rows.mix], *out.shape, *arguments)
+        self._launch(self._basics[rows.moe_combine], *out.shape, *arguments)
 
     def add_gated(self, x: Tensor, gate: Tensor, out: Tensor) -> None:
         self._launch(self._basics[rows.add_gated], *out.shape, x, out.shape[1], gate, out)
@@ -271,18 +271,22 @@ class CpuOps(Ops):
         arguments = logits, logits.shape[1], scale, cap or 0
         self._launch(self._basics[rows.scale_logits], *logits.shape, *arguments)
 
-    def penalize(self, logits: Tensor, choices: Choices) -> None:
+    def penalize(self, logits: Tensor, choices: SamplingBatch) -> None:
         entry, width = self._basics[sampling.penalize], logits.shape[1]
         self._launch(entry, *logits.shape, logits, _rows(choices), scratch=width)
 
-    def forbid(self, logits: Tensor, allowed: Tensor) -> None:
-        self._launch(self._basics[sampling.forbid], *logits.shape, logits, logits.shape[1], allowed)
+    def apply_token_mask(self, logits: Tensor, allowed: Tensor) -> None:
+        self._launch(
+            self._basics[sampling.apply_token_mask], *logits.shape, logits, logits.shape[1], allowed
+        )
 
-    def sample(self, logits: Tensor, choices: Choices, tokens: Tensor, logprobs: Tensor) -> None:
+    def sample(
+        self, logits: Tensor, choices: SamplingBatch, tokens: Tensor, logprobs: Tensor
+    ) -> None:
         count, width = logits.shape
-        arguments = logits, width, choices.knobs, tokens, logprobs
+        arguments = logits, width, choices.sampling_params, tokens, logprobs
         scratch = 2 * (width + sampling.ROW_PADDING)
         self._launch(self._basics[sampling.sample], count, width, *arguments, scratch=scratch)
 
-    def write_tokens(self, tokens: Tensor, choices: Choices) -> None:
+    def write_tokens(self, tokens: Tensor, choices: SamplingBatch) -> None:
         self._launch(self._basics[sampling.write_tokens], len(tokens), 1, tokens, _rows(choices))

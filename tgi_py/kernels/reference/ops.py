@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tgi_py.kernels.batch import Batch, Choices
-from tgi_py.kernels.operands import Attention, Norm, Weight
+from tgi_py.kernels.batch import Batch, SamplingBatch
+from tgi_py.kernels.operands import AttentionParams, NormParams, Weight
 from tgi_py.kernels.ops import Ops
 from tgi_py.kernels.reference import sampling
 from tgi_py.kernels.reference.storage import PlainBank, PlainCache, PlainExperts, PlainMatrix
@@ -23,7 +23,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _normalize(x: Tensor, norm: Norm) -> Tensor:
+def _normalize(x: Tensor, norm: NormParams) -> Tensor:
     x = x.float()
     if norm.centered:
         x = x - x.mean(-1, keepdim=True)
@@ -38,7 +38,7 @@ def _rotate(heads: Tensor, angles: Tensor, paired: bool) -> None:
     a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
 
-def _attend_row(q: Tensor, kv: Tensor, attention: Attention) -> Tensor:
+def _attend_row(q: Tensor, kv: Tensor, attention: AttentionParams) -> Tensor:
     """q: [new tokens, heads, size], the last of the context's kv: [tokens, 2, KV heads, size]."""
     k, v = kv.repeat_interleave(attention.heads // attention.kv_heads, dim=2).unbind(1)
     scores = torch.einsum("qhd,khd->hqk", q, k) * attention.scale
@@ -117,16 +117,16 @@ class ReferenceOps(Ops):
     def add(self, x: Tensor, out: Tensor, scale: float = 1.0) -> None:
         out.add_(x, alpha=scale)
 
-    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+    def norm(self, x: Tensor, norm: NormParams, out: Tensor) -> None:
         out.copy_(_normalize(x, norm))
 
     def add_norm(
-        self, x: Tensor, residual: Tensor, norm: Norm, out: Tensor, scale: float = 1.0
+        self, x: Tensor, residual: Tensor, norm: NormParams, out: Tensor, scale: float = 1.0
     ) -> None:
         self.add(x, residual, scale)
         self.norm(residual, norm, out)
 
-    def norm_heads(self, x: Tensor, norm: Norm) -> None:
+    def norm_heads(self, x: Tensor, norm: NormParams) -> None:
         x.copy_(_normalize(x.unflatten(1, (-1, norm.weight.shape[-1])), norm).flatten(1))
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
@@ -146,7 +146,7 @@ class ReferenceOps(Ops):
     def rope_store(
         self,
         qkv: Tensor,
-        attention: Attention,
+        attention: AttentionParams,
         angles: Tensor | None,
         cache: PlainCache,
         batch: Batch,
@@ -162,7 +162,7 @@ class ReferenceOps(Ops):
         cache.write(places, heads[real, attention.heads :].unflatten(1, (2, attention.kv_heads)))
 
     def attend(
-        self, q: Tensor, attention: Attention, cache: PlainCache, batch: Batch, out: Tensor
+        self, q: Tensor, attention: AttentionParams, cache: PlainCache, batch: Batch, out: Tensor
     ) -> None:
         starts = batch.row_starts.tolist()
         for row, slot in enumerate(batch.row_slots.tolist()):
@@ -185,7 +185,7 @@ class ReferenceOps(Ops):
             routed = experts.flatten() == expert
             out[routed] = stack.experts[expert].apply(x[routed]).to(out.dtype)
 
-    def mix(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
+    def moe_combine(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
         out.copy_((x.unflatten(0, tuple(weights.shape)) * weights[..., None]).sum(1))
 
     def add_gated(self, x: Tensor, gate: Tensor, out: Tensor) -> None:
@@ -196,21 +196,25 @@ class ReferenceOps(Ops):
         if cap is not None:
             logits.div_(cap).tanh_().mul_(cap)
 
-    def penalize(self, logits: Tensor, choices: Choices) -> None:
+    def penalize(self, logits: Tensor, choices: SamplingBatch) -> None:
         for row, slot in enumerate(choices.slots.tolist()):
             if slot >= 0:
                 history = choices.history[slot, : int(choices.lengths[row])]
-                knobs = choices.knobs[row].tolist()
-                sampling.penalize(logits[row], knobs, history, int(choices.counted_from[row]))
+                sampling_params = choices.sampling_params[row].tolist()
+                sampling.penalize(
+                    logits[row], sampling_params, history, int(choices.penalty_start[row])
+                )
 
-    def forbid(self, logits: Tensor, allowed: Tensor) -> None:
+    def apply_token_mask(self, logits: Tensor, allowed: Tensor) -> None:
         ids = torch.arange(logits.shape[1], device=self.device)
         logits.masked_fill_((allowed[:, ids // 32] >> ids % 32) & 1 == 0, -math.inf)
 
-    def sample(self, logits: Tensor, choices: Choices, tokens: Tensor, logprobs: Tensor) -> None:
-        for row, knobs in enumerate(choices.knobs.tolist()):
-            tokens[row], logprobs[row] = sampling.sample(logits[row], knobs)
+    def sample(
+        self, logits: Tensor, choices: SamplingBatch, tokens: Tensor, logprobs: Tensor
+    ) -> None:
+        for row, sampling_params in enumerate(choices.sampling_params.tolist()):
+            tokens[row], logprobs[row] = sampling.sample(logits[row], sampling_params)
 
-    def write_tokens(self, tokens: Tensor, choices: Choices) -> None:
+    def write_tokens(self, tokens: Tensor, choices: SamplingBatch) -> None:
         real = choices.slots >= 0
         choices.history[choices.slots[real], choices.lengths[real]] = tokens[real]

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_py.kernels.batch import Batch
-from tgi_py.kernels.operands import Attention
+from tgi_py.kernels.operands import AttentionParams
 from tgi_py.kernels.triton.cache import PagedCache, from_bytes
 from tgi_py.kernels.triton.rows import row_groups
 from tgi_py.kernels.triton.runtime import Runtime
@@ -209,7 +209,12 @@ def _merge(
 
 
 def attend(
-    runtime: Runtime, q: Tensor, attention: Attention, cache: PagedCache, batch: Batch, out: Tensor
+    runtime: Runtime,
+    q: Tensor,
+    attention: AttentionParams,
+    cache: PagedCache,
+    batch: Batch,
+    out: Tensor,
 ) -> None:
     heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_size
     group, padded_size = heads // kv_heads, max(16, triton.next_power_of_2(size))

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_py.kernels.batch import Batch
-from tgi_py.kernels.operands import Attention
+from tgi_py.kernels.operands import AttentionParams
 from tgi_py.kernels.triton.tiles import BLOCK_SIZE
 
 _HEADS_EACH = 8
@@ -142,7 +142,7 @@ def _rope_store(
 
 
 def rope_store(
-    qkv: Tensor, attention: Attention, angles: Tensor | None, cache: PagedCache, batch: Batch
+    qkv: Tensor, attention: AttentionParams, angles: Tensor | None, cache: PagedCache, batch: Batch
 ) -> None:
     _rope_store[len(qkv), triton.cdiv(attention.heads + 2 * attention.kv_heads, _HEADS_EACH)](
         qkv,

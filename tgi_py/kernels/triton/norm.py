@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tgi_py.kernels.operands import Norm
+from tgi_py.kernels.operands import NormParams
 
 
 @triton.jit
@@ -45,7 +45,7 @@ def _norm(
 
 
 def normalize(
-    x: Tensor, norm: Norm, out: Tensor, residual: Tensor | None = None, scale: float = 1.0
+    x: Tensor, norm: NormParams, out: Tensor, residual: Tensor | None = None, scale: float = 1.0
 ) -> None:
     """Takes each head by itself, where the weight is narrower than `x`."""
     width = norm.weight.shape[-1]

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from tgi_py.kernels.batch import Batch, Choices, Shape
-from tgi_py.kernels.operands import Attention, Norm, Weight
+from tgi_py.kernels.batch import Batch, BatchShape, SamplingBatch
+from tgi_py.kernels.operands import AttentionParams, NormParams, Weight
 from tgi_py.kernels.ops import Fence, Ops, Replay
 from tgi_py.kernels.triton import elementwise, matmul, routing, sampling, shapes
 from tgi_py.kernels.triton.attention import attend
@@ -39,7 +39,7 @@ class TritonOps(Ops):
         self.kv_dtype = kv_dtype
         self._runtime = runtime
         self._buckets = shapes.DEFAULT_BUCKETS if buckets is None else buckets
-        self._graphs: list[Shape] = []
+        self._graphs: list[BatchShape] = []
         self._most_tokens = 0
         # During the warm-up alone: the largest call of each kind that cuBLAS tells apart.
         self._matmuls: dict[tuple[object, ...], _Matmul] | None = None
@@ -58,7 +58,7 @@ class TritonOps(Ops):
     def new_lora_bank(self, slots: int, inputs: int, outputs: int, max_rank: int) -> Bank:
         return Bank(self._runtime, self.dtype, slots, max_rank)
 
-    def bucket(self, shape: Shape) -> Shape | None:
+    def bucket(self, shape: BatchShape) -> BatchShape | None:
         """Only ever one of `warm_shapes`, so that no request waits for a capture."""
         return shapes.smallest_fit(self._graphs, shape)
 
@@ -71,7 +71,7 @@ class TritonOps(Ops):
     def drop_recordings(self) -> None:
         self._runtime.drop_graphs()
 
-    def warm_shapes(self, rows: int, tokens: int, row_tokens: int) -> list[Shape]:
+    def warm_shapes(self, rows: int, tokens: int, row_tokens: int) -> list[BatchShape]:
         self._graphs = shapes.graph_shapes(self._buckets, rows, tokens, row_tokens)
         self._most_tokens = tokens
         if not self._runtime.compiles:
@@ -129,15 +129,15 @@ class TritonOps(Ops):
     def add(self, x: Tensor, out: Tensor, scale: float = 1.0) -> None:
         out.add_(x, alpha=scale)
 
-    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+    def norm(self, x: Tensor, norm: NormParams, out: Tensor) -> None:
         normalize(x, norm, out)
 
     def add_norm(
-        self, x: Tensor, residual: Tensor, norm: Norm, out: Tensor, scale: float = 1.0
+        self, x: Tensor, residual: Tensor, norm: NormParams, out: Tensor, scale: float = 1.0
     ) -> None:
         normalize(x, norm, out, residual, scale)
 
-    def norm_heads(self, x: Tensor, norm: Norm) -> None:
+    def norm_heads(self, x: Tensor, norm: NormParams) -> None:
         normalize(x, norm, x)
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
@@ -149,7 +149,7 @@ class TritonOps(Ops):
     def rope_store(
         self,
         qkv: Tensor,
-        attention: Attention,
+        attention: AttentionParams,
         angles: Tensor | None,
         cache: PagedCache,
         batch: Batch,
@@ -157,7 +157,7 @@ class TritonOps(Ops):
         rope_store(qkv, attention, angles, cache, batch)
 
     def attend(
-        self, q: Tensor, attention: Attention, cache: PagedCache, batch: Batch, out: Tensor
+        self, q: Tensor, attention: AttentionParams, cache: PagedCache, batch: Batch, out: Tensor
     ) -> None:
         attend(self._runtime, q, attention, cache, batch, out)
 
@@ -167,8 +167,8 @@ class TritonOps(Ops):
     def expert_linear(self, x: Tensor, stack: TiledMatrix, experts: Tensor, out: Tensor) -> None:
         matmul.multiply_experts(self._runtime, x, stack, experts, out)
 
-    def mix(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
-        routing.mix(x, weights, out)
+    def moe_combine(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
+        routing.moe_combine(x, weights, out)
 
     def add_gated(self, x: Tensor, gate: Tensor, out: Tensor) -> None:
         out.addcmul_(x, gate.sigmoid().to(x.dtype))
@@ -179,14 +179,16 @@ class TritonOps(Ops):
         else:
             logits.mul_(scale / cap).tanh_().mul_(cap)
 
-    def penalize(self, logits: Tensor, choices: Choices) -> None:
+    def penalize(self, logits: Tensor, choices: SamplingBatch) -> None:
         sampling.penalize(logits, choices)
 
-    def forbid(self, logits: Tensor, allowed: Tensor) -> None:
-        sampling.forbid(logits, allowed)
+    def apply_token_mask(self, logits: Tensor, allowed: Tensor) -> None:
+        sampling.apply_token_mask(logits, allowed)
 
-    def sample(self, logits: Tensor, choices: Choices, tokens: Tensor, logprobs: Tensor) -> None:
+    def sample(
+        self, logits: Tensor, choices: SamplingBatch, tokens: Tensor, logprobs: Tensor
+    ) -> None:
         sampling.sample(logits, choices, tokens, logprobs)
 
-    def write_tokens(self, tokens: Tensor, choices: Choices) -> None:
+    def write_tokens(self, tokens: Tensor, choices: SamplingBatch) -> None:
         sampling.write_tokens(tokens, choices)

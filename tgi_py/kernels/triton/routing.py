@@ -69,7 +69,7 @@ def group_by_expert(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit
-def _mix(
+def _moe_combine(
     x: tl.tensor,
     x_stride: tl.tensor,
     weights: tl.tensor,
@@ -88,9 +88,9 @@ def _mix(
     tl.store(out + token * out_stride + i, total, i < width)
 
 
-def mix(x: Tensor, weights: Tensor, out: Tensor) -> None:
+def moe_combine(x: Tensor, weights: Tensor, out: Tensor) -> None:
     assert weights.is_contiguous()
     tokens, width = out.shape
-    _mix[tokens, triton.cdiv(width, _BLOCK)](
+    _moe_combine[tokens, triton.cdiv(width, _BLOCK)](
         x, x.stride(0), weights, out, out.stride(0), width, K=weights.shape[1], BLOCK=_BLOCK
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tgi_py.kernels.batch import Shape
+from tgi_py.kernels.batch import BatchShape
 
 
 class Rows(NamedTuple):
@@ -13,7 +13,7 @@ class Rows(NamedTuple):
     short: bool
 
 
-def row_groups(shape: Shape) -> Iterator[Rows]:
+def row_groups(shape: BatchShape) -> Iterator[Rows]:
     if shape.short_rows and shape.short_tokens:
         yield Rows(0, shape.short_rows, shape.short_tokens, short=True)
     if shape.long_tokens:

@@ -5,16 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tgi_py.kernels.batch import Choices, Knob
+from tgi_py.kernels.batch import SamplingBatch, SamplingField
 
-_KNOBS = tl.constexpr(len(Knob))
-_TEMPERATURE = tl.constexpr(Knob.TEMPERATURE.value)
-_TOP_K = tl.constexpr(Knob.TOP_K.value)
-_TYPICAL_P = tl.constexpr(Knob.TYPICAL_P.value)
-_DRAW = tl.constexpr(Knob.DRAW.value)
-_REPETITION = tl.constexpr(Knob.REPETITION.value)
-_FREQUENCY = tl.constexpr(Knob.FREQUENCY.value)
-_PRESENCE = tl.constexpr(Knob.PRESENCE.value)
+_KNOBS = tl.constexpr(len(SamplingField))
+_TEMPERATURE = tl.constexpr(SamplingField.TEMPERATURE.value)
+_TOP_K = tl.constexpr(SamplingField.TOP_K.value)
+_TYPICAL_P = tl.constexpr(SamplingField.TYPICAL_P.value)
+_DRAW = tl.constexpr(SamplingField.DRAW.value)
+_REPETITION = tl.constexpr(SamplingField.REPETITION.value)
+_FREQUENCY = tl.constexpr(SamplingField.FREQUENCY.value)
+_PRESENCE = tl.constexpr(SamplingField.PRESENCE.value)
 _INF = tl.constexpr(float("inf"))
 
 
@@ -24,19 +24,19 @@ def _penalize(
     logits_stride: tl.tensor,
     counts: tl.tensor,
     size: tl.tensor,
-    knobs: tl.tensor,
+    sampling_params: tl.tensor,
     slots: tl.tensor,
     lengths: tl.tensor,
-    counted_from: tl.tensor,
+    penalty_start: tl.tensor,
     history: tl.tensor,
     history_stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """Touches only the tokens of the history, so `counts` needs no clearing."""
     row, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    repetition = tl.load(knobs + row * _KNOBS + _REPETITION)
-    frequency = tl.load(knobs + row * _KNOBS + _FREQUENCY)
-    presence = tl.load(knobs + row * _KNOBS + _PRESENCE)
+    repetition = tl.load(sampling_params + row * _KNOBS + _REPETITION)
+    frequency = tl.load(sampling_params + row * _KNOBS + _FREQUENCY)
+    presence = tl.load(sampling_params + row * _KNOBS + _PRESENCE)
     slot = tl.load(slots + row).to(tl.int64)
     if (slot < 0) | ((repetition == 1) & (frequency == 0) & (presence == 0)):
         return
@@ -49,7 +49,7 @@ def _penalize(
         real = first + i < length
         tl.store(counts + tl.load(history + first + i, real, other=0), 0, real)
     tl.debug_barrier()
-    for first in range(tl.load(counted_from + row), length, BLOCK):
+    for first in range(tl.load(penalty_start + row), length, BLOCK):
         real = first + i < length
         tl.atomic_add(counts + tl.load(history + first + i, real, other=0), 1, real, "relaxed")
     tl.debug_barrier()
@@ -64,16 +64,16 @@ def _penalize(
         tl.store(logits + token, x - tl.where(count > 0, count * frequency + presence, 0), mine)
 
 
-def penalize(logits: Tensor, choices: Choices) -> None:
+def penalize(logits: Tensor, choices: SamplingBatch) -> None:
     _penalize[(len(logits),)](
         logits,
         logits.stride(0),
         torch.empty(logits.shape, dtype=torch.int32, device=logits.device),
         logits.shape[1],
-        choices.knobs,
+        choices.sampling_params,
         choices.slots,
         choices.lengths,
-        choices.counted_from,
+        choices.penalty_start,
         choices.history,
         choices.history.stride(0),
         BLOCK=512,
@@ -82,7 +82,7 @@ def penalize(logits: Tensor, choices: Choices) -> None:
 
 
 @triton.jit
-def _forbid(
+def _apply_token_mask(
     logits: tl.tensor,
     logits_stride: tl.tensor,
     allowed: tl.tensor,
@@ -96,9 +96,9 @@ def _forbid(
     tl.store(logits + row * logits_stride + token, -_INF, (word >> (token % 32)) & 1 == 0)
 
 
-def forbid(logits: Tensor, allowed: Tensor) -> None:
+def apply_token_mask(logits: Tensor, allowed: Tensor) -> None:
     rows, size = logits.shape
-    _forbid[rows, triton.cdiv(size, 1024)](
+    _apply_token_mask[rows, triton.cdiv(size, 1024)](
         logits, logits.stride(0), allowed, allowed.stride(0), size, BLOCK=1024
     )
 
@@ -199,15 +199,15 @@ def _sample(
     logits: tl.tensor,
     logits_stride: tl.tensor,
     size: tl.tensor,
-    knobs: tl.tensor,
+    sampling_params: tl.tensor,
     tokens: tl.tensor,
     logprobs: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     logits += row * logits_stride
-    knobs += row * _KNOBS
-    temperature = tl.load(knobs + _TEMPERATURE)
+    sampling_params += row * _KNOBS
+    temperature = tl.load(sampling_params + _TEMPERATURE)
     best, token = _first_maximum(logits, size, BLOCK)
     if tl.abs(best) == _INF:
         token, logprob = token * 0, best - best  # NaN
@@ -221,23 +221,30 @@ def _sample(
         tl.debug_barrier()
         total, mean = _moments(logits, size, 0.0, BLOCK)
         for knob in range(_TOP_K, _TYPICAL_P + 1):
-            amount, counting = tl.load(knobs + knob), knob == _TOP_K
+            amount, counting = tl.load(sampling_params + knob), knob == _TOP_K
             if tl.where(counting, (amount > 0) & (amount < size), amount < 1):
                 # A surprise is as far from the entropy as its logit is from the mean logit.
                 centre = tl.where(knob == _TYPICAL_P, mean, 0.0)
                 amount *= tl.where(counting, 1.0, total)
                 _cut(logits, size, centre, amount, counting, BLOCK)
                 total, mean = _moments(logits, size, 0.0, BLOCK)
-        token = _draw(logits, size, tl.load(knobs + _DRAW) * total, BLOCK)
+        token = _draw(logits, size, tl.load(sampling_params + _DRAW) * total, BLOCK)
         logprob = tl.load(logits + token) - tl.log(total)
     tl.store(tokens + row, token)
     tl.store(logprobs + row, logprob)
 
 
-def sample(logits: Tensor, choices: Choices, tokens: Tensor, logprobs: Tensor) -> None:
+def sample(logits: Tensor, choices: SamplingBatch, tokens: Tensor, logprobs: Tensor) -> None:
     rows, size = logits.shape
     _sample[(rows,)](
-        logits, logits.stride(0), size, choices.knobs, tokens, logprobs, BLOCK=8192, num_warps=16
+        logits,
+        logits.stride(0),
+        size,
+        choices.sampling_params,
+        tokens,
+        logprobs,
+        BLOCK=8192,
+        num_warps=16,
     )
 
 
@@ -255,7 +262,7 @@ def _write_tokens(
     tl.store(place, tl.load(tokens + row), slot >= 0)
 
 
-def write_tokens(tokens: Tensor, choices: Choices) -> None:
+def write_tokens(tokens: Tensor, choices: SamplingBatch) -> None:
     history = choices.history
     _write_tokens[(len(tokens),)](
         tokens, choices.slots, choices.lengths, history, history.stride(0), num_warps=1

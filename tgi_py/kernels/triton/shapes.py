@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tgi_py.kernels.batch import SHORT_ROW, Shape
+from tgi_py.kernels.batch import SHORT_ROW, BatchShape
 from tgi_py.kernels.triton.matmul import FUSED_TOKENS
 
 DEFAULT_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512)
@@ -14,11 +14,13 @@ _EXACT_TOKENS = 512
 _TOKEN_MULTIPLE = 64
 
 
-def graph_shapes(buckets: Sequence[int], rows: int, tokens: int, row_tokens: int) -> list[Shape]:
+def graph_shapes(
+    buckets: Sequence[int], rows: int, tokens: int, row_tokens: int
+) -> list[BatchShape]:
     """Steps of short rows alone, the smallest first."""
     sizes = {min(size, rows, tokens) for size in buckets if size > 0}
     return sorted(
-        Shape(size * each, size, size, each, 0, size * each, adapters)
+        BatchShape(size * each, size, size, each, 0, size * each, adapters)
         for size in sizes
         for each in {1, row_tokens}
         for adapters in (False, True)
@@ -26,7 +28,7 @@ def graph_shapes(buckets: Sequence[int], rows: int, tokens: int, row_tokens: int
     )
 
 
-def smallest_fit(graphs: Sequence[Shape], step: Shape) -> Shape | None:
+def smallest_fit(graphs: Sequence[BatchShape], step: BatchShape) -> BatchShape | None:
     for graph in () if step.long_tokens else graphs:
         fits = graph.rows >= step.rows and graph.short_tokens >= step.short_tokens
         if fits and graph.adapters == step.adapters:
@@ -41,13 +43,13 @@ def padded_tokens(tokens: int, most: int) -> int:
     return min(tokens + -tokens % _TOKEN_MULTIPLE, most)
 
 
-def eager_shapes(tokens: int) -> list[Shape]:
+def eager_shapes(tokens: int) -> list[BatchShape]:
     """One row at every doubling of its length: no Triton kernel is chosen on a finer scale."""
     counts = {min(1 << power, tokens) for power in range(tokens.bit_length() + 1)}
     return [
-        Shape(count, 1, 1, count, 0, count, adapters)
+        BatchShape(count, 1, 1, count, 0, count, adapters)
         if count <= SHORT_ROW
-        else Shape(count, 1, 0, 0, count, min(count, FUSED_TOKENS + 1), adapters)
+        else BatchShape(count, 1, 0, 0, count, min(count, FUSED_TOKENS + 1), adapters)
         for count in sorted(counts)
         for adapters in (False, True)
     ]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tgi_py.kernels.operands import Attention
+from tgi_py.kernels.operands import AttentionParams
 from tgi_py.models.self_check.harness import SUMMED, Harness, Pair, Row
 
 _FULL_BLOCKS = 3  # that are filled. Long contexts use them again and again, in a random order
@@ -18,7 +18,7 @@ _LEVELS = (1 / 8, 1 / 4, 5 / 8, 1.0)
 _SCORE_SPREADS = (1.0, 2.0, 12.0)  # from many keys that matter to a few, and to a soft cap
 
 
-def _new_caches(harness: Harness, attention: Attention, blocks: int) -> Pair:
+def _new_caches(harness: Harness, attention: AttentionParams, blocks: int) -> Pair:
     sides = harness.ops, harness.reference
     caches = Pair(*(o.new_cache(blocks, attention.kv_heads, attention.head_size) for o in sides))
     for tensor in caches.device.tensors:
@@ -26,7 +26,9 @@ def _new_caches(harness: Harness, attention: Attention, blocks: int) -> Pair:
     return caches
 
 
-def rope_store(harness: Harness, qkv: Tensor, attention: Attention, angles: Tensor | None) -> None:
+def rope_store(
+    harness: Harness, qkv: Tensor, attention: AttentionParams, angles: Tensor | None
+) -> None:
     """Checks Q. What it stores can be read only by attention, whose check covers that."""
     batch = harness.batch([Row(0, 3, 3)], padding=1)
     [heads] = harness.buffers(4, qkv)
@@ -43,7 +45,7 @@ def rope_store(harness: Harness, qkv: Tensor, attention: Attention, angles: Tens
 
 
 def _filled_caches(
-    harness: Harness, qkv: Tensor, attention: Attention, angles: Tensor | None
+    harness: Harness, qkv: Tensor, attention: AttentionParams, angles: Tensor | None
 ) -> tuple[Pair, float]:
     """Caches that hold the same values on both sides, and the root mean square of those."""
     tokens, size = _FULL_BLOCKS * harness.ops.block_size + _TAIL, attention.head_size
@@ -71,7 +73,7 @@ def _filled_caches(
 def attend(
     harness: Harness,
     q: Tensor,
-    attention: Attention,
+    attention: AttentionParams,
     out: Tensor,
     qkv: Tensor,
     angles: Tensor | None,

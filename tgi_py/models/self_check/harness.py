@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tgi_py.kernels.batch import SHORT_ROW, Batch, Shape
+from tgi_py.kernels.batch import SHORT_ROW, Batch, BatchShape
 from tgi_py.kernels.ops import Ops
 from tgi_py.kernels.reference.ops import ReferenceOps
 from tgi_py.models.self_check.trace import TRACED_TOKENS
@@ -99,7 +99,7 @@ class Harness:
         """Short rows come first. `padding` adds rows of one token each, as a CUDA graph has."""
         short = [row.tokens for row in rows if row.tokens <= SHORT_ROW]
         real = sum(row.tokens for row in rows)
-        shape = Shape(
+        shape = BatchShape(
             tokens=real + padding,
             rows=len(rows) + padding,
             short_rows=len(short) + padding,

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tgi_py.kernels.operands import Norm
+from tgi_py.kernels.operands import NormParams
 from tgi_py.models.self_check.harness import Harness, Pair, Row
 from tgi_py.models.self_check.trace import TRACED_SLOTS
 from tgi_py.specs.activation import Activation
@@ -33,7 +33,7 @@ def add(harness: Harness, x: Tensor, out: Tensor, scale: float = 1.0) -> None:
     harness.expect(total, typical=max(1.0, abs(scale)))
 
 
-def _random_norm(harness: Harness, like: Norm) -> Pair:
+def _random_norm(harness: Harness, like: NormParams) -> Pair:
     weight = 1 + harness.noise(*like.weight.shape) / 4
     bias = None if like.bias is None else harness.noise(*like.bias.shape)
     return harness.record(replace(like, weight=weight, bias=bias))
@@ -45,14 +45,14 @@ def _off_centre(harness: Harness, buffer: Pair) -> Pair:
     return buffer
 
 
-def norm(harness: Harness, x: Tensor, like: Norm, out: Tensor) -> None:
+def norm(harness: Harness, x: Tensor, like: NormParams, out: Tensor) -> None:
     source, normed = harness.buffers(_TOKENS, x, out)
     harness.run("norm", _off_centre(harness, source), _random_norm(harness, like), normed)
     harness.expect(normed)
 
 
 def add_norm(
-    harness: Harness, x: Tensor, residual: Tensor, like: Norm, out: Tensor, scale: float = 1.0
+    harness: Harness, x: Tensor, residual: Tensor, like: NormParams, out: Tensor, scale: float = 1.0
 ) -> None:
     term, total, normed = harness.buffers(_TOKENS, x, residual, out)
     weights = _random_norm(harness, like)
@@ -61,7 +61,7 @@ def add_norm(
     harness.expect(normed)
 
 
-def norm_heads(harness: Harness, x: Tensor, like: Norm) -> None:
+def norm_heads(harness: Harness, x: Tensor, like: NormParams) -> None:
     [heads] = harness.buffers(_TOKENS, x)
     harness.run("norm_heads", _off_centre(harness, heads), _random_norm(harness, like))
     harness.expect(heads)
@@ -94,10 +94,10 @@ def route(
     harness.expect(shares, "the experts' weights", typical=0.0)
 
 
-def mix(harness: Harness, x: Tensor, weights: Tensor, out: Tensor) -> None:
+def moe_combine(harness: Harness, x: Tensor, weights: Tensor, out: Tensor) -> None:
     each, shares, total = harness.buffers(_TOKENS, x, weights, out)
     harness.fill(shares, shares.host.softmax(1))
-    harness.run("mix", each, shares, total)
+    harness.run("moe_combine", each, shares, total)
     harness.expect(total)
 
 

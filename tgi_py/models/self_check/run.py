@@ -14,7 +14,7 @@ from tgi_py.models.self_check import attention, pointwise, products, sampling
 from tgi_py.models.self_check.harness import Harness, Mismatch
 from tgi_py.models.self_check.samples import MatrixSamples
 from tgi_py.models.self_check.trace import Call, trace
-from tgi_py.protocol.worker import Progress
+from tgi_py.protocol.worker import LoadProgress
 from tgi_py.settings import Settings
 from tgi_py.system import devices
 
@@ -33,7 +33,7 @@ _ALL: tuple[Callable[..., None], ...] = (
     pointwise.activate,
     pointwise.angles,
     pointwise.route,
-    pointwise.mix,
+    pointwise.moe_combine,
     pointwise.add_gated,
     pointwise.scale_logits,
     products.lookup,
@@ -43,7 +43,7 @@ _ALL: tuple[Callable[..., None], ...] = (
     attention.rope_store,
     attention.attend,
     sampling.penalize,
-    sampling.forbid,
+    sampling.apply_token_mask,
     sampling.sample,
     sampling.write_tokens,
 )
@@ -65,15 +65,17 @@ class SelfCheck:
         """What this shard's steps call, and then its sampler."""
         adapters = settings.max_active_adapters > 0 and not settings.merge_adapter_weights
         calls = trace(model, self.samples, settings.max_adapter_rank if adapters else None)
-        sampler = ["penalize", "forbid", "sample"] if model.rank == 0 else []
+        sampler = ["penalize", "apply_token_mask", "sample"] if model.rank == 0 else []
         return calls + [Call(op, (model.vocab_size,)) for op in [*sampler, "write_tokens"]]
 
-    def run(self, model: Decoder, settings: Settings, report: Callable[[Progress], None]) -> None:
+    def run(
+        self, model: Decoder, settings: Settings, report: Callable[[LoadProgress], None]
+    ) -> None:
         """Raises `Fault` at the first wrong kernel."""
         began = time.monotonic()
         calls = self.calls(model, settings)
         for done, call in enumerate(calls):
-            report(Progress("checking kernels", done, len(calls)))
+            report(LoadProgress("checking kernels", done, len(calls)))
             self.check(call)
         if self._ops.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -113,7 +115,7 @@ class SelfCheck:
         versions = [f"torch {torch.__version__}", f"Triton {_triton_version()}"]
         place = "the CPU"
         if ops.device.type == "cuda":
-            gpu = devices.survey().gpus[ops.device.index]
+            gpu = devices.find_gpus().gpus[ops.device.index]
             place = f"{ops.device}, {gpu.name} (sm_{gpu.capability[0]}{gpu.capability[1]})"
             versions += [f"CUDA {torch.version.cuda}", f"driver {devices.installed_driver()}"]
         dtype = str(ops.dtype).removeprefix("torch.")

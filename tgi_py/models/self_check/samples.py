@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tgi_py.kernels.operands import Weight
 from tgi_py.kernels.ops import Matrix, Ops
-from tgi_py.weights.raw_quantized import widen
+from tgi_py.weights.raw_quantized import dequantize
 
 _ROWS = 128
 _EXPERT_ROWS = 16
@@ -95,4 +95,4 @@ def _take(weight: Weight, rows: Tensor, inputs: int) -> Tensor:
         return weight[rows].float()
     zeros = None if weight.zeros is None else weight.zeros[rows]
     few = replace(weight, codes=weight.codes[rows], scales=weight.scales[rows], zeros=zeros)
-    return widen(few, inputs)
+    return dequantize(few, inputs)

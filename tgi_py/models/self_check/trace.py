@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from tgi_py.kernels.batch import Batch, Shape
+from tgi_py.kernels.batch import Batch, BatchShape
 from tgi_py.kernels.ops import LoraBank, Ops
 from tgi_py.models.decoder import Decoder
 from tgi_py.models.self_check.samples import MatrixSample, MatrixSamples
@@ -86,7 +86,7 @@ def trace(model: Decoder, samples: MatrixSamples, max_adapter_rank: int | None) 
     twin.reserve(tokens, TRACED_SLOTS, tokens)
     twin.allocate_cache(1)
     index = torch.zeros(tokens, dtype=torch.int32)
-    batch = Batch(Shape(tokens, 1, 1, tokens, 0, tokens, adapters=True), *[index] * 8)
+    batch = Batch(BatchShape(tokens, 1, 1, tokens, 0, tokens, adapters=True), *[index] * 8)
     twin.forward(batch)
     if model.rank == 0:
         twin.logits(index, batch, torch.empty(tokens, model.vocab_size))

@@ -25,9 +25,9 @@ def _first_line(message: str) -> str:
 
 
 class Matcher:
-    def __init__(self, matcher: LLMatcher, end_ids: Sequence[int]) -> None:
+    def __init__(self, matcher: LLMatcher, eos_token_ids: Sequence[int]) -> None:
         self._matcher = matcher
-        self.end_ids = end_ids
+        self.eos_token_ids = eos_token_ids
 
     @property
     def error(self) -> str | None:
@@ -37,11 +37,13 @@ class Matcher:
 
     def advance(self, tokens: list[int]) -> None:
         # A matcher that is complete allows an end token, but fails if it is given one.
-        self._matcher.consume_tokens([token for token in tokens if token not in self.end_ids])
+        self._matcher.consume_tokens([token for token in tokens if token not in self.eos_token_ids])
 
     def accepted(self, drafts: list[int]) -> list[int]:
         """The leading drafts that the grammar allows."""
-        end = next((i for i, token in enumerate(drafts) if token in self.end_ids), len(drafts))
+        end = next(
+            (i for i, token in enumerate(drafts) if token in self.eos_token_ids), len(drafts)
+        )
         return drafts[: self._matcher.validate_tokens(drafts[:end])]
 
     def states(self, drafts: Sequence[int]) -> list[LLMatcher]:
@@ -67,11 +69,11 @@ def fill_masks(states: list[tuple[LLMatcher, int]], masks: np.ndarray) -> None:
             fill_next_token_bitmask(state, masks, row)
 
 
-class Grammars:
-    def __init__(self, tokenizer: bytes, vocab_size: int, end_ids: Sequence[int]) -> None:
+class GrammarCompiler:
+    def __init__(self, tokenizer: bytes, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
         self._source = tokenizer
         self._vocab_size = vocab_size
-        self._end_ids = list(end_ids)
+        self._eos_token_ids = list(eos_token_ids)
         self._lock = threading.Lock()
         self._built: LLTokenizer | None = None
         self.compile = lru_cache(_COMPILED_GRAMMARS)(self._compile)
@@ -91,7 +93,7 @@ class Grammars:
             if self._built is None:
                 try:
                     self._built = LLTokenizer(
-                        self._source.decode(), self._vocab_size, self._end_ids or None
+                        self._source.decode(), self._vocab_size, self._eos_token_ids or None
                     )
                 except ValueError as error:
                     raise InvalidRequest(

@@ -11,8 +11,8 @@ from torch import Tensor
 from tgi_py.protocol.request import TopTokens
 from tgi_py.settings import Settings
 from tgi_py.shard.inputs import Row
-from tgi_py.shard.model_runner import Stepper
-from tgi_py.shard.request_state import Slot
+from tgi_py.shard.model_runner import ModelRunner
+from tgi_py.shard.request_state import RequestState
 from tgi_py.shard.sampling.grammars import fill_masks
 from tgi_py.shard.sampling.logprobs import Scores
 from tgi_py.shard.transfer import download, upload, upload_floats
@@ -24,7 +24,7 @@ _WATERMARK_KEY = 15485863
 class Running(NamedTuple):
     """A slot's row in a step."""
 
-    slot: Slot
+    slot: RequestState
     row: Row
     answers: int  # which row of the plan
     first_token: int
@@ -55,18 +55,18 @@ class Samples:
 
 
 class Sampler:
-    def __init__(self, stepper: Stepper, settings: Settings) -> None:
-        self._stepper = stepper
-        self._ops = stepper.ops
+    def __init__(self, model_runner: ModelRunner, settings: Settings) -> None:
+        self._model_runner = model_runner
+        self._ops = model_runner.ops
         self._settings = settings
         self._in_flight = self._ops.fence() is not None  # the next step may overwrite the buffers
 
     def sample(self, running: Sequence[Running], count: int) -> Samples:
         """Also leaves the tokens in the stepper's buffer."""
         ops = self._ops
-        logits, choices, tokens, logprobs, sample, _ = self._stepper.views(count)
+        logits, choices, tokens, logprobs, sample, _ = self._model_runner.views(count)
         running = [entry for entry in running if entry.row.outputs]
-        reports = [(entry, entry.slot.admit.report) for entry in running]
+        reports = [(entry, entry.slot.admit.logprob_options) for entry in running]
         raw = [o for entry, report in reports if report.raw_logprobs for o in entry.outputs]
         processed = [
             output
@@ -81,7 +81,7 @@ class Sampler:
         if any(entry.slot.penalized for entry in running):
             ops.penalize(logits, choices)
         if any(entry.slot.matcher for entry in running):
-            ops.forbid(logits, self._masks(running, count))
+            ops.apply_token_mask(logits, self._masks(running, count))
         sample()
 
         after = logits[upload(ops, processed)] if processed else None
@@ -98,12 +98,12 @@ class Sampler:
     def rehearse(self) -> None:
         """Launches each kind of op once, on padding: a GPU loads its code on first use."""
         ops = self._ops
-        logits, choices, tokens, _, sample, _ = self._stepper.views(1)
+        logits, choices, tokens, _, sample, _ = self._model_runner.views(1)
         logits.zero_()
         first = upload(ops, [0])
         logits[:, first] += upload_floats(ops, [0.0])
         ops.penalize(logits, choices)
-        ops.forbid(logits, self._masks([], 1))
+        ops.apply_token_mask(logits, self._masks([], 1))
         sample()
         Scores.of(
             ops, logits[first].log_softmax(-1), tokens[first], self._settings.max_top_n_tokens
@@ -123,13 +123,13 @@ class Sampler:
             rows[:, upload(ops, ids)] += upload_floats(ops, biases)
 
     def _green_list(self, previous: int) -> np.ndarray:
-        size = self._stepper.model.vocab_size
+        size = self._model_runner.model.vocab_size
         generator = torch.Generator().manual_seed(_WATERMARK_KEY * previous)
         shuffled = torch.randperm(size, generator=generator).numpy()
         return shuffled[: int(size * self._settings.watermark_gamma)]
 
     def _masks(self, running: Sequence[Running], count: int) -> Tensor:
-        masks = np.full((count, -(-self._stepper.model.vocab_size // 32)), -1, np.int32)
+        masks = np.full((count, -(-self._model_runner.model.vocab_size // 32)), -1, np.int32)
         states = [
             (state, output)
             for entry in running

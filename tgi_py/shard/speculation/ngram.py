@@ -27,7 +27,7 @@ def worthwhile_chance(tokens: int, ridge: int) -> float:
     return max(_LEAST_CHANCE, tokens / (ridge + tokens))
 
 
-class Drafter:
+class NgramProposer:
     def __init__(self) -> None:
         self._text = ""  # a character for each token, so that `rfind` does the search
         self._chances = dict(_PRIORS)

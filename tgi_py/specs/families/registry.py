@@ -10,7 +10,7 @@ from tgi_py.errors import Fault
 from tgi_py.settings import Settings
 from tgi_py.specs.config import Config
 from tgi_py.specs.families import gpt_like, llama_like
-from tgi_py.specs.quantization import scheme_of
+from tgi_py.specs.quantization import quant_scheme_of
 from tgi_py.specs.spec import DecoderSpec
 
 # By `model_type`.
@@ -48,7 +48,7 @@ FAMILIES: dict[str, Callable[[Config], DecoderSpec]] = {
 }
 
 
-def describe(config: Mapping[str, Any], settings: Settings) -> DecoderSpec | None:
+def spec_from_config(config: Mapping[str, Any], settings: Settings) -> DecoderSpec | None:
     """None for a model of no family here, which is left to transformers."""
     family = model_type(config)
     if family not in FAMILIES:
@@ -65,7 +65,7 @@ def describe(config: Mapping[str, Any], settings: Settings) -> DecoderSpec | Non
         spec = replace(spec, max_length=max(rope.max_length for rope in spec.ropes))
     if spec.slopes:  # ALiBi has no last position
         spec = replace(spec, max_length=max(spec.max_length, settings.max_total_tokens or 0))
-    return replace(spec, family=family, scheme=scheme_of(config, settings))
+    return replace(spec, family=family, scheme=quant_scheme_of(config, settings))
 
 
 def model_type(config: Mapping[str, Any]) -> str:

@@ -8,14 +8,14 @@ from filelock import FileLock, Timeout
 
 from tgi_py.errors import Fault
 from tgi_py.store.cache.partial import Partial, landed_parts
-from tgi_py.store.cache.snapshot import Shelf, age, unwritable
-from tgi_py.store.files import File, Hasher, Origin
+from tgi_py.store.cache.snapshot import CacheSnapshot, age, unwritable
+from tgi_py.store.files import Hasher, RepoFile, Source
 from tgi_py.store.formats.sniff import wrong_hash
-from tgi_py.store.progress import Meter
+from tgi_py.store.progress import ProgressCounter
 from tgi_py.store.repo import Repo
-from tgi_py.store.sources.ranged_reads import PART_BYTES, parts, read_range
+from tgi_py.store.sources.ranged_reads import PART_BYTES, read_range, split_range
 from tgi_py.store.verify import check_path, check_zip
-from tgi_py.system.tasks import together
+from tgi_py.system.tasks import gather_or_cancel
 from tgi_py.telemetry import tracing
 
 log = logging.getLogger(__name__)
@@ -25,15 +25,22 @@ _FLUSH_SECONDS = 0.25
 
 
 class Download:
-    def __init__(self, repo: Repo, shelf: Shelf, file: File, zipped: bool, meter: Meter) -> None:
+    def __init__(
+        self,
+        repo: Repo,
+        snapshot: CacheSnapshot,
+        file: RepoFile,
+        zipped: bool,
+        meter: ProgressCounter,
+    ) -> None:
         self.file = file
-        self.path = shelf.blob(file)
+        self.path = snapshot.blob(file)
         self._repo = repo
-        self._shelf = shelf
+        self._shelf = snapshot
         self._zipped = zipped
         self._meter = meter
         self._partial = Partial(self.path, file.size)
-        self._lock = FileLock(shelf.lock(file), thread_local=False, mode=0o664)
+        self._lock = FileLock(snapshot.lock(file), thread_local=False, mode=0o664)
         self._landed: set[int] = set()
         self._counted = 0
 
@@ -76,7 +83,9 @@ class Download:
         if self._repo.stamps.passed(self.path, self.file.blob):
             return True
         with suppress(Fault):
-            facts = await check_path(self._repo, self.file, self.path, self._zipped, Meter("", 0))
+            facts = await check_path(
+                self._repo, self.file, self.path, self._zipped, ProgressCounter("", 0)
+            )
             self._repo.stamps.remember(self.path, facts, self.file.blob)
             return True
         self.path.unlink()
@@ -87,17 +96,17 @@ class Download:
         repo = self._repo
         with tracing.span("download", {"file.name": self.file.name, "file.size": self.file.size}):
             try:
-                await self._fetch(repo.origin, self.file, turns)
+                await self._fetch(repo.source, self.file, turns)
             except Fault as fault:
                 if repo.spare is None or not self.file.digest:
                     raise
-                log.warning("%s, so that file comes from the Hub", fault.found)
+                log.warning("%s, so that file comes from the Hub", fault.problem)
                 self._landed = await asyncio.to_thread(self._partial.resume)
                 async with repo.spare(self.file) as (origin, file):
                     await self._fetch(origin, file, turns)
 
-    async def _fetch(self, origin: Origin, file: File, turns: asyncio.Semaphore) -> None:
-        ranges, hasher = parts(0, file.size), Hasher(file)
+    async def _fetch(self, origin: Source, file: RepoFile, turns: asyncio.Semaphore) -> None:
+        ranges, hasher = split_range(0, file.size), Hasher(file)
         arrival, complete = asyncio.Event(), asyncio.Event()
         if self._landed:
             log.info("Resuming %s with %d of %d parts", file.name, len(self._landed), len(ranges))
@@ -128,7 +137,7 @@ class Download:
             await asyncio.to_thread(self._partial.flush)
 
         wanted = [fetch(part) for part in range(len(ranges)) if part not in self._landed]
-        await together([*wanted, hash_in_order(), flush_meanwhile()])
+        await gather_or_cancel([*wanted, hash_in_order(), flush_meanwhile()])
         where, remedy = origin.where(file.key), self._repo.listing.remedy
         try:
             if file.digest and not hasher.passed:

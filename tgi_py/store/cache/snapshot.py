@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
-from tgi_py.store.files import File, is_safe_name
+from tgi_py.store.files import RepoFile, is_safe_name
 
 _STAMPS = "tgi-py-verified-v1"
 
@@ -126,7 +126,7 @@ def _stamp(facts: os.stat_result, blob: str) -> bytes:
     return f"{facts.st_size} {facts.st_mtime_ns} {blob}".encode()
 
 
-class Shelf:
+class CacheSnapshot:
     """One commit of one repository, in the caches."""
 
     def __init__(self, settings: Settings, name: str, commit: str) -> None:
@@ -138,14 +138,14 @@ class Shelf:
         self.folder = self.root / name
         self.snapshot = self.folder / "snapshots" / commit
 
-    def blob(self, file: File) -> Path:
+    def blob(self, file: RepoFile) -> Path:
         return self.folder / "blobs" / file.blob
 
-    def lock(self, file: File) -> Path:
+    def lock(self, file: RepoFile) -> Path:
         """The one that huggingface_hub takes too."""
         return self.root / ".locks" / self._name / f"{file.blob}.lock"
 
-    def copies(self, file: File) -> list[Path]:
+    def copies(self, file: RepoFile) -> list[Path]:
         """What claims to be this file. None of it is trusted yet."""
         places = [Path("blobs", file.blob)]
         if file.digest:
@@ -175,7 +175,7 @@ class Shelf:
             return unwritable(self.root, error)
         return None
 
-    def link(self, file: File) -> None:
+    def link(self, file: RepoFile) -> None:
         """Names a blob in the snapshot. Where links cannot be made, the tree names it."""
         path, blob = self.snapshot / file.name, self.blob(file)
         with suppress(OSError):
@@ -189,7 +189,7 @@ class Shelf:
     def tree(self) -> Path:
         return self.folder / "trees" / f"{self._commit}.json"
 
-    def point(self, revision: str) -> None:
+    def write_ref(self, revision: str) -> None:
         """Last of all, so that the commit before stays usable offline until this one is whole."""
         if is_safe_name(revision) and not self._commit.startswith(revision):
             ref = self.folder / "refs" / revision

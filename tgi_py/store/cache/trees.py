@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import Struct
 
-from tgi_py.store.files import BLOB, DIGEST, MAX_FILE_BYTES, File, is_safe_name
+from tgi_py.store.files import BLOB, DIGEST, MAX_FILE_BYTES, RepoFile, is_safe_name
 
 FORMAT_VERSION = 1
 
@@ -45,12 +45,12 @@ def decode_tree(data: bytes | bytearray) -> dict[str, Record]:
     }
 
 
-def encode_tree(files: Iterable[File]) -> bytes:
+def encode_tree(files: Iterable[RepoFile]) -> bytes:
     records = {file.name: _record(file) for file in files}
     return msgspec.json.encode(_Document(FORMAT_VERSION, records), order="sorted")
 
 
-def _record(file: File) -> Record:
+def _record(file: RepoFile) -> Record:
     size = file.true_size or file.size
     if len(file.blob) != 64:
         return Record(size, file.blob)

@@ -7,7 +7,7 @@ import pickletools
 from dataclasses import dataclass
 from typing import IO, Any
 
-from tgi_py.store.formats.tensors import DTYPES, Malformed
+from tgi_py.store.formats.tensors import DTYPES, MalformedHeader
 
 _STORAGES = {
     "DoubleStorage": "F64",
@@ -39,7 +39,7 @@ _LITERALS = {
 _MAX_STEPS = 10_000_000
 
 
-class Foreign(Exception):
+class UnsafePickle(Exception):
     """The pickle names something other than tensors. The message is that name."""
 
 
@@ -72,11 +72,11 @@ def read_pickle(stream: IO[bytes]) -> tuple[Any, dict[str, Storage]]:
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
             if count > _MAX_STEPS:
-                raise Malformed("its pickle is too long")
+                raise MalformedHeader("its pickle is too long")
             machine.step(opcode.name, argument)
         return machine.stack.pop(), machine.storages
     except (LookupError, TypeError, AttributeError, OverflowError):
-        raise Malformed("its pickle is not one that torch.save writes") from None
+        raise MalformedHeader("its pickle is not one that torch.save writes") from None
 
 
 class _Machine:
@@ -116,7 +116,7 @@ class _Machine:
             case "GLOBAL" | "STACK_GLOBAL" | "INST":
                 name = ".".join(argument.split() if argument else self._take(2))
                 if opcode == "INST" or (name not in _CALLS and name not in _TYPES):
-                    raise Foreign(name[:200])
+                    raise UnsafePickle(name[:200])
                 stack.append(_Name(name))
             case "BINPERSID":
                 stack[-1] = storage = _storage(stack[-1])
@@ -126,7 +126,7 @@ class _Machine:
             case "BUILD":
                 stack.pop()  # a state dict's `_metadata`
             case _:
-                raise Foreign(f"the pickle instruction {opcode}")
+                raise UnsafePickle(f"the pickle instruction {opcode}")
 
     def _take(self, count: int) -> list[Any]:
         """That many from the stack, or with 0 all since the last mark."""

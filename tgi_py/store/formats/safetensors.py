@@ -6,10 +6,10 @@ from msgspec import Struct
 from tgi_py.store.formats.tensors import (
     DTYPES,
     MAX_HEADER_BYTES,
-    Cut,
-    Excerpts,
-    Malformed,
-    Stored,
+    MalformedHeader,
+    SparseFile,
+    TensorInfo,
+    Truncated,
     is_shape,
 )
 
@@ -20,15 +20,15 @@ class _Entry(Struct):
     data_offsets: tuple[int, int]
 
 
-def read_safetensors(file: Excerpts) -> dict[str, Stored]:
+def read_safetensors(file: SparseFile) -> dict[str, TensorInfo]:
     if file.size < 10:
-        raise Malformed(f"it has {file.size} bytes, too few for a header")
+        raise MalformedHeader(f"it has {file.size} bytes, too few for a header")
     length = int.from_bytes(file.at(0, 8), "little")
     if length > MAX_HEADER_BYTES or file.at(8, 1) != b"{":
-        raise Malformed(f"it begins with {file.at(0, 16)!r}, which is no safetensors header")
+        raise MalformedHeader(f"it begins with {file.at(0, 16)!r}, which is no safetensors header")
     base = 8 + length
     if base > file.size:
-        raise Malformed(f"it ends after {file.size:,} bytes, inside its header of {length:,}")
+        raise MalformedHeader(f"it ends after {file.size:,} bytes, inside its header of {length:,}")
     header = file.at(8, length)
     if header.startswith(b'{},"__metadata__"'):  # old writers' file with no tensors
         return {}
@@ -37,18 +37,22 @@ def read_safetensors(file: Excerpts) -> dict[str, Stored]:
         metadata = document.pop("__metadata__", None)
         entries = msgspec.convert(document, dict[str, _Entry])
     except (ValueError, RecursionError) as error:
-        raise Malformed(f"its header is not valid ({error})") from None
+        raise MalformedHeader(f"its header is not valid ({error})") from None
 
     tensors, end = {}, 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         if entry.dtype not in DTYPES or not is_shape(entry.shape):
-            raise Malformed(f"{name[:200]!r} has a type ({entry.dtype[:20]}) or shape not known")
-        tensors[name] = Stored(entry.dtype, entry.shape, base + end)
+            raise MalformedHeader(
+                f"{name[:200]!r} has a type ({entry.dtype[:20]}) or shape not known"
+            )
+        tensors[name] = TensorInfo(entry.dtype, entry.shape, base + end)
         if entry.data_offsets != (end, end + tensors[name].nbytes):
-            raise Malformed(f"the offsets of {name[:200]!r} do not fit its shape and neighbours")
+            raise MalformedHeader(
+                f"the offsets of {name[:200]!r} do not fit its shape and neighbours"
+            )
         end = entry.data_offsets[1]
     if base + end != file.size:
-        raise Cut(base + end)
+        raise Truncated(base + end)
 
     # `save_model` keeps one of several tied tensors, and notes the others here.
     for alias, kept in metadata.items() if isinstance(metadata, dict) else ():

@@ -3,7 +3,7 @@
 import re
 
 from tgi_py.errors import Fault
-from tgi_py.store.files import File, amount
+from tgi_py.store.files import RepoFile, format_bytes
 
 HEAD_BYTES = 512
 
@@ -14,7 +14,7 @@ _PAGE = re.compile(rb"(?:\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|error)
 _LINK = re.compile(rb"(?:\.\./)*(?:blobs|\.git/annex|/annex)/\S+\s*")
 
 
-def sniff(file: File, head: bytes, where: str, remedy: str) -> None:
+def sniff(file: RepoFile, head: bytes, where: str, remedy: str) -> None:
     """Raises the fault that a file's size and first bytes show, if any."""
     head = head[:HEAD_BYTES]
     expected = f", where {file.true_size:,} bytes were expected" if file.true_size else ""
@@ -22,7 +22,7 @@ def sniff(file: File, head: bytes, where: str, remedy: str) -> None:
         size = int(pointer[1])
         raise Fault(
             "lfs-pointer",
-            f"{where} is a Git LFS pointer, not the file of {size:,} bytes ({amount(size)}) "
+            f"{where} is a Git LFS pointer, not the file of {size:,} bytes ({format_bytes(size)}) "
             "that it stands for",
             "run `git lfs install && git lfs pull` in the clone that it came from",
         )
@@ -50,7 +50,7 @@ def wrong_size(where: str, size: int, expected: int, remedy: str) -> Fault:
     return Fault("wrong-size", found, remedy)
 
 
-def wrong_hash(where: str, found: str, file: File, remedy: str) -> Fault:
+def wrong_hash(where: str, found: str, file: RepoFile, remedy: str) -> Fault:
     return Fault(
         "hash-mismatch",
         f"{where} is damaged: its hash is {found}, where {file.digest} was expected",

@@ -31,7 +31,7 @@ DTYPES = {
 }
 
 
-class Stored(Struct, frozen=True, array_like=True):
+class TensorInfo(Struct, frozen=True, array_like=True):
     dtype: str  # a key of DTYPES
     shape: tuple[int, ...]
     offset: int  # in bytes, from the start of the file or of the zip record's data
@@ -55,16 +55,16 @@ class Stored(Struct, frozen=True, array_like=True):
         return (last + 1) * self.width
 
 
-class Malformed(Exception):
+class MalformedHeader(Exception):
     """A header makes no sense. The message ends the sentence "FILE is damaged: ..."."""
 
 
-class Cut(Exception):
+class Truncated(Exception):
     def __init__(self, expected: int) -> None:
         self.expected = expected
 
 
-class Need(Exception):
+class NeedMoreBytes(Exception):
     """A parser wants bytes that have not been read yet. It is run again once they have."""
 
     def __init__(self, start: int, end: int) -> None:
@@ -72,7 +72,7 @@ class Need(Exception):
         self.end = end
 
 
-class Excerpts:
+class SparseFile:
     """A read-only file of which only some ranges are at hand, so parsers need no I/O."""
 
     def __init__(self, size: int) -> None:
@@ -85,11 +85,11 @@ class Excerpts:
         if start >= end:
             return b""
         if start < 0 or end - start > MAX_HEADER_BYTES:
-            raise Malformed(f"its header claims {count:,} bytes at {start:,}")
+            raise MalformedHeader(f"its header claims {count:,} bytes at {start:,}")
         for first, data in self.ranges:
             if first <= start and end <= first + len(data):
                 return data[start - first : end - first]
-        raise Need(start, end)
+        raise NeedMoreBytes(start, end)
 
     def read(self, count: int = -1) -> bytes:
         data = self.at(self._position, count if count >= 0 else self.size)

@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from tgi_py.store.formats.pickles import Storage, View, read_pickle
-from tgi_py.store.formats.tensors import DTYPES, Cut, Excerpts, Malformed, Stored, is_shape
+from tgi_py.store.formats.tensors import (
+    DTYPES,
+    MalformedHeader,
+    SparseFile,
+    TensorInfo,
+    Truncated,
+    is_shape,
+)
 
 ZIP_MAGIC = b"PK\3\4"
 RECORD_HEADER_BYTES = 30
@@ -19,10 +26,10 @@ _ZIP_ERRORS = (zipfile.BadZipFile, NotImplementedError, RuntimeError, struct.err
 _Places = dict[str, tuple[int | None, int, int]]
 
 
-def read_torch(file: Excerpts) -> dict[str, Stored]:
+def read_torch(file: SparseFile) -> dict[str, TensorInfo]:
     state, places = _read_zip(file) if file.at(0, 4) == ZIP_MAGIC else _read_legacy(file)
     if not isinstance(state, dict):
-        raise Malformed("it holds no dictionary of tensors")
+        raise MalformedHeader("it holds no dictionary of tensors")
     for wrapper in ("state_dict", "model", "module"):  # a trainer's checkpoint
         if isinstance(state.get(wrapper), dict):
             state = state[wrapper]
@@ -30,41 +37,43 @@ def read_torch(file: Excerpts) -> dict[str, Stored]:
     return {name: _stored(name, view, places, file.size) for name, view in views.items()}
 
 
-def _stored(name: str, view: View, places: _Places, size: int) -> Stored:
+def _stored(name: str, view: View, places: _Places, size: int) -> TensorInfo:
     shape, strides = view.shape, view.strides
     numbers = is_shape(shape) and is_shape(strides) and is_shape((view.first,))
     if numbers and len(shape) == len(strides) and view.storage.key in places:
         record, start, length = places[view.storage.key]
         skipped = view.first * DTYPES[view.dtype][1]
         plain = all(n == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, n in enumerate(shape))
-        stored = Stored(view.dtype, shape, start + skipped, None if plain else strides, record)
+        stored = TensorInfo(view.dtype, shape, start + skipped, None if plain else strides, record)
         if skipped + stored.span <= length and stored.nbytes <= size:
             return stored
-    raise Malformed(f"{name[:200]!r} lies outside its storage")
+    raise MalformedHeader(f"{name[:200]!r} lies outside its storage")
 
 
-def _read_zip(file: Excerpts) -> tuple[Any, _Places]:
+def _read_zip(file: SparseFile) -> tuple[Any, _Places]:
     try:
         archive = zipfile.ZipFile(file)
         records = {item.filename.partition("/")[2]: item for item in archive.infolist()}
         if any(item.compress_type != zipfile.ZIP_STORED for item in records.values()):
-            raise Malformed("it was compressed after torch.save wrote it")
+            raise MalformedHeader("it was compressed after torch.save wrote it")
         if any(not 0 <= i.header_offset <= file.size - i.file_size for i in records.values()):
-            raise Malformed("its zip directory points outside the file")
+            raise MalformedHeader("its zip directory points outside the file")
         if "byteorder" in records and _content(file, records["byteorder"]) == b"big":
-            raise Malformed("it was saved on a big-endian machine")
+            raise MalformedHeader("it was saved on a big-endian machine")
         state, _ = read_pickle(io.BytesIO(_content(file, records["data.pkl"])))
     except (*_ZIP_ERRORS, OSError):
-        raise Malformed("its end, where a zip keeps its directory, is cut off or lost") from None
+        raise MalformedHeader(
+            "its end, where a zip keeps its directory, is cut off or lost"
+        ) from None
     except (KeyError, ValueError):
-        raise Malformed("it is a zip with no sound data.pkl in it") from None
+        raise MalformedHeader("it is a zip with no sound data.pkl in it") from None
     return state, {
         name.removeprefix("data/"): (item.header_offset, 0, item.file_size)
         for name, item in records.items()
     }
 
 
-def _content(file: Excerpts, item: zipfile.ZipInfo) -> bytes:
+def _content(file: SparseFile, item: zipfile.ZipInfo) -> bytes:
     header = file.at(item.header_offset, RECORD_HEADER_BYTES)
     return file.at(item.header_offset + record_header_length(header), item.file_size)
 
@@ -74,32 +83,32 @@ def record_header_length(header: bytes | bytearray) -> int:
     return RECORD_HEADER_BYTES + sum(struct.unpack_from("<HH", header, 26))
 
 
-def _read_legacy(file: Excerpts) -> tuple[Any, _Places]:
+def _read_legacy(file: SparseFile) -> tuple[Any, _Places]:
     """Five pickles, then each storage after an 8-byte count. Their length is not recorded."""
     if file.at(0, 1) != b"\x80":
-        raise Malformed(f"it begins with {file.at(0, 16)!r}, which torch.save never writes")
+        raise MalformedHeader(f"it begins with {file.at(0, 16)!r}, which torch.save never writes")
     for length in (1 << 18, 1 << 22, 1 << 26):
         stream = io.BytesIO(file.at(0, length))
         try:
             if read_pickle(stream)[0] != _LEGACY_MAGIC:
-                raise Malformed("it is a pickle that torch.save did not write")
+                raise MalformedHeader("it is a pickle that torch.save did not write")
             _, _, (state, storages), (order, _) = (read_pickle(stream) for _ in range(4))
         except ValueError:
             continue
         return state, _legacy_places(order, storages, stream.tell(), file.size)
-    raise Malformed("its pickle is cut off or garbled")
+    raise MalformedHeader("its pickle is cut off or garbled")
 
 
 def _legacy_places(order: Any, storages: dict[str, Storage], at: int, size: int) -> _Places:
     if not isinstance(order, list) or not all(type(k) is str and k in storages for k in order):
-        raise Malformed("its list of storages does not match its tensors")
+        raise MalformedHeader("its list of storages does not match its tensors")
     places: _Places = {}
     for key in order:
         length = storages[key].count * DTYPES[storages[key].dtype][1]
         places[key] = (None, at + 8, length)
         at += 8 + length
     if at > size:
-        raise Cut(at)
+        raise Truncated(at)
     return places
 
 

@@ -72,7 +72,7 @@ class FileReader:
         )
 
 
-class ArrivingReader(FileReader):
+class DownloadingReader(FileReader):
     """Follows a download. The blob gets its name only once its hash has passed."""
 
     def __init__(self, path: Path, size: int) -> None:

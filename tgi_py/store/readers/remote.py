@@ -8,10 +8,10 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from tgi_py.errors import Fault
-from tgi_py.store.files import File, Hasher, HubAddress, Origin, S3Address
+from tgi_py.store.files import Hasher, HubAddress, RepoFile, S3Address, Source
 from tgi_py.store.formats.sniff import wrong_hash
-from tgi_py.store.sources.ranged_reads import CONNECTIONS, fill, parts, read_range
-from tgi_py.system.tasks import cancel, together
+from tgi_py.store.sources.ranged_reads import CONNECTIONS, fill, read_range, split_range
+from tgi_py.system.tasks import cancel_and_wait, gather_or_cancel
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ _PARTS_AHEAD = 12
 _SMALLEST_PIECE = 1 << 20
 
 
-class Stream:
+class RemoteConnection:
     """The connection, on a loop of its own, and the parts lately read from any of its files."""
 
     def __init__(self, address: HubAddress | S3Address, window_bytes: int) -> None:
@@ -29,7 +29,7 @@ class Stream:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="stream", daemon=True)
         self._thread.start()
-        self.origin = self.start(_connect(address)).result()
+        self.source = self.start(_connect(address)).result()
 
     def start(self, job: Coroutine[Any, Any, T]) -> Future[T]:
         if self._loop.is_closed():
@@ -54,11 +54,13 @@ class Stream:
         self._loop.close()
 
     async def _hang_up(self) -> None:
-        await cancel([task for task in asyncio.all_tasks() if task is not asyncio.current_task()])
-        await self.origin.close()
+        await cancel_and_wait(
+            [task for task in asyncio.all_tasks() if task is not asyncio.current_task()]
+        )
+        await self.source.close()
 
 
-async def _connect(address: HubAddress | S3Address) -> Origin:
+async def _connect(address: HubAddress | S3Address) -> Source:
     if isinstance(address, S3Address):
         from tgi_py.store.sources.s3 import Bucket
 
@@ -68,18 +70,18 @@ async def _connect(address: HubAddress | S3Address) -> Origin:
     return Hub(address.token)
 
 
-class SliceReader:
+class RangeReader:
     """Asks for exactly the bytes wanted, over several connections."""
 
-    def __init__(self, stream: Stream, file: File) -> None:
+    def __init__(self, stream: RemoteConnection, file: RepoFile) -> None:
         self._stream = stream
         self._file = file
 
     def read_into(self, start: int, out: memoryview) -> None:
-        origin, step = self._stream.origin, max(_SMALLEST_PIECE, -(-len(out) // CONNECTIONS))
-        pieces = parts(0, len(out), step)
+        origin, step = self._stream.source, max(_SMALLEST_PIECE, -(-len(out) // CONNECTIONS))
+        pieces = split_range(0, len(out), step)
         jobs = (fill(origin, self._file, start + a, out[a:b]) for a, b in pieces)
-        self._stream.start(together(jobs)).result()
+        self._stream.start(gather_or_cancel(jobs)).result()
 
     def finish(self) -> None:
         pass
@@ -88,15 +90,15 @@ class SliceReader:
         pass
 
 
-class WholeReader(SliceReader):
+class SequentialReader(RangeReader):
     """Runs through the file once, ahead of the loader, and hashes it on the way.
 
     A range outside the window, far ahead or long past, is asked for apart.
     """
 
-    def __init__(self, stream: Stream, file: File) -> None:
+    def __init__(self, stream: RemoteConnection, file: RepoFile) -> None:
         super().__init__(stream, file)
-        self._unasked = deque(parts(0, file.size, PART_BYTES))
+        self._unasked = deque(split_range(0, file.size, PART_BYTES))
         self._ahead: deque[Future[bytearray]] = deque()
         self._next = 0
         self._hasher = Hasher(file)
@@ -118,7 +120,7 @@ class WholeReader(SliceReader):
     def _advance(self) -> None:
         stream, file = self._stream, self._file
         while self._unasked and len(self._ahead) < _PARTS_AHEAD:
-            job = read_range(stream.origin, file, *self._unasked.popleft())
+            job = read_range(stream.source, file, *self._unasked.popleft())
             self._ahead.append(stream.start(job))
         data = self._ahead.popleft().result()
         if file.digest:
@@ -132,7 +134,7 @@ class WholeReader(SliceReader):
         while self._unasked or self._ahead:
             self._advance()
         if not self._hasher.passed:
-            where = self._stream.origin.where(self._file.key)
+            where = self._stream.source.where(self._file.key)
             raise wrong_hash(where, self._hasher.found, self._file, "upload that file again")
 
     def close(self) -> None:

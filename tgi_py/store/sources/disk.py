@@ -6,8 +6,8 @@ import stat
 from collections.abc import AsyncGenerator
 
 from tgi_py.errors import Fault
-from tgi_py.store.files import DIGEST, Children, File, Transient
-from tgi_py.store.sources.ranged_reads import parts
+from tgi_py.store.files import DIGEST, Children, RepoFile, TransientError
+from tgi_py.store.sources.ranged_reads import split_range
 
 
 class Disk:
@@ -19,16 +19,16 @@ class Disk:
     async def children(self, folder: str) -> Children:
         return await asyncio.to_thread(_children, folder)
 
-    async def stat(self, key: str) -> File | None:
+    async def stat(self, key: str) -> RepoFile | None:
         try:
             found = await asyncio.to_thread(os.stat, key)
         except OSError:
             return None
         return _file(key, found) if stat.S_ISREG(found.st_mode) else None
 
-    async def read(self, file: File, start: int, end: int) -> AsyncGenerator[bytes, None]:
+    async def read(self, file: RepoFile, start: int, end: int) -> AsyncGenerator[bytes, None]:
         try:
-            for first, last in parts(start, end):
+            for first, last in split_range(start, end):
                 chunk = await asyncio.to_thread(_read, file.key, first, last - first)
                 yield chunk
                 if len(chunk) < last - first:
@@ -36,7 +36,7 @@ class Disk:
         except (PermissionError, FileNotFoundError) as error:
             raise unreadable(file.key, error) from None
         except OSError as error:
-            raise Transient(error.strerror) from None
+            raise TransientError(error.strerror) from None
 
     async def close(self) -> None:
         pass
@@ -80,8 +80,8 @@ def _children(folder: str) -> Children:
     return found
 
 
-def _file(path: str, facts: os.stat_result) -> File:
-    return File(
+def _file(path: str, facts: os.stat_result) -> RepoFile:
+    return RepoFile(
         name=os.path.basename(path),
         size=facts.st_size,
         key=path,

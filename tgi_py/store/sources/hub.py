@@ -11,8 +11,8 @@ import aiohttp
 
 from tgi_py import __version__
 from tgi_py.errors import Fault
-from tgi_py.store.files import DIGEST, File, HubAddress, Listing, Transient, is_safe_name
-from tgi_py.store.sources.ranged_reads import fits_header
+from tgi_py.store.files import DIGEST, HubAddress, Listing, RepoFile, TransientError, is_safe_name
+from tgi_py.store.sources.ranged_reads import is_valid_header_value
 
 _TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_API_TOKEN")
 _HUB_PATH = re.compile(r"/(?P<repo>.+?)/resolve/")
@@ -50,7 +50,7 @@ class Hub:
         if self._session:
             await self._session.close()
 
-    async def read(self, file: File, start: int, end: int) -> AsyncGenerator[bytes, None]:
+    async def read(self, file: RepoFile, start: int, end: int) -> AsyncGenerator[bytes, None]:
         self._session = self._session or aiohttp.ClientSession(
             headers={"User-Agent": f"tgi-py/{__version__}", "Accept-Encoding": "identity"},
             timeout=aiohttp.ClientTimeout(sock_connect=10),
@@ -65,7 +65,7 @@ class Hub:
                 if reply.status not in (200, 206):
                     self._redirects.pop(file.key, None)
                     if url != file.key or _is_transient(reply.status):
-                        raise Transient(f"it answered {reply.status}")
+                        raise TransientError(f"it answered {reply.status}")
                     raise self._refusal(file, reply.status, reply.headers)
                 if reply.url.origin() != (reply.history or (reply,))[0].url.origin():
                     self._redirects[file.key] = reply.url
@@ -77,9 +77,9 @@ class Hub:
                     if start >= end and reply.status == 200:
                         return
         except aiohttp.ClientError as error:
-            raise Transient(type(error).__name__) from None
+            raise TransientError(type(error).__name__) from None
 
-    def _refusal(self, file: File, status: int, headers: Mapping[str, str]) -> Fault:
+    def _refusal(self, file: RepoFile, status: int, headers: Mapping[str, str]) -> Fault:
         match = _HUB_PATH.match(file.key.removeprefix(endpoint()))
         if match and status in (401, 403):
             return _explain(match["repo"], "", self.address.token, status, headers)
@@ -104,7 +104,7 @@ def list_repo(repo_id: str, revision: str, token: str | None, timeout: float) ->
     """Blocks. Asks the Hub whether this token may read the repository, and what it holds."""
     from huggingface_hub import HfApi, errors
 
-    if token and not fits_header(token):
+    if token and not is_valid_header_value(token):
         raise Fault(
             "bad-token",
             f"The token given for {repo_id} holds a newline or another stray character",
@@ -128,7 +128,7 @@ def list_repo(repo_id: str, revision: str, token: str | None, timeout: float) ->
         reason = type(error).__name__ if token and token in str(error) else str(error)
         raise _unreachable(repo_id, reason or type(error).__name__) from None
     files = {
-        name: File(name=name, size=size, key=file_url(repo_id, info.sha, name), blob=blob)
+        name: RepoFile(name=name, size=size, key=file_url(repo_id, info.sha, name), blob=blob)
         for name, size, blob in entries
         if is_safe_name(name) and DIGEST.fullmatch(blob) and size >= 0
     }

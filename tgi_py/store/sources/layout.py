@@ -8,11 +8,19 @@ from msgspec.structs import replace
 
 from tgi_py.errors import Fault
 from tgi_py.store.cache.trees import Record, decode_tree
-from tgi_py.store.files import DIGEST, Children, File, Listing, Tree, is_safe_name, some
+from tgi_py.store.files import (
+    DIGEST,
+    Children,
+    ListableSource,
+    Listing,
+    RepoFile,
+    is_safe_name,
+    join_names,
+)
 from tgi_py.store.names import ADAPTER_CONFIG, CONFIG
 from tgi_py.store.sources.disk import linked_blob
 from tgi_py.store.sources.ranged_reads import read_range
-from tgi_py.system.tasks import together
+from tgi_py.system.tasks import gather_or_cancel
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +31,7 @@ _MAX_RECORD_BYTES = 64 << 20
 _LINK_SIZES = (52, 53, 76, 77)  # of `../../blobs/<hash>` saved as text
 
 
-async def read_layout(tree: Tree, folder: str, revision: str | None) -> Listing | None:
+async def read_layout(tree: ListableSource, folder: str, revision: str | None) -> Listing | None:
     """None where the folder holds nothing at all."""
     parent = dirname(folder)
     if basename(parent) == "snapshots" and basename(dirname(parent)).startswith("models--"):
@@ -41,7 +49,7 @@ async def read_layout(tree: Tree, folder: str, revision: str | None) -> Listing 
         if len(repos) > 1:
             raise Fault(
                 "several-models",
-                f"{tree.where(folder)} is a cache of several models ({some(repos)})",
+                f"{tree.where(folder)} is a cache of several models ({join_names(repos)})",
                 "add one of those folders to the id",
             )
         for inner in repos or here.folders & {"hub", "huggingface"}:
@@ -49,14 +57,14 @@ async def read_layout(tree: Tree, folder: str, revision: str | None) -> Listing 
     return _pinned(await flat(tree, folder, here), revision)
 
 
-async def flat(tree: Tree, folder: str, here: Children) -> Listing:
-    inner = f"; it has the folders {some(here.folders)}" if here.folders else ""
+async def flat(tree: ListableSource, folder: str, here: Children) -> Listing:
+    inner = f"; it has the folders {join_names(here.folders)}" if here.folders else ""
     remedy = "upload it again" if tree.address else "copy it again from where it came"
     if not _MARKS & set(here.files):
         remedy = f"name the folder that holds the model's files{inner}"
     if here.dangling:
         remedy = (
-            f"links here lead nowhere (to {some(here.dangling.values(), 1)}), so mount or copy "
+            f"links here lead nowhere (to {join_names(here.dangling.values(), 1)}), so mount or copy "
             "the whole models--org--name folder, or copy with `cp -rL`"
         )
     return Listing(
@@ -64,7 +72,9 @@ async def flat(tree: Tree, folder: str, here: Children) -> Listing:
         layout="flat folder",
         files=await _with_templates(tree, folder, here),
         remedy=remedy,
-        absent={name: File(name=name, size=0, key=join(folder, name)) for name in here.dangling},
+        absent={
+            name: RepoFile(name=name, size=0, key=join(folder, name)) for name in here.dangling
+        },
         folder=folder,
     )
 
@@ -75,7 +85,7 @@ def _pinned(listing: Listing, revision: str | None) -> Listing:
     return listing
 
 
-async def _with_templates(tree: Tree, folder: str, here: Children) -> dict[str, File]:
+async def _with_templates(tree: ListableSource, folder: str, here: Children) -> dict[str, RepoFile]:
     files = dict(here.files)
     if TEMPLATES in here.folders:
         for file in (await tree.children(join(folder, TEMPLATES))).files.values():
@@ -84,7 +94,7 @@ async def _with_templates(tree: Tree, folder: str, here: Children) -> dict[str, 
     return {name: file for name, file in files.items() if is_safe_name(name)}
 
 
-async def _repository(tree: Tree, root: str, revision: str | None) -> Listing | None:
+async def _repository(tree: ListableSource, root: str, revision: str | None) -> Listing | None:
     snapshots = await tree.children(folder := join(root, "snapshots"))
     if _MARKS & set(snapshots.files):  # as LoRAX caches what it took from S3
         return await flat(tree, folder, snapshots)
@@ -102,7 +112,7 @@ async def _repository(tree: Tree, root: str, revision: str | None) -> Listing | 
     )
 
 
-async def _commit(tree: Tree, root: str, snapshots: set[str], ref: str) -> str | None:
+async def _commit(tree: ListableSource, root: str, snapshots: set[str], ref: str) -> str | None:
     text, refs, trees = await asyncio.gather(
         _read(tree, join(root, "refs", ref if is_safe_name(ref) else "?")),
         tree.children(join(root, "refs")),
@@ -120,11 +130,11 @@ async def _commit(tree: Tree, root: str, snapshots: set[str], ref: str) -> str |
     raise Fault(
         "revision-not-found",
         f"{tree.where(root)} holds no revision {ref!r}",
-        f"pass --revision with one that it holds: {some({*refs.files, *commits} - {ref})}",
+        f"pass --revision with one that it holds: {join_names({*refs.files, *commits} - {ref})}",
     )
 
 
-async def _read(tree: Tree, key: str) -> bytearray:
+async def _read(tree: ListableSource, key: str) -> bytearray:
     file = await tree.stat(key)
     if file is None or file.size > _MAX_RECORD_BYTES:
         return bytearray()
@@ -136,7 +146,7 @@ async def _read(tree: Tree, key: str) -> bytearray:
         return bytearray()
 
 
-async def _snapshot(tree: Tree, root: str, commit: str) -> Listing:
+async def _snapshot(tree: ListableSource, root: str, commit: str) -> Listing:
     """Joins what the snapshot, the blobs and the tree each know: any of them may be lost."""
     folder = join(root, "snapshots", commit)
     here, blobs, recorded = await asyncio.gather(
@@ -166,7 +176,7 @@ async def _snapshot(tree: Tree, root: str, commit: str) -> Listing:
             copies.append(await _xet_blob(tree, root, record))
         present = [copy for copy in copies if copy]
         if not present:
-            listing.absent[name] = File(
+            listing.absent[name] = RepoFile(
                 name=name, size=size or 0, key=join(folder, name), blob=blob
             )
             return
@@ -174,11 +184,11 @@ async def _snapshot(tree: Tree, root: str, commit: str) -> Listing:
         blob = blob or _twin(best, blobs) or best.blob
         listing.files[name] = replace(best, name=name, blob=blob, true_size=size)
 
-    await together(map(place, {*named, *records, *filter(is_safe_name, here.dangling)}))
+    await gather_or_cancel(map(place, {*named, *records, *filter(is_safe_name, here.dangling)}))
     return listing
 
 
-async def _blob_of(tree: Tree, file: File | None, dangling: str) -> str:
+async def _blob_of(tree: ListableSource, file: RepoFile | None, dangling: str) -> str:
     """The hash that a link tells, whether it is whole, dangling or saved as text."""
     if file is None:
         return linked_blob(dangling)
@@ -187,7 +197,7 @@ async def _blob_of(tree: Tree, file: File | None, dangling: str) -> str:
     return linked_blob((await read_range(tree, file, 0, file.size)).decode(errors="replace"))
 
 
-def _twin(file: File, blobs: Children) -> str:
+def _twin(file: RepoFile, blobs: Children) -> str:
     """A copy that followed links holds each file twice, and the blob's name is its hash.
 
     In a bucket the twins share an ETag. On a disk only the size pairs them, which is
@@ -202,7 +212,7 @@ def _twin(file: File, blobs: Children) -> str:
     return twins[0] if len(twins) == 1 else ""
 
 
-async def _xet_blob(tree: Tree, root: str, record: Record) -> File | None:
+async def _xet_blob(tree: ListableSource, root: str, record: Record) -> RepoFile | None:
     if not record.xet_hash:
         return None
     return await tree.stat(join(dirname(root), "blobs", record.xet_hash[:2], record.xet_hash))

@@ -11,15 +11,15 @@ from msgspec.structs import replace
 
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
-from tgi_py.store.cache.snapshot import Shelf, folder_name, is_offline
+from tgi_py.store.cache.snapshot import CacheSnapshot, folder_name, is_offline
 from tgi_py.store.cache.trees import encode_tree
-from tgi_py.store.files import File, Hasher, Origin, amount, is_safe_name
+from tgi_py.store.files import Hasher, RepoFile, Source, format_bytes, is_safe_name
 from tgi_py.store.formats.sniff import wrong_hash
 from tgi_py.store.location import S3Prefix, s3_prefix
 from tgi_py.store.open_repo import open_bucket, open_s3
 from tgi_py.store.repo import Repo
 from tgi_py.store.sources.ranged_reads import PART_BYTES, in_order
-from tgi_py.system.tasks import cancel
+from tgi_py.system.tasks import cancel_and_wait
 
 if TYPE_CHECKING:
     from tgi_py.store.sources.s3 import Bucket
@@ -44,12 +44,14 @@ class Mirror:
         commit = repo.listing.commit
         # With the Hub's own record of hashes, the files are the Hub's and share its cache.
         if commit and all(file.true_size is not None for file in repo.listing.files.values()):
-            repo.shelf = Shelf(self._settings, folder_name(self._repo_id), commit)
+            repo.snapshot = CacheSnapshot(self._settings, folder_name(self._repo_id), commit)
             repo.spare = None if is_offline() else lambda file: self._from_hub(commit, file)
         return repo
 
     @asynccontextmanager
-    async def _from_hub(self, commit: str, file: File) -> AsyncIterator[tuple[Origin, File]]:
+    async def _from_hub(
+        self, commit: str, file: RepoFile
+    ) -> AsyncIterator[tuple[Source, RepoFile]]:
         from tgi_py.store.sources import hub
 
         self.lacking = self.damaged = True
@@ -59,7 +61,7 @@ class Mirror:
         finally:
             await origin.close()
 
-    async def fill(self, repo: Repo, weights: list[File]) -> None:
+    async def fill(self, repo: Repo, weights: list[RepoFile]) -> None:
         """Only warns when it fails.
 
         The tree goes first, so that a reader can tell what is still missing; the ref goes last.
@@ -85,7 +87,9 @@ class Mirror:
         except Fault as fault:
             log.warning("The mirror was not filled. %s", fault)
         else:
-            log.info("Filled the mirror %s (%s)", self.location, amount(sum(f.size for f in files)))
+            log.info(
+                "Filled the mirror %s (%s)", self.location, format_bytes(sum(f.size for f in files))
+            )
 
 
 async def _put(bucket: "Bucket", key: str, data: bytes | bytearray) -> None:
@@ -93,7 +97,7 @@ async def _put(bucket: "Bucket", key: str, data: bytes | bytearray) -> None:
         await bucket.client.put_object(Bucket=bucket.name, Key=key, Body=data)
 
 
-async def _blocks(origin: Origin, file: File) -> AsyncIterator[bytearray]:
+async def _blocks(origin: Source, file: RepoFile) -> AsyncIterator[bytearray]:
     """Holds the last block back until the hash has passed, so no bad object is ever completed."""
     hasher, block = Hasher(file), bytearray()
     async with aclosing(in_order(origin, file)) as stream:
@@ -108,7 +112,7 @@ async def _blocks(origin: Origin, file: File) -> AsyncIterator[bytearray]:
     yield block
 
 
-async def _upload(bucket: "Bucket", key: str, origin: Origin, file: File) -> None:
+async def _upload(bucket: "Bucket", key: str, origin: Source, file: RepoFile) -> None:
     if file.size <= PART_BYTES:
         async for block in _blocks(origin, file):
             await _put(bucket, key, block)
@@ -126,7 +130,7 @@ async def _upload(bucket: "Bucket", key: str, origin: Origin, file: File) -> Non
             sent = [{"PartNumber": n, "ETag": (await s)["ETag"]} for n, s in enumerate(sends, 1)]
             await client.complete_multipart_upload(**target, MultipartUpload={"Parts": sent})
         except BaseException:
-            await cancel(sends)
+            await cancel_and_wait(sends)
             with suppress(Exception):  # parts that are left would be billed
                 await asyncio.wait_for(client.abort_multipart_upload(**target), 2)
             raise

@@ -11,8 +11,8 @@ from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
 from tgi_py.errors import Fault, Faults
-from tgi_py.store.files import File, Origin, Transient
-from tgi_py.system.tasks import cancel, together
+from tgi_py.store.files import RepoFile, Source, TransientError
+from tgi_py.system.tasks import cancel_and_wait, gather_or_cancel
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -33,22 +33,22 @@ def stall_seconds() -> float:
     return STALL_SECONDS
 
 
-def fits_header(credential: str) -> bool:
+def is_valid_header_value(credential: str) -> bool:
     """HTTP clients refuse any other in a way that looks like a network failure."""
     return credential.isascii() and credential.isprintable()
 
 
-def parts(start: int, end: int, step: int = PART_BYTES) -> list[tuple[int, int]]:
+def split_range(start: int, end: int, step: int = PART_BYTES) -> list[tuple[int, int]]:
     return [(at, min(at + step, end)) for at in range(start, end, step)]
 
 
-async def read_range(origin: Origin, file: File, start: int, end: int) -> bytearray:
+async def read_range(origin: Source, file: RepoFile, start: int, end: int) -> bytearray:
     data = bytearray(end - start)
     await fill(origin, file, start, memoryview(data))
     return data
 
 
-async def fill(origin: Origin, file: File, start: int, out: memoryview) -> None:
+async def fill(origin: Source, file: RepoFile, start: int, out: memoryview) -> None:
     """Reads `len(out)` bytes. Each try goes on from where the last one stopped."""
     loop, patience = asyncio.get_running_loop(), stall_seconds()
     done = marked = failures = 0
@@ -64,7 +64,7 @@ async def fill(origin: Origin, file: File, start: int, out: memoryview) -> None:
                         marked, failures = done, 0
                         deadline.reschedule(loop.time() + patience)
             reason = "the data ended early"
-        except Transient as error:
+        except TransientError as error:
             reason = str(error)
         except TimeoutError:
             reason = f"it stalled for {patience:g} s"
@@ -82,21 +82,21 @@ async def fill(origin: Origin, file: File, start: int, out: memoryview) -> None:
         await asyncio.sleep(FIRST_PAUSE * 2 ** (failures - 1) * random.uniform(0.5, 1.5))
 
 
-async def in_order(origin: Origin, file: File) -> AsyncGenerator[bytearray, None]:
+async def in_order(origin: Source, file: RepoFile) -> AsyncGenerator[bytearray, None]:
     """A whole file, part by part, with a few parts read ahead."""
     ahead: deque[asyncio.Task[bytearray]] = deque()
     try:
-        for start, end in parts(0, file.size):
+        for start, end in split_range(0, file.size):
             ahead.append(asyncio.create_task(read_range(origin, file, start, end)))
             if len(ahead) == CONNECTIONS:
                 yield await ahead.popleft()
         while ahead:
             yield await ahead.popleft()
     finally:
-        await cancel(ahead)
+        await cancel_and_wait(ahead)
 
 
-async def every(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+async def gather_faults(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Runs a few at a time, all to their end, and raises all their faults at once."""
     turns, faults, queued = asyncio.Semaphore(CONNECTIONS), list[Fault](), list(jobs)
 
@@ -109,7 +109,7 @@ async def every(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
                 return []
 
     try:
-        results = await together(map(run, queued))
+        results = await gather_or_cancel(map(run, queued))
     finally:
         for job in queued:
             job.close()

@@ -17,8 +17,8 @@ from botocore import exceptions as boto
 
 from tgi_py.errors import Fault
 from tgi_py.store.cache.snapshot import is_on
-from tgi_py.store.files import Children, File, S3Address, Transient
-from tgi_py.store.sources.ranged_reads import CONNECTIONS, fits_header, stall_seconds
+from tgi_py.store.files import Children, RepoFile, S3Address, TransientError
+from tgi_py.store.sources.ranged_reads import CONNECTIONS, is_valid_header_value, stall_seconds
 
 PAGE_SIZE = 1000
 MAX_LISTED = 100_000  # names in one folder
@@ -60,7 +60,7 @@ class Bucket:
         """Without credentials it goes on unsigned, since the bucket may be public."""
         exits = AsyncExitStack()
         for variable in ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN"):
-            if not fits_header(os.environ.get(variable, "")):
+            if not is_valid_header_value(os.environ.get(variable, "")):
                 raise _bad_settings(f"{variable} holds a newline or another stray character")
         try:
             variables = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
@@ -119,7 +119,7 @@ class Bucket:
                     )
         return found
 
-    async def stat(self, key: str) -> File | None:
+    async def stat(self, key: str) -> RepoFile | None:
         with self.explained("read", key):
             try:
                 head = await self.client.head_object(Bucket=self.name, Key=key)
@@ -130,7 +130,7 @@ class Bucket:
                 raise
         return _file(key, head["ContentLength"], head.get("ETag", ""))
 
-    async def read(self, file: File, start: int, end: int) -> AsyncGenerator[bytes, None]:
+    async def read(self, file: RepoFile, start: int, end: int) -> AsyncGenerator[bytes, None]:
         pin = {"IfMatch": file.version} if file.version else {}
         with self.explained("read", file.key, retried=True):
             reply = await self.client.get_object(
@@ -140,7 +140,7 @@ class Bucket:
                 if file.version and reply.get("ETag", file.version) != file.version:
                     raise self._changed(file.key)
                 if start and not reply.get("ContentRange", "").startswith(f"bytes {start}-"):
-                    raise Transient("the server ignored the range that was asked for")
+                    raise TransientError("the server ignored the range that was asked for")
                 async for chunk in response.content.iter_any():
                     yield chunk
 
@@ -158,7 +158,7 @@ class Bucket:
         except boto.BotoCoreError as error:
             raise _bad_settings(error) from None
         if retried:
-            raise Transient(reason)
+            raise TransientError(reason)
         raise Fault(
             "s3-unreachable",
             f"S3 could not be reached to {action} {self.where(key)} ({reason}; {self.context})",
@@ -219,10 +219,10 @@ def _status(error: boto.ClientError) -> int:
     return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
 
 
-def _file(key: str, size: int, etag: str) -> File:
+def _file(key: str, size: int, etag: str) -> RepoFile:
     identity = hashlib.sha1(f"{key}\0{size}\0{etag}".encode()).hexdigest()
     name = posixpath.basename(key)
-    return File(name=name, size=size, key=key, blob=f"etag-{identity}", version=etag)
+    return RepoFile(name=name, size=size, key=key, blob=f"etag-{identity}", version=etag)
 
 
 def _bad_settings(error: Exception | str) -> Fault:

@@ -15,7 +15,7 @@ from grpclib.reflection.service import ServerReflection
 from grpclib.server import Server, Stream
 
 from tgi_py.errors import RequestError
-from tgi_py.front.api.call import Calls
+from tgi_py.front.api.call import RequestHandler
 from tgi_py.front.api.errors import TooLarge, wording
 from tgi_py.front.api.grpc.service import TextGeneration
 from tgi_py.front.api.listen import BACKLOG, LAST_WRITES_SECONDS
@@ -36,7 +36,7 @@ _MESSAGE_CHARACTERS = 1000  # an error travels in a header
 
 
 @asynccontextmanager
-async def serving(calls: Calls, sock: socket.socket) -> AsyncIterator[None]:
+async def serving(calls: RequestHandler, sock: socket.socket) -> AsyncIterator[None]:
     engine = calls.engine
     running: set[asyncio.Task[Any]] = set()
 

@@ -9,7 +9,7 @@ from grpclib.server import Stream
 
 from tgi_py.front.api import limits
 from tgi_py.front.api.answer import Answer
-from tgi_py.front.api.call import Call, Calls
+from tgi_py.front.api.call import RequestContext, RequestHandler
 from tgi_py.front.api.errors import Malformed, TooSlow
 from tgi_py.front.api.grpc import public_pb2 as pb
 from tgi_py.front.api.grpc.mapping import chat_request, generate_request, to_message
@@ -22,7 +22,7 @@ M = TypeVar("M", bound=Message)
 
 
 class TextGeneration(TextGenerationBase):
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: RequestHandler) -> None:
         self._calls = calls
         self._engine = calls.engine
         self._model_id = calls.engine.info.model_id
@@ -66,7 +66,7 @@ class TextGeneration(TextGenerationBase):
         caller.require_key()
         return caller
 
-    def _open(self, stream: Stream[Any, Any], name: str) -> AbstractContextManager[Call]:
+    def _open(self, stream: Stream[Any, Any], name: str) -> AbstractContextManager[RequestContext]:
         hub_token = self._admit(stream).hub_token
         return self._calls.open(name, _metadata(stream, "traceparent"), hub_token)
 

@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tgi_py.errors import RequestError
-from tgi_py.front.api.call import Calls
+from tgi_py.front.api.call import RequestHandler
 from tgi_py.front.api.errors import NotFound, WrongMethod
 from tgi_py.front.api.http import cors, openapi, platforms, status
 from tgi_py.front.api.http.connection import Connection
@@ -22,7 +22,7 @@ from tgi_py.front.api.listen import BACKLOG, LAST_WRITES_SECONDS
 
 
 @asynccontextmanager
-async def serving(calls: Calls, sock: socket.socket) -> AsyncIterator[None]:
+async def serving(calls: RequestHandler, sock: socket.socket) -> AsyncIterator[None]:
     app = web.Application(middlewares=[_frame], client_max_size=calls.engine.settings.payload_limit)
     app[CALLS] = calls
     app[status.STARTED] = asyncio.Event()

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from tgi_py.errors import RequestError
 from tgi_py.front.api.answer import Answer
-from tgi_py.front.api.call import Call
+from tgi_py.front.api.call import RequestContext
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.http import headers, sse
 from tgi_py.front.api.http.messages import CALLS, caller_of, error_body, read, reply
@@ -34,13 +34,13 @@ class _Invocation(Struct):
     prompt: object = None
 
 
-def open_call(request: web.Request, name: str) -> AbstractContextManager[Call]:
+def open_call(request: web.Request, name: str) -> AbstractContextManager[RequestContext]:
     traceparent = request.headers.get("traceparent", "")
     return request.app[CALLS].open(name, traceparent, caller_of(request).hub_token)
 
 
 async def compat_generate(request: web.Request) -> web.StreamResponse:
-    async def begin(call: Call) -> _Begun:
+    async def begin(call: RequestContext) -> _Begun:
         body = await read(request, CompatGenerateRequest)
         tag = call.engine.info.pipeline_tag
         full_text = call.settings.mode == "tgi" and tag in (None, "text-generation")
@@ -51,21 +51,21 @@ async def compat_generate(request: web.Request) -> web.StreamResponse:
 
 
 async def generate(request: web.Request) -> web.StreamResponse:
-    async def begin(call: Call) -> _Begun:
+    async def begin(call: RequestContext) -> _Begun:
         return _Begun(await native.start(call, await read(request, GenerateRequest), False), False)
 
     return await _respond(request, "generate", begin)
 
 
 async def generate_stream(request: web.Request) -> web.StreamResponse:
-    async def begin(call: Call) -> _Begun:
+    async def begin(call: RequestContext) -> _Begun:
         return _Begun(await native.start(call, await read(request, GenerateRequest), True), True)
 
     return await _respond(request, "generate_stream", begin)
 
 
 async def chat_completions(request: web.Request) -> web.StreamResponse:
-    async def begin(call: Call) -> _Begun:
+    async def begin(call: RequestContext) -> _Begun:
         body = await read(request, ChatRequest)
         return _Begun(await chat.start(call, body), bool(body.stream), openai=True)
 
@@ -73,7 +73,7 @@ async def chat_completions(request: web.Request) -> web.StreamResponse:
 
 
 async def text_completions(request: web.Request) -> web.StreamResponse:
-    async def begin(call: Call) -> _Begun:
+    async def begin(call: RequestContext) -> _Begun:
         body = await read(request, CompletionRequest)
         return _Begun(await completions.start(call, body), bool(body.stream), openai=True)
 
@@ -92,7 +92,7 @@ async def invocations(request: web.Request) -> web.StreamResponse:
 
 
 async def _respond(
-    request: web.Request, name: str, begin: Callable[[Call], Awaitable[_Begun]]
+    request: web.Request, name: str, begin: Callable[[RequestContext], Awaitable[_Begun]]
 ) -> web.StreamResponse:
     stream, ending = None, b""
     try:

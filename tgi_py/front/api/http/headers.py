@@ -3,10 +3,10 @@
 import os
 from urllib.parse import quote
 
-from tgi_py.front.api.call import Call
+from tgi_py.front.api.call import RequestContext
 
 
-def at_start(call: Call) -> dict[str, str]:
+def at_start(call: RequestContext) -> dict[str, str]:
     info, settings = call.engine.info, call.settings
     hardware = "cpu" if info.device == "cpu" else "gpu"
     headers = {
@@ -20,7 +20,7 @@ def at_start(call: Call) -> dict[str, str]:
     return headers
 
 
-def at_end(call: Call) -> dict[str, str]:
+def at_end(call: RequestContext) -> dict[str, str]:
     timings, generations = call.timings(), call.generations
     prompt = len(generations[0].request.prompt)
     generated = sum(generation.generated for generation in generations)

@@ -10,7 +10,7 @@ from aiohttp.http import HttpProcessingError
 
 from tgi_py.errors import Overloaded, RequestError, Unavailable
 from tgi_py.front.api import limits
-from tgi_py.front.api.call import Calls
+from tgi_py.front.api.call import RequestHandler
 from tgi_py.front.api.decoding import decode
 from tgi_py.front.api.errors import (
     Malformed,
@@ -27,7 +27,7 @@ from tgi_py.front.engine.engine import Engine
 
 T = TypeVar("T")
 
-CALLS = web.AppKey("calls", Calls)
+CALLS = web.AppKey("calls", RequestHandler)
 
 
 def engine_of(request: web.Request) -> Engine:

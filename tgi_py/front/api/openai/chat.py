@@ -7,14 +7,14 @@ from msgspec.structs import replace
 
 from tgi_py.front.api import parameters
 from tgi_py.front.api.answer import Source, collect, merge, text_of
-from tgi_py.front.api.call import Call
+from tgi_py.front.api.call import RequestContext
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.openai import common, prompt, tools, types
 from tgi_py.front.api.openai.types import ChatChunkChoice, ChatCompletionChunk, Delta
-from tgi_py.protocol.request import Finish, Report, Token
+from tgi_py.protocol.request import FinishReason, LogprobOptions, OutputToken
 
 
-async def start(call: Call, body: types.ChatRequest) -> "ChatAnswer":
+async def start(call: RequestContext, body: types.ChatRequest) -> "ChatAnswer":
     request = common.to_request(call, body, default_temperature=1.0)
     count = common.choice_count(call, body)
     top_n = body.top_logprobs or 0
@@ -29,7 +29,9 @@ async def start(call: Call, body: types.ChatRequest) -> "ChatAnswer":
         request,
         prompt=await call.encode(text, add_special_tokens=False),
         max_new_tokens=body.max_completion_tokens or body.max_tokens,
-        report=Report(top_n=top_n, raw_logprobs=True) if body.logprobs else Report(),
+        logprob_options=LogprobOptions(top_n=top_n, raw_logprobs=True)
+        if body.logprobs
+        else LogprobOptions(),
     )
     requests = parameters.variants(request, count)
     sources = await call.submit(requests, "tools" if toolbox else "response_format")
@@ -39,7 +41,7 @@ async def start(call: Call, body: types.ChatRequest) -> "ChatAnswer":
 class ChatAnswer:
     def __init__(
         self,
-        call: Call,
+        call: RequestContext,
         body: types.ChatRequest,
         sources: list[Source],
         toolbox: tools.Toolbox | None,
@@ -89,12 +91,12 @@ class ChatAnswer:
 
     async def _free(
         self, index: int, source: Source, toolbox: tools.Toolbox
-    ) -> AsyncIterator[list[Token]]:
+    ) -> AsyncIterator[list[OutputToken]]:
         """`tool_choice: auto`. The model begins unconstrained, and so decides in its own notation.
 
         If it begins a call, the choice starts again under the grammar, on the cached prompt.
         """
-        held: list[Token] = []
+        held: list[OutputToken] = []
         is_call = None
         batches = aiter(source)
         while is_call is None and (tokens := await anext(batches, None)):
@@ -109,14 +111,14 @@ class ChatAnswer:
         async for tokens in batches:
             yield tokens
 
-    def _reason(self, index: int, last: Token) -> types.FinishReason:
-        called = index in self._readers and last.finish is Finish.EOS
+    def _reason(self, index: int, last: OutputToken) -> types.OpenAiFinishReason:
+        called = index in self._readers and last.finish is FinishReason.EOS
         return "tool_calls" if called else common.finish_reason(last.finish)
 
     def _usage(self) -> types.Usage:
         return common.usage(self._call, len(self._sources))
 
-    def _logprobs(self, tokens: list[Token]) -> types.ChatLogprobs | None:
+    def _logprobs(self, tokens: list[OutputToken]) -> types.ChatLogprobs | None:
         if not self._body.logprobs:
             return None
         content = [
@@ -125,7 +127,7 @@ class ChatAnswer:
                 [types.TopLogprob(*self._spelt(*other)) for other in token.top or ()],
             )
             for token in tokens
-            if not (token.special and token.finish is Finish.EOS)
+            if not (token.special and token.finish is FinishReason.EOS)
         ]
         return types.ChatLogprobs(content)
 

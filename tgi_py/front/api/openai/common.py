@@ -7,19 +7,21 @@ from msgspec.structs import replace
 
 from tgi_py import __version__
 from tgi_py.front.api import parameters
-from tgi_py.front.api.call import Call
+from tgi_py.front.api.call import RequestContext
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.grammars import to_grammar
 from tgi_py.front.api.openai import types
 from tgi_py.front.engine.engine import Engine
-from tgi_py.protocol.request import Finish, Request
+from tgi_py.protocol.request import FinishReason, Request
 
 Head = tuple[str, int, str, str]  # the fields of `types.Reply`
 
 _BASE_NAMES = ("tgi", "dummy")  # what Hugging Face's clients send for the only model
 
 
-def to_request(call: Call, body: types.OpenAiRequest, default_temperature: float) -> Request:
+def to_request(
+    call: RequestContext, body: types.OpenAiRequest, default_temperature: float
+) -> Request:
     """All but the prompt, the length and the logprobs."""
     temperature = default_temperature if body.temperature is None else body.temperature
     sampling = replace(
@@ -38,11 +40,11 @@ def to_request(call: Call, body: types.OpenAiRequest, default_temperature: float
     )
 
 
-def choice_count(call: Call, body: types.OpenAiRequest) -> int:
+def choice_count(call: RequestContext, body: types.OpenAiRequest) -> int:
     return parameters.at_most(body.n or 1, "n", call.settings, "max_best_of")
 
 
-def head(call: Call, body: types.OpenAiRequest, id_prefix: str) -> Head:
+def head(call: RequestContext, body: types.OpenAiRequest, id_prefix: str) -> Head:
     model = body.model if body.model not in _BASE_NAMES else None
     return (
         f"{id_prefix}-{secrets.token_hex(12)}",
@@ -52,7 +54,7 @@ def head(call: Call, body: types.OpenAiRequest, id_prefix: str) -> Head:
     )
 
 
-def usage(call: Call, choices_per_prompt: int) -> types.Usage:
+def usage(call: RequestContext, choices_per_prompt: int) -> types.Usage:
     """A prompt counts once, however many choices it has."""
     firsts = call.generations[::choices_per_prompt]
     prompt = sum(len(generation.request.prompt) for generation in firsts)
@@ -65,8 +67,8 @@ def wants_usage_chunk(body: types.OpenAiRequest) -> bool:
     return bool(body.stream_options and body.stream_options.include_usage)
 
 
-def finish_reason(finish: Finish | None) -> types.FinishReason:
-    return "stop" if finish in (Finish.EOS, Finish.STOP) else "length"
+def finish_reason(finish: FinishReason | None) -> types.OpenAiFinishReason:
+    return "stop" if finish in (FinishReason.EOS, FinishReason.STOP) else "length"
 
 
 def models(engine: Engine, with_adapters: bool) -> types.ModelList:

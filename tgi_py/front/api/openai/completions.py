@@ -8,16 +8,16 @@ from msgspec.structs import replace
 
 from tgi_py.front.api import parameters
 from tgi_py.front.api.answer import Source, collect, merge, text_of
-from tgi_py.front.api.call import Call
+from tgi_py.front.api.call import RequestContext
 from tgi_py.front.api.errors import BatchTooLarge, SuffixError, invalid
 from tgi_py.front.api.openai import common, types
 from tgi_py.front.api.openai.types import Completion, CompletionChoice
-from tgi_py.protocol.request import Report, Token, TopTokens
+from tgi_py.protocol.request import LogprobOptions, OutputToken, TopTokens
 
 Prompt = str | list[int]
 
 
-async def start(call: Call, body: types.CompletionRequest) -> "CompletionAnswer":
+async def start(call: RequestContext, body: types.CompletionRequest) -> "CompletionAnswer":
     if body.suffix:
         raise invalid("suffix", "is not supported", SuffixError)
     if body.max_tokens == 0 and not body.echo:
@@ -26,11 +26,11 @@ async def start(call: Call, body: types.CompletionRequest) -> "CompletionAnswer"
     count = common.choice_count(call, body)
     top_n = parameters.at_most(body.logprobs or 0, "logprobs", call.settings, "max_top_n_tokens")
     greedy = call.settings.mode == "lorax" and count == 1
-    report = Report(top_n=top_n, prompt_logprobs=bool(body.echo), raw_logprobs=True)
+    report = LogprobOptions(top_n=top_n, prompt_logprobs=bool(body.echo), raw_logprobs=True)
     shared = replace(
         common.to_request(call, body, default_temperature=0.0 if greedy else 1.0),
         max_new_tokens=body.max_tokens,
-        report=Report() if body.logprobs is None else report,
+        logprob_options=LogprobOptions() if body.logprobs is None else report,
     )
     requests = []
     for prompt in prompts:
@@ -56,7 +56,7 @@ def _prompts(body: types.CompletionRequest, most: int) -> list[Prompt]:
 class CompletionAnswer:
     def __init__(
         self,
-        call: Call,
+        call: RequestContext,
         body: types.CompletionRequest,
         prompts: list[Prompt],
         sources: list[Source],
@@ -95,7 +95,7 @@ class CompletionAnswer:
                     chunks[-1].usage = common.usage(self._call, self._per_prompt)
                 yield chunks
 
-    def _choice(self, index: int, tokens: list[Token]) -> CompletionChoice:
+    def _choice(self, index: int, tokens: list[OutputToken]) -> CompletionChoice:
         """The next part of a choice. The first part echoes the prompt."""
         echoes = self._body.echo and index not in self._offsets
         self._offsets.setdefault(index, 0)
@@ -110,7 +110,9 @@ class CompletionAnswer:
             common.finish_reason(self._call.generations[index].finish) if ends else None,
         )
 
-    def _logprobs(self, index: int, tokens: list[Token], echoes: bool) -> types.CompletionLogprobs:
+    def _logprobs(
+        self, index: int, tokens: list[OutputToken], echoes: bool
+    ) -> types.CompletionLogprobs:
         generation, tokenizer = self._call.generations[index], self._call.tokenizer
         scored: list[tuple[int, float | None, TopTokens | None]] = []
         if echoes:

@@ -12,7 +12,7 @@ from tgi_py.front.api.tgi.types import CommonParameters
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 BiasMap = Annotated[dict[str, Bias], Meta(max_length=limits.LOGIT_BIASES)]
 ToolName = Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_.:/ -]{1,128}$")]
-FinishReason = Literal["stop", "length", "tool_calls"]
+OpenAiFinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class StreamOptions(Struct):
@@ -153,7 +153,7 @@ class ChatChoice(Struct):
     index: int
     message: OutputMessage
     logprobs: ChatLogprobs | None
-    finish_reason: FinishReason
+    finish_reason: OpenAiFinishReason
 
 
 class Delta(Struct, omit_defaults=True, gc=False):
@@ -166,7 +166,7 @@ class ChatChunkChoice(Struct, gc=False):
     index: int
     delta: Delta
     logprobs: ChatLogprobs | None
-    finish_reason: FinishReason | None
+    finish_reason: OpenAiFinishReason | None
 
 
 class CompletionLogprobs(Struct):
@@ -180,7 +180,7 @@ class CompletionChoice(Struct, gc=False):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
-    finish_reason: FinishReason | None
+    finish_reason: OpenAiFinishReason | None
 
 
 class Reply(Struct, tag_field="object", omit_defaults=True, gc=False):

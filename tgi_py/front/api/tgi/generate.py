@@ -9,17 +9,17 @@ from msgspec.structs import replace
 
 from tgi_py.front.api import parameters
 from tgi_py.front.api.answer import Source, collect, text_of
-from tgi_py.front.api.call import Call
+from tgi_py.front.api.call import RequestContext
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.grammars import to_grammar
 from tgi_py.front.api.tgi import types
 from tgi_py.front.api.tgi.types import GenerateParameters, GenerateRequest
 from tgi_py.front.engine.generation import Generation
-from tgi_py.protocol.request import Report, Request, Sampling, Token
+from tgi_py.protocol.request import LogprobOptions, OutputToken, Request, SamplingParams
 
 
 async def start(
-    call: Call, body: GenerateRequest, stream: bool, full_text: bool = False
+    call: RequestContext, body: GenerateRequest, stream: bool, full_text: bool = False
 ) -> "NativeAnswer":
     """`full_text` is the route's default for `return_full_text`."""
     settings = call.settings
@@ -44,7 +44,9 @@ async def start(
     request = Request(
         max_new_tokens=given.max_new_tokens,
         sampling=sampling,
-        report=Report(top_n=top_n, prompt_logprobs=bool(given.decoder_input_details)),
+        logprob_options=LogprobOptions(
+            top_n=top_n, prompt_logprobs=bool(given.decoder_input_details)
+        ),
         stop=parameters.to_stops(given.stop, settings),
         keep_stop=True,
         ignore_eos=bool(given.ignore_eos_token),
@@ -58,7 +60,7 @@ async def start(
     return NativeAnswer(call, given, sources, body.inputs if full_text else "")
 
 
-def _sampling(given: GenerateParameters, mode: str) -> Sampling:
+def _sampling(given: GenerateParameters, mode: str) -> SamplingParams:
     temperature = 1.0 if given.temperature is None else given.temperature
     top_p, typical_p = parameters.kept_mass(given.top_p), parameters.kept_mass(given.typical_p)
     samples = given.do_sample or temperature != 1 or given.top_k or min(top_p, typical_p) < 1
@@ -72,7 +74,7 @@ def _sampling(given: GenerateParameters, mode: str) -> Sampling:
     )
 
 
-def _check_best_of(given: GenerateParameters, sampling: Sampling, stream: bool) -> None:
+def _check_best_of(given: GenerateParameters, sampling: SamplingParams, stream: bool) -> None:
     if stream:
         raise invalid("best_of", "!= 1 is not supported when streaming tokens")
     if not sampling.temperature:
@@ -83,7 +85,7 @@ def _check_best_of(given: GenerateParameters, sampling: Sampling, stream: bool) 
 
 @dataclass(slots=True)
 class NativeAnswer:
-    call: Call
+    call: RequestContext
     given: GenerateParameters
     sources: list[Source]
     prefix: str  # the prompt, if it is to be returned
@@ -123,7 +125,7 @@ class NativeAnswer:
                 events[-1].details = self._stream_details() if self.given.details else None
             yield events
 
-    def _details(self, generation: Generation, tokens: list[Token]) -> dict[str, Any]:
+    def _details(self, generation: Generation, tokens: list[OutputToken]) -> dict[str, Any]:
         prefill = []
         if self.given.decoder_input_details:
             scores = [None, *generation.prompt_logprobs]
@@ -149,13 +151,13 @@ class NativeAnswer:
             skipped_tokens=generation.accepted_drafts,
         )
 
-    def _show(self, token: Token) -> types.Token:
+    def _show(self, token: OutputToken) -> types.Token:
         shown = types.Token(token.id, token.text, token.logprob, token.special)
         if token.top and (count := self.given.return_k_alternatives):
             shown.alternative_tokens = [self._scored(*other) for other in token.top[:count]]
         return shown
 
-    def _top(self, token: Token) -> list[types.Token]:
+    def _top(self, token: OutputToken) -> list[types.Token]:
         tokenizer = self.call.tokenizer
         return [
             types.Token(other, tokenizer.token_text(other), logprob, other in tokenizer.special_ids)

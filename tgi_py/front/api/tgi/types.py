@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from tgi_py.front.api import limits
 from tgi_py.front.api.grammars import Format
 from tgi_py.front.api.limits import Count, Factor, Fraction, Mass, Name, Penalty, Positive, Stop
-from tgi_py.protocol.request import Finish
+from tgi_py.protocol.request import FinishReason
 
 Weight = Annotated[float, Meta(ge=-1e4, le=1e4)]
 
@@ -82,7 +82,7 @@ class Token(Struct, omit_defaults=True, gc=False):
 
 
 class SequenceDetails(Struct, kw_only=True, omit_defaults=True):
-    finish_reason: Finish
+    finish_reason: FinishReason
     generated_tokens: int
     seed: int | None
     prefill: list[PrefillToken]
@@ -106,7 +106,7 @@ class GenerateResponse(Struct, omit_defaults=True):
 
 
 class StreamDetails(Struct):
-    finish_reason: Finish
+    finish_reason: FinishReason
     generated_tokens: int
     seed: int | None
     input_length: int

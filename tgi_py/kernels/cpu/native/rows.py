@@ -49,7 +49,7 @@ def add_gated(t: int, x: Floats, width: int, gate: Floats, out: Floats) -> None:
 
 
 @kernel
-def mix(t: int, x: Floats, width: int, weights: Floats, k: int, out: Floats) -> None:
+def moe_combine(t: int, x: Floats, width: int, weights: Floats, k: int, out: Floats) -> None:
     copy(row(x, t * k), row(out, t), width, row(weights, t)[0])
     for j in range(1, k):
         _add(row(x, t * k + j), width, row(weights, t)[j], row(out, t))

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from tgi_py.kernels.batch import Knob
+from tgi_py.kernels.batch import SamplingField
 from tgi_py.kernels.cpu.native.constants import LANES
 from tgi_py.kernels.cpu.native.language import Floats, Ints, Scratch, function, inline, kernel
 from tgi_py.kernels.cpu.native.maths import LOG2_E, exp2, read, write
@@ -23,7 +23,9 @@ from tgi_py.kernels.cpu.native.vector import (
     where,
 )
 
-_TEMPERATURE, _TOP_K, _TOP_P, _TYPICAL_P, _DRAW, _REPETITION, _FREQUENCY, _PRESENCE = map(int, Knob)
+_TEMPERATURE, _TOP_K, _TOP_P, _TYPICAL_P, _DRAW, _REPETITION, _FREQUENCY, _PRESENCE = map(
+    int, SamplingField
+)
 _INFINITY_BITS = 0x7F800000
 ROW_PADDING = 64  # scratch holds two rows, each padded to a multiple of this
 
@@ -31,23 +33,27 @@ ROW_PADDING = 64  # scratch holds two rows, each padded to a multiple of this
 class Rows(NamedTuple):
     """The tensors of `Choices`."""
 
-    knobs: Floats
+    sampling_params: Floats
     slots: Ints
     lengths: Ints
-    counted_from: Ints
+    penalty_start: Ints
     history: Ints
 
 
 @kernel
 def penalize(r: int, scratch: Scratch, logits: Floats, rows: Rows) -> None:
-    x, knobs, length = row(logits, r), row(rows.knobs, r), rows.lengths[r]
-    repetition, frequency, presence = knobs[_REPETITION], knobs[_FREQUENCY], knobs[_PRESENCE]
+    x, sampling_params, length = row(logits, r), row(rows.sampling_params, r), rows.lengths[r]
+    repetition, frequency, presence = (
+        sampling_params[_REPETITION],
+        sampling_params[_FREQUENCY],
+        sampling_params[_PRESENCE],
+    )
     if rows.slots[r] < 0 or (repetition == 1 and frequency == 0 and presence == 0):
         return
     history, counts = row(rows.history, rows.slots[r]), cast(scratch, "i32")
     for i in range(length):
         counts[history[i]] = 0
-    for i in range(rows.counted_from[r], length):
+    for i in range(rows.penalty_start[r], length):
         counts[history[i]] += 1
     for i in range(length):
         token = history[i]
@@ -59,7 +65,7 @@ def penalize(r: int, scratch: Scratch, logits: Floats, rows: Rows) -> None:
 
 
 @kernel
-def forbid(r: int, logits: Floats, width: int, allowed: Ints) -> None:
+def apply_token_mask(r: int, logits: Floats, width: int, allowed: Ints) -> None:
     x = row(logits, r)
     for i in range(0, width, LANES):
         word = full(row(allowed, r)[i // 32] >> i % 32, "i32", 1, LANES)
@@ -158,11 +164,11 @@ def sample(
     weights: Scratch,
     logits: Floats,
     width: int,
-    knobs: Floats,
+    sampling_params: Floats,
     tokens: Ints,
     logprobs: Floats,
 ) -> None:
-    x, knob = row(logits, r), row(knobs, r)
+    x, knob = row(logits, r), row(sampling_params, r)
     best = _largest(x, width)
     mass = _exponentials(x, width, best, weights)
     if not mass > 0:

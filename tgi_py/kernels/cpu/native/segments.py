@@ -182,7 +182,7 @@ def _score(
 
 
 @function
-def _mix(
+def _moe_combine(
     weights: Floats,
     layer: Layer,
     tile: Queries,
@@ -303,7 +303,7 @@ def _segment(
     first, end = low // BLOCK, (high + BLOCK - 1) // BLOCK
     _score(q, layer, tile, first, end, scores, rows, lanes)
     _softmax(scores, layer, tile, first, end, parts)
-    _mix(scores, layer, tile, low, high, parts, rows, lanes)
+    _moe_combine(scores, layer, tile, low, high, parts, rows, lanes)
 
 
 @function
