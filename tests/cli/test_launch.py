@@ -2,12 +2,12 @@ from itertools import pairwise
 
 import pytest
 
-from tgi_py.cli.flags import FLAGS, GROUPS
-from tgi_py.cli.idle import idle_in_command, idle_in_server
 from tgi_py.cli.launch import read_launch, sagemaker_variables
 from tgi_py.cli.parser import Parser
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
+from tgi_py.settings.flags import FLAGS, GROUPS, Reader
+from tgi_py.settings.notices import ineffective_flags, unread_flags
 
 # Every flag of the two launchers that is not refused, each with a value that they take.
 TGI = """--model-id m --revision r --validation-workers 2 --sharded true --num-shard 2
@@ -124,7 +124,7 @@ def test_an_idle_variable_gets_a_notice():
     ("line", "lacks", "idle"),
     [
         ("--cuda-graphs 1 --cuda-memory-fraction 0.5 --shard-secret s --otlp-endpoint c", {}, ""),
-        ("--cuda-memory-fraction 0.5", {"device": "cpu"}, "--cuda-memory-fraction"),
+        ("--cuda-memory-fraction 0.5", {"gpu": False}, "--cuda-memory-fraction"),
         ("--cuda-graphs 1 --kernels reference", {}, "--cuda-graphs"),
         ("--rank 1", {}, "--rank"),
         ("--world-size 1 --master-port 5", {"other_hosts": False}, "--world-size --master-port"),
@@ -136,8 +136,8 @@ def test_an_idle_variable_gets_a_notice():
     ],
 )
 def test_a_flag_that_this_server_cannot_use_gets_a_notice(line, lacks, idle):
-    has = {"device": "cuda", "other_hosts": True, "adapters": True, "traces": True}
-    notices = idle_in_server(launch(line).settings, **has | lacks)
+    has = {"gpu": True, "other_hosts": True, "adapters": True, "traces": True}
+    notices = ineffective_flags(launch(line).settings, **has | lacks)
     assert [notice.split()[0] for notice in notices] == idle.split()
 
 
@@ -146,12 +146,14 @@ def test_a_flag_that_this_server_cannot_use_gets_a_notice(line, lacks, idle):
     [
         ("download", "--dtype --rank --port"),
         ("convert", "--dtype --rank --adapter-id --port"),
+        ("offline", "--port"),
         ("shard", "--revision --dtype --adapter-id --port"),
     ],
 )
 def test_a_flag_that_this_command_does_not_read_gets_a_notice(command, idle):
     words = read("--revision r --dtype fp16 --rank 1 -p 80 --adapter-id a --log-level warn")
-    named = [notice.split()[0] for notice in idle_in_command(command, words)]
+    given = [name for name, value in words.items() if value]
+    named = [notice.split()[0] for notice in unread_flags(Reader[command.upper()], given)]
     assert named == idle.split()
 
 

@@ -9,10 +9,10 @@ import pytest
 import yaml
 from kubernetes_validate import validate
 
-from tgi_py.cli.flags import FLAGS
 from tgi_py.cli.launch import read_launch
 from tgi_py.front.api.http.route import Access
 from tgi_py.front.api.http.routes import GROUPS
+from tgi_py.settings.flags import FLAGS
 from tgi_py.telemetry.metrics import Metrics
 
 ROOT = Path(__file__).parents[2]

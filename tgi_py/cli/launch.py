@@ -2,14 +2,13 @@
 
 import ipaddress
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from tgi_py.cli.flags import FLAGS, LORAX_DEFAULTS, Flag
 from tgi_py.cli.retired import NOTICED, NOTICED_VARIABLES, REFUSED
-from tgi_py.cli.values import PORT, SWITCH
-from tgi_py.errors import Fault, Faults
-from tgi_py.settings import Settings
+from tgi_py.errors import Fault
+from tgi_py.front.startup.configure import Configuration, configure
+from tgi_py.settings.flags import FLAGS, Flag
+from tgi_py.settings.values import PORT, SWITCH
 
 SAGEMAKER_PORT = 8080
 
@@ -17,15 +16,7 @@ Words = Mapping[str, Any]  # what `Parser.read` found
 Variables = Mapping[str, str]
 
 
-@dataclass(frozen=True, slots=True)
-class Launch:
-    settings: Settings
-    notices: list[str]
-    download_only: bool
-    show_environment: bool
-
-
-def read_launch(words: Words, variables: Variables, mode: str = "tgi") -> Launch:
+def read_launch(words: Words, variables: Variables, mode: str = "tgi") -> Configuration:
     """Raises `Faults`, with all that is wrong."""
     variables, notices = _meant_for_us(variables)
     faults = [
@@ -45,20 +36,7 @@ def read_launch(words: Words, variables: Variables, mode: str = "tgi") -> Launch
             values |= _read(flag, words, variables)
         except Fault as fault:
             faults.append(fault)
-    faults += [Fault("flags-conflict", *conflict) for conflict in _conflicts(values)]
-    if faults:
-        raise Faults(faults)
-
-    if values.get("quantize") == "fp8-kv":
-        del values["quantize"]
-        values.setdefault("kv_cache_dtype", "fp8_e4m3fn")
-        notices.append("--quantize fp8-kv rounds the KV cache alone; --quantize fp8 rounds weights")
-    if values.pop("sharded", None) is False:
-        values["num_shard"] = 1
-    if values["mode"] == "lorax":
-        values = LORAX_DEFAULTS | values
-    download_only, show = values.pop("download_only", False), values.pop("env", False)
-    return Launch(Settings(**values), notices, download_only, show)
+    return configure(values, faults, notices)
 
 
 def sagemaker_variables(variables: Variables) -> Variables:
@@ -77,7 +55,7 @@ def _meant_for_us(variables: Variables) -> tuple[Variables, list[str]]:
     if not _is_address(kept.get("HOSTNAME", "localhost")):
         del kept["HOSTNAME"]
     for name in (
-        name for flag in FLAGS if flag.kind.shown == PORT.shown for name in flag.variables
+        name for flag in FLAGS if flag.kind.metavar == PORT.metavar for name in flag.variables
     ):
         if kept.get(name, "").startswith("tcp://"):
             notices.append(f"{name} is ignored: {kept.pop(name)} is a Kubernetes service's address")
@@ -115,39 +93,3 @@ def _read(flag: Flag, words: Words, variables: Variables) -> dict[str, Any]:
     if len(set(found.values())) > 1:
         raise Fault("flags-conflict", f"{' and '.join(found)} are one setting", "give only one")
     return {flag.field: found.popitem()[1]} if found else {}
-
-
-def _conflicts(values: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Each contradiction, with its remedy."""
-
-    def said(field: str) -> str:
-        return f"--{field.replace('_', '-')} {str(values[field]).lower()}"
-
-    found = []
-    for small, large, gap in (
-        ("max_input_tokens", "max_total_tokens", 1),
-        ("max_input_tokens", "max_batch_total_tokens", 1),
-        ("max_total_tokens", "max_batch_total_tokens", 0),
-        ("num_shard", "world_size", 0),
-    ):
-        if small in values and large in values and values[small] + gap > values[large]:
-            relation = "is not less than" if gap else "is more than"
-            remedy = "lower the first or raise the second"
-            found.append((f"{said(small)} {relation} {said(large)}", remedy))
-    shards = next((field for field in ("world_size", "num_shard") if field in values), None)
-    if "sharded" in values and shards and values["sharded"] != (values[shards] > 1):
-        found.append((f"{said('sharded')} contradicts {said(shards)}", "leave --sharded out"))
-    if values.get("sharded") and not shards and _gpu_count(values) < 2:
-        found.append(("--sharded true finds fewer than two GPUs", "give --num-shard instead"))
-    cache = values.get("kv_cache_dtype", "fp8")
-    if values.get("quantize") == "fp8-kv" and not cache.startswith("fp8"):
-        found.append((f"{said('quantize')} contradicts {said('kv_cache_dtype')}", "give only one"))
-    if "admin_key" in values and values["admin_key"] == values.get("api_key"):
-        found.append(("--admin-key is the same as --api-key", "choose one that callers lack"))
-    return found
-
-
-def _gpu_count(values: Mapping[str, Any]) -> int:
-    from tgi_py.system.devices import find_gpus
-
-    return 0 if values.get("device") == "cpu" else len(find_gpus().gpus)

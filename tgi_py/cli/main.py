@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tgi_py import __version__
-from tgi_py.cli.flags import GROUPS
-from tgi_py.cli.idle import idle_in_command
-from tgi_py.cli.launch import Launch, read_launch, sagemaker_variables
+from tgi_py.cli.launch import read_launch, sagemaker_variables
 from tgi_py.cli.parser import Parser, suggest
-from tgi_py.cli.values import BYTES, FOLDER
 from tgi_py.errors import Fault, Faults
+from tgi_py.front.startup.configure import Configuration
 from tgi_py.settings import Settings
+from tgi_py.settings.flags import GROUPS, Reader
+from tgi_py.settings.notices import unread_flags
+from tgi_py.settings.values import BYTES, FOLDER
 from tgi_py.telemetry import logs, tracing
 
 log = logging.getLogger(__name__)
@@ -109,7 +110,7 @@ def _add_version(parser: Parser) -> None:
 
 def _begin(
     words: Mapping[str, Any], variables: Mapping[str, str] = os.environ, mode: str = "tgi"
-) -> Launch:
+) -> Configuration:
     launch = read_launch(words, variables, mode)
     logs.configure(launch.settings)
     for notice in launch.notices:
@@ -121,9 +122,10 @@ def _begin(
     return launch
 
 
-def _begin_without_serving(command: str, words: Mapping[str, Any]) -> Launch:
+def _begin_without_serving(reader: Reader, words: Mapping[str, Any]) -> Configuration:
     launch = _begin(words)
-    for notice in idle_in_command(command, words):
+    # Variables get no notice, since all commands share one environment.
+    for notice in unread_flags(reader, [name for name, value in words.items() if value]):
         log.warning("%s", notice)
     return launch
 
@@ -142,10 +144,10 @@ def _serve(parser: Parser, words: Sequence[str], mode: str = "tgi") -> Job:
 
 def _download(parser: Parser, words: Sequence[str]) -> Job:
     parser.add_flags(["Model", "Telemetry"])
-    return _download_job(_begin_without_serving("download", parser.read(words)))
+    return _download_job(_begin_without_serving(Reader.DOWNLOAD, parser.read(words)))
 
 
-def _download_job(launch: Launch) -> Job:
+def _download_job(launch: Configuration) -> Job:
     from tgi_py.cli.download import download
 
     tracing.configure(launch.settings)
@@ -172,7 +174,9 @@ def _convert(parser: Parser, words: Sequence[str]) -> Job:
     if given["--model-id"]:
         parser.error("SRC takes the place of --model-id")
     destination = Path(FOLDER.read("DST", given["DST"]))
-    settings = _begin_without_serving("convert", given | {"--model-id": [given["SRC"]]}).settings
+    settings = _begin_without_serving(
+        Reader.CONVERT, given | {"--model-id": [given["SRC"]]}
+    ).settings
     from tgi_py.cli.convert import convert
 
     return lambda: convert(settings, destination, given["max_shard_bytes"])
@@ -180,7 +184,7 @@ def _convert(parser: Parser, words: Sequence[str]) -> Job:
 
 def _shard(parser: Parser, words: Sequence[str]) -> Job:
     parser.add_flags(["Shards", "Model", "Telemetry"])
-    settings = _begin_without_serving("shard", parser.read(words)).settings
+    settings = _begin_without_serving(Reader.SHARD, parser.read(words)).settings
     from tgi_py.cli.shard import run
 
     return lambda: run(settings)

@@ -6,11 +6,11 @@ from difflib import get_close_matches
 from functools import partial
 from typing import Any, NoReturn
 
-from tgi_py.cli.flags import GROUPS, Flag
 from tgi_py.cli.retired import NOTICED, REFUSED
-from tgi_py.cli.values import Kind
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
+from tgi_py.settings.flags import GROUPS, Flag
+from tgi_py.settings.values import ValueType
 
 _WIDEST_VALUE = 28  # a longer list of choices moves into the flag's description
 
@@ -36,12 +36,12 @@ class Parser(argparse.ArgumentParser):
             _add(self, flag, argparse.SUPPRESS)
         self.epilog = "Each flag can also be set by its variable: --max-best-of by MAX_BEST_OF."
 
-    def add_value(self, name: str, kind: Kind, default: Any, help: str) -> None:
+    def add_value(self, name: str, kind: ValueType, default: Any, help: str) -> None:
         """A flag of one command alone, which has no variable."""
         shown = ",".join(map(str, default)) if isinstance(default, tuple) else default
         help += "" if default is None else f" [{shown}]"
         parse = partial(kind.read, name)
-        self.add_argument(name, type=parse, default=default, metavar=kind.shown, help=help)
+        self.add_argument(name, type=parse, default=default, metavar=kind.metavar, help=help)
 
     def read(self, words: Sequence[str], ignored: Collection[str] = ()) -> dict[str, Any]:
         found, rest = self.parse_known_args(words)
@@ -77,7 +77,7 @@ class _Formatter(argparse.RawDescriptionHelpFormatter):
 
 
 def _describe(flag: Flag) -> str:
-    choices = flag.kind.shown.replace("|", ", ") if len(flag.kind.shown) > _WIDEST_VALUE else ""
+    choices = flag.kind.metavar.replace("|", ", ") if len(flag.kind.metavar) > _WIDEST_VALUE else ""
     default = default_of(flag)
     return flag.help + (choices and f": {choices}") + (default and f" [{default}]")
 
@@ -86,7 +86,7 @@ def _add(group: Any, flag: Flag, help: str) -> None:
     kind = flag.kind
     options: dict[str, Any] = {"action": "append_const", "const": "true"}
     if kind.nargs != 0:
-        shown = kind.shown if len(kind.shown) <= _WIDEST_VALUE else "NAME"
+        shown = kind.metavar if len(kind.metavar) <= _WIDEST_VALUE else "NAME"
         options = {"action": "append", "nargs": kind.nargs, "metavar": shown}
         options["const"] = "true" if kind.nargs else None
     name, *others = flag.spellings

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
-from tgi_py.cli.flags import GROUPS, LORAX_DEFAULTS, Flag
 from tgi_py.cli.parser import default_of
 from tgi_py.cli.retired import NOTICED, NOTICED_VARIABLES, REFUSED
+from tgi_py.settings.flags import GROUPS, Flag
+from tgi_py.settings.modes import MODES
 
+_LORAX_DEFAULTS = MODES["lorax"].defaults
 _OPENING = """\
 <!-- Generated: python -m tgi_py.cli.reference > docs/configuration.md -->
 # Configuration
@@ -36,9 +38,9 @@ def reference() -> str:
 
 
 def _row(flag: Flag) -> tuple[str, str, str]:
-    default, meaning, shown = default_of(flag), f"{flag.help}.", flag.kind.shown
-    if flag.field in LORAX_DEFAULTS:
-        default += f"; LoRAX: {LORAX_DEFAULTS[flag.field]}"
+    default, meaning, shown = default_of(flag), f"{flag.help}.", flag.kind.metavar
+    if flag.field in _LORAX_DEFAULTS:
+        default += f"; LoRAX: {_LORAX_DEFAULTS[flag.field]}"
     if "|" in shown:
         meaning, shown = f"{meaning} One of {_code(shown.split('|'))}.", ""
     if flag.also:

@@ -1,7 +1,7 @@
 """Flags and variables of TGI and LoRAX that do nothing here. Each one's help is the reason."""
 
-from tgi_py.cli.flags import Flag
-from tgi_py.cli.values import BOOLEAN, SWITCH, text
+from tgi_py.settings.flags import Flag
+from tgi_py.settings.values import BOOLEAN, SWITCH, text
 
 _VALUE = text("VALUE")
 _EVERY_STEP = "requests join the batch at every step"

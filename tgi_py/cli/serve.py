@@ -5,10 +5,9 @@ import gc
 import logging
 import resource
 import signal
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 
 from tgi_py import __version__
-from tgi_py.cli.idle import idle_in_server
 from tgi_py.front.api.listen import Listeners, bind
 from tgi_py.front.shards.process import LocalShards
 from tgi_py.settings import Settings
@@ -37,17 +36,7 @@ async def _run(settings: Settings, shards: LocalShards, listeners: Listeners) ->
 
     if task := asyncio.current_task():
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-    async with AsyncExitStack() as stack:
-        with tracing.span("start", {"gen_ai.request.model": settings.model_id}) as start:
-            engine = await stack.enter_async_context(Engine.start(settings, shards))
-        for notice in idle_in_server(
-            settings,
-            device=engine.info.device,
-            other_hosts=engine.info.shards > len(shards.processes),
-            adapters=engine.info.adapter_slots > 0,
-            traces=start is not tracing.NO_SPAN,
-        ):
-            log.warning("%s", notice)
+    async with Engine.start(settings, shards) as engine:
         gc.freeze()  # a full collection would otherwise walk every module while streams wait
         await server.serve(engine, settings, listeners)
 

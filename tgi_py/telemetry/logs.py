@@ -13,17 +13,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from tgi_py.settings import Settings
+from tgi_py.settings.values import LOG_LEVELS
 from tgi_py.telemetry import tracing
 
-LEVELS = {
-    "trace": logging.DEBUG,
-    "debug": logging.DEBUG,
-    "info": logging.INFO,
-    "warn": logging.WARNING,
-    "warning": logging.WARNING,
-    "error": logging.ERROR,
-    "off": logging.CRITICAL,
-}
 _SECRET_VARIABLE = re.compile(r"(_TOKEN|_SECRET|SECRET_ACCESS_KEY|API_KEY|ADMIN_KEY)$")
 _SHORTEST_SECRET = 6  # masking a shorter one would garble ordinary words, and so give it away
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
@@ -35,7 +27,7 @@ def configure(settings: Settings, process: str = "front") -> None:
     secrets = [settings.api_key, settings.admin_key, settings.shard_secret, *from_variables]
     handler = _StandardError()
     handler.setFormatter((_Json if settings.json_output else _Plain)(process, secrets))
-    level = LEVELS[settings.log_level]
+    level = LOG_LEVELS[settings.log_level]
     # Libraries log headers and signed addresses below this level.
     logging.basicConfig(handlers=[handler], level=max(level, logging.WARNING), force=True)
     logging.getLogger("tgi_py").setLevel(level)

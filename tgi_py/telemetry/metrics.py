@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tgi_py.settings.modes import MODES
 from tgi_py.telemetry.instruments import Counter, Gauge, Histogram, Instrument
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -13,12 +14,11 @@ _FAILURES = (
     *("validation", "overloaded", "template", "generation", "incomplete", "dropped"),
     *("download_adapter", "load_adapter", "offload_adapter"),
 )
-_LORAX_NAMES = {"queue_size": "queue_length"}
 
 
 class Metrics:
     def __init__(self, mode: str, max_input_tokens: int, max_total_tokens: int) -> None:
-        self._mode = mode
+        self._mode = MODES[mode]
         inputs, totals = _even_bounds(max_input_tokens), _even_bounds(max_total_tokens)
 
         self.request_count = Counter("Requests received")
@@ -69,10 +69,10 @@ class Metrics:
 
     def instruments(self) -> Iterator[tuple[str, Instrument]]:
         """Each metric with its full name."""
-        renamed = _LORAX_NAMES if self._mode == "lorax" else {}
+        renamed = self._mode.metric_names
         for name, instrument in vars(self).items():
             if isinstance(instrument, Instrument):
-                yield f"{self._mode}_{renamed.get(name, name)}", instrument
+                yield f"{self._mode.metric_prefix}_{renamed.get(name, name)}", instrument
 
     def render(self) -> str:
         """Prometheus's text format."""

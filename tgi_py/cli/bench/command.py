@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tgi_py.cli.parser import Parser
-from tgi_py.cli.values import ADDRESS, COUNT, several, text, whole
 from tgi_py.errors import Fault
+from tgi_py.settings.values import ADDRESS, COUNT, integer, list_of, text
 
 REPORT_VERSION = 1
 
@@ -20,8 +20,8 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument("URL", help="The server, such as http://127.0.0.1:3000")
     parser.add_value("--model", text("NAME"), None, "The model or adapter [the server's first]")
     parser.add_value("--api-key", text("KEY"), None, "The Bearer token [$API_KEY]")
-    parser.add_value("--concurrency", several(whole(1, 10_000)), (1, 4, 16), "Streams at once")
-    parser.add_value("--input-tokens", whole(1, 10_000_000), 128, "The length of each prompt")
+    parser.add_value("--concurrency", list_of(integer(1, 10_000)), (1, 4, 16), "Streams at once")
+    parser.add_value("--input-tokens", integer(1, 10_000_000), 128, "The length of each prompt")
     parser.add_value("--output-tokens", COUNT, 128, "The length of each answer")
     parser.add_value("--rounds", COUNT, 2, "Requests that each stream sends, one after another")
     parser.add_value("--json", text("FILE"), None, "Also write the figures to this file")

@@ -25,7 +25,9 @@ from tgi_py.protocol.packing import check_packable
 from tgi_py.protocol.request import Grammar, Request
 from tgi_py.protocol.worker import Capabilities, LoadRequest
 from tgi_py.settings import Settings
+from tgi_py.settings.notices import ineffective_flags
 from tgi_py.system.tasks import cancel_and_wait, run_with_watchdogs
+from tgi_py.telemetry import tracing
 from tgi_py.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -38,28 +40,42 @@ class Engine:
     @asynccontextmanager
     async def start(cls, settings: Settings, local: LocalShards) -> AsyncIterator[Self]:
         """Resolves, fetches and loads the model. Raises `Fault`."""
+        async with AsyncExitStack() as stack:
+            with tracing.span("start", {"gen_ai.request.model": settings.model_id}) as span:
+                engine = await cls._load(settings, local, stack)
+            for notice in ineffective_flags(
+                settings,
+                gpu=engine.info.device == "cuda",
+                other_hosts=engine.info.shards > len(local.processes),
+                adapters=engine.info.adapter_slots > 0,
+                traces=span is not tracing.NO_SPAN,
+            ):
+                log.warning("%s", notice)
+            yield engine
+
+    @classmethod
+    async def _load(cls, settings: Settings, local: LocalShards, stack: AsyncExitStack) -> Self:
         here = len(local.processes)
         world = max(here, settings.world_size or here)
-        async with AsyncExitStack() as stack:
-            hosts = RemoteHosts(settings, world - here) if world > here else None
-            if hosts:
-                await hosts.open()
-                stack.callback(hosts.close)
-            model = await preflight(settings, shards=world, local_shards=here)
-            stack.push_async_callback(model.close)
-            text = await asyncio.to_thread(PromptEncoder, model.files)
+        hosts = RemoteHosts(settings, world - here) if world > here else None
+        if hosts:
+            await hosts.open()
+            stack.callback(hosts.close)
+        model = await preflight(settings, shards=world, local_shards=here)
+        stack.push_async_callback(model.close)
+        text = await asyncio.to_thread(PromptEncoder, model.files)
 
-            began = monotonic()
-            shards = Supervisor(await _describe_load(model, text, world), local, hosts)
-            stack.callback(shards.close)
-            capabilities = await run_with_watchdogs(shards.start(), model.wait())
-            await model.wait()  # with no cache, the hashes may pass after the shards load
-            log.info("%s", capabilities.summary)
-            engine = cls(model, text, shards, capabilities, world)
-            stack.push_async_callback(engine._close)
-            await run_with_watchdogs(engine.adapters.start(capabilities), engine.wait_closed())
-            model.ready(load=monotonic() - began)
-            yield engine
+        began = monotonic()
+        shards = Supervisor(await _describe_load(model, text, world), local, hosts)
+        stack.callback(shards.close)
+        capabilities = await run_with_watchdogs(shards.start(), model.wait())
+        await model.wait()  # with no cache, the hashes may pass after the shards load
+        log.info("%s", capabilities.summary)
+        engine = cls(model, text, shards, capabilities, world)
+        stack.push_async_callback(engine._close)
+        await run_with_watchdogs(engine.adapters.start(capabilities), engine.wait_closed())
+        model.ready(load=monotonic() - began)
+        return engine
 
     def __init__(
         self,

@@ -25,7 +25,7 @@ class SourceAllowlist:
 
     def _implied(self) -> tuple[str, ...]:
         """What a LoRAX command line asks for by itself."""
-        if self._settings.mode != "lorax":
+        if not self._settings.behaviour.allows_adapter_sources:
             return ()
         # Offline, nobody can say whether a cached adapter is private.
         places = [] if is_offline() else ["hub"]

@@ -132,7 +132,7 @@ async def _survey_base(adapter: Resolution, repo: Repo, exits: AsyncExitStack) -
         base_settings = replace(
             settings,
             model_id=base,
-            revision=revision if isinstance(revision, str) else None,
+            revision=revision if isinstance(revision, str) and revision.strip() else None,
             source="s3" if settings.source == "s3" else "hub",
             adapter_id=settings.model_id + pin,
             adapter_source="local" if _is_folder(settings) else settings.source,

@@ -43,7 +43,10 @@ async def compat_generate(request: web.Request) -> web.StreamResponse:
     async def begin(call: RequestContext) -> _Begun:
         body = await read(request, CompatGenerateRequest)
         tag = call.engine.info.pipeline_tag
-        full_text = call.settings.mode == "tgi" and tag in (None, "text-generation")
+        full_text = call.settings.behaviour.root_returns_full_text and tag in (
+            None,
+            "text-generation",
+        )
         answer = await native.start(call, body, bool(body.stream), full_text)
         return _Begun(answer, bool(body.stream), in_list=True)
 

@@ -34,7 +34,7 @@ def at_end(call: RequestContext) -> dict[str, str]:
         "x-time-per-output-token": (timings.total - timings.first_token) / max(generated - 1, 1),
     }
     headers = {name: str(int(time * 1000)) for name, time in seconds.items()}
-    in_seconds = call.settings.mode == "tgi"
+    in_seconds = call.settings.behaviour.compute_time_in_seconds
     return at_start(call) | {
         **headers,
         "x-compute-time": f"{timings.total:.6f}" if in_seconds else headers["x-total-time"],

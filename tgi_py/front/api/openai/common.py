@@ -83,7 +83,7 @@ def _adapter_name(engine: Engine, body: types.OpenAiRequest) -> str:
     name = body.model or ""
     if name in ("", *_BASE_NAMES, engine.info.model_id):
         return ""
-    fetches = engine.settings.mode == "lorax" or body.adapter_source
+    fetches = engine.settings.behaviour.model_field_loads_adapters or body.adapter_source
     return name if fetches or engine.adapters.knows(name) else ""
 
 

@@ -25,7 +25,7 @@ async def start(call: RequestContext, body: types.CompletionRequest) -> "Complet
     prompts = _prompts(body, call.settings.max_client_batch_size)
     count = common.choice_count(call, body)
     top_n = parameters.at_most(body.logprobs or 0, "logprobs", call.settings, "max_top_n_tokens")
-    greedy = call.settings.mode == "lorax" and count == 1
+    greedy = call.settings.behaviour.greedy_completions and count == 1
     report = LogprobOptions(top_n=top_n, prompt_logprobs=bool(body.echo), raw_logprobs=True)
     shared = replace(
         common.to_request(call, body, default_temperature=0.0 if greedy else 1.0),

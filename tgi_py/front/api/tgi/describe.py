@@ -61,6 +61,6 @@ def info(engine: Engine) -> Info:
 
 
 async def tokenize(engine: Engine, text: str, add_special_tokens: bool = True) -> list[SimpleToken]:
-    in_bytes = engine.settings.mode == "tgi"
+    in_bytes = engine.settings.behaviour.offsets_in_bytes
     located = await engine.text.tokenize(text, add_special_tokens, in_bytes)
     return await asyncio.to_thread(lambda: [SimpleToken(*token) for token in located])

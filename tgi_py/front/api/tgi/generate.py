@@ -16,6 +16,7 @@ from tgi_py.front.api.tgi import types
 from tgi_py.front.api.tgi.types import GenerateParameters, GenerateRequest
 from tgi_py.front.engine.generation import Generation
 from tgi_py.protocol.request import LogprobOptions, OutputToken, Request, SamplingParams
+from tgi_py.settings.modes import Mode
 
 
 async def start(
@@ -24,8 +25,10 @@ async def start(
     """`full_text` is the route's default for `return_full_text`."""
     settings = call.settings
     # TGI samples when the key is missing, and is greedy when it is empty.
-    given = body.parameters or GenerateParameters(do_sample=settings.mode == "tgi")
-    sampling = _sampling(given, settings.mode)
+    given = body.parameters or GenerateParameters(
+        do_sample=settings.behaviour.samples_without_parameters
+    )
+    sampling = _sampling(given, settings.behaviour)
     best_of = parameters.at_most(given.best_of or 1, "best_of", settings, "max_best_of")
     if best_of > 1:
         _check_best_of(given, sampling, stream)
@@ -60,7 +63,7 @@ async def start(
     return NativeAnswer(call, given, sources, body.inputs if full_text else "")
 
 
-def _sampling(given: GenerateParameters, mode: str) -> SamplingParams:
+def _sampling(given: GenerateParameters, mode: Mode) -> SamplingParams:
     temperature = 1.0 if given.temperature is None else given.temperature
     top_p, typical_p = parameters.kept_mass(given.top_p), parameters.kept_mass(given.typical_p)
     samples = given.do_sample or temperature != 1 or given.top_k or min(top_p, typical_p) < 1
@@ -70,7 +73,7 @@ def _sampling(given: GenerateParameters, mode: str) -> SamplingParams:
         top_p=top_p,
         typical_p=typical_p,
         watermark=bool(given.watermark),
-        tgi_penalties=mode == "tgi",
+        tgi_penalties=mode.tgi_penalties,
     )
 
 

@@ -1,16 +1,25 @@
-"""Everything that the operator can set. The CLI fills it; all other packages only read it."""
+"""All that the operator can set. The CLI or the library fills it; the rest only read it."""
 
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import asdict
+
+from tgi_py.errors import Fault, Faults
+from tgi_py.settings.conflicts import find_conflicts
+from tgi_py.settings.flags import FLAGS
+from tgi_py.settings.modes import MODES, Mode
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    """Each field is the flag of the same name. None means: work it out."""
+    """The values of the flags, each in the field of its name. None is decided at start.
 
-    mode: Literal["tgi", "lorax"] = "tgi"  # whose way wins where the two differ
+    Making one raises `Fault` for a value that its flag would refuse.
+    """
+
+    mode: Literal["tgi", "lorax"] = "tgi"  # see `behaviour`
 
     # Where the model is
     model_id: str = DEFAULT_MODEL
@@ -94,6 +103,22 @@ class Settings(Struct, frozen=True, kw_only=True):
     log_level: str = "info"
     otlp_endpoint: str | None = None
     otlp_service_name: str = "text-generation-inference.router"
+
+    def __post_init__(self) -> None:
+        values = {field: value for field, value in asdict(self).items() if value is not None}
+        faults = []
+        for flag in (flag for flag in FLAGS if flag.field in values):
+            try:
+                flag.kind.convert(f"--{flag.name}", values[flag.field])
+            except Fault as fault:
+                faults.append(fault)
+        if faults := faults or find_conflicts(values):
+            raise Faults(faults)
+
+    @property
+    def behaviour(self) -> Mode:
+        """What `--mode` decides."""
+        return MODES[self.mode]
 
     def __repr__(self) -> str:
         return f"Settings(model_id={self.model_id!r}, ...)"  # never the keys

@@ -1,20 +1,34 @@
-"""The kinds of value that a flag takes. A parser's `ValueError` says what was expected."""
+"""The types of value that a flag takes. A parser's `ValueError` says what was expected."""
 
+import logging
 import math
+import os
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
+from numbers import Real
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from tgi_py.errors import Fault
-from tgi_py.telemetry.logs import LEVELS
+
+LOG_LEVELS = {
+    "trace": logging.DEBUG,
+    "debug": logging.DEBUG,
+    "info": logging.INFO,
+    "warn": logging.WARNING,
+    "warning": logging.WARNING,
+    "error": logging.ERROR,
+    "off": logging.CRITICAL,
+}
 
 
-class Kind(NamedTuple):
+class ValueType(NamedTuple):
+    """Parses and checks the values of one type of flag."""
+
     parse: Callable[[str], Any]
-    shown: str  # in help
-    nargs: int | str | None = None  # as argparse has it
-    repeats: bool = False  # its values, each a tuple, add up
+    metavar: str  # stands for the value in help
+    nargs: int | str | None = None  # as in argparse
+    repeats: bool = False  # it parses to a tuple, and repeating the flag extends that
 
     def read(self, name: str, text: str) -> Any:
         """The value that the flag or variable `name` was given. Raises `Fault`."""
@@ -22,6 +36,24 @@ class Kind(NamedTuple):
             return self.parse(text)
         except ValueError as error:
             raise Fault("bad-flag", f"{name} cannot be {text!r}", str(error)) from None
+
+    def convert(self, name: str, value: object) -> Any:
+        """As `read`, for a Python value. The same parser checks it, so the rules are the same."""
+        if self.repeats and isinstance(value, list | tuple):
+            return self.read(name, ",".join(_as_text(name, item) for item in value))
+        return self.read(name, _as_text(name, value))
+
+
+def _as_text(name: str, value: object) -> str:
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, str | Real):
+        return str(value)
+    raise Fault(
+        "bad-flag",
+        f"{name} cannot be a {type(value).__name__}",
+        "give it a string, a number, a boolean or a path",
+    )
 
 
 def _text(text: str) -> str:
@@ -36,42 +68,44 @@ def _boolean(text: str) -> bool:
     return text.lower() in ("true", "1", "yes", "on")
 
 
-def text(shown: str) -> Kind:
-    return Kind(_text, shown)
+def text(metavar: str) -> ValueType:
+    return ValueType(_text, metavar)
 
 
-def several(kind: Kind) -> Kind:
+def list_of(kind: ValueType) -> ValueType:
     """Given with commas, or by repeating the flag."""
 
     def parse(text: str) -> tuple[Any, ...]:
         return tuple(kind.parse(part.strip()) for part in text.split(",") if part.strip())
 
-    return Kind(parse, f"{kind.shown},...", repeats=True)
+    return ValueType(parse, f"{kind.metavar},...", repeats=True)
 
 
-def whole(least: int, most: int = 2**31 - 1, shown: str = "N") -> Kind:
+def integer(minimum: int, maximum: int = 2**31 - 1, metavar: str = "N") -> ValueType:
     def parse(text: str) -> int:
-        if not text.strip().isdecimal() or not least <= int(text) <= most:
-            raise ValueError(f"use a whole number from {least} to {most}")
+        if not text.strip().isdecimal() or not minimum <= int(text) <= maximum:
+            raise ValueError(f"use a whole number from {minimum} to {maximum}")
         return int(text)
 
-    return Kind(parse, shown)
+    return ValueType(parse, metavar)
 
 
-def number(shown: str, wanted: str, holds: Callable[[float], bool]) -> Kind:
+def number(metavar: str, expected: str, is_valid: Callable[[float], bool]) -> ValueType:
     def parse(text: str) -> float:
         try:
             value = float(text)
         except ValueError:
             value = math.nan
-        if not (math.isfinite(value) and holds(value)):
-            raise ValueError(f"use {wanted}")
+        if not (math.isfinite(value) and is_valid(value)):
+            raise ValueError(f"use {expected}")
         return value
 
-    return Kind(parse, shown)
+    return ValueType(parse, metavar)
 
 
-def choice(*names: str, spellings: Mapping[str, str] = {}, refused: Mapping[str, str] = {}) -> Kind:
+def choice(
+    *names: str, spellings: Mapping[str, str] = {}, refused: Mapping[str, str] = {}
+) -> ValueType:
     """`spellings` are other words for a name. `refused` gives the reason for a word's start."""
 
     def parse(text: str) -> str:
@@ -82,17 +116,17 @@ def choice(*names: str, spellings: Mapping[str, str] = {}, refused: Mapping[str,
         hint = [f" (did you mean {near}?)" for near in get_close_matches(word, names, 1)]
         raise ValueError(f"{''.join(why)}use one of {', '.join(names)}{''.join(hint)}")
 
-    return Kind(parse, "|".join(names))
+    return ValueType(parse, "|".join(names))
 
 
 def _log_level(text: str) -> str:
     """TGI takes a filter such as `info,text_generation_router=debug`: its bare level counts."""
     bare = [part.strip() for part in text.split(",") if "=" not in part]
-    return str(choice(*LEVELS).parse(bare[0] if bare else "info"))
+    return str(choice(*LOG_LEVELS).parse(bare[0] if bare else "info"))
 
 
 def _batch_sizes(text: str) -> tuple[int, ...]:
-    return tuple(sorted(set(several(whole(0, 4096)).parse(text)) - {0}))
+    return tuple(sorted(set(list_of(integer(0, 4096)).parse(text)) - {0}))
 
 
 def _bucket(text: str) -> str:
@@ -115,14 +149,14 @@ def _address(text: str) -> str:
     return text
 
 
-SWITCH = Kind(_boolean, "", nargs=0)
-BOOLEAN = Kind(_boolean, "true|false", nargs="?")
-COUNT = whole(1)
-BYTES = whole(1, 2**63 - 1, "BYTES")
-PORT = whole(0, 65535, "PORT")
+SWITCH = ValueType(_boolean, "", nargs=0)
+BOOLEAN = ValueType(_boolean, "true|false", nargs="?")
+COUNT = integer(1)
+BYTES = integer(1, 2**63 - 1, "BYTES")
+PORT = integer(0, 65535, "PORT")
 FRACTION = number("FRACTION", "a number above 0 and at most 1", lambda value: 0 < value <= 1)
-LOG_LEVEL = Kind(_log_level, "debug|info|warn|error|off")
-BATCH_SIZES = Kind(_batch_sizes, "N,...", repeats=True)
-FOLDER = Kind(_folder, "FOLDER")
-BUCKET = Kind(_bucket, "s3://BUCKET")
-ADDRESS = Kind(_address, "URL")
+LOG_LEVEL = ValueType(_log_level, "debug|info|warn|error|off")
+BATCH_SIZES = ValueType(_batch_sizes, "N,...", repeats=True)
+FOLDER = ValueType(_folder, "FOLDER")
+BUCKET = ValueType(_bucket, "s3://BUCKET")
+ADDRESS = ValueType(_address, "URL")
