@@ -10,7 +10,7 @@ import pytest_asyncio
 
 from tests.support import fake_shard
 from tgi_py.front.api import limits, listen
-from tgi_py.front.api.call import RequestHandler
+from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.http import app, sse
 from tgi_py.front.engine.engine import Engine
 from tgi_py.front.shards import process as launch

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from tgi_py.front.api.call import RequestContext
+from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.tgi.types import CommonParameters
 from tgi_py.protocol.request import LoraMerge, LoraRequest, Request, SamplingParams

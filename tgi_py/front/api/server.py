@@ -7,7 +7,7 @@ import signal
 from contextlib import AsyncExitStack
 
 from tgi_py.front.api import listen
-from tgi_py.front.api.call import RequestHandler
+from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.http import app
 from tgi_py.front.api.request_log import RequestLog
 from tgi_py.front.engine.engine import Engine

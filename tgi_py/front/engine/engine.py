@@ -113,6 +113,7 @@ class Engine:
         self._refusal = ""  # why no request is taken any more
         self._failure: Exception | None = None
         self._closed = asyncio.Event()
+        self._waiting_turn, self._room_freed = asyncio.Lock(), asyncio.Event()
         self._task = asyncio.create_task(self._run())
 
     @property
@@ -130,8 +131,13 @@ class Engine:
     async def submit(self, request: Request) -> Generation:
         return (await self.submit_all([request]))[0]
 
-    async def submit_all(self, requests: Sequence[Request]) -> list[Generation]:
-        """Queues all or none, with grammars and adapters ready. Raises `RequestError`."""
+    async def submit_all(self, requests: Sequence[Request], wait: bool = False) -> list[Generation]:
+        """Queues all or none, with grammars and adapters ready. Raises `RequestError`.
+
+        With `wait`, a full engine makes the caller wait its turn instead of raising `Overloaded`.
+        """
+        if wait:
+            await self._wait_for_room(len(requests))
         self.check_room(len(requests))
         lengths = [self.info.check(request) for request in requests]
         for request in requests:
@@ -162,6 +168,13 @@ class Engine:
         await self._closed.wait()
         if self._failure:
             raise self._failure
+
+    async def _wait_for_room(self, count: int) -> None:
+        """Callers are served in order, so that small requests cannot starve a large one."""
+        async with self._waiting_turn:
+            while self._live and len(self._live) + count > self.settings.max_concurrent_requests:
+                self._room_freed.clear()
+                await self._room_freed.wait()
 
     def _open(self, request: Request, max_new_tokens: int) -> Generation:
         tokenizer = self.text.tokenizer
@@ -196,6 +209,7 @@ class Engine:
         self._driver.retire(generation)
         if lease := self._live.pop(generation):
             self._driver.when_landed(lease.release)
+        self._room_freed.set()
         self._close_if_idle()
 
     async def _run(self) -> None:

@@ -15,9 +15,9 @@ from grpclib.reflection.service import ServerReflection
 from grpclib.server import Server, Stream
 
 from tgi_py.errors import RequestError
-from tgi_py.front.api.call import RequestHandler
 from tgi_py.front.api.errors import TooLarge, wording
 from tgi_py.front.api.grpc.service import TextGeneration
+from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.listen import BACKLOG, LAST_WRITES_SECONDS
 
 _STATUSES = {

@@ -9,11 +9,12 @@ from grpclib.server import Stream
 
 from tgi_py.front.api import limits
 from tgi_py.front.api.answer import Answer
-from tgi_py.front.api.call import RequestContext, RequestHandler
+from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import Malformed, TooSlow
 from tgi_py.front.api.grpc import public_pb2 as pb
 from tgi_py.front.api.grpc.mapping import chat_request, generate_request, to_message
 from tgi_py.front.api.grpc.public_grpc import TextGenerationBase
+from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.keys import Caller
 from tgi_py.front.api.openai import chat
 from tgi_py.front.api.tgi import describe, generate

@@ -11,8 +11,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tgi_py.errors import RequestError
-from tgi_py.front.api.call import RequestHandler
 from tgi_py.front.api.errors import NotFound, WrongMethod
+from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.http import cors, openapi, platforms, status
 from tgi_py.front.api.http.connection import Connection
 from tgi_py.front.api.http.messages import CALLS, caller_of, refusal

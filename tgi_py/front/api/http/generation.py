@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from tgi_py.errors import RequestError
 from tgi_py.front.api.answer import Answer
-from tgi_py.front.api.call import RequestContext
+from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.http import headers, sse
 from tgi_py.front.api.http.messages import CALLS, caller_of, error_body, read, reply

@@ -3,7 +3,7 @@
 import os
 from urllib.parse import quote
 
-from tgi_py.front.api.call import RequestContext
+from tgi_py.front.api.context import RequestContext
 
 
 def at_start(call: RequestContext) -> dict[str, str]:

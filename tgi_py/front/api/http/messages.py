@@ -10,7 +10,6 @@ from aiohttp.http import HttpProcessingError
 
 from tgi_py.errors import Overloaded, RequestError, Unavailable
 from tgi_py.front.api import limits
-from tgi_py.front.api.call import RequestHandler
 from tgi_py.front.api.decoding import decode
 from tgi_py.front.api.errors import (
     Malformed,
@@ -20,6 +19,7 @@ from tgi_py.front.api.errors import (
     WrongMediaType,
     wording,
 )
+from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.keys import Caller
 from tgi_py.front.api.openai.types import ErrorDetails, OpenAiError
 from tgi_py.front.api.tgi.types import ErrorResponse

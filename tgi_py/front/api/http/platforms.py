@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tgi_py import __version__
 from tgi_py.errors import RequestError
-from tgi_py.front.api.call import check_sequences
+from tgi_py.front.api.context import check_sequences
 from tgi_py.front.api.decoding import convert
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.http.generation import open_call

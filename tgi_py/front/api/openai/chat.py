@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tgi_py.front.api import parameters
 from tgi_py.front.api.answer import Source, collect, merge, text_of
-from tgi_py.front.api.call import RequestContext
+from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.openai import common, prompt, tools, types
 from tgi_py.front.api.openai.types import ChatChunkChoice, ChatCompletionChunk, Delta

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tgi_py import __version__
 from tgi_py.front.api import parameters
-from tgi_py.front.api.call import RequestContext
+from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.grammars import to_grammar
 from tgi_py.front.api.openai import types

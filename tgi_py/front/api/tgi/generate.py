@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tgi_py.front.api import parameters
 from tgi_py.front.api.answer import Source, collect, text_of
-from tgi_py.front.api.call import RequestContext
+from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.grammars import to_grammar
 from tgi_py.front.api.tgi import types

@@ -1,0 +1,41 @@
+"""The entry point of every generation request, whatever its transport."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tgi_py.errors import RequestError
+from tgi_py.front.api.context import RequestContext
+from tgi_py.front.api.errors import for_caller
+from tgi_py.front.api.reporting import report_failure, report_success
+from tgi_py.front.api.request_log import RequestLog
+from tgi_py.front.engine.engine import Engine
+from tgi_py.telemetry import tracing
+
+
+@dataclass(frozen=True, slots=True)
+class RequestHandler:
+    """Opens a context for each request, and cancels its sequences when the request ends."""
+
+    engine: Engine
+    request_log: RequestLog | None = None
+    wait: bool = False  # when the engine is full, a request waits instead of getting `Overloaded`
+
+    @contextmanager
+    def open(self, route: str, traceparent: str, hub_token: str | None) -> Iterator[RequestContext]:
+        """An unexpected exception in the block is logged, and raised as a `RequestError`."""
+        self.engine.metrics.request_count.add()
+        with tracing.span(route, parent=traceparent, server=True) as span:
+            context = RequestContext(self.engine, hub_token, self.request_log, self.wait)
+            try:
+                if not self.wait:
+                    self.engine.check_room()
+                yield context
+            except BaseException as error:
+                context.close(error)
+                report_failure(self.engine, route, error)
+                if isinstance(error, Exception) and not isinstance(error, RequestError):
+                    raise for_caller(error) from None
+                raise
+            context.close()
+            report_success(context, route, span)

@@ -1,0 +1,76 @@
+"""Reports how a request ended: in the metrics, the log and its span."""
+
+import logging
+
+from tgi_py.errors import InvalidRequest, Overloaded, RequestError, TemplateError, Unavailable
+from tgi_py.front.api.context import RequestContext
+from tgi_py.front.api.errors import TooLarge, TooSlow, WrongMediaType
+from tgi_py.front.engine.engine import Engine
+from tgi_py.front.lora.registry import AdapterError
+from tgi_py.protocol.request import FinishReason
+from tgi_py.telemetry import tracing
+
+log = logging.getLogger(__name__)
+
+# The `err` label of a failure is that of the first entry that matches.
+_FAILURES = (
+    (TemplateError, "template"),
+    ((InvalidRequest, TooLarge, TooSlow, WrongMediaType), "validation"),
+    ((Overloaded, Unavailable), "overloaded"),
+    (RequestError, "generation"),
+    (Exception, "incomplete"),
+    (BaseException, "dropped"),  # cancelled, because the caller left
+)
+
+
+def report_failure(engine: Engine, route: str, error: BaseException) -> None:
+    label = _failure_label(error)
+    engine.metrics.request_failure.add(label=label)
+    field = getattr(error, "field", None)  # not the message, which may quote the caller's text
+    log.info("Failure", extra={"fields": {"route": route, "err": label, "at": field}})
+
+
+def _failure_label(error: BaseException) -> str:
+    if isinstance(error, AdapterError):
+        return error.stage
+    return next(label for kind, label in _FAILURES if isinstance(error, kind))
+
+
+def report_success(call: RequestContext, name: str, span: tracing.Span) -> None:
+    timings, metrics = call.timings(), call.engine.metrics
+    metrics.request_success.add()
+    metrics.request_duration.observe(timings.total)
+    metrics.request_validation_duration.observe(timings.validation)
+    request = call.generations[0].request
+    times = {
+        "total_time": round(timings.total, 6),
+        "validation_time": round(timings.validation, 6),
+        "queue_time": round(timings.queue, 6),
+        "inference_time": round(timings.inference, 6),
+        "time_per_token": round(timings.per_token, 6),
+    }
+    generated = sum(generation.generated for generation in call.generations)
+    counts = {"prompt_tokens": len(request.prompt), "generated_tokens": generated}
+    log.info("Success", extra={"fields": {"route": name, **counts, **times}})
+    if not span.recording:
+        return
+    sampling = request.sampling
+    lengths = [generation.finish is FinishReason.LENGTH for generation in call.generations]
+    span.set(
+        {
+            **times,
+            "seed": str(sampling.seed) if sampling.temperature else None,  # OTLP has no u64
+            "gen_ai.operation.name": "chat" if name == "chat_completions" else "text_completion",
+            "gen_ai.provider.name": "tgi-py",
+            "gen_ai.request.model": call.engine.info.model_id,
+            "gen_ai.request.max_tokens": request.max_new_tokens,
+            "gen_ai.request.temperature": sampling.temperature,
+            "gen_ai.request.top_p": sampling.top_p,
+            "gen_ai.request.top_k": sampling.top_k or None,
+            "gen_ai.request.choice.count": len(call.generations),
+            "gen_ai.response.model": call.engine.info.model_id,
+            "gen_ai.response.finish_reasons": ["length" if cut else "stop" for cut in lengths],
+            "gen_ai.usage.input_tokens": len(request.prompt),
+            "gen_ai.usage.output_tokens": generated,
+        }
+    )
