@@ -4,10 +4,10 @@ import ipaddress
 from collections.abc import Mapping
 from typing import Any
 
-from tgi_py.cli.retired import NOTICED, NOTICED_VARIABLES, REFUSED
 from tgi_py.errors import Fault
 from tgi_py.front.startup.configure import Configuration, configure
 from tgi_py.settings.flags import FLAGS, Flag
+from tgi_py.settings.retired import NOTICED, NOTICED_VARIABLES, REFUSED
 from tgi_py.settings.values import PORT, SWITCH
 
 SAGEMAKER_PORT = 8080

@@ -26,6 +26,7 @@ FAILED, MISUSED, INTERRUPTED = 1, 2, 128 + signal.SIGINT
 
 COMMANDS = {
     "serve": "Serve a model over HTTP and gRPC",
+    "batch": "Answer a file of requests in OpenAI's batch format",
     "download": "Fetch a model into the cache, and check it",
     "doctor": "Say whether a model would start, and how to mend it if not",
     "convert": "Write a model's weights as safetensors",
@@ -90,6 +91,7 @@ def _choose(words: Sequence[str]) -> Job:
         raise Fault("unknown-command", f"{command} is not a command of tgi-py", remedy)
     prepare = {
         "serve": _serve,
+        "batch": _batch,
         "download": _download,
         "doctor": _doctor,
         "convert": _convert,
@@ -100,7 +102,7 @@ def _choose(words: Sequence[str]) -> Job:
 
 
 def _parser(command: str, prog: str | None = None) -> Parser:
-    operands = {"convert": "SRC DST ", "bench": "URL "}.get(command, "")
+    operands = {"batch": "IN OUT ", "convert": "SRC DST ", "bench": "URL "}.get(command, "")
     return Parser(prog or f"tgi-py {command}", f"{operands}[flags]", f"{COMMANDS[command]}.")
 
 
@@ -116,7 +118,7 @@ def _begin(
     for notice in launch.notices:
         log.warning("%s", notice)
     if launch.show_environment:
-        from tgi_py.cli.environment import log_environment
+        from tgi_py.system.environment import log_environment
 
         log_environment()
     return launch
@@ -140,6 +142,17 @@ def _serve(parser: Parser, words: Sequence[str], mode: str = "tgi") -> Job:
     from tgi_py.cli.serve import serve
 
     return lambda: serve(launch.settings)
+
+
+def _batch(parser: Parser, words: Sequence[str]) -> Job:
+    parser.add_argument("IN", type=Path, help="The requests, as JSONL")
+    parser.add_argument("OUT", type=Path, help="The results; if it exists, the run resumes")
+    parser.add_flags([group for group in GROUPS if group != "Serving"])
+    given = parser.read(words)
+    settings = _begin_without_serving(Reader.OFFLINE, given).settings
+    from tgi_py.library.batch.run import run_batch
+
+    return lambda: run_batch(settings, given["IN"], given["OUT"])
 
 
 def _download(parser: Parser, words: Sequence[str]) -> Job:

@@ -6,10 +6,10 @@ from difflib import get_close_matches
 from functools import partial
 from typing import Any, NoReturn
 
-from tgi_py.cli.retired import NOTICED, REFUSED
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
 from tgi_py.settings.flags import GROUPS, Flag
+from tgi_py.settings.retired import NOTICED, REFUSED
 from tgi_py.settings.values import ValueType
 
 _WIDEST_VALUE = 28  # a longer list of choices moves into the flag's description
@@ -68,7 +68,7 @@ def default_of(flag: Flag) -> str:
     value = getattr(Settings(), flag.field, None)
     if flag.auto or value is None or value is False or value == ():
         return flag.auto
-    return "true" if value is True else str(value).removesuffix(".0")
+    return "true" if value is True else f"{value:g}" if isinstance(value, float) else str(value)
 
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from tgi_py.cli.parser import default_of
-from tgi_py.cli.retired import NOTICED, NOTICED_VARIABLES, REFUSED
 from tgi_py.settings.flags import GROUPS, Flag
 from tgi_py.settings.modes import MODES
+from tgi_py.settings.retired import NOTICED, NOTICED_VARIABLES, REFUSED
 
 _LORAX_DEFAULTS = MODES["lorax"].defaults
 _OPENING = """\
@@ -13,7 +13,8 @@ _OPENING = """\
 # Configuration
 
 `tgi-py serve`, `text-generation-launcher` and `lorax-launcher` take the flags on this page, as do
-`tgi-py download`, `doctor`, `convert` and `shard`. `lorax-launcher` starts with `--mode lorax`.
+`tgi-py batch`, `download`, `doctor`, `convert` and `shard`, and the [library](library.md).
+`lorax-launcher` starts with `--mode lorax`.
 
 - Each flag has a variable, such as `MAX_BEST_OF` for `--max-best-of`. The flag wins.
 - An empty variable counts as unset. A switch's variable takes `true` or `false`.

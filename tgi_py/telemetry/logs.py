@@ -23,15 +23,28 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 def configure(settings: Settings, process: str = "front") -> None:
     """May be called again, as by a shard once it knows its settings."""
+    level = LOG_LEVELS[settings.log_level]
+    # Libraries log headers and signed addresses below this level.
+    logging.basicConfig(
+        handlers=[_handler(settings, process)], level=max(level, logging.WARNING), force=True
+    )
+    logging.getLogger("tgi_py").setLevel(level)
+    logging.captureWarnings(True)
+
+
+def configure_package(settings: Settings) -> None:
+    """For the library: prints this package's log, and leaves the application's logging alone."""
+    logger = logging.getLogger("tgi_py")
+    logger.handlers, logger.propagate = [_handler(settings, "front")], False
+    logger.setLevel(LOG_LEVELS[settings.log_level])
+
+
+def _handler(settings: Settings, process: str) -> logging.Handler:
     from_variables = (value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name))
     secrets = [settings.api_key, settings.admin_key, settings.shard_secret, *from_variables]
     handler = _StandardError()
     handler.setFormatter((_Json if settings.json_output else _Plain)(process, secrets))
-    level = LOG_LEVELS[settings.log_level]
-    # Libraries log headers and signed addresses below this level.
-    logging.basicConfig(handlers=[handler], level=max(level, logging.WARNING), force=True)
-    logging.getLogger("tgi_py").setLevel(level)
-    logging.captureWarnings(True)
+    return handler
 
 
 class _StandardError(logging.StreamHandler):

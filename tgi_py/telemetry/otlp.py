@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
 from opentelemetry import trace
@@ -73,9 +73,15 @@ class OtlpTracer:
             self._tracer.start_span(name, context, kind, _known(attributes), start_time=at_ns)
         )
 
+    def flush(self) -> None:
+        self._briefly(self._provider.force_flush)
+
     def close(self) -> None:
-        # The SDK's own shutdown waits out the exporter's retries.
-        flush = threading.Thread(target=self._provider.shutdown, daemon=True)
+        self._briefly(self._provider.shutdown)
+
+    def _briefly(self, export: Callable[[], object]) -> None:
+        # The SDK would wait out all of the exporter's retries.
+        flush = threading.Thread(target=export, daemon=True)
         flush.start()
         flush.join(0 if self._exporter.failing else FLUSH_SECONDS)
 

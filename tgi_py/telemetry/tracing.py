@@ -30,6 +30,8 @@ class Tracer(Protocol):
         self, name: str, parent: Span | str, attributes: Attributes, at_ns: int | None, server: bool
     ) -> Span: ...
 
+    def flush(self) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -49,6 +51,12 @@ def configure(settings: Settings, process: str = "front") -> None:
     from tgi_py.telemetry.otlp import OtlpTracer
 
     _tracer = OtlpTracer(settings, process)
+
+
+def flush() -> None:
+    """Sends the spans that have ended, and goes on recording."""
+    if _tracer:
+        _tracer.flush()
 
 
 def shutdown() -> None:

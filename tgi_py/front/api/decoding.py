@@ -29,7 +29,8 @@ def decode(data: bytes, kind: type[T]) -> T:
     except msgspec.DecodeError as error:
         if _LONE_SURROGATE.search(data[-32:]):  # so near the end, msgspec calls it truncated
             raise Malformed("JSON is malformed: a surrogate lacks its pair") from None
-        raise Malformed(str(error)) from None
+        truncated = "JSON is malformed: it ends too early"
+        raise Malformed(str(error).replace("Input data was truncated", truncated)) from None
     except UnicodeDecodeError:
         raise Malformed("JSON is malformed: not UTF-8") from None
     except RecursionError:

@@ -1,5 +1,6 @@
 """The entry point of every generation request, whatever its transport."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ class RequestHandler:
     engine: Engine
     request_log: RequestLog | None = None
     wait: bool = False  # when the engine is full, a request waits instead of getting `Overloaded`
+    log_level: int = logging.INFO  # of the line that each request writes
 
     @contextmanager
     def open(self, route: str, traceparent: str, hub_token: str | None) -> Iterator[RequestContext]:
@@ -33,9 +35,9 @@ class RequestHandler:
                 yield context
             except BaseException as error:
                 context.close(error)
-                report_failure(self.engine, route, error)
+                report_failure(self.engine, route, error, self.log_level)
                 if isinstance(error, Exception) and not isinstance(error, RequestError):
                     raise for_caller(error) from None
                 raise
             context.close()
-            report_success(context, route, span)
+            report_success(context, route, span, self.log_level)

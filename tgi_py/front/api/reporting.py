@@ -23,11 +23,11 @@ _FAILURES = (
 )
 
 
-def report_failure(engine: Engine, route: str, error: BaseException) -> None:
+def report_failure(engine: Engine, route: str, error: BaseException, log_level: int) -> None:
     label = _failure_label(error)
     engine.metrics.request_failure.add(label=label)
     field = getattr(error, "field", None)  # not the message, which may quote the caller's text
-    log.info("Failure", extra={"fields": {"route": route, "err": label, "at": field}})
+    log.log(log_level, "Failure", extra={"fields": {"route": route, "err": label, "at": field}})
 
 
 def _failure_label(error: BaseException) -> str:
@@ -36,7 +36,7 @@ def _failure_label(error: BaseException) -> str:
     return next(label for kind, label in _FAILURES if isinstance(error, kind))
 
 
-def report_success(call: RequestContext, name: str, span: tracing.Span) -> None:
+def report_success(call: RequestContext, name: str, span: tracing.Span, log_level: int) -> None:
     timings, metrics = call.timings(), call.engine.metrics
     metrics.request_success.add()
     metrics.request_duration.observe(timings.total)
@@ -51,7 +51,7 @@ def report_success(call: RequestContext, name: str, span: tracing.Span) -> None:
     }
     generated = sum(generation.generated for generation in call.generations)
     counts = {"prompt_tokens": len(request.prompt), "generated_tokens": generated}
-    log.info("Success", extra={"fields": {"route": name, **counts, **times}})
+    log.log(log_level, "Success", extra={"fields": {"route": name, **counts, **times}})
     if not span.recording:
         return
     sampling = request.sampling

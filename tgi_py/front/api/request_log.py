@@ -29,7 +29,8 @@ class RequestLog:
 
     async def close(self) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._records.join(), 1)
+            async with asyncio.timeout(1):
+                await self._records.join()
         self._sender.cancel()
         await asyncio.wait([self._sender])
 

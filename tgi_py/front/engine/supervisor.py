@@ -146,7 +146,8 @@ class Supervisor:
     async def _reload(self, driver: StepLoop) -> None:
         seconds = _RELOAD_TIMEOUTS * max(self._timeout, self._load_seconds)
         try:
-            new = await asyncio.wait_for(self._load_group(), seconds)
+            async with asyncio.timeout(seconds):
+                new = await self._load_group()
         except TimeoutError:
             found = f"The new shards did not load in {seconds:.0f} s"
             raise Fault("shard-hung", found, "check the device and the storage") from None

@@ -124,7 +124,8 @@ class ShardGroup:
     async def _watch(self, client: ShardClient, patience: float) -> NoReturn:
         while True:
             try:
-                await asyncio.wait_for(client.heartbeat(), patience)
+                async with asyncio.timeout(patience):
+                    await client.heartbeat()
             except TimeoutError:
                 found = f"{client.name} gave no answer for {patience:g} s while {client.phase}"
                 raise _hung(found) from None

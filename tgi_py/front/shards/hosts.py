@@ -106,7 +106,8 @@ class RemoteHosts(GroupBase):
                     )
                     self._arrival.clear()
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(self._arrival.wait(), _REMINDER_SECONDS)
+                        async with asyncio.timeout(_REMINDER_SECONDS):
+                            await self._arrival.wait()
         except TimeoutError:
             raise Fault(
                 "hosts-missing",
@@ -130,7 +131,8 @@ class RemoteHosts(GroupBase):
                 while not member.dismissed.is_set():
                     await stream.send_message(pb.Nothing())
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(member.dismissed.wait(), PULSE_SECONDS)
+                        async with asyncio.timeout(PULSE_SECONDS):
+                            await member.dismissed.wait()
             finally:
                 self._members = [other for other in self._members if other is not member]
 

@@ -66,7 +66,10 @@ class ShardProcess:
 
 
 class LocalShards:
-    """Starts the shards on entry, and leaves none on exit. Use it on the main thread."""
+    """Starts the shards on entry, and leaves none on exit.
+
+    Linux kills a shard when the thread that started it ends, so use it on one that outlives them.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

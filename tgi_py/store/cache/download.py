@@ -133,7 +133,8 @@ class Download:
             while len(self._landed) < len(ranges):
                 await asyncio.to_thread(self._partial.flush)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(complete.wait(), _FLUSH_SECONDS)
+                    async with asyncio.timeout(_FLUSH_SECONDS):
+                        await complete.wait()
             await asyncio.to_thread(self._partial.flush)
 
         wanted = [fetch(part) for part in range(len(ranges)) if part not in self._landed]

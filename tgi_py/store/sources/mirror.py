@@ -132,5 +132,6 @@ async def _upload(bucket: "Bucket", key: str, origin: Source, file: RepoFile) ->
         except BaseException:
             await cancel_and_wait(sends)
             with suppress(Exception):  # parts that are left would be billed
-                await asyncio.wait_for(client.abort_multipart_upload(**target), 2)
+                async with asyncio.timeout(2):
+                    await client.abort_multipart_upload(**target)
             raise

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, to_builtins
 
 from tgi_py.front.api import limits
 from tgi_py.front.api.grammars import Schema
@@ -189,15 +189,29 @@ class Reply(Struct, tag_field="object", omit_defaults=True, gc=False):
     model: str
     system_fingerprint: str
 
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON that the HTTP route would send, as Python values."""
+        return dict(to_builtins(self))
+
 
 class ChatCompletion(Reply, tag="chat.completion"):
     choices: list[ChatChoice]
     usage: Usage
 
+    @property
+    def text(self) -> str:
+        """The first choice's content, which is empty if it only calls tools."""
+        return self.choices[0].message.content or ""
+
 
 class ChatCompletionChunk(Reply, tag="chat.completion.chunk"):
     choices: list[ChatChunkChoice]
     usage: Usage | None = None
+
+    @property
+    def text(self) -> str:
+        """The content that this chunk adds to its choice."""
+        return (self.choices[0].delta.content or "") if self.choices else ""
 
 
 class Completion(Reply, tag="text_completion"):
@@ -205,6 +219,11 @@ class Completion(Reply, tag="text_completion"):
 
     choices: list[CompletionChoice]
     usage: Usage | None = None
+
+    @property
+    def text(self) -> str:
+        """The first choice's text."""
+        return self.choices[0].text if self.choices else ""
 
 
 class Model(Struct, tag_field="object", tag="model"):

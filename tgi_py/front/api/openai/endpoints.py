@@ -1,0 +1,40 @@
+"""The OpenAI routes, for callers that have a request's JSON and no HTTP connection."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+
+from tgi_py.front.api.answer import Answer
+from tgi_py.front.api.context import RequestContext
+from tgi_py.front.api.decoding import decode
+from tgi_py.front.api.handler import RequestHandler
+from tgi_py.front.api.openai import chat, completions
+from tgi_py.front.api.openai.types import ChatRequest, CompletionRequest
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """One route: the type of its body, and the function that starts answering it."""
+
+    name: str  # in logs and traces
+    body_type: type[Struct]
+    start: Callable[[RequestContext, Any], Awaitable[Answer]]
+
+    @asynccontextmanager
+    async def open(self, handler: RequestHandler, body: bytes) -> AsyncIterator[Answer]:
+        """Leaving the block cancels what is still running. Raises `RequestError`."""
+        with handler.open(self.name, traceparent="", hub_token=None) as context:
+            yield await self.start(context, decode(body, self.body_type))
+
+    async def complete(self, handler: RequestHandler, body: bytes) -> Any:
+        """The reply that HTTP would give without streaming."""
+        async with self.open(handler, body) as answer:
+            return await answer.whole()
+
+
+COMPLETIONS = Endpoint("completions", CompletionRequest, completions.start)
+CHAT = Endpoint("chat_completions", ChatRequest, chat.start)
+BY_PATH = {"/v1/completions": COMPLETIONS, "/v1/chat/completions": CHAT}

@@ -1,0 +1,1 @@
+"""Runs a file of requests in OpenAI's batch format, and resumes a run that was interrupted."""

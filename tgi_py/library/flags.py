@@ -1,0 +1,51 @@
+"""Reads the keywords of `LLM(...)`, which are the flags of `tgi-py serve`."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from tgi_py.errors import Fault
+from tgi_py.front.startup.configure import Configuration, configure
+from tgi_py.settings.flags import FLAGS, Reader
+from tgi_py.settings.notices import unread_flags
+from tgi_py.settings.retired import NOTICED, REFUSED
+
+# A library says nothing unless something is wrong.
+_DEFAULTS = {"mode": "tgi", "log_level": "warn"}
+_FLAGS = {name: flag for flag in FLAGS for name in flag.spellings if name.startswith("--")}
+_NOTICED = {f"--{flag.name}": flag.help for flag in NOTICED}
+_REFUSED = {f"--{flag.name}": flag.help for flag in REFUSED}
+
+
+def read_keywords(keywords: Mapping[str, object]) -> Configuration:
+    """A keyword that is None counts as left out. Raises `Faults`, with all that is wrong.
+
+    The flags' environment variables are not read: in a job started by torchrun or Slurm, `RANK`
+    and `WORLD_SIZE` belong to the caller.
+    """
+    values: dict[str, Any] = dict(_DEFAULTS)
+    faults, notices, given = [], [], []
+    for keyword, value in keywords.items():
+        name = f"--{keyword.replace('_', '-')}"
+        try:
+            if name not in _FLAGS | _NOTICED | _REFUSED:
+                raise _unknown(keyword)
+            if value is None:
+                continue
+            if name in _REFUSED:
+                problem = f"{keyword} is refused, since {_REFUSED[name]}"
+                raise Fault("flag-refused", problem, "leave it out")
+            if name in _NOTICED:
+                notices.append(f"{keyword} has no effect: {_NOTICED[name]}")
+                continue
+            values[_FLAGS[name].field] = _FLAGS[name].kind.convert(keyword, value)
+            given.append(name)
+        except Fault as fault:
+            faults.append(fault)
+    return configure(values, faults, notices + unread_flags(Reader.OFFLINE, given))
+
+
+def _unknown(keyword: str) -> Fault:
+    near = get_close_matches(keyword, [flag.field for flag in FLAGS], 1, 0.7)
+    remedy = f"try {near[0]}" if near else "the keywords are the flags of `tgi-py serve --help`"
+    return Fault("unknown-flag", f"There is no setting {keyword}", remedy)
