@@ -4,7 +4,7 @@ import json
 
 from msgspec.structs import replace
 
-from tests.support.runner import prepare_load
+from tests.support.loading import prepare_load
 from tgi_py import specs
 from tgi_py.models.load import load_decoder
 from tgi_py.models.self_check.run import SelfCheck

@@ -18,7 +18,8 @@ from tests.models.checked import Checked, ignore
 from tests.models.compare import resaved
 from tests.models.test_families import ROWS
 from tests.models.test_quantised import as_gptq
-from tests.support.runner import Driver, prepare_load
+from tests.support.loading import prepare_load
+from tests.support.runner import Driver
 from tgi_py.errors import Fault
 from tgi_py.kernels.batch import SamplingField
 from tgi_py.kernels.ops import Ops

@@ -6,12 +6,12 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.support.loading import prepare_load
 from tests.support.random_llama import MetaCheckpoint
-from tests.support.runner import prepare_load
 from tgi_py import specs
 from tgi_py.kernels.reference.ops import ReferenceOps
 from tgi_py.models.load import load_decoder, load_model
-from tgi_py.protocol.worker import LoadRequest
+from tgi_py.protocol.load import LoadRequest
 from tgi_py.settings import Settings
 from tgi_py.weights.linear import WeightReader
 

@@ -6,22 +6,16 @@ driver = Driver(folder, kernels="reference")
 `Driver.generate` writes its own plans. `Scheduled` takes them from the real scheduler.
 """
 
-import asyncio
-import json
 import random
 from collections import deque
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from tgi_py import specs
+from tests.support.loading import load_on, prepare_load
 from tgi_py.front.scheduler.scheduler import Scheduler
 from tgi_py.front.scheduler.sequence import Sequence
-from tgi_py.front.startup.preflight import preflight
-from tgi_py.front.text.tokenizer import Tokenizer
 from tgi_py.protocol.step import NO_ADAPTER, Admit, StepPlan
-from tgi_py.protocol.worker import LoadRequest
-from tgi_py.settings import Settings
 from tgi_py.shard.worker import ModelWorker
 
 
@@ -41,47 +35,12 @@ class Generated:
         self.finish, self.error = self.finish or row.finish, self.error or row.error
 
 
-def prepare_load(folder, **flags):
-    """The `LoadRequest` that a server would send, and its tokenizer."""
-
-    async def prepare():
-        settings = Settings(
-            **{"model_id": str(folder), "max_batch_size": 24, "speculate": 0} | flags
-        )
-        found = await preflight(settings)
-        await found.wait()
-        await found.close()
-        return found
-
-    found = asyncio.run(prepare())
-    tokenizer = Tokenizer(found.files)
-    load = LoadRequest(
-        settings=found.settings,
-        config=found.config,
-        checkpoint=found.checkpoint,
-        tokenizer=tokenizer.json,
-        eos_token_ids=tuple(tokenizer.eos_token_ids),
-    )
-    return load, tokenizer
-
-
-def _load_model(load, ops):
-    from tgi_py.models.load import load_decoder, load_model
-    from tgi_py.weights.checkpoint import open_checkpoint
-
-    if ops is None:
-        return load_model(load, lambda progress: None)
-    spec = specs.spec_from_config(json.loads(load.config), load.settings)
-    with open_checkpoint(load.checkpoint) as checkpoint:
-        return load_decoder(spec, load, checkpoint, ops, "", lambda progress: None)
-
-
 class Driver:
     """`adjust(model)` may change the model before its first step. `ops` overrides the back end."""
 
     def __init__(self, folder, adjust=None, ops=None, **flags):
         self.load, self.tokenizer = prepare_load(folder, **flags)
-        self.model = _load_model(self.load, ops)
+        self.model = load_on(self.load, ops)
         if adjust:
             adjust(self.model)
         self.worker = ModelWorker()

@@ -3,7 +3,7 @@
 import json
 from functools import cache
 
-from tests.support.runner import prepare_load
+from tests.support.loading import prepare_load
 from tgi_py.kernels.reference.ops import ReferenceOps
 from tgi_py.settings import Settings
 from tgi_py.specs.projection import Part, Projection

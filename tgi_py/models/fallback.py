@@ -11,7 +11,8 @@ from tgi_py.errors import Fault
 from tgi_py.kernels.select import choose_ops
 from tgi_py.models.dtype import stored_dtype
 from tgi_py.models.transformers_model import TransformersModel
-from tgi_py.protocol.worker import LoadProgress, LoadRequest
+from tgi_py.protocol.load import LoadRequest
+from tgi_py.protocol.worker import LoadProgress
 from tgi_py.settings import Settings
 from tgi_py.specs.fallback import check_fallback, needs_trust
 from tgi_py.specs.families.registry import model_type

@@ -20,7 +20,8 @@ from tgi_py.models.fallback import load_fallback
 from tgi_py.models.model import LoadedModel
 from tgi_py.models.self_check.run import SelfCheck, self_check_for
 from tgi_py.models.self_check.samples import MatrixSamples
-from tgi_py.protocol.worker import LoadProgress, LoadRequest
+from tgi_py.protocol.load import LoadRequest
+from tgi_py.protocol.worker import LoadProgress
 from tgi_py.specs.layout import ExpertStack, Layout, NormSource, Piece, pieces, shard_layout
 from tgi_py.specs.projection import Projection
 from tgi_py.specs.spec import DecoderSpec, NormKind

@@ -6,10 +6,11 @@ from collections.abc import AsyncIterable
 from msgspec.msgpack import Decoder, Encoder
 
 from tgi_py.errors import InvalidRequest
+from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.request import Grammar, Request
 from tgi_py.protocol.shard_pb2 import Adapter
 from tgi_py.protocol.step import StepPlan, StepResult
-from tgi_py.protocol.worker import Capabilities, LoadProgress, LoadRequest
+from tgi_py.protocol.worker import Capabilities, LoadProgress
 
 pack = Encoder().encode
 unpack_plan = Decoder(StepPlan).decode

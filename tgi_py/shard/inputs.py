@@ -86,7 +86,7 @@ class InputBuffers:
         sampling_params: Sequence[Sequence[float]] = (),
         penalty_start: Sequence[int] = (),
     ) -> None:
-        """Short rows come first. `sampling_params` and `penalty_start` have an entry for each output.
+        """Short rows come first. `sampling_params` and `penalty_start` are by output.
 
         It uses plain lists: a few rows are the common case, and there numpy takes far longer.
         """

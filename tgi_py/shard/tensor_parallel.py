@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tgi_py.errors import Fault
-from tgi_py.protocol.worker import LoadRequest
+from tgi_py.protocol.load import LoadRequest
 from tgi_py.shard.inputs import Row
 from tgi_py.shard.speculation.ngram import MAX_DRAFTS
 

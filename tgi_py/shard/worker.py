@@ -10,9 +10,10 @@ import torch
 from tgi_py.kernels.batch import BatchShape
 from tgi_py.models.load import load_model
 from tgi_py.models.model import LoadedModel
+from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.request import Grammar
 from tgi_py.protocol.step import StepPlan, StepResult
-from tgi_py.protocol.worker import Capabilities, LoadProgress, LoadRequest
+from tgi_py.protocol.worker import Capabilities, LoadProgress
 from tgi_py.shard.lora import LoraLoader
 from tgi_py.shard.model_runner import ModelRunner
 from tgi_py.shard.runner import Follower, Runner

@@ -9,8 +9,9 @@ from queue import Empty, SimpleQueue
 
 from tgi_py.errors import Fault
 from tgi_py.protocol.grpc_errors import as_fault
+from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.step import StepPlan, StepResult
-from tgi_py.protocol.worker import Capabilities, LoadProgress, LoadRequest, Worker
+from tgi_py.protocol.worker import Capabilities, LoadProgress, Worker
 from tgi_py.system.network import interface_towards
 from tgi_py.telemetry import logs, tracing
 

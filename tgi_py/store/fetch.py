@@ -159,7 +159,8 @@ def check_disk(snapshot: CacheSnapshot, files: list[RepoFile]) -> None:
     if need > free:
         raise Fault(
             "disk-too-small",
-            f"The download needs {format_bytes(need)}, and {snapshot.root} has {format_bytes(free)} free",
+            f"The download needs {format_bytes(need)}, "
+            f"and {snapshot.root} has {format_bytes(free)} free",
             "free some, pass --huggingface-hub-cache with a folder on a larger disk, or pass "
             "--no-cache to load straight into memory",
         )

@@ -150,7 +150,8 @@ async def _open_hub(
     if is_offline():
         raise Fault(
             "offline",
-            f"HF_HUB_OFFLINE is set, and {repo_id} is not in the cache ({join_names(map(str, roots))})",
+            f"HF_HUB_OFFLINE is set, and {repo_id} is not in the cache "
+            f"({join_names(map(str, roots))})",
             f"unset it, or run `tgi-py download --model-id {repo_id}` where the Hub is in reach",
         )
     from tgi_py.store.sources import hub

@@ -100,7 +100,8 @@ class Repo:
             if file.size > MAX_SMALL_BYTES:
                 raise Fault(
                     "file-too-large",
-                    f"{self.where(file)} has {format_bytes(file.size)}, too much for a file of its kind",
+                    f"{self.where(file)} has {format_bytes(file.size)}, "
+                    "too much for a file of its kind",
                     self.listing.remedy,
                 )
             cached = await asyncio.to_thread(self._read_cached, file)

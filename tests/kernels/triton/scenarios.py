@@ -15,9 +15,9 @@ from tgi_py.kernels.triton.ops import TritonOps
 from tgi_py.kernels.triton.runtime import Runtime
 from tgi_py.kernels.triton.tiles import architecture
 from tgi_py.models.load import load_decoder
+from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.request import LogprobOptions, SamplingParams
 from tgi_py.protocol.step import Admit, StepPlan
-from tgi_py.protocol.worker import LoadRequest
 from tgi_py.settings import Settings
 from tgi_py.shard.worker import ModelWorker
 from tgi_py.specs.activation import Activation

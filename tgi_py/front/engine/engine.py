@@ -21,9 +21,10 @@ from tgi_py.front.shards.hosts import RemoteHosts
 from tgi_py.front.shards.process import LocalShards
 from tgi_py.front.startup.preflight import ModelDownload, preflight
 from tgi_py.front.text.detokenizer import Detokenizer
+from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.packing import check_packable
 from tgi_py.protocol.request import Grammar, Request
-from tgi_py.protocol.worker import Capabilities, LoadRequest
+from tgi_py.protocol.worker import Capabilities
 from tgi_py.settings import Settings
 from tgi_py.settings.notices import ineffective_flags
 from tgi_py.system.tasks import cancel_and_wait, run_with_watchdogs

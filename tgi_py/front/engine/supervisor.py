@@ -16,10 +16,11 @@ from tgi_py.front.shards.hosts import RemoteHosts
 from tgi_py.front.shards.process import LocalShards
 from tgi_py.front.shards.progress_log import ProgressLog
 from tgi_py.protocol import shard_pb2 as pb
+from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.packing import pack
 from tgi_py.protocol.request import Grammar
 from tgi_py.protocol.step import Admit, StepPlan
-from tgi_py.protocol.worker import Capabilities, LoadRequest
+from tgi_py.protocol.worker import Capabilities
 from tgi_py.telemetry.instruments import Counter
 
 T = TypeVar("T")

@@ -11,10 +11,11 @@ from h2.exceptions import H2Error
 from tgi_py.errors import Fault
 from tgi_py.protocol import shard_pb2 as pb
 from tgi_py.protocol.grpc_errors import received_error
+from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.packing import pack, unpack_capabilities, unpack_progress
 from tgi_py.protocol.request import Grammar
 from tgi_py.protocol.shard_grpc import ShardStub
-from tgi_py.protocol.worker import Capabilities, LoadProgress, LoadRequest
+from tgi_py.protocol.worker import Capabilities, LoadProgress
 from tgi_py.telemetry import tracing
 
 StepStream = Stream[pb.Plan, pb.Result]

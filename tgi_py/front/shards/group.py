@@ -17,7 +17,8 @@ from tgi_py.front.shards.client import ConnectionLost, ShardClient, StepStream, 
 from tgi_py.front.shards.process import LocalShards
 from tgi_py.protocol import shard_pb2 as pb
 from tgi_py.protocol.grpc_errors import unpack_fault
-from tgi_py.protocol.worker import Capabilities, LoadProgress, LoadRequest
+from tgi_py.protocol.load import LoadRequest
+from tgi_py.protocol.worker import Capabilities, LoadProgress
 from tgi_py.system.memory import memory_limit
 from tgi_py.system.tasks import gather_or_cancel, run_with_watchdogs
 

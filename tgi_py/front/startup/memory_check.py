@@ -83,7 +83,8 @@ class Sizing:
     def check(self, room: MemoryEstimate) -> None:
         if room.need <= room.have:
             return
-        have = f"{format_bytes(room.have)} of memory is free, under a limit of {format_bytes(memory_limit())}"
+        limit = format_bytes(memory_limit())
+        have = f"{format_bytes(room.have)} of memory is free, under a limit of {limit}"
         if self.gpus:
             have = f"a {self.gpus[0].name} offers {format_bytes(room.have)}"
         flags = " or ".join(self._flags_that_fit())

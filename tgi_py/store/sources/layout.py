@@ -64,7 +64,8 @@ async def flat(tree: ListableSource, folder: str, here: Children) -> Listing:
         remedy = f"name the folder that holds the model's files{inner}"
     if here.dangling:
         remedy = (
-            f"links here lead nowhere (to {join_names(here.dangling.values(), 1)}), so mount or copy "
+            f"links here lead nowhere (to {join_names(here.dangling.values(), 1)}), "
+            "so mount or copy "
             "the whole models--org--name folder, or copy with `cp -rL`"
         )
     return Listing(
