@@ -33,12 +33,16 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     max_drafts: int = 0
     max_extra_steps: int = 0  # see `StepPlan`
     prefix_caching: bool = True
-    grammars: bool = True
+    # The most unreferenced blocks that the prefix cache keeps; None lets it fill the pool.
+    # Main memory becomes resident only when written, so there a cap bounds the shard's footprint.
+    max_cached_blocks: int | None = None
     # RoPE depends on the prompt's length beyond this one, so that length joins the prefix key.
     rope_fixed_until: int | None = None
     adapter_slots: int = 0
     adapter_bytes: int = 0  # the budget for resident adapters
     weight_bytes: int = 0
+    # A step's deadline allows each of its tokens one pass over the weights at this speed.
+    min_weight_bytes_per_second: float = 5e9  # a slow CPU's
 
 
 class Worker(Protocol):

@@ -107,7 +107,6 @@ class Engine:
         self.adapters = LoraRegistry(settings, shards, model.config)
 
         self._shards = shards
-        self._has_grammars = capabilities.grammars
         self._continues_prompt = not json.loads(model.config).get("is_encoder_decoder")
         self._driver = StepLoop(capabilities, self.metrics)
         self._live: dict[Generation, LoraLease | None] = {}
@@ -187,7 +186,7 @@ class Engine:
         return generation
 
     async def _compile(self, grammar: Grammar) -> None:
-        if self.settings.disable_grammar_support or not self._has_grammars:
+        if self.settings.disable_grammar_support:
             raise InvalidRequest("grammar is not supported", field="grammar")
         try:
             await self._shards.compile_grammar(grammar)

@@ -20,8 +20,6 @@ from tgi_py.system.tasks import run_with_watchdogs
 from tgi_py.telemetry.metrics import Metrics
 
 PIPELINE_DEPTH = 2
-# A step's deadline allows each token a pass over the weights at these bytes a second.
-_SLOWEST_CPU, _SLOWEST_GPU = 5e9, 5e12
 
 
 @dataclass(slots=True)
@@ -82,7 +80,7 @@ class StepLoop:
 
     async def _receive(self, shards: ShardGroup) -> NoReturn:
         limits = self.scheduler.capabilities
-        slowest = _SLOWEST_CPU if limits.device == "cpu" else _SLOWEST_GPU
+        slowest = limits.min_weight_bytes_per_second
         while True:
             while not self._flights:
                 self._sent.clear()

@@ -11,8 +11,6 @@ from tgi_py.front.scheduler.sequence import Owner, RunningSequence, Sequence
 from tgi_py.protocol.step import RowResult, StepPlan, StepResult
 from tgi_py.protocol.worker import Capabilities
 
-# Main memory is touched only as it is used, so there the index may not fill the whole pool.
-IDLE_TOKENS_ON_CPU = 32_768
 # A sequence that saw this many crashes runs alone, until it has made this many tokens.
 SUSPECT_CRASHES = 2
 PROBATION_TOKENS = 16
@@ -45,9 +43,9 @@ class Scheduler(Generic[Owner]):
     def reset(self, capabilities: Capabilities) -> None:
         """Starts afresh on new shards, whose slots and blocks are all empty."""
         self.capabilities = capabilities
-        most_idle = capabilities.blocks
-        if capabilities.device == "cpu":
-            most_idle = max(IDLE_TOKENS_ON_CPU, capabilities.max_length) // capabilities.block_size
+        most_idle = capabilities.max_cached_blocks
+        if most_idle is None:
+            most_idle = capabilities.blocks
         self.pool = BlockPool(capabilities.blocks, most_idle)
         self.running: list[RunningSequence[Owner]] = []  # oldest first
         self._slots = list(reversed(range(min(capabilities.slots, capabilities.max_step_tokens))))
