@@ -1,13 +1,14 @@
-"""Failures that are reported in a sentence, never as a traceback."""
+"""The errors that are reported to a user in a sentence, never as a traceback."""
 
 from collections.abc import Sequence
 from typing import Any
 
 
 class Fault(Exception):
-    """Something that the operator can mend: in the weights, the flags or the machine.
+    """A problem that the operator can fix, in the weights, the flags or the machine.
 
-    `code` is stable, in kebab case, and listed in docs/troubleshooting.md.
+    `code` is stable, in kebab case, and listed in docs/troubleshooting.md. It is for people and
+    logs: code that must tell faults apart tests for a subclass of `TypedFault`.
     """
 
     def __init__(self, code: str, problem: str, remedy: str) -> None:
@@ -19,9 +20,17 @@ class Fault(Exception):
     def __str__(self) -> str:
         return f"{self.problem.rstrip('.')}: {self.remedy.rstrip('.')}. [{self.code}]"
 
+    @property
+    def first(self) -> "Fault":
+        """This fault, or the first of a `Faults`.
+
+        `except SomeFault` misses one inside a `Faults`; `isinstance(fault.first, ...)` does not.
+        """
+        return self
+
 
 class Faults(Fault):
-    """Several faults found in one pass. It reads as the first, and prints them all."""
+    """Several faults found in one pass. Its fields are the first one's, and it prints them all."""
 
     def __init__(self, faults: Sequence[Fault]) -> None:
         super().__init__(faults[0].code, faults[0].problem, faults[0].remedy)
@@ -33,9 +42,46 @@ class Faults(Fault):
     def __reduce__(self) -> tuple[Any, ...]:
         return Faults, (self.faults,)
 
+    @property
+    def first(self) -> Fault:
+        return self.faults[0].first
+
+
+_TYPE_BY_CODE: dict[str, type["TypedFault"]] = {}
+
+
+class TypedFault(Fault):
+    """A fault that some caller handles. Each subclass fixes its `code` as a class attribute."""
+
+    def __init_subclass__(cls) -> None:
+        if "code" in vars(cls):
+            _TYPE_BY_CODE[cls.code] = cls
+
+    def __init__(self, problem: str, remedy: str) -> None:
+        super().__init__(self.code, problem, remedy)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.problem, self.remedy)
+
+
+def rebuild_fault(code: str, problem: str, remedy: str) -> Fault:
+    """Makes a fault from its fields, as when it came from another process, with its own type."""
+    if fault_type := _TYPE_BY_CODE.get(code):
+        return fault_type(problem, remedy)
+    return Fault(code, problem, remedy)
+
+
+class FileChanged(TypedFault):
+    """A file was replaced while it was being read, so reading it again may succeed.
+
+    It is not in `store.errors` because the model loader, which handles it, may not import `store`.
+    """
+
+    code = "file-changed"
+
 
 class RequestError(Exception):
-    """Fails one request and no other. `error_type` and `status` are TGI's."""
+    """An error that fails one request and no other. `error_type` and `status` are TGI's."""
 
     status = 424
     error_type = "generation"
@@ -47,13 +93,15 @@ class RequestError(Exception):
 
 
 class InvalidRequest(RequestError):
-    """The caller must change the request. The message names the field."""
+    """A request that the caller must change. The message names the field."""
 
     status = 422
     error_type = "validation"
 
 
 class TemplateError(InvalidRequest):
+    """The chat template is missing, or could not render the request's messages."""
+
     error_type = "template_error"
 
 
@@ -65,6 +113,8 @@ class Forbidden(RequestError):
 
 
 class Overloaded(RequestError):
+    """The server is at its limit of concurrent requests. The caller may retry later."""
+
     status = 429
     error_type = "overloaded"
 

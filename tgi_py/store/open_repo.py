@@ -16,6 +16,15 @@ from msgspec.structs import replace
 from tgi_py.errors import Fault, Faults
 from tgi_py.settings import Settings
 from tgi_py.store.cache.snapshot import CacheSnapshot, cache_roots, folder_name, is_offline
+from tgi_py.store.errors import (
+    FolderNotFound,
+    HubFault,
+    Offline,
+    S3AccessDenied,
+    S3NoCredentials,
+    S3Unreachable,
+    S3WrongPrefix,
+)
 from tgi_py.store.files import Children, Listing, join_names
 from tgi_py.store.location import HubRepo, LocalFolder, Location, S3Prefix
 from tgi_py.store.names import ADAPTER_CONFIG, CONFIG
@@ -32,7 +41,6 @@ log = logging.getLogger(__name__)
 
 HUB_SECONDS = 30.0
 HUB_SECONDS_IF_CACHED = 5.0
-_HUB_FAILURES = ("hub-unreachable", "repo-not-found", "repo-gated", "bad-token")
 
 
 class CallerToken(NamedTuple):
@@ -77,10 +85,10 @@ async def open_repo(
             return await _open_hub(location.repo_id, settings, revision or "main", caller)
         return await open_s3(location, settings, revision, buckets)
     except Fault as fault:
-        offline = fault.code == "offline"
+        offline = isinstance(fault.first, Offline)
         # A cached adapter may be private, and only the Hub can say whether it is this caller's.
-        unchecked = caller is not None and fault.code in _HUB_FAILURES
-        if unchecked or fault.code not in ("offline", "s3-unreachable", *_HUB_FAILURES):
+        unchecked = caller is not None and isinstance(fault.first, HubFault)
+        if unchecked or not isinstance(fault.first, Offline | S3Unreachable | HubFault):
             raise
         try:
             repo = await _open_cached(name, settings, revision)
@@ -110,7 +118,7 @@ async def _open_folder(location: LocalFolder, settings: Settings, revision: str 
             "check the path (in a container, its mount), or write a Hub id as org/name, "
             "with any branch in --revision"
         )
-    raise Fault("folder-not-found", f"{path} {found}", remedy)
+    raise FolderNotFound(f"{path} {found}", remedy)
 
 
 def _near(name: str, names: set[str]) -> str:
@@ -148,8 +156,7 @@ async def _open_hub(
 ) -> Repo:
     name, roots = folder_name(repo_id), cache_roots(settings)
     if is_offline():
-        raise Fault(
-            "offline",
+        raise Offline(
             f"HF_HUB_OFFLINE is set, and {repo_id} is not in the cache "
             f"({join_names(map(str, roots))})",
             f"unset it, or run `tgi-py download --model-id {repo_id}` where the Hub is in reach",
@@ -201,7 +208,7 @@ async def _list_s3(bucket: "Bucket", location: S3Prefix, revision: str | None) -
         try:
             listing = await read_layout(bucket, prefix, revision)
         except Fault as fault:
-            if fault.code not in ("s3-access-denied", "s3-no-credentials"):
+            if not isinstance(fault.first, S3AccessDenied | S3NoCredentials):
                 raise
             listing, denial = await _probe(bucket, prefix), denial or fault
         if listing:
@@ -209,13 +216,11 @@ async def _list_s3(bucket: "Bucket", location: S3Prefix, revision: str | None) -
     if denial:
         raise denial
     if location.prefix and await bucket.stat(location.prefix):
-        raise Fault(
-            "s3-wrong-prefix",
+        raise S3WrongPrefix(
             f"{location} is a file ({bucket.context})",
             f"pass its prefix, {S3Prefix(location.bucket, dirname(location.prefix))}",
         )
-    raise Fault(
-        "s3-wrong-prefix",
+    raise S3WrongPrefix(
         f"Bucket {bucket.name!r} has nothing under {' or '.join(f'{p}/' for p in prefixes)} "
         f"({bucket.context}){await _near_prefixes(bucket, prefixes)}",
         "check the id against `aws s3 ls`; prefixes are case-sensitive",

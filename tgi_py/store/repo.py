@@ -16,6 +16,7 @@ from tgi_py.settings import Settings
 from tgi_py.store.cache.snapshot import CacheSnapshot, Stamps, age, write_whole
 from tgi_py.store.cache.trees import encode_tree
 from tgi_py.store.documents import parse_json
+from tgi_py.store.errors import FileMissing
 from tgi_py.store.files import (
     Hasher,
     ListableSource,
@@ -63,9 +64,7 @@ class Repo:
         return self.source.where(file.key)
 
     def missing(self, *names: str) -> Fault:
-        return Fault(
-            "file-missing", f"{self.listing.title} lacks {join_names(names)}", self.listing.remedy
-        )
+        return FileMissing(f"{self.listing.title} lacks {join_names(names)}", self.listing.remedy)
 
     async def look_up(self, name: str) -> RepoFile | None:
         """Also finds what a listing leaves out: files in subfolders or in an unlistable bucket."""

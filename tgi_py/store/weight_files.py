@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tgi_py.errors import Fault, Faults
+from tgi_py.store.errors import NoWeights
 from tgi_py.store.files import MAX_FILE_BYTES, RepoFile, format_bytes, is_safe_name, join_names
 from tgi_py.store.formats.pickles import UnsafePickle
 from tgi_py.store.formats.safetensors import read_safetensors
@@ -128,8 +129,7 @@ async def _choose(repo: Repo, kind: WeightNames) -> tuple[list[str], dict[str, s
             return sorted({each for name in names for each in _siblings(name)}), {}
     others = [name for name in known if name.endswith(_OTHER_FORMATS)]
     held = join_names(others or known) or "no files"
-    raise Fault(
-        "no-weights",
+    raise NoWeights(
         f"{repo.listing.title} has no {' or '.join(kind)}; it holds {held}",
         "those formats are not read, so unpack an archive, or use the model's safetensors release"
         if others

@@ -15,10 +15,11 @@ from weakref import WeakValueDictionary
 
 from msgspec import msgpack
 
-from tgi_py.errors import Fault
+from tgi_py.errors import Fault, FileChanged
 from tgi_py.front.lora.peft_config import LoraTargets, read_config
 from tgi_py.protocol.lora_payload import LoraTarget, TensorLocation
 from tgi_py.settings import Settings
+from tgi_py.store.errors import BadToken, HubUnreachable, RepoNotFound
 from tgi_py.store.fetch import fetch_checkpoint
 from tgi_py.store.formats.tensors import DTYPES
 from tgi_py.store.formats.torch_bin import RECORD_HEADER_BYTES, record_header_length
@@ -120,7 +121,7 @@ class LoraCache:
         except Fault as fault:
             # The Hub has accepted this very token before, so its outage need not be ours.
             _, known = self._answers.pop(query, (0.0, None))
-            if known is None or fault.code != "hub-unreachable":
+            if known is None or not isinstance(fault.first, HubUnreachable):
                 raise
             log.warning("%s, so the adapter at hand is used", fault.problem)
             version = known
@@ -153,7 +154,7 @@ class LoraCache:
             if (
                 query.caller
                 and query.caller.token
-                and fault.code in ("bad-token", "repo-not-found")
+                and isinstance(fault.first, BadToken | RepoNotFound)
             ):
                 with suppress(Fault):
                     return await opening(CallerToken(None))
@@ -212,7 +213,7 @@ async def _download(repo: Repo, weights: WeightIndex) -> tuple[list[Path], bytes
     data = await asyncio.to_thread(_read, paths)
     if len(data) != weights.size:
         found = f"{repo.listing.title} changed while it was being read"
-        raise Fault("file-changed", found, "ask again once nothing is writing to it")
+        raise FileChanged(found, "ask again once nothing is writing to it")
     return paths, data
 
 

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Protocol
 
-from tgi_py.errors import Fault
+from tgi_py.errors import Fault, FileChanged
 from tgi_py.store.cache.partial import data_path, landed_parts
 from tgi_py.store.sources.disk import unreadable
 from tgi_py.store.sources.ranged_reads import PART_BYTES
@@ -65,8 +65,7 @@ class FileReader:
             self._descriptor = None
 
     def _changed(self) -> Fault:
-        return Fault(
-            "file-changed",
+        return FileChanged(
             f"{self._path} changed while it was being read",
             "start again once nothing is writing to it",
         )

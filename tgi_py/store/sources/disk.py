@@ -6,6 +6,7 @@ import stat
 from collections.abc import AsyncGenerator
 
 from tgi_py.errors import Fault
+from tgi_py.store.errors import Unreadable
 from tgi_py.store.files import DIGEST, Children, RepoFile, TransientError
 from tgi_py.store.sources.ranged_reads import split_range
 
@@ -43,8 +44,7 @@ class Disk:
 
 
 def unreadable(path: object, error: OSError) -> Fault:
-    return Fault(
-        "unreadable",
+    return Unreadable(
         f"{path} cannot be read by user {os.getuid()} ({error.strerror})",
         "check its permissions and its mount (a FUSE mount needs --allow-other for other users)",
     )

@@ -11,6 +11,14 @@ import aiohttp
 
 from tgi_py import __version__
 from tgi_py.errors import Fault
+from tgi_py.store.errors import (
+    BadToken,
+    FileMissing,
+    HubUnreachable,
+    RepoGated,
+    RepoNotFound,
+    RevisionNotFound,
+)
 from tgi_py.store.files import DIGEST, HubAddress, Listing, RepoFile, TransientError, is_safe_name
 from tgi_py.store.sources.ranged_reads import is_valid_header_value
 
@@ -83,8 +91,7 @@ class Hub:
         match = _HUB_PATH.match(file.key.removeprefix(endpoint()))
         if match and status in (401, 403):
             return _explain(match["repo"], "", self.address.token, status, headers)
-        return Fault(
-            "file-missing",
+        return FileMissing(
             f"{file.key} is listed, but the Hub answers {status} for it",
             "check HF_ENDPOINT, since a mirror may hold only some of a repository's files",
         )
@@ -105,8 +112,7 @@ def list_repo(repo_id: str, revision: str, token: str | None, timeout: float) ->
     from huggingface_hub import HfApi, errors
 
     if token and not is_valid_header_value(token):
-        raise Fault(
-            "bad-token",
+        raise BadToken(
             f"The token given for {repo_id} holds a newline or another stray character",
             "copy it again, without any quotation marks",
         )
@@ -168,8 +174,7 @@ def _head(api: Any, url: str, timeout: float) -> Any:
 
 
 def _unreachable(repo_id: str, reason: str) -> Fault:
-    return Fault(
-        "hub-unreachable",
+    return HubUnreachable(
         f"{endpoint()} could not be reached for {repo_id} ({reason[:200]})",
         "check the network, HF_ENDPOINT and HTTPS_PROXY, or pass a folder as --model-id",
     )
@@ -181,25 +186,21 @@ def _explain(
     code = headers.get("X-Error-Code")
     asked = "with the token given" if token else "without a token"
     if code == "GatedRepo":
-        return Fault(
-            "repo-gated",
+        return RepoGated(
             f"{repo_id} is gated, and cannot be read {asked}",
             f"accept its terms at {endpoint()}/{repo_id}, and give that account's token (HF_TOKEN)",
         )
     if code == "RevisionNotFound":
-        return Fault(
-            "revision-not-found",
+        return RevisionNotFound(
             f"{repo_id} has no branch, tag or commit {revision!r}",
             f"choose --revision among those at {endpoint()}/{repo_id}/tree/main",
         )
     if token and status == 401 and code != "RepoNotFound":
-        return Fault(
-            "bad-token",
+        return BadToken(
             f"{endpoint()} rejects the token given for {repo_id}",
             f"make a new one at {endpoint()}/settings/tokens, or unset HF_TOKEN for a public model",
         )
-    return Fault(
-        "repo-not-found",
+    return RepoNotFound(
         f"{endpoint()} shows no repository {repo_id} {asked} (it answered {status})",
         "check the spelling; a private one needs a token (HF_TOKEN), and a folder must exist",
     )

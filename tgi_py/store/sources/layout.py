@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tgi_py.errors import Fault
 from tgi_py.store.cache.trees import Record, decode_tree
+from tgi_py.store.errors import LinksLost, RevisionNotFound, Unreadable
 from tgi_py.store.files import (
     DIGEST,
     Children,
@@ -105,8 +106,7 @@ async def _repository(tree: ListableSource, root: str, revision: str | None) -> 
         return listing
     if not (await tree.children(join(root, "blobs"))).files:
         return None
-    raise Fault(
-        "links-lost",
+    raise LinksLost(
         f"{tree.where(root)} is a Hub cache whose snapshot links are lost, and it has no "
         "trees/ record from which to tell which blob is which file",
         "copy it again following links (`cp -rL`, or `aws s3 sync` without --no-follow-symlinks)",
@@ -128,8 +128,7 @@ async def _commit(tree: ListableSource, root: str, snapshots: set[str], ref: str
     matches = [name for name in commits if unnamed or name.startswith(ref)]
     if len(matches) == 1 or not commits:
         return next(iter(matches), None)
-    raise Fault(
-        "revision-not-found",
+    raise RevisionNotFound(
         f"{tree.where(root)} holds no revision {ref!r}",
         f"pass --revision with one that it holds: {join_names({*refs.files, *commits} - {ref})}",
     )
@@ -141,9 +140,7 @@ async def _read(tree: ListableSource, key: str) -> bytearray:
         return bytearray()
     try:
         return await read_range(tree, file, 0, file.size)
-    except Fault as fault:
-        if fault.code != "unreadable":  # huggingface_hub makes a tree private to its writer
-            raise
+    except Unreadable:  # huggingface_hub makes a tree private to its writer
         return bytearray()
 
 

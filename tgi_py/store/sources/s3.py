@@ -15,8 +15,18 @@ from aiobotocore.config import AioConfig
 from botocore import UNSIGNED
 from botocore import exceptions as boto
 
-from tgi_py.errors import Fault
+from tgi_py.errors import Fault, FileChanged
 from tgi_py.store.cache.snapshot import is_on
+from tgi_py.store.errors import (
+    S3AccessDenied,
+    S3BadSettings,
+    S3NoBucket,
+    S3NoCredentials,
+    S3Refused,
+    S3UnknownKey,
+    S3Unreachable,
+    S3WrongSecret,
+)
 from tgi_py.store.files import Children, RepoFile, S3Address, TransientError
 from tgi_py.store.sources.ranged_reads import CONNECTIONS, is_valid_header_value, stall_seconds
 
@@ -159,8 +169,7 @@ class Bucket:
             raise _bad_settings(error) from None
         if retried:
             raise TransientError(reason)
-        raise Fault(
-            "s3-unreachable",
+        raise S3Unreachable(
             f"S3 could not be reached to {action} {self.where(key)} ({reason}; {self.context})",
             "check the network, and AWS_ENDPOINT_URL if the store is not AWS",
         )
@@ -168,8 +177,7 @@ class Bucket:
     def _refusal(self, error: boto.ClientError, action: str, key: str) -> Fault:
         code, what = error.response["Error"].get("Code"), f"{self.where(key)} ({self.context})"
         if code == "NoSuchBucket":
-            return Fault(
-                "s3-no-bucket",
+            return S3NoBucket(
                 f"There is no bucket {self.name!r}, so nothing at {what}",
                 "check its name and the endpoint; with --source s3 the bucket is "
                 "PREDIBASE_MODEL_BUCKET, else the id's first part",
@@ -177,39 +185,33 @@ class Bucket:
         if code in ("PreconditionFailed", "NoSuchKey", "InvalidRange"):
             return self._changed(key)
         if code == "SignatureDoesNotMatch":
-            return Fault(
-                "s3-wrong-secret",
+            return S3WrongSecret(
                 f"The secret key does not match the access key, for {what}",
                 "check AWS_SECRET_ACCESS_KEY, or the profile, for a typo or a stray newline",
             )
         if code in ("InvalidAccessKeyId", "ExpiredToken", "InvalidToken", "InvalidTokenId"):
-            return Fault(
-                "s3-unknown-key",
+            return S3UnknownKey(
                 f"The access key is unknown or has expired ({code}), for {what}",
                 "renew the credentials, and check that they belong to this endpoint",
             )
         if _status(error) in (401, 403) and not self._signer:
-            return Fault(
-                "s3-no-credentials",
+            return S3NoCredentials(
                 f"No AWS credentials were found, and the public may not {action} {what}",
                 "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or attach a role",
             )
         if code in ("AccessDenied", "403"):
             right = {"list": "s3:ListBucket", "read": "s3:GetObject"}.get(action, "s3:PutObject")
-            return Fault(
-                "s3-access-denied",
+            return S3AccessDenied(
                 f"The credentials are valid but may not {action} {what}",
                 f"grant them {right} there",
             )
-        return Fault(
-            "s3-refused",
+        return S3Refused(
             f"S3 refused to {action} {what} with {code} ({error.response['Error'].get('Message')})",
             "check the endpoint, AWS_REGION, this machine's clock and the object's storage class",
         )
 
     def _changed(self, key: str) -> Fault:
-        return Fault(
-            "file-changed",
+        return FileChanged(
             f"{self.where(key)} was replaced or deleted while it was being read",
             "start again once the upload has finished",
         )
@@ -226,8 +228,7 @@ def _file(key: str, size: int, etag: str) -> RepoFile:
 
 
 def _bad_settings(error: Exception | str) -> Fault:
-    return Fault(
-        "s3-bad-settings",
+    return S3BadSettings(
         f"The AWS settings cannot be used ({error})",
         "check AWS_PROFILE, AWS_ENDPOINT_URL and the other AWS_ variables",
     )

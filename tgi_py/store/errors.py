@@ -1,0 +1,131 @@
+"""The storage faults that callers tell apart. All others are plain `Fault`s."""
+
+from tgi_py.errors import TypedFault
+
+
+class FolderNotFound(TypedFault):
+    """A local path is missing, empty or a file."""
+
+    code = "folder-not-found"
+
+
+class RevisionNotFound(TypedFault):
+    """The repository has no such branch, tag or commit."""
+
+    code = "revision-not-found"
+
+
+class FileMissing(TypedFault):
+    """The repository lacks a file that is needed."""
+
+    code = "file-missing"
+
+
+class LinksLost(TypedFault):
+    """A copy of a Hugging Face cache has its blobs, but not the symlinks that name them."""
+
+    code = "links-lost"
+
+
+class NoWeights(TypedFault):
+    """The repository holds no weights in a format that can be loaded."""
+
+    code = "no-weights"
+
+
+class Unreadable(TypedFault):
+    """The operating system refuses to read a local file or folder."""
+
+    code = "unreadable"
+
+
+class Offline(TypedFault):
+    """HF_HUB_OFFLINE is set, so the Hub was not asked."""
+
+    code = "offline"
+
+
+class HubFault(TypedFault):
+    """The Hub could not be reached, or would not show the repository."""
+
+
+class HubUnreachable(HubFault):
+    """The Hub did not answer, or answered with a temporary error."""
+
+    code = "hub-unreachable"
+
+
+class RepoNotFound(HubFault):
+    """The repository does not exist, or is private to other tokens."""
+
+    code = "repo-not-found"
+
+
+class RepoGated(HubFault):
+    """The token's account has not accepted the repository's terms."""
+
+    code = "repo-gated"
+
+
+class BadToken(HubFault):
+    """The Hub token is malformed, or the Hub rejects it."""
+
+    code = "bad-token"
+
+
+class S3Fault(TypedFault):
+    """Any failure to use S3. Its text may describe the bucket, so it is not shown to API callers."""
+
+
+class S3Unreachable(S3Fault):
+    """The endpoint did not answer, or answered with a temporary error."""
+
+    code = "s3-unreachable"
+
+
+class S3BadSettings(S3Fault):
+    """No client can be made from the AWS variables and config files."""
+
+    code = "s3-bad-settings"
+
+
+class S3NoBucket(S3Fault):
+    """The bucket does not exist at this endpoint."""
+
+    code = "s3-no-bucket"
+
+
+class S3WrongPrefix(S3Fault):
+    """The bucket has no folder at this prefix."""
+
+    code = "s3-wrong-prefix"
+
+
+class S3WrongSecret(S3Fault):
+    """The secret key does not match the access key."""
+
+    code = "s3-wrong-secret"
+
+
+class S3UnknownKey(S3Fault):
+    """The access key is unknown to the endpoint, or has expired."""
+
+    code = "s3-unknown-key"
+
+
+class S3NoCredentials(S3Fault):
+    """No credentials were found, and the bucket does not allow the action anonymously."""
+
+    code = "s3-no-credentials"
+
+
+class S3AccessDenied(S3Fault):
+    """The credentials are valid, but lack the permission."""
+
+    code = "s3-access-denied"
+
+
+class S3Refused(S3Fault):
+    """S3 refused a request for a reason that has no class of its own."""
+
+    code = "s3-refused"
