@@ -74,7 +74,7 @@ class BadToken(HubFault):
 
 
 class S3Fault(TypedFault):
-    """Any failure to use S3. Its text may describe the bucket, so it is not shown to API callers."""
+    """Any failure to use S3. Its text may describe the bucket, so API callers never see it."""
 
 
 class S3Unreachable(S3Fault):
