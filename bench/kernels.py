@@ -165,7 +165,7 @@ def timed(ops: CpuOps, step: list[Op], evict: Callable[[], None]) -> float:
                 if layer >= LAYERS - op.layers:
                     op.run(layer)
 
-    replay, times = ops.record(run), []
+    replay, times = ops.runtime.capture(run), []
     while sum(times) < 0.4 and len(times) < 15:
         evict()
         started = time.perf_counter()

@@ -52,8 +52,8 @@ class Bench:
             started = time.perf_counter()
             for _ in range(repeats):
                 replay()
-            if fence := self.runtime.fence():
-                fence.synchronize()
+            if event := self.runtime.record_event():
+                event.synchronize()
             return (time.perf_counter() - started) / repeats
 
         samples = [[once(replay) for replay in replays] for _ in range(rounds)]
@@ -91,7 +91,7 @@ class Bench:
     def int4_product(self, tokens: int) -> tuple[Run, int]:
         """The gate and up projections, and the bytes that a run reads."""
         outputs, inputs = self.size(28672), 4096
-        weight = self._rig.quantized(Code.INT4, outputs, inputs, self.ops.group_size(4))
+        weight = self._rig.quantized(Code.INT4, outputs, inputs, 32)
         matrices = [self.ops.pack(weight) for _ in range(COPIES)]
         x, out = self.random(tokens, inputs), self.random(tokens, outputs)
 

@@ -63,7 +63,7 @@ def test_an_old_gpu_can_run_the_reference(choose):
 def test_the_reference_keeps_to_the_memory_fraction(choose, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (60 << 30, 80 << 30))
     ops, _ = choose((H100,), kernels="reference", cuda_memory_fraction=0.5)
-    assert ops.free_memory() == 10 << 30
+    assert ops.runtime.free_memory() == 10 << 30
 
 
 @pytest.mark.parametrize(

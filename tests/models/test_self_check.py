@@ -48,9 +48,9 @@ def interpreted(dtype=FP16, kv_dtype=None):
     if not triton.knobs.runtime.interpret:
         pytest.skip("needs Triton's interpreter")
     from tgi_py.kernels.triton.ops import TritonOps
-    from tgi_py.kernels.triton.runtime import Runtime
+    from tgi_py.kernels.triton.runtime import TritonRuntime
 
-    return TritonOps(Runtime(torch.device("cpu")), dtype, kv_dtype or dtype)
+    return TritonOps(TritonRuntime(torch.device("cpu")), dtype, kv_dtype or dtype)
 
 
 BACK_ENDS = [reference, pytest.param(interpreted, marks=pytest.mark.slow)]

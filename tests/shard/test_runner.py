@@ -10,7 +10,7 @@ from tgi_py.shard.worker_thread import WorkerThread
 PROMPTS = [[5, 80, 81], list(range(10, 50)), [7], [9] * 20]
 
 
-class Fence:
+class Event:
     waited = False
 
     def query(self):
@@ -28,8 +28,8 @@ def as_a_gpu(model):
         tokens = rows * shape.short_tokens
         return shape._replace(tokens=tokens, rows=rows, short_rows=rows, outputs=tokens)
 
-    model.ops.fence = Fence
-    model.ops.bucket = pad
+    model.ops.runtime.record_event = Event
+    model.ops.runtime.bucket = pad
 
 
 @pytest.mark.parametrize("speculate", [0, 3])
@@ -74,14 +74,14 @@ def test_only_a_plan_with_news_cuts_short_those_before_it():
 @pytest.mark.parametrize(("watermark", "held_back"), [(False, True), (True, False)])
 def test_a_step_waits_for_the_last_only_if_it_needs_its_token(tiny_llama, watermark, held_back):
     driver = Driver(tiny_llama, as_a_gpu, device="cpu")
-    fences, waited_at_launch = [], []
+    events, waited_at_launch = [], []
 
-    def fence():
-        waited_at_launch.append(all(earlier.waited for earlier in fences))
-        fences.append(Fence())
-        return fences[-1]
+    def event():
+        waited_at_launch.append(all(earlier.waited for earlier in events))
+        events.append(Event())
+        return events[-1]
 
-    driver.model.ops.fence = fence
+    driver.model.ops.runtime.record_event = event
     admit = Admit(
         slot=0,
         tokens=[5, 6],

@@ -24,7 +24,6 @@ from tgi_py.kernels.triton.lora import Bank
 from tgi_py.kernels.triton.ops import TritonOps
 from tgi_py.kernels.triton.runtime import CudaRuntime
 from tgi_py.protocol.request import LogprobOptions, Request, SamplingParams
-from tgi_py.shard import runner
 from tgi_py.shard.model_runner import ModelRunner
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it replaces torch.cuda")
@@ -97,8 +96,7 @@ def expect(reference):
 
 
 @pytest.fixture
-def cuda(monkeypatch, adapters):
-    monkeypatch.setitem(runner._RIDGE, FakeCuda.device.type, runner._RIDGE["cuda"])
+def cuda(adapters):
     with FakeCuda() as cuda:
         yield cuda
 
@@ -194,16 +192,18 @@ def test_tritons_own_kernels_and_their_scratch_buffers_run_on_it(cuda, folder, e
 
 
 def skip_the_fence_wait(patch):
-    patch.setattr(CudaRuntime, "fence", lambda self: SimpleNamespace(synchronize=lambda: None))
+    patch.setattr(
+        CudaRuntime, "record_event", lambda self: SimpleNamespace(synchronize=lambda: None)
+    )
 
 
 def skip_the_side_streams_sync(patch):
     @contextmanager
-    def aside(self):
+    def side_stream(self):
         with torch.cuda.stream(self._aside):
             yield
 
-    patch.setattr(CudaRuntime, "aside", aside)
+    patch.setattr(CudaRuntime, "side_stream", side_stream)
 
 
 def reuse_a_staging_buffer(patch):

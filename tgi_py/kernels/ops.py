@@ -7,18 +7,17 @@ On the CPU back end, no token's result depends on what else is in the step.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tgi_py.kernels.batch import Batch, BatchShape, SamplingBatch
+from tgi_py.kernels.batch import Batch, SamplingBatch
 from tgi_py.kernels.operands import AttentionParams, LoraPart, NormParams, Weight
+from tgi_py.kernels.runtime import Runtime
 from tgi_py.specs.activation import Activation
-
-Replay = Callable[[], None]
 
 
 class Matrix(Protocol):
@@ -51,18 +50,11 @@ class LoraBank(Protocol):
     def clear(self, slot: int) -> None: ...
 
 
-class Fence(Protocol):
-    """A point in the device's queue, as `torch.cuda.Event` is."""
-
-    def query(self) -> bool: ...
-
-    def synchronize(self) -> None: ...
-
-
 class Ops(ABC):
     """A back end. `kernels.reference` states each op's arithmetic."""
 
     name: str
+    runtime: Runtime
     device: torch.device
     dtype: torch.dtype  # of activations
     kv_dtype: torch.dtype  # integer and 8-bit caches keep a scale for each token and head
@@ -78,10 +70,6 @@ class Ops(ABC):
     def pack_experts(self, weights: Iterable[Weight], count: int) -> Matrix:
         """Packs `count` weights of one shape and format, one at a time, for `expert_linear`."""
 
-    def group_size(self, bits: int) -> int:
-        """The group that `--quantize int8` or `int4` should use on this back end."""
-        return 32
-
     @abstractmethod
     def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> KvCache:
         """Uninitialised: host memory is touched only as it is used."""
@@ -89,53 +77,7 @@ class Ops(ABC):
     @abstractmethod
     def new_lora_bank(self, slots: int, inputs: int, outputs: int, max_rank: int) -> LoraBank: ...
 
-    # Running
-
-    def bucket(self, shape: BatchShape) -> BatchShape | None:
-        """The shape, no smaller, under which to record and replay a step; None to run it as is."""
-        return None
-
-    def padded_tokens(self, tokens: int) -> int:
-        """The token count, no smaller, at which to run a step that has no bucket."""
-        return tokens
-
-    def record(self, run: Callable[[], None]) -> Replay:
-        """Returns what repeats the ops that `run` calls. Recording may run them too."""
-        return run
-
-    def drop_recordings(self) -> None:
-        """Frees all that `record` has made. None of it may be replayed afterwards."""
-        return
-
-    def prepare(self, run: Callable[[], None]) -> Replay:
-        """As `record`, but it runs nothing, and is quick enough to be called during a request."""
-        return run
-
-    def warm_shapes(self, rows: int, tokens: int, row_tokens: int) -> list[BatchShape]:
-        """Steps to run before serving, so that no request waits for a compile or a capture.
-
-        A step has at most `rows` rows and `tokens` tokens; drafts make rows of `row_tokens`.
-        """
-        return []
-
-    def warm_matmuls(self, outputs: int) -> None:
-        """Repeats each `linear` since `warm_shapes` at every smaller size that a step can have.
-
-        Those are the values of `padded_tokens`, and any number of logits' rows up to `outputs`.
-        """
-        return
-
-    def staging(self, size: int) -> Tensor:
-        """An int32 host buffer for copies to and from the device that do not block."""
-        return torch.zeros(size, dtype=torch.int32)
-
-    def fence(self) -> Fence | None:
-        """Marks the work queued so far. None where ops finish before they return."""
-        return None
-
-    def free_memory(self) -> int | None:
-        """Device bytes to spare beside the steps run and recorded so far. None for host memory."""
-        return None
+    # Tensor parallelism
 
     def all_reduce(self, x: Tensor) -> None:
         """Sums a contiguous buffer over the shards, in place."""

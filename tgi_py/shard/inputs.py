@@ -76,7 +76,7 @@ class InputBuffers:
         self._device = dict(zip(fields, self._device_all.split(sizes), strict=True))
         self.words = len(self._host)  # that `fill` uploads
         self._most_rows = most.rows
-        self._in_place = ops.device.type == "cpu"
+        self._in_place = ops.runtime.policy.host_visible
         if self._in_place:
             self._bytes = self._device_all.numpy().data.cast("B")
 

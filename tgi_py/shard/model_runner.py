@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tgi_py.kernels.batch import BatchShape, SamplingBatch
-from tgi_py.kernels.ops import Replay
+from tgi_py.kernels.runtime import Replay
 from tgi_py.models.model import LoadedModel
 from tgi_py.protocol.step import NO_ADAPTER, StepPlan
 from tgi_py.shard.inputs import InputBuffers, Row, shape_of
@@ -83,7 +83,7 @@ class ModelRunner:
         if bucket := self._bucket(shape):
             (self._warm.get(bucket) or self._recent(bucket))()
         else:
-            self._forward(shape._replace(tokens=self.ops.padded_tokens(shape.tokens)))
+            self._forward(shape._replace(tokens=self.ops.runtime.padded_tokens(shape.tokens)))
         return shape.outputs
 
     def feed(self, count: int) -> None:
@@ -108,28 +108,28 @@ class ModelRunner:
         """Runs the rehearsed steps' matmuls at their other sizes, the head's largest included."""
         if self._leads:
             self.score(0, len(self.logits), NO_ADAPTER)
-        self.ops.warm_matmuls(len(self.logits))
+        self.ops.runtime.warm_up_matmuls(len(self.logits))
 
     def drop_recordings(self) -> None:
         self._warm.clear()
         self._recent.cache_clear()
-        self.ops.drop_recordings()
+        self.ops.runtime.drop_captures()
 
     def _views(self, count: int) -> Views:
         ops, choices = self.ops, self.inputs.choices(count)
         logits, tokens, logprobs = self.logits[:count], self.tokens[:count], self._logprobs[:count]
         sample = partial(ops.sample, logits, choices, tokens, logprobs)
-        feed = ops.prepare(partial(ops.write_tokens, tokens, choices))
-        return Views(logits, choices, tokens, logprobs, ops.prepare(sample), feed)
+        feed = ops.runtime.capture_if_cheap(partial(ops.write_tokens, tokens, choices))
+        return Views(logits, choices, tokens, logprobs, ops.runtime.capture_if_cheap(sample), feed)
 
     def _bucket(self, shape: BatchShape) -> BatchShape | None:
-        bucket, most = self.ops.bucket(shape), self._most
+        bucket, most = self.ops.runtime.bucket(shape), self._most
         if bucket is None or bucket.tokens > most.tokens or bucket.rows > most.rows:
             return None
         return bucket if bucket.outputs <= most.outputs else None
 
     def _record(self, shape: BatchShape) -> Replay:
-        return self.ops.record(partial(self._forward, shape))
+        return self.ops.runtime.capture(partial(self._forward, shape))
 
     def _forward(self, shape: BatchShape) -> None:
         self.model.forward(self.inputs.batch(shape))

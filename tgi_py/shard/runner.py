@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from tgi_py.kernels.batch import SHORT_ROW
-from tgi_py.kernels.ops import Fence
+from tgi_py.kernels.runtime import Event
 from tgi_py.protocol.step import RowResult, StepPlan, StepResult
 from tgi_py.shard.model_runner import ModelRunner
 from tgi_py.shard.request_state import RequestState
@@ -14,9 +14,6 @@ from tgi_py.shard.sampling.sampler import Running, Sampler, Samples
 from tgi_py.shard.speculation.ngram import MAX_DRAFTING_TOKENS, worthwhile_chance
 from tgi_py.shard.tensor_parallel import TensorParallelGroup
 from tgi_py.shard.transfer import upload
-
-# Tokens in a step at which its arithmetic takes about as long as reading the weights.
-_RIDGE = {"cpu": 8, "cuda": 128}
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +25,7 @@ class _Launched:
     samples: Samples | None
     prompt_scores: dict[int, list[Scores]]  # by row of the plan
     drafting: bool
-    fence: Fence | None
+    event: Event | None
     started: float
 
 
@@ -65,13 +62,13 @@ class Runner:
         results = self.flush() if self._must_wait(wanted, least_chance) else []
         launched = self._launch(wanted, least_chance, started)
         results += self.flush()
-        if launched.fence:
+        if launched.event:
             self._launched = launched
             return results
         return [*results, self._repeat(plan, wanted, self._finish(launched))]
 
     def ready(self) -> bool:
-        return not (self._launched and self._launched.fence) or self._launched.fence.query()
+        return not (self._launched and self._launched.event) or self._launched.event.query()
 
     def flush(self) -> list[StepResult]:
         launched, self._launched = self._launched, None
@@ -99,7 +96,7 @@ class Runner:
         tokens = sum(min(most, slot.length - slot.computed) for slot, most in wanted)
         if not self._max_drafts or tokens > MAX_DRAFTING_TOKENS:
             return None
-        return worthwhile_chance(tokens, _RIDGE.get(self._model_runner.ops.device.type, 1))
+        return worthwhile_chance(tokens, self._model_runner.ops.runtime.policy.ridge_tokens)
 
     def _must_wait(
         self, wanted: list[tuple[RequestState, int]], least_chance: float | None
@@ -149,8 +146,8 @@ class Runner:
             if entry.slot.admit.logprob_options.prompt_logprobs
         }
         drafting = bool(self._max_drafts) and len(running) <= MAX_DRAFTING_TOKENS
-        fence = model_runner.ops.fence()
-        return _Launched(len(wanted), running, samples, prompt_scores, drafting, fence, started)
+        event = model_runner.ops.runtime.record_event()
+        return _Launched(len(wanted), running, samples, prompt_scores, drafting, event, started)
 
     def _score_prompt(self, entry: Running) -> list[Scores]:
         """In slices, since a whole chunk's logits could take gigabytes."""
@@ -169,8 +166,8 @@ class Runner:
         return scores
 
     def _finish(self, launched: _Launched) -> StepResult:
-        if launched.fence:
-            launched.fence.synchronize()
+        if launched.event:
+            launched.event.synchronize()
         samples = launched.samples
         tokens, logprobs = samples.read() if samples else ([], [])
         results = [RowResult()] * launched.plan_rows

@@ -31,9 +31,9 @@ class Limits:
 
     @classmethod
     def of(cls, model: LoadedModel, settings: Settings) -> Self:
-        gpu = model.ops.device.type != "cpu"
+        policy = model.ops.runtime.policy
         sequences = max(settings.max_concurrent_requests, settings.max_best_of)
-        drafts = (3 if gpu else MAX_DRAFTS) if settings.speculate is None else settings.speculate
+        drafts = policy.default_num_drafts if settings.speculate is None else settings.speculate
         if drafts > MAX_DRAFTS:
             log.warning(
                 "--speculate %d is lowered to %d, the most there can be", drafts, MAX_DRAFTS
@@ -42,9 +42,8 @@ class Limits:
             log.warning("--speculate is off: models that run through transformers cannot draft")
         adapters = model.paged and not settings.merge_adapter_weights
         return cls(
-            slots=settings.max_batch_size or min(sequences, 512 if gpu else 128),
-            # A CPU is no faster with more, and its steps would take seconds.
-            step_tokens=settings.max_batch_prefill_tokens or (8192 if gpu else 512),
+            slots=settings.max_batch_size or min(sequences, policy.default_max_batch_size),
+            step_tokens=settings.max_batch_prefill_tokens or policy.default_max_step_tokens,
             drafts=min(drafts, MAX_DRAFTS) if model.paged else 0,
             adapter_slots=min(settings.max_active_adapters, _MAX_ADAPTER_SLOTS) if adapters else 0,
         )
@@ -65,7 +64,7 @@ def longest_sequence(model: LoadedModel, settings: Settings, blocks: int) -> int
 
 def spare_memory(model: LoadedModel, settings: Settings, local_size: int, logits_bytes: int) -> int:
     """Bytes for the KV pool and adapters. Logprobs take up to three copies of the logits."""
-    free = model.ops.free_memory()
+    free = model.ops.runtime.free_memory()
     if free is not None:
         return max(0, free - _DEVICE_SLACK - 3 * logits_bytes)
     free = available_memory() // local_size

@@ -21,14 +21,15 @@ def reserve_staging(ops: Ops, most_words: int) -> None:
     """
     for power in range((most_words - 1).bit_length() + 1):
         count = min(max(_WORDS_EACH_SIZE >> power, _LEAST_BUFFERS), _MOST_BUFFERS)
-        buffers = [ops.staging(1 << power) for _ in range(count)]  # all at once, or one is reused
+        # All at once, or one is reused.
+        buffers = [ops.runtime.staging(1 << power) for _ in range(count)]
         del buffers
 
 
 def upload(ops: Ops, values: ArrayLike, out: Tensor | None = None) -> Tensor:
     """int32 values to the device. torch keeps the staging buffer until the copy is done."""
     array = np.asarray(values, dtype=np.int32)
-    staged = ops.staging(array.size).view(array.shape)
+    staged = ops.runtime.staging(array.size).view(array.shape)
     staged.numpy()[...] = array
     if out is None:
         return staged.to(ops.device, non_blocking=True)
@@ -40,6 +41,6 @@ def upload_floats(ops: Ops, values: ArrayLike) -> Tensor:
 
 
 def download(ops: Ops, tensor: Tensor) -> Tensor:
-    """A host copy of an int32 or fp32 tensor, to be read after the next fence."""
-    staged = ops.staging(tensor.numel()).view(tensor.dtype).view(tensor.shape)
+    """A host copy of an int32 or fp32 tensor, to be read after the next event."""
+    staged = ops.runtime.staging(tensor.numel()).view(tensor.dtype).view(tensor.shape)
     return staged.copy_(tensor, non_blocking=True)

@@ -25,8 +25,6 @@ from tgi_py.shard.transfer import reserve_staging
 
 Report = Callable[[LoadProgress], None]
 
-_MAX_REPEATS = 11
-
 
 class ModelWorker:
     """A `core.worker.Worker`."""
@@ -40,8 +38,8 @@ class ModelWorker:
         torch.set_grad_enabled(False)
         model = load_model(load, report)
         capabilities = self.init_runtime(model, load, report)
-        if model.ops.name == "cpu":
-            torch.set_num_threads(1)  # OpenMP's threads would spin against the kernels' own
+        if num_threads := model.ops.runtime.policy.torch_threads:
+            torch.set_num_threads(num_threads)
         gc.freeze()  # else each full collection walks all of torch, in the middle of a step
         if load.rank == 0 and not load.settings.disable_grammar_support:
             threading.Thread(target=self._prepare_grammars, daemon=True).start()
@@ -57,7 +55,7 @@ class ModelWorker:
         self._adapters = LoraLoader(model, limits.adapter_slots, settings)
         self._grammars = GrammarCompiler(load.tokenizer, model.vocab_size, load.eos_token_ids)
 
-        shapes = ops.warm_shapes(limits.slots, limits.step_tokens, 1 + limits.drafts)
+        shapes = ops.runtime.warm_up_shapes(limits.slots, limits.step_tokens, 1 + limits.drafts)
         shapes = [shape for shape in shapes if limits.adapter_slots or not shape.adapters]
         # The tables come before the pool, so a first estimate of it bounds their length.
         roughly = spare_memory(model, settings, load.local_size, 0) // model.block_bytes
@@ -86,8 +84,8 @@ class ModelWorker:
         model_runner.drop_recordings()  # they hold the addresses of the trial's pool
         model.allocate_cache(blocks)
         _rehearse(model_runner, shapes, report, "recording steps")
-        if fence := ops.fence():
-            fence.synchronize()  # the warm-up's staging buffers are free again
+        if event := ops.runtime.record_event():
+            event.synchronize()  # the warm-up's staging buffers are free again
             mask_words = len(model_runner.logits) * -(-model.vocab_size // 32)
             reserve_staging(
                 ops, max(model_runner.inputs.words, length, model.vocab_size, mask_words)
@@ -108,7 +106,7 @@ class ModelWorker:
             max_length=min(length, blocks * ops.block_size),
             max_step_tokens=limits.step_tokens,
             max_drafts=limits.drafts,
-            max_extra_steps=_MAX_REPEATS if ops.name == "cpu" and load.world_size == 1 else 0,
+            max_extra_steps=ops.runtime.policy.max_extra_steps if load.world_size == 1 else 0,
             prefix_caching=model.paged,
             rope_fixed_until=model.rope_fixed_until,
             adapter_slots=limits.adapter_slots,

@@ -109,10 +109,7 @@ class WeightReader:
             return None
         if projection.role is not Role.BODY and projection.inputs % SMALLEST_GROUP:
             return None  # it would need padding, and tokens are looked up in it
-        scheme = self.scheme.for_role(projection.role)
-        if scheme and scheme.name in _OWN_SCHEMES:
-            return replace(scheme, group=self._ops.group_size(scheme.code_bits))
-        return scheme
+        return self.scheme.for_role(projection.role)
 
     def _rounded(self, projection: Projection, scheme: QuantScheme) -> Quantized:
         # Whole groups are rounded, so a weight gets the same value on any number of shards.

@@ -17,7 +17,7 @@ from tests.support.ptx.sass import find_hazards, hazards_of
 from tgi_py.kernels.operands import Code
 from tgi_py.kernels.triton import matmul, sampling
 from tgi_py.kernels.triton.ops import TritonOps
-from tgi_py.kernels.triton.runtime import Runtime
+from tgi_py.kernels.triton.runtime import TritonRuntime
 from tgi_py.kernels.triton.tiles import SM_90
 
 WGMMA = "HGMMA.64x16x16.F32.BF16 R24, R40, gdesc[UR4], R24, gsb0"
@@ -60,7 +60,7 @@ def mutate(module, old, new, folder):
 @pytest.fixture
 def runtime():
     install(90, assemble=True)  # another test may have left ptxas turned off
-    return Runtime(torch.device("meta"), SM_90, 132)
+    return TritonRuntime(torch.device("meta"), SM_90, 132)
 
 
 @pytest.fixture

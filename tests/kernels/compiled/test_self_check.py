@@ -13,7 +13,7 @@ from tests.support.tiny import make_tiny
 from tgi_py.errors import Fault
 from tgi_py.kernels.triton import sampling
 from tgi_py.kernels.triton.ops import TritonOps
-from tgi_py.kernels.triton.runtime import Runtime
+from tgi_py.kernels.triton.runtime import TritonRuntime
 from tgi_py.kernels.triton.tiles import architecture
 from tgi_py.models.self_check import products
 from tgi_py.models.self_check.harness import Harness
@@ -25,7 +25,7 @@ PROCESSORS = 8  # few, so that the check's padded steps are small
 
 
 def back_end(capability, dtype=BF16, kv_dtype=None, processors=PROCESSORS):
-    runtime = Runtime(torch.device("cpu"), architecture(divmod(capability, 10)), processors)
+    runtime = TritonRuntime(torch.device("cpu"), architecture(divmod(capability, 10)), processors)
     return TritonOps(runtime, dtype, kv_dtype or dtype, buckets=(1, 24))
 
 
@@ -71,7 +71,7 @@ def test_it_launches_the_compiled_variants_that_serving_does(
 ):
     """So it checks all the code that serves, and adds no compile to a start."""
     ops = back_end(90)
-    ops._runtime.compiles = True  # or there would be no warm-up
+    ops.runtime.compiles = True  # or there would be no warm-up
     flags = {"quantize": quantize, "max_batch_prefill_tokens": 512}
     checked = Checked(make_tiny(tmp_path, family), ops, PROCESSORS, **flags)
     # Nothing is executed here, so there are no results to judge.

@@ -50,12 +50,12 @@ class Compiled:
         pytest.importorskip("triton")
         from tests.support.ptx import install
         from tgi_py.kernels.triton.ops import TritonOps
-        from tgi_py.kernels.triton.runtime import Runtime
+        from tgi_py.kernels.triton.runtime import TritonRuntime
         from tgi_py.kernels.triton.tiles import architecture
 
         self.device = install(self.capability, self.assemble)
         tiles = architecture(divmod(self.capability, 10))
-        runtime = Runtime(torch.device("cpu"), tiles, MULTIPROCESSORS[self.capability])
+        runtime = TritonRuntime(torch.device("cpu"), tiles, MULTIPROCESSORS[self.capability])
         return TritonOps(runtime, self.dtype, kv_dtype or self.dtype)
 
     def check_machine_code(self):

@@ -147,7 +147,7 @@ def test_a_replay_sees_adapters_come_and_go(conforms):
         bank.put(0, [lora_part(rig, 0, 64, 4)])
         batch = rig.batch([(0, 0, 1), (1, 0, 1)], adapters=[0, 1])
         x, out = rig.random(4, 200), rig.random(4, 64)
-        replay = ops.record(lambda: ops.lora(x, bank, batch, out))
+        replay = ops.runtime.capture(lambda: ops.lora(x, bank, batch, out))
         bank.clear(0)
         assert bank.put(1, [lora_part(rig, 0, 64, 32)]) >= 32 * (200 + 64) * 2
         out.copy_(rig.host(4, 64))

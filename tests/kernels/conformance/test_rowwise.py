@@ -152,7 +152,7 @@ def test_a_replay_reads_its_buffers_afresh(conforms):
             ops.norm(x, norm, hidden)
             ops.linear(hidden, matrix, out)
 
-        replay = ops.record(step)
+        replay = ops.runtime.capture(step)
         x.copy_(rig.host(2, 64))
         replay()
         return [out]

@@ -29,7 +29,7 @@ def chain(threads, rows, layers=20):
             ops.add(x, z)
             ops.linear(z, matrix, y)
 
-    return ops.record(run), y
+    return ops.runtime.capture(run), y
 
 
 @pytest.mark.parametrize("rows", [1, 20])
@@ -55,7 +55,7 @@ def test_workers_join_a_step_that_was_slow_to_encode():
 def test_a_replay_owns_its_tensors():
     ops, x, out = CpuOps(torch.float16, 2), torch.ones(2, 8), torch.zeros(2, 8)
     held, operands = weakref.ref(x), [x]
-    replay = ops.record(lambda: ops.add(operands.pop(), out))
+    replay = ops.runtime.capture(lambda: ops.add(operands.pop(), out))
     del x
     gc.collect()
     replay()
@@ -73,7 +73,7 @@ def test_all_reduce_takes_its_turn(monkeypatch):
         ops.all_reduce(out)
         ops.add(x, out, 2)
 
-    replay = ops.record(run)
+    replay = ops.runtime.capture(run)
     replay()
     replay()
     assert out.eq(132).all()
@@ -82,14 +82,14 @@ def test_all_reduce_takes_its_turn(monkeypatch):
 def test_ops_run_at_once_after_a_failed_recording():
     ops, x, out = CpuOps(torch.float16, 2), torch.ones(1, 8), torch.zeros(1, 8)
     with pytest.raises(ZeroDivisionError):
-        ops.record(lambda: (ops.add(x, out), 1 / 0))
+        ops.runtime.capture(lambda: (ops.add(x, out), 1 / 0))
     ops.add(x, out, 5)
     assert out.eq(5).all()
 
 
 def test_python_runs_during_a_replay():
     ops, x, out = CpuOps(torch.float16, 1), torch.ones(1, 1 << 20), torch.zeros(1, 1 << 20)
-    replay = ops.record(lambda: [ops.add(x, out) for _ in range(2000)])
+    replay = ops.runtime.capture(lambda: [ops.add(x, out) for _ in range(2000)])
     thread, progress, seen = threading.Thread(target=replay), out.numpy(), set()
     thread.start()
     while thread.is_alive():
@@ -110,4 +110,6 @@ def test_idle_workers_sleep():
 
 def test_steps_that_differ_in_their_rows_lengths_share_a_recording():
     ops = CpuOps(torch.float16, 2)
-    assert ops.bucket(BatchShape(40, 2, 1, 1, 39, 2)) == ops.bucket(BatchShape(40, 2, 0, 0, 20, 2))
+    assert ops.runtime.bucket(BatchShape(40, 2, 1, 1, 39, 2)) == ops.runtime.bucket(
+        BatchShape(40, 2, 0, 0, 20, 2)
+    )

@@ -12,7 +12,7 @@ from tests.support.random_llama import LLAMA_8B, MetaCheckpoint, llama, tensor_s
 from tgi_py import specs
 from tgi_py.kernels.operands import AttentionParams, Code, NormParams
 from tgi_py.kernels.triton.ops import TritonOps
-from tgi_py.kernels.triton.runtime import Runtime
+from tgi_py.kernels.triton.runtime import TritonRuntime
 from tgi_py.kernels.triton.tiles import architecture
 from tgi_py.models.load import load_decoder
 from tgi_py.protocol.load import LoadRequest
@@ -27,7 +27,7 @@ EXPERTS = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok
 MIXTRAL = llama(4096, 14336, 1, 32, 8, 32000, **EXPERTS)
 
 
-class AbsentGpu(Runtime):
+class AbsentGpu(TritonRuntime):
     """Notes what would be asked of CUDA."""
 
     compiles = True
@@ -42,7 +42,7 @@ class AbsentGpu(Runtime):
         run()
         return lambda: self.events.append("replay")
 
-    def fence(self):
+    def record_event(self):
         self.events.append("fence")
         return self
 

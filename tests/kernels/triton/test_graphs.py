@@ -11,7 +11,7 @@ triton = pytest.importorskip("triton")
 
 from tgi_py.kernels.triton import shapes  # noqa: E402
 from tgi_py.kernels.triton.ops import TritonOps  # noqa: E402
-from tgi_py.kernels.triton.runtime import Runtime  # noqa: E402
+from tgi_py.kernels.triton.runtime import TritonRuntime  # noqa: E402
 
 GPU = torch.cuda.is_available()
 pytestmark = [pytest.mark.gpu] if GPU else []
@@ -22,28 +22,28 @@ def decode(rows, tokens=1, adapters=False):
 
 
 def warmed(buckets, rows=100, tokens=4096, row_tokens=4):
-    ops = TritonOps(Runtime(torch.device("cpu")), torch.float16, torch.float16, buckets)
-    ops.warm_shapes(rows, tokens, row_tokens)
+    ops = TritonOps(TritonRuntime(torch.device("cpu")), torch.float16, torch.float16, buckets)
+    ops.runtime.warm_up_shapes(rows, tokens, row_tokens)
     return ops
 
 
 def test_a_step_takes_the_smallest_bucket_that_holds_it():
     ops = warmed(None)
-    assert ops.bucket(decode(1)) == decode(1)
-    assert ops.bucket(decode(17, adapters=True)) == decode(24, adapters=True)
-    assert ops.bucket(BatchShape(4, 3, 3, 2, 0, 4)) == decode(4, 4)
-    assert ops.bucket(decode(97)) == decode(100)  # the most rows that there can be
+    assert ops.runtime.bucket(decode(1)) == decode(1)
+    assert ops.runtime.bucket(decode(17, adapters=True)) == decode(24, adapters=True)
+    assert ops.runtime.bucket(BatchShape(4, 3, 3, 2, 0, 4)) == decode(4, 4)
+    assert ops.runtime.bucket(decode(97)) == decode(100)  # the most rows that there can be
 
 
 def test_other_steps_run_eagerly():
-    assert warmed(None).bucket(BatchShape(10, 2, 1, 1, 9, 2)) is None
-    assert warmed(None).bucket(decode(1, 5)) is None
-    assert warmed((1, 2)).bucket(decode(3)) is None
-    assert warmed(()).bucket(decode(1)) is None
+    assert warmed(None).runtime.bucket(BatchShape(10, 2, 1, 1, 9, 2)) is None
+    assert warmed(None).runtime.bucket(decode(1, 5)) is None
+    assert warmed((1, 2)).runtime.bucket(decode(3)) is None
+    assert warmed(()).runtime.bucket(decode(1)) is None
 
 
 def test_a_large_eager_step_is_padded_to_a_size_that_was_warmed():
-    padded = warmed(None, tokens=1000).padded_tokens
+    padded = warmed(None, tokens=1000).runtime.padded_tokens
     expected = {1: 1, 511: 511, 512: 512, 513: 576, 576: 576, 961: 1000, 1000: 1000}
     assert {tokens: padded(tokens) for tokens in expected} == expected
 
@@ -53,7 +53,7 @@ def test_padding_a_prompts_step_changes_no_token(tmp_path, monkeypatch):
     monkeypatch.setattr(shapes, "_TOKEN_MULTIPLE", 16)
     folder, prompts = write_model(tmp_path, TOY | {"num_hidden_layers": 1}), [[5, 6], [*range(9)]]
     padding = Driver(folder, kernels="triton", dtype="float32", max_batch_prefill_tokens=32)
-    assert padding.model.ops.padded_tokens(11) == 16
+    assert padding.model.ops.runtime.padded_tokens(11) == 16
     expected = Driver(folder, kernels="reference", dtype="float32").generate(prompts, 1)
     for ours, reference in zip(padding.generate(prompts, 1), expected, strict=True):
         assert ours.tokens == reference.tokens

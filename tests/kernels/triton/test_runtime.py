@@ -42,7 +42,7 @@ def test_the_pool_gets_what_is_free_less_scratch_and_the_fraction_held_back(cuda
     gpu = runtime.CudaRuntime(cuda.device, memory_fraction=0.75)
     weights = allocate(18)
     allocate(30)  # while loading, which is over
-    gpu.forget_peak()
+    gpu.reset_peak_memory()
     allocate(2)
     assert (gpu.tiles, gpu.free_memory()) == (SM_90, (80 - 2 - 20) * MIB - weights.nbytes)
 
@@ -51,7 +51,7 @@ def test_graphs_share_a_pool_and_give_all_memory_back_when_dropped(cuda):
     gpu = runtime.CudaRuntime(cuda.device, 1.0)
     replays = [gpu.capture(lambda: allocate(4)) for _ in range(3)]
     assert gpu.free_memory() == (80 - 3 - 4 - 4) * MIB  # the graphs, their pool, an eager step
-    gpu.drop_graphs()
+    gpu.drop_captures()
     assert torch.cuda.mem_get_info() == (80 * MIB, 80 * MIB)
     with pytest.raises(CudaError, match="was reset"):
         replays[0]()
@@ -70,7 +70,7 @@ def test_a_capture_waits_for_the_inputs_and_sets_cublas_up_first(cuda):
 def test_no_graph_loses_its_cublas_workspace_to_the_freeing_of_another(cuda):
     gpu, (step, x, out) = runtime.CudaRuntime(cuda.device, 1.0), squaring()
     trial = gpu.capture(step)
-    gpu.drop_graphs()
+    gpu.drop_captures()
     forgotten, kept, last = (gpu.capture(step) for _ in range(3))
     del trial, forgotten, last
     x.fill_(3)
@@ -92,7 +92,7 @@ def test_another_thread_can_work_aside_during_a_capture(cuda):
     gpu, x = runtime.CudaRuntime(cuda.device, 1.0), torch.tensor([0]).to(cuda.device)
 
     def add_aside():
-        with cuda.attach(), gpu.aside():
+        with cuda.attach(), gpu.side_stream():
             x.add_(1)
 
     def step():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tgi_py.kernels.cpu.library import Entry
 from tgi_py.kernels.cpu.pool import Op, Pool, Program
-from tgi_py.kernels.ops import Replay
+from tgi_py.kernels.runtime import Replay
 
 _WORTH_SHARING = 8192  # elements; waking the other threads costs more than fewer take
 
@@ -49,7 +49,7 @@ class Launcher:
         else:
             self._steps.append(step)
 
-    def record(self, run: Callable[[], None]) -> Replay:
+    def capture(self, run: Callable[[], None]) -> Replay:
         steps: list[Replay] = []
         self._steps = steps
         try:

@@ -1,12 +1,12 @@
 """The CPU back end: each op chooses its kernel and cuts its work into tasks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from tgi_py.kernels.batch import Batch, BatchShape, SamplingBatch
+from tgi_py.kernels.batch import Batch, SamplingBatch
 from tgi_py.kernels.cpu import storage
 from tgi_py.kernels.cpu.launcher import Launcher
 from tgi_py.kernels.cpu.library import load
@@ -25,10 +25,11 @@ from tgi_py.kernels.cpu.native.constants import (
     TILE_ROWS,
 )
 from tgi_py.kernels.cpu.pool import BASICS, shared_pool
+from tgi_py.kernels.cpu.runtime import CpuRuntime
 from tgi_py.kernels.cpu.storage import AdapterBank, PackedMatrix, PagedCache
 from tgi_py.kernels.cpu.target import Target, host
 from tgi_py.kernels.operands import AttentionParams, NormParams, Weight
-from tgi_py.kernels.ops import Ops, Replay
+from tgi_py.kernels.ops import Ops
 from tgi_py.specs.activation import Activation
 
 _BAND_BYTES = 320 << 10  # of inputs that stay in a core's L2 cache while the weights pass
@@ -86,6 +87,7 @@ class CpuOps(Ops):
         self.target = target or host()
         self._basics = load(BASICS, self.target)
         self._launch = Launcher(shared_pool(self.target, threads))
+        self.runtime = CpuRuntime(self._launch)
         self._arena = Arena()
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> PackedMatrix:
@@ -94,9 +96,6 @@ class CpuOps(Ops):
     def pack_experts(self, weights: Iterable[Weight], count: int) -> PackedMatrix:
         return storage.pack(weights, count, None, self.target, self._arena)
 
-    def group_size(self, bits: int) -> int:
-        return SPAN
-
     def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> PagedCache:
         return PagedCache(blocks, kv_heads, head_size, self.kv_dtype, self.target)
 
@@ -104,15 +103,6 @@ class CpuOps(Ops):
         # Reading adapters bounds a mixed batch's speed, so they are as narrow as the cache is.
         dtype = torch.float32 if self.kv_dtype == torch.float32 else torch.float16
         return AdapterBank(slots, outputs, max_rank, dtype, self.target)
-
-    def bucket(self, shape: BatchShape) -> BatchShape:
-        # Kernels find the rows' bounds by themselves.
-        return shape._replace(short_rows=0, short_tokens=0, long_tokens=0)
-
-    def record(self, run: Callable[[], None]) -> Replay:
-        return self._launch.record(run)
-
-    prepare = record
 
     def all_reduce(self, x: Tensor) -> None:
         self._launch.in_python(partial(super().all_reduce, x))

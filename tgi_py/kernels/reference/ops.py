@@ -13,6 +13,7 @@ from tgi_py.kernels.operands import AttentionParams, NormParams, Weight
 from tgi_py.kernels.ops import Ops
 from tgi_py.kernels.reference import sampling
 from tgi_py.kernels.reference.storage import PlainBank, PlainCache, PlainExperts, PlainMatrix
+from tgi_py.kernels.runtime import EagerRuntime
 from tgi_py.specs.activation import Activation
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -67,7 +68,7 @@ class ReferenceOps(Ops):
         self.dtype = dtype
         self.kv_dtype = kv_dtype or dtype
         self.block_size = block_size
-        self._memory_fraction = memory_fraction
+        self.runtime = EagerRuntime(self.device, memory_fraction)
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> PlainMatrix:
         return PlainMatrix(weight, bias, self.device)
@@ -83,14 +84,6 @@ class ReferenceOps(Ops):
 
     def new_lora_bank(self, slots: int, inputs: int, outputs: int, max_rank: int) -> PlainBank:
         return PlainBank(self.device)
-
-    def free_memory(self) -> int | None:
-        if self.device.type == "cpu":
-            return None
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(self.device)
-        # Half, since plain attention's scores grow with the context.
-        return max(0, free - int(total * (1 - self._memory_fraction))) // 2
 
     def read_tokens(self, batch: Batch, out: Tensor) -> None:
         out.copy_(torch.where(batch.slots < 0, 0, batch.history[batch.slots, batch.positions]))

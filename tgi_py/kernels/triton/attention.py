@@ -14,7 +14,7 @@ from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.operands import AttentionParams
 from tgi_py.kernels.triton.cache import PagedCache, from_bytes
 from tgi_py.kernels.triton.rows import row_groups
-from tgi_py.kernels.triton.runtime import Runtime
+from tgi_py.kernels.triton.runtime import TritonRuntime
 from tgi_py.kernels.triton.tiles import BLOCK_SIZE
 
 _MOST_SPLITS = 64
@@ -209,7 +209,7 @@ def _merge(
 
 
 def attend(
-    runtime: Runtime,
+    runtime: TritonRuntime,
     q: Tensor,
     attention: AttentionParams,
     cache: PagedCache,

@@ -15,7 +15,7 @@ from torch import Tensor
 from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.operands import LoraPart
 from tgi_py.kernels.triton.rows import row_groups
-from tgi_py.kernels.triton.runtime import Runtime
+from tgi_py.kernels.triton.runtime import TritonRuntime
 
 _PARTS = tl.constexpr(3)
 # A part's entry in the table. An absent part, gain or shift is 0.
@@ -26,12 +26,14 @@ _TOKENS, _RANKS = tl.constexpr(16), tl.constexpr(16)  # in a tile
 
 
 class Bank:
-    def __init__(self, runtime: Runtime, dtype: torch.dtype, slots: int, max_rank: int) -> None:
+    def __init__(
+        self, runtime: TritonRuntime, dtype: torch.dtype, slots: int, max_rank: int
+    ) -> None:
         self._runtime = runtime
         self._dtype = dtype
         self._held: dict[int, list[Tensor]] = {}
         self.max_rank = max_rank + -max_rank % _RANKS.value
-        with runtime.aside():
+        with runtime.side_stream():
             shape = (slots, _PARTS.value, _FIELDS.value)
             self.table = torch.zeros(shape, dtype=torch.int64, device=runtime.device)
 
@@ -45,7 +47,7 @@ class Bank:
             return held[-1].data_ptr()
 
         entries = torch.zeros(self.table.shape[1:], dtype=torch.int64)
-        with self._runtime.aside():
+        with self._runtime.side_stream():
             for entry, part in zip(entries, parts, strict=False):
                 assert len(part.a) <= self.max_rank
                 padding = -len(part.a) % _RANK_MULTIPLE.value
@@ -59,7 +61,7 @@ class Bank:
 
     def clear(self, slot: int) -> None:
         if slot in self._held:
-            with self._runtime.aside():
+            with self._runtime.side_stream():
                 self.table[slot].zero_()
             del self._held[slot]
 

@@ -6,11 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_py.kernels.triton.routing import group_by_expert
-from tgi_py.kernels.triton.runtime import Runtime
+from tgi_py.kernels.triton.runtime import TritonRuntime
+from tgi_py.kernels.triton.tiles import FUSED_TOKENS
 from tgi_py.kernels.triton.weights import STEP, TiledMatrix, load_weights
 
-# With more tokens, it pays to dequantise a matrix once and hand it to cuBLAS.
-FUSED_TOKENS = 256
 _MOST_SPLITS = 8
 _DEQUANTIZED_ELEMENTS = 1 << 27  # at a time
 
@@ -120,7 +119,11 @@ def _sum_parts(
 
 
 def multiply(
-    runtime: Runtime, x: Tensor, matrix: TiledMatrix, out: Tensor, experts: Tensor | None = None
+    runtime: TritonRuntime,
+    x: Tensor,
+    matrix: TiledMatrix,
+    out: Tensor,
+    experts: Tensor | None = None,
 ) -> None:
     """With few rows, the columns are split among programs, whose sums are added in order."""
     rows, count = len(out), matrix.experts
@@ -218,7 +221,7 @@ def multiply_dense(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) 
         out.add_(bias)
 
 
-def multiply_quantized(runtime: Runtime, x: Tensor, matrix: TiledMatrix, out: Tensor) -> None:
+def multiply_quantized(runtime: TritonRuntime, x: Tensor, matrix: TiledMatrix, out: Tensor) -> None:
     if (columns := matrix.tensors.get("columns")) is not None:
         x = x.index_select(1, columns[0])
     if len(x) <= FUSED_TOKENS:
@@ -234,7 +237,7 @@ def multiply_quantized(runtime: Runtime, x: Tensor, matrix: TiledMatrix, out: Te
 
 
 def multiply_experts(
-    runtime: Runtime, x: Tensor, stack: TiledMatrix, experts: Tensor, out: Tensor
+    runtime: TritonRuntime, x: Tensor, stack: TiledMatrix, experts: Tensor, out: Tensor
 ) -> None:
     if (columns := stack.tensors.get("columns")) is not None:
         x = x.repeat_interleave(len(out) // len(x), 0).gather(1, columns[experts.flatten()].long())

@@ -1,35 +1,34 @@
 """`Ops` on a GPU."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from tgi_py.kernels.batch import Batch, BatchShape, SamplingBatch
+from tgi_py.kernels.batch import Batch, SamplingBatch
 from tgi_py.kernels.operands import AttentionParams, NormParams, Weight
-from tgi_py.kernels.ops import Fence, Ops, Replay
-from tgi_py.kernels.triton import elementwise, matmul, routing, sampling, shapes
+from tgi_py.kernels.ops import Ops
+from tgi_py.kernels.triton import elementwise, matmul, routing, sampling
 from tgi_py.kernels.triton.attention import attend
 from tgi_py.kernels.triton.cache import PagedCache, rope_store
 from tgi_py.kernels.triton.lora import Bank, lora
 from tgi_py.kernels.triton.norm import normalize
-from tgi_py.kernels.triton.runtime import Runtime
-from tgi_py.kernels.triton.tiles import BLOCK_SIZE
+from tgi_py.kernels.triton.runtime import TritonRuntime
+from tgi_py.kernels.triton.tiles import BLOCK_SIZE, FUSED_TOKENS
 from tgi_py.kernels.triton.weights import DenseMatrix, TiledMatrix, tile_weights
 from tgi_py.specs.activation import Activation
-
-_Matmul = tuple[Tensor, DenseMatrix | TiledMatrix, Tensor]  # the arguments of `linear`
 
 
 class TritonOps(Ops):
     """Triton's kernels, and cuBLAS for dense matmuls."""
 
     name = "triton"
+    runtime: TritonRuntime
     block_size = BLOCK_SIZE
 
     def __init__(
         self,
-        runtime: Runtime,
+        runtime: TritonRuntime,
         dtype: torch.dtype,
         kv_dtype: torch.dtype,
         buckets: Sequence[int] | None = None,
@@ -37,66 +36,23 @@ class TritonOps(Ops):
         self.device = runtime.device
         self.dtype = dtype
         self.kv_dtype = kv_dtype
-        self._runtime = runtime
-        self._buckets = shapes.DEFAULT_BUCKETS if buckets is None else buckets
-        self._graphs: list[BatchShape] = []
-        self._most_tokens = 0
-        # During the warm-up alone: the largest call of each kind that cuBLAS tells apart.
-        self._matmuls: dict[tuple[object, ...], _Matmul] | None = None
+        self.runtime = runtime
+        if buckets is not None:
+            runtime.graph_batch_sizes = buckets
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> DenseMatrix | TiledMatrix:
         if isinstance(weight, Tensor):
             return DenseMatrix(weight, bias, self.device, self.dtype)
-        return tile_weights([weight], 1, bias, self._runtime, self.dtype)
+        return tile_weights([weight], 1, bias, self.runtime, self.dtype)
 
     def pack_experts(self, weights: Iterable[Weight], count: int) -> TiledMatrix:
-        return tile_weights(weights, count, None, self._runtime, self.dtype)
+        return tile_weights(weights, count, None, self.runtime, self.dtype)
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> PagedCache:
         return PagedCache(blocks, kv_heads, head_size, self.kv_dtype, self.device)
 
     def new_lora_bank(self, slots: int, inputs: int, outputs: int, max_rank: int) -> Bank:
-        return Bank(self._runtime, self.dtype, slots, max_rank)
-
-    def bucket(self, shape: BatchShape) -> BatchShape | None:
-        """Only ever one of `warm_shapes`, so that no request waits for a capture."""
-        return shapes.smallest_fit(self._graphs, shape)
-
-    def padded_tokens(self, tokens: int) -> int:
-        return shapes.padded_tokens(tokens, self._most_tokens)
-
-    def record(self, run: Callable[[], None]) -> Replay:
-        return self._runtime.capture(run)
-
-    def drop_recordings(self) -> None:
-        self._runtime.drop_graphs()
-
-    def warm_shapes(self, rows: int, tokens: int, row_tokens: int) -> list[BatchShape]:
-        self._graphs = shapes.graph_shapes(self._buckets, rows, tokens, row_tokens)
-        self._most_tokens = tokens
-        if not self._runtime.compiles:
-            return []
-        self._matmuls = {}
-        self._runtime.forget_peak()
-        # The largest graph first, so that the others fit in the memory that it took.
-        return [*reversed(self._graphs), *shapes.eager_shapes(tokens)]
-
-    def warm_matmuls(self, outputs: int) -> None:
-        matmuls, self._matmuls = self._matmuls or {}, None
-        for x, matrix, out in matmuls.values():
-            least = 1 if isinstance(matrix, DenseMatrix) else matmul.FUSED_TOKENS + 1
-            for rows in range(least, len(x) + 1):
-                if rows <= outputs or rows == self.padded_tokens(rows):
-                    self.linear(x[:rows], matrix, out[:rows])
-
-    def staging(self, size: int) -> Tensor:
-        return self._runtime.staging(size)
-
-    def fence(self) -> Fence | None:
-        return self._runtime.fence()
-
-    def free_memory(self) -> int | None:
-        return self._runtime.free_memory()
+        return Bank(self.runtime, self.dtype, slots, max_rank)
 
     def read_tokens(self, batch: Batch, out: Tensor) -> None:
         elementwise.read_tokens(batch, out)
@@ -113,15 +69,18 @@ class TritonOps(Ops):
         elementwise.gather(x, index, out)
 
     def linear(self, x: Tensor, matrix: DenseMatrix | TiledMatrix, out: Tensor) -> None:
-        if self._matmuls is not None:
+        if self.runtime.warming_up:
             layout = x.shape[1], x.stride(0), out.shape[1], out.stride(0), out.dtype
-            kind = type(matrix), matrix.bias is None, layout
-            if kind not in self._matmuls or len(x) > len(self._matmuls[kind][0]):
-                self._matmuls[kind] = x, matrix, out
+            min_rows = 1 if isinstance(matrix, DenseMatrix) else FUSED_TOKENS + 1
+            self.runtime.note_matmul(
+                (type(matrix), matrix.bias is None, layout),
+                range(min_rows, len(x) + 1),
+                lambda num_rows: self.linear(x[:num_rows], matrix, out[:num_rows]),
+            )
         if isinstance(matrix, DenseMatrix):
             matmul.multiply_dense(x, matrix.weight, matrix.bias, out)
         else:
-            matmul.multiply_quantized(self._runtime, x, matrix, out)
+            matmul.multiply_quantized(self.runtime, x, matrix, out)
 
     def lora(self, x: Tensor, bank: Bank, batch: Batch, out: Tensor) -> None:
         lora(x, bank, batch, out)
@@ -159,13 +118,13 @@ class TritonOps(Ops):
     def attend(
         self, q: Tensor, attention: AttentionParams, cache: PagedCache, batch: Batch, out: Tensor
     ) -> None:
-        attend(self._runtime, q, attention, cache, batch, out)
+        attend(self.runtime, q, attention, cache, batch, out)
 
     def route(self, logits: Tensor, renormalize: bool, experts: Tensor, weights: Tensor) -> None:
         routing.route(logits, renormalize, experts, weights)
 
     def expert_linear(self, x: Tensor, stack: TiledMatrix, experts: Tensor, out: Tensor) -> None:
-        matmul.multiply_experts(self._runtime, x, stack, experts, out)
+        matmul.multiply_experts(self.runtime, x, stack, experts, out)
 
     def moe_combine(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
         routing.moe_combine(x, weights, out)

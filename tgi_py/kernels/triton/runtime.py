@@ -6,7 +6,7 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import torch
@@ -14,64 +14,98 @@ import triton
 from torch import Tensor
 
 from tgi_py.errors import Fault
-from tgi_py.kernels.ops import Fence, Replay
+from tgi_py.kernels.batch import BatchShape
+from tgi_py.kernels.runtime import Event, Replay, Runtime
+from tgi_py.kernels.triton import shapes
 from tgi_py.kernels.triton.tiles import SM_80, Architecture, architecture
 
 log = logging.getLogger(__name__)
 
 # Enough programs on each multiprocessor to hide the latency of memory.
-_PROGRAMS_EACH = 4
+_PROGRAMS_PER_SM = 4
 
 
-class Runtime:
-    """Has no GPU: it serves Triton's interpreter, and compiling ahead of time."""
+class TritonRuntime(Runtime):
+    """Chooses the steps to capture and to warm up, and the kernels' tiles.
 
-    compiles = False
+    By itself it calls no CUDA, which suits Triton's interpreter and compiling ahead of time.
+    """
 
-    def __init__(
-        self, device: torch.device, tiles: Architecture = SM_80, processors: int = 4
-    ) -> None:
-        self.device = device
+    compiles = False  # whether kernels are compiled on first use, and so need a warm-up
+
+    def __init__(self, device: torch.device, tiles: Architecture = SM_80, num_sms: int = 4) -> None:
+        super().__init__(device)
         self.tiles = tiles
-        self._processors = processors
+        self.graph_batch_sizes: Sequence[int] = shapes.DEFAULT_BUCKETS
+        self.warming_up = False  # from `warm_up_shapes` until `warm_up_matmuls`
+        self._num_sms = num_sms
+        self._graph_shapes: list[BatchShape] = []
+        self._max_tokens = 0
+        self._matmuls: dict[object, tuple[range, Callable[[int], None]]] = {}
 
-    def splits(self, programs: int, most: int) -> int:
-        """Into how many parts to cut each of so many programs, in order to fill the GPU."""
-        return max(1, min(most, _PROGRAMS_EACH * self._processors // programs))
+    def splits(self, num_programs: int, max_splits: int) -> int:
+        """Into how many parts to split each program's work, in order to fill the GPU."""
+        return max(1, min(max_splits, _PROGRAMS_PER_SM * self._num_sms // num_programs))
 
-    def capture(self, run: Callable[[], None]) -> Replay:
-        return run
+    def bucket(self, shape: BatchShape) -> BatchShape | None:
+        """Only ever one of `warm_up_shapes`, so that no request waits for a capture."""
+        return shapes.smallest_fit(self._graph_shapes, shape)
 
-    def drop_graphs(self) -> None:
-        """Frees every graph captured so far, and their memory pool."""
+    def padded_tokens(self, num_tokens: int) -> int:
+        return shapes.padded_tokens(num_tokens, self._max_tokens)
 
-    def staging(self, size: int) -> Tensor:
-        return torch.zeros(size, dtype=torch.int32)
+    def warm_up_shapes(
+        self, max_rows: int, max_tokens: int, tokens_per_row: int
+    ) -> list[BatchShape]:
+        self._graph_shapes = shapes.graph_shapes(
+            self.graph_batch_sizes, max_rows, max_tokens, tokens_per_row
+        )
+        self._max_tokens = max_tokens
+        if not self.compiles:
+            return []
+        self.warming_up, self._matmuls = True, {}
+        self.reset_peak_memory()
+        # The largest graph first, so that the others fit in the memory that it took.
+        return [*reversed(self._graph_shapes), *shapes.eager_shapes(max_tokens)]
 
-    def fence(self) -> Fence | None:
-        return None
+    def note_matmul(self, kind: object, row_counts: range, run: Callable[[int], None]) -> None:
+        """Keeps the largest matmul of each `kind` that cuBLAS tells apart, to be warmed up.
+
+        `run(n)` repeats it on its first n rows, and `row_counts` are the n that go to cuBLAS.
+        """
+        if kind not in self._matmuls or row_counts.stop > self._matmuls[kind][0].stop:
+            self._matmuls[kind] = row_counts, run
+
+    def warm_up_matmuls(self, max_outputs: int) -> None:
+        matmuls, self._matmuls, self.warming_up = self._matmuls, {}, False
+        for row_counts, run in matmuls.values():
+            for num_rows in row_counts:
+                if num_rows <= max_outputs or num_rows == self.padded_tokens(num_rows):
+                    run(num_rows)
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
-        """Work that neither waits for the steps nor holds them up. It is done on leaving."""
+    def side_stream(self) -> Iterator[None]:
+        """For work that neither waits for the steps nor holds them up. It is done on leaving."""
         yield
 
-    def forget_peak(self) -> None:
+    def reset_peak_memory(self) -> None:
         """Leaves what was allocated and freed so far out of `free_memory`."""
 
     def free_memory(self) -> int | None:
         return None
 
 
-class CudaRuntime(Runtime):
+class CudaRuntime(TritonRuntime):
+    """The runtime on a GPU: steps are CUDA graphs, and transfers use pinned memory."""
+
     compiles = True
 
     def __init__(self, device: torch.device, memory_fraction: float) -> None:
         gpu = torch.cuda.get_device_properties(device)
         super().__init__(device, architecture((gpu.major, gpu.minor)), gpu.multi_processor_count)
         self._memory_fraction = memory_fraction
-        self._capturing = torch.cuda.Stream(device)
-        self._aside = torch.cuda.Stream(device)
+        self._capture_stream = torch.cuda.Stream(device)
+        self._side_stream = torch.cuda.Stream(device)
         # Freeing one graph frees the cuBLAS workspace that all graphs of its stream use
         # (pytorch/pytorch#193402). So they are all held here, and only ever freed together.
         self._graphs: list[torch.cuda.CUDAGraph] = []
@@ -81,21 +115,23 @@ class CudaRuntime(Runtime):
             # torch reuses streams, so an old graph must not be collected after this capture.
             gc.collect()
         # cuBLAS and NCCL set a stream up on first use, which a capture would not survive.
-        self._capturing.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self._capturing):
+        self._capture_stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self._capture_stream):
             run()
         graph = torch.cuda.CUDAGraph()
         # Graphs never run at once, so they share one memory pool.
         pool = self._graphs[0].pool() if self._graphs else None
         # Thread-local, because NCCL's watchdog and adapter loads call CUDA meanwhile.
-        capture = torch.cuda.graph(graph, pool, self._capturing, capture_error_mode="thread_local")
+        capture = torch.cuda.graph(
+            graph, pool, self._capture_stream, capture_error_mode="thread_local"
+        )
         with _no_collection(), capture:
             run()
         self._graphs.append(graph)
         graph.replay()  # the first launch uploads it
         return graph.replay
 
-    def drop_graphs(self) -> None:
+    def drop_captures(self) -> None:
         torch.cuda.synchronize(self.device)
         while self._graphs:
             self._graphs.pop().reset()  # now, whoever still holds its `replay`
@@ -105,18 +141,18 @@ class CudaRuntime(Runtime):
         # torch pools pinned memory, and reuses a buffer only after its copies are done.
         return torch.empty(size, dtype=torch.int32, pin_memory=True)
 
-    def fence(self) -> Fence:
+    def record_event(self) -> Event:
         event = torch.cuda.Event()
         event.record(torch.cuda.current_stream(self.device))
         return event
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
-        with torch.cuda.device(self.device), torch.cuda.stream(self._aside):
+    def side_stream(self) -> Iterator[None]:
+        with torch.cuda.device(self.device), torch.cuda.stream(self._side_stream):
             yield
-        self._aside.synchronize()
+        self._side_stream.synchronize()
 
-    def forget_peak(self) -> None:
+    def reset_peak_memory(self) -> None:
         torch.cuda.reset_peak_memory_stats(self.device)
 
     def free_memory(self) -> int:
@@ -141,9 +177,9 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def open_runtime(device: torch.device, memory_fraction: float = 1.0) -> Runtime:
+def open_runtime(device: torch.device, memory_fraction: float = 1.0) -> TritonRuntime:
     if device.type != "cuda":
-        return Runtime(device)
+        return TritonRuntime(device)
     if triton.knobs.runtime.interpret:
         raise Fault(
             "triton-unusable",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tgi_py.kernels.batch import SHORT_ROW, BatchShape
-from tgi_py.kernels.triton.matmul import FUSED_TOKENS
+from tgi_py.kernels.triton.tiles import FUSED_TOKENS
 
 DEFAULT_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512)
 _MOST_DRAFT_TOKENS = 256  # in a graph; a larger step has no use for drafts

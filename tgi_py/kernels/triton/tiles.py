@@ -9,6 +9,8 @@ import triton
 
 # Tokens in a KV block. A tile of keys never spans two, so it is one contiguous read.
 BLOCK_SIZE = 64
+# With more tokens, it pays to dequantise a matrix once and hand it to cuBLAS.
+FUSED_TOKENS = 256
 
 
 class Tile(NamedTuple):

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_py.kernels.operands import Code, Weight
-from tgi_py.kernels.triton.runtime import Runtime
+from tgi_py.kernels.triton.runtime import TritonRuntime
 
 STEP = 128  # columns that a kernel takes at a time
 
@@ -95,7 +95,7 @@ def _to_words(codes: Tensor, each_byte: int, held: int) -> Tensor:
     return halves.reshape(steps, outputs, -1).view(torch.int32)
 
 
-def _tile_one(weight: Weight, runtime: Runtime, dtype: torch.dtype) -> TiledMatrix:
+def _tile_one(weight: Weight, runtime: TritonRuntime, dtype: torch.dtype) -> TiledMatrix:
     """Without the dimension for experts."""
     device, held = runtime.device, runtime.tiles.held_columns
     if isinstance(weight, Tensor):
@@ -120,7 +120,11 @@ def _tile_one(weight: Weight, runtime: Runtime, dtype: torch.dtype) -> TiledMatr
 
 
 def tile_weights(
-    weights: Iterable[Weight], count: int, bias: Tensor | None, runtime: Runtime, dtype: torch.dtype
+    weights: Iterable[Weight],
+    count: int,
+    bias: Tensor | None,
+    runtime: TritonRuntime,
+    dtype: torch.dtype,
 ) -> TiledMatrix:
     stacked: dict[str, Tensor] = {}
     for index, weight in enumerate(weights):

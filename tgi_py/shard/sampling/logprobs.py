@@ -13,7 +13,7 @@ from tgi_py.shard.transfer import download
 
 @dataclass(frozen=True, slots=True)
 class Scores:
-    """Some rows' logprobs, on their way to the host: read them after a fence."""
+    """Some rows' logprobs, on their way to the host: read them after an event."""
 
     chosen: Tensor
     top_ids: Tensor

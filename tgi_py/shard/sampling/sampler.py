@@ -37,7 +37,7 @@ class Running(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Samples:
-    """Read after a fence."""
+    """Read after an event."""
 
     tokens: Tensor
     logprobs: Tensor
@@ -59,7 +59,8 @@ class Sampler:
         self._model_runner = model_runner
         self._ops = model_runner.ops
         self._settings = settings
-        self._in_flight = self._ops.fence() is not None  # the next step may overwrite the buffers
+        # With steps in flight, the next one may overwrite the buffers.
+        self._in_flight = self._ops.runtime.record_event() is not None
 
     def sample(self, running: Sequence[Running], count: int) -> Samples:
         """Also leaves the tokens in the stepper's buffer."""
