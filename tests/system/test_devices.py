@@ -26,8 +26,8 @@ int cuDeviceGetAttribute(int *value, int which, int device) { *value = which - 6
 """
 ASK = """
 import json, sys
-from tgi_py.system.devices import survey
-gpus, obstacle = survey()
+from tgi_py.system.devices import find_gpus
+gpus, obstacle = find_gpus()
 print(json.dumps([gpus, str(obstacle), "torch" in sys.modules]))
 """
 VERSION_FILE = """from typing import Optional

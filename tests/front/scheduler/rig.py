@@ -12,6 +12,8 @@ from tgi_py.protocol.request import LogprobOptions, Request
 
 @dataclass(eq=False)
 class Job:
+    """The owner of a test's sequence, which collects what was delivered to it."""
+
     sequence: Sequence = None
     tokens: list = field(default_factory=list)
     num_cached_tokens: list = field(default_factory=list)  # at each admission
@@ -19,11 +21,13 @@ class Job:
 
 
 class Rig:
+    """A scheduler and a fake shard, with `depth` steps in flight between them."""
+
     def __init__(self, depth=2, **fake):
         self.depth = depth
         self.worker = FakeWorker(Fake(audits=True, **fake))
         self.scheduler = Scheduler(self.worker.capabilities)
-        self.flights = deque()
+        self.in_flight = deque()
         self.steps = []
 
     def add(self, prompt, new, adapter=-1, key=None, scores=False, eos_token_ids=()):
@@ -35,16 +39,16 @@ class Rig:
         return job
 
     def tick(self):
-        """Fills the pipeline and lands one step. Returns whether there was one."""
-        while len(self.flights) < self.depth and (step := self.scheduler.plan()):
-            self.flights.append(step)
+        """Fills the pipeline and commits one step. Returns whether there was one."""
+        while len(self.in_flight) < self.depth and (step := self.scheduler.plan()):
+            self.in_flight.append(step)
             self.steps.append(step)
             for sequence, admit in zip(step.admitted, step.plan.admits, strict=True):
                 sequence.owner.num_cached_tokens.append(admit.num_cached_tokens)
             self.audit()
-        if not self.flights:
+        if not self.in_flight:
             return False
-        step = self.flights.popleft()
+        step = self.in_flight.popleft()
         (result,) = self.worker.step(unpack_plan(pack(step.plan)))
         for job, row in self.scheduler.commit(step, result):
             assert not job.ended
@@ -52,30 +56,33 @@ class Rig:
             job.ended = bool(row.finish or row.error)
         return True
 
-    def finish(self, most_steps=20_000):
-        for _ in range(most_steps):
+    def finish(self, max_steps=20_000):
+        for _ in range(max_steps):
             if not self.tick():
                 break
         assert not self.scheduler.waiting and not self.scheduler.running
-        assert self.scheduler.pool.held == 0
+        assert self.scheduler.kv_cache.pool.num_referenced == 0
         assert not self.worker.slots
 
     def crash(self):
-        self.flights.clear()
+        self.in_flight.clear()
         self.worker = FakeWorker(self.worker.fake)
-        culprit = self.scheduler.crashed()
+        culprit = self.scheduler.requeue_after_crash()
         return culprit and culprit.owner
 
     def audit(self):
-        """No block is lost, and none that may still be written has two holders."""
-        running, pool = self.scheduler.running, self.scheduler.pool
-        holders = Counter(block for run in running for block in run.blocks)
-        assert holders == pool._holders
-        assert sorted([*holders, *pool._free, *pool._idle]) == list(range(pool._touched))
+        """No block is lost, and none that may still be written is shared."""
+        running, pool = self.scheduler.running, self.scheduler.kv_cache.pool
+        ref_counts = Counter(block for run in running for block in run.kv.blocks)
+        assert ref_counts == pool._ref_counts
+        assert sorted([*ref_counts, *pool._free, *pool._evictable]) == list(
+            range(pool._num_ever_used)
+        )
         assert len({run.slot for run in running}) == len(running)
         for run in running:
-            unwritten = run.blocks[run.filled // self.worker.fake.block_size :]
-            assert all(holders[block] == 1 for block in unwritten)
+            assert run.kv.capacity == len(run.kv.blocks) * self.worker.fake.block_size
+            unwritten = run.kv.blocks[run.num_scheduled // self.worker.fake.block_size :]
+            assert all(ref_counts[block] == 1 for block in unwritten)
 
     def prompt_tokens(self):
-        return sum(step.prompt_tokens for step in self.steps)
+        return sum(step.num_prefill_tokens for step in self.steps)

@@ -24,10 +24,10 @@ def storm(seed, depth):
         prefix_caching=rng.random() < 0.8,
         rope_fixed_until=rng.choice([None, 20]),
     )
-    stems = [[rng.randrange(9) for _ in range(32)] for _ in range(3)]
-    jobs, cut = [], set()
+    prefixes = [[rng.randrange(9) for _ in range(32)] for _ in range(3)]
+    jobs, cancelled = [], set()
     for _ in range(25):
-        prompt = rng.choice(stems)[: rng.randint(1, 32)] + [7] * rng.randrange(4)
+        prompt = rng.choice(prefixes)[: rng.randint(1, 32)] + [7] * rng.randrange(4)
         options = {"scores": rng.random() < 0.2, "eos_token_ids": rng.choice([(), (END,)])}
         jobs.append(rig.add(prompt, rng.randrange(29), rng.choice([-1, -1, 0]), **options))
         for _ in range(rng.randrange(6)):
@@ -35,17 +35,17 @@ def storm(seed, depth):
         job, roll = rng.choice(jobs), rng.random()
         if roll < 0.15:
             rig.scheduler.remove(job.sequence)
-            cut.add(job)
+            cancelled.add(job)
         elif roll < 0.2:
-            cut.add(rig.crash())
+            cancelled.add(rig.crash())
     rig.finish()
-    return rig, jobs, cut
+    return rig, jobs, cancelled
 
 
 def expected(sequence, rope_fixed_until):
     prompt = sequence.request.prompt
-    stretched = rope_fixed_until and len(prompt) > rope_fixed_until
-    salt = sequence.adapter_slot + 1 + (len(prompt) if stretched else 0)
+    rope_is_scaled = rope_fixed_until and len(prompt) > rope_fixed_until
+    salt = sequence.adapter_slot + 1 + (len(prompt) if rope_is_scaled else 0)
     tokens = continuation(prompt, sequence.max_length - len(prompt), salt)
     return tokens[: tokens.index(END) + 1] if sequence.eos_token_ids and END in tokens else tokens
 
@@ -54,14 +54,14 @@ def expected(sequence, rope_fixed_until):
 def test_every_request_gets_its_own_tokens_at_any_depth(depth):
     preempted = shared = 0
     for seed in range(80):
-        rig, jobs, cut = storm(seed, depth)
+        rig, jobs, cancelled = storm(seed, depth)
         for job in jobs:
             sequence = job.sequence
-            want = expected(sequence, rig.worker.fake.rope_fixed_until)
-            if job in cut:
-                assert job.tokens == want[: len(job.tokens)], seed
+            expected_tokens = expected(sequence, rig.worker.fake.rope_fixed_until)
+            if job in cancelled:
+                assert job.tokens == expected_tokens[: len(job.tokens)], seed
                 continue
-            assert job.ended and job.tokens == want, seed
+            assert job.ended and job.tokens == expected_tokens, seed
             if sequence.request.logprob_options.prompt_logprobs:
                 positions = range(1, len(sequence.request.prompt))
                 assert sequence.prompt_logprobs == [-at / 8 for at in positions], seed

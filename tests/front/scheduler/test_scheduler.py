@@ -1,4 +1,7 @@
+"""The batching policy, prefix caching and crash blame, one behaviour at a time."""
+
 import pytest
+from msgspec.structs import replace
 
 from tests.front.scheduler.rig import Rig
 from tests.support.fake_shard import continuation
@@ -19,14 +22,21 @@ def test_freed_blocks_are_reused_before_untouched_ones():
     assert {block for step in rig.steps for _, block in step.plan.new_blocks} == {0, 1, 2}
 
 
-def test_the_index_keeps_a_bounded_number_of_idle_blocks():
-    pool = BlockPool(size=100, most_idle=3)
+def test_the_prefix_cache_keeps_a_bounded_number_of_unreferenced_blocks():
+    pool = BlockPool(num_blocks=100, max_cached_blocks=3)
     for key in range(50):
-        block = pool.take()
+        block = pool.allocate()
         assert block <= 3
         pool.publish(block, bytes([key]))
         pool.release([block])
-    assert [key for key in range(50) if pool.find([bytes([key])])] == [47, 48, 49]
+    assert [key for key in range(50) if pool.find_cached([bytes([key])])] == [47, 48, 49]
+
+
+@pytest.mark.parametrize(("max_cached_blocks", "num_hit"), [(None, 64), (2, 32), (0, 0)])
+def test_the_shard_sets_the_cap_on_cached_blocks(max_cached_blocks, num_hit):
+    rig, prompt = Rig(), list(range(70))
+    rig.scheduler.reset(replace(rig.worker.capabilities, max_cached_blocks=max_cached_blocks))
+    assert [run(rig, prompt).num_cached_tokens for _ in range(2)] == [[0], [num_hit]]
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
@@ -71,12 +81,12 @@ def test_a_cancelled_request_is_dropped_by_the_next_plan():
     for _ in range(3):
         rig.tick()
     rig.scheduler.remove(job.sequence)
-    assert rig.scheduler.pool.held == 0
+    assert rig.scheduler.kv_cache.pool.num_referenced == 0
     plan = rig.scheduler.plan().plan
     assert (plan.freed_slots, plan.rows) == ([0], [])
 
 
-def test_a_stream_is_offered_drafts():
+def test_a_decode_row_has_room_for_drafts():
     rig = Rig(max_drafts=4)
     assert run(rig, [1, 2, 3], 100).tokens == continuation([1, 2, 3], 100)
     assert len(rig.steps) < 60
@@ -85,15 +95,15 @@ def test_a_stream_is_offered_drafts():
 def test_a_lone_prompt_takes_whole_steps():
     rig = Rig()
     run(rig, [1] * 2048, 1)
-    assert [step.prompt_tokens for step in rig.steps if step.runs] == [512] * 4
+    assert [step.num_prefill_tokens for step in rig.steps if step.rows] == [512] * 4
 
 
-@pytest.mark.parametrize("doubling_depth", [1500, 4000, 1e9])
-def test_a_stream_pauses_for_a_twentieth_of_a_long_prompt_at_most(doubling_depth):
+@pytest.mark.parametrize("doubling_length", [1500, 4000, 1e9])
+def test_a_stream_pauses_for_a_twentieth_of_a_long_prompt_at_most(doubling_length):
     budget, depth, seconds = PrefillBudget(), 0, []
     while depth < 4096:
-        count = min(budget.tokens(depth), 4096 - depth)
-        seconds.append(count * (1 + (depth + count / 2) / doubling_depth) / 700)
+        count = min(budget.max_tokens(depth), 4096 - depth)
+        seconds.append(count * (1 + (depth + count / 2) / doubling_length) / 700)
         budget.observe(count, seconds[-1])
         depth += count
     assert max(seconds) < sum(seconds) / 20
@@ -103,7 +113,7 @@ def test_a_fast_device_keeps_large_chunks():
     budget = PrefillBudget()
     for _ in range(10):
         budget.observe(4000, 0.1)
-    assert budget.tokens(0) > 1500
+    assert budget.max_tokens(0) > 1500
 
 
 def test_a_stream_gets_a_row_in_every_step_of_a_long_prompt():
@@ -112,9 +122,9 @@ def test_a_stream_gets_a_row_in_every_step_of_a_long_prompt():
     rig.tick()
     rig.add([2] * 2000, 1)
     rig.finish()
-    mixed = [step for step in rig.steps[1:] if step.prompt_tokens]
+    mixed = [step for step in rig.steps[1:] if step.num_prefill_tokens]
     assert len(mixed) >= 4
-    assert all(step.runs[0][0].sequence is stream.sequence for step in mixed)
+    assert all(step.rows[0][0].sequence is stream.sequence for step in mixed)
 
 
 def test_after_two_crashes_the_suspects_run_one_at_a_time():

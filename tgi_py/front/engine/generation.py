@@ -12,18 +12,19 @@ from tgi_py.protocol.request import FinishReason, OutputToken, Request, TopToken
 from tgi_py.protocol.step import RowResult
 from tgi_py.telemetry import tracing
 
-MOST_UNREAD_TOKENS = 4096
+MAX_UNREAD_TOKENS = 4096  # bounds the memory that a client who stops reading can take
 
 
 class Cancelled(RequestError):
-    """What a generation ends with when its owner leaves."""
+    """The error that a generation ends with when its caller cancels it."""
 
 
 class Generation:
-    """Iterate for lists of tokens, each with all that came since the last; never an empty one.
+    """One request in the engine, read as an async iterator of its tokens.
 
-    Iteration raises `RequestError` after the tokens that came before it. Leaving a `with`
-    block cancels whatever is left. Times are `time.monotonic()`.
+    Each item is a list, never empty, of all the tokens since the last. If the request fails,
+    iteration raises `RequestError` after the tokens that came before. Leaving a `with` block
+    cancels the request. Times are `time.monotonic()`.
     """
 
     def __init__(
@@ -51,17 +52,18 @@ class Generation:
         self._unread: list[OutputToken] = []
         self._waiter: asyncio.Future[None] | None = None
         self._loop = asyncio.get_running_loop()
-        self._parent = tracing.current()
-        self._infer = tracing.NO_SPAN
-        self._phase = tracing.start("queued")
+        self._parent_span = tracing.current()
+        self._infer_span = tracing.NO_SPAN
+        self._phase_span = tracing.start("queued")
 
     @property
     def prompt_logprobs(self) -> list[float]:
-        """For each prompt token but the first. Whole once a token has come, or the end."""
+        """One for each prompt token but the first. Complete by the first token, or the end."""
         return self.sequence.prompt_logprobs
 
     @property
     def prompt_top(self) -> list[TopTokens]:
+        """The likeliest tokens at each position of `prompt_logprobs`, if they were asked for."""
         return self.sequence.prompt_top
 
     def __enter__(self) -> Self:
@@ -83,30 +85,33 @@ class Generation:
         return tokens
 
     async def collect(self) -> list[OutputToken]:
+        """Waits for the end, and returns all the unread tokens."""
         return [token async for tokens in self for token in tokens]
 
     def cancel(self) -> None:
         if not self.ended:
             self.end(Cancelled("the request was cancelled"))
 
-    # The rest is for the engine.
+    # Only the engine calls the methods below.
 
-    def admitted(self, cached: int, now: float) -> str:
-        """Notes a slot, and returns the traceparent for the shard's span."""
+    def mark_admitted(self, num_cached_tokens: int, now: float) -> str:
+        """Records the first admission, and returns the traceparent for the shard's span."""
         if not self.started_at:
             self.started_at = now
-            self.cached_tokens = cached
-            self._phase.end()
-            self._infer = tracing.start("infer", parent=self._parent)
-            self._phase = tracing.start("prefill", {"cached_tokens": cached}, parent=self._infer)
-        return self._infer.traceparent
+            self.cached_tokens = num_cached_tokens
+            self._phase_span.end()
+            self._infer_span = tracing.start("infer", parent=self._parent_span)
+            self._phase_span = tracing.start(
+                "prefill", {"cached_tokens": num_cached_tokens}, parent=self._infer_span
+            )
+        return self._infer_span.traceparent
 
     def deliver(self, row: RowResult, now: float) -> None:
-        """Runs for every token of every stream, so it is kept lean."""
+        """Detokenizes a row's tokens and wakes the reader. It runs for every row: keep it lean."""
         if not self.first_token_at:
             self.first_token_at = now
-            self._phase.end()
-            self._phase = tracing.start("decode", parent=self._infer)
+            self._phase_span.end()
+            self._phase_span = tracing.start("decode", parent=self._infer_span)
         self.last_token_at = now
         unread, push, last = self._unread, self._detokenizer.push, len(row.tokens) - 1
         finish = row.finish
@@ -116,7 +121,7 @@ class Generation:
             token = push(id, row.logprobs[index], finish if index == last else None, top)
             unread.append(token)
             self.generated += 1
-            if token.finish:  # a stop string cuts off any surplus
+            if token.finish:  # the row's tokens after a stop string are dropped
                 finish = token.finish
                 break
         if row.error and finish is not FinishReason.STOP:
@@ -124,22 +129,24 @@ class Generation:
         elif finish:
             self.finish = finish
             self.end()
-        elif len(unread) > MOST_UNREAD_TOKENS:
-            self.end(RequestError(f"the client left over {MOST_UNREAD_TOKENS} tokens unread"))
+        elif len(unread) > MAX_UNREAD_TOKENS:
+            self.end(RequestError(f"the client left over {MAX_UNREAD_TOKENS} tokens unread"))
         else:
             self._wake()
 
     def end(self, error: RequestError | None = None) -> None:
+        """Ends the stream, with `error` if it failed, and tells the engine. Call it only once."""
         self.ended = True
         self.error = error
         self.finished_at = time.monotonic()
         self.started_at = self.started_at or self.finished_at
         self.first_token_at = self.first_token_at or self.finished_at
-        self._phase.end(error)
-        self._infer.set({"generated_tokens": self.generated})
-        self._infer.end(error)
+        self._phase_span.end(error)
+        self._infer_span.set({"generated_tokens": self.generated})
+        self._infer_span.end(error)
         self._on_end(self)
-        del self.sequence.owner  # else a long prompt's memory waits for the cycle collector
+        # Breaks the reference cycle, so a long prompt is freed without waiting for the collector.
+        del self.sequence.owner
         self._wake()
 
     def _wake(self) -> None:

@@ -1,4 +1,4 @@
-"""Text to token ids, without holding up the event loop."""
+"""Tokenizes prompts and renders chat templates, without blocking the event loop."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -13,18 +13,20 @@ from tgi_py.telemetry import tracing
 
 T = TypeVar("T")
 
-_INLINE_CHARACTERS = 1024  # up to here, tokenising costs less than a trip to a thread
-HUGE_CHARACTERS = 1 << 17
-HUGE_AT_ONCE = 2
+_MAX_INLINE_CHARACTERS = 1024  # up to here, tokenizing costs less than a hop to a thread
+HUGE_TEXT_CHARACTERS = 1 << 17
+MAX_CONCURRENT_HUGE_TEXTS = 2
 
-# A huge text takes seconds and hundreds of megabytes. In the shared pool a few of them would hold
-# up every chat, and memory would grow with the pool.
-_huge_texts = ThreadPoolExecutor(HUGE_AT_ONCE, "tokenize")
+# A huge text takes seconds and hundreds of megabytes to tokenize. In the default thread pool a
+# few of them would block every chat request, and memory would grow with the number of threads.
+_huge_text_pool = ThreadPoolExecutor(MAX_CONCURRENT_HUGE_TEXTS, "tokenize")
 
 
 class PromptEncoder:
+    """The model's tokenizer and chat template, behind async methods that use threads if needed."""
+
     def __init__(self, files: Files) -> None:
-        """Slow enough to want a thread. Raises `Fault`."""
+        """Parsing the tokenizer is slow, so call this on a thread. Raises `Fault`."""
         self.tokenizer = Tokenizer(files)
         self.template = ChatTemplate(files)
 
@@ -39,6 +41,7 @@ class PromptEncoder:
     async def tokenize(
         self, text: str, add_special_tokens: bool = True, in_bytes: bool = True
     ) -> list[TokenSpan]:
+        """Like `encode`, but each token comes with its position in the text."""
         locate = partial(
             self.tokenizer.locate, add_special_tokens=add_special_tokens, in_bytes=in_bytes
         )
@@ -51,7 +54,7 @@ class PromptEncoder:
 
 async def _tokenize(function: Callable[[str], T], text: str) -> T:
     with tracing.span("tokenize"):
-        if len(text) <= _INLINE_CHARACTERS:
+        if len(text) <= _MAX_INLINE_CHARACTERS:
             return function(text)
-        pool = _huge_texts if len(text) > HUGE_CHARACTERS else None
+        pool = _huge_text_pool if len(text) > HUGE_TEXT_CHARACTERS else None
         return await asyncio.get_running_loop().run_in_executor(pool, function, text)

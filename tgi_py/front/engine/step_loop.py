@@ -1,4 +1,4 @@
-"""The step coroutine. It only moves messages: the policy is the scheduler's."""
+"""The engine's core loop: it sends the scheduler's plans to the shards, and commits the results."""
 
 import asyncio
 from collections import deque
@@ -19,103 +19,129 @@ from tgi_py.protocol.worker import Capabilities
 from tgi_py.system.tasks import run_with_watchdogs
 from tgi_py.telemetry.metrics import Metrics
 
-PIPELINE_DEPTH = 2
+PIPELINE_DEPTH = 2  # steps in flight: the shards have the next plan while they run one
 
 
 @dataclass(slots=True)
 class _StepInFlight:
+    """A step that was sent to the shards, and whose result has not come."""
+
     step: ScheduledStep[Generation]
     sent_at: float
-    on_landing: list[Callable[[], None]] = field(default_factory=list)
+    done_callbacks: list[Callable[[], None]] = field(default_factory=list)
 
 
 class StepLoop:
+    """Keeps the shards' pipeline of steps full, and delivers each result to its generations.
+
+    It only moves messages: what runs in a step is the `Scheduler`'s decision.
+    """
+
     def __init__(self, capabilities: Capabilities, metrics: Metrics) -> None:
-        self.scheduler: Scheduler[Generation] = Scheduler(capabilities)
-        self.finished = 0  # generations that ran to their end
-        self._meter = StepMetrics(metrics, self.scheduler)
-        self._flights: deque[_StepInFlight] = deque()
-        self._work, self._sent = asyncio.Event(), asyncio.Event()
+        self.num_finished = 0  # generations that ran to their end
+        self._scheduler: Scheduler[Generation] = Scheduler(capabilities)
+        self._metrics = StepMetrics(metrics, self._scheduler)
+        self._in_flight: deque[_StepInFlight] = deque()
+        self._wake_sender, self._wake_receiver = asyncio.Event(), asyncio.Event()
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self._scheduler.capabilities
 
     def add(self, generation: Generation) -> None:
-        self.scheduler.add(generation.sequence)
-        self._work.set()
+        self._scheduler.add(generation.sequence)
+        self._wake_sender.set()
 
     def retire(self, generation: Generation) -> None:
-        self.scheduler.remove(generation.sequence)
-        self._work.set()
+        """Removes a generation that has ended, whether it finished, failed or was cancelled."""
+        self._scheduler.remove(generation.sequence)
+        self._wake_sender.set()
         if generation.finish:
-            self.finished += 1
-            self._meter.finished(generation)
+            self.num_finished += 1
+            self._metrics.record_finished(generation)
 
     def when_landed(self, callback: Callable[[], None]) -> None:
         """Calls back once the shards are done with every plan sent so far."""
-        if self._flights:
-            self._flights[-1].on_landing.append(callback)
+        if self._in_flight:
+            self._in_flight[-1].done_callbacks.append(callback)
         else:
             callback()
 
-    async def drive(self, shards: ShardGroup) -> NoReturn:
-        await run_with_watchdogs(self._send(shards), self._receive(shards))
+    async def run(self, shards: ShardGroup) -> NoReturn:
+        """Runs steps until the shards fail, and raises their `Fault`."""
+        await run_with_watchdogs(self._send_plans(shards), self._receive_results(shards))
 
-    def crashed(self) -> bool:
-        """Queues the running requests again. Returns whether one was to blame, and failed."""
-        flights, self._flights = self._flights, deque()
-        culprit = self.scheduler.crashed()
+    def handle_crash(self) -> bool:
+        """Queues the running requests again. Returns whether one was to blame, and was failed."""
+        lost_steps, self._in_flight = self._in_flight, deque()
+        culprit = self._scheduler.requeue_after_crash()
         if culprit:
             culprit.owner.end(RequestError("this request crashed the model, even when run alone"))
-        for flight in flights:
-            self._meter.lost(flight.step)
-            for callback in flight.on_landing:
+        for in_flight in lost_steps:
+            self._metrics.record_lost_step(in_flight.step)
+            for callback in in_flight.done_callbacks:
                 callback()
         return culprit is not None
 
-    async def _send(self, shards: ShardGroup) -> NoReturn:
+    def reset(self, capabilities: Capabilities) -> None:
+        """Adopts the limits of restarted shards."""
+        self._scheduler.reset(capabilities)
+
+    async def _send_plans(self, shards: ShardGroup) -> NoReturn:
         while True:
-            self._work.clear()
-            while self._has_room() and (step := self._plan()):
+            self._wake_sender.clear()
+            while self._can_send() and (step := self._plan()):
                 await shards.send(pb.Plan(packed=pack(step.plan)))
-                self._sent.set()
-            await self._work.wait()
+                self._wake_receiver.set()
+            await self._wake_sender.wait()
 
-    async def _receive(self, shards: ShardGroup) -> NoReturn:
-        limits = self.scheduler.capabilities
-        slowest = limits.min_weight_bytes_per_second
+    async def _receive_results(self, shards: ShardGroup) -> NoReturn:
+        limits = self.capabilities
+        max_seconds_per_token = limits.weight_bytes / limits.min_weight_bytes_per_second
         while True:
-            while not self._flights:
-                self._sent.clear()
-                await self._sent.wait()
-            tokens = sum(flight.step.tokens for flight in self._flights)
-            message = await shards.receive(tokens * limits.weight_bytes / slowest)
-            self._work.set()  # first, so that the next plan leaves before the text does
-            self._land(unpack_result(message.packed))
+            while not self._in_flight:
+                self._wake_receiver.clear()
+                await self._wake_receiver.wait()
+            num_tokens = sum(in_flight.step.num_tokens for in_flight in self._in_flight)
+            message = await shards.receive(extra_seconds=num_tokens * max_seconds_per_token)
+            # The sender is woken before the streams, so the next plan leaves before their text.
+            self._wake_sender.set()
+            self._commit(unpack_result(message.packed))
 
-    def _has_room(self) -> bool:
-        """News goes out at once behind plans that repeat, since it cuts them short."""
-        flights = self._flights
-        if len(flights) == PIPELINE_DEPTH:
-            return bool(flights[-1].step.plan.seconds) and self.scheduler.has_news
-        return len(flights) < PIPELINE_DEPTH
+    def _can_send(self) -> bool:
+        """Whether the pipeline has room for another plan.
+
+        A CPU shard repeats its decode step until a new plan arrives, so an admission or a
+        cancellation is sent at once, even when the pipeline is full.
+        """
+        in_flight = self._in_flight
+        if len(in_flight) == PIPELINE_DEPTH:
+            return bool(in_flight[-1].step.plan.seconds) and self._scheduler.has_pending_changes
+        return len(in_flight) < PIPELINE_DEPTH
 
     def _plan(self) -> ScheduledStep[Generation] | None:
-        began = monotonic()
-        if step := self.scheduler.plan():
+        started_at = monotonic()
+        if step := self._scheduler.plan():
             now = monotonic()
-            self._meter.planned(step, now - began)
+            self._metrics.record_plan(step, now - started_at)
             for sequence, admit in zip(step.admitted, step.plan.admits, strict=True):
-                admit.traceparent = sequence.owner.admitted(admit.num_cached_tokens, now)
-            self._flights.append(_StepInFlight(step, now))
+                admit.traceparent = sequence.owner.mark_admitted(admit.num_cached_tokens, now)
+            self._in_flight.append(_StepInFlight(step, now))
         return step
 
-    def _land(self, result: StepResult) -> None:
-        flight, began = self._flights.popleft(), monotonic()
-        news = self.scheduler.commit(flight.step, result)
+    def _commit(self, result: StepResult) -> None:
+        in_flight, started_at = self._in_flight.popleft(), monotonic()
+        outputs = self._scheduler.commit(in_flight.step, result)
         now = monotonic()
-        self._meter.tokens(news, result.num_draft_tokens, now)
-        for generation, row in news:
+        self._metrics.record_tokens(outputs, result.num_draft_tokens, now)
+        for generation, row in outputs:
             generation.deliver(row, now)
-        for callback in flight.on_landing:
+        for callback in in_flight.done_callbacks:
             callback()
-        self._meter.landed(
-            flight.step, now - flight.sent_at, result.seconds, now - began, monotonic() - now
+        self._metrics.record_result(
+            in_flight.step,
+            round_trip_seconds=now - in_flight.sent_at,
+            forward_seconds=result.seconds,
+            commit_seconds=now - started_at,
+            detokenize_seconds=monotonic() - now,
         )

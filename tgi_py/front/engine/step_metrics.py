@@ -1,4 +1,4 @@
-"""Feeds the metrics of the queue, the steps and the cache."""
+"""Updates the Prometheus metrics of the queue, the steps and the KV cache."""
 
 from collections import Counter
 
@@ -9,6 +9,8 @@ from tgi_py.telemetry.metrics import Metrics
 
 
 class StepMetrics:
+    """Turns the events of the step loop into metrics. Gauges read the scheduler at each scrape."""
+
     def __init__(self, metrics: Metrics, scheduler: Scheduler[Generation]) -> None:
         self._metrics = metrics
         metrics.queue_size.track(lambda: len(scheduler.waiting))
@@ -16,21 +18,19 @@ class StepMetrics:
         metrics.batch_current_max_tokens.track(
             lambda: sum(run.sequence.max_length for run in scheduler.running)
         )
-        metrics.batch_max_total_tokens.track(
-            lambda: scheduler.pool.size * scheduler.capabilities.block_size
-        )
-        metrics.kv_cache_usage.track(lambda: scheduler.pool.held / scheduler.pool.size)
+        metrics.batch_max_total_tokens.track(lambda: scheduler.kv_cache.capacity)
+        metrics.kv_cache_usage.track(lambda: scheduler.kv_cache.usage)
 
-    def planned(self, step: ScheduledStep[Generation], seconds: float) -> None:
-        """Call it before the admitted generations are told."""
+    def record_plan(self, step: ScheduledStep[Generation], seconds: float) -> None:
+        """Call it before `Generation.mark_admitted`, or first admissions are not counted."""
         metrics = self._metrics
         metrics.preemption_count.add(step.preempted)
-        if step.runs:
+        if step.rows:
             metrics.batch_inference_count.add(1, _method(step))
             metrics.batch_concat_duration.observe(seconds, _method(step))
         if step.admitted:
             metrics.batch_next_size.observe(len(step.admitted))
-            if len(step.runs) > len(step.admitted):
+            if len(step.rows) > len(step.admitted):
                 metrics.batch_concat.add(1, "chunking")
         for sequence, admit in zip(step.admitted, step.plan.admits, strict=True):
             if not sequence.owner.started_at:
@@ -39,49 +39,61 @@ class StepMetrics:
                 metrics.prefix_cache_query_tokens.add(admit.prompt_length)
                 metrics.prefix_cache_hit_tokens.add(admit.num_cached_tokens)
 
-    def tokens(self, news: list[tuple[Generation, RowResult]], drafted: int, now: float) -> None:
-        """Call it before the rows are delivered. Equal values are observed in one go."""
+    def record_tokens(
+        self, outputs: list[tuple[Generation, RowResult]], num_draft_tokens: int, now: float
+    ) -> None:
+        """Call it before `Generation.deliver`, which overwrites `last_token_at`."""
         metrics = self._metrics
-        metrics.speculation_drafted_tokens.add(drafted)
-        alike = Counter(
-            [(g.last_token_at, len(row.tokens), row.accepted_drafts) for g, row in news]
+        metrics.speculation_drafted_tokens.add(num_draft_tokens)
+        # Most rows of a step have equal values, so each distinct value is observed once.
+        row_counts = Counter(
+            [(g.last_token_at, len(row.tokens), row.accepted_drafts) for g, row in outputs]
         )
-        for (last_token_at, count, accepted), rows in alike.items():
-            if count:
-                metrics.request_skipped_tokens.observe(accepted, times=rows)
-                metrics.speculation_accepted_tokens.add(accepted * rows)
-            if count and last_token_at:
-                each = (now - last_token_at) / count
-                metrics.request_inter_token_duration.observe(each, times=count * rows)
+        for (last_token_at, num_tokens, num_accepted), num_rows in row_counts.items():
+            if num_tokens:
+                metrics.request_skipped_tokens.observe(num_accepted, times=num_rows)
+                metrics.speculation_accepted_tokens.add(num_accepted * num_rows)
+            if num_tokens and last_token_at:
+                seconds_per_token = (now - last_token_at) / num_tokens
+                metrics.request_inter_token_duration.observe(
+                    seconds_per_token, times=num_tokens * num_rows
+                )
 
-    def landed(
+    def record_result(
         self,
         step: ScheduledStep[Generation],
-        total: float,
-        shard: float,
-        commit: float,
-        text: float,
+        round_trip_seconds: float,
+        forward_seconds: float,
+        commit_seconds: float,
+        detokenize_seconds: float,
     ) -> None:
-        if step.runs:
+        if step.rows:
             metrics, method = self._metrics, _method(step)
             metrics.batch_inference_success.add(1, method)
-            metrics.batch_inference_duration.observe(total + text, method)
-            metrics.batch_forward_duration.observe(shard, method)
-            metrics.batch_filter_duration.observe(commit, method)
-            metrics.batch_decode_duration.observe(text, method)
+            metrics.batch_inference_duration.observe(
+                round_trip_seconds + detokenize_seconds, method
+            )
+            metrics.batch_forward_duration.observe(forward_seconds, method)
+            metrics.batch_filter_duration.observe(commit_seconds, method)
+            metrics.batch_decode_duration.observe(detokenize_seconds, method)
 
-    def lost(self, step: ScheduledStep[Generation]) -> None:
-        if step.runs:
+    def record_lost_step(self, step: ScheduledStep[Generation]) -> None:
+        if step.rows:
             self._metrics.batch_inference_failure.add(1, _method(step))
 
-    def finished(self, done: Generation) -> None:
-        metrics, inference = self._metrics, done.finished_at - done.started_at
-        metrics.request_queue_duration.observe(done.started_at - done.queued_at)
-        metrics.request_inference_duration.observe(inference)
-        metrics.request_generated_tokens.observe(done.generated)
-        metrics.request_time_to_first_token_duration.observe(done.first_token_at - done.queued_at)
-        metrics.request_mean_time_per_token_duration.observe(inference / max(1, done.generated))
+    def record_finished(self, generation: Generation) -> None:
+        metrics, inference_seconds = self._metrics, generation.finished_at - generation.started_at
+        metrics.request_queue_duration.observe(generation.started_at - generation.queued_at)
+        metrics.request_inference_duration.observe(inference_seconds)
+        metrics.request_generated_tokens.observe(generation.generated)
+        metrics.request_time_to_first_token_duration.observe(
+            generation.first_token_at - generation.queued_at
+        )
+        metrics.request_mean_time_per_token_duration.observe(
+            inference_seconds / max(1, generation.generated)
+        )
 
 
 def _method(step: ScheduledStep[Generation]) -> str:
-    return "prefill" if step.prompt_tokens else "decode"
+    """The step's `method` label, as TGI names it."""
+    return "prefill" if step.num_prefill_tokens else "decode"

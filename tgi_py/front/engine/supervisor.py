@@ -1,15 +1,14 @@
-"""Keeps the shards running: loads them, replaces them after a fault, and knows when to stop."""
+"""Keeps the shards running: loads them, restarts them after a fault, and detects a crash loop."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import NoReturn, TypeVar
+from typing import NoReturn, Protocol, TypeVar
 
 from msgspec.structs import replace
 
 from tgi_py.errors import Fault, Unavailable
-from tgi_py.front.engine.step_loop import StepLoop
 from tgi_py.front.shards.client import ConnectionLost
 from tgi_py.front.shards.group import ShardGroup
 from tgi_py.front.shards.hosts import RemoteHosts
@@ -26,20 +25,44 @@ from tgi_py.telemetry.instruments import Counter
 T = TypeVar("T")
 
 SHUTTING_DOWN = "the server is shutting down"
-MOST_FUTILE_LIVES = 5  # in a row: each was short, finished no request and found none to blame
-_LONG_LIFE_SECONDS = 60
-_REJOIN_TIMEOUTS = 2
-_RELOAD_TIMEOUTS = 10
+# This many futile runs in a row are a crash loop. A run of the shards is futile if it is short,
+# finishes no request, and ends with no request to blame.
+MAX_FUTILE_RUNS = 5
+_STABLE_RUN_SECONDS = 60
+_REJOIN_TIMEOUT_FACTOR = 2  # other hosts get this many --shard-timeouts to join again
+_RELOAD_TIMEOUT_FACTOR = 10  # times that timeout or the first load's time, whichever is longer
 
 log = logging.getLogger(__name__)
 
 
+class SupervisedLoop(Protocol):
+    """What the supervisor needs of the engine's step loop."""
+
+    num_finished: int  # requests, since the start
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """The limits that it plans by."""
+
+    async def run(self, shards: ShardGroup) -> NoReturn:
+        """Runs steps until the shards fail."""
+
+    def handle_crash(self) -> bool:
+        """Queues the running requests again. Returns whether one was to blame."""
+
+    def reset(self, capabilities: Capabilities) -> None:
+        """Adopts the limits of restarted shards."""
+
+
 class Supervisor:
-    """Its control calls wait through a restart."""
+    """Loads the model on the shards, and restarts them all when one dies or hangs.
+
+    Control calls (grammars and LoRA adapters) wait through a restart.
+    """
 
     def __init__(self, load: LoadRequest, local: LocalShards, hosts: RemoteHosts | None) -> None:
         self.serving = False
-        self._load = load
+        self._load_request = load
         self._local = local
         self._hosts = hosts
         self._timeout = load.settings.shard_timeout
@@ -48,52 +71,58 @@ class Supervisor:
         self._load_seconds = 0.0
 
     async def start(self) -> Capabilities:
-        """The first load. It is not tried again, since it would only fail the same way."""
-        await self._assemble(None)
-        began = monotonic()
+        """Loads the model for the first time. A failure is not retried: it would only recur."""
+        await self._form_group(None)
+        started_at = monotonic()
         capabilities = await self._load_group()
-        self._load_seconds = monotonic() - began
+        self._load_seconds = monotonic() - started_at
         self.serving = True
         return capabilities
 
     async def run(
-        self, driver: StepLoop, restore: Callable[[], Awaitable[None]], restarts: Counter
+        self,
+        step_loop: SupervisedLoop,
+        restore_adapters: Callable[[], Awaitable[None]],
+        restart_counter: Counter,
     ) -> NoReturn:
-        """Drives the shards, life after life. Raises `Fault` when it gives up."""
+        """Runs the step loop, restarting the shards after each fault. Raises `Fault` to give up."""
 
         async def serve() -> NoReturn:
             if not self.serving:
                 await self._probe()
-                await restore()
+                await restore_adapters()
                 self.serving = True
                 log.info("The shards are back")
-            await driver.drive(self._current)
+            await step_loop.run(self._current_group)
 
-        futile = 0
+        num_futile_runs = 0
         while True:
-            finished, loaded_at = driver.finished, None
+            num_finished, loaded_at = step_loop.num_finished, None
             try:
                 if not self.serving:
-                    await self._reload(driver)
+                    await self._reload(step_loop)
                 loaded_at = monotonic()
-                await self._current.serve(serve, answers=True)
+                await self._current_group.serve(serve, answers=True)
             except Fault as fault:
                 self.serving = False
                 if self._loaded.done():
                     self._loaded = asyncio.Future()
-                long = loaded_at is not None and monotonic() - loaded_at > _LONG_LIFE_SECONDS
-                futile = 0 if driver.crashed() or long or driver.finished > finished else futile + 1
-                if futile >= MOST_FUTILE_LIVES:
-                    found = f"The shards failed {futile} times in a row. {fault.problem}"
-                    raise Fault("crash-loop", found, fault.remedy) from None
+                was_stable = loaded_at is not None and monotonic() - loaded_at > _STABLE_RUN_SECONDS
+                found_culprit = step_loop.handle_crash()
+                progressed = found_culprit or was_stable or step_loop.num_finished > num_finished
+                num_futile_runs = 0 if progressed else num_futile_runs + 1
+                if num_futile_runs >= MAX_FUTILE_RUNS:
+                    problem = f"The shards failed {num_futile_runs} times in a row. {fault.problem}"
+                    raise Fault("crash-loop", problem, fault.remedy) from None
                 log.error("%s Restarting the shards; running requests will resume.", fault)
-            restarts.add(1)
+            restart_counter.add(1)
             if self._hosts:
                 self._hosts.dismiss()
-            await self._current.replace_processes()
-            await self._assemble(_REJOIN_TIMEOUTS * self._timeout)
+            await self._current_group.replace_processes()
+            await self._form_group(_REJOIN_TIMEOUT_FACTOR * self._timeout)
 
     def close(self) -> None:
+        """Disconnects from the shards. Waiting and later control calls raise `Unavailable`."""
         self.serving = False
         if self._group:
             self._group.disconnect()
@@ -102,26 +131,27 @@ class Supervisor:
         self._loaded.set_result(None)
 
     async def compile_grammar(self, grammar: Grammar) -> None:
-        await self._call(lambda group: group.clients[0].compile_grammar(grammar))
+        await self._control_call(lambda group: group.clients[0].compile_grammar(grammar))
 
     async def load_adapter(self, slot: int, payload: bytes) -> int:
-        return await self._call(lambda group: group.load_adapter(slot, payload))
+        """Fills an adapter slot on every shard, and returns the most bytes that one used."""
+        return await self._control_call(lambda group: group.load_adapter(slot, payload))
 
     async def evict_adapter(self, slot: int) -> None:
-        await self._call(lambda group: group.evict_adapter(slot))
+        await self._control_call(lambda group: group.evict_adapter(slot))
 
     @property
-    def _current(self) -> ShardGroup:
+    def _current_group(self) -> ShardGroup:
         assert self._group
         return self._group
 
-    async def _call(self, call: Callable[[ShardGroup], Awaitable[T]]) -> T:
-        """Tries again just once, since the call itself may be what kills a shard."""
+    async def _control_call(self, call: Callable[[ShardGroup], Awaitable[T]]) -> T:
+        """Retries only once after a restart, since the call itself may be what kills a shard."""
         group = await self._loaded_group()
         try:
             return await call(group)
         except ConnectionLost:
-            await asyncio.wait([group.over], timeout=self._timeout)
+            await asyncio.wait([group.disconnected], timeout=self._timeout)
             return await call(await self._loaded_group())
 
     async def _loaded_group(self) -> ShardGroup:
@@ -129,40 +159,40 @@ class Supervisor:
             return group
         raise Unavailable(SHUTTING_DOWN)
 
-    async def _assemble(self, seconds: float | None) -> None:
-        others = await self._hosts.gather(seconds) if self._hosts else []
-        self._group = ShardGroup(self._local, self._timeout, others)
+    async def _form_group(self, seconds: float | None) -> None:
+        remote_clients = await self._hosts.wait_for_all(seconds) if self._hosts else []
+        self._group = ShardGroup(self._local, self._timeout, remote_clients)
 
     async def _load_group(self) -> Capabilities:
-        settings = self._load.settings
+        settings = self._load_request.settings
         rendezvous = self._local.fresh_rendezvous()
         if self._hosts:
             rendezvous = f"tcp://{settings.master_addr}:{settings.master_port}"
-        load = replace(self._load, rendezvous=rendezvous)
-        capabilities = await self._current.load(load, ProgressLog())
-        self._loaded.set_result(self._current)
-        sharing = capabilities.prefix_caching and settings.prefix_caching
-        return replace(capabilities, prefix_caching=sharing)
+        load = replace(self._load_request, rendezvous=rendezvous)
+        capabilities = await self._current_group.load(load, ProgressLog())
+        self._loaded.set_result(self._current_group)
+        prefix_caching = capabilities.prefix_caching and settings.prefix_caching
+        return replace(capabilities, prefix_caching=prefix_caching)
 
-    async def _reload(self, driver: StepLoop) -> None:
-        seconds = _RELOAD_TIMEOUTS * max(self._timeout, self._load_seconds)
+    async def _reload(self, step_loop: SupervisedLoop) -> None:
+        seconds = _RELOAD_TIMEOUT_FACTOR * max(self._timeout, self._load_seconds)
         try:
             async with asyncio.timeout(seconds):
                 new = await self._load_group()
         except TimeoutError:
-            found = f"The new shards did not load in {seconds:.0f} s"
-            raise Fault("shard-hung", found, "check the device and the storage") from None
-        old = driver.scheduler.capabilities
+            problem = f"The new shards did not load in {seconds:.0f} s"
+            raise Fault("shard-hung", problem, "check the device and the storage") from None
+        old = step_loop.capabilities
         if new.max_length < old.max_length or new.adapter_slots < old.adapter_slots:
             raise Fault(
                 "memory-shrank",
                 "The new shards found less memory than the first, too little for the same limits",
                 "stop what else has taken the memory, or start the server again",
             )
-        driver.scheduler.reset(new)
+        step_loop.reset(new)
 
     async def _probe(self) -> None:
-        """One token, so that shards which crash on any step get no request blamed for it."""
+        """Generates one token, so that no request is blamed if the shards crash on any step."""
         admit = Admit(
             slot=0, tokens=[0], prompt_length=1, num_cached_tokens=0, max_length=2, eos_token_ids=()
         )
@@ -170,5 +200,5 @@ class Supervisor:
             StepPlan(admits=[admit], new_blocks=[(0, 0)], rows=[(0, 1)]),
             StepPlan(freed_slots=[0]),
         ):
-            await self._current.send(pb.Plan(packed=pack(plan)))
-            await self._current.receive(allowance=self._timeout)
+            await self._current_group.send(pb.Plan(packed=pack(plan)))
+            await self._current_group.receive(extra_seconds=self._timeout)

@@ -1,1 +1,1 @@
-"""Who runs in the next step, and in which blocks. Synchronous, with no I/O."""
+"""Continuous batching: which sequences run in each step, in which KV blocks. It does no I/O."""

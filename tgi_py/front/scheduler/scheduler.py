@@ -1,272 +1,250 @@
-"""One token budget and no phases: streams first, then prompts in their order of arrival."""
+"""The batching policy: continuous batching with chunked prefill and preemption.
+
+A step has one token budget and no separate phases. Every decoding sequence gets a row first,
+and prompts fill the rest in their order of arrival.
+"""
 
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Generic
 
-from tgi_py.front.scheduler.cache.block_pool import BlockPool, chain
+from tgi_py.front.scheduler.cache.manager import KVCacheManager
+from tgi_py.front.scheduler.crash_blame import is_suspect, record_crash
 from tgi_py.front.scheduler.prefill_budget import PrefillBudget
 from tgi_py.front.scheduler.sequence import Owner, RunningSequence, Sequence
 from tgi_py.protocol.step import RowResult, StepPlan, StepResult
 from tgi_py.protocol.worker import Capabilities
 
-# A sequence that saw this many crashes runs alone, until it has made this many tokens.
-SUSPECT_CRASHES = 2
-PROBATION_TOKENS = 16
-# A stream still moves about 25 times a second.
-REPEAT_SECONDS = 0.035
+# How long a shard may repeat a decode step before it reports (see `StepPlan`).
+# A client's stream then still moves about 25 times a second.
+MULTI_STEP_SECONDS = 0.035
 
 
 @dataclass(slots=True)
 class ScheduledStep(Generic[Owner]):
-    """A plan, with what is needed to read its result."""
+    """A plan for the shards, with what the front needs to read its result."""
 
     plan: StepPlan
-    runs: list[tuple[RunningSequence[Owner], int]] = field(
-        default_factory=list
-    )  # and most new tokens
-    admitted: list[Sequence[Owner]] = field(default_factory=list)  # one for each admit
-    tokens: int = 0
-    prompt_tokens: int = 0
+    # For each row of the plan: whose it is, and the most tokens that it can generate.
+    rows: list[tuple[RunningSequence[Owner], int]] = field(default_factory=list)
+    admitted: list[Sequence[Owner]] = field(default_factory=list)  # one for each of `plan.admits`
+    num_tokens: int = 0
+    num_prefill_tokens: int = 0
     preempted: int = 0
 
 
 class Scheduler(Generic[Owner]):
-    """Plans steps, any number ahead. Their results are committed in the same order."""
+    """Decides which sequences run in each step, and for how many tokens.
+
+    It can plan any number of steps ahead of their results, which must be committed in order.
+    """
 
     def __init__(self, capabilities: Capabilities) -> None:
         self.waiting: deque[Sequence[Owner]] = deque()
-        self._budget = PrefillBudget()
+        self._prefill_budget = PrefillBudget()
         self.reset(capabilities)
 
     def reset(self, capabilities: Capabilities) -> None:
-        """Starts afresh on new shards, whose slots and blocks are all empty."""
+        """Adopts newly loaded shards, whose slots and blocks are all empty. The queue is kept."""
         self.capabilities = capabilities
-        most_idle = capabilities.max_cached_blocks
-        if most_idle is None:
-            most_idle = capabilities.blocks
-        self.pool = BlockPool(capabilities.blocks, most_idle)
+        self.kv_cache = KVCacheManager(capabilities)
         self.running: list[RunningSequence[Owner]] = []  # oldest first
-        self._slots = list(reversed(range(min(capabilities.slots, capabilities.max_step_tokens))))
-        self._drops: list[int] = []
+        num_slots = min(capabilities.slots, capabilities.max_step_tokens)
+        self._free_slots = list(reversed(range(num_slots)))
+        self._freed_since_last_plan: list[int] = []
 
     def add(self, sequence: Sequence[Owner]) -> None:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence[Owner]) -> None:
-        """Cancels a sequence wherever it is. Its rows in flight will be ignored."""
+        """Cancels a sequence, waiting or running. The results of its rows in flight are ignored."""
         if sequence.run:
-            self._vacate(sequence.run)
+            self._free(sequence.run)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
     @property
-    def has_news(self) -> bool:
-        """Whether a sequence has come or gone that the shards have not heard of."""
-        return bool(self.waiting or self._drops)
+    def has_pending_changes(self) -> bool:
+        """Whether a sequence waits for admission, or has left without the shards being told."""
+        return bool(self.waiting or self._freed_since_last_plan)
 
     def plan(self) -> ScheduledStep[Owner] | None:
         """The next step, or None if there is nothing to tell the shards."""
         step: ScheduledStep[Owner] = ScheduledStep(StepPlan())
-        if self.waiting and _is_suspect(self.waiting[0]):
-            self._clear_the_floor()
-        self._plan_streams(step)
-        self._plan_prompts(step)
-        if self.capabilities.max_extra_steps and not (step.prompt_tokens or self.waiting):
-            step.plan.seconds = REPEAT_SECONDS
-        step.plan.freed_slots, self._drops = self._drops, []
-        return step if step.runs or step.plan.freed_slots else None
+        if self.waiting and is_suspect(self.waiting[0]):
+            self._isolate_suspects()
+        self._schedule_decodes(step)
+        self._schedule_prefills(step)
+        if self.capabilities.max_extra_steps and not (step.num_prefill_tokens or self.waiting):
+            step.plan.seconds = MULTI_STEP_SECONDS
+        step.plan.freed_slots, self._freed_since_last_plan = self._freed_since_last_plan, []
+        return step if step.rows or step.plan.freed_slots else None
 
     def commit(
         self, step: ScheduledStep[Owner], result: StepResult
     ) -> list[tuple[Owner, RowResult]]:
-        """Takes in a step's result, and returns the rows that have news for their owners."""
-        self._budget.observe(step.prompt_tokens, result.seconds)
-        news = []
-        for (run, most), row in zip(step.runs, result.rows, strict=True):
+        """Applies a step's result. Returns each row that has tokens or ended, with its owner."""
+        self._prefill_budget.observe(step.num_prefill_tokens, result.seconds)
+        outputs = []
+        for (run, max_new_tokens), row in zip(step.rows, result.rows, strict=True):
             sequence = run.sequence
-            if sequence.run is not run:
+            if sequence.run is not run:  # it ended or was preempted while the step was in flight
                 continue
-            if most:
-                run.least_ahead -= 1
-                run.most_ahead -= most
+            if max_new_tokens:
+                run.min_in_flight -= 1
+                run.max_in_flight -= max_new_tokens
             if row.prompt_logprobs:
                 sequence.prompt_logprobs += row.prompt_logprobs
                 sequence.prompt_top += row.prompt_top or ()
             sequence.tokens += row.tokens
             if row.finish or row.error:
-                self._vacate(run)
+                self._free(run)
             elif not row.tokens:
                 continue
-            news.append((sequence.owner, row))
-        return news
+            outputs.append((sequence.owner, row))
+        return outputs
 
-    def crashed(self) -> Sequence[Owner] | None:
-        """Queues the running sequences again, but returns one that crashed the shards alone."""
+    def requeue_after_crash(self) -> Sequence[Owner] | None:
+        """Queues the running sequences again, except one to blame, which is returned."""
         sequences = [run.sequence for run in self.running]
-        culprit = sequences.pop() if sequences and _is_suspect(sequences[-1]) else None
-        for run in self.running:
-            run.sequence.run = None
         for sequence in sequences:
-            stuck = len(sequence.tokens) < sequence.cleared_at
-            sequence.crashes = sequence.crashes + 1 if stuck else 1
-            sequence.cleared_at = len(sequence.tokens) + PROBATION_TOKENS
-        self.waiting.extendleft(reversed(sequences))
+            sequence.run = None
+        survivors, culprit = record_crash(sequences)
+        self.waiting.extendleft(reversed(survivors))
         self.reset(self.capabilities)
         return culprit
 
-    def _clear_the_floor(self) -> None:
-        """Moves whoever is not under suspicion behind those who are, so that all wait little."""
-        place = sum(1 for _ in takewhile(_is_suspect, self.waiting))
-        for run in self.running[::-1]:
-            if not _is_suspect(run.sequence):
-                self._vacate(run)
-                self.waiting.insert(place, run.sequence)
+    def _isolate_suspects(self) -> None:
+        """Preempts every other sequence, so that the crash suspects can run alone at once.
 
-    def _plan_streams(self, step: ScheduledStep[Owner]) -> None:
-        """Gives a row to each run that has only its newest token left."""
-        limits, running = self.capabilities, self.running
-        if not running:
+        The others queue right behind the suspects. Waiting for them to finish instead would
+        hold up the suspects, and the whole queue behind them.
+        """
+        num_suspects = sum(1 for _ in takewhile(is_suspect, self.waiting))
+        for run in self.running[::-1]:
+            if not is_suspect(run.sequence):
+                self._free(run)
+                self.waiting.insert(num_suspects, run.sequence)
+
+    def _schedule_decodes(self, step: ScheduledStep[Owner]) -> None:
+        """Gives a row to each running sequence whose prefill is all scheduled."""
+        if not self.running:
             return
-        size = limits.block_size
-        # Drafts and repeats use only tokens and blocks that nobody else wants.
-        repeats = 0 if self.waiting else limits.max_extra_steps
-        width = min(1 + limits.max_drafts + repeats, limits.max_step_tokens // len(running))
-        if running[-1].unplanned or self.pool.available < len(running) * (width // size + 2):
-            width = 1
-        elif self.waiting:
-            width = max(1, min(width, limits.max_step_tokens // 2 // len(running)))
-        rows, runs = step.plan.rows, step.runs
-        for run in running:  # preemption shortens the list, but only behind this run
+        tokens_per_row = self._decode_tokens_per_row()
+        plan_rows, step_rows = step.plan.rows, step.rows
+        for run in self.running:  # preemption shortens the list, but only after this entry
             sequence = run.sequence
             length = len(sequence.tokens)
-            if run.unplanned or length + run.least_ahead >= sequence.max_length:
+            if run.num_prompt_left or length + run.min_in_flight >= sequence.max_length:
                 continue
-            reach = length + run.most_ahead + width - 1
-            if reach > len(run.blocks) * size and not self._make_room(step, run, reach):
+            max_kv_length = length + run.max_in_flight + tokens_per_row - 1
+            if max_kv_length > run.kv.capacity and not self._grow(step, run, max_kv_length):
                 break
-            run.least_ahead += 1
-            run.most_ahead += width
-            rows.append((run.slot, width))
-            runs.append((run, width))
-        step.tokens = len(rows) * width
+            run.min_in_flight += 1
+            run.max_in_flight += tokens_per_row
+            plan_rows.append((run.slot, tokens_per_row))
+            step_rows.append((run, tokens_per_row))
+        step.num_tokens = len(plan_rows) * tokens_per_row
 
-    def _make_room(
-        self, step: ScheduledStep[Owner], run: RunningSequence[Owner], reach: int
+    def _decode_tokens_per_row(self) -> int:
+        """One token, plus room for speculative drafts and for repeats of the step.
+
+        The extra room is only ever made of tokens and blocks that no other sequence needs.
+        """
+        limits, num_running = self.capabilities, len(self.running)
+        extra_steps = 0 if self.waiting else limits.max_extra_steps
+        num_tokens = min(1 + limits.max_drafts + extra_steps, limits.max_step_tokens // num_running)
+        if self.running[-1].num_prompt_left or not self.kv_cache.can_grow(num_running, num_tokens):
+            return 1
+        if self.waiting:  # half of the budget is left for prefill
+            return max(1, min(num_tokens, limits.max_step_tokens // 2 // num_running))
+        return num_tokens
+
+    def _grow(
+        self, step: ScheduledStep[Owner], run: RunningSequence[Owner], num_tokens: int
     ) -> bool:
-        """Grants blocks for `reach` tokens by preempting the newest runs, at last this one."""
-        wanted = self._blocks_for(min(reach, run.sequence.max_length))
-        while self.pool.available < wanted - len(run.blocks):
+        """Allocates KV for `num_tokens` in all, preempting the newest sequences if it must.
+
+        Returns False if `run` itself was preempted.
+        """
+        num_tokens = min(num_tokens, run.sequence.max_length)
+        while (new_blocks := self.kv_cache.grow(run.kv, num_tokens)) is None:
             victim = self.running[-1]
-            self._vacate(victim)
+            self._free(victim)
             self.waiting.appendleft(victim.sequence)
             step.preempted += 1
             if victim is run:
                 return False
-        self._grant(step, run, wanted)
+        step.plan.new_blocks += [(run.slot, block) for block in new_blocks]
         return True
 
-    def _plan_prompts(self, step: ScheduledStep[Owner]) -> None:
-        """Fills the rest of the step. Only the newest run is ever left in mid-prompt.
+    def _schedule_prefills(self, step: ScheduledStep[Owner]) -> None:
+        """Fills the rest of the step's budget with chunks of prompts.
 
-        So by the time a sequence is admitted, all earlier prompts are in the index, and
-        requests that arrive together compute their common prefix once.
+        Only the newest sequence is ever left in mid-prefill. So when one is admitted, all
+        earlier prompts are in the prefix cache, and requests that arrive together compute their
+        common prefix once.
         """
-        streams = bool(step.runs)
-        room = self.capabilities.max_step_tokens - step.tokens
-        while room > 0:
+        has_decodes = bool(step.rows)
+        budget = self.capabilities.max_step_tokens - step.num_tokens
+        while budget > 0:
             run = self.running[-1] if self.running else None
-            if not run or not run.unplanned:
+            if not run or not run.num_prompt_left:
                 run = None if step.preempted else self._admit(step)
             if not run:
                 return
-            if streams:
-                room = min(room, self._budget.tokens(run.filled) - step.prompt_tokens)
-            # A new run always gets a row, so that a crash is never blamed on one that never ran.
-            count = max(1, min(room, run.unplanned))
-            room -= count
-            run.filled += count
-            run.unplanned -= count
-            run.least_ahead = run.most_ahead = 0 if run.unplanned else 1
-            step.plan.rows.append((run.slot, count))
-            step.runs.append((run, run.most_ahead))
-            step.tokens += count
-            step.prompt_tokens += count
-            self._publish(run, run.filled)
+            if has_decodes:
+                max_chunk = self._prefill_budget.max_tokens(run.num_scheduled)
+                budget = min(budget, max_chunk - step.num_prefill_tokens)
+            # An admitted sequence always gets a row, so no crash is blamed on one that never ran.
+            num_tokens = max(1, min(budget, run.num_prompt_left))
+            budget -= num_tokens
+            run.num_scheduled += num_tokens
+            run.num_prompt_left -= num_tokens
+            # Only the last chunk samples a token.
+            run.min_in_flight = run.max_in_flight = 0 if run.num_prompt_left else 1
+            step.plan.rows.append((run.slot, num_tokens))
+            step.rows.append((run, run.max_in_flight))
+            step.num_tokens += num_tokens
+            step.num_prefill_tokens += num_tokens
+            self.kv_cache.publish(run.sequence, run.kv, run.num_scheduled)
 
     def _admit(self, step: ScheduledStep[Owner]) -> RunningSequence[Owner] | None:
-        """Gives the first waiting sequence a slot and the blocks for all its tokens."""
-        if not self.waiting or not self._slots:
+        """Gives the first waiting sequence a slot and KV for the tokens that it has, if it can."""
+        if not self.waiting or not self._free_slots:
             return None
-        sequence, size = self.waiting[0], self.capabilities.block_size
-        if self.running and (_is_suspect(sequence) or _is_suspect(self.running[-1].sequence)):
+        sequence = self.waiting[0]
+        if self.running and (is_suspect(sequence) or is_suspect(self.running[-1].sequence)):
             return None
         length = len(sequence.tokens)
-        shared = []
-        if self.capabilities.prefix_caching and not sequence.scores_prompt:
-            # The last token is always computed, for its logits.
-            shared = self.pool.find(self._keys(sequence, (length - 1) // size))
-        wanted = self._blocks_for(length)
-        # A spare block for each stream keeps the newcomer from being preempted at once.
-        needed = wanted - len(shared) + self.pool.count_idle(shared) + len(self.running)
-        if needed > self.pool.available:
+        hit = self.kv_cache.longest_prefix_hit(sequence)
+        kv = self.kv_cache.allocate(hit, length, num_running=len(self.running))
+        if kv is None:
             return None
 
         self.waiting.popleft()
-        self.pool.share(shared)
-        cached = len(shared) * size
-        run = RunningSequence(
-            sequence, self._slots.pop(), shared, cached, length - cached, len(shared)
+        sequence.run = run = RunningSequence(
+            sequence,
+            self._free_slots.pop(),
+            kv,
+            num_scheduled=hit.num_tokens,
+            num_prompt_left=length - hit.num_tokens,
         )
-        sequence.run = run
         self.running.append(run)
         step.admitted.append(sequence)
-        step.plan.admits.append(sequence.admit(run.slot, cached))
-        step.plan.new_blocks += [(run.slot, block) for block in shared]
-        self._grant(step, run, wanted)
+        step.plan.admits.append(sequence.admit(run.slot, hit.num_tokens))
+        step.plan.new_blocks += [(run.slot, block) for block in kv.blocks]
         return run
 
-    def _grant(self, step: ScheduledStep[Owner], run: RunningSequence[Owner], wanted: int) -> None:
-        while len(run.blocks) < wanted:
-            run.blocks.append(self.pool.take())
-            step.plan.new_blocks.append((run.slot, run.blocks[-1]))
-
-    def _vacate(self, run: RunningSequence[Owner]) -> None:
-        """Frees a slot and its blocks at once: plans run in order, so reuse is safe."""
-        if not run.unplanned:
-            self._publish(run, len(run.sequence.tokens) - 1)  # the newest token has no KV yet
-        self.pool.release(run.blocks)
+    def _free(self, run: RunningSequence[Owner]) -> None:
+        """Frees a slot and its KV at once. Plans run in order, so the next one may reuse them."""
+        sequence = run.sequence
+        if not run.num_prompt_left:
+            num_computed = len(sequence.tokens) - 1  # the newest token has no KV yet
+            self.kv_cache.publish(sequence, run.kv, num_computed)
+        self.kv_cache.free(run.kv)
         self.running.remove(run)
-        self._slots.append(run.slot)
-        self._drops.append(run.slot)
-        run.sequence.run = None
-
-    def _publish(self, run: RunningSequence[Owner], computed: int) -> None:
-        """Indexes the blocks that are full once the plans made so far have run."""
-        full = computed // self.capabilities.block_size
-        if self.capabilities.prefix_caching and full > run.published:
-            keys = self._keys(run.sequence, full)
-            for index in range(run.published, full):
-                self.pool.publish(run.blocks[index], keys[index])
-            run.published = full
-
-    def _keys(self, sequence: Sequence[Owner], count: int) -> list[bytes]:
-        keys, size = sequence.keys, self.capabilities.block_size
-        for start in range(len(keys) * size, count * size, size):
-            previous = keys[-1] if keys else self._root_key(sequence)
-            keys.append(chain(previous, sequence.tokens[start : start + size]))
-        return keys[:count]
-
-    def _root_key(self, sequence: Sequence[Owner]) -> bytes:
-        """Stands for all but the tokens that KV depends on: the adapter and the RoPE table."""
-        length, fixed_until = len(sequence.request.prompt), self.capabilities.rope_fixed_until
-        stretched = fixed_until is not None and length > fixed_until
-        return chain(sequence.adapter_key, [length if stretched else 0])
-
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.capabilities.block_size)
-
-
-def _is_suspect(sequence: Sequence[Owner]) -> bool:
-    return sequence.crashes >= SUSPECT_CRASHES and len(sequence.tokens) < sequence.cleared_at
+        self._free_slots.append(run.slot)
+        self._freed_since_last_plan.append(run.slot)
+        sequence.run = None

@@ -1,13 +1,15 @@
-"""What the scheduler knows of a request, and of its stay in a slot."""
+"""The scheduler's state for a request: over its whole life, and while it has a batch slot."""
 
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from msgspec.structs import replace
 
+from tgi_py.front.scheduler.cache.allocation import KVAllocation
 from tgi_py.protocol.request import Request, TopTokens
 from tgi_py.protocol.step import NO_ADAPTER, Admit
 
+# What a sequence's results are delivered to: in the engine, a `Generation`.
 Owner = TypeVar("Owner")
 
 
@@ -20,40 +22,43 @@ class Sequence(Generic[Owner]):
     max_length: int
     eos_token_ids: tuple[int, ...] = ()
     adapter_slot: int = NO_ADAPTER
-    adapter_key: bytes = b""
+    adapter_key: bytes = b""  # the adapter's digest, which joins the block hashes
 
     tokens: list[int] = field(init=False)  # the prompt, then each committed token
-    keys: list[bytes] = field(default_factory=list)  # of its leading full blocks
-    run: "RunningSequence[Owner] | None" = None
+    block_hashes: list[bytes] = field(default_factory=list)  # of its leading full blocks
+    run: "RunningSequence[Owner] | None" = None  # None unless it is running
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top: list[TopTokens] = field(default_factory=list)
-    crashes: int = 0  # of the shards while it ran, with little progress between them
-    cleared_at: int = 0  # the length at which those crashes are no longer held against it
+    # See `crash_blame`.
+    num_crashes: int = 0  # shard crashes while it ran, with few tokens between them
+    probation_end: int = 0  # the length at which those crashes stop counting against it
 
     def __post_init__(self) -> None:
         self.tokens = list(self.request.prompt)
 
     @property
-    def scores_prompt(self) -> bool:
-        """Whether prompt logprobs are still owed. They are whole once a token has come."""
+    def needs_prompt_logprobs(self) -> bool:
+        """Whether prompt logprobs were asked for and are incomplete, as until the first token."""
         request = self.request
         return request.logprob_options.prompt_logprobs and len(self.tokens) == len(request.prompt)
 
-    def admit(self, slot: int, cached: int) -> Admit:
-        """Describes the slot from scratch, so any half-scored prompt starts again."""
+    def admit(self, slot: int, num_cached_tokens: int) -> Admit:
+        """The message that builds its slot from scratch. Partial prompt logprobs start again."""
         request = self.request
-        if self.scores_prompt:
+        if self.needs_prompt_logprobs:
             self.prompt_logprobs.clear()
             self.prompt_top.clear()
         return Admit(
             slot=slot,
             tokens=self.tokens.copy(),
             prompt_length=len(request.prompt),
-            num_cached_tokens=cached,
+            num_cached_tokens=num_cached_tokens,
             max_length=self.max_length,
             eos_token_ids=self.eos_token_ids,
             sampling=request.sampling,
-            logprob_options=replace(request.logprob_options, prompt_logprobs=self.scores_prompt),
+            logprob_options=replace(
+                request.logprob_options, prompt_logprobs=self.needs_prompt_logprobs
+            ),
             grammar=request.grammar,
             adapter_slot=self.adapter_slot,
         )
@@ -61,17 +66,21 @@ class Sequence(Generic[Owner]):
 
 @dataclass(slots=True, eq=False)
 class RunningSequence(Generic[Owner]):
-    """One admission. Slots are reused, so a row's result is matched to its run.
+    """One run of a sequence: from an admission until it ends or is preempted.
 
-    |-- shared --|-- planned --|-- unplanned --|-- committed --|-- in flight --|
-    0                        filled     admitted length   len(tokens)     + most_ahead
+    Slots are reused and a sequence can be admitted again, so a result is matched to its run.
+    After a preemption, the prefill also covers the tokens that were generated before it.
+
+    |-- prefix hit --|-- scheduled --|-- prefill left --|-- generated --|-- in flight --|
+    0                          num_scheduled     admitted length    len(tokens)  + max_in_flight
     """
 
     sequence: Sequence[Owner]
     slot: int
-    blocks: list[int]
-    filled: int
-    unplanned: int
-    published: int  # leading blocks that were offered to the prefix index
-    least_ahead: int = 0  # tokens that the rows in flight add at least,
-    most_ahead: int = 0  # and at most
+    kv: KVAllocation
+    num_scheduled: int  # prefill tokens that are cached or in a plan
+    num_prompt_left: int  # prefill tokens that are in no plan yet
+    # Bounds on the tokens that its rows in flight will generate.
+    # They differ because a row may accept drafts, or be repeated.
+    min_in_flight: int = 0
+    max_in_flight: int = 0

@@ -45,7 +45,7 @@ class ShardGroup:
         self.clients += hosts
         self._streams: list[StepStream] = []
         self._result_due = math.inf
-        self.over: asyncio.Future[None] = asyncio.Future()
+        self.disconnected: asyncio.Future[None] = asyncio.Future()
 
     async def load(self, load: LoadRequest, report: Callable[[LoadProgress], None]) -> Capabilities:
         """`load.rank` is the first shard's, and only that one reports. Raises `Fault`."""
@@ -74,9 +74,9 @@ class ShardGroup:
             with receiving_errors(client.name):
                 await stream.send_message(plan)
 
-    async def receive(self, allowance: float) -> pb.Result:
-        """The oldest result, which may take `allowance` seconds more than the timeout."""
-        self._result_due = time.monotonic() + self._timeout + allowance
+    async def receive(self, extra_seconds: float) -> pb.Result:
+        """The oldest result, which may take `extra_seconds` seconds more than the timeout."""
+        self._result_due = time.monotonic() + self._timeout + extra_seconds
         result = await self._receive(0)
         self._result_due = math.inf
         return result
@@ -92,7 +92,7 @@ class ShardGroup:
     def disconnect(self) -> None:
         for client in self.clients:
             client.close()
-        self.over.cancel()
+        self.disconnected.cancel()
 
     async def replace_processes(self) -> None:
         """Ends this life, and starts the next one's processes once the memory is free."""

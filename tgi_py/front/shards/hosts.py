@@ -96,7 +96,7 @@ class RemoteHosts(GroupBase):
     def close(self) -> None:
         self._server.close()
 
-    async def gather(self, seconds: float | None) -> list[ShardClient]:
+    async def wait_for_all(self, seconds: float | None) -> list[ShardClient]:
         """The hosts in rank order, once they are all here. None waits without end."""
         try:
             async with asyncio.timeout(seconds):

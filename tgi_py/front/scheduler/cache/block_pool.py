@@ -1,91 +1,90 @@
-"""The KV blocks: who holds each, and which prefixes they remember."""
+"""The pool of KV block ids: reference counts, the prefix cache's index, and LRU eviction."""
 
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
-from hashlib import sha256
-
-
-def chain(previous: bytes, tokens: list[int]) -> bytes:
-    """The key of a full block. It stands for every token up to the block's end."""
-    return sha256(previous + array("I", tokens).tobytes()).digest()
 
 
 class BlockPool:
-    """Hands out blocks: those freed last, then untouched ones, then the stalest prefixes.
+    """Allocates KV blocks, and keeps unreferenced ones cached by hash until they are needed.
 
-    A block is held (by one sequence or more), idle (unheld, but still in the index), free,
-    or untouched. At most `most_idle` stay idle, which bounds the memory that the index touches.
+    A block is referenced (by one sequence or more), evictable (unreferenced, but still in the
+    prefix cache), free, or never used. Allocation takes the block freed last, then one never
+    used, and only then evicts. With `max_cached_blocks` capping the evictable ones, that order
+    bounds the memory that a shard ever writes to.
     """
 
-    def __init__(self, size: int, most_idle: int) -> None:
-        self.size = size
-        self._most_idle = most_idle
-        self._touched = 0
+    def __init__(self, num_blocks: int, max_cached_blocks: int | None = None) -> None:
+        self.num_blocks = num_blocks
+        self._max_evictable = num_blocks if max_cached_blocks is None else max_cached_blocks
+        self._num_ever_used = 0
         self._free: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._holders: dict[int, int] = {}
-        self._blocks: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._ref_counts: dict[int, int] = {}
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
 
     @property
-    def held(self) -> int:
-        return len(self._holders)
+    def num_referenced(self) -> int:
+        return len(self._ref_counts)
 
     @property
-    def available(self) -> int:
-        return self.size - len(self._holders)
+    def num_available(self) -> int:
+        """How many blocks can be allocated, by eviction if need be."""
+        return self.num_blocks - len(self._ref_counts)
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest known prefix."""
-        found = []
-        for key in keys:
-            if (block := self._blocks.get(key)) is None:
+    def find_cached(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks with these hashes, up to the first that is not cached."""
+        blocks = []
+        for block_hash in hashes:
+            if (block := self._block_by_hash.get(block_hash)) is None:
                 break
-            found.append(block)
-        return found
+            blocks.append(block)
+        return blocks
 
-    def count_idle(self, blocks: list[int]) -> int:
-        """By how much sharing these would lower `available`."""
-        return sum(block in self._idle for block in blocks)
+    def count_evictable(self, blocks: list[int]) -> int:
+        """By how much referencing these would lower `num_available`."""
+        return sum(block in self._evictable for block in blocks)
 
-    def share(self, blocks: list[int]) -> None:
+    def reference(self, blocks: list[int]) -> None:
+        """Adds a reference to each of these cached blocks."""
         for block in blocks:
-            self._idle.pop(block, None)
-            self._holders[block] = self._holders.get(block, 0) + 1
+            self._evictable.pop(block, None)
+            self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
 
-    def take(self) -> int:
+    def allocate(self) -> int:
+        """A block with one reference. The caller has checked `num_available`."""
         if self._free:
             block = self._free.pop()
-        elif self._touched < self.size:
-            block = self._touched
-            self._touched += 1
+        elif self._num_ever_used < self.num_blocks:
+            block = self._num_ever_used
+            self._num_ever_used += 1
         else:
-            block = self._forget_stalest()
-        self._holders[block] = 1
+            block = self._evict()
+        self._ref_counts[block] = 1
         return block
 
-    def publish(self, block: int, key: bytes) -> None:
-        """Offers a full block to later sequences. The first block with a key keeps it."""
-        if key not in self._blocks:
-            self._blocks[key] = block
-            self._keys[block] = key
+    def publish(self, block: int, block_hash: bytes) -> None:
+        """Adds a full block to the prefix cache, unless another block already has its hash."""
+        if block_hash not in self._block_by_hash:
+            self._block_by_hash[block_hash] = block
+            self._hash_by_block[block] = block_hash
 
     def release(self, blocks: list[int]) -> None:
-        # Backwards, so that a prefix is forgotten from its end and its start stays of use.
+        """Drops a reference to each block of a block table."""
+        # Backwards, so that a prefix is evicted from its end and its start can still be hit.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
-            del self._holders[block]
-            if block in self._keys:
-                self._idle[block] = None
+            del self._ref_counts[block]
+            if block in self._hash_by_block:
+                self._evictable[block] = None
             else:
                 self._free.append(block)
-        while len(self._idle) > self._most_idle:
-            self._free.append(self._forget_stalest())
+        while len(self._evictable) > self._max_evictable:
+            self._free.append(self._evict())
 
-    def _forget_stalest(self) -> int:
-        block, _ = self._idle.popitem(last=False)
-        del self._blocks[self._keys.pop(block)]
+    def _evict(self) -> int:
+        block, _ = self._evictable.popitem(last=False)
+        del self._block_by_hash[self._hash_by_block.pop(block)]
         return block
