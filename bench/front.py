@@ -1,6 +1,6 @@
-"""The front alone, on a fake shard: tokens for each second of its CPU time, with 256 streams.
+"""Benchmarks the front alone, on a fake shard: tokens per CPU second, with 256 streams.
 
-The peer is a bare aiohttp loop that writes ready-made events, one to a write.
+The baseline is a bare aiohttp loop that writes ready-made events, one per write.
 """
 
 import argparse
@@ -24,9 +24,9 @@ from tgi_py.cli.bench.prompts import prompt
 from tgi_py.cli.bench.report import Table
 from tgi_py.settings import DEFAULT_MODEL
 
-GOAL = 0.3
+GOAL = 0.3  # of the baseline's rate
 STREAMS = 256
-STEP_SECONDS = 0.02  # so that tokens do not pile up, and share a write
+STEP_SECONDS = 0.02  # slow enough that each token gets a write of its own
 EVENT = (
     b'data: {"index":1,"token":{"id":504,"text":" the","logprob":-0.25,"special":false},'
     b'"generated_text":null,"details":null}\n\n'
@@ -35,7 +35,7 @@ ROUTES = ("/generate_stream", "/v1/completions", "/v1/chat/completions")
 
 
 def body(tokens: int) -> dict[str, Any]:
-    """Every route finds its own fields in this."""
+    """One request body that suits every route, since each ignores the others' fields."""
     text = prompt(32)
     native = {"inputs": text, "parameters": {"max_new_tokens": tokens}}
     openai = {"prompt": text, "messages": [{"role": "user", "content": text}]}

@@ -63,8 +63,8 @@ def host(tmp_path_factory):
 
 
 @pytest.fixture
-def survey_with(host, tmp_path):
-    def survey(*torch_cuda, **variables):
+def find_gpus_with(host, tmp_path):
+    def find(*torch_cuda, **variables):
         command, env = [sys.executable, "-P", "-c", ASK], host(*torch_cuda, **variables)
         gpus, obstacle, imported = json.loads(
             subprocess.check_output(command, env=env, cwd=tmp_path)
@@ -72,33 +72,33 @@ def survey_with(host, tmp_path):
         assert not imported
         return gpus, obstacle
 
-    return survey
+    return find
 
 
-def test_it_lists_the_gpus_even_where_torch_cannot_use_them(survey_with):
-    gpus, obstacle = survey_with(STATUS="0")
+def test_it_lists_the_gpus_even_where_torch_cannot_use_them(find_gpus_with):
+    gpus, obstacle = find_gpus_with(STATUS="0")
     assert gpus == [["NVIDIA L4", 24 << 30, [8, 9]], ["NVIDIA L4", 25 << 30, [8, 9]]]
     assert "NVIDIA L4" in obstacle and "[torch-without-cuda]" in obstacle
 
 
 @pytest.mark.parametrize(
-    ("variables", "said"),
+    ("variables", "message"),
     [
         ({"STATUS": "100", "CUDA_VISIBLE_DEVICES": "x"}, "no GPU with CUDA_VISIBLE_DEVICES='x'"),
         ({"STATUS": "803"}, "gave CUDA error 803"),
         ({}, "driver crashed"),
     ],
 )
-def test_a_driver_that_fails_gets_a_sentence(survey_with, variables, said):
-    gpus, obstacle = survey_with(**variables)
-    assert gpus == [] and said in obstacle
+def test_a_driver_that_fails_gets_a_sentence(find_gpus_with, variables, message):
+    gpus, obstacle = find_gpus_with(**variables)
+    assert gpus == [] and message in obstacle
 
 
 @pytest.mark.parametrize(
     ("torch_cuda", "driver"), [("12.6", 12000), ("12.6", 13000), ("13.2", 13000)]
 )
-def test_any_driver_of_the_same_major_version_or_later_will_do(survey_with, torch_cuda, driver):
-    gpus, obstacle = survey_with(torch_cuda, STATUS="0", CUDA=str(driver))
+def test_any_driver_of_the_same_major_version_or_later_will_do(find_gpus_with, torch_cuda, driver):
+    gpus, obstacle = find_gpus_with(torch_cuda, STATUS="0", CUDA=str(driver))
     assert len(gpus) == 2 and obstacle == "None"
 
 
@@ -111,8 +111,8 @@ def test_any_driver_of_the_same_major_version_or_later_will_do(survey_with, torc
         ("14.0", 13010, "13.1", "one for CUDA 14, install torch's CUDA 13 build"),
     ],
 )
-def test_an_older_driver_is_named(survey_with, torch_cuda, driver, supports, remedy):
-    _, obstacle = survey_with(torch_cuda, STATUS="0", CUDA=str(driver))
+def test_an_older_driver_is_named(find_gpus_with, torch_cuda, driver, supports, remedy):
+    _, obstacle = find_gpus_with(torch_cuda, STATUS="0", CUDA=str(driver))
     assert f"for CUDA {supports}, is too old" in obstacle and remedy in obstacle
     assert f"built for CUDA {torch_cuda}" in obstacle and "[gpu-driver-too-old]" in obstacle
 
@@ -140,10 +140,10 @@ def test_doctor_and_serve_stop_at_an_old_driver(host, tiny_llama):
     assert serve.returncode != 0 and "--build-arg CUDA=12" in line and "too-old]" in line
 
 
-def test_the_probe_imports_nothing_from_the_working_folder(survey_with, tmp_path):
+def test_the_probe_imports_nothing_from_the_working_folder(find_gpus_with, tmp_path):
     for module in ("json", "ctypes", "tgi_py"):
         (tmp_path / f"{module}.py").write_text("open('imported', 'w')")
-    gpus, _ = survey_with(STATUS="0")
+    gpus, _ = find_gpus_with(STATUS="0")
     assert len(gpus) == 2 and not (tmp_path / "imported").exists()
 
 
@@ -157,11 +157,13 @@ def test_one_module_starts_every_child_python():
     assert starters == ["children.py"]
 
 
-@pytest.mark.parametrize(("mark", "said"), [("/", "--gpus all"), ("/absent", "No NVIDIA driver")])
-def test_no_driver_in_a_container_and_outside(monkeypatch, mark, said):
+@pytest.mark.parametrize(
+    ("mark", "message"), [("/", "--gpus all"), ("/absent", "No NVIDIA driver")]
+)
+def test_no_driver_in_a_container_and_outside(monkeypatch, mark, message):
     monkeypatch.setattr(devices, "_DRIVER", "libabsent.so.1")
     monkeypatch.setattr(devices, "_CONTAINER_MARKS", [mark])
-    assert said in str(devices.find_gpus.__wrapped__().obstacle)
+    assert message in str(devices.find_gpus.__wrapped__().obstacle)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton has Linux wheels only")

@@ -38,9 +38,9 @@ def test_secrets_are_masked(capsys, monkeypatch, as_json):
     monkeypatch.setenv("HF_TOKEN", "hush-hub")
     logs.configure(Settings(json_output=as_json, api_key="hush-api", shard_secret="hush-shard"))
     log.error("hush-api", exc_info=OSError("hush-hub"), extra={"fields": {"x": "hush-shard"}})
-    said = capsys.readouterr().err
-    assert said.count("***") == 3
-    assert "hush" not in said
+    output = capsys.readouterr().err
+    assert output.count("***") == 3
+    assert "hush" not in output
 
 
 def test_debug_does_not_reach_the_libraries(capsys):

@@ -85,9 +85,9 @@ def test_logs_carry_the_trace_id(traced):
 
 
 def test_prompts_and_keys_reach_no_span_or_log(traced):
-    said = b"".join(traced[0].payloads) + traced[1].encode()
-    assert b"confidential" not in said
-    assert b"hush" not in said
+    output = b"".join(traced[0].payloads) + traced[1].encode()
+    assert b"confidential" not in output
+    assert b"hush" not in output
 
 
 @pytest.mark.parametrize("by", ["flag", "general variable", "traces variable"])

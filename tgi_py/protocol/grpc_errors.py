@@ -1,4 +1,4 @@
-"""A shard's errors as gRPC statuses, and back."""
+"""Converts a shard's errors to gRPC statuses, and back."""
 
 import logging
 from collections.abc import Iterator
@@ -13,32 +13,35 @@ MEMORY_ADVICE = (
     "lower --max-batch-total-tokens or --max-batch-prefill-tokens, "
     "pass --quantize int8, or give the server more memory"
 )
-# A status travels as a header, and those are bounded.
-_MOST_FAULTS = 12
-_MOST_CHARACTERS = 1500
+# A status message travels in an HTTP/2 header, whose size is limited.
+_MAX_FAULTS = 12
+_MAX_CHARACTERS = 1500
 
 log = logging.getLogger(__name__)
 
 
-def as_fault(error: Exception, doing: str) -> Fault:
-    """What the operator is told of any exception. Only a surprise logs its traceback."""
+def as_fault(error: Exception, activity: str) -> Fault:
+    """Any exception as a `Fault` for the operator. Only an unexpected one logs its traceback.
+
+    `activity` completes "A shard failed while ...".
+    """
     if isinstance(error, Fault):
         return error
     kind = type(error).__name__
-    said = f"{kind}: {error}".splitlines()[0]
-    if "MemoryError" in kind or "can't allocate memory" in said:  # torch's are RuntimeErrors
-        return Fault("shard-out-of-memory", f"A shard ran out of memory ({said})", MEMORY_ADVICE)
-    log.error("The shard failed while %s", doing, exc_info=error)
+    summary = f"{kind}: {error}".splitlines()[0]
+    if "MemoryError" in kind or "can't allocate memory" in summary:  # torch raises RuntimeError
+        return Fault("shard-out-of-memory", f"A shard ran out of memory ({summary})", MEMORY_ADVICE)
+    log.error("The shard failed while %s", activity, exc_info=error)
     return Fault(
         "shard-failed",
-        f"A shard failed while {doing} ({said})",
+        f"A shard failed while {activity} ({summary})",
         "its traceback is in the log; if that shows no cause on your side, please report it",
     )
 
 
 def pack_fault(fault: Fault) -> str:
-    faults = fault.faults[:_MOST_FAULTS] if isinstance(fault, Faults) else (fault,)
-    return json.encode([(f.code, f.problem[:_MOST_CHARACTERS], f.remedy) for f in faults]).decode()
+    faults = fault.faults[:_MAX_FAULTS] if isinstance(fault, Faults) else (fault,)
+    return json.encode([(f.code, f.problem[:_MAX_CHARACTERS], f.remedy) for f in faults]).decode()
 
 
 def unpack_fault(text: str) -> Fault:
@@ -47,17 +50,17 @@ def unpack_fault(text: str) -> Fault:
 
 
 @contextmanager
-def sending_errors(doing: str) -> Iterator[None]:
-    """Ends a call with the status that `received_error` reads."""
+def sending_errors(activity: str) -> Iterator[None]:
+    """Turns an exception in a gRPC handler into the status that `received_error` decodes."""
     try:
         yield
     except GRPCError:
         raise
     except InvalidRequest as error:
-        said = json.encode([error.message[:_MOST_CHARACTERS], error.field])
-        raise GRPCError(Status.INVALID_ARGUMENT, said.decode()) from None
+        summary = json.encode([error.message[:_MAX_CHARACTERS], error.field])
+        raise GRPCError(Status.INVALID_ARGUMENT, summary.decode()) from None
     except Exception as error:
-        raise GRPCError(Status.FAILED_PRECONDITION, pack_fault(as_fault(error, doing))) from None
+        raise GRPCError(Status.FAILED_PRECONDITION, pack_fault(as_fault(error, activity))) from None
 
 
 def received_error(error: GRPCError) -> Fault | InvalidRequest | None:

@@ -1,4 +1,8 @@
-"""An adapter as the front sends it to the shards: checked, and needing no file or network."""
+"""The format in which the front sends a LoRA adapter to the shards.
+
+A payload is the header's length, the header in MessagePack, and each adapter's tensor data. The
+front has already checked it, and a shard needs no file or network to load it.
+"""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +12,7 @@ from msgspec import Struct, msgpack
 
 from tgi_py.protocol.request import LoraMerge
 
-_LENGTH = 8  # bytes that give the header's length
+_LENGTH_BYTES = 8  # the header's length comes first, little-endian
 
 
 class TensorLocation(Struct, frozen=True, array_like=True):
@@ -21,24 +25,26 @@ class TensorLocation(Struct, frozen=True, array_like=True):
 
 
 class LoraTarget(Struct, omit_defaults=True):
-    """What an adapter does to one module: weight += scale * b @ a, and the rest."""
+    """One module's LoRA tensors: weight += scale * b @ a, and PEFT's optional extras."""
 
     a: TensorLocation | None = None  # [rank, inputs]
     b: TensorLocation | None = None  # [outputs, rank]
     scale: float = 1.0
     b_bias: TensorLocation | None = None
-    magnitude: TensorLocation | None = None  # DoRA's length of each row
+    magnitude: TensorLocation | None = None  # DoRA: the norm of each row of the weight
     bias: TensorLocation | None = None  # replaces the module's
     weight: TensorLocation | None = None  # PEFT's copy of an embedding or a head
 
 
 class LoraHeader(Struct):
+    """The description of one adapter's tensors."""
+
     targets: dict[str, LoraTarget]  # by `module_key`
-    size: int  # of its data
+    size: int  # bytes of tensor data
 
 
 class PayloadHeader(Struct):
-    """One adapter, or several to merge."""
+    """The header of a payload: one adapter, or several and how to merge them."""
 
     members: list[LoraHeader]
     merge: LoraMerge | None = None
@@ -46,20 +52,25 @@ class PayloadHeader(Struct):
 
 
 def module_key(module: str) -> str:
-    """A module's name from its layer's number on, since what comes before varies."""
+    """A module's name from its layer index on, such as "3.self_attn.q_proj".
+
+    The prefix is dropped because it varies between checkpoints. Outside the layers, the key is
+    the name's last part.
+    """
     in_layer = re.search(r"(?<=\.)\d+\..*", module)
     return in_layer[0] if in_layer else module.rpartition(".")[2]
 
 
-def pack(bundle: PayloadHeader, data: Sequence[bytes]) -> bytes:
-    header = msgpack.encode(bundle)
-    return b"".join([len(header).to_bytes(_LENGTH, "little"), header, *data])
+def pack(header: PayloadHeader, data: Sequence[bytes]) -> bytes:
+    """A payload, from its header and the data of each member."""
+    encoded = msgpack.encode(header)
+    return b"".join([len(encoded).to_bytes(_LENGTH_BYTES, "little"), encoded, *data])
 
 
 def unpack(payload: bytes) -> tuple[PayloadHeader, list[memoryview]]:
-    """The bundle and each member's data, which is not copied."""
+    """The header and each member's data, which is not copied."""
     view = memoryview(payload)
-    start = _LENGTH + int.from_bytes(view[:_LENGTH], "little")
-    bundle = msgpack.decode(view[_LENGTH:start], type=PayloadHeader)
-    ends = accumulate((member.size for member in bundle.members), initial=start)
-    return bundle, [view[first:last] for first, last in pairwise(ends)]
+    start = _LENGTH_BYTES + int.from_bytes(view[:_LENGTH_BYTES], "little")
+    header = msgpack.decode(view[_LENGTH_BYTES:start], type=PayloadHeader)
+    ends = accumulate((member.size for member in header.members), initial=start)
+    return header, [view[begin:end] for begin, end in pairwise(ends)]

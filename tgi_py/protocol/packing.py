@@ -1,4 +1,4 @@
-"""The structs of `core` as the bytes that proto/shard.proto carries."""
+"""Encodes the structs of this package as the MessagePack bytes that proto/shard.proto carries."""
 
 import asyncio
 from collections.abc import AsyncIterable
@@ -22,7 +22,7 @@ unpack_grammar = Decoder(Grammar).decode
 
 
 def check_packable(request: Request) -> None:
-    """A value that fails here would otherwise fail a whole plan."""
+    """Refuses a request that MessagePack cannot encode, which would later fail a whole plan."""
     try:
         pack((request.sampling, request.logprob_options, request.grammar))
     except (OverflowError, UnicodeEncodeError):
@@ -30,7 +30,7 @@ def check_packable(request: Request) -> None:
 
 
 async def join_adapter(messages: AsyncIterable[Adapter]) -> tuple[int, bytes]:
-    """The slot and the payload of an adapter that comes in pieces."""
+    """The adapter slot and the payload of an adapter that is streamed in pieces."""
     slot, pieces = 0, []
     async for message in messages:
         slot = message.slot

@@ -1,4 +1,4 @@
-"""The one request type that every API dialect maps to, and what comes back."""
+"""The one request type that every API dialect maps to, and the tokens that come back."""
 
 from enum import StrEnum
 
@@ -27,34 +27,40 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class LogprobOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What to return beside each token and its logprob."""
+    """Which logprobs to return, besides that of each generated token."""
 
     top_n: int = 0
     prompt_logprobs: bool = False
-    # OpenAI reports the model's own distribution; TGI the one that was sampled from.
+    # OpenAI reports logprobs before penalties and sampling filters (raw); TGI reports them after.
     raw_logprobs: bool = False
 
 
 class GrammarKind(StrEnum):
+    """The language that a `Grammar` is written in."""
+
     JSON_SCHEMA = "json_schema"
     REGEX = "regex"
     LARK = "lark"  # llguidance's dialect
 
 
 class Grammar(Struct, frozen=True):
+    """A constraint on the output, for structured outputs and tool calls."""
+
     kind: GrammarKind
     text: str
 
 
 class LoraMerge(Struct, frozen=True, kw_only=True):
-    weights: tuple[float, ...]
+    """How to merge several LoRA adapters into one, in LoRAX's terms."""
+
+    weights: tuple[float, ...]  # one for each adapter
     strategy: str = "linear"
     density: float = 0.0
     majority_sign_method: str = "total"
 
 
 class LoraRequest(Struct, frozen=True, kw_only=True):
-    """The adapter that a request names, or several with the way to merge them."""
+    """The LoRA adapter that a request names, or several and how to merge them."""
 
     ids: tuple[str, ...]
     source: str | None = None
@@ -62,7 +68,7 @@ class LoraRequest(Struct, frozen=True, kw_only=True):
     merge: LoraMerge | None = None
 
     def __repr__(self) -> str:
-        return f"AdapterChoice({', '.join(self.ids)})"  # never the token
+        return f"LoraRequest({', '.join(self.ids)})"  # the access token must not be logged
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -80,6 +86,8 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 class FinishReason(StrEnum):
+    """Why a generation ended. The values are TGI's."""
+
     LENGTH = "length"
     EOS = "eos_token"
     STOP = "stop_sequence"
@@ -94,8 +102,10 @@ class OutputToken(Struct, gc=False):
 
     id: int
     logprob: float
-    text: str  # its own text, a special token's too; "" inside a character
-    delta: str  # what the answer grows by: no special tokens, nothing that may begin a stop
+    text: str  # its own text, even if it is special; "" if it ends in mid-character
+    # What to append to the answer. It leaves out special tokens, and holds back text that may be
+    # the start of a stop string.
+    delta: str
     special: bool = False
     top: TopTokens | None = None
     finish: FinishReason | None = None  # set on the last token alone

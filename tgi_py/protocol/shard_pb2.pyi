@@ -34,7 +34,7 @@ class LoadRequest(google.protobuf.message.Message):
     PACKED_FIELD_NUMBER: builtins.int
     TRACEPARENT_FIELD_NUMBER: builtins.int
     packed: builtins.bytes
-    """protocol.worker.Load"""
+    """protocol.load.LoadRequest"""
     traceparent: builtins.str
     def __init__(
         self,
@@ -53,7 +53,7 @@ class LoadEvent(google.protobuf.message.Message):
     PROGRESS_FIELD_NUMBER: builtins.int
     CAPABILITIES_FIELD_NUMBER: builtins.int
     progress: builtins.bytes
-    """protocol.worker.Progress"""
+    """protocol.worker.LoadProgress"""
     capabilities: builtins.bytes
     """protocol.worker.Capabilities"""
     def __init__(

@@ -1,7 +1,8 @@
-"""The step protocol: what the front tells the shards, and what they answer.
+"""The step protocol: the plans that the front sends to the shards, and the results they return.
 
-The front owns text, blocks, the prefix index and adapter residency. A shard owns, per slot,
-the tokens, the true length, the block table, and the sampler's and grammar's state.
+The front owns text, block allocation, the prefix cache's index and which adapters are resident.
+For each batch slot a shard owns the tokens, the block table, and the sampler's and grammar's
+state. Only the shard knows a slot's current length, since the front plans ahead of the results.
 """
 
 from msgspec import Struct
@@ -12,32 +13,35 @@ NO_ADAPTER = -1
 
 
 class Admit(Struct, kw_only=True):
-    """All that is needed to build a slot: for a new, a preempted or a resumed request."""
+    """Everything that a shard needs to fill a batch slot.
+
+    It is the same for a new request, a preempted one, and one resumed after a restart.
+    """
 
     slot: int
     tokens: list[int]  # the prompt, then whatever was generated before
     prompt_length: int
-    num_cached_tokens: (
-        int  # leading tokens whose KV is in the granted blocks; less than len(tokens)
-    )
-    max_length: int  # the shard halts when the slot holds this many tokens
-    eos_token_ids: tuple[int, ...]  # and on any of these
+    num_cached_tokens: int  # the prefix cache hit, whose KV is in the blocks; below len(tokens)
+    max_length: int  # the sequence finishes when it has this many tokens
+    eos_token_ids: tuple[int, ...]  # or when it generates one of these
     sampling: SamplingParams = SamplingParams()
-    logprob_options: LogprobOptions = LogprobOptions()  # prompt logprobs need `cached == 0`
+    logprob_options: LogprobOptions = LogprobOptions()  # prompt logprobs need no cached tokens
     grammar: Grammar | None = None  # compiled by an earlier control call
     adapter_slot: int = NO_ADAPTER
     traceparent: str = ""
 
 
 class StepPlan(Struct, kw_only=True):
-    """One step. It is applied in the order of its fields.
+    """What the shards must do in one step. The fields are applied in their order.
 
-    A row is (slot, most tokens). A slot with tokens still to compute runs up to that many of
-    them, and samples if it reaches the last. A slot with only its newest token left runs that
-    one, and may add up to `most - 1` drafts. A row of a slot that has halted does nothing.
+    A row is (slot, max_tokens), and the slot's state decides what it means:
+    - Prefill: compute up to `max_tokens` of the tokens left, and sample if the last is reached.
+    - Decode, when only the newest token is left: compute it, with up to `max_tokens - 1` drafts.
+    - Finished: do nothing. Such rows occur because the front plans ahead of the results.
 
-    A shard with `max_extra_steps` may run the rows again until `seconds` have passed, within each
-    row's most. On a CPU that saves cores: the front then wakes once for several tokens.
+    Multi-step decoding: a shard with `max_extra_steps` may repeat the rows until `seconds` have
+    passed, within each row's `max_tokens`. On a CPU that leaves more of the cores to the model,
+    since the front wakes once for several tokens.
     """
 
     freed_slots: list[int] = []
@@ -48,20 +52,20 @@ class StepPlan(Struct, kw_only=True):
 
 
 class RowResult(Struct, gc=False):
-    """What one row gave. It has no tokens in mid-prompt, or once its slot has halted."""
+    """The output of one row. It has no tokens in mid-prefill, or once its slot has finished."""
 
     tokens: list[int] = []
     logprobs: list[float] = []
     accepted_drafts: int = 0
     finish: FinishReason | None = None
     error: str | None = None
-    top: list[TopTokens] | None = None  # one list a token, with `LogprobOptions.top_n`
-    # For the prompt's next tokens in order; the very first token has none.
+    top: list[TopTokens] | None = None  # one list for each token, with `LogprobOptions.top_n`
+    # For the prompt tokens of this prefill chunk, in order. The prompt's first token has none.
     prompt_logprobs: list[float] | None = None
     prompt_top: list[TopTokens] | None = None
 
     def extend(self, later: "RowResult") -> None:
-        """Adds what a repeat of the row gave."""
+        """Appends the output of a repeat of the same row."""
         self.tokens += later.tokens
         self.logprobs += later.logprobs
         self.accepted_drafts += later.accepted_drafts
@@ -71,7 +75,7 @@ class RowResult(Struct, gc=False):
 
 
 class StepResult(Struct, kw_only=True):
-    """The answer to one plan: a `RowResult` for each of its rows, in their order."""
+    """The result of one plan: a `RowResult` for each of its rows, in their order."""
 
     rows: list[RowResult]
     seconds: float = 0.0  # that the shard spent on the step

@@ -1,4 +1,4 @@
-"""What a shard process does, apart from its transport."""
+"""The interface of a shard's worker: what a shard process does, apart from its gRPC transport."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -11,7 +11,7 @@ from tgi_py.protocol.step import StepPlan, StepResult
 
 
 class LoadProgress(Struct, frozen=True):
-    """How far a load has come. The phase also explains a shard that dies without a word."""
+    """A progress report of a model load. If the shard dies, its last phase is in the message."""
 
     phase: str
     done: int = 0
@@ -19,24 +19,27 @@ class LoadProgress(Struct, frozen=True):
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
-    """What a loaded shard can do. All ranks give the same limits."""
+    """The limits and device policy of a loaded shard, which the front schedules by.
+
+    All ranks report the same limits.
+    """
 
     device: str  # "cpu" or "cuda"
     dtype: str
     summary: str  # for the log: what was chosen, and why
     vocab_size: int
-    block_size: int
-    blocks: int
-    slots: int
-    max_length: int  # of one sequence; it always fits the pool
-    max_step_tokens: int
-    max_drafts: int = 0
-    max_extra_steps: int = 0  # see `StepPlan`
+    block_size: int  # tokens in a KV block
+    blocks: int  # in the KV cache
+    slots: int  # batch slots: the most sequences that can run at once
+    max_length: int  # of one sequence; it always fits the KV cache
+    max_step_tokens: int  # the token budget of a step
+    max_drafts: int = 0  # speculative tokens for each row
+    max_extra_steps: int = 0  # repeats of a decode step; see `StepPlan`
     prefix_caching: bool = True
     # The most unreferenced blocks that the prefix cache keeps; None lets it fill the pool.
     # Main memory becomes resident only when written, so there a cap bounds the shard's footprint.
     max_cached_blocks: int | None = None
-    # RoPE depends on the prompt's length beyond this one, so that length joins the prefix key.
+    # For longer prompts RoPE scaling depends on the length, which then joins the block hashes.
     rope_fixed_until: int | None = None
     adapter_slots: int = 0
     adapter_bytes: int = 0  # the budget for resident adapters
@@ -46,28 +49,32 @@ class Capabilities(Struct, frozen=True, kw_only=True):
 
 
 class Worker(Protocol):
-    """`load`, `step`, `ready` and `flush` are called on one thread, the rest on others."""
+    """A shard's model, as its gRPC service calls it.
+
+    `load`, `step`, `ready` and `flush` are called on one thread, and the rest on others.
+    """
 
     def load(self, load: LoadRequest, report: Callable[[LoadProgress], None]) -> Capabilities:
-        """Raises `Fault`."""
+        """Loads the model, reporting its progress. Raises `Fault`."""
 
     def step(self, plan: StepPlan) -> list[StepResult]:
         """Starts a plan, and returns the results now known, oldest first.
 
-        A GPU keeps at most one result back, so that the next plan can be queued behind it.
+        On a GPU at most one step stays pending, so that the next can be queued while it runs.
         Ranks other than 0 return results with no rows.
         """
 
     def ready(self) -> bool:
-        """Whether `flush` would return at once. Until then, it pays to wait for a plan."""
+        """Whether `flush` would return at once. Until then, it is better to wait for a plan."""
 
     def flush(self) -> list[StepResult]:
-        """Returns the result that was kept back, if any."""
+        """Waits for the pending step, if there is one, and returns its result."""
 
     def compile_grammar(self, grammar: Grammar) -> None:
-        """On rank 0, before an admit names the grammar. Raises `InvalidRequest`."""
+        """Compiles a grammar on rank 0, before an `Admit` names it. Raises `InvalidRequest`."""
 
     def load_adapter(self, slot: int, adapter: bytes) -> int:
         """Fills an idle adapter slot, and returns the bytes used. Raises `Fault`."""
 
-    def evict_adapter(self, slot: int) -> None: ...
+    def evict_adapter(self, slot: int) -> None:
+        """Empties an adapter slot."""

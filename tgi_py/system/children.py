@@ -1,14 +1,14 @@
-"""How the product starts a Python child process."""
+"""The command line and environment for every Python child process that the server starts."""
 
 import os
 import sys
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    """-P keeps the working folder, which may be a model's repository, off the import path."""
+    """Runs a module. -P keeps the working folder, perhaps a model's repo, off `sys.path`."""
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
 def python_environment() -> dict[str, str]:
-    """With it, a child imports from where this process does, and from nowhere else."""
+    """An environment in which a child imports from the same places as this process."""
     return {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}

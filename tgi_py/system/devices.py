@@ -1,4 +1,4 @@
-"""The GPUs that this process could use, and what stands in the way, without importing torch."""
+"""Finds the GPUs that this process can use, or why it cannot, without importing torch."""
 
 import ctypes
 import json
@@ -15,27 +15,29 @@ from typing import NamedTuple
 
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
+from tgi_py.system import driver_probe
 from tgi_py.system.children import python_command, python_environment
 
-OLDEST_CAPABILITY = (8, 0)  # that Triton supports, and the first with bf16
+OLDEST_CAPABILITY = (8, 0)  # the oldest that Triton supports, and the first with bf16
 
-_DRIVER = "libcuda.so.1"
-_PROBE_SECONDS = 60
+_DRIVER = driver_probe.DRIVER_LIBRARY
+_PROBE_TIMEOUT_SECONDS = 60
 _NO_DEVICE, _STUB_LIBRARY = 100, 34  # CUresult
-_MAJOR, _MINOR = 75, 76  # CUdevice_attribute
 _DRIVER_RELEASE = "/proc/driver/nvidia/version"
-_FIRST_DRIVERS = {12: 525, 13: 580}  # the first release that runs each major version of CUDA
+_MIN_DRIVER_RELEASES = {12: 525, 13: 580}  # the first release that runs each major version of CUDA
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/var/run/secrets/kubernetes.io")
 
 
 class Gpu(NamedTuple):
+    """One NVIDIA GPU, as the driver describes it."""
+
     name: str
     memory: int  # bytes in all, used or not
-    capability: tuple[int, int]
+    capability: tuple[int, int]  # compute capability
 
 
 class Driver(NamedTuple):
-    """The NVIDIA driver."""
+    """The version of the NVIDIA driver."""
 
     cuda: tuple[int, int]  # the newest CUDA that it supports
     release: str | None = None  # such as 550.54.15
@@ -46,27 +48,29 @@ class Driver(NamedTuple):
 
 
 class GpuInventory(NamedTuple):
+    """The visible GPUs, and the fault that prevents their use, if there is one."""
+
     gpus: tuple[Gpu, ...] = ()  # in CUDA's order, after CUDA_VISIBLE_DEVICES
     obstacle: Fault | None = None  # why none can be used
 
 
 @cache
 def find_gpus() -> GpuInventory:
-    """Never raises, whatever state the driver is in."""
+    """This host's GPUs. It never raises, whatever state the driver is in."""
     try:
         ctypes.CDLL(_DRIVER)
     except OSError:
-        return GpuInventory(obstacle=_no_driver())
+        return GpuInventory(obstacle=_no_driver_fault())
     status, gpus, _ = _probe()
     if status == _STUB_LIBRARY:
-        return GpuInventory(obstacle=_no_driver())
+        return GpuInventory(obstacle=_no_driver_fault())
     if status not in (0, _NO_DEVICE):
-        return GpuInventory(obstacle=_broken_driver(status))
-    return GpuInventory(gpus, _torch_obstacle(gpus[0]) if gpus else _none_visible())
+        return GpuInventory(obstacle=_broken_driver_fault(status))
+    return GpuInventory(gpus, _torch_obstacle(gpus[0]) if gpus else _no_visible_gpu_fault())
 
 
 def installed_driver() -> Driver:
-    """Only for a host on which `find_gpus` finds a GPU."""
+    """The driver's version. Call it only if `find_gpus` finds a GPU."""
     _, _, version = _probe()
     return Driver((version // 1000, version % 1000 // 10), _driver_release())
 
@@ -78,14 +82,15 @@ def serving_gpus(settings: Settings) -> tuple[Gpu, ...]:
     gpus, obstacle = find_gpus()
     if obstacle is None:
         return gpus
-    # Whoever has a GPU and a CUDA build of torch does not mean to serve on the CPU.
+    # An old driver is an error even with no --device: someone who has a GPU and a CUDA build of
+    # torch does not want a silent fallback to the CPU.
     if settings.device == "cuda" or obstacle.code == "gpu-driver-too-old":
         raise obstacle
     return ()
 
 
 def check_devices(settings: Settings, local_shards: int) -> tuple[Gpu, ...]:
-    """The GPUs to serve on, once the shards and kernels that were asked for can run."""
+    """Like `serving_gpus`, but also checks that the shard count and kernels can run there."""
     gpus = serving_gpus(settings)
     if 0 < len(gpus) < local_shards:
         raise Fault(
@@ -105,7 +110,7 @@ def check_devices(settings: Settings, local_shards: int) -> tuple[Gpu, ...]:
 
 
 def triton_obstacle(gpus: Sequence[Gpu]) -> Fault | None:
-    """Why the Triton kernels cannot run on these GPUs."""
+    """Why the Triton kernels cannot run on these GPUs, or None if they can."""
     for gpu in gpus:
         if gpu.capability < OLDEST_CAPABILITY:
             return Fault(
@@ -134,7 +139,7 @@ def triton_obstacle(gpus: Sequence[Gpu]) -> Fault | None:
     return None
 
 
-def _no_driver() -> Fault:
+def _no_driver_fault() -> Fault:
     if any(map(os.path.exists, _CONTAINER_MARKS)):
         return Fault(
             "no-gpu",
@@ -148,61 +153,60 @@ def _no_driver() -> Fault:
     )
 
 
-def _broken_driver(status: int | str) -> Fault:
-    what = status if isinstance(status, str) else f"gave CUDA error {status}"
+def _broken_driver_fault(status: int | str) -> Fault:
+    symptom = status if isinstance(status, str) else f"gave CUDA error {status}"
     return Fault(
         "gpu-driver-broken",
-        f"The NVIDIA driver {what}{_visibility()}",
+        f"The NVIDIA driver {symptom}{_visible_devices_note()}",
         "check it with `nvidia-smi`; a driver that was upgraded needs a reboot",
     )
 
 
-def _none_visible() -> Fault:
+def _no_visible_gpu_fault() -> Fault:
     return Fault(
         "no-gpu",
-        f"The NVIDIA driver shows no GPU{_visibility()}",
+        f"The NVIDIA driver shows no GPU{_visible_devices_note()}",
         "to use one, set CUDA_VISIBLE_DEVICES to an index that `nvidia-smi -L` lists, or unset it",
     )
 
 
-def _visibility() -> str:
+def _visible_devices_note() -> str:
     value = os.environ.get("CUDA_VISIBLE_DEVICES")
     return "" if value is None else f" with CUDA_VISIBLE_DEVICES={value!r}"
 
 
 def _driver_release() -> str | None:
     try:
-        found = re.search(r"\s(\d{3,}\.[\d.]+)\s", Path(_DRIVER_RELEASE).read_text("latin-1"))
+        match = re.search(r"\s(\d{3,}\.[\d.]+)\s", Path(_DRIVER_RELEASE).read_text("latin-1"))
     except OSError:
         return None
-    return found[1] if found else None
+    return match[1] if match else None
 
 
-def _torch_cuda(folder: Path) -> tuple[int, int] | None:
-    """`torch.version.cuda`, read as text."""
+def _torch_cuda_version(folder: Path) -> tuple[int, int] | None:
+    """`torch.version.cuda`, parsed from its file so that torch is not imported."""
     try:
         text = (folder / "version.py").read_text("utf-8")
     except OSError:
         return None
-    found = re.search(r"^cuda\b.*= *['\"](\d+)\.(\d+)", text, re.MULTILINE)
-    return (int(found[1]), int(found[2])) if found else None
+    match = re.search(r"^cuda\b.*= *['\"](\d+)\.(\d+)", text, re.MULTILINE)
+    return (int(match[1]), int(match[2])) if match else None
 
 
-def _old_driver(driver: Driver, needed: tuple[int, int] | None) -> Fault | None:
+def _old_driver_fault(driver: Driver, torch_cuda: tuple[int, int] | None) -> Fault | None:
     # By CUDA's minor-version compatibility, a driver for 12.2 runs a build for 12.6.
-    if needed is None or driver.cuda[0] >= needed[0]:
+    if torch_cuda is None or driver.cuda[0] >= torch_cuda[0]:
         return None
-    first = _FIRST_DRIVERS.get(needed[0])
-    remedy = (
-        f"upgrade the driver to {f'{first} or later' if first else f'one for CUDA {needed[0]}'}"
-    )
-    if driver.cuda[0] in _FIRST_DRIVERS:
+    min_release = _MIN_DRIVER_RELEASES.get(torch_cuda[0])
+    target = f"{min_release} or later" if min_release else f"one for CUDA {torch_cuda[0]}"
+    remedy = f"upgrade the driver to {target}"
+    if driver.cuda[0] in _MIN_DRIVER_RELEASES:
         major = driver.cuda[0]
         remedy += f", install torch's CUDA {major} build (for the image, --build-arg CUDA={major})"
     return Fault(
         "gpu-driver-too-old",
         f"The NVIDIA driver, {driver}, is too old for this torch, which is built for CUDA "
-        f"{needed[0]}.{needed[1]}",
+        f"{torch_cuda[0]}.{torch_cuda[1]}",
         f"{remedy}, or pass --device cpu",
     )
 
@@ -211,7 +215,7 @@ def _torch_obstacle(gpu: Gpu) -> Fault | None:
     spec = find_spec("torch")
     folder = Path(spec.origin).parent if spec and spec.origin else None
     if folder and (folder / "lib" / "libtorch_cuda.so").exists():
-        return _old_driver(installed_driver(), _torch_cuda(folder))
+        return _old_driver_fault(installed_driver(), _torch_cuda_version(folder))
     return Fault(
         "torch-without-cuda",
         f"This build of torch has no CUDA, so it cannot use the {gpu.name}",
@@ -221,46 +225,17 @@ def _torch_obstacle(gpu: Gpu) -> Fault | None:
 
 @cache
 def _probe() -> tuple[int | str, tuple[Gpu, ...], int]:
-    """Asks in a child, since a broken driver can hang or kill its caller."""
+    """Runs `driver_probe`. The status is a CUresult, or words for how the child failed."""
     try:
         child = subprocess.run(
-            python_command(__name__),
+            python_command(driver_probe.__name__),
             env=python_environment(),
             capture_output=True,
-            timeout=_PROBE_SECONDS,
+            timeout=_PROBE_TIMEOUT_SECONDS,
         )
         status, gpus, version = json.loads(child.stdout)
     except subprocess.TimeoutExpired:
-        return f"did not answer in {_PROBE_SECONDS} s", (), 0
+        return f"did not answer in {_PROBE_TIMEOUT_SECONDS} s", (), 0
     except (OSError, ValueError):
         return "crashed", (), 0
     return status, tuple(Gpu(name, memory, (a, b)) for name, memory, (a, b) in gpus), version
-
-
-def _ask_driver() -> tuple[int, list[Gpu], int]:
-    """A CUresult, the GPUs, and the driver's CUDA version as 1000 * major + 10 * minor."""
-    driver, count, version = ctypes.CDLL(_DRIVER), ctypes.c_int(), ctypes.c_int()
-    if status := (
-        driver.cuDriverGetVersion(ctypes.byref(version))
-        or driver.cuInit(0)
-        or driver.cuDeviceGetCount(ctypes.byref(count))
-    ):
-        return status, [], version.value
-    gpus = []
-    for index in range(count.value):
-        device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-        name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
-        if status := (
-            driver.cuDeviceGet(ctypes.byref(device), index)
-            or driver.cuDeviceGetName(name, len(name), device)
-            or driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
-            or driver.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR, device)
-            or driver.cuDeviceGetAttribute(ctypes.byref(minor), _MINOR, device)
-        ):
-            return status, [], version.value
-        gpus.append(Gpu(name.value.decode(), memory.value, (major.value, minor.value)))
-    return 0, gpus, version.value
-
-
-if __name__ == "__main__":
-    print(json.dumps(_ask_driver()))

@@ -17,8 +17,10 @@ def log_environment() -> None:
     log.info(
         "tgi-py %s on Python %s, %s", __version__, platform.python_version(), platform.platform()
     )
-    found = [f"{name} {each.version}" for name in _LIBRARIES for each in distributions(name=name)]
-    log.info("Libraries: %s", ", ".join(found))
+    versions = [
+        f"{name} {package.version}" for name in _LIBRARIES for package in distributions(name=name)
+    ]
+    log.info("Libraries: %s", ", ".join(versions))
     log.info("CPU: %d usable cores, %.1f GiB available", usable_cores(), available_memory() / 2**30)
     gpus, obstacle = find_gpus()
     for index, gpu in enumerate(gpus):

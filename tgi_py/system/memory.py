@@ -1,4 +1,4 @@
-"""The memory and cores that this process can really have, inside a container too."""
+"""The memory and cores that this process can use, within any cgroup (container) limits."""
 
 import math
 import os
@@ -11,8 +11,8 @@ import psutil
 ROOT = Path("/")
 
 
-def _groups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, in v1 or v2: a limit on any of them binds."""
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """The folders of this process's cgroup and its ancestors, in v1 or v2. All limits apply."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -23,12 +23,13 @@ def _groups(controller: str, root: Path) -> Iterator[Path]:
             continue
         mount = root / "sys/fs/cgroup" / controllers
         group = Path(path.lstrip("/"))
-        # In a container the mount is often the group itself, and `path` is the host's name.
+        # In a container the mount is often the cgroup itself, while `path` is its name on the
+        # host. Walking up to the mount covers that case too.
         yield from (mount / folder for folder in (group, *group.parents))
 
 
-def _numbers(file: Path) -> list[int]:
-    """Empty for an absent file, and for one that says "max"."""
+def _read_numbers(file: Path) -> list[int]:
+    """The integers in a cgroup file: none if it is absent, or says "max"."""
     try:
         return [int(word) for word in file.read_text().split()]
     except (OSError, ValueError):
@@ -37,9 +38,13 @@ def _numbers(file: Path) -> list[int]:
 
 def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
     """(limit, bytes that cannot be reclaimed) of each limited group."""
-    for group in _groups("memory", root):
-        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
-        used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
+    for group in _cgroups("memory", root):
+        limit = _read_numbers(group / "memory.max") or _read_numbers(
+            group / "memory.limit_in_bytes"
+        )
+        used = _read_numbers(group / "memory.current") or _read_numbers(
+            group / "memory.usage_in_bytes"
+        )
         if not limit:
             continue
         page_cache = 0
@@ -56,9 +61,9 @@ def memory_limit(root: Path = ROOT) -> int:
 
 
 def available_memory(root: Path = ROOT) -> int:
-    """Bytes that can still be taken without swapping or being killed."""
-    rooms = (max(0, limit - used) for limit, used in _memory_limits(root))
-    return min([psutil.virtual_memory().available, *rooms])
+    """Bytes that can still be allocated without swapping or an OOM kill."""
+    headrooms = (max(0, limit - used) for limit, used in _memory_limits(root))
+    return min([psutil.virtual_memory().available, *headrooms])
 
 
 def usable_cores(root: Path = ROOT) -> int:
@@ -66,11 +71,11 @@ def usable_cores(root: Path = ROOT) -> int:
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
-    for group in _groups("cpu", root):
-        share = _numbers(group / "cpu.max") or [
-            *_numbers(group / "cpu.cfs_quota_us"),
-            *_numbers(group / "cpu.cfs_period_us"),
+    for group in _cgroups("cpu", root):
+        quota = _read_numbers(group / "cpu.max") or [
+            *_read_numbers(group / "cpu.cfs_quota_us"),
+            *_read_numbers(group / "cpu.cfs_period_us"),
         ]
-        if len(share) == 2 and share[0] > 0:
-            cores = min(cores, math.ceil(share[0] / share[1]))
+        if len(quota) == 2 and quota[0] > 0:
+            cores = min(cores, math.ceil(quota[0] / quota[1]))
     return cores

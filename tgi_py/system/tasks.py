@@ -1,4 +1,4 @@
-"""Ways to wait for several things that leave no task behind."""
+"""Helpers for awaiting several asyncio tasks, none of which leaves a task running."""
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-async def run_with_watchdogs(work: Awaitable[T], *guards: Awaitable[Any]) -> T:
-    """The result of `work`, unless a guard raises first. A guard may also just end."""
-    tasks = [asyncio.ensure_future(each) for each in (work, *guards)]
+async def run_with_watchdogs(work: Awaitable[T], *watchdogs: Awaitable[Any]) -> T:
+    """Awaits `work`, unless a watchdog raises first. A watchdog that returns is ignored."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in (work, *watchdogs)]
     try:
         pending = set(tasks)
         while not tasks[0].done():
@@ -22,9 +22,9 @@ async def run_with_watchdogs(work: Awaitable[T], *guards: Awaitable[Any]) -> T:
         await cancel_and_wait(tasks)
 
 
-async def gather_or_cancel(works: Iterable[Awaitable[T]]) -> list[T]:
-    """All the results in order. The first error cancels the rest."""
-    tasks = [asyncio.ensure_future(work) for work in works]
+async def gather_or_cancel(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but the first error cancels the other tasks."""
+    tasks = [asyncio.ensure_future(work) for work in awaitables]
     try:
         return await asyncio.gather(*tasks)
     finally:
@@ -32,6 +32,7 @@ async def gather_or_cancel(works: Iterable[Awaitable[T]]) -> list[T]:
 
 
 async def cancel_and_wait(tasks: Sequence[asyncio.Future[Any]]) -> None:
+    """Cancels the tasks and waits until they have ended, discarding their errors."""
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,1 +1,1 @@
-"""What the server says about itself: logs, metrics and spans."""
+"""Observability: logs, Prometheus metrics and OpenTelemetry traces."""

@@ -1,6 +1,7 @@
-"""Counters, gauges and histograms, for use on one thread.
+"""Prometheus counters, gauges and histograms. They are not thread-safe.
 
-prometheus_client would add `_total` to a counter's name, and TGI's dashboards have none.
+prometheus_client is not used because it adds `_total` to a counter's name, and TGI's dashboards
+expect names without it.
 """
 
 from bisect import bisect_left
@@ -12,7 +13,10 @@ Sample = tuple[str, dict[str, str], float]
 
 
 class Instrument:
-    """It has at most one label. All its values are known beforehand, so each series starts at 0."""
+    """The base class of a metric, which has at most one label.
+
+    The label's `values` are all given beforehand, so that each series is exported from 0.
+    """
 
     kind: str
 
@@ -29,6 +33,8 @@ class Instrument:
 
 
 class Counter(Instrument):
+    """A total that only grows."""
+
     kind = "counter"
 
     def __init__(self, help: str, label: str = "", values: Sequence[str] = ("",)) -> None:
@@ -44,17 +50,16 @@ class Counter(Instrument):
 
 
 class Gauge(Instrument):
+    """A current value, read from a callback."""
+
     kind = "gauge"
 
     def __init__(self, help: str) -> None:
         super().__init__(help)
         self._read: Callable[[], float] = lambda: 0
 
-    def set(self, value: float) -> None:
-        self._read = lambda: value
-
     def track(self, read: Callable[[], float]) -> None:
-        """Reads the value at each scrape, so that no step pays for it."""
+        """Sets the callback. It runs at each scrape, so the gauge costs a step nothing."""
         self._read = read
 
     def samples(self) -> Iterator[Sample]:
@@ -62,6 +67,8 @@ class Gauge(Instrument):
 
 
 class Histogram(Instrument):
+    """A distribution, counted in buckets whose inclusive upper limits are `bounds`."""
+
     kind = "histogram"
 
     def __init__(

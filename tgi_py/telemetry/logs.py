@@ -1,4 +1,4 @@
-"""The log: one line an event, plain or JSON, on standard error.
+"""Logging set-up: one line for each event, plain or JSON, on standard error.
 
 Modules log through `logging.getLogger(__name__)`. `extra={"fields": {...}}` adds named values.
 """
@@ -17,14 +17,14 @@ from tgi_py.settings.values import LOG_LEVELS
 from tgi_py.telemetry import tracing
 
 _SECRET_VARIABLE = re.compile(r"(_TOKEN|_SECRET|SECRET_ACCESS_KEY|API_KEY|ADMIN_KEY)$")
-_SHORTEST_SECRET = 6  # masking a shorter one would garble ordinary words, and so give it away
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_MIN_SECRET_LENGTH = 6  # masking a shorter one would hit ordinary words, and so reveal it
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def configure(settings: Settings, process: str = "front") -> None:
-    """May be called again, as by a shard once it knows its settings."""
+    """Sets up the root logger. It may be called again, as a shard does once it has settings."""
     level = LOG_LEVELS[settings.log_level]
-    # Libraries log headers and signed addresses below this level.
+    # Other libraries stay at WARNING or above: below it they log headers and signed URLs.
     logging.basicConfig(
         handlers=[_handler(settings, process)], level=max(level, logging.WARNING), force=True
     )
@@ -40,26 +40,33 @@ def configure_package(settings: Settings) -> None:
 
 
 def _handler(settings: Settings, process: str) -> logging.Handler:
-    from_variables = (value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name))
-    secrets = [settings.api_key, settings.admin_key, settings.shard_secret, *from_variables]
-    handler = _StandardError()
-    handler.setFormatter((_Json if settings.json_output else _Plain)(process, secrets))
+    env_secrets = (value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name))
+    secrets = [settings.api_key, settings.admin_key, settings.shard_secret, *env_secrets]
+    handler = _StderrHandler()
+    handler.setFormatter(
+        (_JsonFormatter if settings.json_output else _PlainFormatter)(process, secrets)
+    )
     return handler
 
 
-class _StandardError(logging.StreamHandler):
-    """Looks the stream up each time, since a progress bar swaps it to keep lines above itself."""
+class _StderrHandler(logging.StreamHandler):
+    """A handler that writes to whatever `sys.stderr` is at the time.
+
+    A progress bar replaces that stream, to keep log lines above itself.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
         self.stream = sys.stderr
         super().emit(record)
 
 
-class _Masking(logging.Formatter):
+class _MaskingFormatter(logging.Formatter):
+    """The base of both formatters: it replaces secrets in any text with `***`."""
+
     def __init__(self, process: str, secrets: Iterable[str | None]) -> None:
         super().__init__()
         self.process = process
-        self._secrets = [secret for secret in secrets if len(secret or "") >= _SHORTEST_SECRET]
+        self._secrets = [secret for secret in secrets if len(secret or "") >= _MIN_SECRET_LENGTH]
 
     def mask(self, text: str) -> str:
         for secret in filter(None, self._secrets):
@@ -67,10 +74,10 @@ class _Masking(logging.Formatter):
         return text
 
     def fields(self, record: logging.LogRecord) -> dict[str, Any]:
-        given: dict[str, Any] = getattr(record, "fields", {})
+        fields: dict[str, Any] = getattr(record, "fields", {})
         return {
             key: value if isinstance(value, int | float) else self.mask(str(value))
-            for key, value in given.items()
+            for key, value in fields.items()
             if value is not None
         }
 
@@ -78,18 +85,25 @@ class _Masking(logging.Formatter):
         return self.mask(self.formatException(record.exc_info)) if record.exc_info else ""
 
 
-class _Plain(_Masking):
+class _PlainFormatter(_MaskingFormatter):
+    """Formats a record as a line of text, with any traceback indented below it."""
+
     def format(self, record: logging.LogRecord) -> str:
         source = "" if self.process == "front" else f"[{self.process}] "
         values = "".join(f" {key}={value}" for key, value in self.fields(record).items())
         message = self.mask(record.getMessage()) + values
         lines = [f"{_timestamp(record)} {_level(record):5} {source}{message}"]
         lines += [f"    {line}" for line in self.traceback(record).splitlines()]
-        # A caller's text can then neither forge a line nor drive the terminal.
-        return "\n".join(_CONTROL.sub(lambda found: repr(found[0])[1:-1], line) for line in lines)
+        # Control characters are escaped, so that a client's text can neither forge a log line
+        # nor send commands to the terminal.
+        return "\n".join(
+            _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], line) for line in lines
+        )
 
 
-class _Json(_Masking):
+class _JsonFormatter(_MaskingFormatter):
+    """Formats a record as one JSON object, with the ids of the current trace and span."""
+
     def format(self, record: logging.LogRecord) -> str:
         event = {
             "timestamp": _timestamp(record),

@@ -1,4 +1,4 @@
-"""The server's metrics, under TGI's or LoRAX's names. Each attribute is the metric of its name."""
+"""The server's Prometheus metrics, and their text and JSON formats."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,9 +17,18 @@ _FAILURES = (
 
 
 class Metrics:
+    """Every metric of the server, as an attribute.
+
+    A metric is exported under its attribute's name, with the mode's prefix and renames (TGI's
+    or LoRAX's). Renaming an attribute therefore renames a public metric.
+    """
+
     def __init__(self, mode: str, max_input_tokens: int, max_total_tokens: int) -> None:
         self._mode = MODES[mode]
-        inputs, totals = _even_bounds(max_input_tokens), _even_bounds(max_total_tokens)
+        input_buckets, total_buckets = (
+            _linear_buckets(max_input_tokens),
+            _linear_buckets(max_total_tokens),
+        )
 
         self.request_count = Counter("Requests received")
         self.request_success = Counter("Requests that finished")
@@ -35,9 +44,9 @@ class Metrics:
             "Seconds from joining the queue to the first token", _SECONDS
         )
         self.request_inter_token_duration = Histogram("Seconds between two tokens", _SECONDS)
-        self.request_input_length = Histogram("Tokens in a prompt", inputs)
-        self.request_generated_tokens = Histogram("Tokens generated for a request", totals)
-        self.request_max_new_tokens = Histogram("Tokens that a request allowed", totals)
+        self.request_input_length = Histogram("Tokens in a prompt", input_buckets)
+        self.request_generated_tokens = Histogram("Tokens generated for a request", total_buckets)
+        self.request_max_new_tokens = Histogram("Tokens that a request allowed", total_buckets)
         self.request_skipped_tokens = Histogram("Drafts accepted for a row in a step", range(16))
 
         self.queue_size = Gauge("Requests waiting")
@@ -98,5 +107,5 @@ class Metrics:
         }
 
 
-def _even_bounds(top: int) -> list[float]:
-    return [top * step / 100 for step in range(1, 101)]
+def _linear_buckets(max_value: int) -> list[float]:
+    return [max_value * step / 100 for step in range(1, 101)]

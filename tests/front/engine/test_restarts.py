@@ -8,7 +8,7 @@ import pytest
 from tests.support.completions import at_once, body, generate, send, stream, tokens_of
 from tests.support.fake_shard import Fake
 from tests.support.server import Server, is_alive, serve, wait_for
-from tgi_py.front.shards.exit_diagnosis import explain
+from tgi_py.front.shards.exit_diagnosis import explain_exit
 from tgi_py.front.shards.process import Exit
 
 DOLLAR, PERCENT = 3, 4  # GPT-2's ids
@@ -110,7 +110,10 @@ def test_a_shard_that_dies_in_silence_while_loading_is_explained(gpt2, number, w
 
 def test_memory_advice_is_only_for_a_kill_near_the_limit():
     def advice(code, peak):
-        return "--quantize" in explain("Shard 0", "loading", Exit(code, peak), peak, 8 * GIB).remedy
+        return (
+            "--quantize"
+            in explain_exit("Shard 0", "loading", Exit(code, peak), peak, 8 * GIB).remedy
+        )
 
     assert advice(-signal.SIGKILL, 7 * GIB)
     assert not advice(-signal.SIGKILL, GIB)

@@ -66,12 +66,14 @@ def test_a_very_large_max_new_tokens_is_cut_to_what_fits(server):
 )
 def test_an_id_outside_the_vocabulary_is_refused(server, fields):
     reply = server.post("/v1/completions", {"max_tokens": 1, **fields})
-    assert reply.status in (400, 422) and "50257" in reply.text
+    assert reply.status == 422 and "50257" in reply.text
 
 
-def test_a_number_too_large_for_the_wire_harms_nobody(server):
+def test_a_number_too_large_for_the_wire_is_refused(server):
     reply = server.post("/generate", body("a", 1, top_k=1 << 70))
-    assert reply.status in (200, 400, 422) and server.healthy()
+    assert (reply.status, reply.json["error_type"]) == (422, "validation")
+    assert "top_k" in reply.json["error"] and "2147483647" in reply.json["error"]
+    assert [id for id, _ in generate(server, "!", 3)] == continuation([0], 3)
 
 
 def test_a_row_that_fails_fails_only_its_request(server):

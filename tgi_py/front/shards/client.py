@@ -1,4 +1,4 @@
-"""The calls of proto/shard.proto's `Shard`, in the types of `core`."""
+"""The front's gRPC client for the `Shard` service of proto/shard.proto."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -20,10 +20,12 @@ from tgi_py.telemetry import tracing
 
 StepStream = Stream[pb.Plan, pb.Result]
 
-_PIECE_BYTES = 128 << 10
+_ADAPTER_CHUNK_BYTES = 128 << 10
 
 
 class ConnectionLost(Fault):
+    """A peer's connection broke or could not be made, and the peer gave no reason."""
+
     def __init__(self, peer: str) -> None:
         super().__init__(
             "shard-unreachable",
@@ -34,7 +36,7 @@ class ConnectionLost(Fault):
 
 @contextmanager
 def receiving_errors(peer: str) -> Iterator[None]:
-    """Turns whatever a call can raise into the peer's own error, or `ConnectionLost`."""
+    """Turns whatever a gRPC call raises into the peer's own error, or into `ConnectionLost`."""
     try:
         yield
     except GRPCError as error:
@@ -44,23 +46,29 @@ def receiving_errors(peer: str) -> Iterator[None]:
 
 
 class ShardClient:
-    """One shard process, or a whole other host with `shards` of them."""
+    """A connection to one shard process, or to another host that relays to `num_shards`.
+
+    It converts between the structs of `tgi_py.protocol` and gRPC messages.
+    """
 
     def __init__(
         self,
         name: str,
-        dial: Callable[[], Channel],
-        shards: int = 1,
+        connect: Callable[[], Channel],
+        num_shards: int = 1,
         metadata: dict[str, str] | None = None,
     ) -> None:
         self.name = name
-        self.shards = shards
-        self.phase = "starting"
-        self._channels = dial(), dial()  # so that no plan queues behind an adapter's bytes
-        self._stub, self._bulk = map(ShardStub, self._channels)
+        self.num_shards = num_shards
+        self.phase = "starting"  # what it is doing, for the message if it dies or hangs
+        # Adapters have a connection of their own, so that no plan queues behind their bytes.
+        self._channels = connect(), connect()
+        self._stub, self._adapter_stub = map(ShardStub, self._channels)
         self._metadata = metadata or {}
 
-    async def load(self, load: LoadRequest, report: Callable[[LoadProgress], None]) -> Capabilities:
+    async def load(
+        self, load: LoadRequest, on_progress: Callable[[LoadProgress], None]
+    ) -> Capabilities:
         request = pb.LoadRequest(packed=pack(load), traceparent=tracing.current().traceparent)
         with receiving_errors(self.name):
             async with self._stub.Load.open(metadata=self._metadata) as stream:
@@ -71,12 +79,12 @@ class ShardClient:
                         return unpack_capabilities(event.capabilities)
                     progress = unpack_progress(event.progress)
                     self.phase = progress.phase
-                    report(progress)
+                    on_progress(progress)
         raise ConnectionLost(self.name)
 
     @asynccontextmanager
     async def steps(self) -> AsyncIterator[StepStream]:
-        """The stream has no good end: leave it by an exception, or by cancellation."""
+        """Opens the step stream. It never ends normally: leave by an exception or cancellation."""
         with receiving_errors(self.name):
             async with self._stub.Step.open(metadata=self._metadata) as stream:
                 await stream.send_request()
@@ -88,15 +96,16 @@ class ShardClient:
             await self._stub.CompileGrammar(request, metadata=self._metadata)
 
     async def load_adapter(self, slot: int, payload: bytes) -> int:
+        """Sends an adapter into an adapter slot, and returns the bytes that it uses there."""
         with receiving_errors(self.name):
-            async with self._bulk.LoadAdapter.open(metadata=self._metadata) as stream:
-                for start in range(0, len(payload), _PIECE_BYTES):
-                    piece = payload[start : start + _PIECE_BYTES]
+            async with self._adapter_stub.LoadAdapter.open(metadata=self._metadata) as stream:
+                for start in range(0, len(payload), _ADAPTER_CHUNK_BYTES):
+                    piece = payload[start : start + _ADAPTER_CHUNK_BYTES]
                     await stream.send_message(pb.Adapter(slot=slot, piece=piece))
-                    await asyncio.sleep(0)  # a send that need not wait does not yield
+                    await asyncio.sleep(0)  # a send with buffer room does not yield to the loop
                 await stream.end()
                 size = await stream.recv_message()
-        assert size  # a call that fails raises as it closes
+        assert size  # a failed call has already raised, on leaving the `async with`
         return size.used
 
     async def evict_adapter(self, slot: int) -> None:

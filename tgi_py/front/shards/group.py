@@ -1,4 +1,4 @@
-"""One life of the shards, from their load until one of them dies, hangs or fails."""
+"""All the shards of a tensor-parallel group, from their load until one dies, hangs or fails."""
 
 import asyncio
 import math
@@ -24,13 +24,17 @@ from tgi_py.system.tasks import gather_or_cancel, run_with_watchdogs
 
 T = TypeVar("T")
 
-_BEATS_PER_TIMEOUT = 10
-_LOADING_PATIENCE = 4  # imports and compilers hold the GIL for long spells
-_DYING_SECONDS = 5  # from a closed socket to the exit status, while memory is given back
+_HEARTBEATS_PER_TIMEOUT = 10
+_LOAD_TIMEOUT_FACTOR = 4  # imports and compilers hold the GIL for long, which delays heartbeats
+_EXIT_WAIT_SECONDS = 5  # a dead shard's socket closes before it has freed its memory and exited
 
 
 class ShardGroup:
-    """This host's shards, in rank order, and then the other hosts."""
+    """The tensor-parallel group: broadcasts calls to every shard, and monitors their health.
+
+    `clients` has this host's shards in rank order, and then the other hosts. A group is not
+    reused: after a restart there is a new one.
+    """
 
     def __init__(
         self, local: LocalShards, timeout: float, hosts: Sequence[ShardClient] = ()
@@ -44,44 +48,56 @@ class ShardGroup:
         ]
         self.clients += hosts
         self._streams: list[StepStream] = []
-        self._result_due = math.inf
-        self.disconnected: asyncio.Future[None] = asyncio.Future()
+        self._result_deadline = math.inf
+        self.disconnected: asyncio.Future[None] = asyncio.Future()  # done after `disconnect`
 
-    async def load(self, load: LoadRequest, report: Callable[[LoadProgress], None]) -> Capabilities:
-        """`load.rank` is the first shard's, and only that one reports. Raises `Fault`."""
+    async def load(
+        self, load: LoadRequest, on_progress: Callable[[LoadProgress], None]
+    ) -> Capabilities:
+        """Loads the model on every shard. Raises `Fault`.
+
+        `load.rank` is the first shard's rank, and only that shard reports progress.
+        """
         loads, rank = [], load.rank
         for index, client in enumerate(self.clients):
             if index < len(self._exits):
                 client.name = f"Shard {rank}"
-            own = replace(load, rank=rank, local_rank=index, local_size=len(self._exits))
-            loads.append(client.load(own, report if index == 0 else lambda _: None))
-            rank += client.shards
-        return (await self._watched(gather_or_cancel(loads), _LOADING_PATIENCE * self._timeout))[0]
+            shard_load = replace(load, rank=rank, local_rank=index, local_size=len(self._exits))
+            loads.append(client.load(shard_load, on_progress if index == 0 else lambda _: None))
+            rank += client.num_shards
+        heartbeat_timeout = _LOAD_TIMEOUT_FACTOR * self._timeout
+        return (await self._run_monitored(gather_or_cancel(loads), heartbeat_timeout))[0]
 
     async def serve(self, work: Callable[[], Awaitable[NoReturn]], answers: bool) -> NoReturn:
-        """Runs `work`, which may send, until a `Fault`. It may receive if rank 0 `answers`."""
+        """Opens the step streams, and runs `work` until a `Fault`.
+
+        `work` may call `send`. It may call `receive` only if `answers` is true, which says that
+        this group has rank 0, the only one that sends results.
+        """
 
         async def with_streams() -> NoReturn:
             async with AsyncExitStack() as stack:
                 self._streams = [await stack.enter_async_context(c.steps()) for c in self.clients]
-                silent = range(1 if answers else 0, len(self.clients))
-                await run_with_watchdogs(work(), *map(self._receive, silent))
+                fault_only = range(1 if answers else 0, len(self.clients))
+                await run_with_watchdogs(work(), *map(self._receive, fault_only))
 
-        await self._watched(with_streams(), self._timeout)
+        await self._run_monitored(with_streams(), self._timeout)
 
     async def send(self, plan: pb.Plan) -> None:
+        """Broadcasts a plan to every shard."""
         for client, stream in zip(self.clients, self._streams, strict=True):
             with receiving_errors(client.name):
                 await stream.send_message(plan)
 
     async def receive(self, extra_seconds: float) -> pb.Result:
-        """The oldest result, which may take `extra_seconds` seconds more than the timeout."""
-        self._result_due = time.monotonic() + self._timeout + extra_seconds
+        """The oldest plan's result. It counts as a hang after the timeout plus `extra_seconds`."""
+        self._result_deadline = time.monotonic() + self._timeout + extra_seconds
         result = await self._receive(0)
-        self._result_due = math.inf
+        self._result_deadline = math.inf
         return result
 
     async def load_adapter(self, slot: int, payload: bytes) -> int:
+        """Fills an adapter slot on every shard, and returns the most bytes that one used."""
         return max(
             await gather_or_cancel(client.load_adapter(slot, payload) for client in self.clients)
         )
@@ -95,7 +111,7 @@ class ShardGroup:
         self.disconnected.cancel()
 
     async def replace_processes(self) -> None:
-        """Ends this life, and starts the next one's processes once the memory is free."""
+        """Kills this host's shards, and starts new processes once their memory is free."""
         self.disconnect()
         self._local.kill()
         await asyncio.wait(self._exits, timeout=self._timeout)
@@ -111,41 +127,47 @@ class ShardGroup:
             raise unpack_fault(result.fault)
         return result
 
-    async def _watched(self, work: Awaitable[T], patience: float) -> T:
+    async def _run_monitored(self, work: Awaitable[T], heartbeat_timeout: float) -> T:
+        """Runs `work` under heartbeats. If a shard process has died, that is the fault raised."""
         try:
             return await run_with_watchdogs(
-                work, *(self._watch(client, patience) for client in self.clients)
+                work, *(self._monitor(client, heartbeat_timeout) for client in self.clients)
             )
         except Fault as fault:
-            # One death breaks every connection and collective, so look for it behind them.
-            seconds = _DYING_SECONDS if isinstance(fault, ConnectionLost) else 0.1
+            # One shard's death breaks connections and collectives on all of them, so this
+            # fault may be only a symptom. Give the exit status time to arrive.
+            seconds = _EXIT_WAIT_SECONDS if isinstance(fault, ConnectionLost) else 0.1
             await asyncio.wait(self._exits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-            raise self._find_death() or fault from None
+            raise self._find_dead_shard() or fault from None
 
-    async def _watch(self, client: ShardClient, patience: float) -> NoReturn:
+    async def _monitor(self, client: ShardClient, heartbeat_timeout: float) -> NoReturn:
         while True:
             try:
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(heartbeat_timeout):
                     await client.heartbeat()
             except TimeoutError:
-                found = f"{client.name} gave no answer for {patience:g} s while {client.phase}"
-                raise _hung(found) from None
-            if time.monotonic() > self._result_due:
-                raise _hung(f"A step was more than {patience:g} s late")
-            await asyncio.sleep(self._timeout / _BEATS_PER_TIMEOUT)
+                problem = (
+                    f"{client.name} gave no answer for {heartbeat_timeout:g} s while {client.phase}"
+                )
+                raise _hung_fault(problem) from None
+            if time.monotonic() > self._result_deadline:
+                raise _hung_fault(f"A step was more than {heartbeat_timeout:g} s late")
+            await asyncio.sleep(self._timeout / _HEARTBEATS_PER_TIMEOUT)
 
-    def _find_death(self) -> Fault | None:
+    def _find_dead_shard(self) -> Fault | None:
         for client, exited in zip(self.clients, self._exits, strict=False):
             if exited.done():
                 exit = exited.result()
                 peak = exit.peak_memory * len(self._exits)
-                return exit_diagnosis.explain(client.name, client.phase, exit, peak, memory_limit())
+                return exit_diagnosis.explain_exit(
+                    client.name, client.phase, exit, peak, memory_limit()
+                )
         return None
 
 
-def _hung(found: str) -> Fault:
+def _hung_fault(problem: str) -> Fault:
     return Fault(
         "shard-hung",
-        found,
+        problem,
         "check the device, and the network between hosts; on a slow machine, raise --shard-timeout",
     )

@@ -1,4 +1,8 @@
-"""The front's side of a group that spans hosts: each `tgi-py shard` calls in and is dialled."""
+"""The front's side of multi-host tensor parallelism.
+
+Each other host runs `tgi-py shard`, which calls `Join` here. The front then connects back to
+that host's `Shard` service.
+"""
 
 import asyncio
 import hmac
@@ -22,8 +26,8 @@ from tgi_py.protocol.grpc_errors import sending_errors
 from tgi_py.protocol.shard_grpc import GroupBase, ShardBase
 from tgi_py.settings import Settings
 
-PULSE_SECONDS = 1  # between the messages that show a joined host that the front is there
-_REMINDER_SECONDS = 15
+_KEEPALIVE_SECONDS = 1  # between the messages that show a joined host that the front is there
+_WAITING_LOG_SECONDS = 15
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +37,7 @@ def join_port(settings: Settings) -> int:
 
 
 def credentials(settings: Settings) -> dict[str, str]:
+    """The gRPC metadata that authenticates a call between hosts. Raises `Fault`."""
     if not settings.shard_secret:
         raise Fault(
             "shard-secret-missing",
@@ -43,7 +48,7 @@ def credentials(settings: Settings) -> dict[str, str]:
 
 
 def guarded_server(service: GroupBase | ShardBase, settings: Settings) -> Server:
-    """A server that refuses every call without the secret, before it reads a message."""
+    """A gRPC server that refuses any call without the shared secret, before reading a message."""
     expected = credentials(settings)["authorization"].encode()
 
     async def refuse(stream: Stream) -> None:
@@ -55,8 +60,8 @@ def guarded_server(service: GroupBase | ShardBase, settings: Settings) -> Server
             )
 
     async def check(event: RecvRequest) -> None:
-        given = str(event.metadata.get("authorization", "")).encode()
-        if not hmac.compare_digest(given, expected):
+        received = str(event.metadata.get("authorization", "")).encode()
+        if not hmac.compare_digest(received, expected):
             event.method_func = refuse
 
     server = Server([service])
@@ -65,27 +70,30 @@ def guarded_server(service: GroupBase | ShardBase, settings: Settings) -> Server
 
 
 @dataclass(eq=False)
-class _Member:
+class _JoinedHost:
+    """Another host, for as long as its `Join` call is open."""
+
     rank: int
     client: ShardClient
     dismissed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class RemoteHosts(GroupBase):
-    """Waits for `wanted` shards beyond this host's own."""
+    """The `Group` service, where other hosts join until they bring `num_shards` shards in all."""
 
-    def __init__(self, settings: Settings, wanted: int) -> None:
+    def __init__(self, settings: Settings, num_shards: int) -> None:
         self._settings = settings
-        self._wanted = wanted
+        self._num_shards = num_shards
         self._server = guarded_server(self, settings)
-        self._members: list[_Member] = []
-        self._gathered: list[_Member] = []
-        self._arrival = asyncio.Event()
+        self._joined: list[_JoinedHost] = []
+        self._in_group: list[_JoinedHost] = []
+        self._host_joined = asyncio.Event()
 
     async def open(self) -> None:
+        """Starts listening. Raises `Fault`."""
         address, port = self._settings.master_addr, join_port(self._settings)
         try:
-            await self._server.start(_own_address(address), port)
+            await self._server.start(_listen_address(address), port)
         except OSError as error:
             raise Fault(
                 "master-port-unusable",
@@ -97,74 +105,80 @@ class RemoteHosts(GroupBase):
         self._server.close()
 
     async def wait_for_all(self, seconds: float | None) -> list[ShardClient]:
-        """The hosts in rank order, once they are all here. None waits without end."""
+        """The hosts' clients in rank order, once all have joined. With None there is no timeout."""
         try:
             async with asyncio.timeout(seconds):
-                while self._missing:
+                while self._num_missing:
                     log.info(
-                        "Waiting for %d more shard(s) to join by `tgi-py shard`", self._missing
+                        "Waiting for %d more shard(s) to join by `tgi-py shard`", self._num_missing
                     )
-                    self._arrival.clear()
+                    self._host_joined.clear()
                     with suppress(TimeoutError):
-                        async with asyncio.timeout(_REMINDER_SECONDS):
-                            await self._arrival.wait()
+                        async with asyncio.timeout(_WAITING_LOG_SECONDS):
+                            await self._host_joined.wait()
         except TimeoutError:
             raise Fault(
                 "hosts-missing",
-                f"{self._missing} shard(s) on other hosts did not join again in {seconds:g} s",
+                f"{self._num_missing} shard(s) on other hosts did not join again in {seconds:g} s",
                 "check those hosts and the network to them, then start the server again",
             ) from None
-        self._gathered = sorted(self._members, key=lambda member: member.rank)
-        return [member.client for member in self._gathered]
+        self._in_group = sorted(self._joined, key=lambda joined: joined.rank)
+        return [joined.client for joined in self._in_group]
 
     def dismiss(self) -> None:
-        """Tells the gathered hosts to start new shards and join again."""
-        for member in self._gathered:
-            member.dismissed.set()
-        self._members = [member for member in self._members if not member.dismissed.is_set()]
+        """Ends the hosts' `Join` calls, upon which they restart their shards and join again."""
+        for joined in self._in_group:
+            joined.dismissed.set()
+        self._joined = [joined for joined in self._joined if not joined.dismissed.is_set()]
 
     async def Join(self, stream: Stream[pb.Host, pb.Nothing]) -> None:
+        """Registers a host, and sends it keepalives until it is dismissed or the call breaks."""
         async for host in stream:
             with sending_errors("admitting a host"):
-                member = self._enrol(host, str((stream.peer.addr() or [""])[0]))
+                joined = self._register(host, str((stream.peer.addr() or [""])[0]))
             try:
-                while not member.dismissed.is_set():
+                while not joined.dismissed.is_set():
                     await stream.send_message(pb.Nothing())
                     with suppress(TimeoutError):
-                        async with asyncio.timeout(PULSE_SECONDS):
-                            await member.dismissed.wait()
+                        async with asyncio.timeout(_KEEPALIVE_SECONDS):
+                            await joined.dismissed.wait()
             finally:
-                self._members = [other for other in self._members if other is not member]
+                self._joined = [other for other in self._joined if other is not joined]
 
     @property
-    def _missing(self) -> int:
-        return self._wanted - sum(member.client.shards for member in self._members)
+    def _num_missing(self) -> int:
+        return self._num_shards - sum(joined.client.num_shards for joined in self._joined)
 
-    def _enrol(self, host: pb.Host, address: str) -> _Member:
+    def _register(self, host: pb.Host, address: str) -> _JoinedHost:
         if host.version != __version__:
             raise Fault(
                 "version-mismatch",
                 f"The server runs tgi-py {__version__}, and this host {host.version}",
                 "install the same version on every host",
             )
-        if host.shards > self._wanted:
+        if host.shards > self._num_shards:
             raise Fault(
                 "world-size-wrong",
-                f"This host has {host.shards} shards, but the server needs only {self._wanted}",
+                f"This host has {host.shards} shards, but the server needs only {self._num_shards}",
                 "set WORLD_SIZE to the sum of every host's --num-shard",
             )
-        if host.shards > self._missing:  # perhaps its own last call, not yet seen to be dead
+        # The host retries after this status: its place may be held by its own earlier call,
+        # which is not yet known to be dead.
+        if host.shards > self._num_missing:
             raise GRPCError(Status.UNAVAILABLE, "the group is full")
-        name, dial = f"Host {host.rank} ({address})", partial(Channel, address, host.port)
+        name, connect = f"Host {host.rank} ({address})", partial(Channel, address, host.port)
         log.info("%s joined with %d shard(s)", name, host.shards)
-        client = ShardClient(name, dial, host.shards, credentials(self._settings))
-        self._members.append(_Member(host.rank, client))
-        self._arrival.set()
-        return self._members[-1]
+        client = ShardClient(name, connect, host.shards, credentials(self._settings))
+        self._joined.append(_JoinedHost(host.rank, client))
+        self._host_joined.set()
+        return self._joined[-1]
 
 
-def _own_address(master_addr: str) -> str | None:
-    """A name may resolve late, or to a service's address, so for one listen everywhere."""
+def _listen_address(master_addr: str) -> str | None:
+    """The address to bind, or None for every interface.
+
+    A host name may resolve only later, or to a service's address that is not this host's.
+    """
     try:
         return str(ipaddress.ip_address(master_addr))
     except ValueError:

@@ -1,4 +1,7 @@
-"""This host's shard processes. It imports little, so that they can start before all else."""
+"""Starts and stops this host's shard processes.
+
+This module imports little, so that the shards can start before the rest of the front is imported.
+"""
 
 import os
 import shutil
@@ -18,18 +21,23 @@ from tgi_py.system.children import python_command, python_environment
 from tgi_py.system.devices import serving_gpus
 
 SHARD_MODULE = "tgi_py.shard"
-_LONGEST_FOLDER = 90  # a socket's whole path may have about 104 bytes
-_PARTING_SECONDS = 3  # for a shard to send its last spans
+_MAX_FOLDER_BYTES = 90  # a socket's whole path may have about 104 bytes
+_SHUTDOWN_SECONDS = 3  # for a shard to send its last spans
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 class Exit(NamedTuple):
+    """How a process ended."""
+
     code: int  # negative for a signal
-    peak_memory: int
+    peak_memory: int  # resident bytes
 
 
 class ShardProcess:
-    """It listens on `path` from the outset, so a caller need not wait for it to start."""
+    """One shard process, serving gRPC on the Unix socket at `path`.
+
+    The socket listens before the child starts, so a caller can connect without waiting for it.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -49,12 +57,13 @@ class ShardProcess:
             )
         threading.Thread(target=self._reap, daemon=True).start()
 
-    def dismiss(self) -> None:
+    def request_exit(self) -> None:
+        """Closes the shard's standard input, which is its signal to exit."""
         if self._child.stdin:
             self._child.stdin.close()
 
     def kill(self) -> None:
-        self.dismiss()
+        self.request_exit()
         if not self.exit.done():
             with suppress(ProcessLookupError):
                 os.killpg(self._child.pid, signal.SIGKILL)
@@ -66,9 +75,9 @@ class ShardProcess:
 
 
 class LocalShards:
-    """Starts the shards on entry, and leaves none on exit.
+    """This host's shard processes, as a context manager: started on entry, all gone on exit.
 
-    Linux kills a shard when the thread that started it ends, so use it on one that outlives them.
+    Linux kills a shard when the thread that started it ends, so use a thread that outlives them.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -78,10 +87,10 @@ class LocalShards:
     def __enter__(self) -> Self:
         self.folder = _private_folder()
         try:
-            self._add()  # it imports torch while the GPUs are counted
-            count = self._settings.num_shard or len(serving_gpus(self._settings))
-            while len(self.processes) < count:
-                self._add()
+            self._spawn()  # the first shard imports torch while the GPUs are counted
+            num_shards = self._settings.num_shard or len(serving_gpus(self._settings))
+            while len(self.processes) < num_shards:
+                self._spawn()
         except BaseException:
             self.__exit__()
             raise
@@ -89,12 +98,12 @@ class LocalShards:
 
     def __exit__(self, *_: object) -> None:
         for process in self.processes:
-            process.dismiss()
+            process.request_exit()
         try:
-            self._wait()
+            self._wait_for_exits()
         finally:
             self.kill()
-            self._wait()
+            self._wait_for_exits()
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def kill(self) -> None:
@@ -102,6 +111,7 @@ class LocalShards:
             process.kill()
 
     def respawn(self) -> None:
+        """Starts a new process in place of each. The old ones must have been killed."""
         self.processes = [ShardProcess(process.path) for process in self.processes]
 
     def fresh_rendezvous(self) -> str:
@@ -111,18 +121,19 @@ class LocalShards:
             os.unlink(path)
         return f"file://{path}"
 
-    def _add(self) -> None:
+    def _spawn(self) -> None:
         self.processes.append(ShardProcess(os.path.join(self.folder, str(len(self.processes)))))
 
-    def _wait(self) -> None:
-        wait([process.exit for process in self.processes], _PARTING_SECONDS)
+    def _wait_for_exits(self) -> None:
+        wait([process.exit for process in self.processes], _SHUTDOWN_SECONDS)
 
 
 def _private_folder() -> str:
+    """A new folder for the sockets, that only this user can enter and whose path is short."""
     for parent in (None, "/tmp", "/dev/shm"):
         with suppress(OSError):
             folder = tempfile.mkdtemp(prefix="tgi-py-", dir=parent)
-            if len(os.fsencode(folder)) <= _LONGEST_FOLDER:
+            if len(os.fsencode(folder)) <= _MAX_FOLDER_BYTES:
                 return folder
             os.rmdir(folder)
     raise Fault(
