@@ -183,7 +183,12 @@ def peaks(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
         settings = Settings(quantize=quantize)
         spec = specs.spec_from_config(json.loads((folder / "config.json").read_text()), settings)
         assert spec is not None
-        allowed = 1.1 * specs.estimate_memory(spec, settings).weights[0] / 1e6 + 300
+        allowed = (
+            1.1
+            * specs.estimate_memory(spec, specs.choose_dtypes(settings, "bfloat16")).weights[0]
+            / 1e6
+            + 300
+        )
         with started(folder, *(("--quantize", quantize) if quantize else ())) as server:
             peak = memory(server, "VmHWM") - idle
         size = (folder / "model.safetensors").stat().st_size / 1e9

@@ -2,7 +2,8 @@
 
 from tgi_py.cli.bench.report import Table
 from tgi_py.settings import Settings
-from tgi_py.specs import estimate_memory, spec_from_config
+from tgi_py.specs import choose_dtypes, estimate_memory, spec_from_config
+from tgi_py.system.devices import Gpu
 
 GIB = 1 << 30
 RESERVED = 3 * GIB  # on each GPU: CUDA's context, a step's buffers and the graphs
@@ -25,7 +26,8 @@ def row(name: str, quantize: str | None) -> list[str]:
     config = dict(zip(_FIELDS, MODELS[name], strict=True))
     spec = spec_from_config(config | {"model_type": "llama", "vocab_size": 32000}, settings)
     assert spec
-    needs = {shards: estimate_memory(spec, settings, shards, "cuda") for shards in (1, 2, 4, 8)}
+    dtypes = choose_dtypes(settings, "bfloat16", Gpu("any with bfloat16", 0, (8, 0)))
+    needs = {shards: estimate_memory(spec, dtypes, shards) for shards in (1, 2, 4, 8)}
 
     def fit(memory: int) -> str:
         """The fewest GPUs that hold two whole contexts, and the tokens that they hold."""

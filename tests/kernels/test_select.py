@@ -16,7 +16,7 @@ def choose(monkeypatch):
     """`meta` stands in for a GPU."""
     threads = torch.get_num_threads()
 
-    def choose(gpus=(), stored=torch.bfloat16, shards=1, **flags):
+    def choose(gpus=(), stored="bfloat16", shards=1, **flags):
         monkeypatch.setattr(
             devices, "find_gpus", lambda: GpuInventory(gpus, None if gpus else NO_GPU)
         )
@@ -43,10 +43,10 @@ def test_the_cpu_can_be_asked_for(choose):
 @pytest.mark.parametrize(
     ("stored", "flags", "dtype", "kv_dtype"),
     [
-        (torch.bfloat16, {}, torch.bfloat16, torch.bfloat16),
-        (torch.float32, {}, torch.float16, torch.float16),
-        (torch.float16, {"dtype": "bfloat16"}, torch.bfloat16, torch.bfloat16),
-        (None, {"kv_cache_dtype": "fp8_e5m2"}, torch.float16, torch.float8_e5m2),
+        ("bfloat16", {}, torch.bfloat16, torch.bfloat16),
+        ("float32", {}, torch.float16, torch.float16),
+        ("float16", {"dtype": "bfloat16"}, torch.bfloat16, torch.bfloat16),
+        ("float16", {"kv_cache_dtype": "fp8_e5m2"}, torch.float16, torch.float8_e5m2),
     ],
 )
 def test_a_gpu_gets_triton(choose, stored, flags, dtype, kv_dtype):

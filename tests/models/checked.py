@@ -1,11 +1,8 @@
 """Loads a checkpoint on any back end, ready for the self-check."""
 
-import json
-
 from msgspec.structs import replace
 
 from tests.support.loading import prepare_load
-from tgi_py import specs
 from tgi_py.models.load import load_decoder
 from tgi_py.models.self_check.run import SelfCheck
 from tgi_py.weights.checkpoint import open_checkpoint
@@ -22,7 +19,7 @@ class Checked:
         load, _ = prepare_load(folder, **flags)
         self.load = load = replace(load, rank=rank, world_size=world_size)
         self.check = SelfCheck(ops, processors)
-        spec = specs.spec_from_config(json.loads(load.config), load.settings)
+        spec = load.spec
         with open_checkpoint(load.checkpoint) as checkpoint:
             self.model = load_decoder(spec, load, checkpoint, ops, "", ignore, self.check.samples)
         self.calls = self.check.calls(self.model, load.settings)

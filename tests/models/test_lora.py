@@ -254,7 +254,7 @@ def merging(monkeypatch, start):
 
     def with_adapter(folder, **flags):
         ready, tokenizer = prepare(folder, **flags)
-        payload = asyncio.run(merged_adapter(ready.settings, ready.config))
+        payload = asyncio.run(merged_adapter(ready.settings, ready.spec))
         return replace(ready, merged_adapter=payload), tokenizer
 
     monkeypatch.setattr(runner, "prepare_load", with_adapter)

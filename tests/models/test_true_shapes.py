@@ -13,7 +13,10 @@ from tgi_py.kernels.reference.ops import ReferenceOps
 from tgi_py.models.load import load_decoder, load_model
 from tgi_py.protocol.load import LoadRequest
 from tgi_py.settings import Settings
+from tgi_py.system.devices import Gpu
 from tgi_py.weights.linear import WeightReader
+
+A100 = Gpu("NVIDIA A100", 80 << 30, (8, 0))
 
 
 def sizes(hidden, inner, layers, heads, kv_heads, vocab=32000):
@@ -69,14 +72,16 @@ def test_the_estimate_is_what_is_allocated(meta_reader, name):
     config, settings = AutoConfig.for_model(family, **shape), Settings(**flags)
     checkpoint, text = checkpoint_of(config), config.to_json_string()
     spec, shards = specs.spec_from_config(json.loads(text), settings), settings.num_shard or 1
-    estimate = specs.estimate_memory(spec, settings, shards, "cuda")
+    estimate = specs.estimate_memory(spec, specs.choose_dtypes(settings, "float16", A100), shards)
     assert estimate.weights[0] / 1e9 == pytest.approx(gigabytes, abs=0.01)
 
     for rank in {0, shards - 1}:
         ops = ReferenceOps("meta", torch.float16)
         load = LoadRequest(
             settings=settings,
-            config=text.encode(),
+            model_type=spec.family,
+            spec=spec,
+            stored_dtype="float16",
             checkpoint=b"",
             tokenizer=b"",
             eos_token_ids=(),
@@ -93,6 +98,8 @@ def test_the_estimate_is_what_is_allocated(meta_reader, name):
 def test_the_estimate_holds_for_the_back_ends_own_packing(smollm, quantize):
     load, _ = prepare_load(smollm, quantize=quantize, threads=1)
     model = load_model(load, lambda progress: None)
-    estimate = specs.estimate_memory(model.spec, load.settings, 1, model.ops.device.type)
+    gpu = A100 if model.ops.device.type == "cuda" else None
+    dtypes = specs.choose_dtypes(load.settings, load.stored_dtype, gpu)
+    estimate = specs.estimate_memory(model.spec, dtypes)
     assert model.weight_bytes == pytest.approx(estimate.weights[0], rel=0.05)
     assert model.block_bytes == estimate.kv_per_token[0] * model.ops.block_size

@@ -61,7 +61,7 @@ def adapters(reference, tmp_path_factory):
 
     async def acquire():
         shards = SimpleNamespace(load_adapter=load_adapter)
-        front = LoraRegistry(reference.load.settings, shards, reference.load.config)
+        front = LoraRegistry(reference.load.settings, shards, reference.load.spec)
         await front.start(reference.capabilities)
         for seed in range(2):
             await front.load(str(seed), str(write_random(root / str(seed), CONFIG, seed)))

@@ -7,7 +7,14 @@ from hypothesis import strategies as st
 
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
-from tgi_py.specs import FAMILIES, check_fallback, estimate_memory, match_tensors, spec_from_config
+from tgi_py.specs import (
+    FAMILIES,
+    check_fallback,
+    choose_dtypes,
+    estimate_memory,
+    match_tensors,
+    spec_from_config,
+)
 
 LLAMA = {
     "model_type": "llama",
@@ -94,7 +101,7 @@ def test_any_config_gives_a_usable_spec_or_a_fault(family, changes):
         config = LLAMA | EXPERTS | {"model_type": family, "rotary_dim": 4} | changes
         if spec := spec_from_config(config, Settings()):
             assert all(len(rope.frequencies(10**6)) == rope.pairs for rope in spec.ropes)
-            assert estimate_memory(spec, Settings()).weights[0] > 0
+            assert estimate_memory(spec, choose_dtypes(Settings(), "float16")).weights[0] > 0
             assert match_tensors(spec, {}).faults
 
 

@@ -2,7 +2,8 @@ import pytest
 
 from tests.specs.test_config import LLAMA
 from tgi_py.settings import Settings
-from tgi_py.specs import estimate_memory, match_tensors, spec_from_config
+from tgi_py.specs import choose_dtypes, estimate_memory, match_tensors, spec_from_config
+from tgi_py.system.devices import Gpu
 
 LAYER = {
     "input_layernorm": (64,),
@@ -27,11 +28,11 @@ def without(*words):
     return {name: shape for name, shape in SHAPES.items() if not any(w in name for w in words)}
 
 
-def test_harmless_extras_are_told_from_strays():
+def test_harmless_extras_are_told_from_unexpected_tensors():
     extras = ["model.layers.0.self_attn.rotary_emb.inv_freq", "model.layers.0.attn.masked_bias"]
-    strays = ("model.layers.2.input_layernorm.weight", "model.layers.0.self_attn.q_proj.bias")
-    found = match_tensors(SPEC, SHAPES | dict.fromkeys([*extras, *strays], (4,)))
-    assert (found.faults, found.strays, set(found.used)) == ([], strays, set(SHAPES))
+    unexpected = ("model.layers.2.input_layernorm.weight", "model.layers.0.self_attn.q_proj.bias")
+    result = match_tensors(SPEC, SHAPES | dict.fromkeys([*extras, *unexpected], (4,)))
+    assert (result.faults, result.unexpected, set(result.used)) == ([], unexpected, set(SHAPES))
 
 
 def test_missing_and_misshapen_tensors_are_reported_together():
@@ -50,8 +51,8 @@ def test_a_head_is_missing_only_if_the_config_does_not_tie_it():
 
     tied = spec_from_config(LLAMA | {"tie_word_embeddings": True}, Settings())
     for shapes in (SHAPES, without("lm_head"), without("embed_tokens")):
-        found = match_tensors(tied, shapes)
-        assert (found.faults, found.strays) == ([], ())
+        result = match_tensors(tied, shapes)
+        assert (result.faults, result.unexpected) == ([], ())
     assert (
         "embed_tokens" in match_tensors(tied, without("lm_head", "embed_tokens")).faults[0].problem
     )
@@ -65,22 +66,25 @@ def test_quantised_tensors_without_a_config_for_them_name_the_flag():
     assert match_tensors(spec_from_config(LLAMA, Settings(quantize="gptq")), shapes).faults == []
 
 
+H100 = Gpu("NVIDIA H100", 80 << 30, (9, 0))
 MATRICES, NORMS = 2 * (2 * 64 + 2 * 16 + 3 * 128) * 64 + 2 * 100 * 64, 5 * 64 * 4
 
 
 @pytest.mark.parametrize(
-    ("flags", "device", "stored", "weight", "head"),
+    ("flags", "gpu", "stored", "weight", "head"),
     [
-        ({}, "cpu", 4, 4, 20),
-        ({}, "cuda", 4, 2, 16),
-        ({"dtype": "bfloat16"}, "cpu", 4, 2, 20),
-        ({"dtype": "float32"}, "cpu", 2, 4, 32),
-        ({"kv_cache_dtype": "int8"}, "cuda", 2, 2, 12),
-        ({"quantize": "int8"}, "cpu", 2, 8.5 / 8, 20),
+        ({}, None, "float32", 4, 20),
+        ({}, H100, "float32", 2, 16),
+        ({"dtype": "bfloat16"}, None, "float32", 2, 20),
+        ({"dtype": "float32"}, None, "float16", 4, 32),
+        ({"kv_cache_dtype": "int8"}, H100, "float16", 2, 12),
+        ({"quantize": "int8"}, None, "float16", 8.5 / 8, 20),
     ],
 )
-def test_the_estimate_follows_the_flags(flags, device, stored, weight, head):
+def test_the_estimate_follows_the_flags(flags, gpu, stored, weight, head):
     settings = Settings(**flags)
-    found = estimate_memory(spec_from_config(LLAMA, settings), settings, 1, device, stored)
-    assert found.weights == (MATRICES * weight + NORMS,)
-    assert found.kv_per_token == (2 * 2 * 2 * head,)
+    result = estimate_memory(
+        spec_from_config(LLAMA, settings), choose_dtypes(settings, stored, gpu)
+    )
+    assert result.weights == (MATRICES * weight + NORMS,)
+    assert result.kv_per_token == (2 * 2 * 2 * head,)

@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,11 +28,12 @@ def settings_for(model_id, **flags):
 
 @asynccontextmanager
 async def prepared(model_id, shards=1, **flags):
-    model = await preflight(settings_for(model_id, **flags), shards=shards)
+    """A model's download, under way."""
+    _, download = await preflight(settings_for(model_id, **flags), shards)
     try:
-        yield model
+        yield download
     finally:
-        await model.close()
+        await download.close()
 
 
 def read_all(manifest):
@@ -42,15 +44,24 @@ def read_all(manifest):
     return tensors
 
 
-def start(model_id, **flags):
-    """The prepared model, with all its tensors in `.tensors`."""
+def start(model_id, shards=1, **flags):
+    """What a start resolved and downloaded, with all its tensors in `.tensors`."""
 
     async def run():
-        async with prepared(model_id, **flags) as model:
-            await model.wait()
-            model.tensors = await asyncio.to_thread(read_all, model.checkpoint)
-            await model.mirrored()
-            return model
+        model, download = await preflight(settings_for(model_id, **flags), shards)
+        try:
+            await download.wait()
+            tensors = await asyncio.to_thread(read_all, download.checkpoint)
+            await download.wait_mirrored()
+        finally:
+            await download.close()
+        resolved = ("settings", "config", "files", "commit", "pipeline_tag")
+        return SimpleNamespace(
+            **{name: getattr(model, name) for name in resolved},
+            tensors=tensors,
+            fetch=download.fetch,
+            checkpoint=download.checkpoint,
+        )
 
     return asyncio.run(run())
 

@@ -80,7 +80,7 @@ def generate(driver, choices, prompts, holders=None):
 
     async def run():
         shards = _Shards(holders or [driver.worker._adapters])
-        adapters = LoraRegistry(driver.load.settings, shards, driver.load.config)
+        adapters = LoraRegistry(driver.load.settings, shards, driver.load.spec)
         await adapters.start(driver.capabilities)
         leases = [await adapters.acquire(choice) for choice in choices]
         await adapters.close()

@@ -110,7 +110,7 @@ class FakeWorker:
             signal.signal(signal.SIGILL, signal.SIG_DFL)  # nothing on stderr
             os.kill(os.getpid(), self.fake.load_signal)
         self._eos_token_ids = load.eos_token_ids
-        vocab_size = msgspec.json.decode(load.config)["vocab_size"]
+        vocab_size = (load.spec or self.capabilities).vocab_size
         return msgspec.structs.replace(self.capabilities, vocab_size=vocab_size)
 
     def step(self, plan):

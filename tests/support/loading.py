@@ -1,12 +1,11 @@
 """Resolves a model as the front does, for tests that load it in their own process."""
 
 import asyncio
-import json
 
-from tgi_py import specs
+from tgi_py.front.startup.load_request import build_load_request
 from tgi_py.front.startup.preflight import preflight
 from tgi_py.front.text.tokenizer import Tokenizer
-from tgi_py.protocol.load import LoadRequest
+from tgi_py.protocol.packing import pack, unpack_load
 from tgi_py.settings import Settings
 
 
@@ -17,29 +16,22 @@ def prepare_load(folder, **flags):
         settings = Settings(
             **{"model_id": str(folder), "max_batch_size": 24, "speculate": 0} | flags
         )
-        found = await preflight(settings)
-        await found.wait()
-        await found.close()
-        return found
+        model, download = await preflight(settings)
+        await download.wait()
+        await download.close()
+        tokenizer = Tokenizer(model.files)
+        load = await build_load_request(model, download.checkpoint, tokenizer)
+        return unpack_load(pack(load)), tokenizer  # as a shard receives it
 
-    found = asyncio.run(prepare())
-    tokenizer = Tokenizer(found.files)
-    load = LoadRequest(
-        settings=found.settings,
-        config=found.config,
-        checkpoint=found.checkpoint,
-        tokenizer=tokenizer.json,
-        eos_token_ids=tuple(tokenizer.eos_token_ids),
-    )
-    return load, tokenizer
+    return asyncio.run(prepare())
 
 
 def load_on(load, ops):
+    """The model on the given back end, or for None on the one that the flags choose."""
     from tgi_py.models.load import load_decoder, load_model
     from tgi_py.weights.checkpoint import open_checkpoint
 
     if ops is None:
         return load_model(load, lambda progress: None)
-    spec = specs.spec_from_config(json.loads(load.config), load.settings)
     with open_checkpoint(load.checkpoint) as checkpoint:
-        return load_decoder(spec, load, checkpoint, ops, "", lambda progress: None)
+        return load_decoder(load.spec, load, checkpoint, ops, "", lambda progress: None)

@@ -7,6 +7,7 @@ from tests.support.loading import prepare_load
 from tgi_py.kernels.reference.ops import ReferenceOps
 from tgi_py.settings import Settings
 from tgi_py.specs.projection import Part, Projection
+from tgi_py.specs.quantization import quant_scheme_of
 from tgi_py.weights.checkpoint import open_checkpoint
 from tgi_py.weights.linear import WeightReader
 
@@ -18,8 +19,10 @@ def _load(folder):
 
 def reader_of(folder, config=None, **flags):
     load = _load(folder)
-    config = json.loads(load.config) | (config or {})
-    return WeightReader(open_checkpoint(load.checkpoint), config, Settings(**flags), ReferenceOps())
+    config = json.loads((folder / "config.json").read_text()) | (config or {})
+    settings = Settings(**flags)
+    scheme = quant_scheme_of(config, settings)
+    return WeightReader(open_checkpoint(load.checkpoint), scheme, settings, ReferenceOps())
 
 
 def projection(modules, shape, rows=None, columns=None, **fields):

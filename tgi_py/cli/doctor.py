@@ -14,15 +14,14 @@ from tgi_py.errors import Fault, TemplateError
 from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.lora import peft_config
 from tgi_py.front.lora.cache import tensor_locations
-from tgi_py.front.startup.memory_check import MemoryCheck, check_fit
-from tgi_py.front.startup.resolve import Resolution, resolve_model
+from tgi_py.front.startup.discover import Discovery
+from tgi_py.front.startup.resolve import Inspection, inspect_model
 from tgi_py.front.startup.resolve_adapters import ResolvedAdapter, resolve_adapters
 from tgi_py.front.text.files import VOCABULARIES
 from tgi_py.front.text.tokenizer import Tokenizer
 from tgi_py.settings import Settings
 from tgi_py.store.fetch import check_disk
 from tgi_py.store.files import RepoFile, format_bytes, join_names
-from tgi_py.store.formats.tensors import DTYPES
 from tgi_py.store.progress import ProgressCounter, show_progress
 from tgi_py.store.repo import Repo
 from tgi_py.store.sources.ranged_reads import gather_faults
@@ -38,8 +37,10 @@ _CHAT = [{"role": "user", "content": _GREETING}]
 
 
 class Finding(Struct):
+    """One fault, as `--json` prints it."""
+
     code: str
-    found: str
+    found: str  # the problem
     remedy: str
 
 
@@ -67,79 +68,88 @@ class DoctorReport(Struct, kw_only=True):
 
 
 def doctor(settings: Settings, deep: bool = False, as_json: bool = False) -> int:
+    """Prints the report, and returns the exit status."""
     report = asyncio.run(examine(settings, deep=deep))
-    print(msgspec.json.format(msgspec.json.encode(report)).decode() if as_json else _text(report))
+    print(
+        msgspec.json.format(msgspec.json.encode(report)).decode()
+        if as_json
+        else _format_report(report)
+    )
     return 0 if report.ok else 1
 
 
 async def examine(settings: Settings, *, deep: bool = False) -> DoctorReport:
+    """Runs every check. `deep` also reads the weights, to verify their hashes."""
     gpus = () if settings.device == "cpu" else devices.find_gpus().gpus
-    here = settings.num_shard or len(gpus) or 1
-    shards, download = max(here, settings.world_size or here), 0
-    with _warnings() as warnings:
+    num_local_shards = settings.num_shard or len(gpus) or 1
+    num_shards, download = max(num_local_shards, settings.world_size or num_local_shards), 0
+    with _capture_warnings() as warnings:
         async with AsyncExitStack() as exits:
-            found = await resolve_model(settings, exits)
-            fit = check_fit(found, shards, here)
-            _check_text(found)
-            _check_adapters(found, fit, await resolve_adapters(found, exits))
-            if found.weights_repo and found.weights:
-                with found.gathering():
-                    wanted = _check_cache(found.weights_repo, found.weights)
-                    download = sum(file.size for file in wanted)
-                    if wanted and found.weights_repo.snapshot and not settings.no_cache:
-                        check_disk(found.weights_repo.snapshot, wanted)
+            inspection = await inspect_model(settings, exits, num_shards, num_local_shards)
+            discovery = inspection.discovery
+            _check_tokenizer_and_template(discovery)
+            _check_adapters(inspection, await resolve_adapters(discovery, exits))
+            if discovery.weights_repo and discovery.weights:
+                with discovery.faults.collect():
+                    to_download = _files_to_download(discovery.weights_repo, discovery.weights)
+                    download = sum(file.size for file in to_download)
+                    if to_download and discovery.weights_repo.snapshot and not settings.no_cache:
+                        check_disk(discovery.weights_repo.snapshot, to_download)
                 if deep:
-                    with found.gathering():
-                        await _check_hashes(found.weights_repo, found.weights)
-    listing, weights = found.repo and found.repo.listing, found.weights
+                    with discovery.faults.collect():
+                        await _check_hashes(discovery.weights_repo, discovery.weights)
+    listing, weights = discovery.repo and discovery.repo.listing, discovery.weights
     return DoctorReport(
-        ok=not found.faults,
-        model_id=found.settings.model_id,
-        adapter_id=found.settings.adapter_id,
+        ok=not discovery.faults,
+        model_id=discovery.settings.model_id,
+        adapter_id=discovery.settings.adapter_id,
         location=listing.title if listing else None,
         layout=listing.layout if listing else None,
         commit=listing.commit if listing else None,
-        family=fit.spec.family if fit.spec else None,
+        family=inspection.spec.family if inspection.spec else None,
         weight_files=[file.name for file in weights.files] if weights else None,
         weight_bytes=weights.size if weights else None,
-        dtype=DTYPES[weights.dtype][0] if weights else None,
+        dtype=inspection.stored_dtype,
         download_bytes=download,
-        device=_device(settings, fit),
-        shards=shards,
-        memory_needed=fit.room.need if fit.room else None,
-        memory_available=fit.room.have if fit.room else None,
+        device=_describe_device(settings, inspection),
+        shards=num_shards,
+        memory_needed=inspection.memory.needed if inspection.memory else None,
+        memory_available=inspection.memory.available if inspection.memory else None,
         warnings=warnings,
-        faults=[Finding(fault.code, fault.problem, fault.remedy) for fault in found.faults],
+        faults=[Finding(fault.code, fault.problem, fault.remedy) for fault in discovery.faults],
     )
 
 
 @contextmanager
-def _warnings() -> Iterator[list[str]]:
-    """Takes what `serve` would warn of out of the log, and into the report."""
-    taken: list[str] = []
+def _capture_warnings() -> Iterator[list[str]]:
+    """Captures the warnings that `serve` would log, for the report."""
+    warnings: list[str] = []
 
-    class Taker(logging.Handler):
+    class WarningCollector(logging.Handler):
+        """Keeps warnings and errors, and passes other records on."""
+
         def emit(self, record: logging.LogRecord) -> None:
             if record.levelno >= logging.WARNING:
-                taken.append(record.getMessage())
+                warnings.append(record.getMessage())
             elif logging.root.isEnabledFor(record.levelno):
                 logging.root.handle(record)
 
     logger = logging.getLogger("tgi_py")
-    before = logger.handlers, logger.propagate
-    logger.handlers, logger.propagate = [Taker()], False
+    saved = logger.handlers, logger.propagate
+    logger.handlers, logger.propagate = [WarningCollector()], False
     try:
-        yield taken
+        yield warnings
     finally:
-        logger.handlers, logger.propagate = before
+        logger.handlers, logger.propagate = saved
 
 
-def _check_text(found: Resolution) -> None:
-    if any(all(name in found.files for name in names) for names in VOCABULARIES):
-        with found.gathering():
-            Tokenizer(found.files)
-    with found.gathering():
-        template = ChatTemplate(found.files)
+def _check_tokenizer_and_template(discovery: Discovery) -> None:
+    """Loads the tokenizer, and renders a one-message chat through the template."""
+    if any(all(name in discovery.files for name in names) for names in VOCABULARIES):
+        with discovery.faults.collect():
+            Tokenizer(discovery.files)
+    with discovery.faults.collect():
+        template = ChatTemplate(discovery.files)
         try:
             if template.names and _GREETING not in (text := template.render(_CHAT)):
                 log.warning(
@@ -149,29 +159,32 @@ def _check_text(found: Resolution) -> None:
             log.warning("Plain prompts will be served, but a chat fails: %s", error)
 
 
-def _check_adapters(found: Resolution, fit: MemoryCheck, adapters: list[ResolvedAdapter]) -> None:
+def _check_adapters(inspection: Inspection, adapters: list[ResolvedAdapter]) -> None:
+    discovery = inspection.discovery
     for adapter in adapters:
-        with found.gathering():
+        with discovery.faults.collect():
             config = peft_config.read_config(adapter.config)
-            if fit.spec:
-                model = peft_config.LoraTargets(fit.spec, found.settings.max_adapter_rank)
+            if inspection.spec:
+                model = peft_config.LoraTargets(
+                    inspection.spec, discovery.settings.max_adapter_rank
+                )
                 model.targets(config, tensor_locations(adapter.weights))
 
 
-def _check_cache(repo: Repo, weights: WeightIndex) -> list[RepoFile]:
+def _files_to_download(repo: Repo, weights: WeightIndex) -> list[RepoFile]:
     """The files that `serve` would download."""
-    snapshot, wanted = repo.snapshot, []
+    snapshot, to_download = repo.snapshot, []
     for file in weights.files if snapshot else ():
         sizes = {path: path.stat().st_size for path in (snapshot.copies(file) if snapshot else ())}
         if file.size not in sizes.values():
-            wanted.append(file)
+            to_download.append(file)
             for path, size in sizes.items():
                 log.warning(
                     "%s has %d bytes, not %d; it will be fetched again", path, size, file.size
                 )
     if (
         snapshot
-        and wanted
+        and to_download
         and not repo.settings.no_cache
         and not os.access(snapshot.anchor, os.W_OK)
     ):
@@ -179,11 +192,11 @@ def _check_cache(repo: Repo, weights: WeightIndex) -> list[RepoFile]:
             "%s cannot be written, so the weights will go straight to memory", snapshot.root
         )
         return []
-    return wanted
+    return to_download
 
 
 async def _check_hashes(repo: Repo, weights: WeightIndex) -> None:
-    meter, unchecked = ProgressCounter("Checking hashes", weights.size), []
+    progress, unchecked = ProgressCounter("Checking hashes", weights.size), []
 
     async def check(file: RepoFile) -> None:
         zipped = is_zip(weights.files[file])
@@ -191,17 +204,17 @@ async def _check_hashes(repo: Repo, weights: WeightIndex) -> None:
         if not file.digest and not (zipped and copies):
             unchecked.append(file.name)
         elif not copies:
-            await check_hash(repo.source, file, repo.listing.remedy, meter)
+            await check_hash(repo.source, file, repo.listing.remedy, progress)
         else:
             try:
-                await check_path(repo, file, copies[0], zipped, meter)
+                await check_path(repo, file, copies[0], zipped, progress)
             except Fault as fault:
                 if repo.snapshot is None:
                     raise
                 remedy = "delete that copy; the next start fetches it alone"
                 raise Fault(fault.code, fault.problem, remedy) from None
 
-    async with show_progress(meter, repo.settings):
+    async with show_progress(progress, repo.settings):
         await gather_faults(map(check, weights.files))
     if unchecked:
         log.warning(
@@ -209,15 +222,15 @@ async def _check_hashes(repo: Repo, weights: WeightIndex) -> None:
         )
 
 
-def _device(settings: Settings, fit: MemoryCheck) -> str:
+def _describe_device(settings: Settings, inspection: Inspection) -> str:
     gpus, obstacle = devices.GpuInventory() if settings.device == "cpu" else devices.find_gpus()
-    # With too old a driver, `serve` stops: it does not turn to the CPU.
-    if fit.gpus or (obstacle and obstacle.code == "gpu-driver-too-old"):
+    # With too old a driver, `serve` stops instead of falling back to the CPU.
+    if inspection.gpus or (obstacle and obstacle.code == "gpu-driver-too-old"):
         return ", ".join(f"{gpu.name} ({format_bytes(gpu.memory)})" for gpu in gpus)
     return f"CPU, {usable_cores()} cores" + (f". {obstacle}" if obstacle else "")
 
 
-def _text(report: DoctorReport) -> str:
+def _format_report(report: DoctorReport) -> str:
     rows = {
         "Model": report.model_id,
         "Adapter": report.adapter_id,
@@ -227,14 +240,17 @@ def _text(report: DoctorReport) -> str:
     }
     if report.weight_files:
         size, names = format_bytes(report.weight_bytes or 0), join_names(report.weight_files, 2)
-        rows["WeightIndex"] = f"{size}, {report.dtype}, in {names}"
+        rows["Weights"] = f"{size}, {report.dtype}, in {names}"
     if report.download_bytes:
         rows["Download"] = format_bytes(report.download_bytes)
     rows["Device"] = report.device
     if report.memory_needed is not None and report.memory_available is not None:
         verdict = "fits" if report.memory_needed <= report.memory_available else "does not fit"
-        need, have = format_bytes(report.memory_needed), format_bytes(report.memory_available)
-        rows["Memory"] = f"{verdict}: it needs {need} of {have}"
+        needed, available = (
+            format_bytes(report.memory_needed),
+            format_bytes(report.memory_available),
+        )
+        rows["Memory"] = f"{verdict}: it needs {needed} of {available}"
     lines = [f"{label:9}{value}" for label, value in rows.items() if value]
     lines += [f"\nWarning: {warning}" for warning in report.warnings]
     for fault in report.faults:

@@ -1,12 +1,12 @@
-"""`tgi-py download`: fills the cache. It asks nothing of the device or of memory."""
+"""`tgi-py download`: fills the cache. It checks neither the device nor the memory."""
 
 import asyncio
 import logging
 from contextlib import AsyncExitStack
 
 from tgi_py.errors import Fault
-from tgi_py.front.startup.preflight import ModelDownload
-from tgi_py.front.startup.resolve import resolve_model
+from tgi_py.front.startup.discover import discover
+from tgi_py.front.startup.download import ModelDownload
 from tgi_py.front.startup.resolve_adapters import resolve_adapters
 from tgi_py.settings import Settings
 from tgi_py.store.fetch import fetch_checkpoint
@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def download(settings: Settings) -> None:
+    """Downloads the model and the adapters that the flags name, and fills the mirror."""
     if settings.no_cache:
         raise Fault(
             "flags-conflict", "A download with --no-cache would keep nothing", "leave that flag out"
@@ -26,22 +27,18 @@ def download(settings: Settings) -> None:
 
 async def _download(settings: Settings) -> None:
     async with AsyncExitStack() as exits:
-        found = await resolve_model(settings, exits)
-        adapters = await resolve_adapters(found, exits)
-        model = ModelDownload(found, AsyncExitStack())
-        exits.push_async_callback(model.close)
-        await model.begin(must_keep=True)
-        await model.wait()
-        await model.mirrored()
+        discovery = await discover(settings, exits)
+        adapters = await resolve_adapters(discovery, exits)
+        storage = discovery.storage()
+        transfer = ModelDownload(storage, AsyncExitStack())
+        exits.push_async_callback(transfer.close)
+        await transfer.begin(must_keep=True)
+        await transfer.wait()
+        await transfer.wait_mirrored()
         for adapter in adapters:
             await fetch_checkpoint(adapter.repo, adapter.weights)
-        assert found.repo
-        snapshot = found.repo.snapshot
-        where = snapshot.snapshot if snapshot else found.repo.listing.title
-        log.info(
-            "%s (%s) is whole, in %s",
-            model.settings.model_id,
-            format_bytes(model.weights.size),
-            where,
-        )
-        model.ready()
+        snapshot = storage.repo.snapshot
+        where = snapshot.snapshot if snapshot else storage.repo.listing.title
+        size = format_bytes(storage.weights.size)
+        log.info("%s (%s) is whole, in %s", discovery.settings.model_id, size, where)
+        transfer.log_ready()

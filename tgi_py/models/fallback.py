@@ -1,6 +1,5 @@
-"""Loads a model of no family here through transformers."""
+"""Loads a model of no built-in family through transformers."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,27 +7,22 @@ from typing import Any
 import torch
 
 from tgi_py.errors import Fault
-from tgi_py.kernels.select import choose_ops
-from tgi_py.models.dtype import stored_dtype
+from tgi_py.kernels.select import choose_fallback_ops
 from tgi_py.models.transformers_model import TransformersModel
 from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.worker import LoadProgress
 from tgi_py.settings import Settings
-from tgi_py.specs.fallback import check_fallback, needs_trust
-from tgi_py.specs.families.registry import model_type
-from tgi_py.specs.tensors import listed
+from tgi_py.specs.fallback import needs_trust
+from tgi_py.specs.tensors import abbreviate
 from tgi_py.weights.checkpoint import Checkpoint
 
 
 def load_fallback(
     load: LoadRequest, checkpoint: Checkpoint, report: Callable[[LoadProgress], None]
 ) -> TransformersModel:
-    config, settings = json.loads(load.config), load.settings
-    check_fallback(config, settings, load.world_size)
-    family = model_type(config)
-    stored = stored_dtype(checkpoint)
-    ops, _ = choose_ops(settings, stored, load.local_rank, load.local_size, plain=True)
-    dtype = getattr(torch, settings.dtype) if settings.dtype else ops.dtype
+    """The front has already checked, by `check_fallback`, that the flags allow this."""
+    settings, family = load.settings, load.model_type
+    ops, dtype = choose_fallback_ops(settings, load.stored_dtype, load.local_rank, load.local_size)
     summary = f"Running on {ops.device} through transformers, in {str(dtype).split('.')[1]}."
 
     report(LoadProgress("fetching weights"))
@@ -58,14 +52,16 @@ def _from_pretrained(folder: Path, settings: Settings, dtype: torch.dtype) -> An
     trust = {"trust_remote_code": settings.trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(folder, **trust)
     if config.is_encoder_decoder:
-        kind = transformers.AutoModelForSeq2SeqLM
+        auto_class = transformers.AutoModelForSeq2SeqLM
     else:
-        kind = transformers.AutoModelForCausalLM
-    module, found = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True, **trust)
-    if missing := sorted(found["missing_keys"]):  # transformers would fill them at random
+        auto_class = transformers.AutoModelForCausalLM
+    module, loading_info = auto_class.from_pretrained(
+        folder, dtype=dtype, output_loading_info=True, **trust
+    )
+    if missing := sorted(loading_info["missing_keys"]):  # transformers would fill them at random
         raise Fault(
             "missing-tensors",
-            f"The checkpoint lacks tensors that {type(module).__name__} needs: {listed(missing)}",
+            f"The checkpoint lacks tensors that {type(module).__name__} needs: {abbreviate(missing)}",
             "serve a complete upload of a model that generates text",
         )
     return module

@@ -1,6 +1,5 @@
 """Builds a shard's model from a checkpoint whose bytes may still be arriving."""
 
-import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,13 +8,11 @@ from typing import Any
 
 import torch
 
-from tgi_py import specs
-from tgi_py.errors import Fault, Faults
+from tgi_py.errors import Fault
 from tgi_py.kernels.operands import NormParams
 from tgi_py.kernels.ops import Matrix, Ops
 from tgi_py.kernels.select import choose_ops
 from tgi_py.models.decoder import Decoder
-from tgi_py.models.dtype import stored_dtype
 from tgi_py.models.fallback import load_fallback
 from tgi_py.models.model import LoadedModel
 from tgi_py.models.self_check.run import SelfCheck, self_check_for
@@ -31,12 +28,13 @@ from tgi_py.weights.linear import WeightReader
 
 log = logging.getLogger(__name__)
 
-Report = Callable[[LoadProgress], None]
+ProgressCallback = Callable[[LoadProgress], None]
 
-_COMPARED_ROWS = 4096
+_COMPARED_ROWS = 4096  # of the head and the embedding, at a time
 
 
-def load_model(load: LoadRequest, report: Report) -> LoadedModel:
+def load_model(load: LoadRequest, report: ProgressCallback) -> LoadedModel:
+    """Loads this rank's part of the model, and verifies the files that it came from."""
     try:
         return _load_verified(load, report)
     except Fault as fault:
@@ -47,20 +45,20 @@ def load_model(load: LoadRequest, report: Report) -> LoadedModel:
     return _load_verified(load, report)
 
 
-def _load_verified(load: LoadRequest, report: Report) -> LoadedModel:
-    spec = specs.spec_from_config(json.loads(load.config), load.settings)
+def _load_verified(load: LoadRequest, report: ProgressCallback) -> LoadedModel:
     model: LoadedModel
     check: SelfCheck | None = None
     with open_checkpoint(load.checkpoint) as checkpoint:
-        if spec is None:
+        if load.spec is None:
             model = load_fallback(load, checkpoint, report)
         else:
             report(LoadProgress("preparing kernels"))
-            stored = stored_dtype(checkpoint)
-            ops, summary = choose_ops(load.settings, stored, load.local_rank, load.local_size)
+            ops, summary = choose_ops(
+                load.settings, load.stored_dtype, load.local_rank, load.local_size
+            )
             check = self_check_for(ops)
             samples = check.samples if check else None
-            model = load_decoder(spec, load, checkpoint, ops, summary, report, samples)
+            model = load_decoder(load.spec, load, checkpoint, ops, summary, report, samples)
         report(LoadProgress("verifying weights"))
         checkpoint.finish()
     if check and isinstance(model, Decoder):
@@ -74,23 +72,21 @@ def load_decoder(
     checkpoint: Checkpoint,
     ops: Ops,
     summary: str,
-    report: Report,
+    report: ProgressCallback,
     samples: MatrixSamples | None = None,
 ) -> Decoder:
-    """Reads and packs this rank's slices one at a time, in the order in which they land."""
-    found = specs.match_tensors(spec, {name: checkpoint.shape(name) for name in checkpoint.names})
-    if found.faults:
-        raise Faults(found.faults)
-    spec = found.spec
-    config = json.loads(load.config)
-    reader = WeightReader(checkpoint, config, load.settings, ops, load.merged_adapter)
+    """Reads and packs this rank's slices one at a time, in the order in which they download.
+
+    `spec` must have been matched to the checkpoint by `specs.match_tensors`.
+    """
+    reader = WeightReader(checkpoint, spec.scheme, load.settings, ops, load.merged_adapter)
     layout = shard_layout(spec, load.rank, load.world_size)
     packer = _Packer(spec, layout, reader, ops, samples)
 
-    queue = sorted(pieces(layout), key=packer.arrival)
+    queue = sorted(pieces(layout), key=packer.download_order)
     loaded: dict[Piece, Any] = {}
-    for done, piece in enumerate(queue):
-        report(LoadProgress("loading weights", done, len(queue)))
+    for num_done, piece in enumerate(queue):
+        report(LoadProgress("loading weights", num_done, len(queue)))
         loaded[piece] = loaded[layout.embedding] if packer.is_tied(piece) else packer.pack(piece)
     if spec.scheme:
         summary += f" The weights are quantised as {spec.scheme.name}."
@@ -99,14 +95,16 @@ def load_decoder(
 
 @dataclass(frozen=True, slots=True)
 class _Packer:
+    """Reads the pieces of a layout, and packs them in the back end's format."""
+
     spec: DecoderSpec
     layout: Layout
     reader: WeightReader
     ops: Ops
     samples: MatrixSamples | None  # for the self-check, if there is to be one
 
-    def arrival(self, piece: Piece) -> list[Any]:
-        """Sorts a piece by its last tensor to land, and a tied head after the embedding."""
+    def download_order(self, piece: Piece) -> list[Any]:
+        """A sort key: where the piece's last tensor is. A tied head follows the embedding."""
         checkpoint = self.reader.checkpoint
         sources = [piece]
         if self.spec.tied and piece is self.layout.head:
@@ -118,7 +116,10 @@ class _Packer:
         return sorted(positions, reverse=True)[:1]
 
     def is_tied(self, piece: Piece) -> bool:
-        """A saved head that differs from the embedding is used, as transformers uses it."""
+        """Whether the piece is a head that shares the embedding's weights.
+
+        A saved head that differs from the embedding is used instead, as in transformers.
+        """
         if not self.spec.tied or piece is not self.layout.head:
             return False
         checkpoint = self.reader.checkpoint
@@ -150,7 +151,7 @@ class _Packer:
         weight, bias = self.reader.read(projection)
         head = self.layout.head
         if projection is self.layout.embedding and self.spec.tied and head and head.bias:
-            bias = self.reader.bias(head.parts[0])  # a lookup leaves it out
+            bias = self.reader.bias(head.parts[0])  # the tied head adds it; a lookup does not
         if self.samples:
             return self.samples.pack(weight, bias, len(projection.columns))
         return self.ops.pack(weight, bias)

@@ -3,17 +3,20 @@
 from msgspec import Struct
 
 from tgi_py.settings import Settings
+from tgi_py.specs.spec import DecoderSpec
 
 
 class LoadRequest(Struct, kw_only=True):
-    """The model to load, and this shard's place in the group."""
+    """The model as the front resolved it, and this shard's place in the tensor-parallel group."""
 
     settings: Settings
-    config: bytes  # config.json, as UTF-8 JSON
+    model_type: str
+    spec: DecoderSpec | None  # with the checkpoint's tensor names; None if transformers runs it
+    stored_dtype: str  # of most of the checkpoint's floats
     checkpoint: bytes  # where the tensors are; only `weights.checkpoint` reads it
     tokenizer: bytes  # tokenizer.json, for grammars
     eos_token_ids: tuple[int, ...]
-    merged_adapter: bytes = b""  # folded into the weights at load
+    merged_adapter: bytes = b""  # a LoRA adapter to merge into the weights as they load
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0  # which of this host's devices

@@ -1,4 +1,4 @@
-"""Whether a model of no family here can be left to transformers, judged without importing it."""
+"""Checks, without importing transformers, that it can run a model of no built-in family."""
 
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -10,7 +10,7 @@ from tgi_py.settings import Settings
 from tgi_py.specs.families.registry import model_type
 
 
-def check_fallback(config: Mapping[str, Any], settings: Settings, shards: int = 1) -> str:
+def check_fallback(config: Mapping[str, Any], settings: Settings, num_shards: int = 1) -> str:
     """Returns the notice for the log, or raises the `Fault` that says what to add."""
     family = model_type(config)
     package = find_spec("transformers")
@@ -21,9 +21,9 @@ def check_fallback(config: Mapping[str, Any], settings: Settings, shards: int = 
             "run `pip install 'tgi-py[transformers]'`",
         )
     untrusted = config.get("auto_map") and not settings.trust_remote_code
-    if untrusted and not _ships_with(Path(package.origin).parent, family):
+    if untrusted and not _transformers_has(Path(package.origin).parent, family):
         raise needs_trust(family)
-    if max(shards, settings.num_shard or 1) > 1:
+    if max(num_shards, settings.num_shard or 1) > 1:
         raise Fault(
             "fallback-flags",
             f"A {family} model runs through transformers, which cannot split it into shards",
@@ -43,6 +43,7 @@ def check_fallback(config: Mapping[str, Any], settings: Settings, shards: int = 
 
 
 def needs_trust(family: str) -> Fault:
+    """The fault for a model that needs --trust-remote-code."""
     return Fault(
         "needs-trust-remote-code",
         f"This {family} model can only run the Python code in its own repository",
@@ -50,8 +51,11 @@ def needs_trust(family: str) -> Fault:
     )
 
 
-def _ships_with(package: Path, family: str) -> bool:
-    """A first answer, before the download. transformers gives the last one when it loads."""
+def _transformers_has(package: Path, family: str) -> bool:
+    """Whether transformers' source names this model type.
+
+    This is a quick check before the download; transformers itself decides when it loads.
+    """
     sources = (package / "models" / "auto").glob("*.py")
     return any(f'("{family}", "' in source.read_text("utf-8") for source in sources)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tgi_py.errors import Fault
+from tgi_py.errors import Fault, Faults
 from tgi_py.specs.layout import NormSource, Piece, pieces, projections, shard_layout
 from tgi_py.specs.projection import Projection
 from tgi_py.specs.spec import DecoderSpec, MlpNames
@@ -12,30 +12,37 @@ from tgi_py.specs.spec import DecoderSpec, MlpNames
 TensorShape = tuple[int, ...]
 
 # Buffers that old versions of transformers saved, and parts that text generation never runs.
-_HARMLESS = re.compile(
+_IGNORED = re.compile(
     r"(^|\.)(inv_freq|cos_cached|sin_cached|position_ids|masked_bias|causal_mask|_extra_state"
     r"|(attn|attention)\.(bias|embed_positions)|decoder\.version|[qkv]_scale|kv_scale)$"
     r"|(^|\.)(vision_tower|multi_modal_projector|v_head)\."
 )
-_LISTED = 5
+_MAX_LISTED = 5
 
 
 @dataclass(frozen=True, slots=True)
 class TensorMatch:
+    """The result of comparing a checkpoint's tensors with those that a spec needs."""
+
     spec: DecoderSpec  # with this checkpoint's own names
     used: tuple[str, ...]
     faults: list[Fault]
-    strays: tuple[str, ...]  # neither used nor known to be harmless
+    unexpected: tuple[str, ...]  # neither used nor known to be safe to ignore
+
+    def raise_faults(self) -> None:
+        if self.faults:
+            raise Faults(self.faults)
 
 
 def match_tensors(spec: DecoderSpec, shapes: Mapping[str, Sequence[int]]) -> TensorMatch:
-    spec = _adapt(spec, shapes.keys())
+    """Adapts the spec to the checkpoint's names, and finds missing and misshapen tensors."""
+    spec = _adapt_to_checkpoint(spec, shapes.keys())
     layout = shard_layout(spec)
-    needed: dict[str, TensorShape | None] = {}
+    expected: dict[str, TensorShape | None] = {}
     for piece in pieces(layout):
-        needed.update(tensors_of(piece, spec, shapes))
+        expected.update(tensors_of(piece, spec, shapes))
     if spec.tied and f"{spec.names.head}.weight" not in shapes:
-        del needed[f"{spec.names.head}.weight"]
+        del expected[f"{spec.names.head}.weight"]
 
     faults = []
     try:
@@ -43,37 +50,41 @@ def match_tensors(spec: DecoderSpec, shapes: Mapping[str, Sequence[int]]) -> Ten
             spec.scheme.check(shapes.keys())
     except Fault as fault:
         faults.append(fault)
-    if missing := [name for name in needed if name not in shapes]:
-        faults.append(_missing(spec, missing, shapes))
-    used = tuple(name for name in needed if name in shapes)
-    if wrong := [name for name in used if needed[name] not in (None, tuple(shapes[name]))]:
+    if missing := [name for name in expected if name not in shapes]:
+        faults.append(_missing_fault(spec, missing, shapes))
+    used = tuple(name for name in expected if name in shapes)
+    if misshapen := [name for name in used if expected[name] not in (None, tuple(shapes[name]))]:
         details = [
-            f"{name} is {list(shapes[name])}, not {list(needed[name] or ())}" for name in wrong
+            f"{name} is {list(shapes[name])}, not {list(expected[name] or ())}"
+            for name in misshapen
         ]
         faults.append(
             Fault(
                 "tensor-shape",
-                f"The weights do not fit config.json: {listed(details)}",
+                f"The weights do not fit config.json: {abbreviate(details)}",
                 "take config.json and the weights from the same upload",
             )
         )
-    strays = tuple(name for name in shapes if name not in needed and not _HARMLESS.search(name))
-    return TensorMatch(spec, used, faults, strays)
+    unexpected = tuple(
+        name for name in shapes if name not in expected and not _IGNORED.search(name)
+    )
+    return TensorMatch(spec, used, faults, unexpected)
 
 
 def tensors_of(
     piece: Piece, spec: DecoderSpec, names: Container[str]
 ) -> Iterator[tuple[str, TensorShape | None]]:
-    """The stored tensors that a piece is cut from. Some quantised ones have no fixed shape."""
+    """The name and shape of each tensor that a piece reads. Some quantised shapes are None."""
     if isinstance(piece, NormSource):
         yield from ((name, piece.shape) for name in piece.tensors)
     for projection in projections(piece):
         yield from _matrix_tensors(projection, spec, names)
 
 
-def listed(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
-    return ", ".join(items[:_LISTED]) + more
+def abbreviate(items: Sequence[str]) -> str:
+    """The first few items and a count of the rest, for a message."""
+    more = f" and {len(items) - _MAX_LISTED} more" if len(items) > _MAX_LISTED else ""
+    return ", ".join(items[:_MAX_LISTED]) + more
 
 
 def _matrix_tensors(
@@ -90,12 +101,12 @@ def _matrix_tensors(
             yield f"{part.module}.bias", (part.outputs,)
 
 
-def _adapt(spec: DecoderSpec, stored: Collection[str]) -> DecoderSpec:
-    """Follows how this checkpoint was saved: its prefix, its tied weights and its experts."""
+def _adapt_to_checkpoint(spec: DecoderSpec, stored: Collection[str]) -> DecoderSpec:
+    """The spec with this checkpoint's name prefix, tied weights and layout of experts."""
     names = spec.names
     marker = f"{names.layers}.0.{names.out}."
     prefixes = {name.partition(marker)[0] for name in stored if marker in name}
-    prefix = min(prefixes, key=lambda found: (found != names.prefix, found), default=names.prefix)
+    prefix = min(prefixes, key=lambda each: (each != names.prefix, each), default=names.prefix)
     outer = prefix.removesuffix(names.prefix)  # such as "language_model."
     modules = {name.rpartition(".")[0] for name in stored}
     heads = (before + head for head in (names.head, "lm_head") for before in ("", outer))
@@ -104,8 +115,8 @@ def _adapt(spec: DecoderSpec, stored: Collection[str]) -> DecoderSpec:
 
     # transformers 5 can save a layer's experts as it holds them, in one tensor.
     stacked = re.compile(r"\.\d+\.(\w+)\.experts\.gate_up_proj$")
-    if found := next(filter(None, map(stacked.search, stored)), None):
-        block, layer = found[1], found.string[: found.start(1)]
+    if match := next(filter(None, map(stacked.search, stored)), None):
+        block, layer = match[1], match.string[: match.start(1)]
         router = f"{block}.router" if f"{layer}{block}.router" in modules else f"{block}.gate"
         experts = MlpNames((f"{block}.experts.gate_up_proj",), f"{block}.experts.down_proj")
         names = replace(names, router=router, experts=experts)
@@ -118,12 +129,14 @@ def _adapt(spec: DecoderSpec, stored: Collection[str]) -> DecoderSpec:
     return replace(spec, names=names, tied=tied)
 
 
-def _missing(spec: DecoderSpec, missing: list[str], stored: Collection[str]) -> Fault:
+def _missing_fault(spec: DecoderSpec, missing: list[str], stored: Collection[str]) -> Fault:
     remedy = "take config.json and all the weight files from the same upload"
     if missing == [f"{spec.names.head}.weight"]:
         remedy = 'if the head is the embedding, set "tie_word_embeddings": true in config.json'
     elif not spec.scheme and any(name.endswith(".qweight") for name in stored):
         remedy = "the weights are quantised and config.json does not say so; pass --quantize gptq "
         remedy += "or --quantize awq"
-    found = f"The checkpoint lacks tensors that a {spec.family} model needs: {listed(missing)}"
-    return Fault("missing-tensors", found, remedy)
+    problem = (
+        f"The checkpoint lacks tensors that a {spec.family} model needs: {abbreviate(missing)}"
+    )
+    return Fault("missing-tensors", problem, remedy)

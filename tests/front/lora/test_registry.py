@@ -1,7 +1,6 @@
 """The front's part: trust, checks and tiers, against shards that only record what they hold."""
 
 import asyncio
-import json
 import shutil
 
 import pytest
@@ -18,6 +17,7 @@ from tgi_py.front.lora.registry import LoraRegistry
 from tgi_py.protocol.request import LoraMerge
 from tgi_py.protocol.worker import Capabilities
 from tgi_py.settings import Settings
+from tgi_py.specs import spec_from_config
 
 CONFIG = CONFIGS["llama"] | {"model_type": "llama"}
 LAYER = "base_model.model.model.layers.0"
@@ -58,7 +58,7 @@ async def start(tmp_path, root, shards):
     async def start(slots=2, budget=1 << 20, **flags):
         given = {"allow_adapters_from": (str(root),), "max_active_adapters": slots} | flags
         settings = Settings(huggingface_hub_cache=str(tmp_path / "cache"), **given)
-        started.append(LoraRegistry(settings, shards, json.dumps(CONFIG).encode()))
+        started.append(LoraRegistry(settings, shards, spec_from_config(CONFIG, settings)))
         sizes = dict.fromkeys(["vocab_size", "block_size", "blocks", "slots", "max_length"], 1)
         room = {"adapter_slots": slots, "adapter_bytes": budget, "max_step_tokens": 1}
         await started[-1].start(Capabilities(device="", dtype="", summary="", **sizes, **room))

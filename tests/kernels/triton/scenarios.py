@@ -1,6 +1,5 @@
 """Real shapes on `meta` tensors, which have no values for the host to wait for."""
 
-import json
 from itertools import product
 from unittest.mock import patch
 
@@ -81,16 +80,18 @@ def serve(gpu, config, kv_dtype, **flags):
     settings = Settings(
         max_batch_size=24, max_batch_prefill_tokens=1024, cuda_graphs=(2, 20), **flags
     )
+    spec = specs.match_tensors(specs.spec_from_config(config, settings), tensor_shapes(config)).spec
     load = LoadRequest(
         settings=settings,
-        config=json.dumps(config).encode(),
+        model_type=spec.family,
+        spec=spec,
+        stored_dtype="bfloat16",
         checkpoint=b"",
         tokenizer=b"",
         eos_token_ids=(),
     )
     ops, worker = TritonOps(gpu, BF16, kv_dtype, settings.cuda_graphs), ModelWorker()
     checkpoint = MetaCheckpoint(tensor_shapes(config), BF16)
-    spec = specs.spec_from_config(config, settings)
     with torch.device("meta"), patch.object(torch.Tensor, "cpu", lambda tensor: tensor):
         model = load_decoder(spec, load, checkpoint, ops, "", lambda progress: None)
     with HostCopies(gpu.events):

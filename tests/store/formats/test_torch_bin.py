@@ -220,7 +220,7 @@ def test_transformers_gets_a_whole_folder(s3, bucket, folder, tiny, no_cache):
     s3.upload(as_awkward_bins(folder), bucket)
     model = start(f"s3://{bucket}", no_cache=no_cache)
     model.fetch.manifest.extras = model.files
-    with open_checkpoint(model.checkpoint) as checkpoint:
+    with open_checkpoint(model.fetch.manifest.encode()) as checkpoint:
         whole = checkpoint.folder()
         assert_same(AutoModelForCausalLM.from_pretrained(whole).state_dict(), tiny)
     assert not whole.exists()

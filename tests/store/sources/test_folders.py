@@ -28,7 +28,7 @@ from tests.store.starting import (
 )
 from tgi_py.errors import Faults
 from tgi_py.front.startup import memory_check
-from tgi_py.front.startup.resolve import resolve_model
+from tgi_py.front.startup.discover import discover
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 9976578928\n"
 
@@ -149,7 +149,7 @@ def test_a_ref_with_a_newline_and_revisions_in_a_cache(repo, hub, folder, tiny):
 
 def test_a_config_edited_inside_a_cache_is_used_with_a_warning(repo, caplog):
     edit_json(snapshot_of(repo) / "config.json", max_position_embeddings=99)
-    assert json.loads(start(repo).config)["max_position_embeddings"] == 99
+    assert start(repo).config["max_position_embeddings"] == 99
     assert "edited" in warnings(caplog)[0]
 
 
@@ -329,7 +329,7 @@ def test_older_vocabularies_are_read_when_there_is_no_tokenizer_json(folder, nam
 
 def test_an_old_gptq_config_joins_config_json(folder):
     (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 32}')
-    found = asyncio.run(resolve_model(settings_for(folder), AsyncExitStack()))
+    found = asyncio.run(discover(settings_for(folder), AsyncExitStack()))
     assert found.config["quantization_config"] == {
         "quant_method": "gptq",
         "bits": 4,

@@ -10,12 +10,14 @@ from tgi_py.protocol.worker import Capabilities
 from tgi_py.settings import Settings
 
 # TGI takes any `max_new_tokens` above this to mean "as many as fit", and clients rely on it.
-_OPEN_ENDED = 1024
+_MAX_STRICT_NEW_TOKENS = 1024
 
 log = logging.getLogger(__name__)
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
+    """The served model and its length limits, as `/info` reports them."""
+
     model_id: str
     model_sha: str | None
     pipeline_tag: str | None
@@ -30,43 +32,49 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     max_batch_prefill_tokens: int
 
     def check(self, request: Request) -> int:
-        """How many tokens the request may generate. Scripts parse these messages of TGI's."""
-        given, asked = len(request.prompt), request.max_new_tokens
-        if not given:
+        """Validates a request, and returns how many tokens it may generate.
+
+        The messages are TGI's, word for word, because scripts parse them.
+        """
+        num_prompt_tokens, requested = len(request.prompt), request.max_new_tokens
+        if not num_prompt_tokens:
             raise InvalidRequest("`inputs` cannot be empty", field="inputs")
-        room = self.max_total_tokens - given
-        if asked is not None and room < asked <= _OPEN_ENDED:
+        num_left = self.max_total_tokens - num_prompt_tokens
+        if requested is not None and num_left < requested <= _MAX_STRICT_NEW_TOKENS:
             raise InvalidRequest(
                 f"`inputs` tokens + `max_new_tokens` must be <= {self.max_total_tokens}. "
-                f"Given: {given} `inputs` tokens and {asked} `max_new_tokens`",
+                f"Given: {num_prompt_tokens} `inputs` tokens and {requested} `max_new_tokens`",
                 field="max_new_tokens",
             )
-        if given > self.max_input_tokens:
+        if num_prompt_tokens > self.max_input_tokens:
             raise InvalidRequest(
-                f"`inputs` must have less than {self.max_input_tokens} tokens. Given: {given}",
+                f"`inputs` must have less than {self.max_input_tokens} tokens. "
+                f"Given: {num_prompt_tokens}",
                 field="inputs",
             )
-        self._check_ids("prompt", request.prompt)
-        self._check_ids("logit_bias", [id for id, _ in request.sampling.logit_bias])
-        return room if asked is None else min(asked, room)
+        self._check_token_ids("prompt", request.prompt)
+        self._check_token_ids(
+            "logit_bias", [token_id for token_id, _ in request.sampling.logit_bias]
+        )
+        return num_left if requested is None else min(requested, num_left)
 
-    def _check_ids(self, field: str, ids: list[int]) -> None:
-        for id in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= id < self.vocab_size:
+    def _check_token_ids(self, field: str, ids: list[int]) -> None:
+        for token_id in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token_id < self.vocab_size:
                 raise InvalidRequest(
-                    f"`{field}` has the token id {id}, but the model's run from 0 to "
+                    f"`{field}` has the token id {token_id}, but the model's run from 0 to "
                     f"{self.vocab_size - 1}",
                     field=field,
                 )
 
 
 def length_limits(settings: Settings, capabilities: Capabilities) -> tuple[int, int]:
-    """The most input tokens and total tokens: those asked for, or else all that fit."""
-    total = _within("--max-total-tokens", settings.max_total_tokens, capabilities.max_length)
-    return _within("--max-input-tokens", settings.max_input_tokens, total - 1), total
+    """`max_input_tokens` and `max_total_tokens`: as the flags ask, but no more than fits."""
+    total = _clamp("--max-total-tokens", settings.max_total_tokens, capabilities.max_length)
+    return _clamp("--max-input-tokens", settings.max_input_tokens, total - 1), total
 
 
-def _within(flag: str, asked: int | None, most: int) -> int:
-    if asked and asked > most:
-        log.warning("%s is cut from %d to %d, the most that fits", flag, asked, most)
-    return min(asked or most, most)
+def _clamp(flag: str, requested: int | None, limit: int) -> int:
+    if requested and requested > limit:
+        log.warning("%s is cut from %d to %d, the most that fits", flag, requested, limit)
+    return min(requested or limit, limit)

@@ -1,6 +1,5 @@
 """Adapters as requests and the operator name them."""
 
-import json
 import logging
 import math
 from contextlib import aclosing
@@ -8,7 +7,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tgi_py import specs
 from tgi_py.errors import Fault, InvalidRequest, RequestError
 from tgi_py.front.lora.allowlist import SourceAllowlist
 from tgi_py.front.lora.cache import LoraCache, LoraSource, LoraVersion
@@ -17,6 +15,7 @@ from tgi_py.front.lora.slots import LoraLease, LoraShards, LoraSlotManager, Merg
 from tgi_py.protocol.request import LoraRequest
 from tgi_py.protocol.worker import Capabilities
 from tgi_py.settings import Settings
+from tgi_py.specs import DecoderSpec
 from tgi_py.store.location import HubRepo, LocalFolder, S3Prefix, locate
 from tgi_py.store.open_repo import CallerToken
 from tgi_py.system.tasks import gather_or_cancel
@@ -49,7 +48,7 @@ class AdapterInfo(Struct):
 
 
 class LoraRegistry:
-    def __init__(self, settings: Settings, shards: LoraShards, config: bytes) -> None:
+    def __init__(self, settings: Settings, shards: LoraShards, spec: DecoderSpec | None) -> None:
         self._settings, self._shards = settings, shards
         self._trust = SourceAllowlist(settings)
         self._named: dict[str, LoraVersion] = {}
@@ -57,7 +56,7 @@ class LoraRegistry:
             str, LoraSource
         ] = {}  # a version's own may be another's for the same files
         self._slots: LoraSlotManager | None = None
-        self._spec = specs.spec_from_config(json.loads(config), settings)
+        self._spec = spec
         self._refusal = "adapters are not served on models that run through transformers"
         if settings.merge_adapter_weights:
             self._refusal = "--merge-adapter-weights rules out other adapters"
@@ -204,12 +203,11 @@ class LoraRegistry:
         return info
 
 
-async def merged_adapter(settings: Settings, config: bytes) -> bytes:
+async def merged_adapter(settings: Settings, spec: DecoderSpec | None) -> bytes:
     """What the shards add to the weights as they load them. Raises `Fault`."""
     if not settings.merge_adapter_weights:
         return b""
     remedy = "leave out --merge-adapter-weights"
-    spec = specs.spec_from_config(json.loads(config), settings)
     if not settings.adapter_id:
         raise Fault("bad-adapter-flags", "There is no --adapter-id to merge", remedy)
     if spec is None:

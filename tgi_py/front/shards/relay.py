@@ -1,4 +1,4 @@
-"""Another host's side of a group: it stands between the front and this host's shards."""
+"""Multi-host tensor parallelism: the proxy between the front and another host's shards."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from grpclib.client import Channel
 from grpclib.server import Stream
 from msgspec.structs import replace
 
-from tgi_py import __version__
+from tgi_py import __version__, specs
 from tgi_py.errors import Fault
 from tgi_py.front.shards.client import ConnectionLost, receiving_errors
 from tgi_py.front.shards.group import ShardGroup
@@ -36,7 +36,10 @@ log = logging.getLogger(__name__)
 
 
 class Relay(ShardBase):
-    """Serves this host's shards as one. It fetches the weights for them, into its own cache."""
+    """A gRPC service that presents this host's shards to the front as if they were one shard.
+
+    It downloads the weights for them, into this host's own cache.
+    """
 
     def __init__(self, settings: Settings, local: LocalShards) -> None:
         self.joined = False
@@ -44,14 +47,14 @@ class Relay(ShardBase):
         self._local = local
         self._group = ShardGroup(local, settings.shard_timeout)
 
-    async def run(self, stays: Callable[[], bool]) -> None:
-        """Joins the front, and again with new shards each time it is dismissed or cut off."""
+    async def run(self, should_run: Callable[[], bool]) -> None:
+        """Joins the front, and rejoins with new shard processes whenever the connection ends."""
         settings = self._settings
         log.info("Joining the server at %s:%d", settings.master_addr, settings.master_port)
-        while stays():
-            with suppress(ConnectionLost, OSError):  # a time-out is one too
+        while should_run():
+            with suppress(ConnectionLost, OSError):  # TimeoutError is an OSError
                 await self._join()
-            if self.joined and stays():
+            if self.joined and should_run():
                 log.warning("Parted from the server; joining again with new shards")
                 self.joined = False
                 await self._group.replace_processes()
@@ -68,7 +71,7 @@ class Relay(ShardBase):
                 try:
                     capabilities = await self._load(request.packed)
                 except Fault as fault:
-                    raise self._own(fault) from None
+                    raise self._report(fault) from None
             await stream.send_message(pb.LoadEvent(capabilities=pack(capabilities)))
 
     async def Step(self, stream: Stream[pb.Plan, pb.Result]) -> None:
@@ -82,8 +85,8 @@ class Relay(ShardBase):
         try:
             await group.serve(forward, answers=False)
         except Fault as fault:
-            await stream.send_message(pb.Result(fault=pack_fault(self._own(fault))))
-        async for _ in stream:  # until the front has heard, and hangs up
+            await stream.send_message(pb.Result(fault=pack_fault(self._report(fault))))
+        async for _ in stream:  # keep the stream open until the front has read that and closed it
             pass
 
     async def CompileGrammar(self, stream: Stream[pb.Grammar, pb.Nothing]) -> None:
@@ -105,13 +108,13 @@ class Relay(ShardBase):
         async for nothing in stream:
             await stream.send_message(nothing)
 
-    def _own(self, fault: Fault) -> Fault:
-        """Logs a fault here, and words it for the front's log."""
+    def _report(self, fault: Fault) -> Fault:
+        """Logs a fault on this host, and returns it with the host's rank for the front's log."""
         log.error("%s", fault)
         return Fault(fault.code, f"On host {self._settings.rank}: {fault.problem}", fault.remedy)
 
     async def _join(self) -> None:
-        """Returns when the front dismisses this host."""
+        """Registers with the front and serves it, until the front ends the call or goes silent."""
         settings = self._settings
         address = await asyncio.to_thread(own_address, settings.master_addr)
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -127,28 +130,32 @@ class Relay(ShardBase):
         channel = Channel(settings.master_addr, join_port(settings))
         with closing(server), closing(channel), receiving_errors("The server"):
             call = GroupStub(channel).Join.open(metadata=credentials(settings))
-            async with asyncio.timeout(settings.shard_timeout) as silence, call as stream:
+            async with asyncio.timeout(settings.shard_timeout) as deadline, call as stream:
                 await stream.send_message(host, end=True)
                 async for _ in stream:
                     self.joined = True
-                    silence.reschedule(asyncio.get_running_loop().time() + settings.shard_timeout)
+                    deadline.reschedule(asyncio.get_running_loop().time() + settings.shard_timeout)
 
     async def _load(self, packed: bytes) -> Capabilities:
-        own, load = self._settings, unpack_load(packed)
+        """Downloads the front's model on this host, and loads it into the local shards."""
+        host_settings, load = self._settings, unpack_load(packed)
         settings = replace(
             load.settings,
-            huggingface_hub_cache=own.huggingface_hub_cache,
-            weights_cache_override=own.weights_cache_override,
+            huggingface_hub_cache=host_settings.huggingface_hub_cache,
+            weights_cache_override=host_settings.weights_cache_override,
             tokenizer_config_path=None,
         )
-        here = len(self._local.processes)
-        model = await preflight(settings, shards=load.world_size, local_shards=here)
+        model, download = await preflight(settings, load.world_size, len(self._local.processes))
         try:
-            load = replace(load, settings=model.settings, checkpoint=model.checkpoint)
+            load = replace(load, settings=model.settings, checkpoint=download.checkpoint)
+            if load.spec:  # every rank runs the front's spec, so this host's copy must match it
+                match = specs.match_tensors(load.spec, model.storage.weights.shapes)
+                match.raise_faults()
+                load = replace(load, spec=match.spec)
             capabilities = await run_with_watchdogs(
-                self._group.load(load, ProgressLog()), model.wait()
+                self._group.load(load, ProgressLog()), download.wait()
             )
-            await model.wait()
+            await download.wait()
             return capabilities
         finally:
-            await model.close()
+            await download.close()

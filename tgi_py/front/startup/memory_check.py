@@ -1,135 +1,105 @@
-"""Whether the tensors fit the config, and the model fits the machine."""
+"""Checks that a model fits the machine's memory, and finds the flags with which it would."""
 
-import logging
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, Self
 
 from msgspec.structs import replace
 
 from tgi_py import specs
-from tgi_py.errors import Fault, Faults
-from tgi_py.front.startup.resolve import Resolution
+from tgi_py.errors import Fault
 from tgi_py.settings import Settings
 from tgi_py.specs import DecoderSpec
-from tgi_py.specs.tensors import listed
+from tgi_py.specs.dtypes import FLOAT_BYTES
+from tgi_py.specs.quantization import quant_scheme_of
 from tgi_py.store.files import format_bytes
-from tgi_py.store.formats.tensors import DTYPES
-from tgi_py.store.weight_files import WeightIndex
-from tgi_py.system.devices import Gpu, check_devices
+from tgi_py.system.devices import Gpu
 from tgi_py.system.memory import available_memory, memory_limit
 
-log = logging.getLogger(__name__)
-
-_WORKING_BYTES = 200 << 20  # of a shard, beyond weights and KV: buffers and kernels
-_SHORTEST_CONTEXT = 256
+_WORKING_BYTES = 200 << 20  # what a shard needs beyond weights and KV cache: buffers and kernels
+_MIN_CONTEXT_TOKENS = 256  # the KV cache must hold this many, unless --max-total-tokens is given
 
 
 @dataclass(frozen=True, slots=True)
 class MemoryEstimate:
-    """Bytes in the host's memory, or on the fullest GPU."""
+    """The bytes needed and available: in the host's memory, or on the fullest GPU."""
 
-    need: int
-    have: int
+    needed: int
+    available: int
 
-
-def check_tensors(found: Resolution, shards: int) -> DecoderSpec | None:
-    """The spec that `check_memory` takes: None for a model left to transformers."""
-    assert found.config is not None
-    spec = specs.spec_from_config(found.config, found.settings)
-    if spec is None:
-        log.warning("%s", specs.check_fallback(found.config, found.settings, shards))
-    if spec is None or found.weights is None:
-        return spec
-    match = specs.match_tensors(spec, found.weights.shapes)
-    if match.faults:
-        raise Faults(match.faults)
-    if match.strays:
-        log.warning(
-            "Tensors that %s has no use for are skipped: %s", spec.family, listed(match.strays)
-        )
-    return match.spec
+    @property
+    def fits(self) -> bool:
+        return self.needed <= self.available
 
 
-@dataclass(frozen=True, slots=True)
-class Sizing:
-    found: Resolution
-    weights: WeightIndex
-    spec: DecoderSpec | None
-    gpus: tuple[Gpu, ...]
-    shards: int
-    local_shards: int
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MemoryCheck:
+    """A model and the devices that it is to be served on."""
 
-    def room(self, settings: Settings | None = None, shards: int | None = None) -> MemoryEstimate:
-        settings, shards = settings or self.found.settings, shards or self.shards
-        width = DTYPES[self.weights.dtype][1]
-        # transformers computes in fp32 on a CPU, unless it is told otherwise.
-        is_wide = settings.dtype == "float32" or not (settings.dtype or self.gpus)
-        weights, kv = self.weights.size * (4 if is_wide else 2) // width, 0
-        if self.spec and self.found.config:
-            other = specs.spec_from_config(self.found.config, settings)
-            spec = specs.match_tensors(other, self.weights.shapes).spec if other else self.spec
-            device = "cuda" if self.gpus else "cpu"
-            estimate = specs.estimate_memory(spec, settings, shards, device, width)
-            tokens = min(settings.max_total_tokens or _SHORTEST_CONTEXT, spec.max_length)
-            weights, kv = max(estimate.weights), max(estimate.kv_per_token) * tokens
-        need = weights + kv + _WORKING_BYTES
+    settings: Settings
+    config: Mapping[str, Any]
+    spec: DecoderSpec | None  # None if transformers runs the model
+    checkpoint_bytes: int
+    stored_dtype: str
+    gpus: tuple[Gpu, ...]  # none for the CPU
+    num_shards: int
+    num_local_shards: int  # on this host
+
+    def estimate(self) -> MemoryEstimate:
+        needed = self._model_bytes() + _WORKING_BYTES
         if not self.gpus:
-            return MemoryEstimate(need * self.local_shards, available_memory())
-        return MemoryEstimate(
-            need, int(min(g.memory for g in self.gpus) * settings.cuda_memory_fraction)
-        )
+            return MemoryEstimate(needed * self.num_local_shards, available_memory())
+        smallest = min(gpu.memory for gpu in self.gpus)
+        return MemoryEstimate(needed, int(smallest * self.settings.cuda_memory_fraction))
 
-    def check(self, room: MemoryEstimate) -> None:
-        if room.need <= room.have:
+    def require_fit(self, estimate: MemoryEstimate) -> None:
+        """Raises a `Fault` that names the flags which would help, unless the estimate fits."""
+        if estimate.fits:
             return
-        limit = format_bytes(memory_limit())
-        have = f"{format_bytes(room.have)} of memory is free, under a limit of {limit}"
+        available = format_bytes(estimate.available)
         if self.gpus:
-            have = f"a {self.gpus[0].name} offers {format_bytes(room.have)}"
-        flags = " or ".join(self._flags_that_fit())
-        raise Fault(
-            "does-not-fit",
-            f"{self.found.settings.model_id} needs {format_bytes(room.need)}, and {have}",
-            f"it would fit with {flags}"
-            if flags
-            else "give it more memory, or use a smaller model",
-        )
+            supply = f"a {self.gpus[0].name} offers {available}"
+        else:
+            limit = format_bytes(memory_limit())
+            supply = f"{available} of memory is free, under a limit of {limit}"
+        remedy = "give it more memory, or use a smaller model"
+        if flags := " or ".join(self._flags_that_fit()):
+            remedy = f"it would fit with {flags}"
+        problem = f"{self.settings.model_id} needs {format_bytes(estimate.needed)}, and {supply}"
+        raise Fault("does-not-fit", problem, remedy)
+
+    def _model_bytes(self) -> int:
+        """The weights and the smallest usable KV cache, on the shard that has most."""
+        settings, spec, gpu = self.settings, self.spec, self.gpus[0] if self.gpus else None
+        dtypes = specs.choose_dtypes(settings, self.stored_dtype, gpu, fallback=spec is None)
+        if spec is None:
+            served, stored = FLOAT_BYTES[dtypes.weights], FLOAT_BYTES[self.stored_dtype]
+            return self.checkpoint_bytes * served // stored
+        memory = specs.estimate_memory(spec, dtypes, self.num_shards)
+        num_tokens = min(settings.max_total_tokens or _MIN_CONTEXT_TOKENS, spec.max_length)
+        return max(memory.weights) + max(memory.kv_per_token) * num_tokens
 
     def _flags_that_fit(self) -> Iterator[str]:
-        settings = self.found.settings
-        choices = {
-            "--dtype bfloat16": (replace(settings, dtype="bfloat16"), self.shards),
-            "--quantize int8": (replace(settings, quantize="int8"), self.shards),
-            "--quantize int4": (replace(settings, quantize="int4"), self.shards),
-            "a lower --max-total-tokens": (replace(settings, max_total_tokens=None), self.shards),
+        options: dict[str, dict[str, Any]] = {
+            "--dtype bfloat16": {"dtype": "bfloat16"},
+            "--quantize int8": {"quantize": "int8"},
+            "--quantize int4": {"quantize": "int4"},
+            "a lower --max-total-tokens": {"max_total_tokens": None},
         }
-        if len(self.gpus) > self.shards:
-            choices[f"--num-shard {len(self.gpus)}"] = (settings, len(self.gpus))
-        for flag, choice in choices.items():
-            with suppress(Fault):
-                room = self.room(*choice)
-                if room.need <= room.have:
-                    yield f"{flag} ({format_bytes(room.need)})"
+        if (num_gpus := len(self.gpus)) > self.num_shards:
+            options[f"--num-shard {num_gpus}"] = {"num_shards": num_gpus}
+        for flag, changes in options.items():
+            with suppress(Fault):  # this model cannot take that flag
+                estimate = self._what_if(**changes).estimate()
+                if estimate.fits:
+                    yield f"{flag} ({format_bytes(estimate.needed)})"
 
-
-@dataclass(slots=True)
-class MemoryCheck:
-    gpus: tuple[Gpu, ...] = ()
-    spec: DecoderSpec | None = None
-    room: MemoryEstimate | None = None
-
-
-def check_fit(found: Resolution, shards: int, local_shards: int) -> MemoryCheck:
-    """Adds its faults to the survey's."""
-    fit = MemoryCheck()
-    with found.gathering():
-        fit.gpus = check_devices(found.settings, local_shards)
-    if found.config is not None:
-        with found.gathering():
-            fit.spec = check_tensors(found, shards)
-            if found.weights:
-                sizing = Sizing(found, found.weights, fit.spec, fit.gpus, shards, local_shards)
-                fit.room = sizing.room()
-                sizing.check(fit.room)
-    return fit
+    def _what_if(self, num_shards: int | None = None, **flags: Any) -> Self:
+        """This check with other flags. Of the spec, they can change only the quantisation."""
+        settings, spec = replace(self.settings, **flags), self.spec
+        if spec:
+            spec = dataclasses.replace(spec, scheme=quant_scheme_of(self.config, settings))
+        num_shards = num_shards or self.num_shards
+        return dataclasses.replace(self, settings=settings, spec=spec, num_shards=num_shards)

@@ -1,4 +1,4 @@
-"""Finds a config's family."""
+"""The table of built-in model families, and the way from a config to its spec."""
 
 import math
 import re
@@ -41,7 +41,7 @@ FAMILIES: dict[str, Callable[[Config], DecoderSpec]] = {
     "opt": gpt_like.opt,
     "bloom": gpt_like.bloom,
     "mpt": gpt_like.mpt,
-    # As uploads that brought their own code named them.
+    # The model types of early uploads, which came with their own modelling code.
     "RefinedWeb": gpt_like.falcon,
     "RefinedWebModel": gpt_like.falcon,
     "phi-msft": gpt_like.phi_msft,
@@ -49,11 +49,11 @@ FAMILIES: dict[str, Callable[[Config], DecoderSpec]] = {
 
 
 def spec_from_config(config: Mapping[str, Any], settings: Settings) -> DecoderSpec | None:
-    """None for a model of no family here, which is left to transformers."""
+    """The spec that a config and the flags describe. None if only transformers can run it."""
     family = model_type(config)
     if family not in FAMILIES:
         return None
-    scaling = _flag_scaling(settings)
+    scaling = _rope_scaling_from_flags(settings)
     spec = FAMILIES[family](Config({**config, "rope_scaling": scaling} if scaling else config))
     if scaling and not spec.ropes:
         raise Fault(
@@ -63,31 +63,31 @@ def spec_from_config(config: Mapping[str, Any], settings: Settings) -> DecoderSp
         )
     if scaling:
         spec = replace(spec, max_length=max(rope.max_length for rope in spec.ropes))
-    if spec.slopes:  # ALiBi has no last position
+    if spec.slopes:  # ALiBi has no position table, so it does not limit the length
         spec = replace(spec, max_length=max(spec.max_length, settings.max_total_tokens or 0))
     return replace(spec, family=family, scheme=quant_scheme_of(config, settings))
 
 
 def model_type(config: Mapping[str, Any]) -> str:
-    """The config's own, or else that of the family which its class is named for."""
-    named = config.get("model_type") if isinstance(config, Mapping) else None
-    if isinstance(named, str) and named:
-        return _family(named) or named
+    """The config's `model_type`, or else the family that its `architectures` names."""
+    declared = config.get("model_type") if isinstance(config, Mapping) else None
+    if isinstance(declared, str) and declared:
+        return _find_family(declared) or declared
     classes = config.get("architectures") if isinstance(config, Mapping) else None
     for name in classes if isinstance(classes, list) else ():
-        if family := _family(re.sub("(ForCausalLM|LMHeadModel)$", "", str(name))):
+        if family := _find_family(re.sub("(ForCausalLM|LMHeadModel)$", "", str(name))):
             return family
     raise Config({}).bad("model_type", 'the name of its family, such as "llama"')
 
 
-def _family(name: str) -> str | None:
-    def plain(text: str) -> str:
+def _find_family(name: str) -> str | None:
+    def normalize(text: str) -> str:
         return text.lower().replace("_", "")
 
-    return next((family for family in FAMILIES if plain(family) == plain(name)), None)
+    return next((family for family in FAMILIES if normalize(family) == normalize(name)), None)
 
 
-def _flag_scaling(settings: Settings) -> dict[str, Any] | None:
+def _rope_scaling_from_flags(settings: Settings) -> dict[str, Any] | None:
     """The flags replace the config's scaling. As in TGI, a factor alone means linear."""
     if settings.rope_scaling is None and settings.rope_factor is None:
         return None

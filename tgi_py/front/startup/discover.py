@@ -1,0 +1,257 @@
+"""Finds a model's repository, and reads its small files and the headers of its weights."""
+
+import logging
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from tgi_py.errors import Fault
+from tgi_py.front.startup.faults import FaultList
+from tgi_py.front.startup.model import ModelStorage
+from tgi_py.front.text.files import OPTIONAL_FILES, TEMPLATE_FOLDER, VOCABULARIES
+from tgi_py.settings import Settings
+from tgi_py.store.documents import parse_json, plain_json, plain_text
+from tgi_py.store.files import join_names
+from tgi_py.store.location import HubRepo, LocalFolder, Location, locate
+from tgi_py.store.names import ADAPTER, ADAPTER_CONFIG, CONFIG, INDEX, MODEL
+from tgi_py.store.open_repo import open_repo
+from tgi_py.store.repo import Repo
+from tgi_py.store.sources.disk import unreadable
+from tgi_py.store.sources.mirror import Mirror
+from tgi_py.store.sources.ranged_reads import gather_faults
+from tgi_py.store.verify import check_tail
+from tgi_py.store.weight_files import WeightIndex, find_weights
+from tgi_py.system.tasks import gather_or_cancel
+
+log = logging.getLogger(__name__)
+
+# Early GPTQ and AWQ checkpoints keep their quantization_config in these files.
+_QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_MIRROR_LACKS = {"s3-wrong-prefix", "revision-not-found", "links-lost", "file-missing"}
+
+
+@dataclass
+class Discovery:
+    """The files of a model, as far as they could be found and read.
+
+    What could not is None, and `faults` says why.
+    """
+
+    settings: Settings  # with a PEFT repository turned into its base model and an adapter
+    repo: Repo | None = None
+    weights_repo: Repo | None = None  # another one under --weights-cache-override
+    adapter_repo: Repo | None = None  # the PEFT repository that was given as the model
+    mirror: Mirror | None = None
+    config: dict[str, Any] | None = None
+    files: dict[str, bytes] = field(default_factory=dict)
+    weights: WeightIndex | None = None
+    faults: FaultList = field(default_factory=FaultList)
+
+    def storage(self) -> ModelStorage:
+        """Where the model is. Raises the faults, if there are any."""
+        self.faults.raise_if_any()
+        assert self.repo and self.weights_repo and self.weights
+        return ModelStorage(
+            repo=self.repo,
+            weights_repo=self.weights_repo,
+            weights=self.weights,
+            adapter_repo=self.adapter_repo,
+            mirror=self.mirror,
+        )
+
+
+async def discover(settings: Settings, exits: AsyncExitStack) -> Discovery:
+    """Writes nothing and raises no `Fault`. `exits` closes the connections."""
+    discovery = await _discover_source(settings, exits)
+    if discovery.repo and is_adapter(discovery.repo):
+        discovery = await _discover_base_model(discovery, discovery.repo, exits)
+    if settings.tokenizer_config_path:
+        with discovery.faults.collect():
+            path = Path(settings.tokenizer_config_path).expanduser()
+            _override_tokenizer_config(discovery.files, path)
+    return discovery
+
+
+async def _discover_source(settings: Settings, exits: AsyncExitStack) -> Discovery:
+    """Reads the repository that `settings.model_id` names, from the mirror if that has it."""
+    discovery = Discovery(settings)
+    with discovery.faults.collect():
+        location = locate(settings.model_id, settings.source, settings)
+        if settings.s3_mirror and isinstance(location, HubRepo):
+            discovery.mirror = Mirror(settings, settings.s3_mirror, location.repo_id)
+            if mirrored := await _discover_in_mirror(settings, discovery.mirror, exits):
+                return mirrored
+        elif settings.s3_mirror:
+            log.warning(
+                "--s3-mirror is not used: it mirrors the Hub, and %s is not there", location
+            )
+        await _read_repo(discovery, await _open(location, settings, exits), exits)
+    return discovery
+
+
+async def _open(location: Location, settings: Settings, exits: AsyncExitStack) -> Repo:
+    return await exits.enter_async_context(await open_repo(location, settings, settings.revision))
+
+
+async def _discover_in_mirror(
+    settings: Settings, mirror: Mirror, exits: AsyncExitStack
+) -> Discovery | None:
+    """None unless the mirror holds all that the Hub would give."""
+    discovery = Discovery(settings, mirror=mirror)
+    with discovery.faults.collect():
+        repo = await exits.enter_async_context(await mirror.open())
+        if lacking := set(_small_file_names(repo)) - set(repo.listing.files):
+            raise repo.missing(*lacking)
+        await _read_repo(discovery, repo, exits)
+    if not discovery.faults:
+        return discovery
+    codes = {fault.code for fault in discovery.faults}
+    mirror.lacking = discovery.repo is not None or codes <= _MIRROR_LACKS
+    mirror.damaged = not codes <= _MIRROR_LACKS
+    then = ", and the mirror is filled afterwards" if mirror.lacking else ""
+    log.warning("The Hub is used instead of the mirror%s. %s", then, discovery.faults[0].problem)
+    return None
+
+
+def is_adapter(repo: Repo) -> bool:
+    """Whether the repository is a PEFT adapter. One that also holds a full model is a model."""
+    has_weights = any(name + suffix in repo for name in MODEL for suffix in ("", INDEX))
+    has_adapter = CONFIG not in repo or any(name in repo for name in ADAPTER)
+    return ADAPTER_CONFIG in repo and has_adapter and not (CONFIG in repo and has_weights)
+
+
+async def _discover_base_model(adapter: Discovery, repo: Repo, exits: AsyncExitStack) -> Discovery:
+    """Finds the base model of a PEFT repository, with settings that serve the adapter on it."""
+    settings, discovery = adapter.settings, adapter
+    with adapter.faults.collect():
+        config = await repo.read_json(ADAPTER_CONFIG)
+        base, revision = config.get("base_model_name_or_path"), config.get("revision")
+        if not base or not isinstance(base, str) or settings.adapter_id:
+            reason = (
+                "--adapter-id names another" if settings.adapter_id else "it names no base model"
+            )
+            raise Fault(
+                "adapter-as-model",
+                f"{settings.model_id} is a PEFT adapter rather than a model, and {reason}",
+                "pass its base model as --model-id, and the adapter as --adapter-id",
+            )
+        log.info("%s is a PEFT adapter; its base model is %s", settings.model_id, base)
+        pin = f"@{settings.revision}" if settings.revision else ""
+        base_settings = replace(
+            settings,
+            model_id=base,
+            revision=revision if isinstance(revision, str) and revision.strip() else None,
+            source="s3" if settings.source == "s3" else "hub",
+            adapter_id=settings.model_id + pin,
+            adapter_source="local" if _is_folder(settings) else settings.source,
+        )
+        discovery = await _discover_source(base_settings, exits)
+        if discovery.repo and is_adapter(discovery.repo):
+            discovery.faults.append(discovery.repo.missing(CONFIG))
+        # A fine-tune often brings its own chat template and special tokens.
+        if any(name in adapter.files for names in VOCABULARIES for name in names):
+            from_base = {CONFIG, "generation_config.json"}
+            discovery.files = {n: data for n, data in discovery.files.items() if n in from_base} | {
+                name: data for name, data in adapter.files.items() if name != CONFIG
+            }
+        discovery.faults += adapter.faults
+        discovery.adapter_repo = repo
+    return discovery
+
+
+def _is_folder(settings: Settings) -> bool:
+    return isinstance(locate(settings.model_id, settings.source, settings), LocalFolder)
+
+
+def _small_file_names(repo: Repo) -> list[str]:
+    """The small files to read, including those that a partial copy is known to lack."""
+    known = {*repo.listing.files, *repo.listing.absent}
+    vocabularies = [names for names in VOCABULARIES if known.issuperset(names)]
+    present = [names for names in vocabularies if all(name in repo for name in names)]
+    with_code = repo.settings.trust_remote_code
+    return [
+        *next(iter(present or vocabularies), ()),
+        *(name for name in (*OPTIONAL_FILES, *_QUANTIZATION_FILES) if name in known),
+        *(name for name in known if name.startswith(TEMPLATE_FOLDER) and name.endswith(".jinja")),
+        *(name for name in known if with_code and name.endswith(".py")),
+    ]
+
+
+async def _read_repo(discovery: Discovery, repo: Repo, exits: AsyncExitStack) -> None:
+    discovery.repo = repo
+    vocabularies = [name for names in VOCABULARIES for name in names]
+    await gather_faults(map(repo.look_up, (*vocabularies, *OPTIONAL_FILES, *_QUANTIZATION_FILES)))
+    if is_adapter(repo):
+        await _read_small_files(discovery, repo)
+    else:
+        await gather_or_cancel(
+            [_read_small_files(discovery, repo), _read_weight_headers(discovery, repo, exits)]
+        )
+
+
+async def _read_small_files(discovery: Discovery, repo: Repo) -> None:
+    async def read(name: str) -> None:
+        data = await repo.read(name)
+        if name.endswith((".json", ".jinja", ".txt")):
+            normalize = plain_json if name.endswith(".json") else plain_text
+            data = normalize(data, repo.where(repo.listing.files[name]))
+        discovery.files[name] = data
+
+    names = _small_file_names(repo)
+    with discovery.faults.collect():
+        await gather_faults(read(name) for name in names if name in repo)
+    if is_adapter(repo):
+        return
+    if CONFIG not in repo:
+        discovery.faults.append(repo.missing(CONFIG))
+    if not any(all(name in repo for name in names) for names in VOCABULARIES):
+        expected = [name for name in names if any(name in each for each in VOCABULARIES)]
+        any_tokenizer = (
+            "a tokenizer (tokenizer.json, tokenizer.model, or vocab.json with merges.txt)"
+        )
+        discovery.faults.append(repo.missing(*expected or [any_tokenizer]))
+    if lacking := [name for name in names if name not in repo and name != CONFIG]:
+        log.warning("%s lacks %s: %s", repo.listing.title, join_names(lacking), repo.listing.remedy)
+    if CONFIG in discovery.files:
+        with discovery.faults.collect():
+            discovery.config = await _read_config(repo)
+
+
+async def _read_config(repo: Repo) -> dict[str, Any]:
+    """config.json, with the quantization_config that an early upload keeps beside it."""
+    config = await repo.read_json(CONFIG)
+    for name, method in _QUANTIZATION_FILES.items():
+        if name in repo and not config.get("quantization_config"):
+            config["quantization_config"] = {"quant_method": method} | await repo.read_json(name)
+    return config
+
+
+async def _read_weight_headers(discovery: Discovery, repo: Repo, exits: AsyncExitStack) -> None:
+    settings = discovery.settings
+    with discovery.faults.collect():
+        if folder := settings.weights_cache_override:
+            try:
+                override = await _open(locate(folder, "local", settings), settings, exits)
+                discovery.weights, repo = await find_weights(override), override
+            except Fault as fault:
+                if fault.code not in ("no-weights", "folder-not-found"):
+                    raise
+                log.warning("--weights-cache-override is not used. %s", fault.problem)
+        discovery.weights = discovery.weights or await find_weights(repo)
+        discovery.weights_repo = repo
+        await gather_faults(check_tail(repo, file) for file in discovery.weights.files)
+
+
+def _override_tokenizer_config(files: dict[str, bytes], path: Path) -> None:
+    try:
+        data = plain_json(path.read_bytes(), str(path))
+    except OSError as error:
+        raise unreadable(path, error) from None
+    files["tokenizer_config.json"] = data
+    # These would win over the template that the operator has just given.
+    if "chat_template" in parse_json(data, str(path)):
+        for name in [name for name in files if "chat_template" in name]:
+            del files[name]

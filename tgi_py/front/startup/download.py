@@ -1,0 +1,74 @@
+"""Downloads a model in the background, while the shards load the bytes that have arrived."""
+
+import asyncio
+import logging
+import time
+from contextlib import AsyncExitStack
+
+import psutil
+
+from tgi_py.front.startup.model import ModelStorage
+from tgi_py.store.fetch import CheckpointFetch
+from tgi_py.store.files import format_bytes
+from tgi_py.system.tasks import cancel_and_wait
+
+log = logging.getLogger(__name__)
+
+
+class ModelDownload:
+    """The download of one model's weights into the cache, and from there into the mirror."""
+
+    def __init__(
+        self, storage: ModelStorage, exits: AsyncExitStack, *, sliced: bool = False
+    ) -> None:
+        """`close` unwinds `exits`. `sliced` says that each shard reads only its own slices."""
+        self.fetch = CheckpointFetch(storage.weights_repo, storage.weights, sliced=sliced)
+        self.seconds: dict[str, float] = {}  # by phase of the start-up
+        self._storage = storage
+        self._exits = exits
+        self._tasks: list[asyncio.Task[None]] = []  # the download, then the upload to the mirror
+
+    @property
+    def checkpoint(self) -> bytes:
+        """The encoded manifest, which `weights.checkpoint.open_checkpoint` takes."""
+        return self.fetch.manifest.encode()
+
+    async def begin(self, *, must_keep: bool = False) -> None:
+        """Starts the download. With `must_keep`, a cache that cannot hold it is a fault."""
+        self._exits.callback(self.fetch.release)
+        await self.fetch.begin(must_keep=must_keep)
+        for repo in (self._storage.repo, self._storage.adapter_repo):
+            if repo and repo is not self.fetch.repo:
+                await asyncio.to_thread(repo.write_to_cache)
+        self._tasks.append(asyncio.create_task(self.fetch.finish()))
+        self._tasks.append(asyncio.create_task(self._fill_mirror()))
+
+    async def wait(self) -> None:
+        """Returns when the weights are downloaded and verified, or raises why they cannot be.
+
+        Await it alongside the shards' load, which would wait for ever on a failed download.
+        """
+        await asyncio.shield(self._tasks[0])
+
+    async def wait_mirrored(self) -> None:
+        """Returns when the mirror has the files that it lacked."""
+        await self._tasks[1]
+
+    async def _fill_mirror(self) -> None:
+        await self.wait()
+        storage, mirror = self._storage, self._storage.mirror
+        if mirror and mirror.lacking and storage.weights_repo is storage.repo:
+            await mirror.fill(storage.repo, list(storage.weights.files))
+
+    def log_ready(self, **seconds: float) -> None:
+        """Logs the time of each phase, with those that only the caller knows. Phases overlap."""
+        phases = self.seconds | self.fetch.seconds | seconds
+        texts = {phase: f"{phase} {duration:.1f} s" for phase, duration in phases.items()}
+        if duration := phases.get("download"):
+            texts["download"] += f" ({format_bytes(self.fetch.meter.total / duration)}/s)"
+        total = time.time() - psutil.Process().create_time()
+        log.info("Ready in %.1f s%s", total, f": {', '.join(texts.values())}" if texts else "")
+
+    async def close(self) -> None:
+        await cancel_and_wait(self._tasks)
+        await self._exits.aclose()

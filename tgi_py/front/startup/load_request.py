@@ -1,0 +1,29 @@
+"""Turns a resolved model into the request that the shards load it by."""
+
+from msgspec.structs import replace
+
+from tgi_py.front.lora.registry import merged_adapter
+from tgi_py.front.startup.model import ResolvedModel
+from tgi_py.front.text.tokenizer import Tokenizer
+from tgi_py.protocol.load import LoadRequest
+
+
+async def build_load_request(
+    model: ResolvedModel, checkpoint: bytes, tokenizer: Tokenizer, world_size: int = 1
+) -> LoadRequest:
+    """Also fetches the adapter of --merge-adapter-weights. Raises `Fault`."""
+    # Other hosts download by these settings: they need the exact commit, and none of the keys.
+    revision = model.commit or model.settings.revision
+    return LoadRequest(
+        settings=replace(
+            model.settings, revision=revision, api_key=None, admin_key=None, shard_secret=None
+        ),
+        model_type=model.model_type,
+        spec=model.spec,
+        stored_dtype=model.stored_dtype,
+        checkpoint=checkpoint,
+        tokenizer=tokenizer.json,
+        eos_token_ids=tokenizer.eos_token_ids,
+        merged_adapter=await merged_adapter(model.settings, model.spec),
+        world_size=world_size,
+    )
