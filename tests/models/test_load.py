@@ -7,7 +7,7 @@ import torch
 
 from tests.models.compare import TOLERANCE, error_of, resaved
 from tests.support.runner import Driver
-from tgi_py.errors import Fault
+from tgi_py.errors import FileChanged
 from tgi_py.weights.checkpoint import Checkpoint
 
 
@@ -23,7 +23,7 @@ def test_weights_keep_their_type_unless_asked(tiny, tmp_path, stored, flag):
     assert dtypes == {getattr(torch, flag) if flag else stored}
 
 
-def test_tensors_are_read_in_the_order_in_which_they_land(tiny, monkeypatch):
+def test_tensors_are_read_in_the_order_in_which_they_download(tiny, monkeypatch):
     """Files list layer 10 before layer 2."""
     read, layers = Checkpoint.read, []
 
@@ -37,7 +37,7 @@ def test_tensors_are_read_in_the_order_in_which_they_land(tiny, monkeypatch):
 
 
 def test_a_file_that_was_fetched_anew_is_loaded_again(tiny, monkeypatch):
-    faults = [Fault("file-changed", "model.safetensors changed", "start again")]
+    faults = [FileChanged("model.safetensors changed", "start again")]
 
     def finish(checkpoint):
         if faults:

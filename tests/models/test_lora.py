@@ -1,23 +1,19 @@
 """Adapters against PEFT, through the front's checks and the CPU's kernels."""
 
-import asyncio
 import copy
 import json
 
 import pytest
 import torch
-from msgspec.structs import replace
 from safetensors.torch import load_file
 
 from tests.models.compare import FLAGS, TOLERANCE, distance, prompt
 from tests.models.test_shards import NINE_HEADS, Ranks
-from tests.support import runner
 from tests.support.adapters import choose, generate, make_adapter, rewrite, write_random
 from tests.support.runner import Driver
 from tests.support.tiny import load_oracle
 from tests.weights.reading import projection, reader_of
 from tgi_py.errors import Fault, RequestError
-from tgi_py.front.lora.registry import merged_adapter
 from tgi_py.models import load
 from tgi_py.protocol.lora_payload import LoraHeader, LoraTarget, PayloadHeader, TensorLocation, pack
 from tgi_py.protocol.request import LoraMerge
@@ -249,15 +245,7 @@ def test_weights_that_overflow_once_scaled_are_refused(tiny, start, tmp_path):
 
 
 @pytest.fixture
-def merging(monkeypatch, start):
-    prepare = runner.prepare_load
-
-    def with_adapter(folder, **flags):
-        ready, tokenizer = prepare(folder, **flags)
-        payload = asyncio.run(merged_adapter(ready.settings, ready.spec))
-        return replace(ready, merged_adapter=payload), tokenizer
-
-    monkeypatch.setattr(runner, "prepare_load", with_adapter)
+def merging(start):
     return lambda folder, adapter: start(
         folder, adapter_id=str(adapter), merge_adapter_weights=True
     )

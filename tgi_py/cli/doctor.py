@@ -14,6 +14,7 @@ from tgi_py.errors import Fault, TemplateError
 from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.lora import peft_config
 from tgi_py.front.lora.cache import tensor_locations
+from tgi_py.front.lora.registry import lora_targets
 from tgi_py.front.startup.discover import Discovery
 from tgi_py.front.startup.resolve import Inspection, inspect_model
 from tgi_py.front.startup.resolve_adapters import ResolvedAdapter, resolve_adapters
@@ -165,9 +166,7 @@ def _check_adapters(inspection: Inspection, adapters: list[ResolvedAdapter]) -> 
         with discovery.faults.collect():
             config = peft_config.read_config(adapter.config)
             if inspection.spec:
-                model = peft_config.LoraTargets(
-                    inspection.spec, discovery.settings.max_adapter_rank
-                )
+                model = lora_targets(inspection.spec, discovery.settings.max_adapter_rank)
                 model.targets(config, tensor_locations(adapter.weights))
 
 

@@ -61,7 +61,8 @@ def _from_pretrained(folder: Path, settings: Settings, dtype: torch.dtype) -> An
     if missing := sorted(loading_info["missing_keys"]):  # transformers would fill them at random
         raise Fault(
             "missing-tensors",
-            f"The checkpoint lacks tensors that {type(module).__name__} needs: {abbreviate(missing)}",
+            f"The checkpoint lacks tensors that {type(module).__name__} needs: "
+            f"{abbreviate(missing)}",
             "serve a complete upload of a model that generates text",
         )
     return module

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tgi_py.errors import Fault
+from tgi_py.errors import Fault, FileChanged
 from tgi_py.kernels.operands import NormParams
 from tgi_py.kernels.ops import Matrix, Ops
 from tgi_py.kernels.select import choose_ops
@@ -39,7 +39,7 @@ def load_model(load: LoadRequest, report: ProgressCallback) -> LoadedModel:
         return _load_verified(load, report)
     except Fault as fault:
         # A file that failed its hash has been fetched anew, after some of it was read here.
-        if fault.code != "file-changed":
+        if not isinstance(fault.first, FileChanged):
             raise
         log.warning("%s: loading again", fault.problem)
     return _load_verified(load, report)

@@ -1,8 +1,9 @@
-"""Adapters as requests and the operator name them."""
+"""The LoRA registry: from the name that a request or the operator gives to a loaded adapter."""
 
 import logging
 import math
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Literal
 
 from msgspec import Struct
@@ -16,6 +17,7 @@ from tgi_py.protocol.request import LoraRequest
 from tgi_py.protocol.worker import Capabilities
 from tgi_py.settings import Settings
 from tgi_py.specs import DecoderSpec
+from tgi_py.store.errors import FileMissing, FolderNotFound, S3Fault, S3WrongPrefix
 from tgi_py.store.location import HubRepo, LocalFolder, S3Prefix, locate
 from tgi_py.store.open_repo import CallerToken
 from tgi_py.system.tasks import gather_or_cancel
@@ -25,12 +27,11 @@ __all__ = ["AdapterError", "AdapterInfo", "LoraLease", "LoraRegistry", "merged_a
 log = logging.getLogger(__name__)
 
 STRATEGIES = ("linear", "ties", "dare_linear", "dare_ties")
-_SOURCES = {HubRepo: "hub", S3Prefix: "s3", LocalFolder: "local"}
-_NOT_FOUND = ("folder-not-found", "s3-wrong-prefix")
+_SOURCE_NAMES = {HubRepo: "hub", S3Prefix: "s3", LocalFolder: "local"}
 
 
 class AdapterError(RequestError):
-    """`stage` is the `err` label of the failure's metric."""
+    """An adapter could not be downloaded or loaded. `stage` is its metric's `err` label."""
 
     def __init__(self, message: str, stage: Literal["download_adapter", "load_adapter"]) -> None:
         super().__init__(message)
@@ -38,73 +39,84 @@ class AdapterError(RequestError):
 
 
 class AdapterInfo(Struct):
+    """One adapter, as the admin API lists it."""
+
     id: str
     source: str
     state: Literal["resident", "loading", "memory", "disk"]
     digest: str
     bytes: int  # on a device
-    requests: int  # that are using it
+    requests: int  # how many are using it
     named: bool  # by the operator, and so open to every caller
 
 
 class LoraRegistry:
+    """Resolves adapter names, and leases each request a LoRA slot that holds its adapter.
+
+    The operator's named adapters are open to all. Any other must pass the source allow-list.
+    """
+
     def __init__(self, settings: Settings, shards: LoraShards, spec: DecoderSpec | None) -> None:
         self._settings, self._shards = settings, shards
-        self._trust = SourceAllowlist(settings)
+        self._allowlist = SourceAllowlist(settings)
         self._named: dict[str, LoraVersion] = {}
-        self._origins: dict[
-            str, LoraSource
-        ] = {}  # a version's own may be another's for the same files
+        # Where to reload each name from. A version's own source may be that of another name
+        # for the same files.
+        self._sources: dict[str, LoraSource] = {}
         self._slots: LoraSlotManager | None = None
         self._spec = spec
-        self._refusal = "adapters are not served on models that run through transformers"
+        self._refusal_reason = "adapters are not served on models that run through transformers"
         if settings.merge_adapter_weights:
-            self._refusal = "--merge-adapter-weights rules out other adapters"
+            self._refusal_reason = "--merge-adapter-weights rules out other adapters"
 
     async def start(self, capabilities: Capabilities) -> None:
         """Loads the adapters that the flags name. Raises `Fault`."""
-        settings, wanted = self._settings, named_by_flags(self._settings)
+        settings, sources = self._settings, named_by_flags(self._settings)
         if not (self._spec and capabilities.adapter_slots):
-            if wanted:
-                found = f"The adapter {next(iter(wanted))} cannot be served, since {self._refusal}"
-                raise Fault("bad-adapter-flags", found, "merge it with PEFT, or leave it out")
+            if sources:
+                problem = f"The adapter {next(iter(sources))} cannot be served, since {self._refusal_reason}"
+                raise Fault("bad-adapter-flags", problem, "merge it with PEFT, or leave it out")
             return
-        self._library = LoraCache(settings, LoraTargets(self._spec, settings.max_adapter_rank))
+        self._cache = LoraCache(settings, lora_targets(self._spec, settings.max_adapter_rank))
         self._slots = LoraSlotManager(
-            self._shards, self._library, capabilities.adapter_slots, capabilities.adapter_bytes
+            self._shards, self._cache, capabilities.adapter_slots, capabilities.adapter_bytes
         )
-        if self._trust.places:
-            log.info("Requests may load adapters from %s", ", ".join(self._trust.places))
-        versions = await gather_or_cancel(map(self._library.find, wanted.values()))
-        for (name, query), version in zip(wanted.items(), versions, strict=True):
-            await self._name(name, query, version)
+        if self._allowlist.places:
+            log.info("Requests may load adapters from %s", ", ".join(self._allowlist.places))
+        versions = await gather_or_cancel(map(self._cache.find, sources.values()))
+        for (name, lora_source), version in zip(sources.items(), versions, strict=True):
+            await self._register(name, lora_source, version)
 
-    async def acquire(self, choice: LoraRequest | None) -> LoraLease | None:
-        """None for the base model. Raises `RequestError`."""
+    async def acquire(self, request: LoraRequest | None) -> LoraLease | None:
+        """Leases a LoRA slot for a request; None for the base model. Raises `RequestError`."""
         default = self._settings.adapter_id
-        if choice is None and default in self._named:
-            choice = LoraRequest(ids=(default,))
-        if choice is None or (self._is_merged(choice.ids[0]) and not choice.merge):
+        if request is None and default in self._named:
+            request = LoraRequest(ids=(default,))
+        if request is None or (self._is_merged(request.ids[0]) and not request.merge):
             return None
-        slots = self._open_slots()
-        _check_merge(choice)
-        versions = await gather_or_cancel(self._find(name, choice) for name in choice.ids)
-        if choice.merge:
-            _check_members(choice.ids, versions)
+        slots = self._require_slots()
+        _check_merge(request)
+        versions = await gather_or_cancel(self._find(name, request) for name in request.ids)
+        if request.merge:
+            _check_members(request.ids, versions)
         try:
-            return await slots.acquire(MergedLora(tuple(versions), choice.merge))
+            return await slots.acquire(MergedLora(tuple(versions), request.merge))
         except Fault as fault:
-            raise AdapterError(_for_caller(", ".join(choice.ids), fault), "load_adapter") from None
+            raise AdapterError(
+                _caller_message(", ".join(request.ids), fault), "load_adapter"
+            ) from None
 
     def knows(self, name: str) -> bool:
-        """Whether it is sure to mean an adapter, and not some client's name for the base."""
-        return name in self._named or self._is_merged(name) or self._trust.points_at(name)
+        """Whether a name surely means an adapter, and is not a client's alias for the model."""
+        return name in self._named or self._is_merged(name) or self._allowlist.points_at(name)
 
     def names(self) -> list[str]:
+        """The names that the operator has registered."""
         return list(self._named)
 
     def describe(self) -> list[AdapterInfo]:
-        return [self._info(name, version) for name, version in self._listed()]
+        """The named adapters, then those that requests have brought into the cache."""
+        return [self._info(name, version) for name, version in self._all_versions()]
 
     async def load(
         self,
@@ -115,16 +127,18 @@ class LoraRegistry:
         revision: str | None = None,
         token: str | None = None,
     ) -> AdapterInfo:
-        """For the operator. Requests under way keep the version that they began with."""
-        self._open_slots()
+        """Loads or reloads a named adapter. Requests in flight keep their old version."""
+        self._require_slots()
         try:
-            query = None if location or source else self._origins.get(name)
-            if query is None:
+            lora_source = None if location or source else self._sources.get(name)
+            if lora_source is None:
                 source = source or self._settings.adapter_source
-                query = LoraSource(locate(location or name, source, self._settings))
-            caller = CallerToken(token) if token else query.caller
-            query = LoraSource(query.location, revision or query.revision, caller)
-            await self._name(name, query, await self._library.find(query, afresh=True))
+                lora_source = LoraSource(locate(location or name, source, self._settings))
+            caller = CallerToken(token) if token else lora_source.caller
+            lora_source = LoraSource(lora_source.location, revision or lora_source.revision, caller)
+            await self._register(
+                name, lora_source, await self._cache.find(lora_source, afresh=True)
+            )
         except Fault as fault:
             raise AdapterError(f"adapter {name!r}: {fault}", "load_adapter") from None
         return self._info(name, self._named[name])
@@ -132,134 +146,149 @@ class LoraRegistry:
     async def unload(self, name: str) -> None:
         if name == self._settings.adapter_id:
             raise InvalidRequest(f"{name!r} is the default adapter, so it stays", field="id")
-        versions = {version for listed, version in self._listed() if listed == name}
+        versions = {version for each, version in self._all_versions() if each == name}
         if not versions:
             raise InvalidRequest(f"no adapter {name!r} is loaded", field="id")
         self._named.pop(name, None)
-        self._origins.pop(name, None)
+        self._sources.pop(name, None)
         self._drop(versions)
 
     async def restore(self) -> set[int]:
-        """After a restart of the shards. Returns the slots in use that could not be refilled."""
+        """Reloads adapters after a shard restart. Returns the LoRA slots in use that failed."""
         return await self._slots.restore() if self._slots else set()
 
     async def close(self) -> None:
         if self._slots:
             await self._slots.close()
-            await self._library.aclose()
+            await self._cache.aclose()
 
     def _is_merged(self, name: str) -> bool:
         return self._settings.merge_adapter_weights and name == self._settings.adapter_id
 
-    def _open_slots(self) -> LoraSlotManager:
+    def _require_slots(self) -> LoraSlotManager:
         if self._slots is None:
-            raise InvalidRequest(self._refusal, field="adapter_id")
+            raise InvalidRequest(self._refusal_reason, field="adapter_id")
         return self._slots
 
-    async def _find(self, name: str, choice: LoraRequest) -> LoraVersion:
+    async def _find(self, name: str, request: LoraRequest) -> LoraVersion:
         if name in self._named:
             return self._named[name]
         try:
-            location = self._trust.admit(name, choice.source)
-            return await self._library.find(
-                LoraSource(location, None, self._trust.caller(choice.token))
+            location = self._allowlist.admit(name, request.source)
+            return await self._cache.find(
+                LoraSource(location, None, self._allowlist.caller(request.token))
             )
         except Fault as fault:
-            raise AdapterError(_for_caller(name, fault), "download_adapter") from None
+            raise AdapterError(_caller_message(name, fault), "download_adapter") from None
 
-    async def _name(self, name: str, query: LoraSource, version: LoraVersion) -> None:
-        (await self._open_slots().acquire(MergedLora((version,)))).release()
+    async def _register(self, name: str, lora_source: LoraSource, version: LoraVersion) -> None:
+        (await self._require_slots().acquire(MergedLora((version,)))).release()
         old, self._named[name] = self._named.get(name), version
-        self._origins[name] = query
+        self._sources[name] = lora_source
         if old:
             self._drop({old})
-        log.info("Adapter %s is loaded from %s", name, query.location)
+        log.info("Adapter %s is loaded from %s", name, lora_source.location)
 
     def _drop(self, versions: set[LoraVersion]) -> None:
         versions -= set(self._named.values())
-        self._library.forget(versions)
-        self._open_slots().dismiss(versions)
+        self._cache.forget(versions)
+        self._require_slots().dismiss(versions)
 
-    def _listed(self) -> list[tuple[str, LoraVersion]]:
-        found = self._library.versions() if self._slots else []
+    def _all_versions(self) -> list[tuple[str, LoraVersion]]:
+        cached = self._cache.versions() if self._slots else []
         named = set(self._named.values())
-        brought = [(str(each.query.location), each) for each in found if each not in named]
-        return [*self._named.items(), *brought]
+        unnamed = [(str(each.query.location), each) for each in cached if each not in named]
+        return [*self._named.items(), *unnamed]
 
     def _info(self, name: str, version: LoraVersion) -> AdapterInfo:
         info = AdapterInfo(
             id=name,
-            source=_SOURCES[type(version.query.location)],
-            state="memory" if self._library.holds(version) else "disk",
+            source=_SOURCE_NAMES[type(version.query.location)],
+            state="memory" if self._cache.holds(version) else "disk",
             digest=version.digest.hex(),
             bytes=sum(version.sizes.values()),
             requests=0,
             named=self._named.get(name) is version,
         )
-        if found := self._open_slots().seat_of(version.digest):
-            seat, loaded = found
+        if slot_state := self._require_slots().seat_of(version.digest):
+            lora_slot, loaded = slot_state
             info.state = "resident" if loaded else "loading"
-            info.bytes, info.requests = seat.size, seat.users
+            info.bytes, info.requests = lora_slot.size, lora_slot.users
         return info
 
 
+def lora_targets(spec: DecoderSpec, max_rank: int) -> LoraTargets:
+    """The modules that adapters may change.
+
+    An adapter names the embedding and the head apart, even if the checkpoint saved them as one.
+    """
+    names = replace(spec.names, embedding_in_head=False)
+    return LoraTargets(replace(spec, names=names), max_rank)
+
+
 async def merged_adapter(settings: Settings, spec: DecoderSpec | None) -> bytes:
-    """What the shards add to the weights as they load them. Raises `Fault`."""
+    """The payload that the shards merge into the weights, or empty if none. Raises `Fault`."""
     if not settings.merge_adapter_weights:
         return b""
     remedy = "leave out --merge-adapter-weights"
     if not settings.adapter_id:
         raise Fault("bad-adapter-flags", "There is no --adapter-id to merge", remedy)
     if spec is None:
-        found = "An adapter cannot be merged into a model that runs through transformers"
-        raise Fault("bad-adapter-flags", found, "merge it with PEFT's merge_and_unload()")
+        problem = "An adapter cannot be merged into a model that runs through transformers"
+        raise Fault("bad-adapter-flags", problem, "merge it with PEFT's merge_and_unload()")
     if spec.scheme and spec.scheme.stored:
-        found = f"An adapter cannot be merged into {spec.scheme.name} weights"
-        raise Fault("bad-adapter-flags", found, remedy)
-    fit = LoraTargets(spec, max_rank=spec.hidden)
-    async with aclosing(LoraCache(settings, fit)) as library:
-        version = await library.find(_query(settings, settings.adapter_id, settings.adapter_source))
-        if spec.tied and fit.head in version.targets:
-            found = (
-                f"The adapter changes {fit.head}, and merging would change the tied embedding too"
-            )
-            raise Fault("bad-adapter-flags", found, remedy)
-        return await MergedLora((version,)).payload(library)
+        problem = f"An adapter cannot be merged into {spec.scheme.name} weights"
+        raise Fault("bad-adapter-flags", problem, remedy)
+    targets = lora_targets(spec, max_rank=spec.hidden)
+    async with aclosing(LoraCache(settings, targets)) as cache:
+        version = await cache.find(
+            _parse_source(settings, settings.adapter_id, settings.adapter_source)
+        )
+        if spec.tied and targets.head in version.targets:
+            problem = f"The adapter changes {targets.head}, and merging would change the tied embedding too"
+            raise Fault("bad-adapter-flags", problem, remedy)
+        return await MergedLora((version,)).payload(cache)
 
 
-def _query(settings: Settings, place: str, source: str) -> LoraSource:
-    """`place` may end in `@revision`."""
-    location = locate(place, source, settings)
-    if "@" not in place or (isinstance(location, LocalFolder) and location.path.is_dir()):
+def _parse_source(settings: Settings, reference: str, source: str) -> LoraSource:
+    """The source that a flag names. `reference` may end in `@revision`."""
+    location = locate(reference, source, settings)
+    if "@" not in reference or (isinstance(location, LocalFolder) and location.path.is_dir()):
         return LoraSource(location)
-    place, _, revision = place.rpartition("@")
-    return LoraSource(locate(place, source, settings), revision)
+    reference, _, revision = reference.rpartition("@")
+    return LoraSource(locate(reference, source, settings), revision)
 
 
 def named_by_flags(settings: Settings) -> dict[str, LoraSource]:
-    wanted: dict[str, LoraSource] = {}
+    """The adapters that the flags ask to load at start-up, by name."""
+    sources: dict[str, LoraSource] = {}
     for entry in settings.lora_adapters:
-        name, _, place = entry.partition("=")
-        query = _query(settings, place or name, settings.adapter_source)
-        name = name if place else name.removesuffix(f"@{query.revision}")
-        if not name or wanted.setdefault(name, query) != query:
-            found = f"--lora-adapters has {entry!r}, whose id is {'taken' if name else 'empty'}"
-            raise Fault("bad-adapter-flags", found, "give each adapter its own, as ID=PATH")
+        name, _, reference = entry.partition("=")
+        lora_source = _parse_source(settings, reference or name, settings.adapter_source)
+        name = name if reference else name.removesuffix(f"@{lora_source.revision}")
+        if not name or sources.setdefault(name, lora_source) != lora_source:
+            problem = f"--lora-adapters has {entry!r}, whose id is {'taken' if name else 'empty'}"
+            raise Fault("bad-adapter-flags", problem, "give each adapter its own, as ID=PATH")
     source = settings.preloaded_adapter_source or settings.adapter_source
-    wanted |= {name: _query(settings, name, source) for name in settings.preloaded_adapter_ids}
+    sources |= {
+        name: _parse_source(settings, name, source) for name in settings.preloaded_adapter_ids
+    }
     if (default := settings.adapter_id) and not settings.merge_adapter_weights:
-        wanted.setdefault(default, _query(settings, default, settings.adapter_source))
-    return wanted
+        sources.setdefault(default, _parse_source(settings, default, settings.adapter_source))
+    return sources
 
 
-def _for_caller(name: str, fault: Fault) -> str:
-    """The store's words on a bucket or a folder tell what else is there, so those are logged."""
+def _caller_message(name: str, fault: Fault) -> str:
+    """The message for an API caller.
+
+    A fault about a bucket or a folder may reveal what else is there, so only the log gets it all.
+    """
     log.warning("Adapter %r: %s", name, fault)
-    if fault.code in _NOT_FOUND:
+    if isinstance(fault.first, FolderNotFound | S3WrongPrefix):
         return f"adapter {name!r} was not found [{fault.code}]"
-    if fault.code == "file-missing":
+    if isinstance(fault.first, FileMissing):
         return f"adapter {name!r}: {fault.problem} [{fault.code}]"
-    if fault.code.startswith("s3-"):
+    if isinstance(fault.first, S3Fault):
         return (
             f"adapter {name!r} could not be read from S3; the server's log says why [{fault.code}]"
         )
@@ -270,10 +299,10 @@ def _bad_merge(problem: str) -> InvalidRequest:
     return InvalidRequest(f"`merged_adapters` {problem}", field="merged_adapters")
 
 
-def _check_merge(choice: LoraRequest) -> None:
-    if (merge := choice.merge) is None:
+def _check_merge(request: LoraRequest) -> None:
+    if (merge := request.merge) is None:
         return
-    if len(merge.weights) != len(choice.ids) or not all(map(math.isfinite, merge.weights)):
+    if len(merge.weights) != len(request.ids) or not all(map(math.isfinite, merge.weights)):
         raise _bad_merge("needs one finite number in `weights` for each id")
     if merge.strategy not in STRATEGIES:
         raise _bad_merge(f"has the merge_strategy {merge.strategy!r}, not one of {STRATEGIES}")
@@ -284,6 +313,7 @@ def _check_merge(choice: LoraRequest) -> None:
 
 
 def _check_members(names: tuple[str, ...], versions: list[LoraVersion]) -> None:
+    """Adapters can be merged only if they are plain LoRA, with equal ranks in each module."""
     ranks: dict[str, int] = {}
     for name, version in zip(names, versions, strict=True):
         for key, target in version.targets.items():

@@ -14,6 +14,14 @@ from tgi_py.front.startup.model import ModelStorage
 from tgi_py.front.text.files import OPTIONAL_FILES, TEMPLATE_FOLDER, VOCABULARIES
 from tgi_py.settings import Settings
 from tgi_py.store.documents import parse_json, plain_json, plain_text
+from tgi_py.store.errors import (
+    FileMissing,
+    FolderNotFound,
+    LinksLost,
+    NoWeights,
+    RevisionNotFound,
+    S3WrongPrefix,
+)
 from tgi_py.store.files import join_names
 from tgi_py.store.location import HubRepo, LocalFolder, Location, locate
 from tgi_py.store.names import ADAPTER, ADAPTER_CONFIG, CONFIG, INDEX, MODEL
@@ -30,7 +38,8 @@ log = logging.getLogger(__name__)
 
 # Early GPTQ and AWQ checkpoints keep their quantization_config in these files.
 _QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-_MIRROR_LACKS = {"s3-wrong-prefix", "revision-not-found", "links-lost", "file-missing"}
+# These mean that the mirror is incomplete. Any other fault may mean that it is damaged.
+_NOT_MIRRORED = (S3WrongPrefix, RevisionNotFound, LinksLost, FileMissing)
 
 
 @dataclass
@@ -108,9 +117,9 @@ async def _discover_in_mirror(
         await _read_repo(discovery, repo, exits)
     if not discovery.faults:
         return discovery
-    codes = {fault.code for fault in discovery.faults}
-    mirror.lacking = discovery.repo is not None or codes <= _MIRROR_LACKS
-    mirror.damaged = not codes <= _MIRROR_LACKS
+    is_incomplete = all(isinstance(fault, _NOT_MIRRORED) for fault in discovery.faults)
+    mirror.lacking = discovery.repo is not None or is_incomplete
+    mirror.damaged = not is_incomplete
     then = ", and the mirror is filled afterwards" if mirror.lacking else ""
     log.warning("The Hub is used instead of the mirror%s. %s", then, discovery.faults[0].problem)
     return None
@@ -237,7 +246,7 @@ async def _read_weight_headers(discovery: Discovery, repo: Repo, exits: AsyncExi
                 override = await _open(locate(folder, "local", settings), settings, exits)
                 discovery.weights, repo = await find_weights(override), override
             except Fault as fault:
-                if fault.code not in ("no-weights", "folder-not-found"):
+                if not isinstance(fault.first, NoWeights | FolderNotFound):
                     raise
                 log.warning("--weights-cache-override is not used. %s", fault.problem)
         discovery.weights = discovery.weights or await find_weights(repo)
