@@ -72,7 +72,7 @@ def test_the_reference_keeps_to_the_memory_fraction(choose, monkeypatch):
         ({"device": "cuda"}, "no-gpu"),
         ({"gpus": (T4,)}, "gpu-too-old"),
         ({"gpus": (H100,), "shards": 2}, "too-few-gpus"),
-        ({"kv_cache_dtype": "int3"}, "unknown-kv-cache-dtype"),
+        ({"kv_cache_dtype": "int3"}, "bad-flag"),
         ({"kernels": "triton"}, "triton-without-gpu"),
     ],
 )

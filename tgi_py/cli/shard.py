@@ -32,4 +32,4 @@ async def _relay(settings: Settings, shards: LocalShards) -> None:
     async with asyncio.timeout(None) as deadline:
         loop.add_signal_handler(signal.SIGTERM, leave)
         # Its own task: grpclib cancels the task of a broken call, which would confuse the timeout.
-        await asyncio.create_task(relay.run(stays=lambda: deadline.when() is None))
+        await asyncio.create_task(relay.run(should_run=lambda: deadline.when() is None))

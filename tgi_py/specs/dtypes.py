@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tgi_py.errors import Fault
 from tgi_py.settings import Settings
 from tgi_py.system.devices import OLDEST_CAPABILITY, Gpu
 
@@ -67,12 +66,4 @@ def _gpu_activations(settings: Settings, stored_dtype: str, gpu: Gpu) -> tuple[s
 
 
 def _kv_cache(settings: Settings, default: str) -> str:
-    if settings.kv_cache_dtype in (None, "auto"):
-        return default
-    if settings.kv_cache_dtype not in KV_CACHE_DTYPES:
-        raise Fault(
-            "unknown-kv-cache-dtype",
-            f"--kv-cache-dtype {settings.kv_cache_dtype} is not a type that the cache can hold",
-            f"use one of {', '.join(KV_CACHE_DTYPES)}",
-        )
-    return KV_CACHE_DTYPES[settings.kv_cache_dtype]
+    return KV_CACHE_DTYPES.get(settings.kv_cache_dtype or "auto", default)
