@@ -74,7 +74,8 @@ class LoraRegistry:
         settings, sources = self._settings, named_by_flags(self._settings)
         if not (self._spec and capabilities.adapter_slots):
             if sources:
-                problem = f"The adapter {next(iter(sources))} cannot be served, since {self._refusal_reason}"
+                name = next(iter(sources))
+                problem = f"The adapter {name} cannot be served, since {self._refusal_reason}"
                 raise Fault("bad-adapter-flags", problem, "merge it with PEFT, or leave it out")
             return
         self._cache = LoraCache(settings, lora_targets(self._spec, settings.max_adapter_rank))
@@ -245,7 +246,10 @@ async def merged_adapter(settings: Settings, spec: DecoderSpec | None) -> bytes:
             _parse_source(settings, settings.adapter_id, settings.adapter_source)
         )
         if spec.tied and targets.head in version.targets:
-            problem = f"The adapter changes {targets.head}, and merging would change the tied embedding too"
+            problem = (
+                f"The adapter changes {targets.head}, "
+                "and merging would change the tied embedding too"
+            )
             raise Fault("bad-adapter-flags", problem, remedy)
         return await MergedLora((version,)).payload(cache)
 
