@@ -40,7 +40,7 @@ def allocate(spec: DecoderSpec, layout: Layout, ops: Ops, tokens: int) -> Buffer
     def new(width: int, dtype: torch.dtype = ops.dtype) -> Tensor:
         return torch.empty(tokens, width, dtype=dtype, device=ops.device)
 
-    mlps = [block.mlp for block in layout.blocks]
+    mlps = [block.mlp for block in layout.layers]
     mixtures = [mlp for mlp in mlps if isinstance(mlp, MoELayout)]
     dense = [mlp for mlp in mlps if isinstance(mlp, MlpLayout)]
     dense += [mixture.shared for mixture in mixtures if mixture.shared]
@@ -60,7 +60,7 @@ def allocate(spec: DecoderSpec, layout: Layout, ops: Ops, tokens: int) -> Buffer
         normed=residual if normed_residual else new(spec.hidden),
         out=new(spec.hidden),
         side=new(spec.hidden if parallel else 0),
-        qkv=new(layout.blocks[0].qkv.outputs),
+        qkv=new(layout.layers[0].qkv.outputs),
         attended=new(len(layout.heads) * spec.head_size),
         up=new(fan * inner),
         inner=new(inner),

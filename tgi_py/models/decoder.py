@@ -13,7 +13,7 @@ from tgi_py.models import buffers
 from tgi_py.models.layers import DecoderLayer, ForwardContext, Mlp, MoE, SelfAttention
 from tgi_py.models.linear import Linear
 from tgi_py.models.rotary import Rotary
-from tgi_py.specs.layout import BlockLayout, Layout, MlpLayout, MoELayout, Piece
+from tgi_py.specs.layout import LayerLayout, Layout, MlpLayout, MoELayout, Piece
 from tgi_py.specs.projection import Projection
 from tgi_py.specs.spec import DecoderSpec, Experts, LayerSpec
 from tgi_py.weights.linear import WeightReader
@@ -44,7 +44,7 @@ class Decoder:
 
         self._layout, self._loaded = layout, loaded
         self._project_in = self._linear(layout.project_in) if layout.project_in else None
-        self._blocks = list(map(self._block, spec.layers, layout.blocks))
+        self._blocks = list(map(self._block, spec.layers, layout.layers))
         self._project_out = self._linear(layout.project_out) if layout.project_out else None
         self._head = self._linear(layout.head) if layout.head else None
 
@@ -112,7 +112,7 @@ class Decoder:
     def _new_cache(self, blocks: int) -> KvCache:
         return self.ops.new_cache(blocks, len(self._layout.kv_heads), self.spec.head_size)
 
-    def _block(self, layer: LayerSpec, block: BlockLayout) -> DecoderLayer:
+    def _block(self, layer: LayerSpec, block: LayerLayout) -> DecoderLayer:
         spec, loaded = self.spec, self._loaded
         attention = SelfAttention(
             qkv=self._linear(block.qkv),

@@ -1,9 +1,11 @@
-"""Plain descriptions of a layer's arithmetic, shared by model families and kernels."""
+"""The MLP's activation functions, named once for model families and kernels."""
 
 from enum import IntEnum
 
 
 class Activation(IntEnum):
+    """An activation function. It is an integer so that a kernel can take it as an argument."""
+
     SILU = 0
     GELU = 1  # exact, through erf
     GELU_TANH = 2

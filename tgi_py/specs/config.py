@@ -9,10 +9,10 @@ from tgi_py.errors import Fault
 
 T = TypeVar("T")
 
-_LARGEST = 2**31 - 1
+_MAX_INTEGER = 2**31 - 1
 
 # What other families, and older uploads, call the same value.
-_SPELLINGS = {
+_ALIASES = {
     "hidden_size": ("n_embd", "n_embed", "d_model"),
     "num_hidden_layers": ("n_layer", "n_layers"),
     "num_attention_heads": ("n_head", "n_heads"),
@@ -27,83 +27,100 @@ _SPELLINGS = {
 
 @dataclass(frozen=True, slots=True)
 class Config:
-    """One object of config.json. A null counts as missing; without a default, that is a fault."""
+    """A JSON object of config.json, with typed getters that also try a key's aliases.
+
+    A null counts as missing. A missing key that has no default raises `Fault`.
+    """
 
     values: Mapping[str, Any]
     path: str = ""  # of this object, such as "text_config."
 
     def with_defaults(self, **defaults: Any) -> "Config":
-        """Fills keys that are absent in every spelling. An explicit null stays."""
-        absent = {k: v for k, v in defaults.items() if self._spelling(k) not in self.values}
+        """A copy with defaults for keys absent under every alias. An explicit null stays."""
+        absent = {k: v for k, v in defaults.items() if self._stored_key(k) not in self.values}
         return Config({**absent, **self.values}, self.path)
 
     def with_values(self, **values: Any) -> "Config":
+        """A copy in which these keys are overridden."""
         return Config({**self.values, **values}, self.path)
 
     def has(self, key: str) -> bool:
-        return self.values.get(self._spelling(key)) is not None
+        return self.values.get(self._stored_key(key)) is not None
 
     def integer(
-        self, key: str, default: int | None = None, *, least: int = 1, most: int = _LARGEST
+        self, key: str, default: int | None = None, *, minimum: int = 1, maximum: int = _MAX_INTEGER
     ) -> int:
-        def fits(value: Any) -> bool:
-            return _is_number(value) and value == int(value) and least <= value <= most
+        def is_valid(value: Any) -> bool:
+            return _is_number(value) and value == int(value) and minimum <= value <= maximum
 
-        return int(self._read(key, default, fits, f"a whole number from {least} to {most}"))
+        return int(
+            self._read(key, default, is_valid, f"a whole number from {minimum} to {maximum}")
+        )
 
     def optional_integer(self, key: str) -> int | None:
-        """None for 0 too, which some configs write for "off"."""
-        return self.integer(key, 0, least=0) or None
+        """An integer, or None if it is missing or 0, which some configs write for "off"."""
+        return self.integer(key, 0, minimum=0) or None
 
     def number(self, key: str, default: float | None = None) -> float:
         return float(self._read(key, default, _is_positive, "a number above 0"))
 
     def optional_number(self, key: str) -> float | None:
-        return self.number(key) if self.values.get(self._spelling(key)) else None
+        return self.number(key) if self.values.get(self._stored_key(key)) else None
 
     def flag(self, key: str, default: bool = False) -> bool:
         return bool(self._read(key, default, lambda value: value in (0, 1), "true or false"))
 
     def choice(self, key: str, options: Mapping[str, T], default: str | None = None) -> T:
-        def fits(value: Any) -> bool:
+        """The entry of `options` that the key's value names."""
+
+        def is_valid(value: Any) -> bool:
             return isinstance(value, str) and value in options
 
-        return options[self._read(key, default, fits, f"one of {', '.join(options)}")]
+        return options[self._read(key, default, is_valid, f"one of {', '.join(options)}")]
 
     def choices(self, key: str, options: Mapping[str, T], count: int) -> tuple[T, ...]:
-        def fits(value: Any) -> bool:
+        """As `choice`, for a key whose value is a list of `count` names."""
+
+        def is_valid(value: Any) -> bool:
             return _is_list(value, count) and all(str(item) in options for item in value)
 
-        wanted = f"a list of {count}, each {' or '.join(options)}"
-        return tuple(options[item] for item in self._read(key, None, fits, wanted))
+        expected = f"a list of {count}, each {' or '.join(options)}"
+        return tuple(options[item] for item in self._read(key, None, is_valid, expected))
 
     def numbers(self, key: str, count: int) -> tuple[float, ...]:
-        def fits(value: Any) -> bool:
+        def is_valid(value: Any) -> bool:
             return _is_list(value, count) and all(map(_is_positive, value))
 
-        return tuple(self._read(key, None, fits, f"a list of {count} numbers above 0"))
+        return tuple(self._read(key, None, is_valid, f"a list of {count} numbers above 0"))
 
     def indices(self, key: str) -> frozenset[int]:
-        def fits(value: Any) -> bool:
+        def is_valid(value: Any) -> bool:
             return isinstance(value, list) and all(isinstance(item, int) for item in value)
 
-        return frozenset(self._read(key, [], fits, "a list of whole numbers"))
+        return frozenset(self._read(key, [], is_valid, "a list of whole numbers"))
 
     def section(self, key: str) -> "Config":
         """A nested object, empty if it is missing."""
         values = self._read(key, {}, lambda value: isinstance(value, Mapping), "an object")
         return Config(values, f"{self.path}{key}.")
 
-    def bad(self, key: str, wanted: str) -> Fault:
-        key = self._spelling(key)
+    def bad(self, key: str, expected: str) -> Fault:
+        """The fault for a missing or invalid key. `expected` describes a valid value."""
+        key = self._stored_key(key)
         if self.values.get(key) is None:
-            found = f"config.json has no `{self.path}{key}`"
+            problem = f"config.json has no `{self.path}{key}`"
         else:
-            found = f"config.json has `{self.path}{key}` = {self.values[key]!r:.80}"
-        return Fault("bad-config", found, f"set it to {wanted}, as in the model's original upload")
+            problem = f"config.json has `{self.path}{key}` = {self.values[key]!r:.80}"
+        return Fault(
+            "bad-config", problem, f"set it to {expected}, as in the model's original upload"
+        )
 
     def refuse(self, *keys: str) -> None:
-        """Options that change the arithmetic, and that the decoder lacks, are never ignored."""
+        """Raises `Fault` if any of these options is set.
+
+        They change the model's arithmetic and the decoder lacks them, so ignoring one would give
+        wrong output.
+        """
         for key in keys:
             if self.values.get(key):
                 raise Fault(
@@ -112,16 +129,17 @@ class Config:
                     "serve a variant of the model without it",
                 )
 
-    def _spelling(self, key: str) -> str:
-        spellings = [name for name in (key, *_SPELLINGS.get(key, ())) if name in self.values]
-        return next((name for name in spellings if self.values[name] is not None), key)
+    def _stored_key(self, key: str) -> str:
+        """The alias under which this config has a value for `key`, or else `key` itself."""
+        present = [name for name in (key, *_ALIASES.get(key, ())) if name in self.values]
+        return next((name for name in present if self.values[name] is not None), key)
 
-    def _read(self, key: str, default: Any, fits: Callable[[Any], bool], wanted: str) -> Any:
-        value = self.values.get(self._spelling(key))
+    def _read(self, key: str, default: Any, is_valid: Callable[[Any], bool], expected: str) -> Any:
+        value = self.values.get(self._stored_key(key))
         if value is None and default is not None:
             return default
-        if value is None or not fits(value):
-            raise self.bad(key, wanted)
+        if value is None or not is_valid(value):
+            raise self.bad(key, expected)
         return value
 
 

@@ -9,25 +9,29 @@ from tgi_py.specs.config import Config
 
 @dataclass(frozen=True, slots=True)
 class Rope:
-    """Pair i of a head turns by position / (theta ** (i / pairs) * divisors[i]).
+    """A rotary position embedding (RoPE), with its scaling.
 
-    Dynamic and longrope scaling depend on length. A request keeps the table that its prompt's
-    length gives, because a change would outdate the keys that are already cached.
+    Pair i of a head rotates by the angle position / (theta ** (i / pairs) * divisors[i]).
+
+    Dynamic and longrope scaling depend on the sequence's length. A request keeps the frequencies
+    for its prompt's length, because changing them would invalidate the keys that are already
+    cached.
     """
 
     theta: float
     divisors: tuple[float, ...]
     max_length: int
-    amplitude: float = 1.0
-    fixed_until: int | None = None  # one table serves every prompt up to this length
-    dynamic_factor: float | None = None  # beyond it, theta grows with the length
-    long_divisors: tuple[float, ...] | None = None  # or these take over
+    amplitude: float = 1.0  # multiplies cos and sin: transformers' `attention_factor`
+    fixed_until: int | None = None  # prompts up to this length share one set of frequencies
+    dynamic_factor: float | None = None  # dynamic NTK: theta grows with longer prompts
+    long_divisors: tuple[float, ...] | None = None  # longrope: the divisors for longer prompts
 
     @property
     def pairs(self) -> int:
         return len(self.divisors)
 
     def frequencies(self, prompt_length: int = 0) -> list[float]:
+        """Each pair's angle per position, for a request with a prompt of this length."""
         theta, divisors = self.theta, self.divisors
         if self.fixed_until is not None and prompt_length > self.fixed_until:
             divisors = self.long_divisors or divisors
@@ -38,89 +42,100 @@ class Rope:
 
 
 def read_rope(config: Config, head_size: int, layer_type: str | None = None) -> Rope:
-    """From `rope_parameters`, or from the older `rope_scaling` and the keys beside it."""
+    """Reads `rope_parameters`, or the older `rope_scaling` and the keys beside it."""
     options = config.section("rope_parameters")
     if layer_type is not None and options.has(layer_type):
         options = options.section(layer_type)
     theta = options.number("rope_theta", config.number("rope_theta", 10000.0))
     if theta <= 1:
         raise (options if options.has("rope_theta") else config).bad("rope_theta", "more than 1")
-    share = options.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
-    width = config.integer("rotary_dim", int(head_size * share))
+    fraction = options.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
+    width = config.integer("rotary_dim", int(head_size * fraction))
     if not 2 <= width <= head_size:
         key = "rotary_dim" if config.has("rotary_dim") else "partial_rotary_factor"
         raise config.bad(key, f"a value that rotates 2 to {head_size} dimensions of a head")
-    plain = Rope(theta, (1.0,) * (width // 2), config.integer("max_position_embeddings", 2048))
+    base = Rope(theta, (1.0,) * (width // 2), config.integer("max_position_embeddings", 2048))
 
     if config.section("rope_scaling").values:
         options = config.section("rope_scaling")
-    trained = options.integer("original_max_position_embeddings", plain.max_length, least=2)
-    trained = config.integer("original_max_position_embeddings", trained, least=2)
-    return options.choice("rope_type", _SCALINGS, "default")(plain, options, trained)
+    original_length = options.integer(
+        "original_max_position_embeddings", base.max_length, minimum=2
+    )
+    original_length = config.integer("original_max_position_embeddings", original_length, minimum=2)
+    return options.choice("rope_type", _SCALINGS, "default")(base, options, original_length)
 
 
-def _linear(plain: Rope, options: Config, trained: int) -> Rope:
+def _linear(base: Rope, options: Config, original_length: int) -> Rope:
     factor = options.number("factor")
-    return replace(plain, divisors=(factor,) * plain.pairs, max_length=_longer(plain, factor))
+    return replace(base, divisors=(factor,) * base.pairs, max_length=_scaled_length(base, factor))
 
 
-def _dynamic(plain: Rope, options: Config, trained: int) -> Rope:
+def _dynamic(base: Rope, options: Config, original_length: int) -> Rope:
     factor = options.number("factor")
     return replace(
-        plain,
+        base,
         dynamic_factor=factor,
-        fixed_until=plain.max_length,
-        max_length=_longer(plain, factor),
+        fixed_until=base.max_length,
+        max_length=_scaled_length(base, factor),
     )
 
 
-def _llama3(plain: Rope, options: Config, trained: int) -> Rope:
+def _llama3(base: Rope, options: Config, original_length: int) -> Rope:
+    """Llama 3.1's scaling: low frequencies are divided by `factor`, and high ones are kept."""
     low, high = options.number("low_freq_factor"), options.number("high_freq_factor")
-    turns = [trained * frequency / math.tau for frequency in plain.frequencies()]
-    scaled = [1 - _ramp(count, low, high) for count in turns]
-    return replace(plain, divisors=_blend(options.number("factor"), scaled))
+    rotations = [original_length * frequency / math.tau for frequency in base.frequencies()]
+    fractions = [1 - _ramp(count, low, high) for count in rotations]
+    return replace(base, divisors=_interpolated_divisors(options.number("factor"), fractions))
 
 
-def _yarn(plain: Rope, options: Config, trained: int) -> Rope:
+def _yarn(base: Rope, options: Config, original_length: int) -> Rope:
+    """YaRN: as Llama 3.1's, with the ramp over pair indices, and with a larger amplitude."""
     if options.has("long_factor"):  # what the first Phi-3 uploads called longrope
-        return _longrope(plain, options, trained)
-    factor = options.number("factor", plain.max_length / trained)
+        return _longrope(base, options, original_length)
+    factor = options.number("factor", base.max_length / original_length)
 
-    def pair_with(turns: float) -> float:
-        return plain.pairs * math.log(trained / (turns * math.tau), plain.theta)
+    def pair_with_rotations(rotations: float) -> float:
+        return base.pairs * math.log(original_length / (rotations * math.tau), base.theta)
 
-    def gain(mscale: float) -> float:
+    def amplitude_for(mscale: float) -> float:
         return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
-    low = pair_with(options.optional_number("beta_fast") or 32)
-    high = pair_with(options.optional_number("beta_slow") or 1)
+    low = pair_with_rotations(options.optional_number("beta_fast") or 32)
+    high = pair_with_rotations(options.optional_number("beta_slow") or 1)
     if options.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, 2 * plain.pairs - 1)
-    above, below = options.optional_number("mscale"), options.optional_number("mscale_all_dim")
-    amplitude = gain(above) / gain(below) if above and below else gain(1)
+    low, high = max(low, 0), min(high, 2 * base.pairs - 1)
+    mscale, mscale_all_dim = (
+        options.optional_number("mscale"),
+        options.optional_number("mscale_all_dim"),
+    )
+    amplitude = (
+        amplitude_for(mscale) / amplitude_for(mscale_all_dim)
+        if mscale and mscale_all_dim
+        else amplitude_for(1)
+    )
     return replace(
-        plain,
-        divisors=_blend(factor, [_ramp(i, low, high) for i in range(plain.pairs)]),
+        base,
+        divisors=_interpolated_divisors(factor, [_ramp(i, low, high) for i in range(base.pairs)]),
         amplitude=options.number("attention_factor", amplitude),
-        max_length=max(plain.max_length, int(trained * factor)),
+        max_length=max(base.max_length, int(original_length * factor)),
     )
 
 
-def _longrope(plain: Rope, options: Config, trained: int) -> Rope:
-    factor = options.number("factor", plain.max_length / trained)
-    amplitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(trained, 2)))
+def _longrope(base: Rope, options: Config, original_length: int) -> Rope:
+    factor = options.number("factor", base.max_length / original_length)
+    amplitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original_length, 2)))
     return replace(
-        plain,
-        divisors=options.numbers("short_factor", plain.pairs),
-        long_divisors=options.numbers("long_factor", plain.pairs),
-        fixed_until=trained,
+        base,
+        divisors=options.numbers("short_factor", base.pairs),
+        long_divisors=options.numbers("long_factor", base.pairs),
+        fixed_until=original_length,
         amplitude=options.number("attention_factor", amplitude),
     )
 
 
 _SCALINGS: dict[str, Callable[[Rope, Config, int], Rope]] = {
-    "default": lambda plain, options, trained: plain,
+    "default": lambda base, options, original_length: base,
     "linear": _linear,
     "dynamic": _dynamic,
     "llama3": _llama3,
@@ -130,21 +145,26 @@ _SCALINGS: dict[str, Callable[[Rope, Config, int], Rope]] = {
 }
 
 
-def _longer(plain: Rope, factor: float) -> int:
-    return int(plain.max_length * max(factor, 1))
+def _scaled_length(base: Rope, factor: float) -> int:
+    return int(base.max_length * max(factor, 1))
 
 
 def _ramp(value: float, low: float, high: float) -> float:
+    """0 up to `low`, 1 from `high`, and linear between them."""
     return min(max((value - low) / (high - low or 1e-3), 0), 1)
 
 
-def _blend(factor: float, scaled: list[float]) -> tuple[float, ...]:
-    """Divisors that take each frequency the given share of the way to frequency / factor."""
-    return tuple(1 / (1 - share + share / factor) for share in scaled)
+def _interpolated_divisors(factor: float, fractions: list[float]) -> tuple[float, ...]:
+    """Divisors that move each frequency its fraction of the way to frequency / factor."""
+    return tuple(1 / (1 - fraction + fraction / factor) for fraction in fractions)
 
 
-def alibi_slopes(heads: int, steepest: float = 8, scale: float = 1.0) -> tuple[float, ...]:
-    """A geometric series for a power of two; further heads take the midpoints."""
-    whole = 1 << (heads.bit_length() - 1)
-    steps = [i + 1.0 for i in range(whole)] + [i + 0.5 for i in range(heads - whole)]
-    return tuple(scale * 2 ** (-steepest * step / whole) for step in steps)
+def alibi_slopes(heads: int, max_bias: float = 8, scale: float = 1.0) -> tuple[float, ...]:
+    """ALiBi's slope for each head.
+
+    They form a geometric series if `heads` is a power of two. Heads beyond the last power of two
+    take the series' midpoints.
+    """
+    power_of_two = 1 << (heads.bit_length() - 1)
+    steps = [i + 1.0 for i in range(power_of_two)] + [i + 0.5 for i in range(heads - power_of_two)]
+    return tuple(scale * 2 ** (-max_bias * step / power_of_two) for step in steps)

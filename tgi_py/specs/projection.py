@@ -1,4 +1,7 @@
-"""Where a shard's matrix comes from: families lay it out, and `weights` reads it."""
+"""Describes which rows and columns of a checkpoint's modules form one matrix on a shard.
+
+`specs.layout` builds these descriptions, and `weights.linear` reads the tensors that they name.
+"""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -9,17 +12,17 @@ class Role(Enum):
 
     BODY = auto()  # attention, MLPs and experts
     EMBEDDING = auto()  # of tokens
-    HEAD = auto()  # and an embedding that is tied to it
+    HEAD = auto()  # the LM head, and an embedding that is tied to it
     SMALL = auto()  # routers, learned positions and the like: never quantised at load
 
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """The outputs that are taken from one module of a checkpoint."""
+    """The rows (outputs) that a projection takes from one module of a checkpoint."""
 
     module: str  # such as "model.layers.0.self_attn.q_proj"
     outputs: int  # of the whole module
-    rows: tuple[range, ...]  # in the order in which they are stacked
+    rows: tuple[range, ...]  # in the order in which they are concatenated
     # (index, count), where the tensor stacks `count` experts along a first dimension.
     expert: tuple[int, int] | None = None
     suffix: str = ".weight"  # of the dense tensor's name
@@ -31,12 +34,15 @@ class Part:
 
 @dataclass(frozen=True, slots=True)
 class Projection:
-    """A matrix [outputs, columns], made of its parts' rows, one part after another."""
+    """One shard's matrix [outputs, columns]: its parts' rows, concatenated.
+
+    A fused QKV or gate|up matrix has a part for each module that it fuses.
+    """
 
     parts: tuple[Part, ...]
     inputs: int  # of each whole module
     columns: range  # the inputs on this shard; fewer than all make the output a partial sum
-    bias: bool = False  # whether this shard adds the modules' ".bias"; one does for a partial sum
+    bias: bool = False  # this shard adds the modules' ".bias"; for a partial sum, only one does
     transposed: bool = False  # dense weights are stored as [inputs, outputs]
     role: Role = Role.BODY
 

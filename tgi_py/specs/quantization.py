@@ -11,21 +11,24 @@ from tgi_py.specs.projection import Role
 RawConfig = Mapping[str, Any]
 Shapes = dict[str, tuple[int, ...] | None]
 
-_FORMATS = "GPTQ, AWQ, bitsandbytes, fp8 or compressed-tensors"
+_SUPPORTED_FORMATS = "GPTQ, AWQ, bitsandbytes, fp8 or compressed-tensors"
 
-# What calibration leaves beside a module. Activations are not rounded by these scales here.
-_UNUSED = ("bias", "input_scale", "input_zero_point", "input_scale_ub", "weight_format")
+# Tensors that a quantised module may also have. Calibration's scales for activations are among
+# them: they are accepted, but never applied.
+_IGNORED_TENSORS = ("bias", "input_scale", "input_zero_point", "input_scale_ub", "weight_format")
 
 
 @dataclass(frozen=True, slots=True)
 class QuantScheme:
+    """A weight quantisation scheme: its bits, its groups, and whether it is applied at load."""
+
     name: str  # a value of `--quantize`
-    code_bits: int
+    code_bits: int  # of each quantised value
     group: int | None = None  # inputs that share a scale; None is a whole row
     scale_bits: int = 16  # for each group, with its zero point
     stored: bool = False  # the checkpoint is quantised already
     row_group: int = 1  # outputs that share a scale, in formats scaled by block
-    zero_offset: int = 0  # GPTQ's first version stores each zero point less one
+    zero_offset: int = 0  # GPTQ's first version stores each zero point minus one
 
     def for_role(self, role: Role) -> "QuantScheme | None":
         """The scheme for one kind of matrix. None leaves it dense."""
@@ -33,28 +36,36 @@ class QuantScheme:
             return self
         if role is Role.SMALL or self.name not in ("int8", "int4"):
             return None
-        # Errors in the head reach the logits undamped.
+        # The LM head keeps 8 bits, because its errors go straight into the logits.
         return AT_LOAD["int8"] if role is Role.HEAD else self
 
     def bits(self, role: Role) -> float | None:
-        """Bits a weight in memory, scales included. None if it stays dense."""
+        """Bits per weight in memory, scales included. None if the matrix stays dense."""
         if (scheme := self.for_role(role)) is None:
             return None
         code_bits = 4 if scheme.code_bits <= 4 else 8
         return code_bits + (scheme.scale_bits / scheme.group if scheme.group else 0)
 
     def tensors(self, module: str, outputs: int, inputs: int, names: Container[str]) -> Shapes:
-        """The tensors of a module that is stored quantised; none for a dense one.
+        """The names and shapes of a quantised module's tensors. Empty for a dense module.
 
-        A shape is None where only the tensors can tell it. The reader checks those.
+        A shape is None if the config does not determine it; `weights.formats` checks those.
         """
-        shapes = self._required(module, outputs, inputs, names) if self.stored else {}
+        shapes = self._required_tensors(module, outputs, inputs, names) if self.stored else {}
         if shapes:
-            optional = ("g_idx", "weight_g_idx", "weight_zero_point", "weight_shape", *_UNUSED)
+            optional = (
+                "g_idx",
+                "weight_g_idx",
+                "weight_zero_point",
+                "weight_shape",
+                *_IGNORED_TENSORS,
+            )
             shapes |= {name: None for name in optional if f"{module}.{name}" in names}
         return {f"{module}.{name}": shape for name, shape in shapes.items()}
 
-    def _required(self, module: str, outputs: int, inputs: int, names: Container[str]) -> Shapes:
+    def _required_tensors(
+        self, module: str, outputs: int, inputs: int, names: Container[str]
+    ) -> Shapes:
         def has(*suffixes: str) -> bool:
             return any(f"{module}.{suffix}" in names for suffix in suffixes)
 
@@ -76,9 +87,9 @@ class QuantScheme:
         return {}
 
     def check(self, names: Collection[str]) -> None:
-        """Refuses a checkpoint that should be quantised, and has no such tensor."""
-        marks = (".qweight", ".weight_packed", "_scale", "_scale_inv", ".SCB", ".absmax")
-        if self.stored and not any(name.endswith(marks) for name in names):
+        """Raises `Fault` if the checkpoint should be quantised, but has no quantised tensor."""
+        suffixes = (".qweight", ".weight_packed", "_scale", "_scale_inv", ".SCB", ".absmax")
+        if self.stored and not any(name.endswith(suffixes) for name in names):
             raise Fault(
                 "quantization-mismatch",
                 f"{self.name} weights are asked for, but the checkpoint holds none",
@@ -86,6 +97,7 @@ class QuantScheme:
             )
 
 
+# The schemes that `--quantize` can apply to a dense checkpoint as it loads, by name.
 AT_LOAD = {
     scheme.name: scheme
     for scheme in (
@@ -104,11 +116,11 @@ def _refuse(what: str) -> NoReturn:
     raise Fault(
         "quantization-unsupported",
         f"{what} is not supported",
-        f"use a {_FORMATS} checkpoint, or the 16-bit model with --quantize int4 or int8",
+        f"use a {_SUPPORTED_FORMATS} checkpoint, or the 16-bit model with --quantize int4 or int8",
     )
 
 
-def _group(size: Any) -> int | None:
+def _group_size(size: Any) -> int | None:
     return size if isinstance(size, int) and size > 0 else None
 
 
@@ -122,7 +134,7 @@ def _gptq(config: RawConfig) -> QuantScheme:
         _refuse(f"GPTQ with {bits} bits")
     if config.get("pack_dtype", "int32") != "int32":
         _refuse(f"GPTQ packed as {config['pack_dtype']}")
-    group = _group(config.get("group_size", 128))
+    group = _group_size(config.get("group_size", 128))
     return QuantScheme("gptq", bits, group, 24, stored=True, zero_offset=int(layout == "gptq"))
 
 
@@ -132,7 +144,7 @@ def _awq(config: RawConfig) -> QuantScheme:
         _refuse(f"AWQ in the layout '{layout}'")
     if (bits := config.get("bits", 4)) != 4:
         _refuse(f"AWQ with {bits} bits")
-    return QuantScheme("awq", 4, _group(config.get("group_size", 128)), 24, stored=True)
+    return QuantScheme("awq", 4, _group_size(config.get("group_size", 128)), 24, stored=True)
 
 
 def _bitsandbytes(config: RawConfig) -> QuantScheme:
@@ -162,13 +174,14 @@ def _compressed_tensors(config: RawConfig) -> QuantScheme:
         weights = group.get("weights") or {}
         if (bits := weights.get("num_bits", 8)) not in (4, 8):
             _refuse(f"compressed-tensors with {bits} bits")
-        rows, size = weights.get("block_structure") or (1, _group(weights.get("group_size")))
+        rows, size = weights.get("block_structure") or (1, _group_size(weights.get("group_size")))
         schemes.append(QuantScheme("compressed-tensors", bits, size, stored=True, row_group=rows))
     if not schemes:
         _refuse("compressed-tensors without config_groups")
     return max(schemes, key=lambda scheme: (scheme.code_bits, scheme.row_group))
 
 
+# By `quant_method`.
 _READERS = {
     "gptq": _gptq,
     "awq": _awq,
@@ -179,25 +192,26 @@ _READERS = {
 }
 
 
-def _stored(config: RawConfig) -> QuantScheme | None:
-    if not (found := config.get("quantization_config") or config.get("compression_config")):
+def _checkpoint_scheme(config: RawConfig) -> QuantScheme | None:
+    """The scheme that config.json declares, or None for a dense checkpoint."""
+    if not (section := config.get("quantization_config") or config.get("compression_config")):
         return None
     try:
         # Early bitsandbytes and GPTQ configs name no method.
-        unnamed = "bitsandbytes" if "load_in_8bit" in found else "gptq"
-        method = str(found.get("quant_method", unnamed)).lower()
-        if "quant_method" not in found and "mode" in found:
+        default_method = "bitsandbytes" if "load_in_8bit" in section else "gptq"
+        method = str(section.get("quant_method", default_method)).lower()
+        if "quant_method" not in section and "mode" in section:
             method = "mlx"
         if method not in _READERS:
             _refuse(f"The checkpoint's quantisation, '{method}',")
-        return _READERS[method](found)
+        return _READERS[method](section)
     except (AttributeError, TypeError, ValueError):
-        _refuse(f"The malformed quantization_config {found!r:.200}")
+        _refuse(f"The malformed quantization_config {section!r:.200}")
 
 
 def quant_scheme_of(config: RawConfig, settings: Settings) -> QuantScheme | None:
     """What config.json and `--quantize` ask for. Raises `Fault` if it cannot be done."""
-    flag, stored = settings.quantize, _stored(config)
+    flag, stored = settings.quantize, _checkpoint_scheme(config)
     if flag is None:
         return stored
     if flag not in (*AT_LOAD, "gptq", "marlin", "awq", "compressed-tensors"):
@@ -205,7 +219,8 @@ def quant_scheme_of(config: RawConfig, settings: Settings) -> QuantScheme | None
     if stored is None:
         if flag == "compressed-tensors":
             _refuse("--quantize compressed-tensors without a quantization_config in config.json")
-        # Early uploads keep their settings in a file of their own; the shapes tell the same.
+        # Early GPTQ and AWQ uploads keep their settings outside config.json. The defaults do
+        # for them, since the tensors' shapes give the bits and the group size.
         return AT_LOAD.get(flag) or (_awq({}) if flag == "awq" else _gptq({}))
     aliases = {"gptq": ("marlin",), "awq": ("marlin", "gptq"), "compressed-tensors": ("fp8",)}
     if flag not in (stored.name, stored.name.partition("-")[0], *aliases.get(stored.name, ())):

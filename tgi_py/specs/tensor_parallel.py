@@ -1,4 +1,4 @@
-"""Which heads, and which columns of an MLP, each shard takes."""
+"""Tensor parallelism: which attention heads, and which columns of an MLP, each shard takes."""
 
 import math
 from dataclasses import dataclass
@@ -6,42 +6,67 @@ from dataclasses import dataclass
 from tgi_py.errors import Fault
 from tgi_py.specs.spec import DecoderSpec
 
-_TILE = 16  # slices of this many columns keep matmuls aligned
+_ALIGNMENT = 16  # slices of this many columns keep matmuls aligned
 
 
 @dataclass(frozen=True, slots=True)
 class TensorParallelSplit:
-    """One shard's place. Cuts fall on multiples of `group` columns wherever they can."""
+    """One rank's share of a tensor-parallel model.
+
+    Splits fall on multiples of `group` columns wherever they can, so that a quantisation group
+    stays on one shard.
+    """
 
     rank: int
     shards: int
     group: int  # the inputs that share a quantisation scale
 
     def inner(self, width: int) -> range:
+        """This shard's columns of an MLP whose intermediate size is `width`."""
         if width < self.shards:
-            raise _too_many(self.shards, width, "columns in an MLP")
-        return _cut(width, self.shards, self.rank, math.lcm(self.group, _TILE))
+            raise _too_many_shards(self.shards, width, "columns in an MLP")
+        return _split_range(width, self.shards, self.rank, math.lcm(self.group, _ALIGNMENT))
 
     def heads(self, spec: DecoderSpec) -> tuple[range, range]:
-        """Query heads and KV heads. A shard has whole KV groups, or else a part of one."""
-        if spec.heads < self.shards:
-            raise _too_many(self.shards, spec.heads, "attention heads")
-        queries = spec.heads // spec.kv_heads
-        if spec.kv_heads >= self.shards:
-            kv = _cut(spec.kv_heads, self.shards, self.rank, self._unit(queries * spec.head_size))
-            return range(kv.start * queries, kv.stop * queries), kv
-        teams = [_cut(self.shards, spec.kv_heads, head, 1) for head in range(spec.kv_heads)]
-        head, team = next((head, team) for head, team in enumerate(teams) if self.rank in team)
-        mine = _cut(queries, len(team), self.rank - team.start, self._unit(spec.head_size))
-        return range(head * queries + mine.start, head * queries + mine.stop), range(head, head + 1)
+        """This shard's query heads and KV heads.
 
-    def _unit(self, columns: int) -> int:
-        """How many things of `columns` columns make a whole number of groups."""
+        With fewer KV heads than shards, each KV head is replicated on several ranks, which divide
+        its query heads among them.
+        """
+        if spec.heads < self.shards:
+            raise _too_many_shards(self.shards, spec.heads, "attention heads")
+        q_per_kv = spec.heads // spec.kv_heads
+        if spec.kv_heads >= self.shards:
+            kv = _split_range(
+                spec.kv_heads,
+                self.shards,
+                self.rank,
+                self._heads_per_unit(q_per_kv * spec.head_size),
+            )
+            return range(kv.start * q_per_kv, kv.stop * q_per_kv), kv
+        ranks_by_kv_head = [
+            _split_range(self.shards, spec.kv_heads, head, 1) for head in range(spec.kv_heads)
+        ]
+        head, ranks = next(
+            (head, ranks) for head, ranks in enumerate(ranks_by_kv_head) if self.rank in ranks
+        )
+        local = _split_range(
+            q_per_kv, len(ranks), self.rank - ranks.start, self._heads_per_unit(spec.head_size)
+        )
+        return range(head * q_per_kv + local.start, head * q_per_kv + local.stop), range(
+            head, head + 1
+        )
+
+    def _heads_per_unit(self, columns: int) -> int:
+        """The fewest heads, of `columns` columns each, that fill whole quantisation groups."""
         return self.group // math.gcd(self.group, columns)
 
 
-def _cut(total: int, parts: int, index: int, unit: int) -> range:
-    """Later parts are the larger, since rank 0 has the head to compute as well."""
+def _split_range(total: int, parts: int, index: int, unit: int) -> range:
+    """Part `index` of range(total), split at multiples of `unit` if there are enough of them.
+
+    Later parts are the larger ones, since rank 0 also computes the LM head.
+    """
     if total // unit < parts:
         unit = 1
     units = total // unit
@@ -49,9 +74,9 @@ def _cut(total: int, parts: int, index: int, unit: int) -> range:
     return range(units * index // parts * unit, stop)
 
 
-def _too_many(shards: int, limit: int, things: str) -> Fault:
+def _too_many_shards(shards: int, limit: int, what: str) -> Fault:
     return Fault(
         "too-many-shards",
-        f"The model has {limit} {things}, too few for {shards} shards",
+        f"The model has {limit} {what}, too few for {shards} shards",
         f"pass --num-shard {limit} or less",
     )

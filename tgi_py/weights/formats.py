@@ -1,4 +1,7 @@
-"""Reads one module of a quantised checkpoint. No weight changes its value."""
+"""Readers for quantised checkpoints: GPTQ, AWQ, compressed-tensors, fp8 and bitsandbytes.
+
+Each repacks one module as a `RawQuantized`. No weight changes its value.
+"""
 
 import json
 from dataclasses import dataclass
@@ -13,11 +16,14 @@ from tgi_py.specs.quantization import QuantScheme
 from tgi_py.weights.checkpoint import Checkpoint
 from tgi_py.weights.raw_quantized import RawQuantized, pack_nibbles, unpack_nibbles
 
-_AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble that holds each of a word's eight outputs
+# The nibble that holds each of the eight outputs in a 32-bit word.
+_AWQ_NIBBLE_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 @dataclass(frozen=True, slots=True)
 class StoredModule:
+    """One quantised module of a checkpoint. Its tensors are indexed by suffix, as in "qweight"."""
+
     checkpoint: Checkpoint
     scheme: QuantScheme
     name: str
@@ -34,8 +40,9 @@ class StoredModule:
         name = f"{self.name}.{suffix}"
         return self.checkpoint.read(name) if name in self.checkpoint else None
 
-    def expect(self, fits: bool, suffix: str) -> None:
-        if not fits:
+    def expect(self, is_valid: bool, suffix: str) -> None:
+        """Raises `Fault`, naming the tensor with this suffix, unless `is_valid`."""
+        if not is_valid:
             name = f"{self.name}.{suffix}"
             raise Fault(
                 "quantization-layout",
@@ -44,32 +51,32 @@ class StoredModule:
                 "check that config.json belongs to these weights, or quantise the model again",
             )
 
-    def group(self, scales: Tensor, suffix: str) -> int:
+    def group_size(self, scales: Tensor, suffix: str) -> int:
         """The group size that scales [outputs, groups] imply."""
         self.expect(scales.ndim == 2 and len(scales) == self.outputs, suffix)
-        count, stated = scales.shape[1], self.scheme.group
-        if stated and -(-self.inputs // stated) == count:
-            return min(stated, self.inputs)
+        count, configured = scales.shape[1], self.scheme.group
+        if configured and -(-self.inputs // configured) == count:
+            return min(configured, self.inputs)
         self.expect(count > 0 and self.inputs % count == 0, suffix)
         return self.inputs // count
 
-    def index(self, suffix: str, group: int) -> Tensor | None:
-        """Each input's group, where act-order has shuffled them."""
+    def group_index(self, suffix: str, group: int) -> Tensor | None:
+        """Each input's group under act-order. None if the groups are in order."""
         if (index := self.optional(suffix)) is None:
             return None
-        plain = torch.arange(self.inputs) // group
-        self.expect(index.shape == plain.shape, suffix)
-        self.expect(bool(index.min() >= 0 and index.max() <= plain[-1]), suffix)
-        return None if torch.equal(index.long(), plain) else index
+        in_order = torch.arange(self.inputs) // group
+        self.expect(index.shape == in_order.shape, suffix)
+        self.expect(bool(index.min() >= 0 and index.max() <= in_order[-1]), suffix)
+        return None if torch.equal(index.long(), in_order) else index
 
 
-def _bytes(words: Tensor) -> Tensor:
+def _as_bytes(words: Tensor) -> Tensor:
     return words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
-def _fields(words: Tensor, bits: int) -> Tensor:
-    """Splits each row of words into uint8 fields, from the low bits up."""
-    data = _bytes(words)
+def _unpack_fields(words: Tensor, bits: int) -> Tensor:
+    """Splits each row of packed words into uint8 values of `bits` bits, from the low bits up."""
+    data = _as_bytes(words)
     if bits == 8:
         return data
     if bits == 4:
@@ -80,18 +87,19 @@ def _fields(words: Tensor, bits: int) -> Tensor:
     return torch.stack(fields, dim=-1).flatten(1)
 
 
-def _unsigned(
+def _from_unsigned(
     words: Tensor, bits: int, zeros: Tensor, scales: Tensor, group: int, index: Tensor | None
 ) -> RawQuantized:
-    """(field - zero) * scale, from rows of packed words."""
+    """The matrix (field - zero) * scale, from rows of words that pack unsigned fields."""
     if bits <= 4:
-        codes = _bytes(words) if bits == 4 else pack_nibbles(_fields(words, bits))
-        kept = None if bool((zeros == 8).all()) else zeros
-        return RawQuantized(Code.INT4, codes, scales, group, kept, index=index)
-    codes = _bytes(words) ^ 128
+        codes = _as_bytes(words) if bits == 4 else pack_nibbles(_unpack_fields(words, bits))
+        explicit_zeros = None if bool((zeros == 8).all()) else zeros
+        return RawQuantized(Code.INT4, codes, scales, group, explicit_zeros, index=index)
+    codes = _as_bytes(words) ^ 128
     if bool((zeros == 128).all()):
         return RawQuantized(Code.INT8, codes, scales, group, index=index)
-    # A zero point cannot be negative, so such a group's codes and scale both change sign.
+    # Signed codes need the zero point minus 128, but zero points are stored unsigned. Where
+    # that would be negative, the group's codes, zero point and scale are all mirrored.
     flip = (zeros < 128).to(torch.uint8) * 255
     codes ^= flip[:, torch.arange(codes.shape[1]) // group if index is None else index.long()]
     scales = torch.where(flip.bool(), -scales, scales)
@@ -101,52 +109,56 @@ def _unsigned(
 def _gptq(module: StoredModule) -> RawQuantized:
     words, scales = module["qweight"].t(), module["scales"].t()
     bits = words.shape[-1] * 32 // module.inputs
-    fits = bits in (2, 3, 4, 8) and words.shape == (module.outputs, module.inputs * bits / 32)
-    module.expect(fits and words.dtype == torch.int32, "qweight")
-    group = module.group(scales, "scales")
+    is_valid = bits in (2, 3, 4, 8) and words.shape == (module.outputs, module.inputs * bits / 32)
+    module.expect(is_valid and words.dtype == torch.int32, "qweight")
+    group = module.group_size(scales, "scales")
     packed_zeros = module["qzeros"]
     module.expect(packed_zeros.shape == (scales.shape[1], module.outputs * bits / 32), "qzeros")
-    zeros = (_fields(packed_zeros, bits).t() + module.scheme.zero_offset) & (1 << bits) - 1
-    return _unsigned(words, bits, zeros, scales, group, module.index("g_idx", group))
+    zeros = (_unpack_fields(packed_zeros, bits).t() + module.scheme.zero_offset) & (1 << bits) - 1
+    return _from_unsigned(words, bits, zeros, scales, group, module.group_index("g_idx", group))
 
 
 def _awq_fields(words: Tensor) -> Tensor:
-    """[rows, outputs / 8] to [outputs, rows]"""
+    """Unpacks AWQ's words [rows, outputs / 8] to uint8 [outputs, rows]."""
     by_word = words.t().contiguous()
-    fields = [(by_word >> 4 * place).to(torch.uint8) & 15 for place in _AWQ_PLACES]
+    fields = [(by_word >> 4 * nibble).to(torch.uint8) & 15 for nibble in _AWQ_NIBBLE_ORDER]
     return torch.stack(fields, dim=1).flatten(0, 1)
 
 
 def _awq(module: StoredModule) -> RawQuantized:
     words, zeros, scales = module["qweight"], module["qzeros"], module["scales"].t()
     module.expect(words.shape == (module.inputs, module.outputs / 8), "qweight")
-    group = module.group(scales, "scales")
+    group = module.group_size(scales, "scales")
     module.expect(zeros.shape == (scales.shape[1], module.outputs / 8), "qzeros")
     return RawQuantized(
         Code.INT4, pack_nibbles(_awq_fields(words)), scales, group, _awq_fields(zeros)
     )
 
 
-def _packed(module: StoredModule) -> RawQuantized:
-    """compressed-tensors' words, whose fields and zero points are offset by half their range."""
+def _compressed_tensors(module: StoredModule) -> RawQuantized:
+    """compressed-tensors' packed words. Fields and zero points are offset by half their range."""
     words = module["weight_packed"]
     bits = 4 if words.shape[-1] == -(-module.inputs // 8) else 8
-    fits = words.shape == (module.outputs, -(-module.inputs * bits // 32))
-    module.expect(fits and words.dtype == torch.int32, "weight_packed")
-    scales = _per_row(module, module["weight_scale"])
-    group = module.group(scales, "weight_scale")
+    is_valid = words.shape == (module.outputs, -(-module.inputs * bits // 32))
+    module.expect(is_valid and words.dtype == torch.int32, "weight_packed")
+    scales = _broadcast_to_rows(module, module["weight_scale"])
+    group = module.group_size(scales, "weight_scale")
     zeros = torch.full(scales.shape, 1 << bits - 1, dtype=torch.uint8)
-    if (points := module.optional("weight_zero_point")) is not None:
-        if points.dtype == torch.int32:
-            zeros = _fields(points.t(), bits).t()[: module.outputs]
+    if (zero_points := module.optional("weight_zero_point")) is not None:
+        if zero_points.dtype == torch.int32:
+            zeros = _unpack_fields(zero_points.t(), bits).t()[: module.outputs]
         else:
-            zeros = (_per_row(module, points).int() + (1 << bits - 1)).to(torch.uint8)
+            zeros = (_broadcast_to_rows(module, zero_points).int() + (1 << bits - 1)).to(
+                torch.uint8
+            )
         module.expect(zeros.shape == scales.shape, "weight_zero_point")
-    return _unsigned(words, bits, zeros, scales, group, module.index("weight_g_idx", group))
+    return _from_unsigned(
+        words, bits, zeros, scales, group, module.group_index("weight_g_idx", group)
+    )
 
 
-def _per_row(module: StoredModule, values: Tensor) -> Tensor:
-    """Spreads a value for each tensor, row or block to [outputs, groups]."""
+def _broadcast_to_rows(module: StoredModule, values: Tensor) -> Tensor:
+    """Expands per-tensor, per-row or per-block values to [outputs, groups]."""
     values = values.reshape(-1, values.shape[1] if values.ndim == 2 else 1)
     if len(values) == 1:
         return values.expand(module.outputs, -1)
@@ -155,24 +167,24 @@ def _per_row(module: StoredModule, values: Tensor) -> Tensor:
     return values
 
 
-def _scaled(module: StoredModule) -> RawQuantized:
-    """fp8 or int8 values with their scales. `weight_scale_inv` multiplies too."""
+def _scaled_bytes(module: StoredModule) -> RawQuantized:
+    """fp8 or int8 values with their scales. Despite its name, `weight_scale_inv` multiplies."""
     weight = module["weight"]
     module.expect(weight.dtype in (torch.int8, torch.float8_e4m3fn), "weight")
     suffix = "weight_scale" if "weight_scale" in module else "weight_scale_inv"
-    scales = _per_row(module, module[suffix])
+    scales = _broadcast_to_rows(module, module[suffix])
     module.expect(scales.is_floating_point(), suffix)
     scales = scales.float() if scales.itemsize == 1 else scales
-    group = module.group(scales, suffix)
-    index = module.index("weight_g_idx", group)
+    group = module.group_size(scales, suffix)
+    index = module.group_index("weight_g_idx", group)
     codes = weight.view(torch.uint8)
     if weight.dtype != torch.int8:
         return RawQuantized(Code.FP8, codes, scales, group, index=index)
-    if (points := module.optional("weight_zero_point")) is None:
+    if (zero_points := module.optional("weight_zero_point")) is None:
         return RawQuantized(Code.INT8, codes, scales, group, index=index)
-    zeros = (_per_row(module, points).int() + 128).to(torch.uint8)
+    zeros = (_broadcast_to_rows(module, zero_points).int() + 128).to(torch.uint8)
     module.expect(zeros.shape == scales.shape, "weight_zero_point")
-    return _unsigned(codes ^ 128, 8, zeros, scales, group, index)
+    return _from_unsigned(codes ^ 128, 8, zeros, scales, group, index)
 
 
 def _bitsandbytes8(module: StoredModule) -> RawQuantized:
@@ -195,9 +207,9 @@ def _bitsandbytes4(module: StoredModule) -> RawQuantized:
     data, scales = module["weight"].flatten().view(torch.uint8), module["weight.absmax"]
     module.expect(len(data) * 2 == count and module.inputs % 2 == 0, "weight")
     module.expect(scales.shape == (-(-count // block),), "weight.absmax")
-    if "weight.nested_absmax" in module:
-        outer = module["weight.nested_absmax"].repeat_interleave(state["nested_blocksize"])
-        scales = module["weight.nested_quant_map"][scales.long()] * outer[: len(scales)]
+    if "weight.nested_absmax" in module:  # double quantisation: the scales are quantised too
+        nested_scales = module["weight.nested_absmax"].repeat_interleave(state["nested_blocksize"])
+        scales = module["weight.nested_quant_map"][scales.long()] * nested_scales[: len(scales)]
         scales += state["nested_offset"]
     # Blocks run on from one row into the next, and the high nibble comes first.
     group = gcd(block, module.inputs)
@@ -207,13 +219,13 @@ def _bitsandbytes4(module: StoredModule) -> RawQuantized:
 
 
 def read_stored(module: StoredModule) -> RawQuantized:
-    """Its tensors name its format, since a checkpoint may mix several."""
+    """Reads a module in the format that its tensors show, as a checkpoint may mix several."""
     if "qweight" in module:
         return _awq(module) if module.scheme.name == "awq" else _gptq(module)
     if "weight_packed" in module:
-        return _packed(module)
+        return _compressed_tensors(module)
     if "SCB" in module:
         return _bitsandbytes8(module)
     if "weight.absmax" in module:
         return _bitsandbytes4(module)
-    return _scaled(module)
+    return _scaled_bytes(module)

@@ -1,4 +1,4 @@
-"""The schemes of `--quantize`: each rounds dense rows, with no calibration."""
+"""Quantisation at load (`--quantize`): round-to-nearest, with no calibration."""
 
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tgi_py.kernels.operands import Code
 from tgi_py.specs.quantization import QuantScheme
-from tgi_py.weights.raw_quantized import NIBBLES, RawQuantized, pack_nibbles
+from tgi_py.weights.raw_quantized import FOUR_BIT_CODES, RawQuantized, pack_nibbles
 
 # bitsandbytes' tables: quantiles of the normal distribution, and a float with 2 exponent bits.
 NF4 = (
@@ -21,59 +21,68 @@ NF4 = (
 )  # fmt: skip
 FP4 = tuple(sorted(s * v / 12 for s in (-1, 1) for v in (0, 0.0625, 2, 3, 4, 6, 8, 12)))
 _TABLES = {"bitsandbytes-nf4": NF4, "bitsandbytes-fp4": FP4}
-_STEPS = 1 << 14  # on each side of 0, in the grid that maps a value to its nearest table entry
+# Cells on each side of 0, in the grid that maps a value to its nearest table entry.
+_GRID_STEPS = 1 << 14
 
 # From fp32 [rows, groups, group size], which it may overwrite, to codes and scales.
-Rounder = Callable[[Tensor, QuantScheme], tuple[Tensor, Tensor]]
+Quantizer = Callable[[Tensor, QuantScheme], tuple[Tensor, Tensor]]
 
 
-def _largest(groups: Tensor) -> Tensor:
+def _absmax(groups: Tensor) -> Tensor:
     return groups.abs().amax(-1, keepdim=True)
 
 
 def _inverse(scales: Tensor) -> Tensor:
+    """1 / scales, with 0 for a group of zeros."""
     return scales.float().reciprocal().nan_to_num_(0.0, 0.0, 0.0)
 
 
 def _int8(groups: Tensor, scheme: QuantScheme) -> tuple[Tensor, Tensor]:
-    scales = _largest(groups) / 127
+    scales = _absmax(groups) / 127
     scales = scales.half() if scheme.group else scales
     codes = groups.mul_(_inverse(scales)).round_().clamp_(-127, 127)
     return codes.to(torch.int8).view(torch.uint8), scales
 
 
 def _int4(groups: Tensor, scheme: QuantScheme) -> tuple[Tensor, Tensor]:
-    # The range -8..7 is lopsided, so the sign of the scale gives -8 to the largest weight.
+    # The range -8..7 is asymmetric, so the scale's sign is chosen to map the largest
+    # magnitude to -8.
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     codes = (groups * _inverse(torch.where(high > -low, high, low) / -8)).round_().clamp_(-8, 7)
-    # Then the scale that fits those codes best.
-    fit = (groups * codes).sum(-1, keepdim=True) / codes.square().sum(-1, keepdim=True).clamp_(1)
-    return codes.add_(8).to(torch.uint8), fit.half()
+    # The stored scale is the least-squares fit to those codes.
+    scales = (groups * codes).sum(-1, keepdim=True) / codes.square().sum(-1, keepdim=True).clamp_(1)
+    return codes.add_(8).to(torch.uint8), scales.half()
 
 
 def _fp8(groups: Tensor, scheme: QuantScheme) -> tuple[Tensor, Tensor]:
-    most = torch.finfo(torch.float8_e4m3fn).max
-    scales = _largest(groups) / most
-    codes = groups.mul_(_inverse(scales)).clamp_(-most, most).to(torch.float8_e4m3fn)
+    max_value = torch.finfo(torch.float8_e4m3fn).max
+    scales = _absmax(groups) / max_value
+    codes = groups.mul_(_inverse(scales)).clamp_(-max_value, max_value).to(torch.float8_e4m3fn)
     return codes.view(torch.uint8), scales
 
 
 @cache
-def _nearest(table: tuple[float, ...], device: torch.device) -> Tensor:
+def _nearest_code_grid(table: tuple[float, ...], device: torch.device) -> Tensor:
+    """For each cell of a uniform grid over [-1, 1], the index of the nearest entry of `table`."""
     values = torch.tensor(table)
-    centres = (torch.arange(-_STEPS, _STEPS + 1) + 0.5) / _STEPS
+    centres = (torch.arange(-_GRID_STEPS, _GRID_STEPS + 1) + 0.5) / _GRID_STEPS
     return torch.bucketize(centres, (values[1:] + values[:-1]) / 2).to(device, torch.uint8)
 
 
 def _table4(groups: Tensor, scheme: QuantScheme) -> tuple[Tensor, Tensor]:
     # A look-up in a fine grid is many times quicker than a search for each weight.
-    scales = _largest(groups)
-    cells = groups.mul_(_inverse(scales) * _STEPS).add_(_STEPS).int().clamp_(0, 2 * _STEPS)
-    codes = _nearest(_TABLES[scheme.name], groups.device).index_select(0, cells.flatten())
+    scales = _absmax(groups)
+    cells = (
+        groups.mul_(_inverse(scales) * _GRID_STEPS)
+        .add_(_GRID_STEPS)
+        .int()
+        .clamp_(0, 2 * _GRID_STEPS)
+    )
+    codes = _nearest_code_grid(_TABLES[scheme.name], groups.device).index_select(0, cells.flatten())
     return codes.view(groups.shape), scales
 
 
-_ROUNDERS: dict[str, tuple[Code, Rounder]] = {
+_QUANTIZERS: dict[str, tuple[Code, Quantizer]] = {
     "int8": (Code.INT8, _int8),
     "int4": (Code.INT4, _int4),
     "eetq": (Code.INT8, _int8),
@@ -85,24 +94,28 @@ _ROUNDERS: dict[str, tuple[Code, Rounder]] = {
 
 
 def quantize(
-    bands: Iterable[Tensor], shape: tuple[int, int], scheme: QuantScheme, device: torch.device
+    row_chunks: Iterable[Tensor], shape: tuple[int, int], scheme: QuantScheme, device: torch.device
 ) -> RawQuantized:
-    """Rounds a matrix on `device`, as its rows arrive. The result is on the host."""
-    code, rounder = _ROUNDERS[scheme.name]
+    """Quantises a matrix on `device`, a chunk of rows at a time. The result is on the host."""
+    code, quantizer = _QUANTIZERS[scheme.name]
     outputs, inputs = shape
     group = scheme.group or inputs
-    count = -(-inputs // group)
+    num_groups = -(-inputs // group)
     # On a CPU the temporaries should stay in its cache; a GPU wants few, large launches.
-    step = max(1, (1 << 17 if device.type == "cpu" else 1 << 24) // inputs)
-    codes = torch.empty(outputs, count * group // (2 if code in NIBBLES else 1), dtype=torch.uint8)
+    rows_per_pass = max(1, (1 << 17 if device.type == "cpu" else 1 << 24) // inputs)
+    codes = torch.empty(
+        outputs, num_groups * group // (2 if code in FOUR_BIT_CODES else 1), dtype=torch.uint8
+    )
     scales, start = [], 0
-    for rows in chain.from_iterable(band.to(device).split(step) for band in bands):
+    for rows in chain.from_iterable(chunk.to(device).split(rows_per_pass) for chunk in row_chunks):
         rows = rows.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         if inputs % group:
             rows = F.pad(rows, (0, -inputs % group))
-        rounded, scale = rounder(rows.view(-1, count, group), scheme)
+        rounded, scale = quantizer(rows.view(-1, num_groups, group), scheme)
         rounded = rounded.flatten(1)
-        codes[start : start + len(rows)] = pack_nibbles(rounded) if code in NIBBLES else rounded
+        codes[start : start + len(rows)] = (
+            pack_nibbles(rounded) if code in FOUR_BIT_CODES else rounded
+        )
         scales.append(scale.flatten(1).cpu())
         start += len(rows)
     table = torch.tensor(_TABLES[scheme.name]) if code is Code.TABLE4 else None

@@ -9,7 +9,8 @@ from tgi_py.specs.config import Config
 from tgi_py.specs.positions import read_rope
 from tgi_py.specs.spec import DecoderSpec, Experts, LayerSpec
 
-MOST = 4096  # layers, heads, experts or dimensions of a head: no model is near it
+# A sanity limit on layers, heads, experts and the head size. No real model is near it.
+_MAX_SIZE = 4096
 
 _ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -22,7 +23,7 @@ _ACTIVATIONS = {
     "gelu_accurate": Activation.GELU_TANH,
     "relu": Activation.RELU,
 }
-_SLIDES = {"sliding_attention": True, "full_attention": False}
+_LAYER_TYPE_IS_SLIDING = {"sliding_attention": True, "full_attention": False}
 
 
 def read_shape(
@@ -34,17 +35,19 @@ def read_shape(
     tied: bool = False,
     grouped: bool = True,
 ) -> DecoderSpec:
-    """A Llama with no position encoding. `eps` and `activation` are a key and its default.
+    """The spec of a Llama of this config's sizes, with no position encoding yet.
 
-    Families that are not `grouped` never read `num_key_value_heads`, and may save a stale one.
+    `inner` overrides `intermediate_size`. `eps` and `activation` are each a key and its default.
+    `grouped` says that the family has grouped-query attention: other families never read
+    `num_key_value_heads`, and may have saved a stale value.
     """
     hidden = config.integer("hidden_size")
-    heads = config.integer("num_attention_heads", most=MOST)
+    heads = config.integer("num_attention_heads", maximum=_MAX_SIZE)
     if hidden % heads and not config.has("head_dim"):
         raise config.bad("num_attention_heads", f"a divisor of the hidden size, {hidden}")
-    head_size = config.integer("head_dim", hidden // heads, most=MOST)
-    if head_size % 2 or head_size > MOST:
-        raise config.bad("head_dim", f"an even number up to {MOST}")
+    head_size = config.integer("head_dim", hidden // heads, maximum=_MAX_SIZE)
+    if head_size % 2 or head_size > _MAX_SIZE:
+        raise config.bad("head_dim", f"an even number up to {_MAX_SIZE}")
     layer = LayerSpec(inner or config.integer("intermediate_size"), head_size**-0.5)
     return DecoderSpec(
         vocab_size=config.integer("vocab_size"),
@@ -53,7 +56,7 @@ def read_shape(
         kv_heads=read_kv_heads(config, "num_key_value_heads", heads) if grouped else heads,
         head_size=head_size,
         max_length=config.integer("max_position_embeddings", 2048),
-        layers=(layer,) * config.integer("num_hidden_layers", most=MOST),
+        layers=(layer,) * config.integer("num_hidden_layers", maximum=_MAX_SIZE),
         eps=config.number(*eps),
         activation=config.choice(activation[0], _ACTIVATIONS, activation[1]),
         tied=config.flag("tie_word_embeddings", tied),
@@ -68,23 +71,30 @@ def read_kv_heads(config: Config, key: str, heads: int) -> int:
 
 
 def with_rope(spec: DecoderSpec, config: Config) -> DecoderSpec:
+    """Gives every layer the config's rotary embedding."""
     rope = read_rope(config, spec.head_size)
     return replace(spec, max_length=rope.max_length).by_layer(rope=repeat(rope))
 
 
 def with_windows(
-    spec: DecoderSpec, config: Config, slides: Callable[[int], bool] = lambda layer: True
+    spec: DecoderSpec, config: Config, is_sliding: Callable[[int], bool] = lambda layer: True
 ) -> DecoderSpec:
-    """`slides` is the family's rule for configs that do not list `layer_types`."""
+    """Gives the config's sliding window to the layers that use it.
+
+    `is_sliding` is the family's rule, by layer index, for configs that do not list `layer_types`.
+    """
     count = len(spec.layers)
     if config.has("layer_types"):
-        sliding = config.choices("layer_types", _SLIDES, count)
+        sliding = config.choices("layer_types", _LAYER_TYPE_IS_SLIDING, count)
     else:
-        sliding = tuple(map(slides, range(count)))
+        sliding = tuple(map(is_sliding, range(count)))
     window = config.optional_integer("sliding_window")
     return spec.by_layer(window=[window if local else None for local in sliding])
 
 
-def read_experts(config: Config, width: str = "intermediate_size") -> Experts:
-    count = config.integer("num_experts", most=MOST)
-    return Experts(count, config.integer("num_experts_per_tok", most=count), config.integer(width))
+def read_experts(config: Config, width_key: str = "intermediate_size") -> Experts:
+    """The config's mixture of experts. `width_key` is the key of an expert's intermediate size."""
+    count = config.integer("num_experts", maximum=_MAX_SIZE)
+    return Experts(
+        count, config.integer("num_experts_per_tok", maximum=count), config.integer(width_key)
+    )

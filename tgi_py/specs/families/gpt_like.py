@@ -1,4 +1,4 @@
-"""Families in GPT-2's line: LayerNorm, a plain MLP, and each its own tensor names."""
+"""Families descended from GPT-2: LayerNorm, an ungated MLP, and tensor names of their own."""
 
 from dataclasses import replace
 from itertools import count, repeat
@@ -96,12 +96,12 @@ def gpt_neox(config: Config) -> DecoderSpec:
 
 
 def opt(config: Config) -> DecoderSpec:
-    before = config.flag("do_layer_norm_before", True)
-    final = before and not config.flag("_remove_final_layer_norm")
+    pre_norm = config.flag("do_layer_norm_before", True)
+    has_final_norm = pre_norm and not config.flag("_remove_final_layer_norm")
     names = Names(
         prefix="model.decoder.",
         positions="embed_positions",
-        final_norm="final_layer_norm" if final else None,
+        final_norm="final_layer_norm" if has_final_norm else None,
         attention_norm="self_attn_layer_norm",
         out="self_attn.out_proj",
         mlp_norm="final_layer_norm",
@@ -113,7 +113,7 @@ def opt(config: Config) -> DecoderSpec:
     return replace(
         base,
         norm=NormKind.LAYER if affine else NormKind.LAYER_BARE,
-        wiring=Wiring.SEQUENTIAL if before else Wiring.POST_NORM,
+        wiring=Wiring.SEQUENTIAL if pre_norm else Wiring.POST_NORM,
         bias=Bias.BODY.when(config.flag("enable_bias", True)),
         position_offset=2,
         embedding_width=None if width == base.hidden else width,
@@ -122,24 +122,24 @@ def opt(config: Config) -> DecoderSpec:
 
 def bloom(config: Config) -> DecoderSpec:
     base = _gpt(config, replace(_MEGATRON, embedding_norm="word_embeddings_layernorm"))
-    normed = config.flag("apply_residual_connection_post_layernorm")
+    normed_residual = config.flag("apply_residual_connection_post_layernorm")
     return replace(
         base,
         interleaved=True,
-        wiring=Wiring.NORMED_RESIDUAL if normed else Wiring.SEQUENTIAL,
+        wiring=Wiring.NORMED_RESIDUAL if normed_residual else Wiring.SEQUENTIAL,
         slopes=alibi_slopes(base.heads),
     )
 
 
 def falcon(config: Config) -> DecoderSpec:
     base = _gpt(config, _MEGATRON, "ffn_hidden_size", ("activation", "gelu"))
-    # The first 40B uploads mark their architecture only by counting KV heads.
-    new = config.flag("new_decoder_architecture", config.has("n_head_kv"))
-    if new:
+    # The first Falcon-40B uploads lack this flag, and are recognised by their `n_head_kv`.
+    new_architecture = config.flag("new_decoder_architecture", config.has("n_head_kv"))
+    if new_architecture:
         kv_heads = read_kv_heads(config, "num_kv_heads", base.heads)
     else:
         kv_heads = 1 if config.flag("multi_query", True) else base.heads
-    if new and config.integer("num_ln_in_parallel_attn", 2, most=2) == 2:
+    if new_architecture and config.integer("num_ln_in_parallel_attn", 2, maximum=2) == 2:
         names = replace(_MEGATRON, attention_norm="ln_attn", mlp_norm="ln_mlp")
         base = replace(base, wiring=Wiring.PARALLEL_TWO_NORMS, names=names)
     elif config.flag("parallel_attn", True):
@@ -171,8 +171,8 @@ def mpt(config: Config) -> DecoderSpec:
     )
     base = _gpt(config, names, activation=("activation", "gelu"))
     biased = not config.flag("no_bias", True)
-    layer = NormKind.LAYER if biased else NormKind.LAYER_UNBIASED
-    norms = {"layernorm": layer, "rmsnorm": NormKind.RMS}
+    layer_norm = NormKind.LAYER if biased else NormKind.LAYER_UNBIASED
+    norms = {"layernorm": layer_norm, "rmsnorm": NormKind.RMS}
     norms |= {f"low_precision_{name}": kind for name, kind in norms.items()}
     kv_heads = {
         "multihead_attention": base.heads,
@@ -200,6 +200,7 @@ def _gpt(
     *,
     tied: bool = True,
 ) -> DecoderSpec:
+    """What these families share: LayerNorm, biases, and an ungated MLP of 4 x hidden by default."""
     inner = config.integer(inner_key, 4 * config.integer("hidden_size"))
     eps = ("layer_norm_epsilon", 1e-5)
     base = read_shape(config, inner=inner, eps=eps, activation=activation, tied=tied, grouped=False)

@@ -33,13 +33,13 @@ def mixtral(config: Config) -> DecoderSpec:
 
 
 def qwen2(config: Config) -> DecoderSpec:
-    first = config.integer("max_window_layers", 28, least=0)
-    base = with_windows(llama(config), _qwen_window(config), lambda layer: layer >= first)
+    first_sliding = config.integer("max_window_layers", 28, minimum=0)
+    base = with_windows(llama(config), _qwen_window(config), lambda layer: layer >= first_sliding)
     return replace(base, bias=Bias.QKV)
 
 
 def qwen2_moe(config: Config) -> DecoderSpec:
-    end = config.integer("max_window_layers", 28, least=0)
+    end = config.integer("max_window_layers", 28, minimum=0)
     base = with_windows(llama(config), _qwen_window(config), lambda i: i % 2 == 0 and i < end)
     base = replace(base, bias=Bias.QKV.when(config.flag("qkv_bias", True)))
     return _qwen_experts(base, config, config.optional_integer("shared_expert_intermediate_size"))
@@ -71,6 +71,7 @@ def gemma(config: Config, activation_key: str = "hidden_act") -> DecoderSpec:
 
 
 def gemma2(config: Config, period: int = 2) -> DecoderSpec:
+    """Gemma 2. Every `period`-th layer has full attention, and the others a sliding window."""
     config = config.with_defaults(
         sliding_window=4096, attn_logit_softcapping=50.0, final_logit_softcapping=30.0
     )
@@ -88,12 +89,12 @@ def gemma2(config: Config, period: int = 2) -> DecoderSpec:
 
 
 def gemma3(config: Config) -> DecoderSpec:
-    """Of an upload that has a vision tower, only the text model is served."""
+    """Gemma 3. If the checkpoint has a vision tower, only its text model is served."""
     if config.has("text_config"):
         outer, config = config, config.section("text_config")
-        if outer.has("rope_scaling"):  # from the flags
+        if outer.has("rope_scaling"):  # set by --rope-scaling or --rope-factor
             config = config.with_values(rope_scaling=outer.values["rope_scaling"])
-    config = config.with_defaults(  # such uploads leave out whatever has its default value
+    config = config.with_defaults(  # multimodal uploads omit keys that have their default value
         vocab_size=262208,
         num_attention_heads=8,
         num_key_value_heads=4,
@@ -105,13 +106,13 @@ def gemma3(config: Config) -> DecoderSpec:
     base = gemma2(config, config.integer("sliding_window_pattern", 6))
     theta = config.number("rope_local_base_freq", 10000.0)
     unscaled = config.with_values(rope_theta=theta, rope_scaling=None)
-    near = read_rope(unscaled, base.head_size, "sliding_attention")
-    far = read_rope(config, base.head_size, "full_attention")
+    local_rope = read_rope(unscaled, base.head_size, "sliding_attention")
+    global_rope = read_rope(config, base.head_size, "full_attention")
     return replace(
         base,
         names=replace(base.names, qk_norms=_QK_NORMS),
-        max_length=config.integer("max_position_embeddings", 131072),  # scaling is included
-    ).by_layer(rope=[near if layer.window else far for layer in base.layers])
+        max_length=config.integer("max_position_embeddings", 131072),  # already scaled
+    ).by_layer(rope=[local_rope if layer.window else global_rope for layer in base.layers])
 
 
 def phi(config: Config) -> DecoderSpec:
@@ -194,13 +195,14 @@ def _attention_bias(config: Config) -> Bias:
 
 
 def _qwen_window(config: Config) -> Config:
-    """Qwen's configs name a window even when it is off."""
+    """The config with `sliding_window` unset if it is off: Qwen's configs state one regardless."""
     if config.flag("use_sliding_window"):
         return config.with_defaults(sliding_window=4096)
     return config.with_values(sliding_window=None)
 
 
 def _qwen_experts(base: DecoderSpec, config: Config, shared_width: int | None) -> DecoderSpec:
+    """Makes every `decoder_sparse_step`-th layer an MoE, except those in `mlp_only_layers`."""
     experts = replace(
         read_experts(config, "moe_intermediate_size"),
         renormalize=config.flag("norm_topk_prob"),
