@@ -9,7 +9,7 @@ from tgi_py.weights.checkpoint import open_checkpoint
 
 
 def ignore(progress):
-    pass
+    """A progress callback that does nothing."""
 
 
 class Checked:

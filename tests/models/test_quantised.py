@@ -5,8 +5,9 @@ import zlib
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from tests.models.compare import TOLERANCE, error_of, prompt, resaved, serve
+from tests.models.compare import TOLERANCE, distance, error_of, prompt, resaved, serve
 from tests.models.test_families import ROWS
 from tests.support.tiny import load_oracle, oracle_logprobs
 
@@ -14,14 +15,54 @@ GROUP = 32
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "desc_act": True}
 
 
+# Matrices that `--quantize` leaves alone: norms, routers, learned positions and OPT's projections.
+NEVER_QUANTIZED = r"norm|gate\.|router|wpe|embed_positions|project_(in|out)"
+
+
+def int8_round_trip(weight):
+    """[..., inputs] rounded to int8 and back, with an fp16 absmax scale for each 32 inputs."""
+    groups = F.pad(weight, (0, -weight.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP))
+    scales = (groups.abs().amax(-1, keepdim=True) / 127).half().float()
+    codes = (groups * scales.reciprocal()).round().clamp(-127, 127)
+    return (codes * scales).flatten(-2)[..., : weight.shape[-1]]
+
+
+def int8_oracle(source, folder, transposed):
+    """transformers' model of the weights that `--quantize int8` should give, dequantised."""
+
+    def round_trip(name, weight):
+        if weight.dim() < 2 or re.search(NEVER_QUANTIZED, name):
+            return weight
+        if transposed and re.search(r"\.\d+\.", name):
+            return int8_round_trip(weight.T).T.contiguous()
+        return int8_round_trip(weight).contiguous()
+
+    def round_all(tensors):
+        return {name: round_trip(name, weight) for name, weight in tensors.items()}
+
+    return load_oracle(resaved(source, folder, tensors=round_all))
+
+
 @pytest.mark.parametrize("row", ROWS)
-def test_rounded_at_load(tiny, row):
-    """By the median, since rounding may send a token to another expert."""
+def test_quantised_at_load(tiny, tmp_path, row):
+    """On the reference kernels, which round no activation, so the usual tolerance holds."""
     family, changes, _ = ROWS[row]
-    (folder, oracle), ids = tiny(family, **changes), prompt(13)
+    folder, unquantised = tiny(family, **changes)
+    oracle, prompts = int8_oracle(folder, tmp_path, family == "gpt2"), [prompt(13)]
+    outs = serve(folder, prompts, 2, quantize="int8")
+    assert distance(oracle, prompts, outs) < TOLERANCE < distance(unquantised, prompts, outs)
+
+
+@pytest.mark.parametrize("row", ROWS)
+def test_quantised_at_load_with_integer_math(tiny, tmp_path, row):
+    """The CPU kernels also round activations to 8 bits, which the oracle does not and which may
+    send a token to another expert. So this bounds only the median; tests/kernels has the rest."""
+    family, changes, _ = ROWS[row]
+    folder, ids = tiny(family, **changes)[0], prompt(13)
+    oracle = int8_oracle(folder, tmp_path, family == "gpt2")
     [out] = serve(folder, [ids], 1, kernels="auto", quantize="int8")
     expected = oracle_logprobs(oracle, ids)[range(12), ids[1:]]
-    assert 0 < (torch.tensor(out.prompt_logprobs) - expected).abs().median() < 0.15
+    assert (torch.tensor(out.prompt_logprobs) - expected).abs().median() < 0.15
 
 
 def random_gptq(module, outputs, inputs):

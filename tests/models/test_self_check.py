@@ -151,12 +151,14 @@ def test_typical_p_is_clear_of_ties_wherever_the_mean_logit_falls():
     generator = torch.Generator().manual_seed(0)
     for tail in torch.linspace(-9, -6, 200):
         logits = torch.cat([torch.linspace(0, -2.5, 32), tail.expand(300)])
-        mass = sampling._mass_of_clear_cut(logits, SamplingField.TYPICAL_P)
+        mass = sampling._unambiguous_mass(logits, SamplingField.TYPICAL_P)
         rows = logits + 1e-3 * torch.randn(4, len(logits), generator=generator)
         for row in rows:
             sample_row(
                 row,
-                sampling._knobs({SamplingField.TEMPERATURE: 1.0, SamplingField.TYPICAL_P: mass}),
+                sampling._params_row(
+                    {SamplingField.TEMPERATURE: 1.0, SamplingField.TYPICAL_P: mass}
+                ),
             )
         assert (rows.isinf() == rows[0].isinf()).all()
 
@@ -272,18 +274,18 @@ def test_a_wrong_kernel_is_named(tiny, op, corrupt):
 
 
 def short_vocabulary(sample):
-    def wrong(logits, choices, tokens, logprobs):
-        sample(logits, choices, tokens, logprobs)
-        tokens[choices.sampling_params[:, SamplingField.TEMPERATURE] > 0] %= 8192
+    def wrong(logits, batch, tokens, logprobs):
+        sample(logits, batch, tokens, logprobs)
+        tokens[batch.sampling_params[:, SamplingField.TEMPERATURE] > 0] %= 8192
 
     return wrong
 
 
-def without_knob(knob, neutral):
+def without_field(field, neutral):
     def corrupt(op):
-        def wrong(logits, choices, *others):
-            sampling_params = choices.sampling_params.index_fill(1, torch.tensor(knob), neutral)
-            op(logits, replace(choices, sampling_params=sampling_params), *others)
+        def wrong(logits, batch, *others):
+            sampling_params = batch.sampling_params.index_fill(1, torch.tensor(field), neutral)
+            op(logits, replace(batch, sampling_params=sampling_params), *others)
 
         return wrong
 
@@ -322,12 +324,12 @@ def skips_a_block(rows):
 @pytest.mark.parametrize(
     ("row", "op", "corrupt"),
     [
-        ("llama", "sample", without_knob(SamplingField.TOP_K, 0)),
-        ("llama", "sample", without_knob(SamplingField.TOP_P, 1)),
-        ("llama", "sample", without_knob(SamplingField.TYPICAL_P, 1)),
-        ("llama", "penalize", without_knob(SamplingField.REPETITION, 1)),
-        ("llama", "penalize", without_knob(SamplingField.FREQUENCY, 0)),
-        ("llama", "penalize", without_knob(SamplingField.PRESENCE, 0)),
+        ("llama", "sample", without_field(SamplingField.TOP_K, 0)),
+        ("llama", "sample", without_field(SamplingField.TOP_P, 1)),
+        ("llama", "sample", without_field(SamplingField.TYPICAL_P, 1)),
+        ("llama", "penalize", without_field(SamplingField.REPETITION, 1)),
+        ("llama", "penalize", without_field(SamplingField.FREQUENCY, 0)),
+        ("llama", "penalize", without_field(SamplingField.PRESENCE, 0)),
         ("llama", "linear", skips_last_inputs(range(1, 17))),
         ("llama", "linear", skips_last_inputs(range(65, 257))),
         ("llama", "linear", skips_last_inputs(range(257, 8192))),

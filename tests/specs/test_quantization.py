@@ -56,5 +56,5 @@ def test_a_flag_that_disagrees_with_the_checkpoint_is_refused():
         scheme({"quant_method": "awq"}, "int4")
     with pytest.raises(Fault, match="gptq weights are asked for, but the checkpoint holds none"):
         scheme(None, "gptq").check(["model.layers.0.mlp.up_proj.weight"])
-    with pytest.raises(Fault, match="--quantize exl2 is not supported"):
+    with pytest.raises(Fault, match="no kernels for EXL2"):
         scheme(None, "exl2")

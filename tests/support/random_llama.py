@@ -75,15 +75,15 @@ def write_model(folder, config, dtype=torch.bfloat16):
     folder.mkdir(parents=True, exist_ok=True)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     generator = torch.Generator(device).manual_seed(0)
-    shapes, held, files = tensor_shapes(config), {}, {}
+    shapes, pending, files = tensor_shapes(config), {}, {}
     for number, (name, shape) in enumerate(shapes.items(), 1):
         noise = torch.randn(shape, generator=generator, device=device)
         weight = 1 + 0.1 * noise if len(shape) == 1 else noise * 2 * shape[1] ** -0.5
-        held[name] = weight.to(dtype).cpu()
-        if number == len(shapes) or sum(t.nbytes for t in held.values()) > _FILE_BYTES:
-            files |= dict.fromkeys(held, f"model-{number}.safetensors")
-            save_file(held, folder / files[name])
-            held = {}
+        pending[name] = weight.to(dtype).cpu()
+        if number == len(shapes) or sum(t.nbytes for t in pending.values()) > _FILE_BYTES:
+            files |= dict.fromkeys(pending, f"model-{number}.safetensors")
+            save_file(pending, folder / files[name])
+            pending = {}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     (folder / "config.json").write_text(json.dumps(config))
     tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config["vocab_size"])}, "w0"))

@@ -37,8 +37,8 @@ _LLAMA = _GPT | {"num_key_value_heads": 2, "intermediate_size": 128}
 _GEMMA = _LLAMA | {"head_dim": 32}
 _WINDOWED = {"sliding_window": WINDOW}
 _QWEN_WINDOW = _WINDOWED | {"use_sliding_window": True, "max_window_layers": 1}
-_MIXTURE = {"num_local_experts": 4, "num_experts_per_tok": 2}
-_QWEN_MIXTURE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_MOE = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_QWEN_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _GRANITE = _LLAMA | {
     "embedding_multiplier": 3.0,
     "residual_multiplier": 0.6,
@@ -50,11 +50,11 @@ _GRANITE = _LLAMA | {
 CONFIGS = {
     "llama": _LLAMA,
     "mistral": _LLAMA | _WINDOWED,
-    "mixtral": _LLAMA | _MIXTURE,
+    "mixtral": _LLAMA | _MOE,
     "qwen2": _LLAMA | _QWEN_WINDOW,
-    "qwen2_moe": _LLAMA | _QWEN_WINDOW | _QWEN_MIXTURE | {"shared_expert_intermediate_size": 96},
+    "qwen2_moe": _LLAMA | _QWEN_WINDOW | _QWEN_MOE | {"shared_expert_intermediate_size": 96},
     "qwen3": _GEMMA | _QWEN_WINDOW,
-    "qwen3_moe": _LLAMA | _QWEN_MIXTURE | {"norm_topk_prob": True},
+    "qwen3_moe": _LLAMA | _QWEN_MOE | {"norm_topk_prob": True},
     "gemma": _GEMMA,
     "gemma2": _GEMMA
     | _WINDOWED
@@ -63,7 +63,7 @@ CONFIGS = {
     "phi": _LLAMA,
     "phi3": _LLAMA | _WINDOWED,
     "granite": _GRANITE,
-    "granitemoe": _GRANITE | _MIXTURE,
+    "granitemoe": _GRANITE | _MOE,
     "cohere": _LLAMA | {"logit_scale": 0.7},
     "cohere2": _LLAMA | _WINDOWED | {"logit_scale": 0.7, "sliding_window_pattern": 2},
     "starcoder2": _LLAMA | _WINDOWED,

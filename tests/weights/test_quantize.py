@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 
 from tests.weights.reading import projection, reader_of
 from tgi_py.kernels.reference.ops import ReferenceOps
+from tgi_py.kernels.reference.storage import dequantize as reference_dequantize
 from tgi_py.specs.projection import Role
 from tgi_py.specs.quantization import AT_LOAD
 from tgi_py.weights import linear
@@ -26,8 +27,8 @@ ERRORS = {
 
 
 def rounded(dense, name):
-    grouped = quantize([dense], dense.shape, AT_LOAD[name], torch.device("cpu"))
-    return dequantize(grouped.cut(range(dense.shape[1])), dense.shape[1])
+    raw = quantize([dense], dense.shape, AT_LOAD[name], torch.device("cpu"))
+    return dequantize(raw.cut(range(dense.shape[1])), dense.shape[1])
 
 
 @pytest.mark.parametrize("name", AT_LOAD)
@@ -41,7 +42,14 @@ def test_the_error_is_what_the_bits_allow(name, inputs):
 
 
 @pytest.mark.parametrize("name", AT_LOAD)
-def test_a_weight_is_the_same_on_any_shard_and_in_any_band(tiny_llama, name, monkeypatch):
+def test_dequantize_agrees_with_the_reference_kernels(name):
+    dense = torch.randn(8, 128, generator=torch.Generator().manual_seed(0))
+    weight = quantize([dense], dense.shape, AT_LOAD[name], torch.device("cpu")).cut(range(128))
+    assert torch.equal(dequantize(weight, 128), reference_dequantize(weight))
+
+
+@pytest.mark.parametrize("name", AT_LOAD)
+def test_a_weight_is_the_same_on_any_shard_and_in_any_chunk(tiny_llama, name, monkeypatch):
     reader = reader_of(tiny_llama, quantize=name)
     whole = dequantize(reader.read(projection([DOWN], SHAPE))[0], 128)
     monkeypatch.setattr(linear, "_BAND", 5 * 128)
@@ -52,10 +60,10 @@ def test_a_weight_is_the_same_on_any_shard_and_in_any_band(tiny_llama, name, mon
 
 @pytest.mark.parametrize("name", AT_LOAD)
 @pytest.mark.parametrize("role", Role)
-def test_the_estimate_is_what_is_held(tiny_llama, name, role):
+def test_the_estimated_bits_are_those_stored(tiny_llama, name, role):
     weight, _ = reader_of(tiny_llama, quantize=name).read(projection([DOWN], SHAPE, role=role))
-    held = 8 * ReferenceOps().pack(weight).nbytes / (64 * 128)
-    assert held == pytest.approx(AT_LOAD[name].bits(role) or 32, abs=0.26)
+    bits = 8 * ReferenceOps().pack(weight).nbytes / (64 * 128)
+    assert bits == pytest.approx(AT_LOAD[name].bits(role) or 32, abs=0.26)
 
 
 @pytest.mark.parametrize("dtype", [None, "float16"])

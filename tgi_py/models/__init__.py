@@ -1,1 +1,1 @@
-"""The one decoder and its layers."""
+"""Runs a model: the decoder that all families share, and the transformers fallback."""

@@ -1,4 +1,4 @@
-"""Cuts an adapter's changes to fit this shard's fused linear layers."""
+"""Slices a LoRA adapter's weights to fit this shard's fused linear layers."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -15,53 +15,60 @@ from tgi_py.specs.projection import Part, Projection
 from tgi_py.weights.lora import LoraWeights, all_finite
 from tgi_py.weights.raw_quantized import dequantize
 
-_BAND = 1 << 22  # base weights that are read again at once
+_CHUNK_ELEMENTS = 1 << 22  # how many base weights are re-read from the checkpoint at a time
 
 
 class LoraSlicer:
+    """Turns an adapter's per-module weights into the `LoraPart`s of this shard's layers."""
+
     def __init__(self, model: Decoder, dtype: torch.dtype) -> None:
         self._model, self._reader, self._dtype = model, model.reader, dtype
         whole = shard_layout(model.spec)
         assert whole.head is not None
         self._embedding, self._head = whole.embedding, whole.head
 
-    def check(self, changes: Mapping[str, LoraWeights]) -> None:
-        """Refuses what would otherwise be left out. On rank 0, which has every layer."""
+    def check(self, adapter: Mapping[str, LoraWeights]) -> None:
+        """Raises `Fault` for weights that would be ignored. For rank 0, which has every layer."""
         layers = [self._embedding, *(linear.projection for linear in self._model.linears)]
-        known = {module_key(part.module): layer for layer in layers for part in layer.parts}
-        for key, change in changes.items():
-            if key not in known:
-                found = f"The adapter changes {key}, which this checkpoint does not have"
-                raise Fault("adapter-misfit", found, "use it with the model it was trained on")
-            if change.weight is not None and not self._is_copy(change.weight, known[key]):
+        projections = {module_key(part.module): layer for layer in layers for part in layer.parts}
+        for key, lora in adapter.items():
+            if key not in projections:
+                problem = f"The adapter changes {key}, which this checkpoint does not have"
+                raise Fault("adapter-misfit", problem, "use it with the model it was trained on")
+            if lora.weight is not None and not self._equals_base_weight(
+                lora.weight, projections[key]
+            ):
                 raise Fault(
                     "adapter-unsupported",
                     f"The adapter has weights of its own for {key}",
                     "serve it with --adapter-id and --merge-adapter-weights",
                 )
 
-    def parts(self, projection: Projection, changes: Mapping[str, LoraWeights]) -> list[LoraPart]:
+    def parts(self, projection: Projection, adapter: Mapping[str, LoraWeights]) -> list[LoraPart]:
+        """A part for each module of a fused projection that the adapter targets."""
         parts, start = [], 0
         for part in projection.parts:
-            change = changes.get(module_key(part.module))
-            if change and (change.a is not None or change.moves_bias):
-                parts.append(self._part(projection, part, change, start))
+            lora = adapter.get(module_key(part.module))
+            if lora and (lora.a is not None or lora.moves_bias):
+                parts.append(self._part(projection, part, lora, start))
             start += part.width
         return parts
 
-    def _part(self, projection: Projection, part: Part, whole: LoraWeights, start: int) -> LoraPart:
-        change, columns = whole.rows(part.rows), projection.columns
-        if change.a is None or change.b is None:
+    def _part(
+        self, projection: Projection, part: Part, unsliced: LoraWeights, start: int
+    ) -> LoraPart:
+        lora, columns = unsliced.rows(part.rows), projection.columns
+        if lora.a is None or lora.b is None:
             a, b = torch.zeros(1, len(columns)), torch.zeros(part.width, 1)
         else:
-            a, b = change.a[:, columns.start : columns.stop], change.b.float() * change.scale
+            a, b = lora.a[:, columns.start : columns.stop], lora.b.float() * lora.scale
         gain = shift = None
-        if change.magnitude is not None:
-            gain = change.magnitude.float() / self._row_lengths(projection, part, whole)
+        if lora.magnitude is not None:
+            gain = lora.magnitude.float() / self._row_norms(projection, part, unsliced)
         # Shards that split the inputs sum their outputs, so only the first has the bias.
-        if columns.start == 0 and (change.moves_bias or (gain is not None and projection.bias)):
-            old = self._reader.bias(part) if projection.bias else torch.zeros(part.width)
-            shift = change.new_bias(old) - (old if gain is None else old * gain)
+        if columns.start == 0 and (lora.moves_bias or (gain is not None and projection.bias)):
+            base_bias = self._reader.bias(part) if projection.bias else torch.zeros(part.width)
+            shift = lora.new_bias(base_bias) - (base_bias if gain is None else base_bias * gain)
         a, b = a.to(self._dtype), b.to(self._dtype)
         if not (all_finite(a) and all_finite(b)):
             raise Fault(
@@ -71,28 +78,28 @@ class LoraSlicer:
             )
         return LoraPart(start, a, b, gain, shift)
 
-    def _row_lengths(self, projection: Projection, part: Part, change: LoraWeights) -> Tensor:
-        """Of the adapted weight, over the inputs of all shards, as DoRA has it."""
-        lengths = []
-        for rows, band in self._bands(projection, part):
-            base = dequantize(self._reader.read(band)[0], band.inputs)
-            lengths.append(change.rows([rows]).added_to(base).norm(dim=1))
-        return torch.cat(lengths)
+    def _row_norms(self, projection: Projection, part: Part, lora: LoraWeights) -> Tensor:
+        """DoRA's norm of each row of W + scale * B @ A, over the inputs of all shards."""
+        norms = []
+        for rows, chunk in self._row_chunks(projection, part):
+            base = dequantize(self._reader.read(chunk)[0], chunk.inputs)
+            norms.append(lora.rows([rows]).added_to(base).norm(dim=1))
+        return torch.cat(norms)
 
-    def _is_copy(self, weight: Tensor, projection: Projection) -> bool:
-        """Whether it is the checkpoint's weight, but for rounding to 16 bits."""
+    def _equals_base_weight(self, weight: Tensor, projection: Projection) -> bool:
+        """Whether `weight` is the checkpoint's own, apart from rounding to 16 bits."""
         return all(
             torch.allclose(
                 weight[rows.start : rows.stop].float(),
-                self._reader.dense(band).float(),
+                self._reader.dense(chunk).float(),
                 rtol=2**-7,
                 atol=1e-6,
             )
-            for rows, band in self._bands(projection, projection.parts[0])
+            for rows, chunk in self._row_chunks(projection, projection.parts[0])
         )
 
-    def _bands(self, projection: Projection, part: Part) -> Iterator[tuple[range, Projection]]:
-        """A few of the part's rows at a time, with all their inputs."""
+    def _row_chunks(self, projection: Projection, part: Part) -> Iterator[tuple[range, Projection]]:
+        """The part's rows a chunk at a time, each with a projection that reads all its inputs."""
         is_head = part.module == self._head.parts[0].module
         if (
             is_head
@@ -101,8 +108,8 @@ class LoraSlicer:
         ):
             projection, part = self._embedding, self._embedding.parts[0]
         projection = replace(projection, columns=range(projection.inputs), bias=False)
-        step = max(1, _BAND // projection.inputs)
+        rows_per_chunk = max(1, _CHUNK_ELEMENTS // projection.inputs)
         for run in part.rows:
-            for start in range(0, len(run), step):
-                rows = run[start : start + step]
+            for start in range(0, len(run), rows_per_chunk):
+                rows = run[start : start + rows_per_chunk]
                 yield rows, replace(projection, parts=(replace(part, rows=(rows,)),))

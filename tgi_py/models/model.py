@@ -9,14 +9,14 @@ from tgi_py.kernels.ops import Ops
 
 
 class LoadedModel(Protocol):
-    """The decoder, or a transformers model that keeps a cache of its own for each slot."""
+    """A model on its device: the `Decoder`, or a `TransformersModel`."""
 
     ops: Ops
     summary: str  # device, back end and types, with the reason for each choice
     vocab_size: int  # the width of the logits
-    max_length: int  # that its positions allow
-    rope_fixed_until: int | None  # as in `Capabilities`
-    paged: bool  # False rules out shared prefixes, drafts and adapters
+    max_length: int  # the longest sequence that its position encoding allows
+    rope_fixed_until: int | None  # longer prompts get RoPE frequencies of their own
+    paged: bool  # has a paged KV cache, which prefix caching, speculation and LoRA need
     weight_bytes: int
     block_bytes: int  # of one KV block, over all layers, on this shard
 
@@ -24,16 +24,16 @@ class LoadedModel(Protocol):
         """Allocates the static buffers for the largest step."""
 
     def allocate_cache(self, blocks: int) -> None:
-        """Replaces the KV pool, freeing the old one first. Recordings are void afterwards."""
+        """Replaces the KV cache, freeing the old one first. Recorded steps become invalid."""
 
     def admit(self, slot: int, prompt_length: int) -> None:
-        """Readies a slot for a new sequence, without waiting for the device."""
+        """Prepares a batch slot for a new sequence, without waiting for the device."""
 
     def forward(self, batch: Batch) -> None:
-        """Runs the layers, and keeps each token's final state until the next call."""
+        """Runs the layers, and keeps each token's final hidden state until the next call."""
 
     def logits(self, picks: Tensor, batch: Batch, out: Tensor) -> None:
-        """Projects the tokens at `picks` into fp32 [outputs, vocabulary]. On rank 0 alone.
+        """Computes fp32 logits [outputs, vocabulary] for the tokens at `picks`. Rank 0 only.
 
-        `batch` has a token for each pick; only its shape, `adapters` and `row_starts` hold.
+        `batch` has a token for each pick. Only its shape, `adapters` and `row_starts` are valid.
         """

@@ -16,25 +16,25 @@ from tgi_py.models.self_check.trace import TRACED_TOKENS
 
 # The error allowed, in machine epsilons of the activations' type, times the size of the value.
 # One rounding costs half an epsilon. Sums also round their operands, and cuBLAS its partial sums.
-POINTWISE, SUMMED = 4, 8
+POINTWISE_EPSILONS, SUM_EPSILONS = 4, 8
 # fp32 is held only to fp16's epsilon, which TF32 shares: an environment variable can turn TF32 on.
-_FINEST_EPSILON = torch.finfo(torch.float16).eps
-_NOISE = 65_537  # random values, which are repeated; a prime, so that no two rows are alike
+_MIN_EPSILON = torch.finfo(torch.float16).eps
+_NOISE_LENGTH = 65_537  # of a repeated run of random values; prime, so that no two rows are alike
 
 
 class Mismatch(Exception):
-    """A back end's result that the reference contradicts."""
+    """Raised when a back end's result differs from the reference's by more than is allowed."""
 
 
 class Pair(NamedTuple):
-    """One argument, as the back end takes it and as the reference does."""
+    """One argument in two copies: for the back end under test, and for the reference."""
 
     device: Any
     host: Any
 
 
-class Row(NamedTuple):
-    """The last `tokens` of a slot's first `length` positions."""
+class BatchRow(NamedTuple):
+    """A row of a test batch: the last `tokens` of a slot's first `length` positions."""
 
     slot: int
     length: int
@@ -43,7 +43,7 @@ class Row(NamedTuple):
 
 
 class Harness:
-    """Makes inputs and judges results. Its random values are the same at every start."""
+    """Makes inputs for both back ends and compares results. Its random values are seeded."""
 
     def __init__(self, ops: Ops, processors: int) -> None:
         self.ops = ops
@@ -52,27 +52,27 @@ class Harness:
         self.reference = ReferenceOps("cpu", torch.float32, kv_dtype, ops.block_size)
         self.generator = torch.Generator().manual_seed(0)
         self.worst = 0.0  # the largest error so far, as a share of what was allowed
-        self._epsilon = max(torch.finfo(ops.dtype).eps, _FINEST_EPSILON)
-        self._noise = torch.randn(_NOISE, generator=self.generator).to(ops.dtype)
+        self._epsilon = max(torch.finfo(ops.dtype).eps, _MIN_EPSILON)
+        self._noise = torch.randn(_NOISE_LENGTH, generator=self.generator).to(ops.dtype)
 
     def integers(self, stop: int, *shape: int) -> Tensor:
         return torch.randint(stop, shape, generator=self.generator, dtype=torch.int32)
 
     def noise(self, *shape: int, like: Tensor | None = None) -> Tensor:
-        """Unit normal values that the activations' type holds exactly.
+        """Standard normal values that the activations' type represents exactly.
 
-        They are fp32 on the host, or else on the device in the type of `like`.
+        They are fp32 on the host, or, given `like`, on the device in its type.
         """
-        values = self._noise.roll(int(self.integers(_NOISE)))
+        values = self._noise.roll(int(self.integers(_NOISE_LENGTH)))
         values = values.float() if like is None else values.to(like.dtype).to(self.ops.device)
         size = math.prod(shape)
-        return values[:size].repeat(-(-size // _NOISE))[:size].view(shape)
+        return values[:size].repeat(-(-size // _NOISE_LENGTH))[:size].view(shape)
 
     def pair(self, host: Tensor) -> Pair:
         return Pair(host.to(self.ops.device, copy=True), host)
 
     def on_device(self, tokens: int, *traced: Tensor) -> list[Tensor]:
-        """Buffers of noise for so many tokens, which are strided and overlap as the traced do."""
+        """Device buffers of noise for `tokens` tokens, with the traced strides and aliasing."""
         storages: dict[int, Tensor] = {}
         views = []
         for like in traced:
@@ -90,47 +90,47 @@ class Harness:
         return [Pair(view, copies.setdefault(view.data_ptr(), to_host(view))) for view in views]
 
     def fill(self, buffer: Pair, values: Tensor) -> None:
-        """Both sides get the values as the device's buffer rounds them."""
+        """Writes `values` to both copies, rounded to the type of the device's."""
         rounded = values.to(buffer.device.dtype)
         buffer.device.copy_(rounded)
         buffer.host.copy_(rounded)
 
-    def batch(self, rows: Sequence[Row], padding: int = 0, **tables: Tensor) -> Pair:
-        """Short rows come first. `padding` adds rows of one token each, as a CUDA graph has."""
-        short = [row.tokens for row in rows if row.tokens <= SHORT_ROW]
-        real = sum(row.tokens for row in rows)
+    def batch(self, rows: Sequence[BatchRow], padding: int = 0, **tables: Tensor) -> Pair:
+        """A `Batch` of `rows`, short ones first. `padding` adds one-token rows, as graphs do."""
+        short_lengths = [row.tokens for row in rows if row.tokens <= SHORT_ROW]
+        num_tokens = sum(row.tokens for row in rows)
         shape = BatchShape(
-            tokens=real + padding,
+            tokens=num_tokens + padding,
             rows=len(rows) + padding,
-            short_rows=len(short) + padding,
-            short_tokens=max(short, default=0),
-            long_tokens=max((row.tokens for row in rows[len(short) :]), default=0),
+            short_rows=len(short_lengths) + padding,
+            short_tokens=max(short_lengths, default=0),
+            long_tokens=max((row.tokens for row in rows[len(short_lengths) :]), default=0),
             outputs=0,
             adapters=any(row.adapter >= 0 for row in rows),
         )
-        tokens = [(row, at) for row in rows for at in range(row.length - row.tokens, row.length)]
+        tokens = [(row, i) for row in rows for i in range(row.length - row.tokens, row.length)]
         lists = {
             "slots": [row.slot for row, _ in tokens] + [-1] * padding,
             "positions": [position for _, position in tokens] + [0] * padding,
             "adapters": [row.adapter for row, _ in tokens] + [-1] * padding,
-            "row_starts": [0, *accumulate(row.tokens for row in rows)] + [real] * padding,
+            "row_starts": [0, *accumulate(row.tokens for row in rows)] + [num_tokens] * padding,
             "row_slots": [row.slot for row in rows] + [0] * padding,
             "row_lengths": [row.length for row in rows] + [0] * padding,
             "block_table": [[0]],
             "history": [[0]],
         }
         tensors = {name: torch.tensor(values, dtype=torch.int32) for name, values in lists.items()}
-        return self.record(Batch(shape, **tensors | tables))
+        return self.pair_fields(Batch(shape, **tensors | tables))
 
-    def record(self, host: Any) -> Pair:
+    def pair_fields(self, host: Any) -> Pair:
         """A dataclass of host tensors, and its copy on the device."""
         values = {name: getattr(host, name) for name in host.__dataclass_fields__}
         moved = {name: self.pair(v).device for name, v in values.items() if isinstance(v, Tensor)}
         return Pair(replace(host, **moved), host)
 
     def run(self, op: str, *arguments: Any) -> None:
-        """Calls both back ends. An argument that is no `Pair` goes to both as it is."""
-        pairs = [each if isinstance(each, Pair) else Pair(each, each) for each in arguments]
+        """Calls an op on both back ends. An argument that is not a `Pair` goes to both as it is."""
+        pairs = [arg if isinstance(arg, Pair) else Pair(arg, arg) for arg in arguments]
         getattr(self.ops, op)(*(pair.device for pair in pairs))
         getattr(self.reference, op)(*(pair.host for pair in pairs))
 
@@ -138,27 +138,29 @@ class Harness:
         self,
         result: Pair,
         what: str = "the output",
-        epsilons: int = POINTWISE,
+        epsilons: int = POINTWISE_EPSILONS,
         typical: Tensor | float = 1.0,
     ) -> None:
-        """Raises `Mismatch`. Integers and infinities must be equal.
+        """Raises `Mismatch` unless the copies agree. Integers and infinities must be equal.
 
-        `typical` is the size of the terms that make up a value, which may cancel in the value
-        itself. Where it is not finite, nothing is expected.
+        `typical` is the magnitude of the terms that were summed into a value. The tolerance scales
+        with it, since the terms may cancel. Values whose `typical` is not finite are not compared.
         """
-        got, want = to_host(result.device), result.host
-        wrong = got != want
-        if want.is_floating_point():
-            allowed = (want.abs().nan_to_num_(posinf=0.0) + typical) * (epsilons * self._epsilon)
-            shares = ((got - want).abs_() / allowed).nan_to_num_(math.inf, math.inf)
-            shares.masked_fill_(~(wrong & allowed.isfinite()), 0.0)
-            self.worst = max(self.worst, float(shares.max()))
-            wrong = shares > 1
+        actual, expected = to_host(result.device), result.host
+        wrong = actual != expected
+        if expected.is_floating_point():
+            allowed = (expected.abs().nan_to_num_(posinf=0.0) + typical) * (
+                epsilons * self._epsilon
+            )
+            error_ratios = ((actual - expected).abs_() / allowed).nan_to_num_(math.inf, math.inf)
+            error_ratios.masked_fill_(~(wrong & allowed.isfinite()), 0.0)
+            self.worst = max(self.worst, float(error_ratios.max()))
+            wrong = error_ratios > 1
         if wrong.any():
             first = tuple(wrong.nonzero()[0].tolist())
             raise Mismatch(
                 f"{int(wrong.sum()):,} of {wrong.numel():,} values differ in {what}, such as "
-                f"{got[first].item():.6g} for {want[first].item():.6g}"
+                f"{actual[first].item():.6g} for {expected[first].item():.6g}"
             )
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tgi_py.kernels.operands import NormParams
-from tgi_py.models.self_check.harness import Harness, Pair, Row
+from tgi_py.models.self_check.harness import BatchRow, Harness, Pair
 from tgi_py.models.self_check.trace import TRACED_SLOTS
 from tgi_py.specs.activation import Activation
 
@@ -15,7 +15,7 @@ _TOKENS = 3
 
 def read_tokens(harness: Harness, out: Tensor) -> None:
     history = harness.integers(1 << 18, TRACED_SLOTS, 201)
-    batch = harness.batch([Row(2, 7, 1), Row(1, 200, 150)], history=history)
+    batch = harness.batch([BatchRow(2, 7, 1), BatchRow(1, 200, 150)], history=history)
     ids = harness.pair(torch.full((batch.host.shape.tokens,), -1, dtype=out.dtype))
     harness.run("read_tokens", batch, ids)
     harness.expect(ids)
@@ -36,18 +36,18 @@ def add(harness: Harness, x: Tensor, out: Tensor, scale: float = 1.0) -> None:
 def _random_norm(harness: Harness, like: NormParams) -> Pair:
     weight = 1 + harness.noise(*like.weight.shape) / 4
     bias = None if like.bias is None else harness.noise(*like.bias.shape)
-    return harness.record(replace(like, weight=weight, bias=bias))
+    return harness.pair_fields(replace(like, weight=weight, bias=bias))
 
 
-def _off_centre(harness: Harness, buffer: Pair) -> Pair:
-    """Gives a norm something to do: unit normal values are normalised already."""
+def _denormalize(harness: Harness, buffer: Pair) -> Pair:
+    """Scales and shifts the noise, which a norm would otherwise leave almost unchanged."""
     harness.fill(buffer, 2 * buffer.host + 1)
     return buffer
 
 
 def norm(harness: Harness, x: Tensor, like: NormParams, out: Tensor) -> None:
     source, normed = harness.buffers(_TOKENS, x, out)
-    harness.run("norm", _off_centre(harness, source), _random_norm(harness, like), normed)
+    harness.run("norm", _denormalize(harness, source), _random_norm(harness, like), normed)
     harness.expect(normed)
 
 
@@ -56,14 +56,14 @@ def add_norm(
 ) -> None:
     term, total, normed = harness.buffers(_TOKENS, x, residual, out)
     weights = _random_norm(harness, like)
-    harness.run("add_norm", term, _off_centre(harness, total), weights, normed, scale)
+    harness.run("add_norm", term, _denormalize(harness, total), weights, normed, scale)
     harness.expect(total, "the residual", typical=max(1.0, abs(scale)))
     harness.expect(normed)
 
 
 def norm_heads(harness: Harness, x: Tensor, like: NormParams) -> None:
     [heads] = harness.buffers(_TOKENS, x)
-    harness.run("norm_heads", _off_centre(harness, heads), _random_norm(harness, like))
+    harness.run("norm_heads", _denormalize(harness, heads), _random_norm(harness, like))
     harness.expect(heads)
 
 
@@ -74,8 +74,8 @@ def activate(harness: Harness, x: Tensor, activation: Activation, out: Tensor) -
 
 
 def angles(harness: Harness, frequencies: Tensor, out: Tensor) -> None:
-    # Beyond such positions, one rounding of the fp32 angle nears the error that is allowed.
-    batch = harness.batch([Row(2, 8000, 2), Row(1, 2, 1)])
+    # Positions stop at 8,000: far beyond it, one fp32 rounding of the angle nears the tolerance.
+    batch = harness.batch([BatchRow(2, 8000, 2), BatchRow(1, 2, 1)])
     by_slot = frequencies * torch.linspace(0.5, 1, TRACED_SLOTS)[:, None]
     [result] = harness.buffers(_TOKENS, out)
     harness.run("angles", harness.pair(by_slot), batch, result)
@@ -85,19 +85,19 @@ def angles(harness: Harness, frequencies: Tensor, out: Tensor) -> None:
 def route(
     harness: Harness, logits: Tensor, renormalize: bool, experts: Tensor, weights: Tensor
 ) -> None:
-    scores, chosen, shares = harness.buffers(_TOKENS, logits, experts, weights)
+    scores, topk_ids, topk_weights = harness.buffers(_TOKENS, logits, experts, weights)
     # Evenly spaced, so that no rounding can change the order of two experts.
     ranks = harness.noise(*scores.host.shape).argsort(1)
     harness.fill(scores, ranks * (4 / logits.shape[1]))
-    harness.run("route", scores, renormalize, chosen, shares)
-    harness.expect(chosen, "the choice of experts")
-    harness.expect(shares, "the experts' weights", typical=0.0)
+    harness.run("route", scores, renormalize, topk_ids, topk_weights)
+    harness.expect(topk_ids, "the choice of experts")
+    harness.expect(topk_weights, "the experts' weights", typical=0.0)
 
 
 def moe_combine(harness: Harness, x: Tensor, weights: Tensor, out: Tensor) -> None:
-    each, shares, total = harness.buffers(_TOKENS, x, weights, out)
-    harness.fill(shares, shares.host.softmax(1))
-    harness.run("moe_combine", each, shares, total)
+    expert_out, topk_weights, total = harness.buffers(_TOKENS, x, weights, out)
+    harness.fill(topk_weights, topk_weights.host.softmax(1))
+    harness.run("moe_combine", expert_out, topk_weights, total)
     harness.expect(total)
 
 

@@ -13,7 +13,7 @@ from tgi_py.models.decoder import Decoder
 from tgi_py.models.self_check import attention, pointwise, products, sampling
 from tgi_py.models.self_check.harness import Harness, Mismatch
 from tgi_py.models.self_check.samples import MatrixSamples
-from tgi_py.models.self_check.trace import Call, trace
+from tgi_py.models.self_check.trace import OpCall, trace
 from tgi_py.protocol.worker import LoadProgress
 from tgi_py.settings import Settings
 from tgi_py.system import devices
@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 
 VARIABLE = "TGI_PY_SELF_CHECK"
 
-# Each has its op's name. An op that the decoder calls must have one.
-_ALL: tuple[Callable[..., None], ...] = (
+# Each function is named after the op that it checks. Every op that the decoder calls needs one.
+_CHECK_FUNCTIONS: tuple[Callable[..., None], ...] = (
     pointwise.read_tokens,
     pointwise.gather,
     pointwise.add,
@@ -47,7 +47,7 @@ _ALL: tuple[Callable[..., None], ...] = (
     sampling.sample,
     sampling.write_tokens,
 )
-CHECKS = {check.__name__: check for check in _ALL}
+CHECKS = {check.__name__: check for check in _CHECK_FUNCTIONS}
 
 
 class SelfCheck:
@@ -61,18 +61,18 @@ class SelfCheck:
         self.harness = Harness(ops, processors)
         self._ops = ops
 
-    def calls(self, model: Decoder, settings: Settings) -> list[Call]:
-        """What this shard's steps call, and then its sampler."""
+    def calls(self, model: Decoder, settings: Settings) -> list[OpCall]:
+        """The distinct op calls of this shard's forward pass and of its sampler."""
         adapters = settings.max_active_adapters > 0 and not settings.merge_adapter_weights
         calls = trace(model, self.samples, settings.max_adapter_rank if adapters else None)
         sampler = ["penalize", "apply_token_mask", "sample"] if model.rank == 0 else []
-        return calls + [Call(op, (model.vocab_size,)) for op in [*sampler, "write_tokens"]]
+        return calls + [OpCall(op, (model.vocab_size,)) for op in [*sampler, "write_tokens"]]
 
     def run(
         self, model: Decoder, settings: Settings, report: Callable[[LoadProgress], None]
     ) -> None:
         """Raises `Fault` at the first wrong kernel."""
-        began = time.monotonic()
+        start = time.monotonic()
         calls = self.calls(model, settings)
         for done, call in enumerate(calls):
             report(LoadProgress("checking kernels", done, len(calls)))
@@ -81,12 +81,13 @@ class SelfCheck:
             torch.cuda.empty_cache()
         log.info(
             "Self-check passed in %.1f s: %d ops agree with the reference in %d cases",
-            time.monotonic() - began,
+            time.monotonic() - start,
             len({call.op for call in calls}),
             len(calls),
         )
 
-    def check(self, call: Call) -> None:
+    def check(self, call: OpCall) -> None:
+        """Checks one call. Raises `Fault` if the kernel is wrong or cannot run."""
         check = CHECKS[call.op]
         try:
             check(self.harness, *call.arguments)
@@ -113,23 +114,27 @@ class SelfCheck:
     def _platform(self) -> str:
         ops = self._ops
         versions = [f"torch {torch.__version__}", f"Triton {_triton_version()}"]
-        place = "the CPU"
+        device = "the CPU"
         if ops.device.type == "cuda":
             gpu = devices.find_gpus().gpus[ops.device.index]
-            place = f"{ops.device}, {gpu.name} (sm_{gpu.capability[0]}{gpu.capability[1]})"
+            device = f"{ops.device}, {gpu.name} (sm_{gpu.capability[0]}{gpu.capability[1]})"
             versions += [f"CUDA {torch.version.cuda}", f"driver {devices.installed_driver()}"]
         dtype = str(ops.dtype).removeprefix("torch.")
-        return f"{place}, in {dtype}, with {', '.join(versions)}"
+        return f"{device}, in {dtype}, with {', '.join(versions)}"
 
 
 def self_check_for(ops: Ops) -> SelfCheck | None:
-    """The Triton kernels are checked on a GPU. `VARIABLE` turns that off, or on for a CPU too."""
-    on_gpu, asked = ops.device.type == "cuda", os.environ.get(VARIABLE, "")
-    if asked not in ("", "0", "1"):
-        raise Fault("bad-flag", f"{VARIABLE} is {asked!r}", "set it to 0 or 1, or unset it")
-    if ops.name != "triton" or not (on_gpu or asked == "1"):
+    """The check for a back end, or None if it needs none.
+
+    By default only the Triton kernels on a GPU are checked. TGI_PY_SELF_CHECK=0 turns that off, and
+    1 checks them under Triton's interpreter too.
+    """
+    on_gpu, setting = ops.device.type == "cuda", os.environ.get(VARIABLE, "")
+    if setting not in ("", "0", "1"):
+        raise Fault("bad-flag", f"{VARIABLE} is {setting!r}", "set it to 0 or 1, or unset it")
+    if ops.name != "triton" or not (on_gpu or setting == "1"):
         return None
-    if asked == "0":
+    if setting == "0":
         log.warning("%s=0: the kernels are not checked against the reference", VARIABLE)
         return None
     if not on_gpu:

@@ -15,12 +15,15 @@ _ROWS = 128
 _EXPERT_ROWS = 16
 
 
-def spread(size: int, most: int) -> Tensor:
-    """At most so many sorted indices: both ends, and the rest at random to miss no tile's lane."""
-    if size <= most:
+def sample_indices(size: int, max_count: int) -> Tensor:
+    """Up to `max_count` sorted indices below `size`.
+
+    Both ends are included. The rest are random, since a fixed stride could miss lanes of a tile.
+    """
+    if size <= max_count:
         return torch.arange(size)
     return torch.tensor(
-        [0, *sorted(random.Random(0).sample(range(1, size - 1), most - 2)), size - 1]
+        [0, *sorted(random.Random(0).sample(range(1, size - 1), max_count - 2)), size - 1]
     )
 
 
@@ -30,7 +33,7 @@ class MatrixSample:
 
     packed: Matrix
     quantized: bool
-    rows: Tensor  # which of them
+    rows: Tensor  # the indices of the sampled rows
     weights: Tensor  # fp32 [experts, rows, inputs], with one expert for a plain matrix
     bias: Tensor | None  # fp32 [rows]
 
@@ -44,28 +47,29 @@ class MatrixSamples:
         self._by_matrix: dict[int, MatrixSample] = {}
 
     def find(self, matrix: object) -> MatrixSample | None:
-        """The sample that stands for a packed matrix. None for any other object."""
+        """The sample for a packed matrix of this kind. None for any other object."""
         return self._by_matrix.get(id(matrix))
 
     def pack(self, weight: Weight, bias: Tensor | None, inputs: int) -> Matrix:
+        """As `Ops.pack`, and samples the matrix if it is the first of its kind."""
         packed = self._ops.pack(weight, bias)
         kind = (_format(weight), packed.outputs, inputs, bias is None)
         if kind not in self._by_kind:
-            rows = spread(packed.outputs, _ROWS)
+            rows = sample_indices(packed.outputs, _ROWS)
             self._by_kind[kind] = MatrixSample(
                 packed,
                 not isinstance(weight, Tensor),
                 rows,
-                _take(weight, rows, inputs)[None],
+                _dequantized_rows(weight, rows, inputs)[None],
                 None if bias is None else bias[rows].float(),
             )
         self._by_matrix[id(packed)] = self._by_kind[kind]
         return packed
 
     def pack_experts(self, weights: Iterable[Weight], count: int, shape: tuple[int, int]) -> Matrix:
-        """`shape` is one expert's outputs and inputs."""
-        rows, kind = spread(shape[0], _EXPERT_ROWS), None
-        taken: list[Tensor] = []
+        """As `Ops.pack_experts`, with sampling. `shape` is one expert's outputs and inputs."""
+        rows, kind = sample_indices(shape[0], _EXPERT_ROWS), None
+        sampled_rows: list[Tensor] = []
         quantized = False
 
         def sampling() -> Iterator[Weight]:
@@ -73,12 +77,14 @@ class MatrixSamples:
             for weight in weights:
                 kind, quantized = (_format(weight), shape, count), not isinstance(weight, Tensor)
                 if kind not in self._by_kind:
-                    taken.append(_take(weight, rows, shape[1]))
+                    sampled_rows.append(_dequantized_rows(weight, rows, shape[1]))
                 yield weight
 
         packed = self._ops.pack_experts(sampling(), count)
-        if taken:
-            self._by_kind[kind] = MatrixSample(packed, quantized, rows, torch.stack(taken), None)
+        if sampled_rows:
+            self._by_kind[kind] = MatrixSample(
+                packed, quantized, rows, torch.stack(sampled_rows), None
+            )
         self._by_matrix[id(packed)] = self._by_kind[kind]
         return packed
 
@@ -90,9 +96,9 @@ def _format(weight: Weight) -> Hashable:
     return weight.code, weight.group, weight.scales.dtype, optional
 
 
-def _take(weight: Weight, rows: Tensor, inputs: int) -> Tensor:
+def _dequantized_rows(weight: Weight, rows: Tensor, inputs: int) -> Tensor:
     if isinstance(weight, Tensor):
         return weight[rows].float()
     zeros = None if weight.zeros is None else weight.zeros[rows]
-    few = replace(weight, codes=weight.codes[rows], scales=weight.scales[rows], zeros=zeros)
-    return dequantize(few, inputs)
+    sampled = replace(weight, codes=weight.codes[rows], scales=weight.scales[rows], zeros=zeros)
+    return dequantize(sampled, inputs)

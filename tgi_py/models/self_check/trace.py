@@ -17,11 +17,11 @@ TRACED_TOKENS = 2
 TRACED_SLOTS = 3
 
 
-class Call(NamedTuple):
-    """An op and its arguments, less the batch and the KV cache.
+class OpCall(NamedTuple):
+    """An op's name and its arguments, without the batch and the KV cache.
 
-    Buffers are host tensors that have a step's widths, strides and overlaps, but no values.
-    A matrix is a `MatrixSample`, and a LoRA bank is a `BankShape`.
+    Buffers are host tensors that have a step's widths, strides and aliasing, but no values. A
+    matrix is a `MatrixSample`, and a LoRA bank is a `BankShape`.
     """
 
     op: str
@@ -29,30 +29,30 @@ class Call(NamedTuple):
 
 
 class BankShape(NamedTuple):
-    """What a linear layer's LoRA bank is made for."""
+    """The shape of a linear layer's LoRA bank, which stands in for the bank in a trace."""
 
     part_widths: tuple[int, ...]
     max_rank: int
 
 
-class _NoCache:
-    """Stands for a layer's KV cache."""
+class _FakeCache:
+    """A placeholder for a layer's KV cache."""
 
     tensors = ()
 
 
-class _Recorder:
-    """Stands for `Ops`, and keeps each call."""
+class _TracingOps:
+    """A stand-in for `Ops` that records each call and computes nothing."""
 
     device = torch.device("cpu")
 
     def __init__(self, dtype: torch.dtype, samples: MatrixSamples) -> None:
         self.dtype = dtype
-        self.calls: list[Call] = []
+        self.calls: list[OpCall] = []
         self._samples = samples
 
-    def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> _NoCache:
-        return _NoCache()
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> _FakeCache:
+        return _FakeCache()
 
     def all_reduce(self, x: Tensor) -> None:
         """Left out: it is NCCL's, and each rank checks itself before it joins the others."""
@@ -62,42 +62,42 @@ class _Recorder:
             kept = [
                 self._samples.find(argument) or argument
                 for argument in arguments
-                if not isinstance(argument, Batch | _NoCache)
+                if not isinstance(argument, Batch | _FakeCache)
             ]
             if op == "attend":
                 # Only `rope_store` can fill a cache, so attention's check needs that call too.
                 assert self.calls[-1].op == "rope_store"
                 qkv, _, angles = self.calls[-1].arguments
                 kept += [qkv, angles]
-            self.calls.append(Call(op, tuple(kept)))
+            self.calls.append(OpCall(op, tuple(kept)))
 
         return record
 
 
-def trace(model: Decoder, samples: MatrixSamples, max_adapter_rank: int | None) -> list[Call]:
-    """Each distinct call once, in a step's order. Without a rank, adapters are off."""
-    recorder = _Recorder(model.ops.dtype, samples)
-    twin = model.with_ops(cast(Ops, recorder))
+def trace(model: Decoder, samples: MatrixSamples, max_adapter_rank: int | None) -> list[OpCall]:
+    """The distinct op calls of a step, in order. Without `max_adapter_rank`, LoRA is off."""
+    tracer = _TracingOps(model.ops.dtype, samples)
+    traced_model = model.with_ops(cast(Ops, tracer))
     if max_adapter_rank is not None:
-        for linear in twin.linears:
+        for linear in traced_model.linears:
             widths = tuple(part.width for part in linear.projection.parts)
             linear.bank = cast(LoraBank, BankShape(widths, max_adapter_rank))
     tokens = TRACED_TOKENS
-    twin.reserve(tokens, TRACED_SLOTS, tokens)
-    twin.allocate_cache(1)
+    traced_model.reserve(tokens, TRACED_SLOTS, tokens)
+    traced_model.allocate_cache(1)
     index = torch.zeros(tokens, dtype=torch.int32)
     batch = Batch(BatchShape(tokens, 1, 1, tokens, 0, tokens, adapters=True), *[index] * 8)
-    twin.forward(batch)
+    traced_model.forward(batch)
     if model.rank == 0:
-        twin.logits(index, batch, torch.empty(tokens, model.vocab_size))
-    distinct: dict[Hashable, Call] = {}
-    for call in recorder.calls:
+        traced_model.logits(index, batch, torch.empty(tokens, model.vocab_size))
+    distinct: dict[Hashable, OpCall] = {}
+    for call in tracer.calls:
         distinct.setdefault(_signature(call), call)
     return list(distinct.values())
 
 
-def _signature(call: Call) -> Hashable:
-    """All that can choose a kernel's variant or its path. Values of tensors cannot."""
+def _signature(call: OpCall) -> Hashable:
+    """Everything that can select a kernel's variant or code path. Tensors' values cannot."""
     storages = [a.untyped_storage().data_ptr() for a in call.arguments if isinstance(a, Tensor)]
     return call.op, tuple(map(storages.index, storages)), tuple(map(_describe, call.arguments))
 
