@@ -6,7 +6,7 @@ from tgi_py.cli.launch import read_launch, sagemaker_variables
 from tgi_py.cli.parser import Parser
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
-from tgi_py.settings.flags import FLAGS, GROUPS, Reader
+from tgi_py.settings.flags import FLAGS, GROUPS, FlagReader
 from tgi_py.settings.notices import ineffective_flags, unread_flags
 
 # Every flag of the two launchers that is not refused, each with a value that they take.
@@ -153,7 +153,7 @@ def test_a_flag_that_this_server_cannot_use_gets_a_notice(line, lacks, idle):
 def test_a_flag_that_this_command_does_not_read_gets_a_notice(command, idle):
     words = read("--revision r --dtype fp16 --rank 1 -p 80 --adapter-id a --log-level warn")
     given = [name for name, value in words.items() if value]
-    named = [notice.split()[0] for notice in unread_flags(Reader[command.upper()], given)]
+    named = [notice.split()[0] for notice in unread_flags(FlagReader[command.upper()], given)]
     assert named == idle.split()
 
 

@@ -22,7 +22,7 @@ from tgi_py.cli.launch import read_launch
 from tgi_py.front.api.grpc import public_pb2
 from tgi_py.front.api.http import app
 from tgi_py.settings.flags import FLAGS
-from tgi_py.settings.retired import NOTICED
+from tgi_py.settings.retired import IGNORED
 from tgi_py.telemetry.metrics import Metrics
 
 RECORD = Path(__file__).with_name("released.txt")
@@ -36,10 +36,10 @@ def command_line():
     for command in main.COMMANDS:
         yield f"command {command}"
         with redirect_stdout(io.StringIO()) as text, suppress(SystemExit):
-            main._choose([command, "--help"])
+            main._dispatch([command, "--help"])
         own = set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", text.getvalue(), re.MULTILINE)) - shared
         yield from (f"command {command} {name}" for name in own)
-    for flag in (*FLAGS, *NOTICED):
+    for flag in (*FLAGS, *IGNORED):
         yield from (f"flag {name}" for name in flag.spellings)
         yield from (f"variable {name}" for name in flag.variables)
         if "|" in flag.kind.metavar:

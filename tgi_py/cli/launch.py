@@ -1,4 +1,4 @@
-"""Flags and variables to `Settings`. A flag wins over its variable."""
+"""Reads the configuration from arguments and environment variables. Arguments take precedence."""
 
 import ipaddress
 from collections.abc import Mapping
@@ -7,48 +7,48 @@ from typing import Any
 from tgi_py.errors import Fault
 from tgi_py.front.startup.configure import Configuration, configure
 from tgi_py.settings.flags import FLAGS, Flag
-from tgi_py.settings.retired import NOTICED, NOTICED_VARIABLES, REFUSED
+from tgi_py.settings.retired import IGNORED, IGNORED_VARIABLES, REFUSED
 from tgi_py.settings.values import PORT, SWITCH
 
 SAGEMAKER_PORT = 8080
 
-Words = Mapping[str, Any]  # what `Parser.read` found
+ParsedArgs = Mapping[str, Any]  # the result of `Parser.read`
 Variables = Mapping[str, str]
 
 
-def read_launch(words: Words, variables: Variables, mode: str = "tgi") -> Configuration:
-    """Raises `Faults`, with all that is wrong."""
-    variables, notices = _meant_for_us(variables)
+def read_launch(args: ParsedArgs, variables: Variables, mode: str = "tgi") -> Configuration:
+    """Parses and validates every flag. Raises `Faults`, with all the errors at once."""
+    variables, notices = _drop_platform_variables(variables)
     faults = [
         Fault("flag-refused", f"{name} is refused, since {flag.help}", "leave it out")
         for flag in REFUSED
-        if (name := _used(flag, words, variables))
+        if (name := _used_name(flag, args, variables))
     ]
-    idle = [(_used(flag, words, variables), flag.help) for flag in NOTICED]
-    idle += [(name, why) for name, why in NOTICED_VARIABLES.items() if name in variables]
-    notices += [f"{name} has no effect: {why}" for name, why in idle if name]
+    ignored = [(_used_name(flag, args, variables), flag.help) for flag in IGNORED]
+    ignored += [(name, reason) for name, reason in IGNORED_VARIABLES.items() if name in variables]
+    notices += [f"{name} has no effect: {reason}" for name, reason in ignored if name]
 
     values: dict[str, Any] = {"mode": mode}
     if "HF_MODEL_ID" in variables:
         values["port"] = SAGEMAKER_PORT
     for flag in FLAGS:
         try:
-            values |= _read(flag, words, variables)
+            values |= _read(flag, args, variables)
         except Fault as fault:
             faults.append(fault)
     return configure(values, faults, notices)
 
 
 def sagemaker_variables(variables: Variables) -> Variables:
-    """SageMaker calls a port of its own, whatever the image sets."""
+    """The environment under SageMaker, whose fixed port overrides the image's `PORT`."""
     if not (variables.get("HF_MODEL_ID") or variables.get("MODEL_ID")):
-        found = "The lone word `serve` is SageMaker's way to start, and HF_MODEL_ID is not set"
-        raise Fault("bad-flag", found, "set it to a Hub id, or to /opt/ml/model")
+        problem = "The lone word `serve` is SageMaker's way to start, and HF_MODEL_ID is not set"
+        raise Fault("bad-flag", problem, "set it to a Hub id, or to /opt/ml/model")
     return {**variables, "PORT": variables.get("SAGEMAKER_BIND_TO_PORT") or str(SAGEMAKER_PORT)}
 
 
-def _meant_for_us(variables: Variables) -> tuple[Variables, list[str]]:
-    """Leaves out what Docker and Kubernetes set under the names of our variables."""
+def _drop_platform_variables(variables: Variables) -> tuple[Variables, list[str]]:
+    """Drops empty variables, and those that Docker and Kubernetes set under our names."""
     kept, notices = {name: value for name, value in variables.items() if value}, []
     if "AIP_HTTP_PORT" in kept:  # Vertex AI's, which must win over the image's
         kept.pop("PORT", None)
@@ -70,26 +70,27 @@ def _is_address(host: str) -> bool:
     return True
 
 
-def _given(flag: Flag, words: Words, variables: Variables) -> dict[str, list[str]]:
-    """The texts given for a flag, by the spelling or variable that gave them."""
-    typed = {name: words[name] for name in flag.spellings if words.get(name)}
-    found = [name for name in flag.variables if name in variables]
-    return typed or {name: [variables[name]] for name in found[:1]}
+def _raw_values(flag: Flag, args: ParsedArgs, variables: Variables) -> dict[str, list[str]]:
+    """The unparsed values of a flag, by the spelling or environment variable that gave them."""
+    from_args = {name: args[name] for name in flag.spellings if args.get(name)}
+    names = [name for name in flag.variables if name in variables]
+    return from_args or {name: [variables[name]] for name in names[:1]}
 
 
-def _used(flag: Flag, words: Words, variables: Variables) -> str | None:
+def _used_name(flag: Flag, args: ParsedArgs, variables: Variables) -> str | None:
     """The name by which a retired flag was given. A switch that is off does not count."""
-    for name, texts in _given(flag, words, variables).items():
+    for name, texts in _raw_values(flag, args, variables).items():
         if flag.kind is not SWITCH or texts[-1].lower() not in ("false", "0"):
             return name
     return None
 
 
-def _read(flag: Flag, words: Words, variables: Variables) -> dict[str, Any]:
-    found = {}
-    for name, texts in _given(flag, words, variables).items():
+def _read(flag: Flag, args: ParsedArgs, variables: Variables) -> dict[str, Any]:
+    """`{field: value}` for a flag that was given, or else `{}`. Raises `Fault`."""
+    by_name = {}
+    for name, texts in _raw_values(flag, args, variables).items():
         parsed = [flag.kind.read(name, text) for text in texts]
-        found[name] = sum(parsed, ()) if flag.kind.repeats else parsed[-1]
-    if len(set(found.values())) > 1:
-        raise Fault("flags-conflict", f"{' and '.join(found)} are one setting", "give only one")
-    return {flag.field: found.popitem()[1]} if found else {}
+        by_name[name] = sum(parsed, ()) if flag.kind.repeats else parsed[-1]
+    if len(set(by_name.values())) > 1:
+        raise Fault("flags-conflict", f"{' and '.join(by_name)} are one setting", "give only one")
+    return {flag.field: by_name.popitem()[1]} if by_name else {}

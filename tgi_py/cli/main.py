@@ -1,4 +1,4 @@
-"""The entry points. Each command imports what it needs, so that help and errors come at once."""
+"""The entry points. Commands import their modules lazily, so that help and errors are instant."""
 
 import gc
 import logging
@@ -15,30 +15,30 @@ from tgi_py.cli.parser import Parser, suggest
 from tgi_py.errors import Fault, Faults
 from tgi_py.front.startup.configure import Configuration
 from tgi_py.settings import Settings
-from tgi_py.settings.flags import GROUPS, Reader
+from tgi_py.settings.flags import GROUPS, FlagReader
 from tgi_py.settings.notices import unread_flags
 from tgi_py.settings.values import BYTES, FOLDER
 from tgi_py.telemetry import logs, tracing
 
 log = logging.getLogger(__name__)
 
-FAILED, MISUSED, INTERRUPTED = 1, 2, 128 + signal.SIGINT
+FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 128 + signal.SIGINT
 
 COMMANDS = {
     "serve": "Serve a model over HTTP and gRPC",
     "batch": "Answer a file of requests in OpenAI's batch format",
     "download": "Fetch a model into the cache, and check it",
-    "doctor": "Say whether a model would start, and how to mend it if not",
+    "doctor": "Say whether a model would start, and how to fix it if not",
     "convert": "Write a model's weights as safetensors",
     "shard": "Join a server on another host with this host's devices",
     "bench": "Measure a running server, ours or any other with OpenAI's API",
 }
 
-Job = Callable[[], int | None]  # a command whose flags have been read; it gives the exit status
+Job = Callable[[], int | None]  # a parsed command, which returns the exit status
 
 
 def main() -> NoReturn:
-    _run(lambda: _choose(sys.argv[1:]))
+    _run(lambda: _dispatch(sys.argv[1:]))
 
 
 def text_generation_launcher() -> NoReturn:
@@ -50,6 +50,7 @@ def lorax_launcher() -> NoReturn:
 
 
 def _run(prepare: Callable[[], Job]) -> NoReturn:
+    """Parses the command line with `prepare`, runs the job that it returns, and exits."""
     # Without a handler, SIGTERM skips the clean-up, and a container's first process ignores it.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     gc.set_threshold(20_000)  # imports make many objects and little garbage
@@ -57,7 +58,7 @@ def _run(prepare: Callable[[], Job]) -> NoReturn:
         job = prepare()
     except Fault as fault:
         print(fault, file=sys.stderr)
-        sys.exit(MISUSED)
+        sys.exit(BAD_USAGE)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     try:
@@ -70,10 +71,11 @@ def _run(prepare: Callable[[], Job]) -> NoReturn:
         sys.exit(INTERRUPTED)
     finally:
         tracing.shutdown()
-        gc.freeze()  # spares the exit a walk over every module
+        gc.freeze()  # skips the full collection at interpreter exit
 
 
-def _choose(words: Sequence[str]) -> Job:
+def _dispatch(args: Sequence[str]) -> Job:
+    """Parses `tgi-py COMMAND ...` into a job."""
     listing = "".join(f"\n  {name:10}{summary}" for name, summary in COMMANDS.items())
     parser = Parser(
         "tgi-py",
@@ -82,7 +84,7 @@ def _choose(words: Sequence[str]) -> Job:
         "`tgi-py COMMAND --help` lists a command's flags.",
     )
     _add_version(parser)
-    command, *rest = words or ["--help"]
+    command, *rest = args or ["--help"]
     if command not in COMMANDS:
         parser.parse_known_args([command])  # exits on --help and --version
         remedy = suggest(command, COMMANDS, "tgi-py")
@@ -110,106 +112,108 @@ def _add_version(parser: Parser) -> None:
     parser.add_argument("-V", "--version", action="version", version=f"tgi-py {__version__}")
 
 
-def _begin(
-    words: Mapping[str, Any], variables: Mapping[str, str] = os.environ, mode: str = "tgi"
+def _configure(
+    args: Mapping[str, Any], variables: Mapping[str, str] = os.environ, mode: str = "tgi"
 ) -> Configuration:
-    launch = read_launch(words, variables, mode)
-    logs.configure(launch.settings)
-    for notice in launch.notices:
+    """Reads the configuration, sets up logging, and logs the notices."""
+    config = read_launch(args, variables, mode)
+    logs.configure(config.settings)
+    for notice in config.notices:
         log.warning("%s", notice)
-    if launch.show_environment:
+    if config.show_environment:
         from tgi_py.system.environment import log_environment
 
         log_environment()
-    return launch
+    return config
 
 
-def _begin_without_serving(reader: Reader, words: Mapping[str, Any]) -> Configuration:
-    launch = _begin(words)
+def _configure_command(reader: FlagReader, args: Mapping[str, Any]) -> Configuration:
+    """As `_configure`, and warns of each flag that this command does not use."""
+    config = _configure(args)
     # Variables get no notice, since all commands share one environment.
-    for notice in unread_flags(reader, [name for name, value in words.items() if value]):
+    for notice in unread_flags(reader, [name for name, value in args.items() if value]):
         log.warning("%s", notice)
-    return launch
+    return config
 
 
-def _serve(parser: Parser, words: Sequence[str], mode: str = "tgi") -> Job:
+def _serve(parser: Parser, args: Sequence[str], mode: str = "tgi") -> Job:
     _add_version(parser)
     parser.add_flags(GROUPS)
-    variables = sagemaker_variables(os.environ) if list(words) == ["serve"] else os.environ
-    launch = _begin(parser.read(words, ignored=["serve"]), variables, mode)
-    if launch.download_only:
-        return _download_job(launch)
+    variables = sagemaker_variables(os.environ) if list(args) == ["serve"] else os.environ
+    config = _configure(parser.read(args, ignored=["serve"]), variables, mode)
+    if config.download_only:
+        return _download_job(config)
     from tgi_py.cli.serve import serve
 
-    return lambda: serve(launch.settings)
+    return lambda: serve(config.settings)
 
 
-def _batch(parser: Parser, words: Sequence[str]) -> Job:
+def _batch(parser: Parser, args: Sequence[str]) -> Job:
     parser.add_argument("IN", type=Path, help="The requests, as JSONL")
     parser.add_argument("OUT", type=Path, help="The results; if it exists, the run resumes")
     parser.add_flags([group for group in GROUPS if group != "Serving"])
-    given = parser.read(words)
-    settings = _begin_without_serving(Reader.OFFLINE, given).settings
+    parsed = parser.read(args)
+    settings = _configure_command(FlagReader.OFFLINE, parsed).settings
     from tgi_py.library.batch.run import run_batch
 
-    return lambda: run_batch(settings, given["IN"], given["OUT"])
+    return lambda: run_batch(settings, parsed["IN"], parsed["OUT"])
 
 
-def _download(parser: Parser, words: Sequence[str]) -> Job:
+def _download(parser: Parser, args: Sequence[str]) -> Job:
     parser.add_flags(["Model", "Telemetry"])
-    return _download_job(_begin_without_serving(Reader.DOWNLOAD, parser.read(words)))
+    return _download_job(_configure_command(FlagReader.DOWNLOAD, parser.read(args)))
 
 
-def _download_job(launch: Configuration) -> Job:
+def _download_job(config: Configuration) -> Job:
     from tgi_py.cli.download import download
 
-    tracing.configure(launch.settings)
-    return lambda: download(launch.settings)
+    tracing.configure(config.settings)
+    return lambda: download(config.settings)
 
 
-def _doctor(parser: Parser, words: Sequence[str]) -> Job:
+def _doctor(parser: Parser, args: Sequence[str]) -> Job:
     parser.add_argument("--deep", action="store_true", help="Also hash every file")
     parser.add_argument("--json", action="store_true", help="Report in JSON, for scripts")
     parser.add_flags(GROUPS)
-    given = parser.read(words)
-    settings = _begin(given).settings
+    parsed = parser.read(args)
+    settings = _configure(parsed).settings
     from tgi_py.cli.doctor import doctor
 
-    return lambda: doctor(settings, deep=given["deep"], as_json=given["json"])
+    return lambda: doctor(settings, deep=parsed["deep"], as_json=parsed["json"])
 
 
-def _convert(parser: Parser, words: Sequence[str]) -> Job:
+def _convert(parser: Parser, args: Sequence[str]) -> Job:
     parser.add_argument("SRC", help="The model, in any form that --model-id takes")
     parser.add_argument("DST", help="The folder to write")
     parser.add_value("--max-shard-bytes", BYTES, 5 << 30, "The size of a file, and so of memory")
     parser.add_flags(["Model"])
-    given = parser.read(words)
-    if given["--model-id"]:
+    parsed = parser.read(args)
+    if parsed["--model-id"]:
         parser.error("SRC takes the place of --model-id")
-    destination = Path(FOLDER.read("DST", given["DST"]))
-    settings = _begin_without_serving(
-        Reader.CONVERT, given | {"--model-id": [given["SRC"]]}
+    destination = Path(FOLDER.read("DST", parsed["DST"]))
+    settings = _configure_command(
+        FlagReader.CONVERT, parsed | {"--model-id": [parsed["SRC"]]}
     ).settings
     from tgi_py.cli.convert import convert
 
-    return lambda: convert(settings, destination, given["max_shard_bytes"])
+    return lambda: convert(settings, destination, parsed["max_shard_bytes"])
 
 
-def _shard(parser: Parser, words: Sequence[str]) -> Job:
+def _shard(parser: Parser, args: Sequence[str]) -> Job:
     parser.add_flags(["Shards", "Model", "Telemetry"])
-    settings = _begin_without_serving(Reader.SHARD, parser.read(words)).settings
+    settings = _configure_command(FlagReader.SHARD, parser.read(args)).settings
     from tgi_py.cli.shard import run
 
     return lambda: run(settings)
 
 
-def _bench(parser: Parser, words: Sequence[str]) -> Job:
+def _bench(parser: Parser, args: Sequence[str]) -> Job:
     from tgi_py.cli.bench import command
 
     command.add_flags(parser)
-    given = parser.read(words)
-    command.check(given)
+    parsed = parser.read(args)
+    command.check(parsed)
     import uvloop
 
     logs.configure(Settings())
-    return lambda: uvloop.run(command.run(given))
+    return lambda: uvloop.run(command.run(parsed))

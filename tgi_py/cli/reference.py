@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from tgi_py.cli.parser import default_of
 from tgi_py.settings.flags import GROUPS, Flag
 from tgi_py.settings.modes import MODES
-from tgi_py.settings.retired import NOTICED, NOTICED_VARIABLES, REFUSED
+from tgi_py.settings.retired import IGNORED, IGNORED_VARIABLES, REFUSED
 
 _LORAX_DEFAULTS = MODES["lorax"].defaults
-_OPENING = """\
+_INTRODUCTION = """\
 <!-- Generated: python -m tgi_py.cli.reference > docs/configuration.md -->
 # Configuration
 
@@ -20,7 +20,7 @@ _OPENING = """\
 - An empty variable counts as unset. A switch's variable takes `true` or `false`.
 - A list is given with commas, or by repeating the flag.
 - A `HOSTNAME` variable that is no IP address is ignored, since Docker sets one.
-- A flag that does nothing with the command, device or model at hand gets a notice.
+- A flag that does nothing with the command, device or model in use gets a notice.
 - A wrong flag exits with status 2, and a failure to start or to keep serving with 1.
 
 The variables for the Hub and S3 are in [weights.md](weights.md), OpenTelemetry's in
@@ -31,11 +31,14 @@ The variables for the Hub and S3 are in [weights.md](weights.md), OpenTelemetry'
 def reference() -> str:
     columns = ("Flag", "Default", "Meaning")
     sections = [_section(title, columns, map(_row, flags)) for title, flags in GROUPS.items()]
-    idle = [(f"--{flag.name}", flag.help) for flag in NOTICED] + [*NOTICED_VARIABLES.items()]
+    ignored = [(f"--{flag.name}", flag.help) for flag in IGNORED] + [*IGNORED_VARIABLES.items()]
     refused = [(f"--{flag.name}", flag.help) for flag in REFUSED]
-    for title, reasons in (("Accepted with a notice, and no effect", idle), ("Refused", refused)):
+    for title, reasons in (
+        ("Accepted with a notice, and no effect", ignored),
+        ("Refused", refused),
+    ):
         sections.append(_section(title, ("Flag or variable", "Why"), _by_reason(reasons)))
-    return "\n".join([_OPENING, *sections])
+    return "\n".join([_INTRODUCTION, *sections])
 
 
 def _row(flag: Flag) -> tuple[str, str, str]:
@@ -52,9 +55,10 @@ def _row(flag: Flag) -> tuple[str, str, str]:
 
 
 def _by_reason(reasons: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Table rows, with the flags that have the same reason in one row."""
     return [
-        (_code(name for name, its in reasons if its == why), why)
-        for why in dict.fromkeys(why for _, why in reasons)
+        (_code(name for name, reason_of_name in reasons if reason_of_name == reason), reason)
+        for reason in dict.fromkeys(reason for _, reason in reasons)
     ]
 
 

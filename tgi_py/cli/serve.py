@@ -1,4 +1,4 @@
-"""`tgi-py serve`: the shards, the engine and the API, in the order that starts quickest."""
+"""`tgi-py serve`: starts the shards, the engine and the API server."""
 
 import asyncio
 import gc
@@ -21,7 +21,8 @@ def serve(settings: Settings) -> None:
     listeners = bind(settings)
     log.info("tgi-py %s is starting %s", __version__, settings.model_id)
     _allow_many_connections()
-    # Nothing takes longer than a shard's import of torch, so our own imports wait until it runs.
+    # A shard's import of torch is the slowest part of startup, so spawn the shards first and let
+    # this process's imports overlap with it.
     with LocalShards(settings) as shards:
         import uvloop
 

@@ -1,4 +1,4 @@
-"""`tgi-py shard`: this host's devices join a server on another host."""
+"""`tgi-py shard`: runs this host's shards for a server on another host (multi-node)."""
 
 import asyncio
 import signal
@@ -24,12 +24,15 @@ def run(settings: Settings) -> None:
 async def _relay(settings: Settings, shards: LocalShards) -> None:
     relay, loop = Relay(settings, shards), asyncio.get_running_loop()
 
-    def leave() -> None:
-        """Hosts are stopped together, and the server needs this one until it has drained."""
+    def on_sigterm() -> None:
+        """Keeps the shards up while the server drains, since all hosts get SIGTERM together.
+
+        A second signal exits at once.
+        """
         grace = settings.graceful_termination_timeout if relay.joined else 0
         deadline.reschedule(loop.time() + (0 if deadline.when() else grace))
 
     async with asyncio.timeout(None) as deadline:
-        loop.add_signal_handler(signal.SIGTERM, leave)
+        loop.add_signal_handler(signal.SIGTERM, on_sigterm)
         # Its own task: grpclib cancels the task of a broken call, which would confuse the timeout.
         await asyncio.create_task(relay.run(should_run=lambda: deadline.when() is None))

@@ -6,14 +6,14 @@ from typing import Any
 
 from tgi_py.errors import Fault
 from tgi_py.front.startup.configure import Configuration, configure
-from tgi_py.settings.flags import FLAGS, Reader
+from tgi_py.settings.flags import FLAGS, FlagReader
 from tgi_py.settings.notices import unread_flags
-from tgi_py.settings.retired import NOTICED, REFUSED
+from tgi_py.settings.retired import IGNORED, REFUSED
 
 # A library says nothing unless something is wrong.
 _DEFAULTS = {"mode": "tgi", "log_level": "warn"}
 _FLAGS = {name: flag for flag in FLAGS for name in flag.spellings if name.startswith("--")}
-_NOTICED = {f"--{flag.name}": flag.help for flag in NOTICED}
+_NOTICED = {f"--{flag.name}": flag.help for flag in IGNORED}
 _REFUSED = {f"--{flag.name}": flag.help for flag in REFUSED}
 
 
@@ -42,7 +42,7 @@ def read_keywords(keywords: Mapping[str, object]) -> Configuration:
             given.append(name)
         except Fault as fault:
             faults.append(fault)
-    return configure(values, faults, notices + unread_flags(Reader.OFFLINE, given))
+    return configure(values, faults, notices + unread_flags(FlagReader.OFFLINE, given))
 
 
 def _unknown(keyword: str) -> Fault:

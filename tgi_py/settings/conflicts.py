@@ -5,7 +5,7 @@ from typing import Any
 
 from tgi_py.errors import Fault
 
-# (smaller, larger, the least difference between them)
+# (smaller field, larger field, minimum difference)
 _ORDERED = (
     ("max_input_tokens", "max_total_tokens", 1),
     ("max_input_tokens", "max_batch_total_tokens", 1),
@@ -15,23 +15,26 @@ _ORDERED = (
 
 
 def find_conflicts(values: Mapping[str, Any]) -> list[Fault]:
-    """`values` has the parsed value of each flag that was given, by its field's name."""
+    """A fault for each contradiction. `values` has the given flags' values, by field name."""
     return [Fault("flags-conflict", problem, remedy) for problem, remedy in _conflicts(values)]
 
 
 def _conflicts(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    def given(field: str) -> str:
+    def as_flag(field: str) -> str:
         return f"--{field.replace('_', '-')} {str(values[field]).lower()}"
 
     for small, large, gap in _ORDERED:
         if small in values and large in values and values[small] + gap > values[large]:
             relation = "is not less than" if gap else "is more than"
-            yield f"{given(small)} {relation} {given(large)}", "lower the first or raise the second"
+            yield (
+                f"{as_flag(small)} {relation} {as_flag(large)}",
+                "lower the first or raise the second",
+            )
     shards = next((field for field in ("world_size", "num_shard") if field in values), None)
     if "sharded" in values and shards and values["sharded"] != (values[shards] > 1):
-        yield f"{given('sharded')} contradicts {given(shards)}", "leave --sharded out"
+        yield f"{as_flag('sharded')} contradicts {as_flag(shards)}", "leave --sharded out"
     cache = values.get("kv_cache_dtype", "fp8")
     if values.get("quantize") == "fp8-kv" and not cache.startswith("fp8"):
-        yield f"{given('quantize')} contradicts {given('kv_cache_dtype')}", "give only one"
+        yield f"{as_flag('quantize')} contradicts {as_flag('kv_cache_dtype')}", "give only one"
     if "admin_key" in values and values["admin_key"] == values.get("api_key"):
         yield "--admin-key is the same as --api-key", "choose one that callers lack"

@@ -1,4 +1,4 @@
-"""Every flag that does something. Help and docs/configuration.md are made from this table."""
+"""The table of supported flags, from which --help and docs/configuration.md are generated."""
 
 import enum
 from collections.abc import Callable
@@ -27,7 +27,7 @@ from tgi_py.settings.values import (
 
 
 class Deployment(NamedTuple):
-    """What a started engine turned out to have, which decides whether some flags do anything."""
+    """Facts about a started engine that decide whether certain flags have any effect."""
 
     gpu: bool
     records_graphs: bool
@@ -41,29 +41,35 @@ class Requirement(NamedTuple):
     """What a flag needs in order to have an effect."""
 
     is_met: Callable[[Deployment], bool]
-    otherwise: str  # the reason in the notice
+    reason: str  # why the flag has no effect, when the requirement is not met
 
 
-_GPU = Requirement(lambda has: has.gpu, "the model runs on the CPU")
-_GRAPHS = Requirement(lambda has: has.records_graphs, "the reference kernels record no graphs")
+_GPU = Requirement(lambda deployment: deployment.gpu, "the model runs on the CPU")
+_GRAPHS = Requirement(
+    lambda deployment: deployment.records_graphs, "the reference kernels record no graphs"
+)
 _NOT_THE_SERVER = Requirement(lambda _: False, "the host that runs the server always comes first")
 _HOSTS = Requirement(
-    lambda has: has.other_hosts,
+    lambda deployment: deployment.other_hosts,
     "other hosts join only if --world-size is above the shards on this one",
 )
 _LORA = Requirement(
-    lambda has: has.adapters,
+    lambda deployment: deployment.adapters,
     "a merged model, or one that runs through transformers, takes no adapters",
 )
-_PRELOADED = Requirement(lambda has: has.preloaded_adapters, "there are no --preloaded-adapter-ids")
-_TRACING_ON = Requirement(lambda has: has.traces, "an OTEL_* variable turns tracing off")
+_PRELOADED = Requirement(
+    lambda deployment: deployment.preloaded_adapters, "there are no --preloaded-adapter-ids"
+)
+_TRACING_ON = Requirement(
+    lambda deployment: deployment.traces, "an OTEL_* variable turns tracing off"
+)
 _COLLECTOR = _TRACING_ON._replace(
-    otherwise="no collector is named, or an OTEL_* variable turns tracing off"
+    reason="no collector is named, or an OTEL_* variable turns tracing off"
 )
 
 
-class Reader(enum.Flag):
-    """What reads a flag beside `serve` and `doctor`, which read them all."""
+class FlagReader(enum.Flag):
+    """The commands that use a flag, besides `serve` and `doctor`, which use them all."""
 
     NONE = 0
     DOWNLOAD = enum.auto()
@@ -72,12 +78,12 @@ class Reader(enum.Flag):
     OFFLINE = enum.auto()  # the library and `tgi-py batch`
 
 
-_ENGINE = Reader.OFFLINE
-_FILES = _ENGINE | Reader.DOWNLOAD
-_LOCATION = _FILES | Reader.CONVERT
-_EACH_HOST = _ENGINE | Reader.SHARD
-_FILES_OF_EACH_HOST = _FILES | Reader.SHARD
-_ALL = _LOCATION | Reader.SHARD
+_ENGINE = FlagReader.OFFLINE
+_FILES = _ENGINE | FlagReader.DOWNLOAD
+_LOCATION = _FILES | FlagReader.CONVERT
+_EACH_HOST = _ENGINE | FlagReader.SHARD
+_FILES_OF_EACH_HOST = _FILES | FlagReader.SHARD
+_ALL = _LOCATION | FlagReader.SHARD
 
 
 class Flag(NamedTuple):
@@ -86,10 +92,10 @@ class Flag(NamedTuple):
     name: str
     kind: ValueType
     help: str
-    auto: str = ""  # what happens when it is left out, where the default does not say
-    also: tuple[str, ...] = ()  # other spellings, and other variables
-    own_variable: bool = True
-    read_by: Reader | None = None  # None stands for its group's readers
+    auto: str = ""  # describes the default, if the value in `Settings` does not
+    also: tuple[str, ...] = ()  # aliases: other flags, and other environment variables
+    own_variable: bool = True  # whether the environment variable of its own name is read
+    read_by: FlagReader | None = None  # None stands for its group's readers
     requires: tuple[Requirement, ...] = ()
 
     @property
@@ -106,25 +112,26 @@ class Flag(NamedTuple):
         return own + [other for other in self.also if not other.startswith("-")]
 
 
-def _group(read_by: Reader, *flags: Flag) -> tuple[Flag, ...]:
+def _group(read_by: FlagReader, *flags: Flag) -> tuple[Flag, ...]:
+    """A section of --help. `read_by` is the default for flags that do not set their own."""
     return tuple(flag._replace(read_by=read_by) if flag.read_by is None else flag for flag in flags)
 
 
 _SOURCE = choice("hub", "s3", "local", refused={"pbase": "pbase is Predibase's hosted service"})
 _DTYPE = choice(
     *("float16", "bfloat16", "float32"),
-    spellings={"b-float16": "bfloat16", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"},
+    aliases={"b-float16": "bfloat16", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"},
 )
 _QUANTIZE = choice(
     *("int8", "int4", "eetq", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4", "fp8"),
     *("gptq", "marlin", "awq", "compressed-tensors", "fp8-kv"),
-    spellings={"fp8_kv": "fp8-kv"},
+    aliases={"fp8_kv": "fp8-kv"},
     refused={"hqq": "there are no kernels for HQQ", "exl2": "there are no kernels for EXL2"},
 )
-_KV_DTYPE = choice("auto", "int8", "fp8_e4m3fn", "fp8_e5m2", spellings={"fp8": "fp8_e4m3fn"})
+_KV_DTYPE = choice("auto", "int8", "fp8_e4m3fn", "fp8_e5m2", aliases={"fp8": "fp8_e4m3fn"})
 _POSITIVE = number("X", "a number above 0", lambda value: value > 0)
 _SECONDS = number("SECONDS", "a number of seconds, 0 or more", lambda value: value >= 0)
-_SHARE = number("FRACTION", "a number from 0 to below 1", lambda value: 0 <= value < 1)
+_FRACTION_BELOW_ONE = number("FRACTION", "a number from 0 to below 1", lambda value: 0 <= value < 1)
 
 # fmt: off
 MODEL = _group(
@@ -140,116 +147,117 @@ MODEL = _group(
     Flag("weights-cache-override", text("FOLDER"), "Take the weights from this folder",
          read_by=_FILES_OF_EACH_HOST),
     Flag("tokenizer-config-path", text("FILE"), "Use this tokenizer_config.json and its template"),
-    Flag("s3-mirror", BUCKET, "Read from this mirror of the Hub, and fill it with what it lacks"),
+    Flag("s3-mirror", BUCKET, "Read from this mirror of the Hub, and upload missing files to it"),
     Flag("no-cache", SWITCH, "Stream the weights to memory, and write nothing to disk",
          read_by=_LOCATION),
-    Flag("trust-remote-code", SWITCH, "Let a model of no known family run its own code",
+    Flag("trust-remote-code", SWITCH, "Let a model of an unknown architecture run its own code",
          also=("HF_MODEL_TRUST_REMOTE_CODE",)),
 )
 COMPUTE = _group(
     _ENGINE,
-    Flag("device", choice("auto", "cuda", "cpu"), "What to run on; auto prefers a GPU",
+    Flag("device", choice("auto", "cuda", "cpu"), "The device; auto prefers a GPU",
          read_by=_EACH_HOST),
     Flag("kernels", choice("auto", "reference", "triton"),
-         "The back end; reference is plain torch, and slow"),
-    Flag("dtype", _DTYPE, "The type of the weights", "the checkpoint's"),
-    Flag("quantize", _QUANTIZE, "Round the weights at load, or name the checkpoint's format",
+         "The kernel backend; reference is plain torch, and slow"),
+    Flag("dtype", _DTYPE, "The data type of the weights", "the checkpoint's"),
+    Flag("quantize", _QUANTIZE, "Quantize the weights at load, or name the checkpoint's format",
          "the checkpoint's", also=("HF_MODEL_QUANTIZE",)),
-    Flag("kv-cache-dtype", _KV_DTYPE, "Keep the KV cache in 8 bits", "16 bits"),
-    Flag("rope-scaling", choice("linear", "dynamic"), "Stretch the context", "the model's"),
-    Flag("rope-factor", _POSITIVE, "How far to stretch it", "the model's"),
-    Flag("threads", integer(1, 1024), "Threads of each shard on the CPU", "the usable cores"),
-    Flag("cuda-graphs", BATCH_SIZES, "Batch sizes to record as CUDA graphs; 0 is off",
+    Flag("kv-cache-dtype", _KV_DTYPE, "Quantize the KV cache to 8 bits", "16 bits"),
+    Flag("rope-scaling", choice("linear", "dynamic"), "RoPE scaling, to extend the context",
+         "the model's"),
+    Flag("rope-factor", _POSITIVE, "The RoPE scaling factor", "the model's"),
+    Flag("threads", integer(1, 1024), "CPU threads for each shard", "the usable cores"),
+    Flag("cuda-graphs", BATCH_SIZES, "Batch sizes to capture as CUDA graphs; 0 is off",
          "a range of sizes", requires=(_GPU, _GRAPHS)),
-    Flag("cuda-memory-fraction", FRACTION, "The share of each GPU's memory to use",
+    Flag("cuda-memory-fraction", FRACTION, "The fraction of each GPU's memory to use",
          requires=(_GPU,)),
-    Flag("speculate", integer(0, 15), "The most tokens to draft in a step; 0 is off",
-         "on, as far as it pays"),
-    Flag("prefix-caching", BOOLEAN, "Reuse the KV cache of prompts that begin alike"),
-    Flag("watermark-gamma", FRACTION, "The share of the vocabulary that a watermark favours"),
-    Flag("watermark-delta", _POSITIVE, "What a watermark adds to those logits"),
+    Flag("speculate", integer(0, 15),
+         "Maximum draft tokens per step for n-gram speculative decoding; 0 is off", "adaptive"),
+    Flag("prefix-caching", BOOLEAN, "Prefix caching: reuse the KV cache of shared prompt prefixes"),
+    Flag("watermark-gamma", FRACTION, "The fraction of the vocabulary that a watermark favours"),
+    Flag("watermark-delta", _POSITIVE, "The bias that a watermark adds to the favoured logits"),
 )
 SHARDS = _group(
     _EACH_HOST,
-    Flag("num-shard", integer(1, 1024), "Shards on this host", "one for each visible GPU",
-         also=("SM_NUM_GPUS",)),
-    Flag("sharded", BOOLEAN, "true insists on several shards; false means one"),
-    Flag("world-size", integer(1, 1024), "Shards on all hosts together", "those on this host",
-         read_by=_ENGINE, requires=(_HOSTS,)),
-    Flag("rank", integer(0, 1023), "This host's place among the hosts", also=("NODE_RANK",),
+    Flag("num-shard", integer(1, 1024), "Tensor parallel shards on this host",
+         "one for each visible GPU", also=("SM_NUM_GPUS",)),
+    Flag("sharded", BOOLEAN, "true requires tensor parallelism; false means one shard"),
+    Flag("world-size", integer(1, 1024), "The tensor parallel size across all hosts",
+         "--num-shard", read_by=_ENGINE, requires=(_HOSTS,)),
+    Flag("rank", integer(0, 1023), "This host's rank among the hosts", also=("NODE_RANK",),
          requires=(_NOT_THE_SERVER,)),
     Flag("master-addr", text("HOST"), "The host that runs `tgi-py serve`", requires=(_HOSTS,)),
-    Flag("master-port", integer(1, 65534, "PORT"), "Hosts meet on this port and the next",
+    Flag("master-port", integer(1, 65534, "PORT"), "Hosts connect on this port and the next",
          requires=(_HOSTS,)),
-    Flag("shard-secret", text("SECRET"), "What shards on other hosts must know to join",
+    Flag("shard-secret", text("SECRET"), "The secret that other hosts need in order to join",
          requires=(_HOSTS,)),
     Flag("shard-timeout", _POSITIVE._replace(metavar="SECONDS"),
-         "Restart a shard that is silent for this long"),
+         "Restart a shard that does not respond for this long"),
 )
 LIMITS = _group(
     _ENGINE,
     Flag("max-concurrent-requests", COUNT, "Requests beyond this many get 429"),
-    Flag("max-total-tokens", integer(2), "Tokens in one prompt and its answer",
+    Flag("max-total-tokens", integer(2), "Tokens in one prompt and its output",
          "what the model and memory allow"),
     Flag("max-input-tokens", COUNT, "Tokens in one prompt", "one less than the total",
          also=("--max-input-length", "MAX_INPUT_LENGTH")),
-    Flag("max-batch-prefill-tokens", COUNT, "Tokens in one step; a longer prompt takes several",
-         "by the device"),
+    Flag("max-batch-prefill-tokens", COUNT,
+         "The token budget of a step; longer prompts use chunked prefill", "depends on the device"),
     Flag("max-batch-total-tokens", COUNT, "Tokens in the KV cache", "what memory allows"),
-    Flag("max-batch-size", COUNT, "Requests that run at once", "by the device"),
-    Flag("max-best-of", COUNT, "The largest `best_of`"),
+    Flag("max-batch-size", COUNT, "Sequences in the running batch", "depends on the device"),
+    Flag("max-best-of", COUNT, "The largest `best_of` or `n`"),
     Flag("max-stop-sequences", integer(0), "Stop strings in a request"),
     Flag("max-top-n-tokens", integer(0), "The largest `top_n_tokens`"),
     Flag("max-client-batch-size", COUNT, "Prompts in one request"),
     Flag("payload-limit", BYTES, "The size of a request's body"),
-    Flag("disable-grammar-support", SWITCH, "Refuse schemas, regular expressions and tools"),
+    Flag("disable-grammar-support", SWITCH, "Refuse structured output and tool calling"),
 )
 ADAPTERS = _group(
     _FILES,
-    Flag("lora-adapters", list_of(text("ID[=PATH][@REVISION]")), "Adapters to load at start"),
+    Flag("lora-adapters", list_of(text("ID[=PATH][@REVISION]")), "LoRA adapters to load at start"),
     Flag("adapter-id", text("ID"), "The adapter for requests that name none"),
     Flag("merge-adapter-weights", SWITCH, "Merge that adapter into the model, and load no other"),
-    Flag("adapter-source", _SOURCE, "Where adapters are looked for"),
-    Flag("default-adapter-source", _SOURCE, "The same, for those that requests name",
+    Flag("adapter-source", _SOURCE, "Where to look for adapters"),
+    Flag("default-adapter-source", _SOURCE, "Where to look for adapters that requests name",
          "--adapter-source", requires=(_LORA,)),
-    Flag("preloaded-adapter-ids", list_of(text("ID")), "Adapters to load at start, in LoRAX's way"),
-    Flag("preloaded-adapter-source", _SOURCE, "Where those are looked for", "--adapter-source",
-         requires=(_PRELOADED,)),
+    Flag("preloaded-adapter-ids", list_of(text("ID")), "Adapters to load at start (LoRAX's flag)"),
+    Flag("preloaded-adapter-source", _SOURCE, "Where to look for preloaded adapters",
+         "--adapter-source", requires=(_PRELOADED,)),
     Flag("allow-adapters-from", list_of(text("PLACE")),
          "Where requests may load adapters from: hub, hub:ORG, s3://bucket/prefix or a folder",
          "nowhere; LoRAX: the Hub and --adapter-source", requires=(_LORA,)),
     Flag("max-active-adapters", COUNT, "Adapters on the device at once", requires=(_LORA,)),
-    Flag("adapter-memory-fraction", _SHARE, "The share of memory that is kept for them",
-         requires=(_LORA,)),
+    Flag("adapter-memory-fraction", _FRACTION_BELOW_ONE,
+         "The fraction of memory reserved for adapters", requires=(_LORA,)),
     Flag("max-adapter-rank", COUNT, "The largest rank of an adapter", requires=(_LORA,)),
     Flag("max-adapter-bytes", BYTES, "The largest size of an adapter"),
 )
 SERVING = _group(
-    Reader.NONE,
+    FlagReader.NONE,
     Flag("hostname", text("ADDRESS"), "The address to listen on"),
     Flag("port", PORT, "The HTTP port; 0 takes a free one", also=("-p", "AIP_HTTP_PORT")),
     Flag("grpc-port", PORT, "The gRPC port", "no gRPC"),
     Flag("api-key", text("KEY"), "Callers must send this as a Bearer token"),
-    Flag("admin-key", text("KEY"), "Opens the routes that load and unload adapters"),
+    Flag("admin-key", text("KEY"), "Enables the routes that load and unload adapters"),
     Flag("cors-allow-origin", list_of(text("ORIGIN")), "Origins that browsers may call from",
          "any"),
-    Flag("cors-allow-header", list_of(text("HEADER")), "Headers that they may send"),
-    Flag("cors-allow-method", list_of(text("METHOD")), "Methods that they may use"),
-    Flag("cors-expose-header", list_of(text("HEADER")), "Headers that they may read"),
-    Flag("cors-allow-credentials", BOOLEAN, "Let them send cookies"),
-    Flag("graceful-termination-timeout", _SECONDS, "How long requests may run on after SIGTERM",
-         also=("-g",), read_by=Reader.SHARD),
-    Flag("mode", choice(*MODES), "Whose way wins where the two differ",
+    Flag("cors-allow-header", list_of(text("HEADER")), "Headers that browsers may send"),
+    Flag("cors-allow-method", list_of(text("METHOD")), "Methods that browsers may use"),
+    Flag("cors-expose-header", list_of(text("HEADER")), "Headers that browsers may read"),
+    Flag("cors-allow-credentials", BOOLEAN, "Let browsers send cookies"),
+    Flag("graceful-termination-timeout", _SECONDS, "How long to drain requests after SIGTERM",
+         also=("-g",), read_by=FlagReader.SHARD),
+    Flag("mode", choice(*MODES), "Follow TGI's or LoRAX's behaviour where they differ",
          also=("TGI_MODE",), own_variable=False, read_by=_ENGINE),
     Flag("download-only", SWITCH, "Fetch the model and exit, as `tgi-py download` does"),
 )
 TELEMETRY = _group(
     _ALL,
     Flag("json-output", SWITCH, "Log in JSON, with trace ids"),
-    Flag("log-level", LOG_LEVEL, "The least that is logged"),
+    Flag("log-level", LOG_LEVEL, "The minimum level to log"),
     Flag("otlp-endpoint", ADDRESS, "Send spans to this OpenTelemetry collector",
          read_by=_FILES_OF_EACH_HOST, requires=(_TRACING_ON,)),
-    Flag("otlp-service-name", text("NAME"), "The service that the spans name",
+    Flag("otlp-service-name", text("NAME"), "The service name in spans",
          also=("OTEL_SERVICE_NAME",), read_by=_FILES_OF_EACH_HOST, requires=(_COLLECTOR,)),
     Flag("env", SWITCH, "Log the versions and the hardware", also=("-e",), own_variable=False),
 )

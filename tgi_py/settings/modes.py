@@ -1,4 +1,4 @@
-"""Every behaviour that depends on `--mode`, which says whose clients the server is serving."""
+"""Every behaviour that depends on `--mode`, which selects compatibility with TGI or with LoRAX."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

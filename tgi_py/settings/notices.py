@@ -1,25 +1,25 @@
-"""Notices for flags that work, but not with this command, device or model."""
+"""Warnings about supported flags that have no effect with this command, device or model."""
 
 from collections.abc import Container
 
-from tgi_py.settings.flags import FLAGS, Deployment, Reader
+from tgi_py.settings.flags import FLAGS, Deployment, FlagReader
 from tgi_py.settings.settings import Settings
 
 _WHY_UNREAD = {
-    Reader.DOWNLOAD: "a download only fetches files",
-    Reader.CONVERT: "a conversion only copies the model's tensors",
-    Reader.SHARD: "the server's own setting holds on every host",
-    Reader.OFFLINE: "no server is started",
+    FlagReader.DOWNLOAD: "a download only fetches files",
+    FlagReader.CONVERT: "a conversion only copies the model's tensors",
+    FlagReader.SHARD: "the server's own setting holds on every host",
+    FlagReader.OFFLINE: "no server is started",
 }
 
 
-def unread_flags(reader: Reader, given: Container[str]) -> list[str]:
+def unread_flags(reader: FlagReader, given: Container[str]) -> list[str]:
     """A notice for each of the `given` spellings that `reader` does not read."""
     return [
         f"{name} has no effect: {_WHY_UNREAD[reader]}"
         for flag in FLAGS
         for name in flag.spellings
-        if name in given and reader not in (flag.read_by or Reader.NONE)
+        if name in given and reader not in (flag.read_by or FlagReader.NONE)
     ]
 
 
@@ -37,7 +37,11 @@ def ineffective_flags(
     )
     defaults, notices = Settings(**settings.behaviour.defaults), []
     for flag in FLAGS:
-        unmet = [need.otherwise for need in flag.requires if not need.is_met(deployment)]
+        unmet = [
+            requirement.reason
+            for requirement in flag.requires
+            if not requirement.is_met(deployment)
+        ]
         if unmet and getattr(settings, flag.field) != getattr(defaults, flag.field):
             notices.append(f"--{flag.name} has no effect: {unmet[0]}")
     return notices

@@ -1,24 +1,24 @@
-"""Flags and variables of TGI and LoRAX that do nothing here. Each one's help is the reason."""
+"""Flags and variables of TGI and LoRAX that are ignored or refused. Their `help` says why."""
 
 from tgi_py.settings.flags import Flag
 from tgi_py.settings.values import BOOLEAN, SWITCH, text
 
 _VALUE = text("VALUE")
-_EVERY_STEP = "requests join the batch at every step"
-_CHUNKS = "prompts always run in chunks beside the streams; see --max-batch-prefill-tokens"
+_EVERY_STEP = "continuous batching admits requests at every step"
+_CHUNKS = "chunked prefill is always on; see --max-batch-prefill-tokens"
 _GRAPHS = "steps are recorded and replayed by default; see --cuda-graphs"
 _KERNELS = "the kernels follow from the device; see --kernels"
 _MEMORY = "memory is measured at start; see --cuda-memory-fraction"
-_DRAFTS = "speculation is on by default and backs off by itself; see --speculate"
+_SPECULATION = "n-gram speculative decoding is on by default, and adaptive; see --speculate"
 _NO_STATISTICS = "no usage statistics or crash reports are ever sent"
 _NO_TUNNEL = "no ngrok tunnel is built in, so run ngrok beside the server"
 
 # Accepted, with a notice.
-NOTICED = (
+IGNORED = (
     Flag("waiting-served-ratio", _VALUE, _EVERY_STEP),
     Flag("max-waiting-tokens", _VALUE, _EVERY_STEP),
-    Flag("enable-prefill-logprobs", SWITCH, "prompt logprobs come whenever they are asked for"),
-    Flag("validation-workers", _VALUE, "long prompts are tokenised on threads of the server's own"),
+    Flag("enable-prefill-logprobs", SWITCH, "prompt logprobs are always available"),
+    Flag("validation-workers", _VALUE, "long prompts are tokenised in the server's thread pool"),
     Flag("shard-uds-path", _VALUE, "shards use a socket in a private folder"),
     Flag("prometheus-port", _VALUE, "metrics are served at /metrics on --port"),
     Flag("usage-stats", _VALUE, _NO_STATISTICS),
@@ -37,11 +37,11 @@ NOTICED = (
     Flag("eager-prefill", BOOLEAN, _EVERY_STEP),
     Flag("chunked-prefill", BOOLEAN, _CHUNKS),
     Flag("memory-wiggle-room", _VALUE, _MEMORY),
-    Flag("adapter-cycle-time-s", _VALUE, "adapters take turns as their requests finish"),
-    Flag("speculative-tokens", _VALUE, _DRAFTS),
-    Flag("speculation-max-batch-size", _VALUE, _DRAFTS),
+    Flag("adapter-cycle-time-s", _VALUE, "adapters are swapped as their requests finish"),
+    Flag("speculative-tokens", _VALUE, _SPECULATION),
+    Flag("speculation-max-batch-size", _VALUE, _SPECULATION),
 )
-NOTICED_VARIABLES = {
+IGNORED_VARIABLES = {
     "ATTENTION": _KERNELS,
     "FLASH_ATTENTION": _KERNELS,
     "USE_FLASH_ATTENTION": _KERNELS,

@@ -1,4 +1,4 @@
-"""All that the operator can set. The CLI or the library fills it; the rest only read it."""
+"""The server's settings. The CLI or the library builds them, and all other code only reads them."""
 
 from typing import Literal
 
@@ -14,9 +14,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    """The values of the flags, each in the field of its name. None is decided at start.
+    """The value of each flag, in the field of the same name. None means "decide at startup".
 
-    Making one raises `Fault` for a value that its flag would refuse.
+    The constructor validates the values as the command line does, and raises `Fault`.
     """
 
     mode: Literal["tgi", "lorax"] = "tgi"  # see `behaviour`
@@ -117,8 +117,8 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     @property
     def behaviour(self) -> Mode:
-        """What `--mode` decides."""
+        """The behaviour that `--mode` selects."""
         return MODES[self.mode]
 
     def __repr__(self) -> str:
-        return f"Settings(model_id={self.model_id!r}, ...)"  # never the keys
+        return f"Settings(model_id={self.model_id!r}, ...)"  # keeps secrets out of logs

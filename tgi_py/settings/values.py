@@ -31,7 +31,7 @@ class ValueType(NamedTuple):
     repeats: bool = False  # it parses to a tuple, and repeating the flag extends that
 
     def read(self, name: str, text: str) -> Any:
-        """The value that the flag or variable `name` was given. Raises `Fault`."""
+        """Parses the text given for the flag or variable `name`. Raises `Fault`."""
         try:
             return self.parse(text)
         except ValueError as error:
@@ -73,7 +73,7 @@ def text(metavar: str) -> ValueType:
 
 
 def list_of(kind: ValueType) -> ValueType:
-    """Given with commas, or by repeating the flag."""
+    """A list, given with commas or by repeating the flag."""
 
     def parse(text: str) -> tuple[Any, ...]:
         return tuple(kind.parse(part.strip()) for part in text.split(",") if part.strip())
@@ -104,23 +104,27 @@ def number(metavar: str, expected: str, is_valid: Callable[[float], bool]) -> Va
 
 
 def choice(
-    *names: str, spellings: Mapping[str, str] = {}, refused: Mapping[str, str] = {}
+    *names: str, aliases: Mapping[str, str] = {}, refused: Mapping[str, str] = {}
 ) -> ValueType:
-    """`spellings` are other words for a name. `refused` gives the reason for a word's start."""
+    """One of `names`, in any letter case.
+
+    `aliases` maps other spellings to names. `refused` maps the prefix of an unsupported value to
+    the reason that the error gives.
+    """
 
     def parse(text: str) -> str:
-        word = spellings.get(text.lower(), text.lower())
+        word = aliases.get(text.lower(), text.lower())
         if word in names:
             return word
-        why = [f"{reason}; " for start, reason in refused.items() if word.startswith(start)]
-        hint = [f" (did you mean {near}?)" for near in get_close_matches(word, names, 1)]
-        raise ValueError(f"{''.join(why)}use one of {', '.join(names)}{''.join(hint)}")
+        reasons = [f"{reason}; " for start, reason in refused.items() if word.startswith(start)]
+        hint = [f" (did you mean {match}?)" for match in get_close_matches(word, names, 1)]
+        raise ValueError(f"{''.join(reasons)}use one of {', '.join(names)}{''.join(hint)}")
 
     return ValueType(parse, "|".join(names))
 
 
 def _log_level(text: str) -> str:
-    """TGI takes a filter such as `info,text_generation_router=debug`: its bare level counts."""
+    """Also accepts TGI's filters, such as `info,text_generation_router=debug`: `info` is used."""
     bare = [part.strip() for part in text.split(",") if "=" not in part]
     return str(choice(*LOG_LEVELS).parse(bare[0] if bare else "info"))
 
@@ -136,7 +140,7 @@ def _bucket(text: str) -> str:
 
 
 def _folder(text: str) -> str:
-    """An address would be taken for a relative path, and make a folder named `s3:`."""
+    """Refuses a URL, which would be read as a relative path and create a folder named `s3:`."""
     if "://" in text:
         raise ValueError("name a folder on this machine")
     return _text(text)

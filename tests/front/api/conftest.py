@@ -60,7 +60,7 @@ def fake(tokenizer):
 
 
 @pytest.fixture(scope="session")
-def scripted(smollm, fake):
+def faked(smollm, fake):
     with serve(smollm, fake=fake) as server:
         yield server
 

@@ -61,8 +61,8 @@ def test_inference_client(real, expected):
         client.chat_completion(CHAT, top_p=2)
 
 
-def test_inference_client_streams_line_separators(scripted):
-    client = InferenceClient(scripted.url)
+def test_inference_client_streams_line_separators(faked):
+    client = InferenceClient(faked.url)
     events = list(client.text_generation("Say separator", details=True, stream=True))
     assert events[-1].generated_text.endswith(SCRIPTS["separator"])
 

@@ -70,13 +70,13 @@ def test_secrets_and_prompts_reach_no_log(guarded):
         assert word not in guarded.log + str(body)
 
 
-def test_cors_allows_any_origin_or_those_listed(guarded, scripted):
+def test_cors_allows_any_origin_or_those_listed(guarded, faked):
     def preflight(server, origin):
         asked = {"Origin": origin, "Access-Control-Request-Method": "POST"}
         asked["Access-Control-Request-Headers"] = "authorization"
         return server.request("OPTIONS", "/generate", None, asked).headers
 
-    assert preflight(scripted, "https://any.example")["Access-Control-Allow-Origin"] == "*"
+    assert preflight(faked, "https://any.example")["Access-Control-Allow-Origin"] == "*"
     assert preflight(guarded, "https://any.example")["Access-Control-Allow-Origin"] is None
     allowed = preflight(guarded, "https://app.example")
     assert allowed["Access-Control-Allow-Headers"] == "authorization"
@@ -168,32 +168,32 @@ def test_a_caller_who_leaves_stops_the_work(guarded, phase, stream):
     assert in_hand(guarded) == (0, 0)
 
 
-def test_a_reader_who_reads_nothing_stalls_nobody(scripted):
+def test_a_reader_who_reads_nothing_stalls_nobody(faked):
     big = {"prompt": "Hi", "max_tokens": 200, "logprobs": 5, "stream": True}
     body = json.dumps(big).encode()
     head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body)
-    with connect(scripted, head + body):
-        wait_for(lambda: in_hand(scripted) == (1, 0))
-        assert scripted.post("/generate", SHORT).status == 200
-        wait_for(lambda: in_hand(scripted) == (0, 0))
+    with connect(faked, head + body):
+        wait_for(lambda: in_hand(faked) == (1, 0))
+        assert faked.post("/generate", SHORT).status == 200
+        wait_for(lambda: in_hand(faked) == (0, 0))
 
 
-def test_memory_and_open_files_level_off_over_5000_requests(scripted):
-    front = psutil.Process(scripted.process.pid)
+def test_memory_and_open_files_level_off_over_5000_requests(faked):
+    front = psutil.Process(faked.process.pid)
 
     def send(index):
         body = {"inputs": f"Request {index}", "stream": bool(index % 2)}
         if index % 5:
-            return scripted.post("/", body | {"parameters": {"max_new_tokens": 2}}).status
+            return faked.post("/", body | {"parameters": {"max_new_tokens": 2}}).status
         body["parameters"] = {"max_new_tokens": 4000}
-        with closing(scripted.stream("/generate_stream", body)) as events:
+        with closing(faked.stream("/generate_stream", body)) as events:
             return next(events) and 200  # and hangs up
 
     def settle_after(indexes):
         with ThreadPoolExecutor(16) as pool:
             assert set(pool.map(send, indexes)) == {200}
-        wait_for(lambda: in_hand(scripted) == (0, 0))
-        wait_for(lambda: scripted.metrics()["tgi_kv_cache_usage"] == 0)
+        wait_for(lambda: in_hand(faked) == (0, 0))
+        wait_for(lambda: faked.metrics()["tgi_kv_cache_usage"] == 0)
         return front.memory_info().rss
 
     files = front.num_fds()

@@ -86,8 +86,8 @@ def test_a_chat_shows_probabilities_and_speed(page, real):
     expect(page.get_by_role("alert")).to_contain_text("absent")
 
 
-def test_text_stays_text_in_both_modes(page, scripted):
-    visit(page, scripted.url)
+def test_text_stays_text_in_both_modes(page, faked):
+    visit(page, faked.url)
     say(page, "<b>Say</b> markup")
     expect(page.locator(".answer")).to_have_text(SCRIPTS["markup"])
     assert page.locator("#turns img, #turns b").count() == 0

@@ -8,7 +8,7 @@ import pytest
 from tests.front.api.scripts import POISON, ask
 from tgi_py.errors import TemplateError
 from tgi_py.front.api import limits
-from tgi_py.front.api.errors import wording
+from tgi_py.front.api.errors import client_message
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 BASES = {CHAT: {"messages": ask("hi")}, COMPLETIONS: {"prompt": "Hi"}}
@@ -34,7 +34,7 @@ MISPLACED = {"type": "json_schema", "json_schema": {"properties": {"a": {"type":
         ({"truncate": 10**6}, "truncate"),
         ({"top_n_tokens": 6}, "top_n_tokens"),
         ({"stop": list("abcde")}, "stop"),
-        ({"stop": ["a" * (limits.STOP_CHARACTERS + 1)]}, "stop"),
+        ({"stop": ["a" * (limits.MAX_STOP_LENGTH + 1)]}, "stop"),
         ({"best_of": 2}, "best_of"),
         ({"best_of": 3, "do_sample": True}, "best_of"),
         ({"best_of": 2, "do_sample": True, "seed": 1}, "best_of"),
@@ -43,14 +43,14 @@ MISPLACED = {"type": "json_schema", "json_schema": {"properties": {"a": {"type":
         ({"grammar": {"type": "json", "value": "{"}}, "grammar"),
         ({"grammar": {"type": "json", "value": '{"const": "\\ud800"}'}}, "grammar"),
         ({"grammar": {"type": "json", "value": '{"a":' * 70 + "1" + "}" * 70}}, "grammar"),
-        ({"grammar": {"type": "regex", "value": "a" * (limits.GRAMMAR_BYTES + 1)}}, "grammar"),
+        ({"grammar": {"type": "regex", "value": "a" * (limits.MAX_GRAMMAR_BYTES + 1)}}, "grammar"),
         ({"adapter_id": "a", "merged_adapters": {"ids": ["b"], "weights": [1]}}, "adapter_id"),
         ({"merged_adapters": {"ids": ["a", "b"], "weights": [1]}}, "weights"),
         ({"adapter_id": "a", "adapter_source": "pbase"}, "adapter_source"),
     ],
 )
-def test_a_bad_native_parameter_is_named(scripted, path, parameters, field):
-    reply = scripted.post(path, {"inputs": "Hi", "parameters": parameters})
+def test_a_bad_native_parameter_is_named(faked, path, parameters, field):
+    reply = faked.post(path, {"inputs": "Hi", "parameters": parameters})
     assert (reply.status, reply.json["error_type"]) == (422, "validation")
     assert reply.json["error"].startswith("Input validation error: ")
     assert field in reply.json["error"]
@@ -61,7 +61,7 @@ def test_a_bad_native_parameter_is_named(scripted, path, parameters, field):
     [
         (CHAT, {"messages": []}, "messages", "validation"),
         (CHAT, {"messages": [{"content": "a"}]}, "messages[0].role", "validation"),
-        (CHAT, {"messages": ask("a") * (limits.MESSAGES + 1)}, "messages", "validation"),
+        (CHAT, {"messages": ask("a") * (limits.MAX_MESSAGES + 1)}, "messages", "validation"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content", ""),
         (CHAT, {"n": 3}, "--max-best-of", "validation"),
         (CHAT, {"top_logprobs": 6}, "top_logprobs", "validation"),
@@ -86,8 +86,8 @@ def test_a_bad_native_parameter_is_named(scripted, path, parameters, field):
         ("/v1/embeddings", {}, "embeddings", "unsupported"),
     ],
 )
-def test_a_bad_body_is_named(scripted, path, change, field, kind):
-    reply = scripted.post(path, BASES.get(path, {}) | change | {"stream": True})
+def test_a_bad_body_is_named(faked, path, change, field, kind):
+    reply = faked.post(path, BASES.get(path, {}) | change | {"stream": True})
     assert (reply.status, reply.json["error_type"]) == (422, kind or "validation")
     assert field in reply.json["error"]
 
@@ -108,36 +108,36 @@ def test_a_bad_body_is_named(scripted, path, change, field, kind):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_unreadable_json_is_explained(scripted, body, cause):
-    reply = scripted.post("/generate", body)
+def test_unreadable_json_is_explained(faked, body, cause):
+    reply = faked.post("/generate", body)
     assert reply.status in (400, 422)
     assert cause in reply.json["error"]
 
 
 def test_an_error_that_quotes_a_lone_surrogate_can_be_sent():
-    assert wording(TemplateError("no tool \ud800")).encode() == b"no tool \\ud800"
+    assert client_message(TemplateError("no tool \ud800")).encode() == b"no tool \\ud800"
 
 
-def test_brackets_in_strings_are_not_depth(scripted):
-    assert scripted.post("/tokenize", {"inputs": '\\"' + "[{" * 100 + "\\"}).status == 200
+def test_brackets_in_strings_are_not_depth(faked):
+    assert faked.post("/tokenize", {"inputs": '\\"' + "[{" * 100 + "\\"}).status == 200
 
 
-def test_routing_errors_are_json_too(scripted):
+def test_routing_errors_are_json_too(faked):
     form = {"Content-Type": "application/x-www-form-urlencoded"}
     replies = {
-        404: scripted.get("/page/../keys.py"),
-        405: scripted.get("/generate"),
-        415: scripted.post("/generate", {"inputs": "a"}, form),
-        400: scripted.post("/generate", b"not gzip", {"Content-Encoding": "gzip"}),
+        404: faked.get("/page/../keys.py"),
+        405: faked.get("/generate"),
+        415: faked.post("/generate", {"inputs": "a"}, form),
+        400: faked.post("/generate", b"not gzip", {"Content-Encoding": "gzip"}),
     }
     for status, reply in replies.items():
         assert (reply.status, set(reply.json)) == (status, {"error", "error_type"})
-    assert "Traceback" not in scripted.log
+    assert "Traceback" not in faked.log
 
 
 @pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
-def test_a_failure_before_the_first_token_has_its_own_status(scripted, path):
-    reply = scripted.post(path, {"inputs": f"Say{POISON}"})
+def test_a_failure_before_the_first_token_has_its_own_status(faked, path):
+    reply = faked.post(path, {"inputs": f"Say{POISON}"})
     assert (reply.status, reply.json["error_type"]) == (424, "generation")
 
 

@@ -21,34 +21,34 @@ def chat(server, cue, **options):
     return pieces, whole["finish_reason"]
 
 
-def test_a_character_over_four_tokens(scripted):
-    assert chat(scripted, "emoji") == (["", "", "", EMOJI, ""], "stop")
-    assert chat(scripted, "emoji", max_tokens=2)[1] == "length"
+def test_a_character_over_four_tokens(faked):
+    assert chat(faked, "emoji") == (["", "", "", EMOJI, ""], "stop")
+    assert chat(faked, "emoji", max_tokens=2)[1] == "length"
 
 
 @pytest.mark.parametrize("limit", [2, 9])
-def test_native_tokens_join_to_the_text(scripted, limit):
+def test_native_tokens_join_to_the_text(faked, limit):
     asked = {"inputs": "Say emoji", "parameters": {"max_new_tokens": limit}}
-    events = list(scripted.stream("/generate_stream", asked))
+    events = list(faked.stream("/generate_stream", asked))
     joined = "".join(event["token"]["text"] for event in events if not event["token"]["special"])
     assert joined == events[-1]["generated_text"]
-    assert joined == scripted.post("/generate", asked).json["generated_text"]
+    assert joined == faked.post("/generate", asked).json["generated_text"]
 
 
-def test_openai_holds_back_what_may_be_a_stop_string(scripted):
-    assert chat(scripted, "alphabet", stop="ABCDEF") == (["", "", "", ""], "stop")
-    assert chat(scripted, "partial", stop=["ABCDEF"]) == (["", "", "", "ABCDE"], "stop")
-    assert chat(scripted, "alphabet", stop=["BCD"]) == (["A", "", ""], "stop")
+def test_openai_holds_back_what_may_be_a_stop_string(faked):
+    assert chat(faked, "alphabet", stop="ABCDEF") == (["", "", "", ""], "stop")
+    assert chat(faked, "partial", stop=["ABCDEF"]) == (["", "", "", "ABCDE"], "stop")
+    assert chat(faked, "alphabet", stop=["BCD"]) == (["A", "", ""], "stop")
 
 
-def test_native_text_ends_just_after_a_stop_string(scripted):
+def test_native_text_ends_just_after_a_stop_string(faked):
     asked = {"inputs": "Say alphabet", "parameters": {"stop": ["BCD"], "details": True}}
-    reply = scripted.post("/generate", asked).json
+    reply = faked.post("/generate", asked).json
     assert (reply["generated_text"], reply["details"]["finish_reason"]) == ("ABCD", "stop_sequence")
 
 
-def test_streams_are_ascii(scripted):
-    reply = scripted.post("/generate_stream", {"inputs": "Say separator"})
+def test_streams_are_ascii(faked):
+    reply = faked.post("/generate_stream", {"inputs": "Say separator"})
     assert reply.text.isascii()
     assert reply.headers["x-accel-buffering"] == "no"
     last = json.loads(reply.text.split("data: ")[-1])

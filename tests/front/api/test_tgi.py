@@ -63,8 +63,8 @@ def test_the_root_gives_a_list_and_the_full_text(real):
         ({"typical_p": 0.9}, True),
     ],
 )
-def test_what_turns_sampling_on(scripted, parameters, samples):
-    assert (generate(scripted, **parameters)["details"]["seed"] is not None) == samples
+def test_what_turns_sampling_on(faked, parameters, samples):
+    assert (generate(faked, **parameters)["details"]["seed"] is not None) == samples
 
 
 def test_leaving_parameters_out_samples(real):

@@ -26,7 +26,7 @@ async def address(smollm):
         fake = fake_shard.Fake(step_seconds=0.3)
         patch.setenv(fake_shard.VARIABLE, msgspec.json.encode(fake).decode())
         patch.setattr(launch, "SHARD_MODULE", fake_shard.__name__)
-        sock = listen.opened(listen.bind(settings).http)
+        sock = listen.start_listening(listen.bind(settings).http)
         with launch.LocalShards(settings) as shards:
             async with (
                 Engine.start(settings, shards) as engine,
@@ -72,7 +72,7 @@ async def test_a_slow_stream_gets_comments_and_outlives_the_deadlines(address, m
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux has it")
 async def test_a_reader_that_has_stopped_is_dropped(monkeypatch):
     monkeypatch.setattr(listen, "STALLED_READER_SECONDS", 1)
-    server = listen.opened(listen.bind(Settings(hostname="127.0.0.1", port=0)).http)
+    server = listen.start_listening(listen.bind(Settings(hostname="127.0.0.1", port=0)).http)
     with server, socket.create_connection(server.getsockname()), server.accept()[0] as accepted:
         accepted.settimeout(60)
         with pytest.raises(TimeoutError, match="Connection timed out"):

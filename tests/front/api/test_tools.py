@@ -4,8 +4,9 @@ import jsonschema
 import openai
 import pytest
 
-from tests.front.api.scripts import CALLS, SCRIPTS, ask
-from tgi_py.front.api.openai.tools import Toolbox
+from tests.front.api.scripts import ask
+from tests.support.scripted import Prefer, serve_scripted
+from tgi_py.front.api.openai.tools import AllowedTools, parse_tool_calls
 from tgi_py.front.api.openai.types import FunctionDefinition
 
 WEATHER = {
@@ -18,6 +19,34 @@ TOOLS = [
     {"type": "function", "function": {"name": "get_weather", "parameters": WEATHER}},
     {"type": "function", "function": {"name": "get_time", "description": "The time now"}},
 ]
+
+CALLS = [
+    {"name": "get_weather", "arguments": {"city": 'Pa}r"is\\', "unit": "C"}},
+    {"name": "get_time", "arguments": {}},
+]
+CALL_PIECES = [
+    *('[{"name": "get_', 'weather", "arguments": {"city": "', "Pa}", 'r\\"', "is\\\\"),
+    *('", "unit": "', 'C"}}', ', {"name": "get_time", "arguments": {}}', "]"),
+]
+# Calls that the grammar forbids. The model prefers them, so CALLS proves that it was applied.
+NOTATIONS = {
+    "hermes": ["<tool_call>", '\n{"name": "get_weather", "arguments": {"unit": "K"}}'],
+    "mistral": ["[TOOL_CALLS]", ' [{"name": "get_weather", "arguments": {"city": 1}}]'],
+    "pythonic": ["[get_weather(", "town='Oslo')]"],
+}
+SCRIPTS = {
+    "weather": CALL_PIECES,
+    "markup": ["<img src=x ", 'onerror="document.title=1">', " is **markup**"],
+    "mention": ["I could use", " get_time, but", " I will not."],
+    **{name: Prefer(pieces, CALL_PIECES) for name, pieces in NOTATIONS.items()},
+}
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scripted")
+    with serve_scripted(folder, SCRIPTS, special=["[TOOL_CALLS]"]) as server:
+        yield server
 
 
 def answer(server, messages, **options):
@@ -81,17 +110,42 @@ def test_parallel_calls_have_ids_of_their_own(scripted, tool_choice):
     assert len({call.id for call in choice.message.tool_calls}) == 2
 
 
+@pytest.mark.parametrize("notation", NOTATIONS)
+def test_auto_holds_a_call_in_the_models_own_notation_to_the_grammar(scripted, notation):
+    unconstrained = answer(scripted, ask(notation), tool_choice="none")
+    assert unconstrained.message.content.endswith(NOTATIONS[notation][-1])
+    choice = answer(scripted, ask(notation), tool_choice="auto")
+    assert (calls_of(choice), choice.message.content) == (CALLS, None)
+    assert choice.finish_reason == "tool_calls"
+
+
+def test_auto_stops_after_one_call_unless_parallel_calls_are_allowed(scripted):
+    choice = answer(scripted, ask("weather"), tool_choice="auto", parallel_tool_calls=False)
+    assert (calls_of(choice), choice.finish_reason) == (CALLS[:1], "tool_calls")
+
+
+def test_arguments_end_at_their_own_closing_brace():
+    calls = [{"name": "a", "arguments": {"b": 'Pa}r"is\\', "days": {"first": 1}}}, *CALLS]
+    parsed = [call.function for call in parse_tool_calls(json.dumps(calls))]
+    assert [{"name": f.name, "arguments": json.loads(f.arguments)} for f in parsed] == calls
+
+
 def test_arguments_stream_in_pieces(scripted):
     asked = {"messages": ask("weather"), "tools": TOOLS, "stream": True}
     *chunks, _ = scripted.stream("/v1/chat/completions", asked)
     parts = [part for c in chunks for part in c["choices"][0]["delta"].get("tool_calls", ())]
-    assert len(parts) > 10
+    assert [part["function"]["arguments"] for part in parts] == [
+        *('{"city": "', *CALL_PIECES[2:6], 'C"}', "{}")
+    ]
     assert [part["index"] for part in parts if "id" in part] == [0, 1]
 
 
-@pytest.mark.parametrize(("cue", "tool_choice"), [("markup", "auto"), ("weather", "none")])
+@pytest.mark.parametrize(
+    ("cue", "tool_choice"), [("markup", "auto"), ("mention", "auto"), ("weather", "none")]
+)
 def test_other_text_stays_content(scripted, cue, tool_choice):
-    assert answer(scripted, ask(cue), tool_choice=tool_choice).message.content == SCRIPTS[cue]
+    choice = answer(scripted, ask(cue), tool_choice=tool_choice)
+    assert (choice.message.content, calls_of(choice)) == ("".join(SCRIPTS[cue]), [])
 
 
 @pytest.mark.parametrize(
@@ -109,7 +163,7 @@ def test_other_text_stays_content(scripted, cue, tool_choice):
     ],
 )
 def test_a_call_is_known_in_any_notation(opening, is_call):
-    assert Toolbox([FunctionDefinition("get_time")], False, 1).is_call(opening) is is_call
+    assert AllowedTools([FunctionDefinition("get_time")], False, 1).is_call(opening) is is_call
 
 
 def test_past_calls_reach_a_template_that_knows_no_tools(scripted):

@@ -1,4 +1,4 @@
-"""Streams completions, and notes when each piece arrives."""
+"""The benchmark's HTTP client, which streams completions and times each event."""
 
 import asyncio
 import json
@@ -14,16 +14,16 @@ import aiohttp
 
 from tgi_py.errors import Fault
 
-SILENCE_SECONDS = 600
+READ_TIMEOUT_SECONDS = 600
 _ROUTE = re.compile(r"(/v1(/chat)?(/completions)?)?/*$")
 _LOGIN = re.compile(r"://[^/]*@")
 
-Body = Mapping[str, Any]  # the fields of a completion; with `messages`, of a chat
+Body = Mapping[str, Any]  # a completion request, or a chat request if it has `messages`
 
 
 @dataclass(frozen=True, slots=True)
 class RequestTiming:
-    """Times are those of `time.perf_counter`."""
+    """The timestamps and token counts of one streamed request. Times are `time.perf_counter`'s."""
 
     sent: float
     arrivals: list[float]  # of each event that held a token or more
@@ -37,16 +37,20 @@ class RequestTiming:
 
     @property
     def pauses(self) -> list[float]:
+        """The inter-token latencies, in seconds."""
         return [later - earlier for earlier, later in pairwise(self.arrivals)]
 
     @property
     def seconds_per_token(self) -> float:
-        """After the first. It is 0 for a reply that came in one piece."""
+        """The time per output token after the first. It is 0 if all came in one event."""
         return (self.arrivals[-1] - self.arrivals[0]) / max(1, self.tokens - 1)
 
 
 class Client:
-    """Its requests are greedy and ignore EOS, unless they say otherwise. All raise `Fault`."""
+    """A client for any OpenAI-compatible server. Its methods raise `Fault`.
+
+    Requests are greedy and ignore EOS, unless their body says otherwise.
+    """
 
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session = session
@@ -55,58 +59,59 @@ class Client:
         self.model = ""
 
     async def models(self) -> list[str]:
-        """At least one."""
-        async with self._call("GET", "/v1/models") as response:
+        """The ids that `/v1/models` lists. There is at least one."""
+        async with self._request("GET", "/v1/models") as response:
             try:
                 first, *others = json.loads(await response.read())["data"]
                 return [str(model["id"]) for model in (first, *others)]
             except (ValueError, LookupError, TypeError):
-                found = f"{self.url}/v1/models lists no model"
-                raise Fault("bench-failed", found, "name one with --model") from None
+                problem = f"{self.url}/v1/models lists no model"
+                raise Fault("bench-failed", problem, "name one with --model") from None
 
     async def stream(self, body: Body) -> RequestTiming:
+        """Sends one request, and reads its stream to the end."""
         route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         fixed = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
         request = {"temperature": 0, "ignore_eos": True, **body, **fixed}
         sent = time.perf_counter()
-        async with self._call("POST", route, request) as response:
+        async with self._request("POST", route, request) as response:
             # Parsing waits until the end: the server may be using the same cores.
-            pieces = [(time.perf_counter(), data) async for data in response.content.iter_any()]
+            chunks = [(time.perf_counter(), data) async for data in response.content.iter_any()]
         try:
-            return _parse(sent, pieces)
+            return _parse(sent, chunks)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            found = f"The stream from {self.url}{route} failed ({str(error)[:300]})"
-            raise Fault("bench-failed", found, "see the server's log") from None
+            problem = f"The stream from {self.url}{route} failed ({str(error)[:300]})"
+            raise Fault("bench-failed", problem, "see the server's log") from None
 
     async def crowd(self, bodies: Iterable[Body], concurrency: int) -> list[RequestTiming]:
-        """Keeps `concurrency` requests going until all are answered."""
+        """Sends every request, with `concurrency` of them in flight at a time."""
         waiting = iter(bodies)
 
-        async def user() -> list[RequestTiming]:
+        async def worker() -> list[RequestTiming]:
             return [await self.stream(body) for body in waiting]
 
         try:
             async with asyncio.TaskGroup() as group:
-                users = [group.create_task(user()) for _ in range(concurrency)]
+                workers = [group.create_task(worker()) for _ in range(concurrency)]
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        return [reply for each in users for reply in each.result()]
+        return [reply for each in workers for reply in each.result()]
 
     @asynccontextmanager
-    async def _call(
+    async def _request(
         self, method: str, route: str, body: Body | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
             async with self._session.request(method, self._root + route, json=body) as response:
                 if not response.ok:
-                    said = (await response.text(errors="replace"))[:300]
-                    found = f"{self.url}{route} answered {response.status} {said}".strip()
+                    detail = (await response.text(errors="replace"))[:300]
+                    problem = f"{self.url}{route} answered {response.status} {detail}".strip()
                     remedy = _REMEDIES.get(response.status, "check the sizes and --model")
-                    raise Fault("bench-failed", found, remedy)
+                    raise Fault("bench-failed", problem, remedy)
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
-            found = f"No answer came from {self.url} ({str(error) or 'timed out'})"
-            raise Fault("bench-failed", found, "check that a server is up there") from None
+            problem = f"No answer came from {self.url} ({str(error) or 'timed out'})"
+            raise Fault("bench-failed", problem, "check that a server is up there") from None
 
 
 _REMEDIES = {
@@ -120,6 +125,7 @@ _REMEDIES = {
 async def connect(
     url: str, model: str | None = None, api_key: str | None = None
 ) -> AsyncIterator[Client]:
+    """Opens a client for `model`, which defaults to the first that the server lists."""
     if api_key and not api_key.isprintable():
         raise Fault("bad-flag", "The API key holds a line break or control code", "remove it")
     if api_key and _LOGIN.search(url if "://" in url else f"://{url}"):
@@ -127,7 +133,7 @@ async def connect(
     async with aiohttp.ClientSession(
         # A server may close an idle connection just as it is used again.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=SILENCE_SECONDS),
+        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=READ_TIMEOUT_SECONDS),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
     ) as session:
         client = Client(session, url)
@@ -136,15 +142,15 @@ async def connect(
 
 
 def tokens_per_second(replies: list[RequestTiming]) -> float:
-    """All output over the time from the first request to the last token."""
+    """The output throughput, from the first request sent to the last token received."""
     seconds = max(reply.arrivals[-1] for reply in replies) - min(reply.sent for reply in replies)
     return sum(reply.tokens for reply in replies) / seconds
 
 
-def _parse(sent: float, pieces: list[tuple[float, bytes]]) -> RequestTiming:
+def _parse(sent: float, chunks: list[tuple[float, bytes]]) -> RequestTiming:
     usage: dict[str, int] = {}
     arrivals, texts, finished, rest = [], [], False, b""
-    for at, data in pieces:
+    for at, data in chunks:
         *lines, rest = (rest + data).split(b"\n")
         for line in lines:
             if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":

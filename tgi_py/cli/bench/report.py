@@ -15,7 +15,7 @@ COLUMNS = (
 
 @dataclass(frozen=True, slots=True)
 class Level:
-    """Its fields are the keys of the JSON report."""
+    """The results at one concurrency level. Its fields are the keys of the JSON report."""
 
     concurrency: int
     requests: int
@@ -30,7 +30,7 @@ class Level:
 
     @classmethod
     def of(cls, concurrency: int, replies: list[RequestTiming]) -> "Level":
-        firsts = [1000 * reply.first_token_seconds for reply in replies]
+        first_token_ms = [1000 * reply.first_token_seconds for reply in replies]
         pauses = [1000 * pause for reply in replies for pause in reply.pauses] or [0.0]
         inputs = [reply.prompt_tokens for reply in replies if reply.prompt_tokens]
         return cls(
@@ -39,8 +39,8 @@ class Level:
             fmean(inputs) if inputs else None,
             fmean(reply.tokens for reply in replies),
             tokens_per_second(replies),
-            percentile(firsts, 50),
-            percentile(firsts, 99),
+            percentile(first_token_ms, 50),
+            percentile(first_token_ms, 99),
             1000 * fmean(reply.seconds_per_token for reply in replies),
             percentile(pauses, 50),
             percentile(pauses, 99),
@@ -55,12 +55,12 @@ class Level:
 
 
 def percentile(values: Sequence[float], rank: int) -> float:
-    """The least value that `rank` percent of them do not exceed."""
+    """The nearest-rank percentile: the smallest value that `rank` percent do not exceed."""
     return sorted(values)[-(-len(values) * rank // 100) - 1]
 
 
 class Table:
-    """Markdown, printed a row at a time, since each may take a while to measure."""
+    """A Markdown table that prints each row at once, since a row can take long to measure."""
 
     def __init__(self, columns: Iterable[str]) -> None:
         names = [name.ljust(7) for name in columns]
@@ -74,7 +74,7 @@ class Table:
 
 
 def plot(curves: Mapping[str, Sequence[Level]], title: str, path: Path) -> None:
-    """Throughput against both kinds of latency, with a curve for each server."""
+    """Plots throughput against time per token and time to first token, one curve per server."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.8), layout="constrained")

@@ -1,1 +1,3 @@
-"""HTTP, SSE and gRPC dialects, each a thin map to `core.request.Request`."""
+"""The public APIs. A dialect (`tgi`, `openai`) maps its requests to the engine's `Request`, and
+tokens to its responses; a transport (`http`, `grpc`) carries them.
+"""

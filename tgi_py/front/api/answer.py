@@ -1,4 +1,4 @@
-"""What a dialect hands to a transport, and reading several sequences at once."""
+"""The interface between a dialect and a transport, and helpers that read token streams."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Sequence
@@ -7,52 +7,59 @@ from typing import Any, Protocol
 
 from tgi_py.protocol.request import OutputToken
 
-Source = AsyncIterable[list[OutputToken]]
+TokenStream = AsyncIterable[list[OutputToken]]  # one sequence's output, in batches
 
 
 class Answer(Protocol):
-    """A generation that has begun. A transport reads it in one of the two ways."""
+    """The pending output of a submitted request. A transport calls one of its two methods."""
 
-    async def whole(self) -> Any: ...
+    async def response(self) -> Any:
+        """Waits for every sequence to finish, and returns the non-streaming response."""
 
     def events(self) -> AsyncGenerator[list[Any], None]:
-        """Each list holds all the events that are ready, so that they share one write."""
+        """Streams the response. Each list has all the events that are ready, for one write."""
 
 
-async def merge(sources: Sequence[Source]) -> AsyncGenerator[tuple[int, list[OutputToken]], None]:
-    """Tokens as they come, with their source's index. Close it if you leave it early."""
-    if len(sources) == 1:
-        async for tokens in sources[0]:
+async def merge(
+    streams: Sequence[TokenStream],
+) -> AsyncGenerator[tuple[int, list[OutputToken]], None]:
+    """Interleaves streams: yields tokens as they arrive, with the index of their stream.
+
+    A caller that stops early must close the generator, which cancels its reader tasks.
+    """
+    if len(streams) == 1:
+        async for tokens in streams[0]:
             yield 0, tokens
         return
 
-    arrivals: asyncio.Queue[tuple[int, list[OutputToken]] | Exception | None] = asyncio.Queue(1)
+    queue: asyncio.Queue[tuple[int, list[OutputToken]] | Exception | None] = asyncio.Queue(1)
 
     async def forward(index: int) -> None:
         try:
-            async for tokens in sources[index]:
-                await arrivals.put((index, tokens))
+            async for tokens in streams[index]:
+                await queue.put((index, tokens))
         except Exception as error:
-            await arrivals.put(error)
+            await queue.put(error)
         else:
-            await arrivals.put(None)
+            await queue.put(None)
 
-    tasks = [asyncio.create_task(forward(index)) for index in range(len(sources))]
+    tasks = [asyncio.create_task(forward(index)) for index in range(len(streams))]
     try:
         for _ in tasks:
-            while arrival := await arrivals.get():
-                if isinstance(arrival, Exception):
-                    raise arrival
-                yield arrival
+            while item := await queue.get():
+                if isinstance(item, Exception):
+                    raise item
+                yield item
     finally:
         for task in tasks:
             task.cancel()
 
 
-async def collect(sources: Sequence[Source]) -> list[list[OutputToken]]:
-    collected: list[list[OutputToken]] = [[] for _ in sources]
-    async with aclosing(merge(sources)) as arrivals:
-        async for index, tokens in arrivals:
+async def collect(streams: Sequence[TokenStream]) -> list[list[OutputToken]]:
+    """Reads every stream to its end, and returns each one's tokens."""
+    collected: list[list[OutputToken]] = [[] for _ in streams]
+    async with aclosing(merge(streams)) as batches:
+        async for index, tokens in batches:
             collected[index] += tokens
     return collected
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from tgi_py.errors import InvalidRequest
-from tgi_py.front.api.answer import Source
+from tgi_py.front.api.answer import TokenStream
 from tgi_py.front.api.errors import BatchTooLarge
 from tgi_py.front.api.request_log import RequestLog
 from tgi_py.front.engine.engine import Engine
@@ -37,7 +37,7 @@ class RequestContext:
         self.settings = engine.settings
         self.tokenizer = engine.text.tokenizer
         self.hub_token = hub_token  # for a private adapter
-        self.characters = 0  # of the prompts
+        self.num_prompt_characters = 0
         self.generations: list[Generation] = []
         self._request_log = request_log
         self._wait = wait
@@ -47,32 +47,37 @@ class RequestContext:
     async def encode(
         self, text: str, *, add_special_tokens: bool = True, truncate: int | None = None
     ) -> list[int]:
-        self.characters += len(text)
+        """Tokenises a prompt, and counts its characters for the response headers."""
+        self.num_prompt_characters += len(text)
         return await self.engine.text.encode(
             text, add_special_tokens=add_special_tokens, truncate=truncate
         )
 
-    async def submit(self, requests: Sequence[Request], grammar_field: str) -> list[Source]:
-        """Starts all of them or none. A bad grammar is blamed on `grammar_field`."""
-        check_sequences(len(requests), self.settings)
+    async def submit(self, requests: Sequence[Request], grammar_field: str) -> list[TokenStream]:
+        """Submits all of the sequences, or none if one is refused.
+
+        `grammar_field` is the API field that the error names if the grammar does not compile.
+        """
+        check_num_sequences(len(requests), self.settings)
         self._validation.end()
         started = await self._start(requests, grammar_field)
         self.generations += started
-        return [self._source(generation) for generation in started]
+        return [self._token_stream(generation) for generation in started]
 
-    async def replace(self, index: int, request: Request, grammar_field: str) -> Source:
-        """Gives up a sequence, and starts another in its place."""
+    async def replace(self, index: int, request: Request, grammar_field: str) -> TokenStream:
+        """Cancels the sequence at `index`, and submits `request` in its place."""
         self.generations[index].cancel()
         [self.generations[index]] = await self._start([request], grammar_field)
-        return self._source(self.generations[index])
+        return self._token_stream(self.generations[index])
 
     def close(self, error: BaseException | None = None) -> None:
+        """Cancels the sequences that are still running."""
         self._validation.end(error)
         for generation in self.generations:
             generation.cancel()
 
     def timings(self) -> Timings:
-        """Of the sequence that ended last."""
+        """The timings of the sequence that finished last."""
         last = max(self.generations, key=lambda generation: generation.finished_at)
         inference = last.finished_at - last.started_at
         return Timings(
@@ -93,24 +98,27 @@ class RequestContext:
             message = error.message.replace("`grammar`", f"`{grammar_field}`", 1)
             raise InvalidRequest(message, field=grammar_field) from None
 
-    def _source(self, generation: Generation) -> Source:
+    def _token_stream(self, generation: Generation) -> TokenStream:
         return self._logged(generation, self._request_log) if self._request_log else generation
 
     async def _logged(
-        self, generation: Generation, to: RequestLog
+        self, generation: Generation, request_log: RequestLog
     ) -> AsyncIterator[list[OutputToken]]:
         output: list[str] = []
         async for tokens in generation:
             output += (token.delta for token in tokens)
             yield tokens
         prompt = generation.request.prompt
-        to.add(self.tokenizer.decode(prompt), "".join(output), len(prompt) + len(output))
+        request_log.add(self.tokenizer.decode(prompt), "".join(output), len(prompt) + len(output))
 
 
-def check_sequences(count: int, settings: Settings) -> None:
-    """What an idle server has no room for must not get 429, which tells a client to try again."""
-    if count > (most := settings.max_concurrent_requests):
+def check_num_sequences(num_sequences: int, settings: Settings) -> None:
+    """Refuses a request with more sequences than even an idle server would accept.
+
+    The engine would answer 429, which tells the client to retry something that can never succeed.
+    """
+    if num_sequences > (limit := settings.max_concurrent_requests):
         raise BatchTooLarge(
-            f"A request may make at most {most} sequences (--max-concurrent-requests), "
-            f"counting each prompt's `n` or `best_of`. Given: {count}"
+            f"A request may make at most {limit} sequences (--max-concurrent-requests), "
+            f"counting each prompt's `n` or `best_of`. Given: {num_sequences}"
         )

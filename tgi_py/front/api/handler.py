@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tgi_py.errors import RequestError
 from tgi_py.front.api.context import RequestContext
-from tgi_py.front.api.errors import for_caller
+from tgi_py.front.api.errors import to_request_error
 from tgi_py.front.api.reporting import report_failure, report_success
 from tgi_py.front.api.request_log import RequestLog
 from tgi_py.front.engine.engine import Engine
@@ -37,7 +37,7 @@ class RequestHandler:
                 context.close(error)
                 report_failure(self.engine, route, error, self.log_level)
                 if isinstance(error, Exception) and not isinstance(error, RequestError):
-                    raise for_caller(error) from None
+                    raise to_request_error(error) from None
                 raise
             context.close()
             report_success(context, route, span, self.log_level)

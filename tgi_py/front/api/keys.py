@@ -1,4 +1,4 @@
-"""Who may call: `--api-key` and `--admin-key`, for HTTP and gRPC alike."""
+"""Authentication by `--api-key` and `--admin-key`, for both HTTP and gRPC."""
 
 from hashlib import sha256
 from hmac import compare_digest
@@ -9,19 +9,22 @@ from tgi_py.settings import Settings
 
 
 class Caller:
+    """What a client's `Authorization` header entitles it to."""
+
     def __init__(self, settings: Settings, authorization: str) -> None:
         scheme, _, token = authorization.partition(" ")
         bearer = token.strip() if scheme.lower() == "bearer" else ""
         self._settings = settings
         self.is_admin = _matches(bearer, settings.admin_key)
-        self.is_admitted = (
+        self.is_authorized = (
             not settings.api_key or _matches(bearer, settings.api_key) or self.is_admin
         )
-        # Our own keys must never travel on to the Hub.
+        # With no --api-key, the bearer token is the client's Hub token, for private adapters.
+        # This server's own keys must never be forwarded to the Hub.
         self.hub_token = None if settings.api_key or self.is_admin else bearer or None
 
     def require_key(self) -> None:
-        if not self.is_admitted:
+        if not self.is_authorized:
             raise Unauthorized("This server needs its API key, as `Authorization: Bearer KEY`")
 
     def require_admin(self) -> None:
@@ -31,9 +34,9 @@ class Caller:
             raise Unauthorized("This route needs the admin key, as `Authorization: Bearer KEY`")
 
 
-def _matches(given: str, key: str | None) -> bool:
-    """Compares digests, so that the time shows neither the key's characters nor its length."""
-    return compare_digest(_digest(given), _digest(key)) if key else False
+def _matches(token: str, key: str | None) -> bool:
+    """Compares digests in constant time, so that timing leaks neither the key nor its length."""
+    return compare_digest(_digest(token), _digest(key)) if key else False
 
 
 def _digest(text: str) -> bytes:

@@ -1,4 +1,4 @@
-"""Claims the ports before the model loads, so that a taken one is told at once."""
+"""Binds the ports before the model loads, so that a port in use is reported at once."""
 
 import errno
 import socket
@@ -9,7 +9,7 @@ from tgi_py.front.api.limits import STALLED_READER_SECONDS
 from tgi_py.settings import Settings
 
 BACKLOG = 2048
-LAST_WRITES_SECONDS = 2.0  # for the final events, once a drain has ended every generation
+FLUSH_SECONDS = 2.0  # to send the last events, after a drain has ended every generation
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,18 +21,18 @@ class Listeners:
 
 
 def bind(settings: Settings) -> Listeners:
-    """Raises `Fault`."""
+    """Binds the HTTP port, and the gRPC port if there is one. Raises `Fault`."""
     host, grpc_port = settings.hostname, settings.grpc_port
     if grpc_port and grpc_port == settings.port:
-        found = f"--port and --grpc-port are both {grpc_port}"
-        raise Fault("port-taken", found, "give each a port of its own")
+        problem = f"--port and --grpc-port are both {grpc_port}"
+        raise Fault("port-taken", problem, "give each a port of its own")
     http = _bind(host, settings.port, "--port")
     return Listeners(http, None if grpc_port is None else _bind(host, grpc_port, "--grpc-port"))
 
 
-def opened(sock: socket.socket, flag: str = "--port") -> socket.socket:
-    """The socket, listening. Raises `Fault`."""
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # for the next run's sake
+def start_listening(sock: socket.socket, flag: str = "--port") -> socket.socket:
+    """Makes a bound socket accept connections, and returns it. Raises `Fault`."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # lets a restart bind at once
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         # Connections inherit it: the kernel drops one whose peer has stopped reading.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_READER_SECONDS * 1000)
@@ -40,12 +40,12 @@ def opened(sock: socket.socket, flag: str = "--port") -> socket.socket:
         sock.listen(BACKLOG)
     except OSError as error:
         host, port = sock.getsockname()[:2]
-        raise _explain(error, host, port, flag) from None
+        raise _translate_error(error, host, port, flag) from None
     return sock
 
 
 def address(sock: socket.socket) -> str:
-    """Where a client on this machine finds the socket."""
+    """The `host:port` at which a client on this machine reaches the socket."""
     host, port = sock.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -57,21 +57,21 @@ def _bind(host: str, port: int, flag: str) -> socket.socket:
         try:
             sock.bind((host, port))
         except OSError:
-            # The last run's connections may linger. This is only the second try, because it
-            # lets another server bind the same port until one of us listens.
+            # A previous run's connections may be in TIME_WAIT. SO_REUSEADDR is only the fallback,
+            # because it lets a second server bind the same port until one of the two listens.
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
             sock.bind((host, port))
     except OSError as error:
-        raise _explain(error, host, port, flag) from None
+        raise _translate_error(error, host, port, flag) from None
     return sock
 
 
-def _explain(error: OSError, host: str, port: int, flag: str) -> Fault:
+def _translate_error(error: OSError, host: str, port: int, flag: str) -> Fault:
     if error.errno == errno.EADDRINUSE:
-        found = f"Port {port} on {host} is taken by another program"
-        return Fault("port-taken", found, f"stop that program, or choose another {flag}")
+        problem = f"Port {port} on {host} is taken by another program"
+        return Fault("port-taken", problem, f"stop that program, or choose another {flag}")
     if error.errno == errno.EACCES:
-        found = f"This user may not listen on port {port}"
-        return Fault("port-forbidden", found, f"choose a {flag} of 1024 or more")
-    found = f"Cannot listen on {host} ({error.strerror})"
-    return Fault("bad-hostname", found, "set --hostname to 0.0.0.0 or an address of this machine")
+        problem = f"This user may not listen on port {port}"
+        return Fault("port-forbidden", problem, f"choose a {flag} of 1024 or more")
+    problem = f"Cannot listen on {host} ({error.strerror})"
+    return Fault("bad-hostname", problem, "set --hostname to 0.0.0.0 or an address of this machine")

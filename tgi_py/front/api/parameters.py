@@ -1,4 +1,4 @@
-"""The parts of a `Request` that every dialect makes in the same way."""
+"""Builds the parts of a `Request` that are the same in every dialect."""
 
 import random
 from collections.abc import Sequence
@@ -7,59 +7,64 @@ from msgspec.structs import replace
 
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import invalid
-from tgi_py.front.api.tgi.types import CommonParameters
+from tgi_py.front.api.types import CommonParameters
 from tgi_py.protocol.request import LoraMerge, LoraRequest, Request, SamplingParams
 from tgi_py.settings import Settings
 
-_SEEDS = 2**64
-# Beyond these, a factor changes no outcome, and logits in 32 bits could overflow.
-_SMALLEST, _LARGEST = 1e-5, 1e5
+_NUM_SEEDS = 2**64
+# Bounds on temperatures and penalties. Beyond them the output is the same, but fp32 can overflow.
+_MIN_FACTOR, _MAX_FACTOR = 1e-5, 1e5
 
 
-def to_sampling(given: CommonParameters, temperature: float) -> SamplingParams:
-    if given.seed is not None and not -_SEEDS // 2 <= given.seed < _SEEDS:
+def to_sampling(params: CommonParameters, temperature: float) -> SamplingParams:
+    """The sampling fields that all dialects share. A temperature near 0 means greedy."""
+    if params.seed is not None and not -_NUM_SEEDS // 2 <= params.seed < _NUM_SEEDS:
         raise invalid("seed", "must fit in 64 bits")
     return SamplingParams(
-        temperature=min(temperature, _LARGEST) if temperature >= _SMALLEST else 0.0,
-        seed=random.getrandbits(64) if given.seed is None else given.seed % _SEEDS,
-        repetition_penalty=min(max(given.repetition_penalty or 1.0, _SMALLEST), _LARGEST),
-        frequency_penalty=given.frequency_penalty or 0.0,
-        presence_penalty=given.presence_penalty or 0.0,
+        temperature=min(temperature, _MAX_FACTOR) if temperature >= _MIN_FACTOR else 0.0,
+        seed=random.getrandbits(64) if params.seed is None else params.seed % _NUM_SEEDS,
+        repetition_penalty=min(max(params.repetition_penalty or 1.0, _MIN_FACTOR), _MAX_FACTOR),
+        frequency_penalty=params.frequency_penalty or 0.0,
+        presence_penalty=params.presence_penalty or 0.0,
     )
 
 
-def kept_mass(mass: float | None) -> float:
-    """`top_p` or `typical_p`. The least still keeps one token."""
-    return 1.0 if mass is None else max(mass, _SMALLEST)
+def clamp_probability_mass(mass: float | None) -> float:
+    """`top_p` or `typical_p`, kept above 0 so that at least one token survives the filter."""
+    return 1.0 if mass is None else max(mass, _MIN_FACTOR)
 
 
-def variants(request: Request, count: int) -> list[Request]:
-    """The request `count` times over, each with a seed of its own."""
-    seeds = ((request.sampling.seed + step) % _SEEDS for step in range(count))
+def with_distinct_seeds(request: Request, count: int) -> list[Request]:
+    """`count` copies of the request with consecutive seeds, for `n` and `best_of`."""
+    seeds = ((request.sampling.seed + step) % _NUM_SEEDS for step in range(count))
     return [replace(request, sampling=replace(request.sampling, seed=seed)) for seed in seeds]
 
 
 def to_stops(stop: str | Sequence[str] | None, settings: Settings) -> tuple[str, ...]:
+    """The non-empty stop strings, checked against --max-stop-sequences."""
     stops = tuple(filter(None, [stop] if isinstance(stop, str) else stop or ()))
-    if len(stops) > (most := settings.max_stop_sequences):
-        raise invalid("stop", f"supports up to {most} stop sequences. Given: {len(stops)}")
+    if len(stops) > (maximum := settings.max_stop_sequences):
+        raise invalid("stop", f"supports up to {maximum} stop sequences. Given: {len(stops)}")
     return stops
 
 
-def at_most(value: int, field: str, settings: Settings, limit: str) -> int:
-    """`value`, if the setting named `limit` allows it."""
-    if value > (most := getattr(settings, limit)):
-        flag = limit.replace("_", "-")
-        raise invalid(field, f"must be <= {most} (--{flag}). Given: {value}")
+def check_limit(value: int, field: str, settings: Settings, setting: str) -> int:
+    """Returns `value`, or refuses it if it exceeds the field of `Settings` named `setting`."""
+    if value > (maximum := getattr(settings, setting)):
+        flag = setting.replace("_", "-")
+        raise invalid(field, f"must be <= {maximum} (--{flag}). Given: {value}")
     return value
 
 
 def to_adapter(
-    call: RequestContext, given: CommonParameters, model: str = ""
+    context: RequestContext, params: CommonParameters, model: str = ""
 ) -> LoraRequest | None:
-    """`model` is the adapter that OpenAI's field of that name stands for, if any."""
-    name, merged = given.adapter_id or model, given.merged_adapters
-    source, token = given.adapter_source, given.api_token or call.hub_token
+    """The LoRA adapter or merge that a request asks for, or None.
+
+    `model` is the adapter that OpenAI's `model` field names, if it names one.
+    """
+    name, merged = params.adapter_id or model, params.merged_adapters
+    source, token = params.adapter_source, params.api_token or context.hub_token
     if merged is None:
         return LoraRequest(ids=(name,), source=source, token=token) if name else None
     if name:

@@ -24,6 +24,7 @@ _FAILURES = (
 
 
 def report_failure(engine: Engine, route: str, error: BaseException, log_level: int) -> None:
+    """Counts and logs a request that failed or was cancelled."""
     label = _failure_label(error)
     engine.metrics.request_failure.add(label=label)
     field = getattr(error, "field", None)  # not the message, which may quote the caller's text
@@ -36,12 +37,13 @@ def _failure_label(error: BaseException) -> str:
     return next(label for kind, label in _FAILURES if isinstance(error, kind))
 
 
-def report_success(call: RequestContext, name: str, span: tracing.Span, log_level: int) -> None:
-    timings, metrics = call.timings(), call.engine.metrics
+def report_success(context: RequestContext, route: str, span: tracing.Span, log_level: int) -> None:
+    """Records a finished request's timings and token counts."""
+    timings, metrics = context.timings(), context.engine.metrics
     metrics.request_success.add()
     metrics.request_duration.observe(timings.total)
     metrics.request_validation_duration.observe(timings.validation)
-    request = call.generations[0].request
+    request = context.generations[0].request
     times = {
         "total_time": round(timings.total, 6),
         "validation_time": round(timings.validation, 6),
@@ -49,27 +51,27 @@ def report_success(call: RequestContext, name: str, span: tracing.Span, log_leve
         "inference_time": round(timings.inference, 6),
         "time_per_token": round(timings.per_token, 6),
     }
-    generated = sum(generation.generated for generation in call.generations)
+    generated = sum(generation.generated for generation in context.generations)
     counts = {"prompt_tokens": len(request.prompt), "generated_tokens": generated}
-    log.log(log_level, "Success", extra={"fields": {"route": name, **counts, **times}})
+    log.log(log_level, "Success", extra={"fields": {"route": route, **counts, **times}})
     if not span.recording:
         return
     sampling = request.sampling
-    lengths = [generation.finish is FinishReason.LENGTH for generation in call.generations]
+    hit_length = [generation.finish is FinishReason.LENGTH for generation in context.generations]
     span.set(
         {
             **times,
             "seed": str(sampling.seed) if sampling.temperature else None,  # OTLP has no u64
-            "gen_ai.operation.name": "chat" if name == "chat_completions" else "text_completion",
+            "gen_ai.operation.name": "chat" if route == "chat_completions" else "text_completion",
             "gen_ai.provider.name": "tgi-py",
-            "gen_ai.request.model": call.engine.info.model_id,
+            "gen_ai.request.model": context.engine.info.model_id,
             "gen_ai.request.max_tokens": request.max_new_tokens,
             "gen_ai.request.temperature": sampling.temperature,
             "gen_ai.request.top_p": sampling.top_p,
             "gen_ai.request.top_k": sampling.top_k or None,
-            "gen_ai.request.choice.count": len(call.generations),
-            "gen_ai.response.model": call.engine.info.model_id,
-            "gen_ai.response.finish_reasons": ["length" if cut else "stop" for cut in lengths],
+            "gen_ai.request.choice.count": len(context.generations),
+            "gen_ai.response.model": context.engine.info.model_id,
+            "gen_ai.response.finish_reasons": ["length" if hit else "stop" for hit in hit_length],
             "gen_ai.usage.input_tokens": len(request.prompt),
             "gen_ai.usage.output_tokens": generated,
         }

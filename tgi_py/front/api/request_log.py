@@ -1,4 +1,4 @@
-"""Posts each prompt and its output to `REQUEST_LOGGER_URL`, as LoRAX does, but no token."""
+"""Posts each prompt and its output to `REQUEST_LOGGER_URL`, as LoRAX does, without API tokens."""
 
 import asyncio
 import logging
@@ -8,17 +8,20 @@ import aiohttp
 
 log = logging.getLogger(__name__)
 
-_BACKLOG = 256
+_MAX_QUEUED_RECORDS = 256
 _TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 
 class RequestLog:
-    """A slow receiver loses records, and slows no request."""
+    """A bounded queue of records, and the task that posts them.
+
+    Records are dropped when the queue is full, so a slow receiver never delays a request.
+    """
 
     def __init__(self, url: str, model_id: str) -> None:
         self._url = url
         self._model_id = model_id
-        self._records: asyncio.Queue[dict[str, str | int]] = asyncio.Queue(_BACKLOG)
+        self._records: asyncio.Queue[dict[str, str | int]] = asyncio.Queue(_MAX_QUEUED_RECORDS)
         self._sender = asyncio.create_task(self._send())
 
     def add(self, prompt: str, output: str, tokens: int) -> None:
@@ -28,6 +31,7 @@ class RequestLog:
             )
 
     async def close(self) -> None:
+        """Gives the queued records a second to be sent, then stops."""
         with suppress(TimeoutError):
             async with asyncio.timeout(1):
                 await self._records.join()

@@ -17,19 +17,24 @@ log = logging.getLogger(__name__)
 
 
 async def serve(engine: Engine, settings: Settings, listeners: listen.Listeners) -> None:
-    """The ports stay open through a drain, so that probes are answered. Raises `Fault`."""
+    """Returns once the engine has drained or failed. Raises `Fault`.
+
+    The ports stay open during a drain, so that health probes are still answered.
+    """
     async with AsyncExitStack() as stack:
         request_log = None
         if url := os.environ.get("REQUEST_LOGGER_URL"):
             request_log = RequestLog(url, engine.info.model_id)
             stack.push_async_callback(request_log.close)
-        calls = RequestHandler(engine, request_log)
+        handler = RequestHandler(engine, request_log)
         if listeners.grpc:
             from tgi_py.front.api.grpc import server as rpc
 
-            sock = listen.opened(listeners.grpc, "--grpc-port")
-            await stack.enter_async_context(rpc.serving(calls, sock))
-        await stack.enter_async_context(app.serving(calls, listen.opened(listeners.http)))
+            sock = listen.start_listening(listeners.grpc, "--grpc-port")
+            await stack.enter_async_context(rpc.serving(handler, sock))
+        await stack.enter_async_context(
+            app.serving(handler, listen.start_listening(listeners.http))
+        )
         _drain_on_signals(engine)
         _announce(engine, settings, listeners)
         await engine.wait_closed()
@@ -48,6 +53,7 @@ def _drain_on_signals(engine: Engine) -> None:
 
 
 def _announce(engine: Engine, settings: Settings, listeners: listen.Listeners) -> None:
+    """Logs the addresses, and a curl command that suits the model."""
     url = f"http://{listen.address(listeners.http)}"
     log.info("Connected")  # scripts written for TGI wait for this line
     if listeners.grpc:

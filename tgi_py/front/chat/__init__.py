@@ -1,1 +1,1 @@
-"""From a conversation to the model's prompt."""
+"""Chat templates, which turn a conversation into the model's prompt."""

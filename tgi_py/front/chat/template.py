@@ -1,4 +1,4 @@
-"""Chat templates, rendered in a sandbox to the text that transformers gives."""
+"""Renders Jinja chat templates in a sandbox, to the same text as `apply_chat_template`."""
 
 import json
 import time
@@ -23,13 +23,19 @@ from tgi_py.front.text.files import (
 )
 
 MAX_CHARACTERS = 1 << 25  # of a rendered chat: far beyond any context
-_CONTINUE_HERE = "\ue000continue\ue000 "  # its space shows whether the template trims content
+# Appended to a final assistant message, to find where to cut the rendered text so that the model
+# continues it. Whether the trailing space survives shows whether the template trims content.
+_CONTINUE_HERE = "\ue000continue\ue000 "
 
 Message = Mapping[str, Any]
 
 
 class ChatTemplate:
-    """A model's templates. A model with none, or a broken one, still serves plain prompts."""
+    """A model's chat templates, by name.
+
+    They compile on first use, so a model whose template is missing or broken still serves plain
+    prompts.
+    """
 
     def __init__(self, files: Files) -> None:
         """Raises `Fault`."""
@@ -41,7 +47,7 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
         )
         self._sandbox.filters["tojson"] = _to_json
-        self._sandbox.globals.update(raise_exception=_refuse, strftime_now=time.strftime)
+        self._sandbox.globals.update(raise_exception=_raise_exception, strftime_now=time.strftime)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -49,9 +55,9 @@ class ChatTemplate:
 
     @cached_property
     def uses_tools(self) -> bool:
-        """Whether the template writes out `tools` itself. If not, put them in a message."""
+        """Whether the template renders `tools`. If not, the caller puts them in a message."""
         try:
-            tree = self._sandbox.parse(self._sources.get(self._choose(tools=True), ""))
+            tree = self._sandbox.parse(self._sources.get(self._template_name(tools=True), ""))
             return "tools" in meta.find_undeclared_variables(tree)
         except TemplateSyntaxError:
             return False  # `render` reports it
@@ -69,22 +75,24 @@ class ChatTemplate:
         Messages are in OpenAI's form, with content as a string. Encode the result with
         `add_special_tokens=False`. Raises `TemplateError`.
         """
-        template = self._compile(name or self._choose(tools=bool(tools)))
+        template = self._compile(name or self._template_name(tools=bool(tools)))
         chat = [_with_parsed_arguments(message) for message in messages]
         last = chat[-1] if chat else {}
         continued = last.get("role") == "assistant" and not last.get("tool_calls")
         if continued:
             last["content"] = (last.get("content") or "") + _CONTINUE_HERE
-        given = {"messages": chat, "tools": tools or None, "add_generation_prompt": not continued}
-        text = _run(template, {"documents": None, **self._tokens, **(variables or {}), **given})
+        inputs = {"messages": chat, "tools": tools or None, "add_generation_prompt": not continued}
+        text = _render_bounded(
+            template, {"documents": None, **self._tokens, **(variables or {}), **inputs}
+        )
         if not continued:
             return text
-        head, found, rest = text.rpartition(_CONTINUE_HERE.rstrip())
-        if not found:
+        head, marker, rest = text.rpartition(_CONTINUE_HERE.rstrip())
+        if not marker:
             raise TemplateError("the chat template leaves out the final assistant message")
         return head if rest.startswith(" ") else head.rstrip()
 
-    def _choose(self, tools: bool) -> str:
+    def _template_name(self, tools: bool) -> str:
         return "tool_use" if tools and "tool_use" in self._sources else "default"
 
     def _compile(self, name: str) -> Template:
@@ -117,7 +125,7 @@ class _GenerationBlock(Extension):
 
 
 def _find_sources(files: Files, config: Mapping[str, Any]) -> dict[str, str]:
-    """Templates by name. Files of their own take the place of those in the settings."""
+    """The templates' sources by name. `.jinja` files override the templates in JSON configs."""
     paths = {
         path.removeprefix(TEMPLATE_FOLDER).removesuffix(".jinja"): path
         for path in files
@@ -140,7 +148,7 @@ def _find_sources(files: Files, config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _with_parsed_arguments(message: Message) -> dict[str, Any]:
-    """A copy. Clients send a call's arguments as a JSON string; templates expect the object."""
+    """A copy of the message, with tool call arguments parsed: templates expect objects."""
     copy = dict(message)
     if calls := copy.get("tool_calls"):
         copy["tool_calls"] = [_parse_call(call) for call in calls]
@@ -155,7 +163,8 @@ def _parse_call(call: Any) -> Any:
         return call
 
 
-def _run(template: Template, variables: Mapping[str, Any]) -> str:
+def _render_bounded(template: Template, variables: Mapping[str, Any]) -> str:
+    """Renders a template, and stops it once the output exceeds `MAX_CHARACTERS`."""
     parts, length = [], 0
     try:
         for part in template.generate(variables):
@@ -169,10 +178,10 @@ def _run(template: Template, variables: Mapping[str, Any]) -> str:
     return "".join(parts)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(str(message))
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
+    """The `tojson` filter. Jinja's own sorts keys and escapes HTML, unlike the training data."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)

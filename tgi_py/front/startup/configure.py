@@ -1,4 +1,4 @@
-"""From the parsed values of flags to `Settings`, for the command line and the library alike."""
+"""Builds `Settings` from parsed flag values, for both the command line and the library."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from tgi_py.system.devices import find_gpus
 
 @dataclass(frozen=True, slots=True)
 class Configuration:
-    """The settings, with what else the flags said."""
+    """The settings, plus the results of parsing that are not settings."""
 
     settings: Settings
     notices: list[str]  # to log as warnings
@@ -24,7 +24,7 @@ class Configuration:
 def configure(
     given: Mapping[str, Any], faults: Sequence[Fault] = (), notices: Sequence[str] = ()
 ) -> Configuration:
-    """Applies the flags that stand for other settings, and the mode's defaults.
+    """Applies the mode's defaults, and translates flags that are shorthand for other settings.
 
     `faults` and `notices` come from parsing. All faults are raised together, as `Faults`.
     """

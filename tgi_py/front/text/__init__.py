@@ -1,1 +1,1 @@
-"""Text to tokens and back: tokenizers, chat templates and stop strings."""
+"""Tokenization and incremental detokenization, with stop strings."""

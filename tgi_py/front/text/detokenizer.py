@@ -1,4 +1,4 @@
-"""Generated ids to text, a token at a time, up to the first stop string."""
+"""Incremental detokenization: turns generated ids into text, and matches stop strings."""
 
 from codecs import utf_8_decode
 from collections.abc import Sequence
@@ -8,12 +8,13 @@ from tgi_py.protocol.request import FinishReason, OutputToken, TopTokens
 
 
 class Detokenizer:
-    """One sequence's text. It reads as the continuation of `prompt`.
+    """The streaming decoder of one sequence. Its text continues that of `prompt`.
 
-    Pass no prompt if the answer is a text of its own, as an encoder-decoder's is.
+    Pass no prompt if the output is a separate text, as an encoder-decoder's is. With `keep_stop`,
+    the output includes the stop string, as in TGI's API.
     """
 
-    __slots__ = ("_at_start", "_keep_stop", "_partial", "_stops", "_tail", "_tokenizer")
+    __slots__ = ("_at_start", "_keep_stop", "_partial_utf8", "_stops", "_tail", "_tokenizer")
 
     def __init__(
         self,
@@ -27,8 +28,9 @@ class Detokenizer:
         self._keep_stop = keep_stop
         self._at_start = tokenizer.special_ids.issuperset(prompt)
         self._tail = ""  # the end of the text, where it may be the start of a stop string
+        # A prompt of token ids may end in the middle of a character, which the output completes.
         last = b"".join(map(tokenizer.token_bytes, prompt[-3:]))
-        self._partial = last[utf_8_decode(last, "replace", False)[1] :]  # of a character
+        self._partial_utf8 = last[utf_8_decode(last, "replace", False)[1] :]
 
     def push(
         self,
@@ -37,51 +39,60 @@ class Detokenizer:
         finish: FinishReason | None = None,
         top: TopTokens | None = None,
     ) -> OutputToken:
-        """The next token. Once one comes back with a `finish`, drop whatever follows it.
+        """Decodes the next token. After one that has a `finish`, the caller must drop the rest.
 
-        `finish` is the shard's. It becomes `FinishReason.STOP` if the text reaches a stop string.
+        `finish` is the shard's finish reason. It becomes `FinishReason.STOP` if the text completes
+        a stop string.
         """
         tokenizer = self._tokenizer
         special = id in tokenizer.special_ids
         data = tokenizer.token_bytes(id)
         if special:
-            own, data = data.decode(), b""
-            if finish is None and any(stop in own for stop in self._stops):
+            special_text, data = data.decode(), b""
+            if finish is None and any(stop in special_text for stop in self._stops):
                 finish = FinishReason.STOP
-        elif finish is FinishReason.EOS:  # an end id that the tokenizer does not call special
-            own, data, special = data.decode(errors="replace"), b"", True
+        elif finish is FinishReason.EOS:  # an EOS id that the tokenizer does not call special
+            special_text, data, special = data.decode(errors="replace"), b"", True
         elif self._at_start:
+            # SentencePiece drops the leading space of a text's first token.
             self._at_start = False
             if data.startswith(b" ") and not tokenizer.decode([id]).startswith(" "):
                 data = data[1:]
 
-        data = self._partial + data
-        text, used = utf_8_decode(data, "replace", finish is not None)
-        self._partial = data[used:]
+        data = self._partial_utf8 + data
+        text, num_decoded = utf_8_decode(data, "replace", finish is not None)
+        self._partial_utf8 = data[num_decoded:]
         delta = text
         if self._stops:
-            delta, stopped = self._release(text, last=finish is not None)
+            delta, stopped = self._match_stops(text, last=finish is not None)
             if stopped:
                 finish = FinishReason.STOP
                 text = delta if self._keep_stop else text
-        return OutputToken(id, logprob, own if special else text, delta, special, top, finish)
+        return OutputToken(
+            id, logprob, special_text if special else text, delta, special, top, finish
+        )
 
-    def _release(self, text: str, last: bool) -> tuple[str, bool]:
-        """What the answer grows by, and whether a stop string ends it."""
-        seen = self._tail + text
-        sent = len(self._tail) if self._keep_stop else 0
+    def _match_stops(self, text: str, last: bool) -> tuple[str, bool]:
+        """Returns the text that can be sent now, and whether a stop string was completed.
+
+        Unless `keep_stop` is set, text that may be the start of a stop string is held back.
+        """
+        window = self._tail + text
+        num_sent = len(self._tail) if self._keep_stop else 0
         # The stop that ends first wins, so the result does not depend on where tokens end.
-        found = [(at + len(stop), at) for stop in self._stops if (at := seen.find(stop)) >= 0]
-        if found:
-            end, start = min(found)
-            return seen[sent : end if self._keep_stop else start], True
-        safe = len(seen) if last else min(_possible_start(seen, stop) for stop in self._stops)
-        self._tail = seen[safe:]
-        return (text if self._keep_stop else seen[:safe]), False
+        matches = [(at + len(stop), at) for stop in self._stops if (at := window.find(stop)) >= 0]
+        if matches:
+            end, start = min(matches)
+            return window[num_sent : end if self._keep_stop else start], True
+        safe_end = (
+            len(window) if last else min(_partial_match_start(window, stop) for stop in self._stops)
+        )
+        self._tail = window[safe_end:]
+        return (text if self._keep_stop else window[:safe_end]), False
 
 
-def _possible_start(text: str, stop: str) -> int:
-    """The first place from which the rest of `text` begins `stop`, else its length."""
+def _partial_match_start(text: str, stop: str) -> int:
+    """Where the longest suffix of `text` that is a prefix of `stop` starts, or `len(text)`."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

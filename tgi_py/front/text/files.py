@@ -1,4 +1,4 @@
-"""The small files that describe a model's text, and what their settings say."""
+"""Names and parses the files that configure a model's tokenizer and chat template."""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from tgi_py.errors import Fault
 # File name to content, with JSON in UTF-8. A file that the model lacks is left out.
 Files = Mapping[str, bytes]
 
-# Only the first of these that is whole is needed.
+# Alternative sets of vocabulary files, in order of preference. The first complete set is used.
 VOCABULARIES = (
     ("tokenizer.json",),
     ("tokenizer.model",),
@@ -32,6 +32,8 @@ TEMPLATE_FOLDER = "additional_chat_templates/"
 
 
 class _Token(TypedDict, total=False):
+    """A token in the object form of tokenizer_config.json."""
+
     content: Required[str]
     special: bool | None
     lstrip: bool | None
@@ -39,6 +41,8 @@ class _Token(TypedDict, total=False):
 
 
 class _TokenizerSettings(TypedDict, total=False):
+    """The fields of tokenizer_config.json whose types are validated."""
+
     bos_token: str | _Token | bool | None
     eos_token: str | _Token | bool | None
     added_tokens_decoder: dict[int, _Token] | None
@@ -50,28 +54,33 @@ class _TokenizerSettings(TypedDict, total=False):
 
 
 def unreadable(name: str, reason: object) -> Fault:
+    """The fault for a tokenizer file that cannot be parsed."""
     return Fault(
         "tokenizer-unreadable",
         f"{name} cannot be read ({reason})",
-        "mend it, or copy it again from the model's source",
+        "fix it, or copy it again from the model's source",
     )
 
 
-def read_object(files: Files, name: str, kinds: Any = dict) -> dict[str, Any]:
+def read_object(files: Files, name: str, schema: Any = dict) -> dict[str, Any]:
     """The JSON object in a file, or an empty one if there is no such file.
 
-    The values that `kinds` describes are checked. A quoted number or "false" means what it says.
+    The fields in `schema` are validated. Numbers and booleans written as strings are converted.
     """
     try:
         value: dict[str, Any] = json.loads(files.get(name, b"{}"))
-        checked: dict[str, Any] = msgspec.convert(value, kinds, strict=False, str_keys=True)
+        checked: dict[str, Any] = msgspec.convert(value, schema, strict=False, str_keys=True)
     except (ValueError, msgspec.ValidationError) as error:
         raise unreadable(name, error) from None
     return value | checked
 
 
 def tokenizer_config(files: Files) -> dict[str, Any]:
-    """The tokenizer's settings, with its named tokens from the older file where they are newer."""
+    """tokenizer_config.json, merged with special_tokens_map.json.
+
+    As in transformers, the config wins if it has `added_tokens_decoder`, and otherwise the map
+    does.
+    """
     config = read_object(files, "tokenizer_config.json", _TokenizerSettings)
     named = read_object(files, "special_tokens_map.json", _TokenizerSettings)
     # Early LLaMA uploads leave the names empty in one file and give them in the other.
@@ -83,17 +92,17 @@ def tokenizer_config(files: Files) -> dict[str, Any]:
 
 def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     """`bos_token`, `eos_token` and the like, each with its text."""
-    found = {key: _content(value) for key, value in config.items() if key.endswith("_token")}
-    return {key: text for key, text in found.items() if text}
+    texts = {key: _content(value) for key, value in config.items() if key.endswith("_token")}
+    return {key: text for key, text in texts.items() if text}
 
 
 def special_tokens(config: Mapping[str, Any]) -> list[str]:
-    """The text of every token that the settings call special."""
-    more = map(_content, config.get("additional_special_tokens") or ())
-    return [*named_tokens(config).values(), *filter(None, more)]
+    """The text of every special token in the config."""
+    additional = map(_content, config.get("additional_special_tokens") or ())
+    return [*named_tokens(config).values(), *filter(None, additional)]
 
 
 def _content(token: object) -> str | None:
-    """A token is saved as its text, or as an object that holds it."""
+    """A token's text. Configs save a token either as a string or as an object with `content`."""
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else None

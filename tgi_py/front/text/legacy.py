@@ -22,14 +22,16 @@ from tgi_py.front.text.added_tokens import add_tokens
 from tgi_py.front.text.files import Files, named_tokens, read_object
 
 SPACE = "▁"
-# vocab.json does not say how text is split. GPT-2's way is the default; these families differ.
+# vocab.json does not record the pre-tokenizer. GPT-2's is the default, and Qwen2 uses this pattern.
 _QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 
-class _Kind(IntEnum):
+class _PieceType(IntEnum):
+    """`ModelProto.SentencePiece.Type`, from SentencePiece's protobuf schema."""
+
     NORMAL = 1
     UNKNOWN = 2
     CONTROL = 3
@@ -38,10 +40,12 @@ class _Kind(IntEnum):
     BYTE = 6
 
 
-class _Piece(NamedTuple):
+class _SentencePiece(NamedTuple):
+    """One entry of a SentencePiece vocabulary."""
+
     text: str
     score: float
-    kind: _Kind
+    kind: _PieceType
 
 
 def from_merges(files: Files, config: Mapping[str, Any]) -> Tokenizer:
@@ -62,96 +66,111 @@ def from_merges(files: Files, config: Mapping[str, Any]) -> Tokenizer:
     if "<|endoftext|>" in vocabulary:
         tokenizer.add_special_tokens(["<|endoftext|>"])
     add_tokens(tokenizer, files, config)
-    _add_ends(tokenizer, {"bos_token": "<|endoftext|>", "eos_token": "<|endoftext|>"}, config)
+    _add_bos_eos(tokenizer, {"bos_token": "<|endoftext|>", "eos_token": "<|endoftext|>"}, config)
     return tokenizer
 
 
 def from_sentencepiece(model: bytes, files: Files, config: Mapping[str, Any]) -> Tokenizer:
-    """BPE or unigram, from a SentencePiece model. Numbers are fields of its `ModelProto`."""
+    """Converts a SentencePiece model, BPE or unigram.
+
+    It is read by protobuf field number. `ModelProto`: 1 pieces, 2 trainer_spec, 3 normalizer_spec.
+    `TrainerSpec`: 3 model_type. `NormalizerSpec`: 2 precompiled_charsmap, 3 add_dummy_prefix, 4
+    remove_extra_whitespaces.
+    """
     pieces = [_piece(data) for number, data in _fields(model) if number == 1]
     if not pieces:
         raise ValueError("it is not a SentencePiece model")
     parts = dict(_fields(model))
-    trainer, rules = (dict(_fields(parts.get(number, b""))) for number in (2, 3))
+    trainer, normalizer_spec = (dict(_fields(parts.get(number, b""))) for number in (2, 3))
     is_bpe = trainer.get(3) == 2
     tokenizer = Tokenizer(_bpe(pieces) if is_bpe else _unigram(pieces))
 
-    steps: list[Any] = [normalizers.Precompiled(rules[2])] if rules.get(2) else []
-    if rules.get(4, True):
+    steps: list[Any] = (
+        [normalizers.Precompiled(normalizer_spec[2])] if normalizer_spec.get(2) else []
+    )
+    if normalizer_spec.get(4, True):
         steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Strip()]
-    undo: list[Any] = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if rules.get(3, True) and config.get("add_prefix_space") is not False:
-        undo.append(decoders.Strip(" ", left=1))
+    decoder_steps: list[Any] = [
+        decoders.Replace(SPACE, " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+    ]
+    if normalizer_spec.get(3, True) and config.get("add_prefix_space") is not False:
+        decoder_steps.append(decoders.Strip(" ", left=1))
         if config.get("legacy") is False:  # no space is put after a special token
             tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "first", split=False)
         else:
             steps.append(normalizers.Prepend(SPACE))
     tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
-    tokenizer.decoder = decoders.Sequence(undo)
+    tokenizer.decoder = decoders.Sequence(decoder_steps)
 
     for text, _, kind in pieces:
-        if kind in (_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED):
-            special = kind != _Kind.USER_DEFINED
+        if kind in (_PieceType.UNKNOWN, _PieceType.CONTROL, _PieceType.USER_DEFINED):
+            special = kind != _PieceType.USER_DEFINED
             tokenizer.add_tokens([AddedToken(text, special=special, normalized=False)])
     add_tokens(tokenizer, files, config)
     is_t5 = read_object(files, "config.json").get("is_encoder_decoder", False)
-    ends = {"bos_token": "<s>", "eos_token": "</s>"}
-    _add_ends(tokenizer, ends | {"add_bos_token": not is_t5, "add_eos_token": is_t5}, config)
+    defaults = {"bos_token": "<s>", "eos_token": "</s>"}
+    _add_bos_eos(tokenizer, defaults | {"add_bos_token": not is_t5, "add_eos_token": is_t5}, config)
     return tokenizer
 
 
 def _fields(message: bytes) -> list[tuple[int, Any]]:
-    """A protobuf message by field number, which needs no schema."""
+    """A protobuf message's (field number, value) pairs, parsed without its schema."""
     fields: Any = UnknownFieldSet(Empty.FromString(message))
     return [(field.field_number, field.data) for field in fields]
 
 
-def _piece(data: bytes) -> _Piece:
+def _piece(data: bytes) -> _SentencePiece:
     fields = dict(_fields(data))
     (score,) = struct.unpack("<f", struct.pack("<I", fields.get(2, 0)))
-    return _Piece(fields[1].decode(), score, _Kind(fields.get(3, _Kind.NORMAL)))
+    return _SentencePiece(fields[1].decode(), score, _PieceType(fields.get(3, _PieceType.NORMAL)))
 
 
-def _bpe(pieces: list[_Piece]) -> models.BPE:
-    """SentencePiece joins the pair whose union scores best, so each split of a piece is a merge."""
+def _bpe(pieces: list[_SentencePiece]) -> models.BPE:
+    """Derives BPE merges, which SentencePiece does not store.
+
+    It merges the pair whose concatenation scores highest, so every split of a piece into two other
+    pieces is a merge, ranked by the piece's score.
+    """
     ids = {piece.text: index for index, piece in enumerate(pieces)}
     ranked = sorted(
-        (-score, ids[text[:cut]], text[:cut], text[cut:])
+        (-score, ids[text[:split]], text[:split], text[split:])
         for text, score, kind in pieces
-        if kind == _Kind.NORMAL
-        for cut in range(1, len(text))
-        if text[:cut] in ids and text[cut:] in ids
+        if kind == _PieceType.NORMAL
+        for split in range(1, len(text))
+        if text[:split] in ids and text[split:] in ids
     )
     return models.BPE(
         ids,
         [(left, right) for _, _, left, right in ranked],
-        unk_token=pieces[_unknown(pieces)].text,
+        unk_token=pieces[_unk_id(pieces)].text,
         fuse_unk=True,
-        byte_fallback=_has_bytes(pieces),
+        byte_fallback=_has_byte_fallback(pieces),
     )
 
 
-def _unigram(pieces: list[_Piece]) -> models.Unigram:
+def _unigram(pieces: list[_SentencePiece]) -> models.Unigram:
     scored = [(piece.text, piece.score) for piece in pieces]
-    return models.Unigram(scored, _unknown(pieces), _has_bytes(pieces))
+    return models.Unigram(scored, _unk_id(pieces), _has_byte_fallback(pieces))
 
 
-def _unknown(pieces: list[_Piece]) -> int:
-    return [piece.kind for piece in pieces].index(_Kind.UNKNOWN)
+def _unk_id(pieces: list[_SentencePiece]) -> int:
+    return [piece.kind for piece in pieces].index(_PieceType.UNKNOWN)
 
 
-def _has_bytes(pieces: list[_Piece]) -> bool:
-    return any(piece.kind == _Kind.BYTE for piece in pieces)
+def _has_byte_fallback(pieces: list[_SentencePiece]) -> bool:
+    return any(piece.kind == _PieceType.BYTE for piece in pieces)
 
 
-def _add_ends(tokenizer: Tokenizer, defaults: dict[str, Any], config: Mapping[str, Any]) -> None:
-    """Has the tokenizer put BOS before a prompt and EOS after it, where the model wants them."""
-    wanted = defaults | dict(config)
+def _add_bos_eos(tokenizer: Tokenizer, defaults: dict[str, Any], config: Mapping[str, Any]) -> None:
+    """Makes the tokenizer add BOS before a prompt and EOS after it, if the config asks for them."""
+    options = defaults | dict(config)
     texts = defaults | named_tokens(config)
     parts, used = ["$A"], {}
-    for end, place in (("bos", 0), ("eos", 2)):
+    for end, position in (("bos", 0), ("eos", 2)):
         text = texts[f"{end}_token"]
-        if wanted.get(f"add_{end}_token") and (index := tokenizer.token_to_id(text)) is not None:
-            parts.insert(place, text)
+        if options.get(f"add_{end}_token") and (index := tokenizer.token_to_id(text)) is not None:
+            parts.insert(position, text)
             used[text] = index
     tokenizer.post_processor = processors.TemplateProcessing(parts, None, list(used.items()))

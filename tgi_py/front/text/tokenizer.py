@@ -21,9 +21,9 @@ from tgi_py.front.text.files import (
 
 log = logging.getLogger(__name__)
 
-_USUAL_ENDS = ("</s>", "<|endoftext|>")  # for a tokenizer that names none
+_DEFAULT_EOS_TOKENS = ("</s>", "<|endoftext|>")  # for a tokenizer that names none
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# Byte-level BPE spells a printable byte as itself, and the others, in order, from U+0100 up.
+# Byte-level BPE writes a printable byte as itself, and maps the others, in order, to U+0100 and up.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _BYTE_OF = {
     chr(0x100 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte): byte
@@ -31,12 +31,14 @@ _BYTE_OF = {
 }
 
 
-class _Ends(TypedDict, total=False):
+class _EosConfig(TypedDict, total=False):
+    """The EOS field of generation_config.json and config.json."""
+
     eos_token_id: int | list[int | None] | None
 
 
 class TokenSpan(NamedTuple):
-    """A token of a prompt, with the text that it covers. A token that was added covers none."""
+    """A token of a prompt, with the text that it covers. An inserted BOS or EOS covers none."""
 
     id: int
     text: str
@@ -45,7 +47,10 @@ class TokenSpan(NamedTuple):
 
 
 class Tokenizer:
-    """Safe to share between threads. Encoding releases the GIL."""
+    """A Hugging Face tokenizer, with the model's EOS ids and each token's bytes.
+
+    It is safe to share between threads, and encoding releases the GIL.
+    """
 
     def __init__(self, files: Files) -> None:
         """Raises `Fault`."""
@@ -63,7 +68,7 @@ class Tokenizer:
             [index for index, token in added.items() if token.special]
             + [index for index in named if index in added]
         )
-        self.eos_token_ids = self._find_end_ids(files, config)
+        self.eos_token_ids = self._find_eos_ids(files, config)
 
         decoder = str(inner.decoder)
         self._byte_level = "ByteLevel" in decoder
@@ -74,9 +79,9 @@ class Tokenizer:
     def encode(
         self, text: str, *, add_special_tokens: bool = True, truncate: int | None = None
     ) -> list[int]:
-        """`truncate` drops tokens from the left, but not a leading BOS.
+        """The token ids of a text, cut to the last `truncate` if that is given.
 
-        A rendered chat has its special tokens already: pass `add_special_tokens=False`.
+        A rendered chat already has its special tokens: pass `add_special_tokens=False`.
         """
         _check_unicode(text)
         ids: list[int] = self._inner.encode_batch_fast(
@@ -85,6 +90,7 @@ class Tokenizer:
         return ids if truncate is None else self.truncate(ids, truncate)
 
     def truncate(self, ids: list[int], length: int) -> list[int]:
+        """Drops tokens from the left until `length` remain, but keeps a leading BOS."""
         if len(ids) <= length:
             return ids
         kept = ids[:1] if length > 1 and ids[0] in self.special_ids else []
@@ -96,11 +102,11 @@ class Tokenizer:
         """The tokens of a text, with offsets in UTF-8 bytes or in characters."""
         _check_unicode(text)
         encoding = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)[0]
-        place: Sequence[int] = range(len(text) + 1)
+        offsets: Sequence[int] = range(len(text) + 1)
         if in_bytes and not text.isascii():
-            place = [at for at, byte in enumerate(text.encode() + b" ") if byte & 0xC0 != 0x80]
+            offsets = [at for at, byte in enumerate(text.encode() + b" ") if byte & 0xC0 != 0x80]
         return [
-            TokenSpan(index, text[start:stop], place[start], place[stop])
+            TokenSpan(index, text[start:stop], offsets[start], offsets[stop])
             for index, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
         ]
 
@@ -110,47 +116,54 @@ class Tokenizer:
         return str(self._inner.decode(ids, skip_special_tokens=False))
 
     def token_bytes(self, index: int) -> bytes:
-        """What a token adds in the middle of a text. An id past the vocabulary adds nothing."""
-        if (known := self._bytes.get(index)) is None:
-            known = self._bytes[index] = self._spell(index)
-        return known
+        """A token's bytes in the middle of a text. They are empty for an id past the vocabulary."""
+        if (cached := self._bytes.get(index)) is None:
+            cached = self._bytes[index] = self._compute_bytes(index)
+        return cached
 
     def token_text(self, index: int) -> str:
         """`token_bytes` for display: part of a character shows as U+FFFD."""
         return self.token_bytes(index).decode(errors="replace")
 
-    def _spell(self, index: int) -> bytes:
+    def _compute_bytes(self, index: int) -> bytes:
         token: str = self._inner.id_to_token(index) or ""
         if not token or index in self.special_ids:
             return token.encode()
         if self._byte_level:
-            spelt = all(char in _BYTE_OF for char in token)  # an added token may be plain text
-            return bytes(map(_BYTE_OF.__getitem__, token)) if spelt else token.encode()
+            # An added token may be plain text, outside the byte-level alphabet.
+            is_byte_level = all(char in _BYTE_OF for char in token)
+            return bytes(map(_BYTE_OF.__getitem__, token)) if is_byte_level else token.encode()
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
         # A decoder strips the space from the start of a text, so decode behind another token.
         before = self.decode(self._anchor)
         return self.decode([*self._anchor, index]).removeprefix(before).encode()
 
-    def _find_end_ids(self, files: Files, config: Mapping[str, Any]) -> tuple[int, ...]:
-        """The tokenizer's own counts too: configs often lack a fine-tune's end of turn."""
+    def _find_eos_ids(self, files: Files, config: Mapping[str, Any]) -> tuple[int, ...]:
+        """The EOS ids of the model's config and of its tokenizer.
+
+        Both count, because a fine-tune's config often lacks its end-of-turn token.
+        """
         named = named_tokens(config).get("eos_token")
         if named and self._inner.token_to_id(named) is None:
             log.warning("The eos_token %r is not in the vocabulary, so it ends no text", named)
-        own = map(self._inner.token_to_id, [named] if named else _USUAL_ENDS)
-        found: list[Any] = [index for index in own if named or index in self.special_ids]
+        tokenizer_ids = map(self._inner.token_to_id, [named] if named else _DEFAULT_EOS_TOKENS)
+        candidates: list[Any] = [
+            index for index in tokenizer_ids if named or index in self.special_ids
+        ]
         for name in ("generation_config.json", "config.json"):
-            ids = read_object(files, name, _Ends).get("eos_token_id")
+            ids = read_object(files, name, _EosConfig).get("eos_token_id")
             if ids is not None:
-                found += ids if isinstance(ids, list) else [ids]
+                candidates += ids if isinstance(ids, list) else [ids]
                 break
-        ends = {index for index in found if isinstance(index, int) and index >= 0}
-        # One copied from another model could never come, and would make every grammar fail.
-        rows = read_object(files, "config.json").get("vocab_size")
-        size = max(self.vocab_size, rows if isinstance(rows, int) else 0)
-        for index in sorted(index for index in ends if index >= size):
+        eos_ids = {index for index in candidates if isinstance(index, int) and index >= 0}
+        # An id past the vocabulary, copied from another model's config, can never be sampled and
+        # would make every grammar fail to compile.
+        config_vocab_size = read_object(files, "config.json").get("vocab_size")
+        size = max(self.vocab_size, config_vocab_size if isinstance(config_vocab_size, int) else 0)
+        for index in sorted(index for index in eos_ids if index >= size):
             log.warning("The eos_token_id %d is not in the vocabulary, so it ends no text", index)
-        return tuple(sorted(index for index in ends if index < size))
+        return tuple(sorted(index for index in eos_ids if index < size))
 
 
 def _build(files: Files, config: Mapping[str, Any]) -> tuple[tokenizers.Tokenizer, bool]:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from tgi_py.errors import RequestError
-from tgi_py.front.api.errors import wording
+from tgi_py.front.api.errors import client_message
 from tgi_py.front.api.openai.types import ErrorDetails, OpenAiError
 from tgi_py.library.batch.input_file import InputLine
 
@@ -42,7 +42,7 @@ def encode_reply(line: InputLine, reply: Any) -> bytes:
 
 
 def encode_error(line: InputLine, error: RequestError) -> bytes:
-    message = wording(error)
+    message = client_message(error)
     body = OpenAiError(ErrorDetails(message, error.error_type, error.field, error.status))
     response = BatchResponse(error.status, line.id, body)
     reason = BatchError(error.error_type, message, line.number)

@@ -1,1 +1,1 @@
-"""The dialects over gRPC."""
+"""The gRPC transport."""

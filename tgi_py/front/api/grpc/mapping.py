@@ -1,4 +1,4 @@
-"""Protobuf messages to and from the dialects' structs, whose field names they share."""
+"""Converts between protobuf messages and the dialects' structs, which have the same field names."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -15,49 +15,50 @@ M = TypeVar("M", bound=Message)
 
 
 def generate_request(message: pb.GenerateRequest, base_model: str) -> GenerateRequest:
-    fields = _plain(message)
-    ours = {"details": True, "adapter_id": _adapter(message.model, base_model)}
-    fields["parameters"] = fields.get("parameters", {}) | ours
+    fields = _to_builtins(message)
+    overrides = {"details": True, "adapter_id": _adapter_id(message.model, base_model)}
+    fields["parameters"] = fields.get("parameters", {}) | overrides
     return convert(fields, GenerateRequest)
 
 
 def chat_request(message: pb.ChatRequest, base_model: str) -> ChatRequest:
-    fields = _plain(message)
+    fields = _to_builtins(message)
     for index, tool in enumerate(tools := fields.get("tools", [])):
         schema = tool.get("parameters", "{}")
         tool["parameters"] = decode_object(schema, f"tools[{index}].parameters")
     fields["tools"] = [{"function": tool} for tool in tools]
-    fields["adapter_id"] = _adapter(message.model, base_model)
+    fields["adapter_id"] = _adapter_id(message.model, base_model)
     fields["stream_options"] = {"include_usage": True}
     return convert(fields, ChatRequest)
 
 
 def to_message(value: object, kind: type[M]) -> M:
-    """Copies the attributes that `kind` has fields for."""
-    return kind(**_chosen(value, kind.DESCRIPTOR))  # type: ignore[arg-type]
+    """A protobuf message of type `kind`, filled from the attributes of the same names."""
+    return kind(**_pick_fields(value, kind.DESCRIPTOR))  # type: ignore[arg-type]
 
 
-def _adapter(model: str, base_model: str) -> str:
-    # No old client sends a made-up name here, so an unknown one is never taken for the base.
+def _adapter_id(model: str, base_model: str) -> str:
+    # TGI's HTTP clients put arbitrary names in `model`, but gRPC has no such legacy clients. So
+    # here any name but the base model's is an adapter.
     return "" if model == base_model else model
 
 
-def _plain(value: Any) -> Any:
-    """The fields that are set, as JSON would hold them."""
+def _to_builtins(value: Any) -> Any:
+    """A message as dicts and lists, with only the fields that are set."""
     if isinstance(value, Message):
-        return {field.name: _plain(item) for field, item in value.ListFields()}
+        return {field.name: _to_builtins(item) for field, item in value.ListFields()}
     if isinstance(value, str | int | float):
         return value
     if isinstance(value, Mapping):
         return {str(key): item for key, item in value.items()}
-    return [_plain(item) for item in value]
+    return [_to_builtins(item) for item in value]
 
 
-def _chosen(value: Any, descriptor: Descriptor) -> Any:
+def _pick_fields(value: Any, descriptor: Descriptor) -> Any:
     if isinstance(value, list):
-        return [_chosen(item, descriptor) for item in value]
+        return [_pick_fields(item, descriptor) for item in value]
     return {
-        field.name: _chosen(item, field.message_type) if field.message_type else item
+        field.name: _pick_fields(item, field.message_type) if field.message_type else item
         for field in descriptor.fields
         if (item := getattr(value, field.name, None)) is not None
     }

@@ -1,4 +1,4 @@
-"""Serves the public service with health and reflection, and gives errors their gRPC status."""
+"""The gRPC server: the public service, health checks, reflection, and error statuses."""
 
 import asyncio
 import socket
@@ -15,10 +15,10 @@ from grpclib.reflection.service import ServerReflection
 from grpclib.server import Server, Stream
 
 from tgi_py.errors import RequestError
-from tgi_py.front.api.errors import TooLarge, wording
+from tgi_py.front.api.errors import TooLarge, client_message
 from tgi_py.front.api.grpc.service import TextGeneration
 from tgi_py.front.api.handler import RequestHandler
-from tgi_py.front.api.listen import BACKLOG, LAST_WRITES_SECONDS
+from tgi_py.front.api.listen import BACKLOG, FLUSH_SECONDS
 
 _STATUSES = {
     400: Status.INVALID_ARGUMENT,
@@ -31,13 +31,14 @@ _STATUSES = {
     429: Status.RESOURCE_EXHAUSTED,
     503: Status.UNAVAILABLE,
 }
-_HEALTH_SECONDS = 0.25  # how stale an answer about health may be
-_MESSAGE_CHARACTERS = 1000  # an error travels in a header
+_HEALTH_TTL_SECONDS = 0.25  # how long a health check's result is cached
+_MAX_ERROR_LENGTH = 1000  # gRPC sends an error's text in a header
 
 
 @asynccontextmanager
-async def serving(calls: RequestHandler, sock: socket.socket) -> AsyncIterator[None]:
-    engine = calls.engine
+async def serving(handler: RequestHandler, sock: socket.socket) -> AsyncIterator[None]:
+    """Serves on `sock` during the block. On exit, running RPCs get a moment to finish."""
+    engine = handler.engine
     running: set[asyncio.Task[Any]] = set()
 
     async def healthy() -> bool:
@@ -55,12 +56,12 @@ async def serving(calls: RequestHandler, sock: socket.socket) -> AsyncIterator[N
                 await method(stream)
             except RequestError as error:
                 status = _STATUSES.get(error.status, Status.INTERNAL)
-                raise GRPCError(status, wording(error)[:_MESSAGE_CHARACTERS]) from None
+                raise GRPCError(status, client_message(error)[:_MAX_ERROR_LENGTH]) from None
 
         event.method_func = handle
 
-    service = TextGeneration(calls)
-    health = Health({service: [ServiceCheck(healthy, check_ttl=_HEALTH_SECONDS)]})
+    service = TextGeneration(handler)
+    health = Health({service: [ServiceCheck(healthy, check_ttl=_HEALTH_TTL_SECONDS)]})
     server = Server(ServerReflection.extend([service, health]))
     listen(server, RecvRequest, on_request)
     await server.start(sock=sock, backlog=BACKLOG)
@@ -68,18 +69,18 @@ async def serving(calls: RequestHandler, sock: socket.socket) -> AsyncIterator[N
         yield
     finally:
         if running:
-            await asyncio.wait(running, timeout=LAST_WRITES_SECONDS)
+            await asyncio.wait(running, timeout=FLUSH_SECONDS)
         server.close()
 
 
-def _limit_messages(stream: Stream[Any, Any], most: int) -> None:
-    """grpclib has no such limit: it buffers whatever length a message claims to have."""
+def _limit_messages(stream: Stream[Any, Any], max_bytes: int) -> None:
+    """Enforces --payload-limit. grpclib has no limit, and buffers any length that is declared."""
     transport = stream._stream
     receive = transport.recv_data
 
     async def receive_bounded(size: int) -> bytes:
-        if size > most:
-            raise TooLarge(f"The request must have at most {most} bytes (--payload-limit)")
+        if size > max_bytes:
+            raise TooLarge(f"The request must have at most {max_bytes} bytes (--payload-limit)")
         return await receive(size)
 
     transport.recv_data = receive_bounded  # type: ignore[method-assign]

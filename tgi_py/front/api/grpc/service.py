@@ -23,53 +23,55 @@ M = TypeVar("M", bound=Message)
 
 
 class TextGeneration(TextGenerationBase):
-    def __init__(self, calls: RequestHandler) -> None:
-        self._calls = calls
-        self._engine = calls.engine
-        self._model_id = calls.engine.info.model_id
+    """The RPC handlers. They use the same dialect code as the HTTP routes."""
+
+    def __init__(self, handler: RequestHandler) -> None:
+        self._handler = handler
+        self._engine = handler.engine
+        self._model_id = handler.engine.info.model_id
 
     async def Generate(self, stream: Stream[pb.GenerateRequest, pb.GenerateResponse]) -> None:
-        with self._open(stream, "generate") as call:
+        with self._open(stream, "generate") as context:
             body = generate_request(await _receive(stream), self._model_id)
-            answer = await generate.start(call, body, stream=False)
-            await _send(stream, to_message(await answer.whole(), pb.GenerateResponse))
+            answer = await generate.start(context, body, stream=False)
+            await _send(stream, to_message(await answer.response(), pb.GenerateResponse))
 
     async def GenerateStream(
         self, stream: Stream[pb.GenerateRequest, pb.GenerateStreamResponse]
     ) -> None:
-        with self._open(stream, "generate_stream") as call:
+        with self._open(stream, "generate_stream") as context:
             body = generate_request(await _receive(stream), self._model_id)
-            answer = await generate.start(call, body, stream=True)
+            answer = await generate.start(context, body, stream=True)
             await _send_events(stream, answer, pb.GenerateStreamResponse)
 
     async def Chat(self, stream: Stream[pb.ChatRequest, pb.ChatResponse]) -> None:
-        with self._open(stream, "chat_completions") as call:
-            answer = await chat.start(call, chat_request(await _receive(stream), self._model_id))
-            await _send(stream, to_message(await answer.whole(), pb.ChatResponse))
+        with self._open(stream, "chat_completions") as context:
+            answer = await chat.start(context, chat_request(await _receive(stream), self._model_id))
+            await _send(stream, to_message(await answer.response(), pb.ChatResponse))
 
     async def ChatStream(self, stream: Stream[pb.ChatRequest, pb.ChatStreamResponse]) -> None:
-        with self._open(stream, "chat_completions") as call:
-            answer = await chat.start(call, chat_request(await _receive(stream), self._model_id))
+        with self._open(stream, "chat_completions") as context:
+            answer = await chat.start(context, chat_request(await _receive(stream), self._model_id))
             await _send_events(stream, answer, pb.ChatStreamResponse)
 
     async def Tokenize(self, stream: Stream[pb.TokenizeRequest, pb.TokenizeResponse]) -> None:
-        self._admit(stream)
-        found = await describe.tokenize(self._engine, (await _receive(stream)).inputs)
-        tokens = (to_message(token, pb.TokenizeResponse.Token) for token in found)
+        self._authenticate(stream)
+        tokenized = await describe.tokenize(self._engine, (await _receive(stream)).inputs)
+        tokens = (to_message(token, pb.TokenizeResponse.Token) for token in tokenized)
         await _send(stream, await asyncio.to_thread(pb.TokenizeResponse, tokens=tokens))
 
     async def Info(self, stream: Stream[pb.InfoRequest, pb.InfoResponse]) -> None:
         await _receive(stream)
         await _send(stream, to_message(describe.info(self._engine), pb.InfoResponse))
 
-    def _admit(self, stream: Stream[Any, Any]) -> Caller:
+    def _authenticate(self, stream: Stream[Any, Any]) -> Caller:
         caller = Caller(self._engine.settings, _metadata(stream, "authorization"))
         caller.require_key()
         return caller
 
-    def _open(self, stream: Stream[Any, Any], name: str) -> AbstractContextManager[RequestContext]:
-        hub_token = self._admit(stream).hub_token
-        return self._calls.open(name, _metadata(stream, "traceparent"), hub_token)
+    def _open(self, stream: Stream[Any, Any], route: str) -> AbstractContextManager[RequestContext]:
+        hub_token = self._authenticate(stream).hub_token
+        return self._handler.open(route, _metadata(stream, "traceparent"), hub_token)
 
 
 def _metadata(stream: Stream[Any, Any], key: str) -> str:
@@ -84,7 +86,7 @@ async def _receive(stream: Stream[M, Any]) -> M:
         raise TooSlow(f"The request must arrive within {limits.BODY_SECONDS} s") from None
     except NotImplementedError:
         raise Malformed("The request must not be compressed") from None
-    except (DecodeError, AssertionError):  # the latter is grpclib's, for a message cut short
+    except (DecodeError, AssertionError):  # grpclib asserts on a truncated message
         message = None
     if message is None:
         raise Malformed("The call did not bring a valid request")
@@ -92,7 +94,7 @@ async def _receive(stream: Stream[M, Any]) -> M:
 
 
 async def _send(stream: Stream[Any, M], message: M) -> None:
-    # HTTP/2 has flow control of its own, so the kernel cannot see that a reader has stopped.
+    # HTTP/2's flow control hides a stalled reader from TCP_USER_TIMEOUT, so time it here.
     try:
         async with asyncio.timeout(limits.STALLED_READER_SECONDS):
             await stream.send_message(message)

@@ -1,1 +1,1 @@
-"""The dialects over HTTP and server-sent events."""
+"""The HTTP transport, with server-sent events for streaming."""

@@ -5,33 +5,33 @@ from typing import Annotated, Literal
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from tgi_py.front.api.http.messages import caller_of, engine_of, read, reply
-from tgi_py.front.api.limits import NAME_CHARACTERS, Name
+from tgi_py.front.api.http.messages import caller_of, engine_of, json_response, read_json
+from tgi_py.front.api.limits import MAX_NAME_LENGTH, Name
 
 
 class LoadAdapterRequest(Struct):
-    """Loading a name again replaces what it stands for."""
+    """A LoRA adapter to load under the name `id`. It replaces any adapter of that name."""
 
-    id: Annotated[str, Meta(min_length=1, max_length=NAME_CHARACTERS)]
-    location: Annotated[Name, Meta(description="Where it is, if not at `id`.")] | None = None
+    id: Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
+    location: Annotated[Name, Meta(description="Its source, if that is not `id`.")] | None = None
     source: Literal["hub", "s3", "local"] | None = None
     revision: Name | None = None
     api_token: Name | None = None
 
 
 async def list_adapters(request: web.Request) -> web.Response:
-    # What other callers brought may be private to them.
+    # An adapter that another client's request loaded may be private, so only admins see it.
     sees_all = caller_of(request).is_admin
     adapters = engine_of(request).adapters.describe()
-    return reply([adapter for adapter in adapters if adapter.named or sees_all])
+    return json_response([adapter for adapter in adapters if adapter.named or sees_all])
 
 
 async def load_adapter(request: web.Request) -> web.Response:
-    body = await read(request, LoadAdapterRequest)
+    body = await read_json(request, LoadAdapterRequest)
     loaded = await engine_of(request).adapters.load(
         body.id, body.location, source=body.source, revision=body.revision, token=body.api_token
     )
-    return reply(loaded)
+    return json_response(loaded)
 
 
 async def unload_adapter(request: web.Request) -> web.Response:

@@ -1,4 +1,4 @@
-"""Puts the routes behind the key check and the JSON errors, and serves them on a socket."""
+"""The aiohttp application: the routes, with authentication, CORS and JSON errors around them."""
 
 import asyncio
 import os
@@ -15,24 +15,27 @@ from tgi_py.front.api.errors import NotFound, WrongMethod
 from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.http import cors, openapi, platforms, status
 from tgi_py.front.api.http.connection import Connection
-from tgi_py.front.api.http.messages import CALLS, caller_of, refusal
+from tgi_py.front.api.http.messages import REQUEST_HANDLER, caller_of, error_response
 from tgi_py.front.api.http.route import Access, Route
 from tgi_py.front.api.http.routes import GROUPS
-from tgi_py.front.api.listen import BACKLOG, LAST_WRITES_SECONDS
+from tgi_py.front.api.listen import BACKLOG, FLUSH_SECONDS
 
 
 @asynccontextmanager
-async def serving(calls: RequestHandler, sock: socket.socket) -> AsyncIterator[None]:
-    app = web.Application(middlewares=[_frame], client_max_size=calls.engine.settings.payload_limit)
-    app[CALLS] = calls
+async def serving(request_handler: RequestHandler, sock: socket.socket) -> AsyncIterator[None]:
+    """Serves on `sock` during the block."""
+    app = web.Application(
+        middlewares=[_handle_errors], client_max_size=request_handler.engine.settings.payload_limit
+    )
+    app[REQUEST_HANDLER] = request_handler
     app[status.STARTED] = asyncio.Event()
     app.on_response_prepare.append(cors.add_headers)
-    app.add_routes(web.route(route.method, route.path, _guarded(route)) for route in _routes())
-    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=LAST_WRITES_SECONDS)
+    app.add_routes(web.route(route.method, route.path, _with_auth(route)) for route in _routes())
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=FLUSH_SECONDS)
     await runner.setup()
-    manager = cast(web.Server, runner.server)
+    http_server = cast(web.Server, runner.server)
     server = await asyncio.get_running_loop().create_server(
-        lambda: Connection(manager), sock=sock, backlog=BACKLOG
+        lambda: Connection(http_server), sock=sock, backlog=BACKLOG
     )
     try:
         yield
@@ -48,11 +51,11 @@ def _routes() -> Iterator[Route]:
         routes.append(Route(f"POST /{path.lstrip('/')}", platforms.vertex))
     if path := os.environ.get("AIP_HEALTH_ROUTE"):
         routes.append(Route(f"GET /{path.lstrip('/')}", status.health, access=Access.OPEN))
-    # Vertex AI's paths take the place of ours, if they are the same.
+    # If one of Vertex AI's paths is also a built-in route, Vertex AI's wins.
     yield from {route.line: route for route in routes}.values()
 
 
-def _guarded(route: Route) -> Handler:
+def _with_auth(route: Route) -> Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
         if route.access is Access.ADMIN:
             caller_of(request).require_admin()
@@ -64,20 +67,23 @@ def _guarded(route: Route) -> Handler:
 
 
 @web.middleware
-async def _frame(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _handle_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Answers CORS preflights, turns errors into JSON, and pauses the header timeout."""
     connection = cast(Connection, request.protocol)
     connection.request_began()
     try:
         return web.Response(status=204) if cors.is_preflight(request) else await handler(request)
     except RequestError as error:
-        response = refusal(request, error)
+        response = error_response(request, error)
     except web.HTTPNotFound:
-        response = refusal(request, NotFound("There is no such route: /docs lists them"))
+        response = error_response(request, NotFound("There is no such route: /docs lists them"))
     except web.HTTPMethodNotAllowed as error:
-        response = refusal(request, WrongMethod(f"This route takes {error.headers['Allow']}"))
+        response = error_response(
+            request, WrongMethod(f"This route takes {error.headers['Allow']}")
+        )
         response.headers["Allow"] = error.headers["Allow"]
     finally:
         connection.request_ended()
-    if not request.content.is_eof():  # the rest of the body would count as slow headers
+    if not request.content.is_eof():  # the unread body would trigger the header timeout
         response.force_close()
     return response

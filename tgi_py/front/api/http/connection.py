@@ -1,4 +1,4 @@
-"""An HTTP connection that refuses slow or broken headers in JSON, and logs nothing of them."""
+"""The HTTP connection handler, which deals with failures before a request reaches a route."""
 
 import asyncio
 from typing import Any
@@ -9,11 +9,13 @@ from aiohttp.http import HttpProcessingError
 
 from tgi_py.errors import RequestError
 from tgi_py.front.api import limits
-from tgi_py.front.api.errors import Malformed, TooSlow, for_caller
-from tgi_py.front.api.http.messages import error_body, refusal
+from tgi_py.front.api.errors import Malformed, TooSlow, to_request_error
+from tgi_py.front.api.http.messages import error_body, error_response
 
 
 class Connection(web.RequestHandler):
+    """An aiohttp connection with a timeout on headers, and JSON errors for malformed HTTP."""
+
     def __init__(self, server: web.Server) -> None:
         super().__init__(
             server,
@@ -38,12 +40,14 @@ class Connection(web.RequestHandler):
         super().connection_lost(exc)
 
     def request_began(self) -> None:
+        """Stops the header timeout."""
         self._awaits_headers = False
         if self._deadline:
             self._deadline.cancel()
             self._deadline = None
 
     def request_ended(self) -> None:
+        """Lets the next byte received start the header timeout again."""
         self._awaits_headers = True
 
     def handle_error(
@@ -53,25 +57,27 @@ class Connection(web.RequestHandler):
         exc: BaseException | None = None,
         message: str | None = None,
     ) -> web.StreamResponse:
-        """aiohttp's own would log and echo the bad line, which may hold a key."""
+        """Replaces aiohttp's, which logs and echoes the bad line. That line may hold a key."""
         error: RequestError = Malformed("The request is not valid HTTP, or a header is too long")
         if status != 400:
-            error = for_caller(exc if isinstance(exc, Exception) else TimeoutError())
+            error = to_request_error(exc if isinstance(exc, Exception) else TimeoutError())
         if request.writer.output_size:
             raise ConnectionError("the reply has begun")
-        response = refusal(request, error)
+        response = error_response(request, error)
         response.force_close()
         return response
 
     def log_exception(self, *args: Any, **kw: Any) -> None:
-        # aiohttp meets a broken body a second time, as it discards the rest of it.
+        # A broken body has already been answered. aiohttp raises again as it discards the rest.
         if not isinstance(kw.get("exc_info"), web.RequestPayloadError | HttpProcessingError):
             super().log_exception(*args, **kw)
 
     def _start_deadline(self) -> None:
-        self._deadline = asyncio.get_running_loop().call_later(limits.HEADER_SECONDS, self._refuse)
+        self._deadline = asyncio.get_running_loop().call_later(
+            limits.HEADER_SECONDS, self._send_timeout
+        )
 
-    def _refuse(self) -> None:
+    def _send_timeout(self) -> None:
         error = TooSlow(f"The headers must arrive within {limits.HEADER_SECONDS} s")
         body = msgspec.json.encode(error_body(error))
         if self.transport:

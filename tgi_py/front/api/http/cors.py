@@ -1,4 +1,4 @@
-"""Lets pages on other sites call the server: any site, unless `--cors-allow-origin` lists them."""
+"""CORS. Any origin may call the server, unless `--cors-allow-origin` lists the allowed ones."""
 
 from aiohttp import hdrs, web
 
@@ -17,16 +17,20 @@ async def add_headers(request: web.Request, response: web.StreamResponse) -> Non
     allowed = {listed.rstrip("/") for listed in settings.cors_allow_origin} or {"*"}
     if origin not in allowed and "*" not in allowed:
         return
-    names_origin = origin in allowed or settings.cors_allow_credentials
-    headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = origin if names_origin else "*"
+    echoes_origin = origin in allowed or settings.cors_allow_credentials
+    headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = origin if echoes_origin else "*"
     if settings.cors_allow_credentials:
         headers[hdrs.ACCESS_CONTROL_ALLOW_CREDENTIALS] = "true"
     if is_preflight(request):
-        asked = request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, "")
+        requested = request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, "")
         methods = settings.cors_allow_method or ("GET", "POST", "DELETE")
         headers[hdrs.ACCESS_CONTROL_ALLOW_METHODS] = ", ".join(methods)
-        headers[hdrs.ACCESS_CONTROL_ALLOW_HEADERS] = ", ".join(settings.cors_allow_header) or asked
+        headers[hdrs.ACCESS_CONTROL_ALLOW_HEADERS] = (
+            ", ".join(settings.cors_allow_header) or requested
+        )
         headers[hdrs.ACCESS_CONTROL_MAX_AGE] = "600"
     else:
-        ours = (name for name in headers if name.startswith("x-") or name == hdrs.RETRY_AFTER)
-        headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = ", ".join(settings.cors_expose_header or ours)
+        custom = (name for name in headers if name.startswith("x-") or name == hdrs.RETRY_AFTER)
+        headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = ", ".join(
+            settings.cors_expose_header or custom
+        )

@@ -1,4 +1,4 @@
-"""The routes that generate: each picks a dialect, and sends its answer whole or as a stream."""
+"""The generation routes. Each picks a dialect, and sends its response as JSON or as a stream."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -13,7 +13,13 @@ from tgi_py.front.api.answer import Answer
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.http import headers, sse
-from tgi_py.front.api.http.messages import CALLS, caller_of, error_body, read, reply
+from tgi_py.front.api.http.messages import (
+    REQUEST_HANDLER,
+    caller_of,
+    error_body,
+    json_response,
+    read_json,
+)
 from tgi_py.front.api.openai import chat, completions
 from tgi_py.front.api.openai.types import ChatRequest, CompletionRequest
 from tgi_py.front.api.tgi import generate as native
@@ -21,70 +27,78 @@ from tgi_py.front.api.tgi.types import CompatGenerateRequest, GenerateRequest
 
 
 @dataclass(frozen=True, slots=True)
-class _Begun:
+class _StartedRequest:
+    """A submitted request, and how to send its response."""
+
     answer: Answer
     stream: bool
-    openai: bool = False
-    in_list: bool = False
+    openai: bool = False  # a stream has OpenAI's error format, and ends with [DONE]
+    wrap_in_list: bool = False
 
 
 class _Invocation(Struct):
+    """The keys that show which API a SageMaker `/invocations` body is meant for."""
+
     inputs: object = None
     messages: object = None
     prompt: object = None
 
 
-def open_call(request: web.Request, name: str) -> AbstractContextManager[RequestContext]:
+def open_context(request: web.Request, route: str) -> AbstractContextManager[RequestContext]:
+    """Opens a request's context, with the trace parent and Hub token from its headers."""
     traceparent = request.headers.get("traceparent", "")
-    return request.app[CALLS].open(name, traceparent, caller_of(request).hub_token)
+    return request.app[REQUEST_HANDLER].open(route, traceparent, caller_of(request).hub_token)
 
 
 async def compat_generate(request: web.Request) -> web.StreamResponse:
-    async def begin(call: RequestContext) -> _Begun:
-        body = await read(request, CompatGenerateRequest)
-        tag = call.engine.info.pipeline_tag
-        full_text = call.settings.behaviour.root_returns_full_text and tag in (
-            None,
-            "text-generation",
-        )
-        answer = await native.start(call, body, bool(body.stream), full_text)
-        return _Begun(answer, bool(body.stream), in_list=True)
+    """`POST /`, which streams or not according to the body."""
 
-    return await _respond(request, "compat_generate", begin)
+    async def start(context: RequestContext) -> _StartedRequest:
+        body = await read_json(request, CompatGenerateRequest)
+        is_decoder = context.engine.info.pipeline_tag in (None, "text-generation")
+        full_text = context.settings.behaviour.root_returns_full_text and is_decoder
+        answer = await native.start(context, body, bool(body.stream), full_text)
+        return _StartedRequest(answer, bool(body.stream), wrap_in_list=True)
+
+    return await _respond(request, "compat_generate", start)
 
 
 async def generate(request: web.Request) -> web.StreamResponse:
-    async def begin(call: RequestContext) -> _Begun:
-        return _Begun(await native.start(call, await read(request, GenerateRequest), False), False)
+    async def start(context: RequestContext) -> _StartedRequest:
+        body = await read_json(request, GenerateRequest)
+        return _StartedRequest(await native.start(context, body, stream=False), stream=False)
 
-    return await _respond(request, "generate", begin)
+    return await _respond(request, "generate", start)
 
 
 async def generate_stream(request: web.Request) -> web.StreamResponse:
-    async def begin(call: RequestContext) -> _Begun:
-        return _Begun(await native.start(call, await read(request, GenerateRequest), True), True)
+    async def start(context: RequestContext) -> _StartedRequest:
+        body = await read_json(request, GenerateRequest)
+        return _StartedRequest(await native.start(context, body, stream=True), stream=True)
 
-    return await _respond(request, "generate_stream", begin)
+    return await _respond(request, "generate_stream", start)
 
 
 async def chat_completions(request: web.Request) -> web.StreamResponse:
-    async def begin(call: RequestContext) -> _Begun:
-        body = await read(request, ChatRequest)
-        return _Begun(await chat.start(call, body), bool(body.stream), openai=True)
+    async def start(context: RequestContext) -> _StartedRequest:
+        body = await read_json(request, ChatRequest)
+        return _StartedRequest(await chat.start(context, body), bool(body.stream), openai=True)
 
-    return await _respond(request, "chat_completions", begin)
+    return await _respond(request, "chat_completions", start)
 
 
 async def text_completions(request: web.Request) -> web.StreamResponse:
-    async def begin(call: RequestContext) -> _Begun:
-        body = await read(request, CompletionRequest)
-        return _Begun(await completions.start(call, body), bool(body.stream), openai=True)
+    async def start(context: RequestContext) -> _StartedRequest:
+        body = await read_json(request, CompletionRequest)
+        answer = await completions.start(context, body)
+        return _StartedRequest(answer, bool(body.stream), openai=True)
 
-    return await _respond(request, "completions", begin)
+    return await _respond(request, "completions", start)
 
 
 async def invocations(request: web.Request) -> web.StreamResponse:
-    keys = await read(request, _Invocation)
+    """SageMaker's single route, which dispatches on the keys of the body."""
+    keys = await read_json(request, _Invocation)
     if keys.inputs is not None:
         return await compat_generate(request)
     if keys.messages is not None:
@@ -95,24 +109,27 @@ async def invocations(request: web.Request) -> web.StreamResponse:
 
 
 async def _respond(
-    request: web.Request, name: str, begin: Callable[[RequestContext], Awaitable[_Begun]]
+    request: web.Request, route: str, start: Callable[[RequestContext], Awaitable[_StartedRequest]]
 ) -> web.StreamResponse:
-    stream, ending = None, b""
+    """Runs a request. An error after the stream has begun is sent as its last event."""
+    stream, error_event = None, b""
     try:
-        with open_call(request, name) as call:
-            begun = await begin(call)
-            if not begun.stream:
-                whole = await begun.answer.whole()
-                return reply([whole] if begun.in_list else whole, headers.at_end(call))
-            stream = sse.EventStream(request, headers.at_start(call))
+        with open_context(request, route) as context:
+            started = await start(context)
+            if not started.stream:
+                response = await started.answer.response()
+                return json_response(
+                    [response] if started.wrap_in_list else response, headers.final_headers(context)
+                )
+            stream = sse.EventStream(request, headers.initial_headers(context))
             try:
-                await stream.send_all(begun.answer.events())
-            except ConnectionError:  # the caller left, and aiohttp is about to cancel us
+                await stream.send_all(started.answer.events())
+            except ConnectionError:  # the client left, and aiohttp is about to cancel this task
                 raise asyncio.CancelledError from None
     except RequestError as error:
         if stream is None or not stream.prepared:
             raise
-        ending = sse.frame(error_body(error, begun.openai))
-    with suppress(ConnectionError):  # the caller left with the last event
-        await stream.write_eof(ending + sse.DONE if begun.openai else ending)
+        error_event = sse.frame(error_body(error, started.openai))
+    with suppress(ConnectionError):  # the client may disconnect right after the last event
+        await stream.write_eof(error_event + sse.DONE if started.openai else error_event)
     return stream

@@ -1,4 +1,4 @@
-"""The `x-` headers of TGI and LoRAX."""
+"""The `x-` response headers of TGI and LoRAX."""
 
 import os
 from urllib.parse import quote
@@ -6,22 +6,27 @@ from urllib.parse import quote
 from tgi_py.front.api.context import RequestContext
 
 
-def at_start(call: RequestContext) -> dict[str, str]:
-    info, settings = call.engine.info, call.settings
+def initial_headers(context: RequestContext) -> dict[str, str]:
+    """The headers that are known before generation, which are all that a stream gets."""
+    info, settings = context.engine.info, context.settings
     hardware = "cpu" if info.device == "cpu" else "gpu"
     headers = {
-        "x-compute-type": _printable(os.environ.get("COMPUTE_TYPE") or f"{hardware}+optimized"),
-        "x-compute-characters": str(call.characters),
-        "x-model-id": _printable(info.model_id),
+        "x-compute-type": _header_value(os.environ.get("COMPUTE_TYPE") or f"{hardware}+optimized"),
+        "x-compute-characters": str(context.num_prompt_characters),
+        "x-model-id": _header_value(info.model_id),
     }
-    if adapter := call.generations[0].request.adapter:
+    if adapter := context.generations[0].request.adapter:
         source = adapter.source or settings.default_adapter_source or settings.adapter_source
-        headers |= {"x-adapter-id": _printable(",".join(adapter.ids)), "x-adapter-source": source}
+        headers |= {
+            "x-adapter-id": _header_value(",".join(adapter.ids)),
+            "x-adapter-source": source,
+        }
     return headers
 
 
-def at_end(call: RequestContext) -> dict[str, str]:
-    timings, generations = call.timings(), call.generations
+def final_headers(context: RequestContext) -> dict[str, str]:
+    """The headers of a non-streaming response: the initial ones, timings and token counts."""
+    timings, generations = context.timings(), context.generations
     prompt = len(generations[0].request.prompt)
     generated = sum(generation.generated for generation in generations)
     seconds = {
@@ -34,8 +39,8 @@ def at_end(call: RequestContext) -> dict[str, str]:
         "x-time-per-output-token": (timings.total - timings.first_token) / max(generated - 1, 1),
     }
     headers = {name: str(int(time * 1000)) for name, time in seconds.items()}
-    in_seconds = call.settings.behaviour.compute_time_in_seconds
-    return at_start(call) | {
+    in_seconds = context.settings.behaviour.compute_time_in_seconds
+    return initial_headers(context) | {
         **headers,
         "x-compute-time": f"{timings.total:.6f}" if in_seconds else headers["x-total-time"],
         "x-prompt-tokens": str(prompt),
@@ -45,6 +50,6 @@ def at_end(call: RequestContext) -> dict[str, str]:
     }
 
 
-def _printable(text: str) -> str:
-    """A caller's text can then neither end the header nor overflow a client's buffer."""
+def _header_value(text: str) -> str:
+    """Escapes and truncates text, so that it cannot inject a header or overflow a buffer."""
     return quote(text, safe="/:@,+=")[:1000]

@@ -1,4 +1,4 @@
-"""Reads a JSON request, and writes a JSON reply or error."""
+"""Reads JSON request bodies, and writes JSON responses and errors."""
 
 import asyncio
 from collections.abc import Mapping
@@ -17,29 +17,30 @@ from tgi_py.front.api.errors import (
     TooSlow,
     Unauthorized,
     WrongMediaType,
-    wording,
+    client_message,
 )
 from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.keys import Caller
 from tgi_py.front.api.openai.types import ErrorDetails, OpenAiError
-from tgi_py.front.api.tgi.types import ErrorResponse
+from tgi_py.front.api.types import ErrorResponse
 from tgi_py.front.engine.engine import Engine
 
 T = TypeVar("T")
 
-CALLS = web.AppKey("calls", RequestHandler)
+REQUEST_HANDLER = web.AppKey("request_handler", RequestHandler)
 
 
 def engine_of(request: web.Request) -> Engine:
-    return request.app[CALLS].engine
+    return request.app[REQUEST_HANDLER].engine
 
 
 def caller_of(request: web.Request) -> Caller:
     return Caller(engine_of(request).settings, request.headers.get(hdrs.AUTHORIZATION, ""))
 
 
-async def read(request: web.Request, kind: type[T]) -> T:
-    # Browsers send other types to any site without asking it, which would get round CORS.
+async def read_json(request: web.Request, kind: type[T]) -> T:
+    """Reads and validates the body, within the size and time limits. Raises `RequestError`."""
+    # Browsers send form and text bodies without a preflight, so accepting them would bypass CORS.
     if hdrs.CONTENT_TYPE in request.headers and not request.content_type.endswith("json"):
         raise WrongMediaType("Send the body with `Content-Type: application/json`")
     too_large = f"The body must have at most {request.client_max_size} bytes (--payload-limit)"
@@ -57,7 +58,7 @@ async def read(request: web.Request, kind: type[T]) -> T:
     return decode(data, kind)
 
 
-def reply(
+def json_response(
     value: object, headers: Mapping[str, str] | None = None, status: int = 200
 ) -> web.Response:
     body = msgspec.json.encode(value)
@@ -65,19 +66,21 @@ def reply(
 
 
 def error_body(error: RequestError, openai: bool = False) -> ErrorResponse | OpenAiError:
+    """An error in TGI's format, or in OpenAI's."""
     if openai:
         return OpenAiError(
-            ErrorDetails(wording(error), error.error_type, error.field, error.status)
+            ErrorDetails(client_message(error), error.error_type, error.field, error.status)
         )
-    return ErrorResponse(wording(error), error.error_type)
+    return ErrorResponse(client_message(error), error.error_type)
 
 
-def refusal(request: web.BaseRequest, error: RequestError) -> web.Response:
+def error_response(request: web.BaseRequest, error: RequestError) -> web.Response:
+    """The HTTP response for an error, in the format that the client's SDK can read."""
     # On the same routes, OpenAI's SDK shows only `error.message`, and Hugging Face's clients
     # crash unless `error` is a string.
     agent = request.headers.get(hdrs.USER_AGENT, "")
     is_openai_sdk = "X-Stainless-Lang" in request.headers or "OpenAI/" in agent
-    response = reply(error_body(error, is_openai_sdk), status=error.status)
+    response = json_response(error_body(error, is_openai_sdk), status=error.status)
     if isinstance(error, Overloaded | Unavailable):
         response.headers[hdrs.RETRY_AFTER] = "1"
     elif isinstance(error, Unauthorized):

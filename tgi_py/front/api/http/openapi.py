@@ -8,10 +8,10 @@ import msgspec
 from aiohttp import web
 
 from tgi_py import __version__
-from tgi_py.front.api.http.messages import reply
+from tgi_py.front.api.http.messages import json_response
 from tgi_py.front.api.http.route import Access, Route
 from tgi_py.front.api.http.routes import GROUPS
-from tgi_py.front.api.tgi.types import ErrorResponse
+from tgi_py.front.api.types import ErrorResponse
 
 Json = dict[str, Any]
 
@@ -24,7 +24,7 @@ _SECURITY: dict[Access, list[Json]] = {
 
 
 async def serve_document(request: web.Request) -> web.Response:
-    return reply(document())
+    return json_response(document())
 
 
 @cache
@@ -50,9 +50,9 @@ def document() -> Json:
 
 
 def _operation(route: Route, schemas: Json) -> Json:
-    whole = "text/plain" if route.gives is str else "application/json"
-    gives = {whole: route.gives, "text/event-stream": route.streams}
-    content = {media: _media(kinds, schemas) for media, kinds in gives.items() if kinds}
+    media_type = "text/plain" if route.response_type is str else "application/json"
+    by_media_type = {media_type: route.response_type, "text/event-stream": route.event_type}
+    content = {media: _media(kinds, schemas) for media, kinds in by_media_type.items() if kinds}
     failure = {"application/json": _media(ErrorResponse, schemas)}
     operation: Json = {
         "operationId": "_".join(re.findall(r"\w+", route.line.lower())),
@@ -64,17 +64,17 @@ def _operation(route: Route, schemas: Json) -> Json:
         ],
         "responses": {
             "200": {"description": "Success", "content": content},
-            "default": {"description": "A refusal or a failure", "content": failure},
+            "default": {"description": "An error", "content": failure},
         },
     }
-    if route.takes:
-        body = _media(route.takes, schemas) | {"example": route.example}
+    if route.request_type:
+        body = _media(route.request_type, schemas) | {"example": route.example}
         operation["requestBody"] = {"required": True, "content": {"application/json": body}}
     return operation
 
 
 def _media(kinds: Any, schemas: Json) -> Json:
-    """Also adds the structs that it refers to, to `schemas`."""
+    """The media type object for a type or a tuple of types. Adds their structs to `schemas`."""
     alternatives, components = msgspec.json.schema_components(
         kinds if isinstance(kinds, tuple) else [kinds], ref_template="#/components/schemas/{name}"
     )

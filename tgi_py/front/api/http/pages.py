@@ -17,6 +17,7 @@ _HEADERS = {
 
 
 async def root(request: web.Request) -> web.Response:
+    """`GET /`: the playground for a browser, and TGI's health check for any other client."""
     is_browser = "text/html" in request.headers.get(hdrs.ACCEPT, "").partition(",")[0]
     # Java's default Accept also begins with text/html, and its callers want the health check.
     if is_browser and request.headers.get(hdrs.USER_AGENT, "").startswith("Mozilla/"):

@@ -1,4 +1,4 @@
-"""What the router, the key check and the OpenAPI document know of a route."""
+"""The description of a route, shared by the router, authentication and the OpenAPI document."""
 
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
@@ -8,6 +8,8 @@ from aiohttp.typedefs import Handler
 
 
 class Access(Enum):
+    """The key that a route requires: none, --api-key if one is set, or --admin-key."""
+
     OPEN = auto()
     KEY = auto()
     ADMIN = auto()
@@ -15,15 +17,17 @@ class Access(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Route:
+    """One HTTP route."""
+
     line: str  # the method and the path
     handler: Handler
     summary: str = ""  # without one, the route is left out of the document
     _: KW_ONLY
     access: Access = Access.KEY
-    # Each is a type, or a tuple of those that may occur.
-    takes: Any = None
-    gives: Any = None
-    streams: Any = None
+    # For the OpenAPI document. Each is a type, or a tuple of alternative types.
+    request_type: Any = None
+    response_type: Any = None
+    event_type: Any = None
     example: dict[str, Any] | None = None
 
     @property

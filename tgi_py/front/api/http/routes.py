@@ -1,15 +1,16 @@
-"""Every route, by the group that the API reference shows it in."""
+"""The table of HTTP routes, grouped as in the API reference."""
 
 from tgi_py.front.api.http import adapters, generation, pages, platforms, status
 from tgi_py.front.api.http.route import Access, Route
 from tgi_py.front.api.openai import types as openai
 from tgi_py.front.api.tgi import types as native
 from tgi_py.front.api.tgi.describe import Info
+from tgi_py.front.api.types import ErrorResponse
 from tgi_py.front.lora.registry import AdapterInfo
 
 _GENERATE = {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 8}}
 _CHAT = {"messages": [{"role": "user", "content": "What is a token?"}], "max_tokens": 40}
-_NATIVE_EVENTS = (native.StreamResponse, native.ErrorResponse)
+_NATIVE_EVENTS = (native.StreamResponse, ErrorResponse)
 _MODEL = "/v2/models/{model}/versions/{version}"
 _ENCODER_PATHS = ("/embed", "/v1/embeddings", "/classify", "/classify_batch")
 _OPEN, _ADMIN = Access.OPEN, Access.ADMIN
@@ -18,19 +19,19 @@ _OPENAI = [
     Route(
         "POST /v1/chat/completions",
         generation.chat_completions,
-        "Answer a chat, in words, in a given shape or with tool calls",
-        takes=openai.ChatRequest,
-        gives=openai.ChatCompletion,
-        streams=(openai.ChatCompletionChunk, openai.OpenAiError),
+        "Complete a chat with text, structured output or tool calls",
+        request_type=openai.ChatRequest,
+        response_type=openai.ChatCompletion,
+        event_type=(openai.ChatCompletionChunk, openai.OpenAiError),
         example=_CHAT,
     ),
     Route(
         "POST /v1/completions",
         generation.text_completions,
         "Continue or score one prompt or several",
-        takes=openai.CompletionRequest,
-        gives=openai.Completion,
-        streams=(openai.Completion, openai.OpenAiError),
+        request_type=openai.CompletionRequest,
+        response_type=openai.Completion,
+        event_type=(openai.Completion, openai.OpenAiError),
         example={"prompt": "The capital of France is", "max_tokens": 8},
     ),
     Route(
@@ -38,14 +39,14 @@ _OPENAI = [
         status.models,
         "List the model, and the adapters that the operator named",
         access=_OPEN,
-        gives=openai.ModelList,
+        response_type=openai.ModelList,
     ),
     Route(
         "GET /v1/models/{id:(?s:.+)}",
         status.model,
-        "Describe one of them",
+        "Describe the model or one adapter",
         access=_OPEN,
-        gives=openai.Model,
+        response_type=openai.Model,
     ),
     *(Route(f"POST {path}", status.not_an_encoder) for path in _ENCODER_PATHS),
 ]
@@ -55,33 +56,33 @@ _NATIVE = [
         "POST /generate",
         generation.generate,
         "Continue a prompt",
-        takes=native.GenerateRequest,
-        gives=native.GenerateResponse,
+        request_type=native.GenerateRequest,
+        response_type=native.GenerateResponse,
         example=_GENERATE,
     ),
     Route(
         "POST /generate_stream",
         generation.generate_stream,
         "Continue a prompt, with an event for each token",
-        takes=native.GenerateRequest,
-        streams=_NATIVE_EVENTS,
+        request_type=native.GenerateRequest,
+        event_type=_NATIVE_EVENTS,
         example=_GENERATE,
     ),
     Route(
         "POST /",
         generation.compat_generate,
-        "Continue a prompt, whole or streamed",
-        takes=native.CompatGenerateRequest,
-        gives=list[native.GenerateResponse],
-        streams=_NATIVE_EVENTS,
+        "Continue a prompt, with or without streaming",
+        request_type=native.CompatGenerateRequest,
+        response_type=list[native.GenerateResponse],
+        event_type=_NATIVE_EVENTS,
         example=_GENERATE,
     ),
     Route(
         "POST /tokenize",
         status.tokenize,
         "Split a prompt into tokens",
-        takes=native.GenerateRequest,
-        gives=list[native.SimpleToken],
+        request_type=native.GenerateRequest,
+        response_type=list[native.SimpleToken],
         example={"inputs": "Hello, world"},
     ),
     Route(
@@ -89,8 +90,8 @@ _NATIVE = [
         status.chat_tokenize,
         "Render a chat to its prompt, and split that into tokens",
         access=_OPEN,
-        takes=openai.ChatRequest,
-        gives=native.ChatTokenizeResponse,
+        request_type=openai.ChatRequest,
+        response_type=native.ChatTokenizeResponse,
         example={"messages": _CHAT["messages"]},
     ),
 ]
@@ -99,16 +100,16 @@ _ADAPTERS = [
     Route(
         "GET /adapters",
         adapters.list_adapters,
-        "List the named adapters; with the admin key, also those that requests brought",
-        gives=list[AdapterInfo],
+        "List the named adapters; with the admin key, also those that requests loaded",
+        response_type=list[AdapterInfo],
     ),
     Route(
         "POST /adapters",
         adapters.load_adapter,
         "Load an adapter, and give it a name",
         access=_ADMIN,
-        takes=adapters.LoadAdapterRequest,
-        gives=AdapterInfo,
+        request_type=adapters.LoadAdapterRequest,
+        response_type=AdapterInfo,
         example={"id": "sql", "location": "s3://models/adapters/sql"},
     ),
     Route(
@@ -120,13 +121,13 @@ _SERVER = [
     Route("GET /health", status.health, "200 if requests can be served, else 503", access=_OPEN),
     Route("GET /live", status.live, "200 even during a restart or a drain", access=_OPEN),
     Route("GET /startup", status.startup, "200 once it has generated a token", access=_OPEN),
-    Route("GET /info", status.info, "The model and the limits", access=_OPEN, gives=Info),
+    Route("GET /info", status.info, "The model and the limits", access=_OPEN, response_type=Info),
     Route(
         "GET /metrics",
         status.metrics,
         "Prometheus's text format, or JSON if you accept only that",
         access=_OPEN,
-        gives=str,
+        response_type=str,
     ),
     Route("GET /", pages.root, "The playground for a browser, else `/health`", access=_OPEN),
     Route("GET /docs", pages.reference, access=_OPEN),
@@ -138,9 +139,9 @@ _PLATFORMS = [
         "POST /invocations",
         generation.invocations,
         "SageMaker: `inputs` acts as `/`, `messages` as a chat, `prompt` as a completion",
-        takes=(native.CompatGenerateRequest, openai.ChatRequest, openai.CompletionRequest),
-        gives=(list[native.GenerateResponse], openai.ChatCompletion, openai.Completion),
-        streams=(
+        request_type=(native.CompatGenerateRequest, openai.ChatRequest, openai.CompletionRequest),
+        response_type=(list[native.GenerateResponse], openai.ChatCompletion, openai.Completion),
+        event_type=(
             *_NATIVE_EVENTS,
             openai.ChatCompletionChunk,
             openai.Completion,
@@ -153,16 +154,16 @@ _PLATFORMS = [
         "POST /vertex",
         platforms.vertex,
         "Vertex AI: continue several prompts or chats",
-        takes=platforms.VertexRequest,
-        gives=platforms.VertexResponse,
+        request_type=platforms.VertexRequest,
+        response_type=platforms.VertexResponse,
         example={"instances": [_GENERATE]},
     ),
     Route(
         f"POST {_MODEL}/infer",
         platforms.kserve_infer,
         "KServe: continue several prompts",
-        takes=platforms.KserveRequest,
-        gives=platforms.KserveResponse,
+        request_type=platforms.KserveRequest,
+        response_type=platforms.KserveResponse,
         example={
             "inputs": [{"data": [72, 105]}],
             "outputs": [{"name": "text"}],

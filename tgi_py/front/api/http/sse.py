@@ -23,14 +23,19 @@ _encode = msgspec.json.Encoder().encode
 
 
 def frame(event: object) -> bytes:
+    """One event, as a `data:` line of ASCII JSON."""
     data = _encode(event)
-    if not data.isascii():  # some clients split lines at U+2028 and its like
+    if not data.isascii():  # some clients split lines at U+2028 and other Unicode breaks
         data = _NOT_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], data.decode()).encode()
     return b"data: %b\n\n" % data
 
 
 class EventStream(web.StreamResponse):
-    """Its head waits for the first event, so that an early error still gets its own status."""
+    """A response of server-sent events.
+
+    The headers are sent with the first event, so that an error before it still gets its own HTTP
+    status.
+    """
 
     def __init__(self, request: web.Request, headers: Mapping[str, str]) -> None:
         super().__init__(headers={**_HEADERS, **headers})
@@ -38,7 +43,7 @@ class EventStream(web.StreamResponse):
         self._idle = True
 
     async def send_all(self, events: AsyncGenerator[list[Any], None]) -> None:
-        comments = asyncio.create_task(self._comment_when_idle())
+        keep_alive = asyncio.create_task(self._send_keep_alives())
         try:
             async with aclosing(events):
                 batch = await anext(events)
@@ -48,10 +53,10 @@ class EventStream(web.StreamResponse):
                     self._idle = False
                     await self.write(b"".join(map(frame, batch)))
         finally:
-            comments.cancel()
+            keep_alive.cancel()
 
-    async def _comment_when_idle(self) -> None:
-        """Proxies cut a silent connection."""
+    async def _send_keep_alives(self) -> None:
+        """Sends an SSE comment whenever the stream is idle, since proxies close silent ones."""
         with suppress(ConnectionError):
             while True:
                 await asyncio.sleep(IDLE_SECONDS)

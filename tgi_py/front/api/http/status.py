@@ -6,8 +6,8 @@ from aiohttp import hdrs, web
 
 from tgi_py.errors import Unavailable
 from tgi_py.front.api.errors import NotFound, Unsupported
-from tgi_py.front.api.http.generation import open_call
-from tgi_py.front.api.http.messages import caller_of, engine_of, read, reply
+from tgi_py.front.api.http.generation import open_context
+from tgi_py.front.api.http.messages import caller_of, engine_of, json_response, read_json
 from tgi_py.front.api.openai import common, prompt, tools
 from tgi_py.front.api.openai.types import ChatRequest, ModelList
 from tgi_py.front.api.tgi import describe, generate
@@ -28,47 +28,50 @@ async def live(request: web.Request) -> web.Response:
 
 
 async def startup(request: web.Request) -> web.Response:
-    """It needs no key, so it generates only until it has once succeeded."""
+    """The startup probe, which generates one token.
+
+    It needs no key, so it stops generating after its first success.
+    """
     if not request.app[STARTED].is_set():
         probe = GenerateRequest("Ready?", GenerateParameters(max_new_tokens=1))
-        with open_call(request, "startup") as call:
-            await (await generate.start(call, probe, stream=False)).whole()
+        with open_context(request, "startup") as context:
+            await (await generate.start(context, probe, stream=False)).response()
         request.app[STARTED].set()
     return web.Response()
 
 
 async def info(request: web.Request) -> web.Response:
-    return reply(describe.info(engine_of(request)))
+    return json_response(describe.info(engine_of(request)))
 
 
 async def models(request: web.Request) -> web.Response:
-    return reply(_models(request))
+    return json_response(_models(request))
 
 
 async def model(request: web.Request) -> web.Response:
     for listed in _models(request).data:
         if listed.id == request.match_info["id"]:
-            return reply(listed)
+            return json_response(listed)
     raise NotFound("There is no such model: /v1/models lists them")
 
 
 async def metrics(request: web.Request) -> web.Response:
     recorded = engine_of(request).metrics
     if request.headers.get(hdrs.ACCEPT) == "application/json":
-        return reply(recorded.as_json())
+        return json_response(recorded.as_json())
     return web.Response(body=recorded.render().encode(), headers={hdrs.CONTENT_TYPE: CONTENT_TYPE})
 
 
 async def tokenize(request: web.Request) -> web.Response:
-    body = await read(request, GenerateRequest)
-    return reply(await describe.tokenize(engine_of(request), body.inputs))
+    body = await read_json(request, GenerateRequest)
+    return json_response(await describe.tokenize(engine_of(request), body.inputs))
 
 
 async def chat_tokenize(request: web.Request) -> web.Response:
-    engine, body = engine_of(request), await read(request, ChatRequest)
-    text = await prompt.render(engine, body, tools.toolbox(body))
+    engine, body = engine_of(request), await read_json(request, ChatRequest)
+    text = await prompt.render(engine, body, tools.allowed_tools(body))
     tokens = await describe.tokenize(engine, text, add_special_tokens=False)
-    return reply(ChatTokenizeResponse(tokens, text))
+    return json_response(ChatTokenizeResponse(tokens, text))
 
 
 async def not_an_encoder(request: web.Request) -> web.Response:
@@ -76,4 +79,4 @@ async def not_an_encoder(request: web.Request) -> web.Response:
 
 
 def _models(request: web.Request) -> ModelList:
-    return common.models(engine_of(request), with_adapters=caller_of(request).is_admitted)
+    return common.models(engine_of(request), with_adapters=caller_of(request).is_authorized)

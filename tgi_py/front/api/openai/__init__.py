@@ -1,1 +1,1 @@
-"""OpenAI's API, apart from any transport."""
+"""The OpenAI-compatible API, independent of the transport."""

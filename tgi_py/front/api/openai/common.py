@@ -1,4 +1,4 @@
-"""What chat and completions share: the sampling fields, the reply's head and its usage."""
+"""What the OpenAI routes share: sampling fields, response metadata, usage and the model list."""
 
 import secrets
 import time
@@ -14,52 +14,53 @@ from tgi_py.front.api.openai import types
 from tgi_py.front.engine.engine import Engine
 from tgi_py.protocol.request import FinishReason, Request
 
-Head = tuple[str, int, str, str]  # the fields of `types.Reply`
+ReplyFields = tuple[str, int, str, str]  # the fields of `types.Reply`
 
-_BASE_NAMES = ("tgi", "dummy")  # what Hugging Face's clients send for the only model
+_BASE_MODEL_ALIASES = ("tgi", "dummy")  # what Hugging Face's clients send for the only model
 
 
 def to_request(
-    call: RequestContext, body: types.OpenAiRequest, default_temperature: float
+    context: RequestContext, body: types.OpenAiRequest, default_temperature: float
 ) -> Request:
-    """All but the prompt, the length and the logprobs."""
+    """A `Request` that still lacks its prompt, `max_new_tokens` and logprob options."""
     temperature = default_temperature if body.temperature is None else body.temperature
     sampling = replace(
         parameters.to_sampling(body, temperature),
         top_k=max(body.top_k or 0, 0),
-        top_p=parameters.kept_mass(body.top_p),
+        top_p=parameters.clamp_probability_mass(body.top_p),
         logit_bias=_biases(body.logit_bias) if body.logit_bias else (),
     )
     return Request(
         prompt=[],
         sampling=sampling,
-        stop=parameters.to_stops(body.stop, call.settings),
+        stop=parameters.to_stops(body.stop, context.settings),
         ignore_eos=bool(body.ignore_eos or body.ignore_eos_token),
         grammar=to_grammar(body.response_format, "response_format"),
-        adapter=parameters.to_adapter(call, body, _adapter_name(call.engine, body)),
+        adapter=parameters.to_adapter(context, body, _adapter_name(context.engine, body)),
     )
 
 
-def choice_count(call: RequestContext, body: types.OpenAiRequest) -> int:
-    return parameters.at_most(body.n or 1, "n", call.settings, "max_best_of")
+def num_choices(context: RequestContext, body: types.OpenAiRequest) -> int:
+    return parameters.check_limit(body.n or 1, "n", context.settings, "max_best_of")
 
 
-def head(call: RequestContext, body: types.OpenAiRequest, id_prefix: str) -> Head:
-    model = body.model if body.model not in _BASE_NAMES else None
+def reply_fields(context: RequestContext, body: types.OpenAiRequest, id_prefix: str) -> ReplyFields:
+    """The id, creation time, model and fingerprint, which all chunks of a response share."""
+    model = body.model if body.model not in _BASE_MODEL_ALIASES else None
     return (
         f"{id_prefix}-{secrets.token_hex(12)}",
         int(time.time()),
-        model or call.engine.info.model_id,
+        model or context.engine.info.model_id,
         f"tgi-py-{__version__}",
     )
 
 
-def usage(call: RequestContext, choices_per_prompt: int) -> types.Usage:
-    """A prompt counts once, however many choices it has."""
-    firsts = call.generations[::choices_per_prompt]
-    prompt = sum(len(generation.request.prompt) for generation in firsts)
-    cached = sum(generation.cached_tokens for generation in firsts)
-    completion = sum(generation.generated for generation in call.generations)
+def usage(context: RequestContext, choices_per_prompt: int) -> types.Usage:
+    """The token counts. A prompt counts once, however many choices it has."""
+    first_choices = context.generations[::choices_per_prompt]
+    prompt = sum(len(generation.request.prompt) for generation in first_choices)
+    cached = sum(generation.cached_tokens for generation in first_choices)
+    completion = sum(generation.generated for generation in context.generations)
     return types.Usage(prompt, completion, prompt + completion, types.PromptTokensDetails(cached))
 
 
@@ -79,17 +80,21 @@ def models(engine: Engine, with_adapters: bool) -> types.ModelList:
 
 
 def _adapter_name(engine: Engine, body: types.OpenAiRequest) -> str:
-    """TGI's users put anything in `model`, so there it must be a name that the operator gave."""
+    """The adapter that `model` names, or "" for the base model.
+
+    TGI's clients put arbitrary names in `model`, so in TGI mode an unknown name means the base
+    model, unless `adapter_source` is given. In LoRAX mode it is loaded on demand.
+    """
     name = body.model or ""
-    if name in ("", *_BASE_NAMES, engine.info.model_id):
+    if name in ("", *_BASE_MODEL_ALIASES, engine.info.model_id):
         return ""
-    fetches = engine.settings.behaviour.model_field_loads_adapters or body.adapter_source
-    return name if fetches or engine.adapters.knows(name) else ""
+    loads_on_demand = engine.settings.behaviour.model_field_loads_adapters or body.adapter_source
+    return name if loads_on_demand or engine.adapters.knows(name) else ""
 
 
-def _biases(given: dict[str, float] | list[float]) -> tuple[tuple[int, float], ...]:
-    if isinstance(given, list):
+def _biases(logit_bias: dict[str, float] | list[float]) -> tuple[tuple[int, float], ...]:
+    if isinstance(logit_bias, list):
         raise invalid("logit_bias", 'must map token ids to biases, as in {"504": -5}')
-    if not all(key.isdecimal() and len(key) < 10 for key in given):
+    if not all(key.isdecimal() and len(key) < 10 for key in logit_bias):
         raise invalid("logit_bias", "must have token ids as keys")
-    return tuple({int(key): bias for key, bias in given.items()}.items())
+    return tuple({int(key): bias for key, bias in logit_bias.items()}.items())

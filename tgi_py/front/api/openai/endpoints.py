@@ -25,14 +25,14 @@ class Endpoint:
 
     @asynccontextmanager
     async def open(self, handler: RequestHandler, body: bytes) -> AsyncIterator[Answer]:
-        """Leaving the block cancels what is still running. Raises `RequestError`."""
+        """Submits a request. Leaving the block cancels it. Raises `RequestError`."""
         with handler.open(self.name, traceparent="", hub_token=None) as context:
             yield await self.start(context, decode(body, self.body_type))
 
     async def complete(self, handler: RequestHandler, body: bytes) -> Any:
         """The reply that HTTP would give without streaming."""
         async with self.open(handler, body) as answer:
-            return await answer.whole()
+            return await answer.response()
 
 
 COMPLETIONS = Endpoint("completions", CompletionRequest, completions.start)

@@ -12,18 +12,23 @@ _TOOL_PROMPT = (
     "You can call the functions above. To do so, answer with nothing but a JSON list of calls: "
     '[{"name": "the function", "arguments": {"a parameter": "its value"}}].'
 )
-_OR_NOT = " If no function is needed, answer in plain words."
+_OPTIONAL_TOOL_PROMPT = " If no function is needed, answer in plain words."
 
 
-async def render(engine: Engine, body: ChatRequest, toolbox: tools.Toolbox | None) -> str:
-    messages = [_plain(message, index) for index, message in enumerate(body.messages)]
-    native = engine.text.template.uses_tools
-    if not native:
-        messages = _without_tool_turns(messages)
-    if toolbox is None:
+async def render(engine: Engine, body: ChatRequest, allowed: tools.AllowedTools | None) -> str:
+    """Applies the chat template.
+
+    If the template does not handle tools, their definitions and how to call them are appended to
+    the last message that is not the assistant's.
+    """
+    messages = [_message_to_dict(message, index) for index, message in enumerate(body.messages)]
+    template_has_tools = engine.text.template.uses_tools
+    if not template_has_tools:
+        messages = _inline_tool_messages(messages)
+    if allowed is None:
         return await engine.text.render(messages)
 
-    offered = [
+    definitions = [
         {
             "type": "function",
             "function": {
@@ -32,18 +37,21 @@ async def render(engine: Engine, body: ChatRequest, toolbox: tools.Toolbox | Non
                 "parameters": tools.parameters(function),
             },
         }
-        for function in toolbox.functions
+        for function in allowed.functions
     ]
-    notes = [body.tool_prompt]
-    if not native:
-        how = body.tool_prompt or _TOOL_PROMPT + ("" if toolbox.required else _OR_NOT)
-        notes = [_json([tool["function"] for tool in offered]), how]
-    asked = next((m for m in reversed(messages) if m["role"] != "assistant"), messages[-1])
-    asked["content"] = "\n\n".join(filter(None, [asked["content"], *notes]))
-    return await engine.text.render(messages, tools=offered if native else None)
+    instructions = [body.tool_prompt]
+    if not template_has_tools:
+        instruction = body.tool_prompt or _TOOL_PROMPT + (
+            "" if allowed.required else _OPTIONAL_TOOL_PROMPT
+        )
+        instructions = [_json([tool["function"] for tool in definitions]), instruction]
+    last_input = next((m for m in reversed(messages) if m["role"] != "assistant"), messages[-1])
+    last_input["content"] = "\n\n".join(filter(None, [last_input["content"], *instructions]))
+    return await engine.text.render(messages, tools=definitions if template_has_tools else None)
 
 
-def _plain(message: Message, index: int) -> dict[str, Any]:
+def _message_to_dict(message: Message, index: int) -> dict[str, Any]:
+    """A message in the form that chat templates expect, with its content as one string."""
     content = message.content or ""
     if isinstance(content, list):
         if any(part.type != "text" for part in content):
@@ -59,30 +67,30 @@ def _plain(message: Message, index: int) -> dict[str, Any]:
 
 
 def _past_call(call: PastToolCall) -> dict[str, Any]:
-    given = call.function.arguments or {}
-    arguments = given if isinstance(given, str) else _json(given)
+    value = call.function.arguments or {}
+    arguments = value if isinstance(value, str) else _json(value)
     function = {"name": call.function.name, "arguments": arguments}
     return {"id": str(call.id or 0), "type": "function", "function": function}
 
 
-def _without_tool_turns(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For a template that knows no tools: calls become the assistant's text, results the user's."""
-    turns: list[dict[str, Any]] = []
+def _inline_tool_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Rewrites tool calls as assistant text and results as user text, for a tool-less template."""
+    inlined: list[dict[str, Any]] = []
     after_result = False
     for message in messages:
         if calls := message.pop("tool_calls", None):
             functions = (call["function"] for call in calls)
-            written = (tools.call_head(f["name"]) + f["arguments"] + "}" for f in functions)
-            message["content"] += f"[{', '.join(written)}]"
+            rendered = (tools.call_prefix(f["name"]) + f["arguments"] + "}" for f in functions)
+            message["content"] += f"[{', '.join(rendered)}]"
         is_result = message["role"] == "tool"
         if is_result:
             message = {"role": "user", "content": f"The function returned: {message['content']}"}
         if after_result and message["role"] == "user":  # many templates insist that roles alternate
-            turns[-1]["content"] += f"\n{message['content']}"
+            inlined[-1]["content"] += f"\n{message['content']}"
         else:
-            turns.append(message)
+            inlined.append(message)
         after_result = is_result
-    return turns
+    return inlined
 
 
 def _json(value: object) -> str:

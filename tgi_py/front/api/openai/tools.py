@@ -1,6 +1,6 @@
-"""Tool calls: which are allowed, the grammar that forces them, and reading them back.
+"""Tool calling: which tools are allowed, the grammar that constrains calls, and their parser.
 
-Every model is held to one notation, whatever it was trained on:
+The grammar makes every model write calls in one format, whatever it was trained on:
 
     [{"name": "first", "arguments": {...}}, {"name": "second", "arguments": {...}}]
 """
@@ -12,50 +12,52 @@ from dataclasses import dataclass
 
 from tgi_py.front.api.errors import ToolError, invalid
 from tgi_py.front.api.grammars import Schema, check_size, schema_text
-from tgi_py.front.api.limits import TOOL_CALLS
+from tgi_py.front.api.limits import MAX_TOOL_CALLS
 from tgi_py.front.api.openai.types import ChatRequest, Function, FunctionDefinition, ToolCall
 from tgi_py.protocol.request import Grammar, GrammarKind
 
 _FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
-_HEAD = re.compile(r'.*\{"name": "(.*)", "arguments": ', re.DOTALL)
-_OPENING_CHARACTERS = 64  # a model that means to call has begun the tool's name by then
+_CALL_PREFIX = re.compile(r'.*\{"name": "(.*)", "arguments": ', re.DOTALL)
+_MAX_CHARS_BEFORE_NAME = 64  # a tool call has named its tool by this point
 
 
 @dataclass(frozen=True, slots=True)
-class Toolbox:
-    """The tools that the answer may call."""
+class AllowedTools:
+    """The tools that the model may call, whether it must call one, and the limit on calls."""
 
     functions: list[FunctionDefinition]
     required: bool
-    most_calls: int
+    max_calls: int
 
     def grammar(self) -> Grammar:
-        more = f' (", " call){{0,{self.most_calls - 1}}}' if self.most_calls > 1 else ""
+        """A Lark grammar for a JSON list of calls, whose arguments follow the tools' schemas."""
+        further_calls = f' (", " call){{0,{self.max_calls - 1}}}' if self.max_calls > 1 else ""
         calls, arguments = [], []
         for index, function in enumerate(self.functions):
-            calls.append(f'{json.dumps(call_head(function.name))} arguments_{index} "}}"')
+            calls.append(f'{json.dumps(call_prefix(function.name))} arguments_{index} "}}"')
             schema = schema_text(parameters(function), _FIXED_SPACING)
             arguments.append(f"arguments_{index}: %json {schema}")
-        rules = [f'start: "[" call{more} "]"', f"call: {' | '.join(calls)}", *arguments]
+        rules = [f'start: "[" call{further_calls} "]"', f"call: {' | '.join(calls)}", *arguments]
         return Grammar(GrammarKind.LARK, "\n".join(rules))
 
-    def is_call(self, opening: str) -> bool | None:
-        """Whether a free answer that opens so is a call, in any notation. None: too early to say.
+    def is_call(self, output: str) -> bool | None:
+        """Whether unconstrained output is the start of a tool call, or None if it is too short.
 
-        Models open a call with markup (`<tool_call>`, `[TOOL_CALLS]`, JSON, a code fence), and
-        then name the tool. `opening` includes special tokens.
+        Models open a call with markup (`<tool_call>`, `[TOOL_CALLS]`, JSON, a code fence), and then
+        name the tool. `output` includes special tokens.
         """
-        opening = opening.lstrip()
-        if opening and opening[0] not in "<[{`":
+        output = output.lstrip()
+        if output and output[0] not in "<[{`":
             return False
         names = [function.name for function in self.functions]
-        if any(re.search(rf"(?<!\w){re.escape(name)}\W", opening) for name in names):
+        if any(re.search(rf"(?<!\w){re.escape(name)}\W", output) for name in names):
             return True
-        return None if len(opening) < _OPENING_CHARACTERS + max(map(len, names)) else False
+        return None if len(output) < _MAX_CHARS_BEFORE_NAME + max(map(len, names)) else False
 
 
-def toolbox(body: ChatRequest) -> Toolbox | None:
+def allowed_tools(body: ChatRequest) -> AllowedTools | None:
+    """Validates `tools` and `tool_choice`. Returns None if no tool may be called."""
     functions = [tool.function for tool in body.tools or ()]
     choice = body.tool_choice or "auto"
     if choice == "none" or (choice == "auto" and not functions):
@@ -68,59 +70,62 @@ def toolbox(body: ChatRequest) -> Toolbox | None:
     if body.response_format and body.response_format.type != "text":
         raise invalid("tools", "and `response_format` cannot be used together", ToolError)
     if choice in ("auto", "required"):
-        most_calls = 1 if body.parallel_tool_calls is False else TOOL_CALLS
-        return Toolbox(functions, choice == "required", most_calls)
+        max_calls = 1 if body.parallel_tool_calls is False else MAX_TOOL_CALLS
+        return AllowedTools(functions, choice == "required", max_calls)
     name = choice if isinstance(choice, str) else choice.function.name
     if named := [function for function in functions if function.name == name]:
-        return Toolbox(named, required=True, most_calls=1)
+        return AllowedTools(named, required=True, max_calls=1)
     raise invalid("tool_choice", f"names {name[:128]!r}, which is not among `tools`", ToolError)
 
 
-def call_head(name: str) -> str:
+def call_prefix(name: str) -> str:
+    """The text of a call up to its arguments."""
     return f'{{"name": {json.dumps(name)}, "arguments": '
 
 
 def parameters(function: FunctionDefinition) -> Schema:
+    """The JSON Schema of a function's arguments. A missing or empty schema allows only `{}`."""
     schema = {"type": "object"} | (function.parameters or function.arguments or {})
     if schema["type"] != "object":
         raise invalid("tools", f"must give {function.name} an object as parameters", ToolError)
-    says_nothing = all(key == "type" or not value for key, value in schema.items())
-    return _NO_ARGUMENTS if says_nothing else schema
+    is_empty = all(key == "type" or not value for key, value in schema.items())
+    return _NO_ARGUMENTS if is_empty else schema
 
 
-class CallReader:
-    """Splits the forced text into calls as it arrives."""
+class ToolCallParser:
+    """An incremental parser of the text that `AllowedTools.grammar` allows."""
 
     def __init__(self) -> None:
         self._index = -1
-        self._head = ""  # what has come since the last arguments ended
+        self._prefix = ""  # the text since the previous call's arguments
         self._depth = 0
         self._in_string = False
         self._escaped = False
 
     def feed(self, text: str) -> list[ToolCall]:
-        """The parts of calls that `text` adds."""
-        parts: list[ToolCall] = []
+        """Parses more text, and returns the streaming deltas that it adds."""
+        deltas: list[ToolCall] = []
         for character in text:
             if self._depth:
-                if not parts:
-                    parts.append(ToolCall(index=self._index, function=Function(arguments="")))
-                parts[-1].function.arguments += character
-                self._follow(character)
-            elif character == "{" and (head := _HEAD.fullmatch(self._head)):
-                parts.append(self._begin(head[1]))
+                if not deltas:
+                    deltas.append(ToolCall(index=self._index, function=Function(arguments="")))
+                deltas[-1].function.arguments += character
+                self._track_nesting(character)
+            elif character == "{" and (match := _CALL_PREFIX.fullmatch(self._prefix)):
+                deltas.append(self._start_call(match[1]))
             else:
-                self._head += character
-        return parts
+                self._prefix += character
+        return deltas
 
-    def _begin(self, name: str) -> ToolCall:
+    def _start_call(self, name: str) -> ToolCall:
         self._index += 1
-        self._head, self._depth = "", 1
-        call_id = secrets.token_hex(5)[:9]  # Mistral's templates take back no other length
+        self._prefix, self._depth = "", 1
+        call_id = secrets.token_hex(5)[:9]  # Mistral's templates accept only ids of length 9
         function = Function(name=name, arguments="{")
         return ToolCall(index=self._index, id=call_id, type="function", function=function)
 
-    def _follow(self, character: str) -> None:
+    def _track_nesting(self, character: str) -> None:
+        """Counts the braces outside strings, to find where the arguments end."""
         if self._escaped:
             self._escaped = False
         elif character == '"':
@@ -131,8 +136,9 @@ class CallReader:
             self._depth += (character == "{") - (character == "}")
 
 
-def whole_calls(text: str) -> list[ToolCall]:
-    calls = CallReader().feed(text)
+def parse_tool_calls(text: str) -> list[ToolCall]:
+    """The calls in a complete output, for a non-streaming response."""
+    calls = ToolCallParser().feed(text)
     for call in calls:
         call.index = None
     return calls

@@ -1,4 +1,7 @@
-"""What the `/v1` routes take and give. A null means the same as leaving a field out."""
+"""The request and response bodies of the `/v1` routes. Null is the same as omitting a field.
+
+The structs' docstrings appear in the OpenAPI document.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -7,25 +10,29 @@ from msgspec import Meta, Struct, to_builtins
 from tgi_py.front.api import limits
 from tgi_py.front.api.grammars import Schema
 from tgi_py.front.api.limits import Count, Fraction, Name, Positive, Stop
-from tgi_py.front.api.tgi.types import CommonParameters
+from tgi_py.front.api.types import CommonParameters
 
 Bias = Annotated[float, Meta(ge=-100, le=100)]
-BiasMap = Annotated[dict[str, Bias], Meta(max_length=limits.LOGIT_BIASES)]
+BiasMap = Annotated[dict[str, Bias], Meta(max_length=limits.MAX_LOGIT_BIASES)]
 ToolName = Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_.:/ -]{1,128}$")]
 OpenAiFinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class StreamOptions(Struct):
+    """Options for streaming. `include_usage` adds a last chunk with the token counts."""
+
     include_usage: bool | None = None
 
 
 class OpenAiRequest(CommonParameters, kw_only=True):
+    """The fields that chat and text completion requests share."""
+
     model: Annotated[Name, Meta(description="The base model, or an adapter.")] | None = None
     n: Positive | None = None
     top_p: Fraction | None = None
     top_k: limits.OptionalTopK | None = None
     stop: Stop | list[Stop] | None = None
-    # TGI declares a list, and ignores it.
+    # TGI declares a list, and ignores it. It is parsed here so that an empty one is accepted.
     logit_bias: BiasMap | list[float] | None = None
     ignore_eos: bool | None = None
     stream: bool | None = None
@@ -33,17 +40,21 @@ class OpenAiRequest(CommonParameters, kw_only=True):
 
 
 class CompletionRequest(OpenAiRequest, kw_only=True):
+    """One or more prompts to continue. With `echo` and `logprobs`, the prompts are scored too."""
+
     prompt: Annotated[
         str | list[str | Count | list[Count]],
         Meta(description="Text or token ids, or a list of either."),
     ]
     max_tokens: Count | None = None
     echo: bool | None = None
-    logprobs: Annotated[Count, Meta(description="How many alternatives to give.")] | None = None
+    logprobs: Annotated[Count, Meta(description="The number of top logprobs.")] | None = None
     suffix: str | None = None
 
 
 class FunctionDefinition(Struct):
+    """A function that the model may call. `parameters` is a JSON Schema for its arguments."""
+
     name: ToolName
     description: str | None = None
     parameters: Schema | None = None
@@ -51,34 +62,48 @@ class FunctionDefinition(Struct):
 
 
 class Tool(Struct):
+    """A tool that the model may call. Only functions are supported."""
+
     function: FunctionDefinition
     type: Literal["function"] | None = None
 
 
 class FunctionName(Struct):
+    """The name of one of the functions in `tools`."""
+
     name: str
 
 
 class NamedToolChoice(Struct):
+    """Forces one call to the named function."""
+
     function: FunctionName
 
 
 class PastFunction(Struct):
+    """The function and arguments of an earlier tool call."""
+
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
 class PastToolCall(Struct):
+    """A tool call that the assistant made earlier in the conversation."""
+
     function: PastFunction
     id: str | int | None = None
 
 
 class ContentPart(Struct):
-    type: Annotated[str, Meta(description="Only `text` can be served.")]
+    """One part of a message's content."""
+
+    type: Annotated[str, Meta(description="Only `text` is supported.")]
     text: str | None = None
 
 
 class Message(Struct):
+    """One message of the conversation. The role `developer` is treated as `system`."""
+
     role: Name
     content: str | list[ContentPart] | None = None
     name: Name | None = None
@@ -87,28 +112,32 @@ class Message(Struct):
 
 
 class ChatRequest(OpenAiRequest, kw_only=True):
-    """A last message from the assistant is continued."""
+    """A conversation to complete. If the last message is the assistant's, it is continued."""
 
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=limits.MESSAGES)]
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
     logprobs: bool | None = None
     top_logprobs: Count | None = None
-    tools: Annotated[list[Tool], Meta(max_length=limits.TOOLS)] | None = None
+    tools: Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)] | None = None
     tool_choice: (
         Annotated[str, Meta(description="`auto`, `none`, `required` or a tool's name.")]
         | NamedToolChoice
         | None
     ) = None
-    tool_prompt: Annotated[str, Meta(description="Tells the model how to call.")] | None = None
+    tool_prompt: Annotated[str, Meta(description="Instructions for tool calls.")] | None = None
     parallel_tool_calls: bool | None = None
 
 
 class PromptTokensDetails(Struct):
+    """How many of the prompt's tokens were found in the prefix cache."""
+
     cached_tokens: int
 
 
 class Usage(Struct):
+    """The token counts of a request. A prompt counts once, however many choices it has."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -116,26 +145,37 @@ class Usage(Struct):
 
 
 class TopLogprob(Struct, gc=False):
+    """One of the most likely tokens at a position. `bytes` is its UTF-8 encoding."""
+
     token: str
     logprob: float
     bytes: list[int]
 
 
 class ChatLogprob(TopLogprob, gc=False):
+    """A generated token, with its log probability and the most likely tokens at its position."""
+
     top_logprobs: list[TopLogprob]
 
 
 class ChatLogprobs(Struct):
+    """The log probabilities of a choice's tokens."""
+
     content: list[ChatLogprob]
 
 
 class Function(Struct, kw_only=True, omit_defaults=True):
+    """The function that the model calls. `arguments` is JSON text, or a fragment in a stream."""
+
     name: str | None = None
     arguments: str
 
 
 class ToolCall(Struct, kw_only=True, omit_defaults=True):
-    """In a stream, a call's first part has its id, type and name, and every part its index."""
+    """A tool call by the model.
+
+    In a stream, every delta has `index`, and a call's first delta also has its id, type and name.
+    """
 
     index: int | None = None
     id: str | None = None
@@ -144,12 +184,16 @@ class ToolCall(Struct, kw_only=True, omit_defaults=True):
 
 
 class OutputMessage(Struct, omit_defaults=True):
+    """The assistant's message. `content` is null if it calls tools."""
+
     role: Literal["assistant"]
     content: str | None
     tool_calls: list[ToolCall] | None = None
 
 
 class ChatChoice(Struct):
+    """One of the `n` completions of a chat."""
+
     index: int
     message: OutputMessage
     logprobs: ChatLogprobs | None
@@ -157,12 +201,16 @@ class ChatChoice(Struct):
 
 
 class Delta(Struct, omit_defaults=True, gc=False):
+    """What a chunk adds to the assistant's message."""
+
     role: Literal["assistant"] | None = None
     content: str | None = None
     tool_calls: list[ToolCall] | None = None
 
 
 class ChatChunkChoice(Struct, gc=False):
+    """The next part of one choice. `finish_reason` is null until its last part."""
+
     index: int
     delta: Delta
     logprobs: ChatLogprobs | None
@@ -170,6 +218,8 @@ class ChatChunkChoice(Struct, gc=False):
 
 
 class CompletionLogprobs(Struct):
+    """Log probabilities, as parallel lists. A prompt's first token has none."""
+
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
@@ -177,6 +227,8 @@ class CompletionLogprobs(Struct):
 
 
 class CompletionChoice(Struct, gc=False):
+    """One completion of one prompt, or the next part of it in a stream."""
+
     index: int
     text: str
     logprobs: CompletionLogprobs | None
@@ -184,6 +236,8 @@ class CompletionChoice(Struct, gc=False):
 
 
 class Reply(Struct, tag_field="object", omit_defaults=True, gc=False):
+    """The fields that every completion and chunk has."""
+
     id: str
     created: int
     model: str
@@ -195,6 +249,8 @@ class Reply(Struct, tag_field="object", omit_defaults=True, gc=False):
 
 
 class ChatCompletion(Reply, tag="chat.completion"):
+    """The response to a chat request without streaming."""
+
     choices: list[ChatChoice]
     usage: Usage
 
@@ -205,6 +261,8 @@ class ChatCompletion(Reply, tag="chat.completion"):
 
 
 class ChatCompletionChunk(Reply, tag="chat.completion.chunk"):
+    """One event of a streamed chat completion. The chunk with `usage` has no choices."""
+
     choices: list[ChatChunkChoice]
     usage: Usage | None = None
 
@@ -215,7 +273,7 @@ class ChatCompletionChunk(Reply, tag="chat.completion.chunk"):
 
 
 class Completion(Reply, tag="text_completion"):
-    """A whole completion, or a chunk of one."""
+    """A text completion, or one event of a streamed one."""
 
     choices: list[CompletionChoice]
     usage: Usage | None = None
@@ -227,6 +285,8 @@ class Completion(Reply, tag="text_completion"):
 
 
 class Model(Struct, tag_field="object", tag="model"):
+    """The base model, or a LoRA adapter. Pass its `id` as a request's `model`."""
+
     id: str
     created: int
     owned_by: str
@@ -234,10 +294,14 @@ class Model(Struct, tag_field="object", tag="model"):
 
 
 class ModelList(Struct, tag_field="object", tag="list"):
+    """The base model, followed by the named LoRA adapters."""
+
     data: list[Model]
 
 
 class ErrorDetails(Struct):
+    """What went wrong. `param` is the request field at fault, if there is one."""
+
     message: str
     type: str
     param: str | None
@@ -245,4 +309,6 @@ class ErrorDetails(Struct):
 
 
 class OpenAiError(Struct):
+    """An error in OpenAI's format."""
+
     error: ErrorDetails

@@ -1,1 +1,1 @@
-"""The generation API of TGI and LoRAX, apart from any transport."""
+"""The native generation API of TGI and LoRAX, independent of the transport."""

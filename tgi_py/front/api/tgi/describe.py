@@ -1,4 +1,4 @@
-"""The native replies that generate nothing: what is served, and how it tokenises."""
+"""The native responses that need no generation: `/info` and `/tokenize`."""
 
 import asyncio
 
@@ -10,7 +10,7 @@ from tgi_py.front.engine.engine import Engine
 
 
 class Info(Struct, kw_only=True):
-    """The model and the limits, under TGI's names and LoRAX's."""
+    """The served model and the server's limits, under both TGI's and LoRAX's field names."""
 
     model_id: str
     model_sha: str | None
@@ -30,7 +30,7 @@ class Info(Struct, kw_only=True):
     max_batch_prefill_tokens: int
     version: str = __version__
     router: str = "tgi-py"
-    # These describe parts that TGI and LoRAX have and we do not, but clients read them.
+    # These have no meaning here, but clients of TGI and LoRAX require them.
     sha: str | None = None
     docker_label: str | None = None
     validation_workers: int = 1
@@ -62,5 +62,5 @@ def info(engine: Engine) -> Info:
 
 async def tokenize(engine: Engine, text: str, add_special_tokens: bool = True) -> list[SimpleToken]:
     in_bytes = engine.settings.behaviour.offsets_in_bytes
-    located = await engine.text.tokenize(text, add_special_tokens, in_bytes)
-    return await asyncio.to_thread(lambda: [SimpleToken(*token) for token in located])
+    spans = await engine.text.tokenize(text, add_special_tokens, in_bytes)
+    return await asyncio.to_thread(lambda: [SimpleToken(*token) for token in spans])

@@ -1,79 +1,68 @@
-"""What the native routes take and give. A null means the same as leaving a field out."""
+"""The request and response bodies of the native routes. Null is the same as omitting a field.
 
-from typing import Annotated, Literal
+The structs' docstrings appear in the OpenAPI document.
+"""
+
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from tgi_py.front.api import limits
 from tgi_py.front.api.grammars import Format
-from tgi_py.front.api.limits import Count, Factor, Fraction, Mass, Name, Penalty, Positive, Stop
+from tgi_py.front.api.limits import Count, Positive, ProbabilityMass, Stop
+from tgi_py.front.api.types import CommonParameters
 from tgi_py.protocol.request import FinishReason
-
-Weight = Annotated[float, Meta(ge=-1e4, le=1e4)]
-
-
-class MergedAdapters(Struct):
-    """Several adapters, merged into one for this request."""
-
-    ids: Annotated[list[Name], Meta(min_length=1, max_length=limits.MERGED_ADAPTERS)]
-    weights: list[Weight]
-    merge_strategy: Literal["linear", "ties", "dare_linear", "dare_ties"] | None = None
-    density: Fraction | None = None
-    majority_sign_method: Literal["total", "frequency"] | None = None
-
-
-class CommonParameters(Struct, kw_only=True):
-    """What every dialect spells the same way."""
-
-    temperature: limits.Temperature | None = None
-    repetition_penalty: Factor | None = None
-    frequency_penalty: Penalty | None = None
-    presence_penalty: Penalty | None = None
-    seed: Annotated[int, Meta(description="64 bits. Random if unset.")] | None = None
-    ignore_eos_token: bool | None = None
-    response_format: Format | None = None
-    adapter_id: Name | None = None
-    adapter_source: Literal["hub", "s3", "local", "pbase"] | None = None
-    merged_adapters: MergedAdapters | None = None
-    api_token: Annotated[Name, Meta(description="For a private adapter on the Hub.")] | None = None
 
 
 class GenerateParameters(CommonParameters, kw_only=True):
-    """Greedy, unless `do_sample`, `temperature`, `top_k`, `top_p` or `typical_p` says otherwise."""
+    """The options of a generation.
+
+    Decoding is greedy, unless `do_sample`, `temperature`, `top_k`, `top_p` or `typical_p` asks for
+    sampling.
+    """
 
     max_new_tokens: Positive | None = None
     do_sample: bool | None = None
     top_k: Positive | None = None
-    top_p: Mass | None = None
-    typical_p: Mass | None = None
+    top_p: ProbabilityMass | None = None
+    typical_p: ProbabilityMass | None = None
     watermark: bool | None = None
     best_of: Positive | None = None
     stop: list[Stop] | None = None
-    truncate: Annotated[Positive, Meta(description="Keep this many last tokens.")] | None = None
+    truncate: Annotated[Positive, Meta(description="Keep the last N prompt tokens.")] | None = None
     grammar: Format | None = None
     return_full_text: bool | None = None
     details: bool | None = None
-    decoder_input_details: Annotated[bool, Meta(description="Score the prompt.")] | None = None
+    decoder_input_details: Annotated[bool, Meta(description="Return prompt logprobs.")] | None = (
+        None
+    )
     top_n_tokens: Count | None = None
     return_k_alternatives: Count | None = None
 
 
 class GenerateRequest(Struct):
+    """A prompt to continue."""
+
     inputs: str
     parameters: GenerateParameters | None = None
 
 
 class CompatGenerateRequest(GenerateRequest):
+    """A prompt to continue. With `stream`, the response is server-sent events."""
+
     stream: bool | None = None
 
 
 class PrefillToken(Struct, gc=False):
+    """A token of the prompt, or an alternative token. A prompt's first token has no `logprob`."""
+
     id: int
     text: str
     logprob: float | None
 
 
 class Token(Struct, omit_defaults=True, gc=False):
+    """A generated token. `return_k_alternatives` fills `alternative_tokens`."""
+
     id: int
     text: str
     logprob: float
@@ -82,6 +71,8 @@ class Token(Struct, omit_defaults=True, gc=False):
 
 
 class SequenceDetails(Struct, kw_only=True, omit_defaults=True):
+    """The tokens of one generated sequence, and why it ended."""
+
     finish_reason: FinishReason
     generated_tokens: int
     seed: int | None
@@ -91,21 +82,33 @@ class SequenceDetails(Struct, kw_only=True, omit_defaults=True):
 
 
 class BestOfSequence(SequenceDetails, kw_only=True):
+    """One of the `best_of` sequences that was not chosen."""
+
     generated_text: str
 
 
 class Details(SequenceDetails, kw_only=True):
+    """The tokens of the output, and why it ended.
+
+    `seed` is null for greedy decoding. `skipped_tokens` counts the tokens that were accepted from
+    speculative decoding.
+    """
+
     prompt_tokens: int
     skipped_tokens: int
     best_of_sequences: list[BestOfSequence] | None = None
 
 
 class GenerateResponse(Struct, omit_defaults=True):
+    """The generated text, with `details` if they were requested."""
+
     generated_text: str
     details: Details | None = None
 
 
 class StreamDetails(Struct):
+    """Why a stream ended, and its token counts."""
+
     finish_reason: FinishReason
     generated_tokens: int
     seed: int | None
@@ -115,7 +118,7 @@ class StreamDetails(Struct):
 
 
 class StreamResponse(Struct, omit_defaults=True, gc=False):
-    """One token. `generated_text` and `details` are null until the last."""
+    """One streamed token. `generated_text` and `details` are null until the last one."""
 
     index: int
     token: Token
@@ -125,7 +128,7 @@ class StreamResponse(Struct, omit_defaults=True, gc=False):
 
 
 class SimpleToken(Struct, gc=False):
-    """`start` and `stop` count bytes, or characters in LoRAX's mode."""
+    """A token of a text. `start` and `stop` are byte offsets, or characters with `--mode lorax`."""
 
     id: int
     text: str
@@ -134,10 +137,7 @@ class SimpleToken(Struct, gc=False):
 
 
 class ChatTokenizeResponse(Struct):
+    """The prompt that the chat template renders, and its tokens."""
+
     tokenize_response: list[SimpleToken]
     templated_text: str
-
-
-class ErrorResponse(Struct):
-    error: str
-    error_type: str
