@@ -26,17 +26,21 @@ from tgi_py.system.memory import usable_cores
 # English technical prose, from the language reference that ships with Python.
 TEXT = " ".join(" ".join(topics[name] for name in ("objects", "execmodel", "types")).split())
 CHUNK = 256  # tokens; as in llama-perplexity, only the second half of each is scored
-DECODED = 32
+DECODE_TOKENS = 32
 
 
 class Figures(NamedTuple):
-    size: int
-    prefill: float
-    decode: float
-    divergence: float
+    """What is measured of one quantization scheme."""
+
+    size: int  # bytes of weights
+    prefill: float  # tokens/s
+    decode: float  # tokens/s
+    divergence: float  # mean KL from the 16-bit model
 
 
-class Peer:
+class LlamaCpp:
+    """llama.cpp's own tools, run on the same tokens as our side."""
+
     def __init__(self, options: argparse.Namespace, folder: Path) -> None:
         self._options, self._logits, text = options, folder / "logits", folder / "text"
         text.write_text(TEXT)
@@ -47,10 +51,12 @@ class Peer:
 
     def measure(self, weights: str) -> Figures:
         scored = self._perplexity(weights, "--kl-divergence")
-        timed = self._run("llama-bench", weights, "-p", CHUNK, "-n", DECODED, "-r", 2, "-o", "json")
+        timed = self._run(
+            "llama-bench", weights, "-p", CHUNK, "-n", DECODE_TOKENS, "-r", 2, "-o", "json"
+        )
         prefill, decode = json.loads(timed)
         divergence = float(re.findall(r"Mean +KLD: +([\d.]+)", scored)[0])
-        # Its tensors, as ours are counted: the file holds the tokenizer too.
+        # The size is of its tensors, like ours: the GGUF file also holds the tokenizer.
         return Figures(prefill["model_size"], prefill["avg_ts"], decode["avg_ts"], divergence)
 
     def _model(self, weights: str) -> Path:
@@ -67,18 +73,18 @@ class Peer:
         for needed in (path, model):
             if not needed.exists():
                 raise SystemExit(f"{needed} is missing: docs/performance.md says how to make it")
-        done = subprocess.run(list(command), capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            raise SystemExit(f"{program} failed:\n{done.stderr[-2000:]}")
-        return done.stdout
+        process = subprocess.run(list(command), capture_output=True, text=True, errors="replace")
+        if process.returncode:
+            raise SystemExit(f"{program} failed:\n{process.stderr[-2000:]}")
+        return process.stdout
 
 
 def distributions(driver: Driver, chunk: list[int]) -> torch.Tensor:
     """The logprobs of all tokens at the scored positions, as the kernels give them."""
     compute, rows = driver.model.logits, []
 
-    def logits(picks: torch.Tensor, batch: Batch, out: torch.Tensor) -> None:
-        compute(picks, batch, out)
+    def logits(output_indices: torch.Tensor, batch: Batch, out: torch.Tensor) -> None:
+        compute(output_indices, batch, out)
         rows.append(out.clone())
 
     with patch.object(driver.model, "logits", logits):
@@ -86,10 +92,10 @@ def distributions(driver: Driver, chunk: list[int]) -> torch.Tensor:
     return torch.cat(rows)[-(CHUNK // 2 - 1) :].log_softmax(-1)
 
 
-def seconds(driver: Driver, prompt: list[int], new_tokens: int) -> float:
-    began = time.perf_counter()
+def time_generation(driver: Driver, prompt: list[int], new_tokens: int) -> float:
+    started = time.perf_counter()
     driver.generate([prompt], new_tokens, repeats=driver.capabilities.max_extra_steps)
-    return time.perf_counter() - began
+    return time.perf_counter() - started
 
 
 def measure(driver: Driver, chunks: list[list[int]], exact: list[torch.Tensor]) -> Figures:
@@ -97,8 +103,10 @@ def measure(driver: Driver, chunks: list[list[int]], exact: list[torch.Tensor]) 
         (truth.exp() * (truth - distributions(driver, chunk))).sum(-1).mean()
         for chunk, truth in zip(chunks, exact, strict=True)
     ]
-    prefill = CHUNK / seconds(driver, chunks[0], 1)
-    decode = DECODED / min(seconds(driver, chunks[0][:1], DECODED) for _ in range(2))
+    prefill = CHUNK / time_generation(driver, chunks[0], 1)
+    decode = DECODE_TOKENS / min(
+        time_generation(driver, chunks[0][:1], DECODE_TOKENS) for _ in range(2)
+    )
     return Figures(driver.model.weight_bytes, prefill, decode, float(np.mean(divergences)))
 
 
@@ -107,7 +115,7 @@ def cells(name: str, figures: Figures) -> list[str]:
     return [name, f"{size / 1e6:.1f}", f"{prefill:.0f}", f"{decode:.0f}", f"{divergence:.5f}"]
 
 
-def run(options: argparse.Namespace, peer: Peer) -> None:
+def run(options: argparse.Namespace, peer: LlamaCpp) -> None:
     print(f"{model_name(options)}; speeds in tokens/s; goals: size ≤ 1×, KL ≤ 1.1×\n")
     table = Table(["Weights" + " " * 9, "MB", "Prefill", "Decode", "KL", "Size", "KL ratio", "Met"])
     exact: list[torch.Tensor] = []
@@ -135,4 +143,4 @@ if __name__ == "__main__":
     parser.add_argument("--schemes", nargs="+", choices=AT_LOAD, default=list(AT_LOAD))
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        run(arguments, Peer(arguments, Path(scratch)))
+        run(arguments, LlamaCpp(arguments, Path(scratch)))

@@ -31,8 +31,8 @@ LONG = [
 ]
 
 
-def varied_prompts(encode, most_tokens):
+def varied_prompts(encode, max_tokens):
     """Twenty lists of ids."""
     return [encode(text) for text in SHORT] + [
-        encode(text)[: min(length, most_tokens)] for text, length in LONG
+        encode(text)[: min(length, max_tokens)] for text, length in LONG
     ]

@@ -98,13 +98,13 @@ def test_a_request_keeps_its_adapter_through_a_shards_death(server, root, base):
     assert server.metrics()["tgi_shard_restart_count"] == 1
 
 
-def test_500_adapters_in_s3_are_served_from_8_slots_in_level_memory(server, root, base, s3):
+def test_500_adapters_in_s3_are_served_from_8_slots_without_memory_growth(server, root, base, s3):
     folder = write_random(root / "large", base.config.to_dict(), rank=32, strength=0.02)
     weights = (folder / "adapter_model.safetensors").read_bytes()
     config = json.loads((folder / "adapter_config.json").read_text())
 
     def upload(i):
-        # Content decides, so each needs its own. A safetensors file ends in a weight.
+        # Adapters are told apart by content, so each gets its own last weight.
         s3.put(
             s3.bucket, f"open/{i}/adapter_model.safetensors", weights[:-4] + i.to_bytes(4, "little")
         )

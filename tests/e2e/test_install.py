@@ -28,8 +28,9 @@ def git_url(scratch):
 
 def test_no_dependency_may_move_to_an_untested_major_version():
     """The test tools hold some back, so a plain install could otherwise get what no test saw."""
-    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert [need for need in needs if "<" not in need] == ["regex>=2024"]  # numbered by date
+    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    unbounded = [requirement for requirement in requirements if "<" not in requirement]
+    assert unbounded == ["regex>=2024"]  # numbered by date
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
@@ -41,8 +42,8 @@ def test_an_installed_copy_serves(source, tiny_llama, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     where = [sys.executable, "-c", "import tgi_py; print(tgi_py.__file__)"]
-    found = subprocess.check_output(where, env={"PYTHONPATH": str(site)}, text=True)
-    assert Path(found.strip()).is_relative_to(site)
+    location = subprocess.check_output(where, env={"PYTHONPATH": str(site)}, text=True)
+    assert Path(location.strip()).is_relative_to(site)
     with serve(tiny_llama, env={"PYTHONPATH": site}) as server:
         body = {"inputs": "Hello", "parameters": {"max_new_tokens": 3, "details": True}}
         assert server.post("/generate", body).json["details"]["generated_tokens"] == 3

@@ -32,11 +32,11 @@ def answer(server, body):
     reply = server.post("/generate", body)
     assert reply.status == 200, reply.text
     body = reply.json
-    del body["details"]["skipped_tokens"]  # it counts the drafts that held
+    del body["details"]["skipped_tokens"]  # it counts the accepted drafts
     return body
 
 
-def together(server):
+def answers_in_a_batch(server):
     with ThreadPoolExecutor(len(BODIES)) as pool:
         return list(pool.map(lambda body: answer(server, body), BODIES))
 
@@ -54,13 +54,17 @@ def test_the_answer_is_sensible(alone):
 
 def test_in_a_batch_with_drafts_and_cached_prefixes(smollm, alone):
     with serve(smollm, "--device", "cpu") as server:
-        assert together(server) == alone
+        assert answers_in_a_batch(server) == alone
         assert [answer(server, body) for body in BODIES[3:6]] == alone[3:6]
-        assert server.metrics()["tgi_prefix_cache_hit_tokens"] > 0
+        metrics = server.metrics()
+    assert metrics["tgi_prefix_cache_hit_tokens"] > 0
+    # Both outcomes of a draft were compared: accepted, and rejected and rolled back.
+    accepted = metrics["tgi_speculation_accepted_tokens"]
+    assert 0 < accepted < metrics["tgi_speculation_drafted_tokens"]
 
 
 def test_chunked_and_preempted_on_one_thread(smollm, alone):
     tight = ("--max-batch-prefill-tokens", 23, "--max-batch-total-tokens", 192, "--threads", 1)
     with serve(smollm, "--device", "cpu", *PLAIN, *tight) as server:
-        assert together(server) == alone
+        assert answers_in_a_batch(server) == alone
         assert server.metrics()["tgi_preemption_count"] > 0

@@ -12,12 +12,12 @@ NEW_TOKENS = 12
 TOLERANCE = 0.05
 
 
-@pytest.mark.parametrize(("model", "most_tokens"), [("smollm", 2000), ("gpt2", 1000)])
-def test_logprobs_and_greedy_tokens(request, model, most_tokens):
+@pytest.mark.parametrize(("model", "max_tokens"), [("smollm", 2000), ("gpt2", 1000)])
+def test_logprobs_and_greedy_tokens(request, model, max_tokens):
     folder = request.getfixturevalue(model)
     driver, oracle = Driver(folder, device="cpu"), load_oracle(folder)
-    prompts = varied_prompts(driver.tokenizer.encode, most_tokens)
-    assert (len(prompts), max(map(len, prompts))) == (20, most_tokens)
+    prompts = varied_prompts(driver.tokenizer.encode, max_tokens)
+    assert (len(prompts), max(map(len, prompts))) == (20, max_tokens)
 
     outs = driver.generate(
         prompts, NEW_TOKENS, logprob_options=LogprobOptions(prompt_logprobs=True, top_n=1)

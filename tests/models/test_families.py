@@ -5,7 +5,16 @@ from itertools import repeat
 
 import pytest
 
-from tests.models.compare import MOVED, TOLERANCE, error_of
+from tests.models.compare import (
+    MOVED,
+    TOLERANCE,
+    distance,
+    error_after_prefix_hit_and_preemption,
+    error_of,
+    generate_scored,
+    prompt,
+    start,
+)
 from tgi_py.specs import FAMILIES
 from tgi_py.specs.activation import Activation
 from tgi_py.specs.spec import Bias, Experts, NormKind, Wiring
@@ -137,7 +146,10 @@ def test_every_family_has_a_row():
 @pytest.mark.parametrize("row", ROWS)
 def test_logprobs_are_those_of_transformers(tiny, row, kernels):
     family, changes, _ = ROWS[row]
-    assert error_of(*tiny(family, **changes), kernels=kernels) < TOLERANCE
+    folder, oracle = tiny(family, **changes)
+    driver, prompts = start(folder, kernels=kernels), [prompt(37), prompt(3)]
+    assert distance(oracle, prompts, generate_scored(driver, prompts)) < TOLERANCE
+    assert error_after_prefix_hit_and_preemption(driver, oracle) < TOLERANCE
 
 
 @pytest.mark.parametrize("row", ROWS)

@@ -57,34 +57,37 @@ def rewrite(folder, tensors=None, **config):
 
 
 def choose(*ids, **fields):
+    """The `LoraRequest` for these local adapters."""
     return LoraRequest(ids=tuple(map(str, ids)), **{"source": "local"} | fields)
 
 
 class _Shards:
-    def __init__(self, holders):
-        self.holders = holders
+    """The shards' adapter calls, answered by `LoraLoader`s in this process."""
+
+    def __init__(self, loaders):
+        self.loaders = loaders
 
     async def load_adapter(self, slot, payload):
-        return max(holder.load(slot, payload) for holder in self.holders)
+        return max(loader.load(slot, payload) for loader in self.loaders)
 
     async def evict_adapter(self, slot):
-        for holder in self.holders:
-            holder.evict(slot)
+        for loader in self.loaders:
+            loader.evict(slot)
 
 
-def generate(driver, choices, prompts, holders=None):
+def generate(driver, lora_requests, prompts, loaders=None):
     """One batch on a `Driver`, with an adapter or None for each prompt.
 
-    `holders` has each rank's `shard.adapters.Adapters`, where there are several.
+    `loaders` has each rank's `LoraLoader`, where there are several.
     """
 
     async def run():
-        shards = _Shards(holders or [driver.worker._adapters])
-        adapters = LoraRegistry(driver.load.settings, shards, driver.load.spec)
-        await adapters.start(driver.capabilities)
-        leases = [await adapters.acquire(choice) for choice in choices]
-        await adapters.close()
+        shards = _Shards(loaders or [driver.worker._adapters])
+        registry = LoraRegistry(driver.load.settings, shards, driver.load.spec)
+        await registry.start(driver.capabilities)
+        leases = [await registry.acquire(request) for request in lora_requests]
+        await registry.close()
         return [{"adapter_slot": lease.slot} if lease else {} for lease in leases]
 
-    report = LogprobOptions(top_n=5, prompt_logprobs=True)
-    return driver.generate(prompts, 3, chunk=13, logprob_options=report, each=asyncio.run(run()))
+    options, each = LogprobOptions(top_n=5, prompt_logprobs=True), asyncio.run(run())
+    return driver.generate(prompts, 3, chunk=13 * len(prompts), logprob_options=options, each=each)

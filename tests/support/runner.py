@@ -1,9 +1,9 @@
-"""Drives a `ModelWorker` in this process, with no server.
+"""Runs a `ModelWorker` under the real scheduler, in this process and with no server.
 
 driver = Driver(folder, kernels="reference")
-[out] = driver.generate([[1, 2, 3]], 8, chunk=2, report=Report(prompt_logprobs=True))
+[out] = driver.generate([[1, 2, 3]], 8, chunk=2, logprob_options=LogprobOptions(top_n=2))
 
-`Driver.generate` writes its own plans. `Scheduled` takes them from the real scheduler.
+`Driver.generate` runs one batch to its end. A `SchedulerLoop` lets a test act between steps.
 """
 
 import random
@@ -15,12 +15,17 @@ from msgspec.structs import replace
 from tests.support.loading import load_on, prepare_load
 from tgi_py.front.scheduler.scheduler import Scheduler
 from tgi_py.front.scheduler.sequence import Sequence
-from tgi_py.protocol.step import NO_ADAPTER, Admit, StepPlan
+from tgi_py.protocol.request import Request
+from tgi_py.protocol.step import NO_ADAPTER
 from tgi_py.shard.worker import ModelWorker
+
+_SHUFFLED_BLOCKS = 32  # block ids are permuted within runs of this many
 
 
 @dataclass
 class Generated:
+    """All that one request has produced so far."""
+
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     top: list = field(default_factory=list)
@@ -29,14 +34,19 @@ class Generated:
     finish: str | None = None
     error: str | None = None
 
-    def take(self, row):
-        for name in ("tokens", "logprobs", "top", "prompt_logprobs", "prompt_top"):
-            getattr(self, name).extend(getattr(row, name) or [])
-        self.finish, self.error = self.finish or row.finish, self.error or row.error
+    def extend(self, row):
+        assert not (self.finish or self.error), "a request went on after its end"
+        self.tokens += row.tokens
+        self.logprobs += row.logprobs
+        self.top += row.top or []
+        self.finish, self.error = row.finish, row.error
 
 
 class Driver:
-    """`adjust(model)` may change the model before its first step. `ops` overrides the back end."""
+    """A loaded model in a worker, with counts of what has happened to its requests.
+
+    `adjust(model)` may change the model before its first step. `ops` overrides the back end.
+    """
 
     def __init__(self, folder, adjust=None, ops=None, **flags):
         self.load, self.tokenizer = prepare_load(folder, **flags)
@@ -45,98 +55,114 @@ class Driver:
             adjust(self.model)
         self.worker = ModelWorker()
         self.capabilities = self.worker.init_runtime(self.model, self.load, lambda progress: None)
-        self.steps = self.num_draft_tokens = 0
+        self.steps = 0  # plans that had a row
+        self.num_planned_ahead = 0  # plans made while an earlier result was still out
+        self.num_draft_tokens = 0
+        self.num_accepted_drafts = 0
+        self.num_cached_tokens = 0
+        self.num_preemptions = 0
 
-    def generate(self, prompts, new_tokens, *, chunk=None, each=None, repeats=0, **fields):
-        """Runs the prompts as one batch, on shuffled blocks, a plan ahead of the results.
+    def generate(
+        self, prompts, new_tokens, *, chunk=None, each=None, repeats=0, blocks=None, **fields
+    ):
+        """Runs the prompts together, starting from an empty prefix cache.
 
-        `fields` are `Admit`'s for all prompts, and `each` has a dict of them for each one.
+        `chunk` lowers a step's token budget, and `blocks` the size of the KV pool. `repeats` is
+        how many extra decode steps one plan may run. `fields` apply to all prompts and `each` has
+        a dict of them per prompt: see `_add`.
         """
-        can = self.capabilities
-        admits = [
-            Admit(
-                **{
-                    "slot": slot,
-                    "tokens": list(prompt),
-                    "prompt_length": len(prompt),
-                    "num_cached_tokens": 0,
-                    "max_length": len(prompt) + new_tokens,
-                    "eos_token_ids": (),
-                }
-                | fields
-                | (each[slot] if each else {})
-            )
-            for slot, prompt in enumerate(prompts)
+        budget = self.capabilities.max_step_tokens
+        loop = SchedulerLoop(
+            self,
+            max_step_tokens=min(chunk or budget, budget),
+            max_extra_steps=repeats,
+            blocks=blocks or self.capabilities.blocks,
+        )
+        outs = [
+            _add(loop, list(prompt), new_tokens, **fields | own_fields)
+            for prompt, own_fields in zip(prompts, each or [{}] * len(prompts), strict=True)
         ]
-        owners = [a.slot for a in admits for _ in range(0, a.max_length, can.block_size)]
-        blocks = random.Random(0).sample(range(len(owners)), len(owners))
-        assert len(blocks) <= can.blocks
-        plan = StepPlan(admits=admits, new_blocks=list(zip(owners, blocks, strict=True)))
-        outs = [Generated() for _ in admits]
-        unplanned = {a.slot: len(a.tokens) for a in admits}
-        in_flight = []
-        while unplanned:
-            budget, streaming = can.max_step_tokens, not any(unplanned.values())
-            for slot, left in unplanned.items():
-                if most := min(min(left, chunk or left) or 1 + can.max_drafts + repeats, budget):
-                    plan.rows.append((slot, most))
-                    unplanned[slot] = max(0, left - most)
-                    budget -= most
-            plan.seconds = 60 if repeats and streaming else 0
-            in_flight.append(plan)
-            for result in self.worker.step(plan):
-                self._take(in_flight.pop(0), result, outs, unplanned)
-            plan = StepPlan()
-        for result in self.worker.flush():
-            self._take(in_flight.pop(0), result, outs, unplanned)
+        loop.finish()
+        assert all(out.finish or out.error for out in outs), "a request does not fit the pool"
         return outs
 
-    def _take(self, plan, result, outs, unplanned):
-        self.steps += 1
-        self.num_draft_tokens += result.num_draft_tokens
-        for (slot, _), row in zip(plan.rows, result.rows, strict=True):
-            outs[slot].take(row)
-            if row.finish or row.error:
-                assert slot in unplanned, "a slot ended twice"
-                del unplanned[slot]
+
+def _add(
+    loop,
+    prompt,
+    new_tokens,
+    *,
+    tokens=None,
+    eos_token_ids=(),
+    adapter_slot=NO_ADAPTER,
+    **request_fields,
+):
+    """`tokens` resumes a request: it is the prompt and what had been generated."""
+    request = Request(prompt=prompt, max_new_tokens=new_tokens, **request_fields)
+    return loop.add(request, adapter_slot, eos_token_ids, tokens)
 
 
-class Scheduled:
-    """A driver's worker under the real scheduler, which plans before the last result is in."""
+class SchedulerLoop:
+    """The engine's step loop without its event loop: it plans before the last result is in.
 
-    def __init__(self, driver):
-        self.worker = driver.worker
-        self.scheduler = Scheduler(driver.capabilities)
+    `limits` override the `Capabilities` that the scheduler is given.
+    """
+
+    def __init__(self, driver, **limits):
+        self.driver, self.worker = driver, driver.worker
         self.in_flight = deque()
-        self.planned_ahead = self.preempted = self.num_draft_tokens = self.accepted = (
-            self.num_cached_tokens
-        ) = 0
+        capabilities = replace(driver.capabilities, **limits)
+        self._scheduler = Scheduler(capabilities)
+        size = min(capabilities.blocks, _SHUFFLED_BLOCKS)
+        self._block_order = random.Random(0).sample(range(size), size)
+        self._num_shuffled = capabilities.blocks // size * size
 
-    def add(self, request, adapter_slot=NO_ADAPTER):
+    def add(self, request, adapter_slot=NO_ADAPTER, eos_token_ids=(), tokens=None):
         """Returns the `Generated` that later steps fill in."""
-        out, length = Generated(), len(request.prompt) + request.max_new_tokens
-        key = b"" if adapter_slot == NO_ADAPTER else bytes([adapter_slot])
-        sequence = Sequence(out, request, length, adapter_slot=adapter_slot, adapter_key=key)
+        out = Generated()
+        sequence = Sequence(
+            out,
+            request,
+            len(request.prompt) + request.max_new_tokens,
+            eos_token_ids=eos_token_ids,
+            adapter_slot=adapter_slot,
+            adapter_key=b"" if adapter_slot == NO_ADAPTER else adapter_slot.to_bytes(2),
+        )
+        sequence.tokens[:] = tokens or request.prompt
+        # The scheduler gathers these itself, and starts them again after a preemption.
         out.prompt_logprobs, out.prompt_top = sequence.prompt_logprobs, sequence.prompt_top
-        self.scheduler.add(sequence)
+        self._scheduler.add(sequence)
         return out
 
     def step(self):
         """Sends the next plan, or with none waits for those in flight. False once idle."""
-        step = self.scheduler.plan()
+        driver, step = self.driver, self._scheduler.plan()
         busy = bool(step or self.in_flight)
-        if step:
-            self.planned_ahead += bool(self.in_flight)
-            self.preempted += step.preempted
-            self.num_cached_tokens += sum(admit.num_cached_tokens for admit in step.plan.admits)
-            self.in_flight.append(step)
-        for result in self.worker.step(step.plan) if step else self.worker.flush():
-            self.num_draft_tokens += result.num_draft_tokens
-            for out, row in self.scheduler.commit(self.in_flight.popleft(), result):
-                self.accepted += row.accepted_drafts
-                out.take(replace(row, prompt_logprobs=None, prompt_top=None))  # in the sequence
+        for result in self._send(step) if step else self.worker.flush():
+            driver.num_draft_tokens += result.num_draft_tokens
+            for out, row in self._scheduler.commit(self.in_flight.popleft(), result):
+                driver.num_accepted_drafts += row.accepted_drafts
+                out.extend(row)
         return busy
 
     def finish(self):
         while self.step():
             pass
+
+    def _send(self, step):
+        driver, plan = self.driver, step.plan
+        driver.steps += bool(plan.rows)
+        driver.num_planned_ahead += bool(self.in_flight)
+        driver.num_preemptions += step.preempted
+        driver.num_cached_tokens += sum(admit.num_cached_tokens for admit in plan.admits)
+        self.in_flight.append(step)
+        new_blocks = [(slot, self._shuffled(block)) for slot, block in plan.new_blocks]
+        seconds = 60 if plan.seconds else 0  # so that the machine's speed ends no repeat
+        return self.worker.step(replace(plan, new_blocks=new_blocks, seconds=seconds))
+
+    def _shuffled(self, block):
+        """A fresh pool hands out 0, 1, 2..., which would hide a kernel that ignores the table."""
+        if block >= self._num_shuffled:
+            return block
+        offset = block % len(self._block_order)
+        return block - offset + self._block_order[offset]
