@@ -1,3 +1,5 @@
+"""A tiny Llama in a worker, and the same model in transformers."""
+
 import pytest
 
 from tests.support.runner import Driver

@@ -8,11 +8,11 @@ pytest.importorskip("triton")
 from tests.support.cuda import FakeCuda
 from tests.support.cuda.ops import QuickOps
 from tests.support.random_llama import llama, write_model
-from tests.support.runner import Driver, Scheduled
+from tests.support.runner import Driver, SchedulerLoop
 from tgi_py.kernels.triton.ops import TritonOps
 from tgi_py.kernels.triton.runtime import CudaRuntime
 from tgi_py.protocol.request import LogprobOptions, Request, SamplingParams
-from tgi_py.shard import worker
+from tgi_py.shard import warm_up
 from tgi_py.shard.model_runner import ModelRunner
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it replaces torch.cuda")
@@ -42,7 +42,7 @@ def start_with_eight_graphs(cuda, folder):
 def test_the_pool_leaves_room_for_the_graphs_whatever_they_cost(folder, graph_mib):
     with FakeCuda(total_bytes=(320 + 8 * graph_mib) * MIB, graph_bytes=graph_mib * MIB) as cuda:
         driver = start_with_eight_graphs(cuda, folder)
-        assert cuda.memory.driver_bytes == 8 * graph_mib * MIB  # the trial's are gone
+        assert cuda.memory.driver_bytes == 8 * graph_mib * MIB  # the profiling pass's are gone
         assert 256 * MIB < cuda.memory.available < 260 * MIB
         assert driver.capabilities.blocks * driver.model.block_bytes > 50 * MIB
         replays = cuda.replays
@@ -50,15 +50,22 @@ def test_the_pool_leaves_room_for_the_graphs_whatever_they_cost(folder, graph_mi
         assert (len(out.tokens), out.error) == (4, None) and cuda.replays > replays
 
 
-def test_without_the_trials_graphs_the_pool_would_take_their_memory(folder, monkeypatch):
-    monkeypatch.setattr(
-        ModelRunner, "warm_matmuls", ModelRunner.drop_recordings
-    )  # before measuring
+def test_without_the_profiling_graphs_the_pool_would_take_their_memory(folder, monkeypatch):
+    # That frees them just before memory is measured.
+    monkeypatch.setattr(ModelRunner, "warm_up_matmuls", ModelRunner.drop_captures)
     with (
         FakeCuda(total_bytes=600 * MIB, graph_bytes=40 * MIB) as cuda,
         pytest.raises(torch.OutOfMemoryError, match="for a graph"),
     ):
         start_with_eight_graphs(cuda, folder)
+
+
+def test_a_gpu_may_cache_in_its_whole_pool_and_gets_a_gpus_step_deadline(folder):
+    with FakeCuda() as cuda:
+        limits = Driver(
+            folder, ops=QuickOps(cuda, (2,)), max_batch_prefill_tokens=8, **SMALL_POOL
+        ).capabilities
+    assert (limits.max_cached_blocks, limits.min_weight_bytes_per_second) == (None, 5e12)
 
 
 def test_the_pool_leaves_room_for_cublas_kernels(folder):
@@ -70,16 +77,18 @@ def test_the_pool_leaves_room_for_cublas_kernels(folder):
 
 def serve_many_sizes(driver):
     """Each prompt alone, so that it sets its step's size; then a batch with every sampler path."""
-    server, scored = Scheduled(driver), LogprobOptions(prompt_logprobs=True)
+    loop, scored = SchedulerLoop(driver), LogprobOptions(prompt_logprobs=True)
     outs = []
     for length in (1, 3, 37, 300, 511, 513, 601, 700, 1000):
-        outs.append(server.add(Request(prompt=prompt(length), max_new_tokens=2, report=scored)))
-        server.finish()
+        outs.append(
+            loop.add(Request(prompt=prompt(length), max_new_tokens=2, logprob_options=scored))
+        )
+        loop.finish()
     sampling = SamplingParams(temperature=1, logit_bias=((40, 14.0),), watermark=True)
     for length in (5, 6, 7, 8):
-        fields = {"sampling": sampling, "report": LogprobOptions(top_n=3)}
-        outs.append(server.add(Request(prompt=prompt(length), max_new_tokens=5, **fields)))
-    server.finish()
+        fields = {"sampling": sampling, "logprob_options": LogprobOptions(top_n=3)}
+        outs.append(loop.add(Request(prompt=prompt(length), max_new_tokens=5, **fields)))
+    loop.finish()
     return outs
 
 
@@ -102,8 +111,8 @@ def test_no_request_loads_a_cublas_kernel_or_pins_memory(folder):
 
 
 def test_without_their_warm_up_the_first_request_would_do_both(folder, monkeypatch):
-    monkeypatch.setattr(ModelRunner, "warm_matmuls", lambda self: None)
-    monkeypatch.setattr(worker, "reserve_staging", lambda ops, most_words: None)
+    monkeypatch.setattr(ModelRunner, "warm_up_matmuls", lambda self: None)
+    monkeypatch.setattr(warm_up, "reserve_staging", lambda runtime, max_words: None)
     with FakeCuda() as cuda:
         driver = start_for_many_sizes(cuda, folder)
         kernels, pinned = len(cuda.cublas_kernels), len(cuda.pinned.host_allocs)

@@ -1,4 +1,4 @@
-"""The pipelined runner on the CUDA stand-in, under the real scheduler, against the reference.
+"""The executor on the CUDA stand-in, under the real scheduler, against the reference.
 
 Each mutation below is a fault that a GPU would show only now and then. It must fail here.
 """
@@ -18,7 +18,7 @@ from tests.support.adapters import choose, write_random
 from tests.support.cuda import CudaError, FakeCuda
 from tests.support.cuda.ops import QuickOps
 from tests.support.random_llama import llama, write_model
-from tests.support.runner import Driver, Scheduled
+from tests.support.runner import Driver, SchedulerLoop
 from tgi_py.front.lora.registry import LoraRegistry
 from tgi_py.kernels.triton.lora import Bank
 from tgi_py.kernels.triton.ops import TritonOps
@@ -30,9 +30,8 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it replaces t
 
 CONFIG = llama(64, 128, 1, 4, 2, 256)
 FLAGS = {"device": "cpu", "dtype": "float32", "max_batch_size": 6, "max_active_adapters": 2}
-LOOPING = SamplingParams(
-    logit_bias=((40, 14.0), (41, 13.0))
-)  # so that drafts are made, and some hold
+# So that drafts are made, and some are accepted.
+LOOPING = SamplingParams(logit_bias=((40, 14.0), (41, 13.0)))
 
 
 def request(first, length, new_tokens, **fields):
@@ -79,7 +78,7 @@ def expect(reference):
 
     def check(out, request, adapter_slot=-1):
         if (key := (repr(request), adapter_slot)) not in answers:
-            fields = {"sampling": request.sampling, "report": request.logprob_options}
+            fields = {"sampling": request.sampling, "logprob_options": request.logprob_options}
             [answers[key]] = reference.generate(
                 [request.prompt], request.max_new_tokens, adapter_slot=adapter_slot, **fields
             )
@@ -104,10 +103,10 @@ def cuda(adapters):
 def start(cuda, folder):
     """A pool of 9 blocks, prompt chunks of 48 tokens, and graphs for up to 4 of the 6 rows."""
     flags = {"max_batch_total_tokens": 9 * 64, "max_batch_prefill_tokens": 48, "speculate": 3}
-    return Scheduled(Driver(folder, ops=QuickOps(cuda, (2, 4)), **FLAGS | flags))
+    return SchedulerLoop(Driver(folder, ops=QuickOps(cuda, (2, 4)), **FLAGS | flags))
 
 
-def from_another_thread(cuda, server, call, *arguments):
+def from_another_thread(cuda, loop, call, *arguments):
     """As the shard's service makes a control call. It must not wait for the step in flight."""
 
     def attached():
@@ -115,63 +114,63 @@ def from_another_thread(cuda, server, call, *arguments):
             call(*arguments)
 
     steps = cuda.context.default_stream
-    assert server.in_flight and (done := steps.done) < steps.queued
+    assert loop.in_flight and (done := steps.done) < steps.queued
     with ThreadPoolExecutor(1) as thread:
         thread.submit(attached).result()
     assert steps.done == done
 
 
-def serve_drafts(cuda, server, expect, adapters):
+def serve_drafts(cuda, loop, expect, adapters):
     requests = [
         request(0, 5, 24, sampling=LOOPING),
         request(1, 20, 16, sampling=SamplingParams(temperature=1, seed=1, repetition_penalty=1.3)),
         request(2, 1, 20, logprob_options=LogprobOptions(top_n=2)),
     ]
-    outs = list(map(server.add, requests))
-    server.finish()
+    outs = list(map(loop.add, requests))
+    loop.finish()
     for out, each in zip(outs, requests, strict=True):
         expect(out, each)
 
 
-def serve_a_crowd(cuda, server, expect, adapters):
+def serve_with_preemption(cuda, loop, expect, adapters):
     """Five sequences that each grow into a second block, in a pool of nine."""
     requests = [request(first, 58, 18) for first in range(3, 7)]
     requests.append(request(7, 58, 18, logprob_options=LogprobOptions(prompt_logprobs=True)))
-    outs = list(map(server.add, requests))
-    server.finish()
+    outs = list(map(loop.add, requests))
+    loop.finish()
     for out, each in zip(outs, requests, strict=True):
         expect(out, each)
 
 
-def serve_adapters(cuda, server, expect, adapters):
+def serve_adapters(cuda, loop, expect, adapters):
     """Beside a stream, slot 0 gets one adapter, then another, and is then left empty."""
-    worker, stream, short = server.worker, request(8, 4, 30), request(9, 6, 4)
-    streamed = server.add(stream)
-    server.step()
+    worker, stream, short = loop.worker, request(8, 4, 30), request(9, 6, 4)
+    streamed = loop.add(stream)
+    loop.step()
     for call, arguments, in_reference in (
         (worker.load_adapter, (0, adapters[0]), 0),
         (worker.load_adapter, (0, adapters[1]), 1),
         (worker.evict_adapter, (0,), -1),
     ):
-        from_another_thread(cuda, server, call, *arguments)
-        out = server.add(short, adapter_slot=0)
+        from_another_thread(cuda, loop, call, *arguments)
+        out = loop.add(short, adapter_slot=0)
         while not (out.finish or out.error):
-            server.step()
-        server.step()
+            loop.step()
+        loop.step()
         expect(out, short, in_reference)
-    server.finish()
+    loop.finish()
     expect(streamed, stream)
 
 
 def test_graphs_drafts_preemption_and_adapter_loads_change_no_token(cuda, folder, expect, adapters):
-    server = start(cuda, folder)
+    loop = start(cuda, folder)
     captures, replays = cuda.captures, cuda.replays
-    serve_drafts(cuda, server, expect, adapters)
-    assert 0 < server.accepted < server.num_draft_tokens
-    serve_a_crowd(cuda, server, expect, adapters)
-    assert server.preempted
-    serve_adapters(cuda, server, expect, adapters)
-    assert server.planned_ahead > 50 and cuda.replays - replays > 50
+    serve_drafts(cuda, loop, expect, adapters)
+    assert 0 < loop.driver.num_accepted_drafts < loop.driver.num_draft_tokens
+    serve_with_preemption(cuda, loop, expect, adapters)
+    assert loop.driver.num_preemptions
+    serve_adapters(cuda, loop, expect, adapters)
+    assert loop.driver.num_planned_ahead > 50 and cuda.replays - replays > 50
     assert cuda.captures == captures
 
 
@@ -179,19 +178,19 @@ def test_tritons_own_kernels_and_their_scratch_buffers_run_on_it(cuda, folder, e
     """Through the production launchers, so it is short: the interpreter is slow."""
     ops = TritonOps(CudaRuntime(cuda.device, 1.0), torch.float32, torch.float32, (2,))
     flags = {"max_batch_total_tokens": 256, "max_batch_prefill_tokens": 2, "max_batch_size": 2}
-    server = Scheduled(Driver(folder, ops=ops, **FLAGS | flags))
+    loop = SchedulerLoop(Driver(folder, ops=ops, **FLAGS | flags))
     replays, plain, adapted = cuda.replays, request(0, 2, 5), request(1, 1, 3)
-    first = server.add(plain)
-    server.step()
-    from_another_thread(cuda, server, server.worker.load_adapter, 1, adapters[1])
-    second = server.add(adapted, adapter_slot=1)
-    server.finish()
+    first = loop.add(plain)
+    loop.step()
+    from_another_thread(cuda, loop, loop.worker.load_adapter, 1, adapters[1])
+    second = loop.add(adapted, adapter_slot=1)
+    loop.finish()
     expect(first, plain)
     expect(second, adapted, 1)
     assert cuda.replays - replays >= 4
 
 
-def skip_the_fence_wait(patch):
+def skip_the_event_wait(patch):
     patch.setattr(
         CudaRuntime, "record_event", lambda self: SimpleNamespace(synchronize=lambda: None)
     )
@@ -215,7 +214,7 @@ def reuse_a_staging_buffer(patch):
 
 
 def free_a_captured_tensor(patch):
-    def record_reading_a_copy(self, shape):
+    def capture_reading_a_copy(self, shape):
         norm = self.model._blocks[-1].exit_norm
         weight = norm.weight
         object.__setattr__(norm, "weight", weight.clone())
@@ -223,8 +222,8 @@ def free_a_captured_tensor(patch):
         object.__setattr__(norm, "weight", weight)  # the graph has the freed copy's address
         return replay
 
-    original = ModelRunner._record
-    patch.setattr(ModelRunner, "_record", record_reading_a_copy)
+    original = ModelRunner._capture
+    patch.setattr(ModelRunner, "_capture", capture_reading_a_copy)
 
 
 def bake_a_host_scalar_into_a_graph(patch):
@@ -232,7 +231,7 @@ def bake_a_host_scalar_into_a_graph(patch):
     run, forward, lengths = ModelRunner.run, ModelRunner._forward, [0]
 
     def note_length(self, rows, *rest):
-        lengths[0] = rows[0].start + rows[0].count
+        lengths[0] = rows[0].start + rows[0].num_tokens
         return run(self, rows, *rest)
 
     def pass_length(self, shape):
@@ -254,26 +253,26 @@ def free_an_adapters_weights(patch):
     patch.setattr(Bank, "put", put_and_forget)
 
 
-def keep_the_trial_graphs(patch):
-    """They would replay on the trial's KV pool, which is freed."""
-    patch.setattr(ModelRunner, "drop_recordings", lambda self: None)
+def keep_the_profiling_graphs(patch):
+    """They would replay on the profiling pass's KV pool, which is freed."""
+    patch.setattr(ModelRunner, "drop_captures", lambda self: None)
 
 
 @pytest.mark.parametrize(
     ("mutate", "serve"),
     [
-        (skip_the_fence_wait, serve_drafts),
+        (skip_the_event_wait, serve_drafts),
         (skip_the_side_streams_sync, serve_adapters),
-        (reuse_a_staging_buffer, serve_a_crowd),
+        (reuse_a_staging_buffer, serve_with_preemption),
         (free_a_captured_tensor, serve_drafts),
         (bake_a_host_scalar_into_a_graph, serve_drafts),
         (free_an_adapters_weights, serve_adapters),
-        (keep_the_trial_graphs, serve_drafts),
+        (keep_the_profiling_graphs, serve_drafts),
     ],
     ids=lambda function: function.__name__,
 )
 def test_a_mutation_is_caught(cuda, folder, expect, adapters, monkeypatch, mutate, serve):
     mutate(monkeypatch)
-    server = start(cuda, folder)
+    loop = start(cuda, folder)
     with pytest.raises((AssertionError, CudaError), match=r"differs from the ref|illegal memory"):
-        serve(cuda, server, expect, adapters)
+        serve(cuda, loop, expect, adapters)

@@ -1,4 +1,4 @@
-"""A shard process. `engine.launch` starts it, with a listening socket as its argument."""
+"""A shard's entry point. `front.shards.process` starts it, passing a listening socket's number."""
 
 import asyncio
 import ctypes
@@ -19,36 +19,36 @@ from tgi_py.shard.worker_thread import WorkerThread
 from tgi_py.telemetry import tracing
 
 _PR_SET_PDEATHSIG = 1
-# The longest that Python code of a control call can keep the GIL from a step.
-_SWITCH_SECONDS = 0.0005
+# The longest that a control call's Python code can hold the GIL while a step waits for it.
+_GIL_SWITCH_SECONDS = 0.0005
 
 
 def serve(make_worker: Callable[[], Worker]) -> None:
-    """Computes on this thread and talks on another, until the parent closes stdin or dies."""
-    if sys.platform == "linux":  # this reaches even a shard that hangs with the GIL
+    """Runs the worker on this thread and gRPC on another, until the parent closes stdin or dies."""
+    if sys.platform == "linux":  # the kernel's signal kills even a shard that hangs holding the GIL
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # systemd signals every process at once, and the front needs its shards in order to drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     faulthandler.enable(all_threads=False)
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    threading.Thread(target=_leave_with_parent).start()
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+    threading.Thread(target=_exit_when_stdin_closes).start()
 
     loop = uvloop.new_event_loop()
-    compute = WorkerThread(loop)
-    talk = _talk(compute, socket.socket(fileno=int(sys.argv[1])))
-    talker = threading.Thread(target=loop.run_until_complete, args=(talk,), name="grpc")
-    talker.start()
-    compute.run(make_worker)
-    talker.join()  # the front has yet to hear what went wrong
+    worker_thread = WorkerThread(loop)
+    serving = _serve_grpc(worker_thread, socket.socket(fileno=int(sys.argv[1])))
+    grpc_thread = threading.Thread(target=loop.run_until_complete, args=(serving,), name="grpc")
+    grpc_thread.start()
+    worker_thread.run(make_worker)
+    grpc_thread.join()  # `run` has failed: stay alive, so that gRPC can report why
 
 
-async def _talk(compute: WorkerThread, listener: socket.socket) -> None:
-    server = Server([ShardService(compute)])
+async def _serve_grpc(worker_thread: WorkerThread, listener: socket.socket) -> None:
+    server = Server([ShardService(worker_thread)])
     await server.start(sock=listener)
     await asyncio.Event().wait()
 
 
-def _leave_with_parent() -> None:
+def _exit_when_stdin_closes() -> None:
     try:
         os.read(sys.stdin.fileno(), 1)
         tracing.shutdown()
@@ -57,6 +57,7 @@ def _leave_with_parent() -> None:
 
 
 def _model_worker() -> Worker:
+    """Imports torch only now, when gRPC is already answering."""
     from tgi_py.shard.worker import ModelWorker
 
     return ModelWorker()

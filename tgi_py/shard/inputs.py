@@ -1,4 +1,4 @@
-"""A step's rows, written into static device buffers with one copy."""
+"""The model's static input buffers, which one host-to-device copy fills for each step."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,107 +15,114 @@ from tgi_py.kernels.ops import Ops
 from tgi_py.protocol.step import NO_ADAPTER
 from tgi_py.shard.transfer import upload
 
-_ALIGNMENT = 16  # in words; Triton compiles anew for a pointer that is not aligned
+_ALIGNMENT = 16  # in int32 words; Triton compiles anew for a pointer that is not aligned
 
 
-class Row(NamedTuple):
-    """The positions [start, start + count) of one slot."""
+class BatchRow(NamedTuple):
+    """One request's share of a step: the positions [start, start + num_tokens) of its slot."""
 
     slot: int
     start: int
-    count: int  # type: ignore[assignment]
-    outputs: int  # how many of its last tokens are sampled from
-    adapter: int = NO_ADAPTER
-    drafts: tuple[int, ...] = ()  # its last tokens, where they are guesses
+    num_tokens: int
+    num_outputs: int  # how many of its last tokens get logits and are sampled from
+    adapter_slot: int = NO_ADAPTER
+    drafts: tuple[int, ...] = ()  # its last tokens, when speculating
 
 
-def shape_of(rows: Sequence[Row]) -> BatchShape:
-    short = [row.count for row in rows if row.count <= SHORT_ROW]
+def shape_of(rows: Sequence[BatchRow]) -> BatchShape:
+    """The shape of a batch whose short (decode) rows come first."""
+    short = [row.num_tokens for row in rows if row.num_tokens <= SHORT_ROW]
     return BatchShape(
-        tokens=sum(row.count for row in rows),
+        tokens=sum(row.num_tokens for row in rows),
         rows=len(rows),
         short_rows=len(short),
         short_tokens=max(short, default=0),
-        long_tokens=max((row.count for row in rows[len(short) :]), default=0),
-        outputs=sum(row.outputs for row in rows),
-        adapters=any(row.adapter != NO_ADAPTER for row in rows),
+        long_tokens=max((row.num_tokens for row in rows[len(short) :]), default=0),
+        outputs=sum(row.num_outputs for row in rows),
+        adapters=any(row.adapter_slot != NO_ADAPTER for row in rows),
     )
 
 
 class InputBuffers:
-    def __init__(self, ops: Ops, most: BatchShape, slots: int, max_length: int) -> None:
-        self._ops = ops
-        self.history = torch.empty(slots, max_length + 1, dtype=torch.int32, device=ops.device)
-        blocks = -(-max_length // ops.block_size)
-        blocks += -blocks % _ALIGNMENT
-        self.block_table = torch.zeros(slots, blocks, dtype=torch.int32, device=ops.device)
+    """The device tensors that a step reads, at fixed addresses so that CUDA graphs can use them.
 
-        # name: (length, what padding holds)
+    `history` (each slot's token ids) and `block_table` last from step to step. The rest are
+    slices of one int32 buffer, which `fill` writes whole.
+    """
+
+    def __init__(self, ops: Ops, max_shape: BatchShape, num_slots: int, max_length: int) -> None:
+        self._runtime = ops.runtime
+        self.history = torch.empty(num_slots, max_length + 1, dtype=torch.int32, device=ops.device)
+        max_blocks = -(-max_length // ops.block_size)
+        max_blocks += -max_blocks % _ALIGNMENT
+        self.block_table = torch.zeros(num_slots, max_blocks, dtype=torch.int32, device=ops.device)
+
+        # name: (length, the value of its padding)
         fields = {
-            "slots": (most.tokens, -1),
-            "positions": (most.tokens, 0),
-            "adapters": (most.tokens, NO_ADAPTER),
-            "row_starts": (most.rows + 1, 0),
-            "row_slots": (most.rows, 0),
-            "row_lengths": (most.rows, 0),
-            "output_starts": (most.rows + 1, 0),
-            "picks": (most.outputs, 0),
-            "output_slots": (most.outputs, -1),
-            "output_adapters": (most.outputs, NO_ADAPTER),
-            "output_lengths": (most.outputs, 0),
-            "penalty_start": (most.outputs, 0),
-            "sampling_params": (most.outputs * len(SamplingField), 0),
+            "slots": (max_shape.tokens, -1),
+            "positions": (max_shape.tokens, 0),
+            "adapters": (max_shape.tokens, NO_ADAPTER),
+            "row_starts": (max_shape.rows + 1, 0),
+            "row_slots": (max_shape.rows, 0),
+            "row_lengths": (max_shape.rows, 0),
+            "output_starts": (max_shape.rows + 1, 0),
+            "output_indices": (max_shape.outputs, 0),
+            "output_slots": (max_shape.outputs, -1),
+            "output_adapters": (max_shape.outputs, NO_ADAPTER),
+            "output_lengths": (max_shape.outputs, 0),
+            "penalty_start": (max_shape.outputs, 0),
+            "sampling_params": (max_shape.outputs * len(SamplingField), 0),
         }
         sizes = [length + -length % _ALIGNMENT for length, _ in fields.values()]
         self._host = np.repeat(np.array([pad for _, pad in fields.values()], np.int32), sizes)
-        self._blank, self._bytes = self._host.tobytes(), self._host.data.cast("B")
+        self._all_padding, self._bytes = self._host.tobytes(), self._host.data.cast("B")
         self._offsets = dict(
             zip(fields, accumulate((4 * n for n in sizes), initial=0), strict=False)
         )
-        self._device_all = upload(ops, self._host)
-        self._device = dict(zip(fields, self._device_all.split(sizes), strict=True))
-        self.words = len(self._host)  # that `fill` uploads
-        self._most_rows = most.rows
-        self._in_place = ops.runtime.policy.host_visible
+        self._device_buffer = upload(self._runtime, self._host)
+        self._device = dict(zip(fields, self._device_buffer.split(sizes), strict=True))
+        self.num_words = len(self._host)  # that `fill` uploads
+        self._max_rows = max_shape.rows
+        self._in_place = self._runtime.policy.host_visible
         if self._in_place:
-            self._bytes = self._device_all.numpy().data.cast("B")
+            self._bytes = self._device_buffer.numpy().data.cast("B")
 
     def fill(
         self,
-        rows: Sequence[Row],
+        rows: Sequence[BatchRow],
         sampling_params: Sequence[Sequence[float]] = (),
         penalty_start: Sequence[int] = (),
     ) -> None:
-        """Short rows come first. `sampling_params` and `penalty_start` are by output.
+        """Writes a step's rows, short ones first, and each output's sampling inputs.
 
         It uses plain lists: a few rows are the common case, and there numpy takes far longer.
         """
-        self._bytes[:] = self._blank
+        self._bytes[:] = self._all_padding
         slots: list[int] = []
         positions: list[int] = []
         adapters: list[int] = []
-        picks: list[int] = []
+        output_indices: list[int] = []
         row_starts, output_starts = [0], [0]
-        for slot, start, count, outputs, adapter, _ in rows:
-            slots += [slot] * count
-            positions += range(start, start + count)
-            adapters += [adapter] * count
-            picks += range(len(slots) - outputs, len(slots))
+        for slot, start, num_tokens, num_outputs, adapter_slot, _ in rows:
+            slots += [slot] * num_tokens
+            positions += range(start, start + num_tokens)
+            adapters += [adapter_slot] * num_tokens
+            output_indices += range(len(slots) - num_outputs, len(slots))
             row_starts.append(len(slots))
-            output_starts.append(len(picks))
-        padding = self._most_rows - len(rows)
+            output_starts.append(len(output_indices))
+        num_padding_rows = self._max_rows - len(rows)
         for name, values in (
             ("slots", slots),
             ("positions", positions),
             ("adapters", adapters),
-            ("row_starts", row_starts + [len(slots)] * padding),
+            ("row_starts", row_starts + [len(slots)] * num_padding_rows),
             ("row_slots", [row.slot for row in rows]),
-            ("row_lengths", [row.start + row.count for row in rows]),
-            ("output_starts", output_starts + [len(picks)] * padding),
-            ("picks", picks),
-            ("output_slots", [slots[pick] for pick in picks]),
-            ("output_adapters", [adapters[pick] for pick in picks]),
-            ("output_lengths", [positions[pick] + 1 for pick in picks]),
+            ("row_lengths", [row.start + row.num_tokens for row in rows]),
+            ("output_starts", output_starts + [len(output_indices)] * num_padding_rows),
+            ("output_indices", output_indices),
+            ("output_slots", [slots[index] for index in output_indices]),
+            ("output_adapters", [adapters[index] for index in output_indices]),
+            ("output_lengths", [positions[index] + 1 for index in output_indices]),
             ("penalty_start", penalty_start),
         ):
             pack_into(f"{len(values)}i", self._bytes, self._offsets[name], *values)
@@ -127,15 +134,16 @@ class InputBuffers:
             *floats,
         )
         if not self._in_place:
-            upload(self._ops, self._host, out=self._device_all)
+            upload(self._runtime, self._host, out=self._device_buffer)
 
     def write(self, table: Tensor, cells: Sequence[tuple[int, int, int]]) -> None:
         """Sets (slot, column, value) cells of `history` or `block_table`."""
         if cells:
-            slots, columns, values = upload(self._ops, cells).unbind(1)
+            slots, columns, values = upload(self._runtime, cells).unbind(1)
             table[slots, columns] = values
 
     def batch(self, shape: BatchShape) -> Batch:
+        """The buffers cut to a shape, as the forward pass takes them."""
         device = self._device
         return Batch(
             shape,
@@ -149,34 +157,37 @@ class InputBuffers:
             history=self.history,
         )
 
-    def outputs(self, shape: BatchShape) -> tuple[Tensor, Batch]:
-        """The tokens that are sampled from, and the batch of those alone."""
-        count = shape.outputs
-        most = max(shape.short_tokens, 1)
-        only = shape._replace(tokens=count, short_rows=shape.rows, short_tokens=most, long_tokens=0)
-        return self._device["picks"][:count], replace(
-            self.batch(only),
-            adapters=self._device["output_adapters"][:count],
+    def output_batch(self, shape: BatchShape) -> tuple[Tensor, Batch]:
+        """For the LM head: the indices of the tokens that are sampled from, and their own batch."""
+        output_shape = shape._replace(
+            tokens=shape.outputs,
+            short_rows=shape.rows,
+            short_tokens=max(shape.short_tokens, 1),
+            long_tokens=0,
+        )
+        return self._device["output_indices"][: shape.outputs], replace(
+            self.batch(output_shape),
+            adapters=self._device["output_adapters"][: shape.outputs],
             row_starts=self._device["output_starts"][: shape.rows + 1],
         )
 
-    def span(self, first: int, count: int, adapter: int) -> tuple[Tensor, Batch]:
-        """As `outputs`, for a run of one row's tokens."""
-        shape = shape_of([Row(0, 0, count, count, adapter)])
-        return upload(self._ops, np.arange(first, first + count)), replace(
+    def span_batch(self, first: int, num_tokens: int, adapter_slot: int) -> tuple[Tensor, Batch]:
+        """As `output_batch`, for consecutive tokens of one row."""
+        shape = shape_of([BatchRow(0, 0, num_tokens, num_tokens, adapter_slot)])
+        return upload(self._runtime, np.arange(first, first + num_tokens)), replace(
             self.batch(shape),
-            adapters=upload(self._ops, [adapter] * count),
-            row_starts=upload(self._ops, [0, count]),
+            adapters=upload(self._runtime, [adapter_slot] * num_tokens),
+            row_starts=upload(self._runtime, [0, num_tokens]),
         )
 
-    def choices(self, count: int) -> SamplingBatch:
+    def sampling_batch(self, num_outputs: int) -> SamplingBatch:
         device = self._device
         return SamplingBatch(
-            sampling_params=device["sampling_params"][: count * len(SamplingField)]
+            sampling_params=device["sampling_params"][: num_outputs * len(SamplingField)]
             .view(torch.float32)
-            .view(count, len(SamplingField)),
-            slots=device["output_slots"][:count],
-            lengths=device["output_lengths"][:count],
-            penalty_start=device["penalty_start"][:count],
+            .view(num_outputs, len(SamplingField)),
+            slots=device["output_slots"][:num_outputs],
+            lengths=device["output_lengths"][:num_outputs],
+            penalty_start=device["penalty_start"][:num_outputs],
             history=self.history,
         )

@@ -1,4 +1,4 @@
-"""The part of a step that every rank does alike: keep the tables, and run the model."""
+"""The forward pass of a step, which every tensor-parallel rank runs alike."""
 
 from collections.abc import Sequence
 from functools import cache, lru_cache, partial
@@ -11,67 +11,80 @@ from tgi_py.kernels.batch import BatchShape, SamplingBatch
 from tgi_py.kernels.runtime import Replay
 from tgi_py.models.model import LoadedModel
 from tgi_py.protocol.step import NO_ADAPTER, StepPlan
-from tgi_py.shard.inputs import InputBuffers, Row, shape_of
+from tgi_py.shard.inputs import BatchRow, InputBuffers, shape_of
 from tgi_py.shard.transfer import upload
 
-# Recordings made while serving. Those of the warm-up are kept for good.
-_RECENT_RECORDINGS = 256
+# The most captured steps kept of those made while serving. The warm-up's are never evicted.
+_MAX_LAZY_CAPTURES = 256
 
 
-class Views(NamedTuple):
-    """The buffers of a step with so many outputs, and the ops that end it.
+class OutputViews(NamedTuple):
+    """Slices of the output buffers for one number of outputs, with the ops that run on them.
 
-    They are made once: between steps the caches are cold, and each call into torch is dear.
+    They are cached, since between steps the CPU's caches are cold and each torch call is slow.
     """
 
     logits: Tensor
-    choices: SamplingBatch
+    sampling_batch: SamplingBatch
     tokens: Tensor
     logprobs: Tensor
     sample: Replay
-    feed: Replay
+    write_tokens: Replay
 
 
 class ModelRunner:
+    """Runs the model on static buffers: by replaying a capture if one fits, else eagerly.
+
+    A capture is a CUDA graph on a GPU, and a list of kernel calls on a CPU. The runner knows
+    slots and blocks but not requests, and only rank 0's computes logits.
+    """
+
     def __init__(
-        self, model: LoadedModel, most: BatchShape, slots: int, max_length: int, leads: bool
+        self,
+        model: LoadedModel,
+        max_shape: BatchShape,
+        num_slots: int,
+        max_length: int,
+        is_leader: bool,
     ) -> None:
         self.model = model
         self.ops = model.ops
-        self.inputs = InputBuffers(self.ops, most, slots, max_length)
-        device = self.ops.device
-        self.logits = torch.empty(most.outputs if leads else 0, model.vocab_size, device=device)
-        self.tokens = torch.zeros(most.outputs, dtype=torch.int32, device=device)
-        self._logprobs = torch.zeros(most.outputs, device=device)
-        model.reserve(most.tokens, slots, most.outputs)
-        self._most = most
-        self._leads = leads
-        self._granted = [0] * slots
-        self._warm: dict[BatchShape, Replay] = {}
-        self._recent = lru_cache(_RECENT_RECORDINGS)(self._record)
-        self.views = cache(self._views)
+        self._runtime = model.ops.runtime
+        self.inputs = InputBuffers(self.ops, max_shape, num_slots, max_length)
+        device, max_outputs = self.ops.device, max_shape.outputs
+        self.logits = torch.empty(max_outputs if is_leader else 0, model.vocab_size, device=device)
+        self.tokens = torch.zeros(max_outputs, dtype=torch.int32, device=device)
+        self._logprobs = torch.zeros(max_outputs, device=device)
+        model.reserve(max_shape.tokens, num_slots, max_outputs)
+        self._max_shape = max_shape
+        self._is_leader = is_leader
+        self._num_blocks = [0] * num_slots  # in each slot's row of the block table
+        self._warm_captures: dict[BatchShape, Replay] = {}
+        self._lazy_captures = lru_cache(_MAX_LAZY_CAPTURES)(self._capture)
+        self.output_views = cache(self._make_output_views)
 
-    def apply(self, plan: StepPlan) -> None:
-        """Brings the history and the block table up to date."""
+    def update_tables(self, plan: StepPlan) -> None:
+        """Writes a plan's new requests into the token history, and its blocks into the table."""
         for admit in plan.admits:
-            upload(self.ops, admit.tokens, out=self.inputs.history[admit.slot, : len(admit.tokens)])
+            history = self.inputs.history[admit.slot, : len(admit.tokens)]
+            upload(self._runtime, admit.tokens, out=history)
             self.model.admit(admit.slot, admit.prompt_length)
-            self._granted[admit.slot] = 0
+            self._num_blocks[admit.slot] = 0
         cells = []
         for slot, block in plan.new_blocks:
             # Blocks granted for drafts may reach past the longest sequence.
-            if self._granted[slot] < self.inputs.block_table.shape[1]:
-                cells.append((slot, self._granted[slot], block))
-                self._granted[slot] += 1
+            if self._num_blocks[slot] < self.inputs.block_table.shape[1]:
+                cells.append((slot, self._num_blocks[slot], block))
+                self._num_blocks[slot] += 1
         self.inputs.write(self.inputs.block_table, cells)
 
     def run(
         self,
-        rows: Sequence[Row],
+        rows: Sequence[BatchRow],
         sampling_params: Sequence[Sequence[float]] = (),
         penalty_start: Sequence[int] = (),
     ) -> int:
-        """Returns how many rows of `logits` the step fills."""
+        """Launches the forward pass, and returns how many rows of `logits` it fills."""
         drafts = [
             (row.slot, position, token)
             for row in rows
@@ -81,57 +94,62 @@ class ModelRunner:
         self.inputs.fill(rows, sampling_params, penalty_start)
         shape = shape_of(rows)
         if bucket := self._bucket(shape):
-            (self._warm.get(bucket) or self._recent(bucket))()
+            (self._warm_captures.get(bucket) or self._lazy_captures(bucket))()
         else:
-            self._forward(shape._replace(tokens=self.ops.runtime.padded_tokens(shape.tokens)))
+            self._forward(shape._replace(tokens=self._runtime.padded_tokens(shape.tokens)))
         return shape.outputs
 
-    def feed(self, count: int) -> None:
-        """Makes the sampled `tokens` the next step's input, without a trip to the host."""
-        self.views(count).feed()
+    def append_sampled(self, num_outputs: int) -> None:
+        """Appends `tokens` to the history on the device, where the next step reads its input."""
+        self.output_views(num_outputs).write_tokens()
 
-    def score(self, first: int, count: int, adapter: int) -> Tensor:
-        """The logits of any run of the last step's tokens that fits in `logits`."""
-        self.model.logits(*self.inputs.span(first, count, adapter), self.logits[:count])
-        return self.logits[:count]
+    def compute_logits(self, first_token: int, num_tokens: int, adapter_slot: int) -> Tensor:
+        """The logits of consecutive tokens of the last step, as many as fit in `logits`."""
+        out = self.logits[:num_tokens]
+        self.model.logits(*self.inputs.span_batch(first_token, num_tokens, adapter_slot), out)
+        return out
 
-    def rehearse(self, shape: BatchShape) -> None:
-        """Runs a step of nothing but padding, and records it if it has a bucket."""
+    def warm_up(self, shape: BatchShape) -> None:
+        """Runs a step of nothing but padding, and captures it if its shape has a bucket."""
         self.inputs.fill([])
         bucket = self._bucket(shape)
         if not bucket:
             self._forward(shape)
-        elif bucket not in self._warm:
-            self._warm[bucket] = self._record(bucket)
+        elif bucket not in self._warm_captures:
+            self._warm_captures[bucket] = self._capture(bucket)
 
-    def warm_matmuls(self) -> None:
-        """Runs the rehearsed steps' matmuls at their other sizes, the head's largest included."""
-        if self._leads:
-            self.score(0, len(self.logits), NO_ADAPTER)
-        self.ops.runtime.warm_up_matmuls(len(self.logits))
+    def warm_up_matmuls(self) -> None:
+        """Runs the warmed-up steps' matmuls at their other sizes, up to the LM head's largest."""
+        if self._is_leader:
+            self.compute_logits(0, len(self.logits), NO_ADAPTER)
+        self._runtime.warm_up_matmuls(len(self.logits))
 
-    def drop_recordings(self) -> None:
-        self._warm.clear()
-        self._recent.cache_clear()
-        self.ops.runtime.drop_captures()
+    def drop_captures(self) -> None:
+        self._warm_captures.clear()
+        self._lazy_captures.cache_clear()
+        self._runtime.drop_captures()
 
-    def _views(self, count: int) -> Views:
-        ops, choices = self.ops, self.inputs.choices(count)
-        logits, tokens, logprobs = self.logits[:count], self.tokens[:count], self._logprobs[:count]
-        sample = partial(ops.sample, logits, choices, tokens, logprobs)
-        feed = ops.runtime.capture_if_cheap(partial(ops.write_tokens, tokens, choices))
-        return Views(logits, choices, tokens, logprobs, ops.runtime.capture_if_cheap(sample), feed)
+    def _make_output_views(self, num_outputs: int) -> OutputViews:
+        ops, batch = self.ops, self.inputs.sampling_batch(num_outputs)
+        logits, tokens = self.logits[:num_outputs], self.tokens[:num_outputs]
+        logprobs = self._logprobs[:num_outputs]
+        write_tokens = self._runtime.capture_if_cheap(partial(ops.write_tokens, tokens, batch))
+        sample = self._runtime.capture_if_cheap(
+            partial(ops.sample, logits, batch, tokens, logprobs)
+        )
+        return OutputViews(logits, batch, tokens, logprobs, sample, write_tokens)
 
     def _bucket(self, shape: BatchShape) -> BatchShape | None:
-        bucket, most = self.ops.runtime.bucket(shape), self._most
-        if bucket is None or bucket.tokens > most.tokens or bucket.rows > most.rows:
+        """The padded shape that a step is captured at, if it has one that fits the buffers."""
+        bucket, limit = self._runtime.bucket(shape), self._max_shape
+        if bucket is None or bucket.tokens > limit.tokens or bucket.rows > limit.rows:
             return None
-        return bucket if bucket.outputs <= most.outputs else None
+        return bucket if bucket.outputs <= limit.outputs else None
 
-    def _record(self, shape: BatchShape) -> Replay:
-        return self.ops.runtime.capture(partial(self._forward, shape))
+    def _capture(self, shape: BatchShape) -> Replay:
+        return self._runtime.capture(partial(self._forward, shape))
 
     def _forward(self, shape: BatchShape) -> None:
         self.model.forward(self.inputs.batch(shape))
-        if shape.outputs and self._leads:
-            self.model.logits(*self.inputs.outputs(shape), self.logits[: shape.outputs])
+        if shape.outputs and self._is_leader:
+            self.model.logits(*self.inputs.output_batch(shape), self.logits[: shape.outputs])

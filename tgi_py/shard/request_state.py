@@ -1,12 +1,13 @@
-"""One sequence, as rank 0 knows it."""
+"""What rank 0 knows of the request in a batch slot, and of its row in a step."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tgi_py.protocol.request import FinishReason, SamplingParams
 from tgi_py.protocol.step import Admit, RowResult
-from tgi_py.shard.inputs import Row
-from tgi_py.shard.sampling.grammars import Matcher
+from tgi_py.shard.inputs import BatchRow
+from tgi_py.shard.sampling.grammars import GrammarMatcher
 from tgi_py.shard.speculation.ngram import NgramProposer
 
 _U64 = (1 << 64) - 1
@@ -16,86 +17,98 @@ _NOT_FINITE = (
 )
 
 
-def _scramble(x: int) -> int:
-    """SplitMix64's step and finaliser."""
+def _splitmix64(x: int) -> int:
     x = (x + 0x9E3779B97F4A7C15) & _U64
     x = ((x ^ x >> 30) * 0xBF58476D1CE4E5B9) & _U64
     x = ((x ^ x >> 27) * 0x94D049BB133111EB) & _U64
     return x ^ x >> 31
 
 
-def draw(seed: int, position: int) -> float:
-    """Uniform in [0, 1). Keyed, so that no batch, preemption or draft changes a token."""
-    return (_scramble(_scramble(seed) + position) >> 40) / (1 << 24)
+def seeded_uniform(seed: int, position: int) -> float:
+    """The random number in [0, 1) that samples the token at a position.
+
+    It is a hash, not a generator's next value, so no batch, preemption or draft changes a token.
+    """
+    return (_splitmix64(_splitmix64(seed) + position) >> 40) / (1 << 24)
 
 
-def _divisor(value: float) -> float:
-    """Within the range where fp32 logits stay finite; nothing changes beyond it."""
+def _clamp_divisor(value: float) -> float:
+    """Keeps divided fp32 logits finite. A value beyond these bounds would sample no differently."""
     return min(max(value, 1e-10), 1e10)
 
 
-def _penalized(sampling: SamplingParams) -> bool:
+def _has_penalties(sampling: SamplingParams) -> bool:
     additive = sampling.frequency_penalty or sampling.presence_penalty
     return bool(additive) or sampling.repetition_penalty != 1
 
 
 class RequestState:
-    def __init__(self, admit: Admit, matcher: Matcher | None) -> None:
+    """One admitted request: its tokens, how many have KV, and its grammar's and proposer's state.
+
+    `next_row` advances it when a step is launched, and `commit` when that step's tokens are read.
+    On a GPU, the next step's `next_row` may come between the two.
+    """
+
+    def __init__(self, admit: Admit, matcher: GrammarMatcher | None) -> None:
         self.admit = admit
         self.matcher = matcher
-        self.drafter = NgramProposer()
-        self.tokens = list(admit.tokens)
-        self.length = len(self.tokens)  # also counts a token that only the device has yet
-        self.computed = admit.num_cached_tokens
-        self.halted = False
+        self.proposer = NgramProposer()
+        self.tokens = list(admit.tokens)  # those that the host knows
+        self.length = len(self.tokens)  # also counts a sampled token that is still on the device
+        self.num_computed_tokens = admit.num_cached_tokens
+        self.finished = False
 
         sampling = admit.sampling
-        self.penalized = _penalized(sampling)
+        self.has_penalties = _has_penalties(sampling)
         self.penalty_start = 0 if sampling.tgi_penalties else admit.prompt_length
-        self.needs_last_token = matcher is not None or sampling.watermark
+        self.needs_last_token = matcher is not None or sampling.watermark  # on the host
         self._eos_token_ids = {*admit.eos_token_ids, *(matcher.eos_token_ids if matcher else ())}
 
-    def advance(self, most: int, least_chance: float | None, max_drafts: int) -> Row | None:
-        """The slot's next row, with the drafts that have at least that chance."""
+    def next_row(
+        self, max_tokens: int, min_acceptance: float | None, max_drafts: int
+    ) -> BatchRow | None:
+        """Takes the next prefill chunk, or a decode token and its drafts. None once finished."""
         admit = self.admit
-        start = self.computed
+        start = self.num_computed_tokens
         # Without this, a GPU would run a row past the limit before it reads the last token.
-        full = self.length >= admit.max_length
-        if self.halted or (full and self.length > len(admit.tokens)):
+        at_limit = self.length >= admit.max_length
+        if self.finished or (at_limit and self.length > len(admit.tokens)):
             return None
-        count = min(most, self.length - start)
-        self.computed += count
-        if self.computed < self.length or full:
-            return Row(admit.slot, start, count, 0, admit.adapter_slot)
+        num_tokens = min(max_tokens, self.length - start)
+        self.num_computed_tokens += num_tokens
+        if self.num_computed_tokens < self.length or at_limit:  # nothing to sample
+            return BatchRow(admit.slot, start, num_tokens, 0, admit.adapter_slot)
         drafts: list[int] = []
-        if count == 1 and least_chance is not None and self.length == len(self.tokens):
-            room = min(most - 1, admit.max_length - self.length - 1, max_drafts)
-            drafts = self.drafter.propose(room, least_chance)
+        if num_tokens == 1 and min_acceptance is not None and self.length == len(self.tokens):
+            max_drafts = min(max_tokens - 1, admit.max_length - self.length - 1, max_drafts)
+            drafts = self.proposer.propose(max_drafts, min_acceptance)
             if drafts and self.matcher:
-                drafts = self.matcher.accepted(drafts)
+                drafts = self.matcher.allowed_prefix(drafts)
         self.length += 1
         extra = len(drafts)
-        return Row(admit.slot, start, count + extra, 1 + extra, admit.adapter_slot, tuple(drafts))
+        return BatchRow(
+            admit.slot, start, num_tokens + extra, 1 + extra, admit.adapter_slot, tuple(drafts)
+        )
 
     def sampling_params(self, position: int) -> tuple[float, ...]:
-        """For the token at that position, in the order of `Knob`."""
+        """The sampling kernel's inputs for the token at a position, in `SamplingField`'s order."""
         sampling = self.admit.sampling
-        sampled = sampling.temperature > 0
+        random = sampling.temperature > 0
         return (
-            _divisor(sampling.temperature) if sampled else 0.0,
-            min(sampling.top_k, 1 << 24),
+            _clamp_divisor(sampling.temperature) if random else 0.0,
+            min(sampling.top_k, 1 << 24),  # it travels as an fp32
             sampling.top_p,
             sampling.typical_p,
-            draw(sampling.seed, position) if sampled else 0.0,
-            _divisor(sampling.repetition_penalty),
+            seeded_uniform(sampling.seed, position) if random else 0.0,
+            _clamp_divisor(sampling.repetition_penalty),
             sampling.frequency_penalty / (position if sampling.tgi_penalties else 1),
             sampling.presence_penalty,
         )
 
-    def commit(self, row: Row, tokens: Sequence[int], logprobs: Sequence[float]) -> RowResult:
-        """Takes a row's samples, as far as they bear out its drafts."""
+    def commit(self, row: BatchRow, tokens: Sequence[int], logprobs: Sequence[float]) -> RowResult:
+        """Appends a row's sampled tokens, up to a rejected draft, an end token or an error."""
         result = RowResult([], [])
-        if self.halted:
+        if self.finished:
             return result
         for index, (token, logprob) in enumerate(zip(tokens, logprobs, strict=True)):
             if index and row.drafts[index - 1] != tokens[index - 1]:
@@ -113,13 +126,31 @@ class RequestState:
                 result.finish = FinishReason.EOS
                 break
         self.tokens += result.tokens
-        if row.drafts:
+        if row.drafts:  # the KV of rejected drafts is overwritten by the next step
             result.accepted_drafts = max(len(result.tokens) - 1, 0)
             self.length = len(self.tokens)
-            self.computed = self.length - 1
+            self.num_computed_tokens = self.length - 1
         # At the limit TGI says `length`, even for an end token.
-        reached = len(self.tokens) if row.outputs else row.start + row.count
-        if reached >= self.admit.max_length:
+        length = len(self.tokens) if row.num_outputs else row.start + row.num_tokens
+        if length >= self.admit.max_length:
             result.finish = FinishReason.LENGTH
-        self.halted = bool(result.finish or result.error)
+        self.finished = bool(result.finish or result.error)
         return result
+
+
+# A row as the plan gives it: a request, and the most tokens that it may run.
+PlannedRow = tuple[RequestState, int]
+
+
+class ActiveRow(NamedTuple):
+    """A request's row in a launched step, with its place in the plan and in the batch."""
+
+    request: RequestState
+    row: BatchRow
+    plan_index: int
+    first_token: int  # among the batch's tokens
+    first_output: int  # among the batch's rows of logits
+
+    @property
+    def outputs(self) -> range:
+        return range(self.first_output, self.first_output + self.row.num_outputs)

@@ -1,4 +1,4 @@
-"""proto/shard.proto's `Shard`, served for any `Worker`."""
+"""The shard's gRPC service: `Shard` of proto/shard.proto."""
 
 import asyncio
 
@@ -16,15 +16,21 @@ from tgi_py.telemetry import tracing
 
 
 class ShardService(ShardBase):
-    def __init__(self, compute: WorkerThread) -> None:
-        self._compute = compute
+    """The gRPC handlers, for any `Worker`.
+
+    Loads and plans go to the worker thread. Grammars and adapters go to a thread pool, so that
+    they never hold up a step.
+    """
+
+    def __init__(self, worker_thread: WorkerThread) -> None:
+        self._worker_thread = worker_thread
         self._spans: dict[int, tracing.Span] = {}  # by slot
 
     async def Load(self, stream: Stream[pb.LoadRequest, pb.LoadEvent]) -> None:
         async for request in stream:
             with sending_errors("loading"):
-                self._compute.loads.put((unpack_load(request.packed), request.traceparent))
-                while isinstance(event := await self._compute.next_event(), LoadProgress):
+                self._worker_thread.loads.put((unpack_load(request.packed), request.traceparent))
+                while isinstance(event := await self._worker_thread.next_event(), LoadProgress):
                     await stream.send_message(pb.LoadEvent(progress=pack(event)))
                 await stream.send_message(pb.LoadEvent(capabilities=pack(event)))
 
@@ -33,7 +39,7 @@ class ShardService(ShardBase):
         try:
             while True:
                 try:
-                    result = pb.Result(packed=pack(await self._compute.next_event()))
+                    result = pb.Result(packed=pack(await self._worker_thread.next_event()))
                 except Fault as fault:
                     result = pb.Result(fault=pack_fault(fault))
                 await stream.send_message(result)
@@ -44,19 +50,21 @@ class ShardService(ShardBase):
         async for request in stream:
             with sending_errors("compiling a grammar"):
                 grammar = unpack_grammar(request.packed)
-                await asyncio.to_thread(self._compute.worker.compile_grammar, grammar)
+                await asyncio.to_thread(self._worker_thread.worker.compile_grammar, grammar)
             await stream.send_message(pb.Nothing())
 
     async def LoadAdapter(self, stream: Stream[pb.Adapter, pb.AdapterSize]) -> None:
-        slot, payload = await join_adapter(stream)
+        adapter_slot, payload = await join_adapter(stream)
         with sending_errors("loading an adapter"):
-            used = await asyncio.to_thread(self._compute.worker.load_adapter, slot, payload)
-        await stream.send_message(pb.AdapterSize(used=used))
+            num_bytes = await asyncio.to_thread(
+                self._worker_thread.worker.load_adapter, adapter_slot, payload
+            )
+        await stream.send_message(pb.AdapterSize(used=num_bytes))
 
     async def EvictAdapter(self, stream: Stream[pb.Adapter, pb.Nothing]) -> None:
         async for request in stream:
             with sending_errors("evicting an adapter"):
-                await asyncio.to_thread(self._compute.worker.evict_adapter, request.slot)
+                await asyncio.to_thread(self._worker_thread.worker.evict_adapter, request.slot)
             await stream.send_message(pb.Nothing())
 
     async def Heartbeat(self, stream: Stream[pb.Nothing, pb.Nothing]) -> None:
@@ -66,12 +74,12 @@ class ShardService(ShardBase):
     async def _read_plans(self, stream: Stream[pb.Plan, pb.Result]) -> None:
         async for message in stream:
             plan = unpack_plan(message.packed)
-            self._compute.submit(plan)
+            self._worker_thread.submit(plan)
             if plan.freed_slots or plan.admits:
                 self._trace(plan)
 
     def _trace(self, plan: StepPlan) -> None:
-        """One span for each stay in a slot. One for each step would cost more than tracing may."""
+        """Keeps a span open while a request holds a slot. One for each step would cost too much."""
         for slot in plan.freed_slots:
             self._spans.pop(slot, tracing.NO_SPAN).end()
         for admit in plan.admits:

@@ -1,4 +1,4 @@
-"""The ranks' own traffic, on torch.distributed: rank 0 decides, and tells the others."""
+"""Control traffic between tensor-parallel ranks: rank 0 decides, and broadcasts to the others."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -9,29 +9,30 @@ from torch import Tensor
 
 from tgi_py.errors import Fault
 from tgi_py.protocol.load import LoadRequest
-from tgi_py.shard.inputs import Row
+from tgi_py.shard.inputs import BatchRow
 from tgi_py.shard.speculation.ngram import MAX_DRAFTS
 
-_FIELDS = len(Row._fields) - 1  # before the drafts
+_NUM_SCALAR_FIELDS = len(BatchRow._fields) - 1  # all but `drafts`, which is last
 # Ranks join after loading, and one host may fetch its weights far more slowly than another.
-_PATIENCE = timedelta(hours=2)
+_JOIN_TIMEOUT = timedelta(hours=2)
 
 
 class TensorParallelGroup:
-    """All of it does nothing for a shard that is alone."""
+    """This shard's membership of the torch.distributed group. With one shard, it does nothing."""
 
     def __init__(self, load: LoadRequest, device: torch.device) -> None:
-        self.leads = load.rank == 0
-        self._alone = load.world_size == 1
-        if self._alone:
+        self.is_leader = load.rank == 0
+        self._single_rank = load.world_size == 1
+        if self._single_rank:
             return
         try:
             dist.init_process_group(
+                # Rows are broadcast from host memory, so a GPU needs gloo beside NCCL.
                 "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
                 init_method=load.rendezvous,
                 rank=load.rank,
                 world_size=load.world_size,
-                timeout=_PATIENCE,
+                timeout=_JOIN_TIMEOUT,
             )
         except (RuntimeError, ValueError) as error:
             reason = str(error).strip().split("\n")[0]
@@ -41,27 +42,31 @@ class TensorParallelGroup:
                 "check that every host reaches --master-addr, and that --master-port is free",
             ) from None
 
-    def least(self, value: int) -> int:
-        if self._alone:
+    def all_reduce_min(self, value: int) -> int:
+        if self._single_rank:
             return value
         tensor = torch.tensor([value])
         dist.all_reduce(tensor, dist.ReduceOp.MIN)
         return int(tensor)
 
-    def share_rows(self, rows: Sequence[Row], most: int) -> Sequence[Row]:
-        """Rank 0's rows, of which there are at most `most`."""
-        if self._alone or not most:
+    def broadcast_rows(self, rows: Sequence[BatchRow], max_rows: int) -> Sequence[BatchRow]:
+        """Returns rank 0's rows on every rank. `max_rows` is the plan's, which all ranks know."""
+        if self._single_rank or not max_rows:
             return rows
-        table = torch.zeros(most, _FIELDS + MAX_DRAFTS, dtype=torch.int32)
+        scalars = _NUM_SCALAR_FIELDS
+        table = torch.zeros(max_rows, scalars + MAX_DRAFTS, dtype=torch.int32)
         for line, row in zip(table.numpy(), rows, strict=False):
-            line[: _FIELDS + len(row.drafts)] = (*row[:_FIELDS], *row.drafts)
+            line[: scalars + len(row.drafts)] = (*row[:scalars], *row.drafts)
         dist.broadcast(table, 0)
         return [
-            Row(slot, start, count, outputs, adapter, tuple(drafts[: max(outputs - 1, 0)]))
-            for slot, start, count, outputs, adapter, *drafts in table.tolist()
-            if count
+            BatchRow(
+                slot, start, num_tokens, outputs, lora_slot, tuple(drafts[: max(outputs - 1, 0)])
+            )
+            for slot, start, num_tokens, outputs, lora_slot, *drafts in table.tolist()
+            if num_tokens
         ]
 
-    def share_tokens(self, tokens: Tensor) -> None:
-        if not self._alone:
+    def broadcast_tokens(self, tokens: Tensor) -> None:
+        """Overwrites every rank's `tokens` with those that rank 0 sampled, on the device."""
+        if not self._single_rank:
             dist.broadcast(tokens, 0)

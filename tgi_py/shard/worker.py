@@ -1,40 +1,38 @@
-"""A shard that serves a real model: it loads, sizes and warms it, then hands over to a runner."""
+"""The `Worker` that serves a real model: it loads it, warms it up, and passes plans on."""
 
 import gc
 import threading
 import time
-from collections.abc import Callable
 
 import torch
 
-from tgi_py.kernels.batch import BatchShape
 from tgi_py.models.load import load_model
 from tgi_py.models.model import LoadedModel
 from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.request import Grammar
 from tgi_py.protocol.step import StepPlan, StepResult
 from tgi_py.protocol.worker import Capabilities, LoadProgress
+from tgi_py.shard.executor import FollowerExecutor, LeaderExecutor
 from tgi_py.shard.lora import LoraLoader
-from tgi_py.shard.model_runner import ModelRunner
-from tgi_py.shard.runner import Follower, Runner
 from tgi_py.shard.sampling.grammars import GrammarCompiler
-from tgi_py.shard.sampling.sampler import Sampler
-from tgi_py.shard.sizing import Limits, longest_sequence, pool_blocks, spare_memory
+from tgi_py.shard.sizing import BatchLimits, max_cached_blocks
+from tgi_py.shard.speculation.policy import DraftPolicy
 from tgi_py.shard.tensor_parallel import TensorParallelGroup
-from tgi_py.shard.transfer import reserve_staging
+from tgi_py.shard.warm_up import OnProgress, warm_up
 
-Report = Callable[[LoadProgress], None]
+# For `Capabilities.min_weight_bytes_per_second`, by where the weights are.
+_HOST_WEIGHT_BYTES_PER_SECOND, _GPU_WEIGHT_BYTES_PER_SECOND = 5e9, 5e12
 
 
 class ModelWorker:
-    """A `core.worker.Worker`."""
+    """One rank's model, executor, adapters and grammars. `protocol.worker.Worker` has its API."""
 
-    _runner: Runner | Follower
+    _executor: LeaderExecutor | FollowerExecutor
     _grammars: GrammarCompiler
     _adapters: LoraLoader
-    _stepped = True
+    _stepped_recently = True
 
-    def load(self, load: LoadRequest, report: Report) -> Capabilities:
+    def load(self, load: LoadRequest, report: OnProgress) -> Capabilities:
         torch.set_grad_enabled(False)
         model = load_model(load, report)
         capabilities = self.init_runtime(model, load, report)
@@ -42,87 +40,64 @@ class ModelWorker:
             torch.set_num_threads(num_threads)
         gc.freeze()  # else each full collection walks all of torch, in the middle of a step
         if load.rank == 0 and not load.settings.disable_grammar_support:
-            threading.Thread(target=self._prepare_grammars, daemon=True).start()
+            threading.Thread(target=self._index_vocabulary_when_idle, daemon=True).start()
         return capabilities
 
-    def init_runtime(self, model: LoadedModel, load: LoadRequest, report: Report) -> Capabilities:
-        """Readies a loaded model for steps."""
-        settings, ops = load.settings, model.ops
+    def init_runtime(
+        self, model: LoadedModel, load: LoadRequest, report: OnProgress
+    ) -> Capabilities:
+        """Joins the other ranks and warms up a loaded model, after which it can run steps."""
+        ops, policy = model.ops, model.ops.runtime.policy
         if load.world_size > 1:
             report(LoadProgress("joining the other shards"))
         group = TensorParallelGroup(load, ops.device)
-        limits = Limits.of(model, settings)
-        self._adapters = LoraLoader(model, limits.adapter_slots, settings)
+        limits = BatchLimits.of(model, load.settings)
+        self._adapters = LoraLoader(model, limits.num_adapter_slots, load.settings)
         self._grammars = GrammarCompiler(load.tokenizer, model.vocab_size, load.eos_token_ids)
 
-        shapes = ops.runtime.warm_up_shapes(limits.slots, limits.step_tokens, 1 + limits.drafts)
-        shapes = [shape for shape in shapes if limits.adapter_slots or not shape.adapters]
-        # The tables come before the pool, so a first estimate of it bounds their length.
-        roughly = spare_memory(model, settings, load.local_size, 0) // model.block_bytes
-        length = longest_sequence(model, settings, group.least(max(roughly, 1)))
-        model_runner = ModelRunner(
-            model, limits.largest_step(shapes), limits.slots, length, group.leads
-        )
-        sampler = Sampler(model_runner, settings)
-
-        # A trial of every step and graph on a pool of one block, to measure what they leave.
-        model.allocate_cache(1)
-        _rehearse(model_runner, shapes, report, "warming up kernels")
-        if shapes:
-            model_runner.warm_matmuls()
-        model_runner.inputs.fill([])
-        model_runner.inputs.write(model_runner.inputs.block_table, [(0, 0, 0)])
-        if group.leads:
-            sampler.rehearse()
-        group.share_tokens(model_runner.tokens[:1])  # NCCL takes its memory on first use
-        model_runner.feed(1)
-
-        spare = spare_memory(model, settings, load.local_size, model_runner.logits.nbytes)
-        adapter_bytes = int(spare * settings.adapter_memory_fraction) if limits.adapter_slots else 0
-        affordable = group.least((spare - adapter_bytes) // model.block_bytes)
-        blocks = pool_blocks(model, settings, limits.slots, affordable)
-        model_runner.drop_recordings()  # they hold the addresses of the trial's pool
-        model.allocate_cache(blocks)
-        _rehearse(model_runner, shapes, report, "recording steps")
-        if event := ops.runtime.record_event():
-            event.synchronize()  # the warm-up's staging buffers are free again
-            mask_words = len(model_runner.logits) * -(-model.vocab_size // 32)
-            reserve_staging(
-                ops, max(model_runner.inputs.words, length, model.vocab_size, mask_words)
+        warmed = warm_up(model, load, limits, group, report)
+        if group.is_leader:
+            draft_policy = DraftPolicy(limits.max_drafts, policy.ridge_tokens)
+            self._executor = LeaderExecutor(
+                warmed.model_runner, warmed.sampler, self._grammars, group, draft_policy
             )
-
-        if group.leads:
-            self._runner = Runner(model_runner, sampler, self._grammars, group, limits.drafts)
         else:
-            self._runner = Follower(model_runner, group)
+            self._executor = FollowerExecutor(warmed.model_runner, group)
         return Capabilities(
             device=ops.device.type,
             dtype=str(ops.dtype).removeprefix("torch."),
             summary=model.summary,
             vocab_size=model.vocab_size,
             block_size=ops.block_size,
-            blocks=blocks,
-            slots=limits.slots,
-            max_length=min(length, blocks * ops.block_size),
-            max_step_tokens=limits.step_tokens,
-            max_drafts=limits.drafts,
-            max_extra_steps=ops.runtime.policy.max_extra_steps if load.world_size == 1 else 0,
+            blocks=warmed.num_blocks,
+            slots=limits.num_slots,
+            max_length=warmed.max_length,
+            max_step_tokens=limits.max_step_tokens,
+            max_drafts=limits.max_drafts,
+            # A follower runs each plan exactly once, so only a lone shard may take extra steps.
+            max_extra_steps=policy.max_extra_steps if load.world_size == 1 else 0,
             prefix_caching=model.paged,
+            max_cached_blocks=max_cached_blocks(model, warmed.max_length),
             rope_fixed_until=model.rope_fixed_until,
-            adapter_slots=limits.adapter_slots,
-            adapter_bytes=group.least(adapter_bytes),
+            adapter_slots=limits.num_adapter_slots,
+            adapter_bytes=warmed.adapter_bytes,
             weight_bytes=model.weight_bytes,
+            min_weight_bytes_per_second=(
+                _HOST_WEIGHT_BYTES_PER_SECOND
+                if policy.host_visible
+                else _GPU_WEIGHT_BYTES_PER_SECOND
+            ),
         )
 
     def step(self, plan: StepPlan) -> list[StepResult]:
-        self._stepped = True
-        return self._runner.step(plan)
+        self._stepped_recently = True
+        return self._executor.step(plan)
 
     def ready(self) -> bool:
-        return self._runner.ready()
+        return self._executor.ready()
 
     def flush(self) -> list[StepResult]:
-        return self._runner.flush()
+        return self._executor.flush()
 
     def compile_grammar(self, grammar: Grammar) -> None:
         self._grammars.compile(grammar)
@@ -133,17 +108,9 @@ class ModelWorker:
     def evict_adapter(self, slot: int) -> None:
         self._adapters.evict(slot)
 
-    def _prepare_grammars(self) -> None:
-        """In the first quiet second: neither the start nor a stream should wait for it."""
-        while self._stepped:
-            self._stepped = False
+    def _index_vocabulary_when_idle(self) -> None:
+        """Waits for a second with no step, so that neither start-up nor a stream is delayed."""
+        while self._stepped_recently:
+            self._stepped_recently = False
             time.sleep(1)
-        self._grammars.prepare()
-
-
-def _rehearse(
-    model_runner: ModelRunner, shapes: list[BatchShape], report: Report, phase: str
-) -> None:
-    for done, shape in enumerate(shapes):
-        report(LoadProgress(phase, done, len(shapes)))
-        model_runner.rehearse(shape)
+        self._grammars.index_vocabulary()

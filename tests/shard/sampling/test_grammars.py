@@ -1,3 +1,5 @@
+"""Constrained decoding in a worker."""
+
 import json
 import re
 
@@ -34,10 +36,10 @@ def test_a_model_that_favours_whitespace_still_closes_its_object(driver):
     assert json.loads(driver.tokenizer.decode(out.tokens[:-1])).keys() == {"on", "size"}
 
 
-def test_a_slot_admitted_again_carries_on_within_its_grammar(driver):
+def test_a_resumed_request_carries_on_within_its_grammar(driver):
     fields = {"grammar": OBJECT, "sampling": SamplingParams(temperature=1, seed=3)}
     [whole] = driver.generate([PROMPT], 200, **fields)
-    [rest] = driver.generate([PROMPT + whole.tokens[:7]], 193, prompt_length=3, **fields)
+    [rest] = driver.generate([PROMPT], 200, tokens=PROMPT + whole.tokens[:7], **fields)
     assert (rest.tokens, rest.logprobs) == (whole.tokens[7:], whole.logprobs[7:])
 
 

@@ -1,3 +1,5 @@
+"""Sampling, penalties and logprobs in a worker, against transformers."""
+
 import math
 from collections import Counter
 
@@ -8,7 +10,7 @@ import transformers
 from tests.support.runner import Driver
 from tests.support.tiny import oracle_logprobs
 from tgi_py.protocol.request import FinishReason, LogprobOptions, SamplingParams
-from tgi_py.shard.request_state import draw
+from tgi_py.shard.request_state import seeded_uniform
 
 PROMPT = [5, 80, 81, 80, 200, 7, 80]
 
@@ -85,15 +87,17 @@ def test_seeds_draw_tokens_as_often_as_their_probabilities(driver, oracle):
 
 
 def test_neighbouring_seeds_do_not_share_a_stream():
-    draws = {draw(seed, position) for seed in (0, 1, 2, 2**64 - 1) for position in range(50)}
+    draws = {
+        seeded_uniform(seed, position) for seed in (0, 1, 2, 2**64 - 1) for position in range(50)
+    }
     assert len(draws) == 200
     assert all(0 <= value < 1 for value in draws)
 
 
 def test_raw_logprobs_are_the_models_own(driver, oracle):
     sampling = SamplingParams(temperature=0.3, top_k=2, repetition_penalty=2)
-    report = LogprobOptions(top_n=4, raw_logprobs=True)
-    [out] = driver.generate([PROMPT], 3, sampling=sampling, logprob_options=report)
+    options = LogprobOptions(top_n=4, raw_logprobs=True)
+    [out] = driver.generate([PROMPT], 3, sampling=sampling, logprob_options=options)
     expected = oracle_logprobs(oracle, PROMPT + out.tokens)[len(PROMPT) - 1 :]
     for step, token in enumerate(out.tokens):
         assert out.logprobs[step] == pytest.approx(expected[step, token].item(), abs=1e-3)
@@ -103,8 +107,8 @@ def test_raw_logprobs_are_the_models_own(driver, oracle):
 @pytest.mark.parametrize("chunk", [None, 1, 33])
 def test_a_prompt_is_scored_without_generating(driver, oracle, chunk):
     prompt = [(7 * i) % 300 + 4 for i in range(100)]
-    report = LogprobOptions(prompt_logprobs=True, top_n=1)
-    other, out = driver.generate([PROMPT, prompt], 0, chunk=chunk, logprob_options=report)
+    options = LogprobOptions(prompt_logprobs=True, top_n=1)
+    other, out = driver.generate([PROMPT, prompt], 0, chunk=chunk, logprob_options=options)
     expected = oracle_logprobs(oracle, prompt)[:-1]
     assert (out.tokens, out.finish) == ([], FinishReason.LENGTH)
     assert len(other.prompt_logprobs) == len(PROMPT) - 1
@@ -147,7 +151,7 @@ def test_logits_that_are_not_finite_fail_their_own_row_only(driver):
     assert good == alone
 
 
-def test_an_end_id_halts_the_slot(driver):
+def test_an_eos_token_finishes_the_request(driver):
     [free] = driver.generate([PROMPT], 6)
     [ended] = driver.generate([PROMPT], 6, eos_token_ids=(free.tokens[2],))
     assert ended.tokens == free.tokens[: free.tokens.index(free.tokens[2]) + 1]

@@ -1,4 +1,4 @@
-"""Logprobs beyond the sampled token's: alternatives, and the prompt's."""
+"""Gathers chosen tokens' logprobs and their top-n alternatives, and copies them to the host."""
 
 import math
 from dataclasses import dataclass
@@ -6,27 +6,30 @@ from typing import Self
 
 from torch import Tensor
 
-from tgi_py.kernels.ops import Ops
+from tgi_py.kernels.runtime import Runtime
 from tgi_py.protocol.request import TopTokens
 from tgi_py.shard.transfer import download
 
 
 @dataclass(frozen=True, slots=True)
-class Scores:
-    """Some rows' logprobs, on their way to the host: read them after an event."""
+class LogprobTensors:
+    """Host copies of some positions' logprobs. They are valid after the step's event."""
 
-    chosen: Tensor
-    top_ids: Tensor
-    top_logprobs: Tensor
+    chosen: Tensor  # [positions]
+    top_ids: Tensor  # [positions, top_n]
+    top_logprobs: Tensor  # [positions, top_n]
 
     @classmethod
-    def of(cls, ops: Ops, logprobs: Tensor, tokens: Tensor, top_n: int) -> Self:
+    def gather(cls, runtime: Runtime, logprobs: Tensor, tokens: Tensor, top_n: int) -> Self:
+        """logprobs: [positions, vocab]. tokens: [positions], the one chosen at each."""
         chosen = logprobs.gather(1, tokens.long()[:, None]).flatten()
         values, ids = logprobs.topk(min(top_n, logprobs.shape[1]))
-        return cls(download(ops, chosen), download(ops, ids.int()), download(ops, values))
+        return cls(
+            download(runtime, chosen), download(runtime, ids.int()), download(runtime, values)
+        )
 
-    def top(self, row: int, top_n: int) -> TopTokens:
-        """Without the tokens that were ruled out."""
-        ids, logprobs = self.top_ids[row, :top_n], self.top_logprobs[row, :top_n]
+    def top(self, index: int, top_n: int) -> TopTokens:
+        """One position's likeliest tokens, without those that a filter or grammar masked."""
+        ids, logprobs = self.top_ids[index, :top_n], self.top_logprobs[index, :top_n]
         pairs = zip(ids.tolist(), logprobs.tolist(), strict=True)
         return [(token, logprob) for token, logprob in pairs if logprob > -math.inf]

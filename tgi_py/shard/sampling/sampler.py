@@ -1,8 +1,7 @@
-"""From a step's logits to its tokens, with no wait for the device."""
+"""The sampler: it turns a step's logits into tokens without waiting for the device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,134 +9,133 @@ from torch import Tensor
 
 from tgi_py.protocol.request import TopTokens
 from tgi_py.settings import Settings
-from tgi_py.shard.inputs import Row
 from tgi_py.shard.model_runner import ModelRunner
-from tgi_py.shard.request_state import RequestState
+from tgi_py.shard.request_state import ActiveRow
 from tgi_py.shard.sampling.grammars import fill_masks
-from tgi_py.shard.sampling.logprobs import Scores
+from tgi_py.shard.sampling.logprobs import LogprobTensors
 from tgi_py.shard.transfer import download, upload, upload_floats
 
 # The key of Kirchenbauer et al.'s watermark, so that existing detectors keep working.
 _WATERMARK_KEY = 15485863
 
 
-class Running(NamedTuple):
-    """A slot's row in a step."""
-
-    slot: RequestState
-    row: Row
-    answers: int  # which row of the plan
-    first_token: int
-    first_output: int
-
-    @property
-    def outputs(self) -> range:
-        return range(self.first_output, self.first_output + self.row.outputs)
-
-
 @dataclass(frozen=True, slots=True)
-class Samples:
-    """Read after an event."""
+class SamplerOutput:
+    """A step's tokens and logprobs, one for each output. They are valid after its event."""
 
     tokens: Tensor
     logprobs: Tensor
-    scores: dict[int, tuple[Scores, int]]  # by output, where a request asked for more
+    # Output -> (tensors, its index in them), where its request wants top-n or raw logprobs.
+    details: dict[int, tuple[LogprobTensors, int]]
 
     def read(self) -> tuple[list[int], list[float]]:
+        """The tokens, and the logprob that each one's request asked for."""
         logprobs = self.logprobs.tolist()
-        for output, (scores, row) in self.scores.items():
-            logprobs[output] = scores.chosen[row].item()
+        for output, (tensors, index) in self.details.items():
+            logprobs[output] = tensors.chosen[index].item()
         return self.tokens.tolist(), logprobs
 
     def top(self, output: int, top_n: int) -> TopTokens:
-        scores, row = self.scores[output]
-        return scores.top(row, top_n)
+        tensors, index = self.details[output]
+        return tensors.top(index, top_n)
 
 
 class Sampler:
+    """Applies watermarks, biases, penalties and grammar masks to the logits, then samples."""
+
     def __init__(self, model_runner: ModelRunner, settings: Settings) -> None:
         self._model_runner = model_runner
         self._ops = model_runner.ops
+        self._runtime = model_runner.ops.runtime
         self._settings = settings
-        # With steps in flight, the next one may overwrite the buffers.
-        self._in_flight = self._ops.runtime.record_event() is not None
+        # An asynchronous device starts the next step, and reuses the buffers, before they are read.
+        self._copy_outputs = self._runtime.record_event() is not None
 
-    def sample(self, running: Sequence[Running], count: int) -> Samples:
-        """Also leaves the tokens in the stepper's buffer."""
-        ops = self._ops
-        logits, choices, tokens, logprobs, sample, _ = self._model_runner.views(count)
-        running = [entry for entry in running if entry.row.outputs]
-        reports = [(entry, entry.slot.admit.logprob_options) for entry in running]
-        raw = [o for entry, report in reports if report.raw_logprobs for o in entry.outputs]
-        processed = [
+    def sample(self, rows: Sequence[ActiveRow], num_outputs: int) -> SamplerOutput:
+        """Samples from the model runner's logits, and also leaves the tokens in its buffer."""
+        ops, runtime = self._ops, self._runtime
+        logits, batch, tokens, logprobs, sample, _ = self._model_runner.output_views(num_outputs)
+        rows = [active for active in rows if active.row.num_outputs]
+        requested = [(active, active.request.admit.logprob_options) for active in rows]
+        raw_outputs = [
             output
-            for entry, report in reports
-            if report.top_n and not report.raw_logprobs
-            for output in entry.outputs
+            for active, options in requested
+            if options.raw_logprobs
+            for output in active.outputs
         ]
-        before = logits[upload(ops, raw)] if raw else None
+        processed_outputs = [
+            output
+            for active, options in requested
+            if options.top_n and not options.raw_logprobs
+            for output in active.outputs
+        ]
+        # Indexing copies, so these survive the in-place changes below.
+        raw_logits = logits[upload(runtime, raw_outputs)] if raw_outputs else None
 
-        for entry in running:
-            self._bias(entry, logits)
-        if any(entry.slot.penalized for entry in running):
-            ops.penalize(logits, choices)
-        if any(entry.slot.matcher for entry in running):
-            ops.apply_token_mask(logits, self._masks(running, count))
+        for active in rows:
+            self._add_biases(active, logits)
+        if any(active.request.has_penalties for active in rows):
+            ops.penalize(logits, batch)
+        if any(active.request.matcher for active in rows):
+            ops.apply_token_mask(logits, self._grammar_masks(rows, num_outputs))
         sample()
 
-        after = logits[upload(ops, processed)] if processed else None
-        scores: dict[int, tuple[Scores, int]] = {}
-        for outputs, rows in ((raw, before), (processed, after)):
-            if rows is not None:
-                top_n = max(report.top_n for _, report in reports)
-                found = Scores.of(ops, rows.log_softmax(-1), tokens[upload(ops, outputs)], top_n)
-                scores |= {output: (found, row) for row, output in enumerate(outputs)}
-        if self._in_flight:
-            tokens, logprobs = download(ops, tokens), download(ops, logprobs)
-        return Samples(tokens, logprobs, scores)
-
-    def rehearse(self) -> None:
-        """Launches each kind of op once, on padding: a GPU loads its code on first use."""
-        ops = self._ops
-        logits, choices, tokens, _, sample, _ = self._model_runner.views(1)
-        logits.zero_()
-        first = upload(ops, [0])
-        logits[:, first] += upload_floats(ops, [0.0])
-        ops.penalize(logits, choices)
-        ops.apply_token_mask(logits, self._masks([], 1))
-        sample()
-        Scores.of(
-            ops, logits[first].log_softmax(-1), tokens[first], self._settings.max_top_n_tokens
-        )
-
-    def _bias(self, entry: Running, logits: Tensor) -> None:
-        ops, sampling = self._ops, entry.slot.admit.sampling
-        if sampling.watermark:
-            previous = (entry.slot.tokens[-1], *entry.row.drafts)
-            for output, token in zip(entry.outputs, previous, strict=True):
-                logits[output, upload(ops, self._green_list(token))] += (
-                    self._settings.watermark_delta
+        processed_logits = logits[upload(runtime, processed_outputs)] if processed_outputs else None
+        details: dict[int, tuple[LogprobTensors, int]] = {}
+        for outputs, selected in ((raw_outputs, raw_logits), (processed_outputs, processed_logits)):
+            if selected is not None:
+                top_n = max(options.top_n for _, options in requested)
+                tensors = LogprobTensors.gather(
+                    runtime, selected.log_softmax(-1), tokens[upload(runtime, outputs)], top_n
                 )
+                details |= {output: (tensors, index) for index, output in enumerate(outputs)}
+        if self._copy_outputs:
+            tokens, logprobs = download(runtime, tokens), download(runtime, logprobs)
+        return SamplerOutput(tokens, logprobs, details)
+
+    def warm_up(self) -> None:
+        """Launches each kind of op once, on padding, since a GPU loads a kernel on first use."""
+        ops, runtime = self._ops, self._runtime
+        logits, batch, tokens, _, sample, _ = self._model_runner.output_views(1)
+        logits.zero_()
+        first = upload(runtime, [0])
+        logits[:, first] += upload_floats(runtime, [0.0])
+        ops.penalize(logits, batch)
+        ops.apply_token_mask(logits, self._grammar_masks([], 1))
+        sample()
+        top_n = self._settings.max_top_n_tokens
+        LogprobTensors.gather(runtime, logits[first].log_softmax(-1), tokens[first], top_n)
+
+    def _add_biases(self, active: ActiveRow, logits: Tensor) -> None:
+        """Adds a request's watermark and `logit_bias` to its outputs' logits."""
+        runtime, sampling = self._runtime, active.request.admit.sampling
+        if sampling.watermark:
+            previous_tokens = (active.request.tokens[-1], *active.row.drafts)
+            for output, token in zip(active.outputs, previous_tokens, strict=True):
+                green_list = upload(runtime, self._green_list(token))
+                logits[output, green_list] += self._settings.watermark_delta
         if sampling.logit_bias:
             ids, biases = zip(*sampling.logit_bias, strict=True)
-            rows = logits[entry.outputs.start : entry.outputs.stop]
-            rows[:, upload(ops, ids)] += upload_floats(ops, biases)
+            own_logits = logits[active.outputs.start : active.outputs.stop]
+            own_logits[:, upload(runtime, ids)] += upload_floats(runtime, biases)
 
-    def _green_list(self, previous: int) -> np.ndarray:
-        size = self._model_runner.model.vocab_size
-        generator = torch.Generator().manual_seed(_WATERMARK_KEY * previous)
-        shuffled = torch.randperm(size, generator=generator).numpy()
-        return shuffled[: int(size * self._settings.watermark_gamma)]
+    def _green_list(self, previous_token: int) -> np.ndarray:
+        """The tokens that the watermark favours after this one."""
+        vocab_size = self._model_runner.model.vocab_size
+        generator = torch.Generator().manual_seed(_WATERMARK_KEY * previous_token)
+        shuffled = torch.randperm(vocab_size, generator=generator).numpy()
+        return shuffled[: int(vocab_size * self._settings.watermark_gamma)]
 
-    def _masks(self, running: Sequence[Running], count: int) -> Tensor:
-        masks = np.full((count, -(-self._model_runner.model.vocab_size // 32)), -1, np.int32)
+    def _grammar_masks(self, rows: Sequence[ActiveRow], num_outputs: int) -> Tensor:
+        """A bit for each token, set where it is allowed. An output with no grammar allows all."""
+        masks = np.full((num_outputs, -(-self._model_runner.model.vocab_size // 32)), -1, np.int32)
         states = [
             (state, output)
-            for entry in running
-            if entry.slot.matcher
+            for active in rows
+            if active.request.matcher
             for output, state in enumerate(
-                entry.slot.matcher.states(entry.row.drafts), entry.first_output
+                active.request.matcher.states(active.row.drafts), active.first_output
             )
         ]
         fill_masks(states, masks)
-        return upload(self._ops, masks)
+        return upload(self._runtime, masks)

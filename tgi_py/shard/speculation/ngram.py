@@ -1,68 +1,64 @@
-"""Guesses at a sequence's next tokens, from where its last few stood before.
+"""N-gram speculation (prompt lookup): drafts what followed the last few tokens earlier on.
 
-A guess is scored against what comes whether or not it was run, so a sequence that has stopped
-drafting starts again, for free, once its guesses hold.
+Each proposal is compared with the tokens that really come, whether or not it was run. So a
+request that has stopped drafting starts again, at no cost, once its proposals would be accepted.
 """
 
 from collections.abc import Sequence
 
 from tgi_py.kernels.batch import SHORT_ROW
 
-MAX_DRAFTS = SHORT_ROW - 1
-# A step of more tokens than this has no compute to spare.
-MAX_DRAFTING_TOKENS = 32
+MAX_DRAFTS = SHORT_ROW - 1  # so that a row with drafts still takes the decode kernels
 
-# The chance that a guess holds, by the length of the match behind it, before any is scored.
-_PRIORS = {2: 0.25, 3: 0.4, 4: 0.55, 8: 0.75}
-_KIND = [max((n for n in _PRIORS if n <= matched), default=0) for matched in range(2 * SHORT_ROW)]
+# The n-gram sizes that are looked up, each with the acceptance rate assumed of it at first.
+_PRIOR_ACCEPTANCE = {2: 0.25, 3: 0.4, 4: 0.55, 8: 0.75}
+# For a match of each length, the n-gram size whose acceptance rate applies.
+_NGRAM_SIZE = [
+    max((size for size in _PRIOR_ACCEPTANCE if size <= match_length), default=0)
+    for match_length in range(2 * SHORT_ROW)
+]
 _LEARNING_RATE = 0.2
-_LEAST_CHANCE = 0.3
-
-
-def worthwhile_chance(tokens: int, ridge: int) -> float:
-    """The least chance at which one more draft speeds up a step of so many tokens.
-
-    A step costs about `ridge + tokens`: at the ridge, arithmetic takes as long as reading weights.
-    """
-    return max(_LEAST_CHANCE, tokens / (ridge + tokens))
 
 
 class NgramProposer:
+    """Proposes one request's drafts, and keeps a moving average of their acceptance rates."""
+
     def __init__(self) -> None:
         self._text = ""  # a character for each token, so that `rfind` does the search
-        self._chances = dict(_PRIORS)
-        self._guess = ""
-        self._matched = 0
+        self._acceptance = dict(_PRIOR_ACCEPTANCE)
+        self._proposal = ""
+        self._match_length = 0  # of the n-gram that the proposal follows
 
     def observe(self, tokens: Sequence[int]) -> None:
-        """Scores the last guess against the sequence as it now stands, and guesses again."""
+        """Takes all of the request's tokens: scores the last proposal, and makes the next."""
         new = "".join(map(chr, tokens[len(self._text) :]))
-        for matched, (guessed, came) in enumerate(
-            zip(self._guess, new, strict=False), self._matched
+        for match_length, (proposed, actual) in enumerate(
+            zip(self._proposal, new, strict=False), self._match_length
         ):
-            kind = _KIND[matched]
-            self._chances[kind] += _LEARNING_RATE * ((guessed == came) - self._chances[kind])
-            if guessed != came:
+            size, accepted = _NGRAM_SIZE[match_length], proposed == actual
+            self._acceptance[size] += _LEARNING_RATE * (accepted - self._acceptance[size])
+            if not accepted:
                 break
         self._text = text = self._text + new
-        self._guess = ""
-        for length in _PRIORS:
-            found = text.rfind(text[-length:], 0, -1)
-            if found < 0:
+        self._proposal = ""
+        for size in _PRIOR_ACCEPTANCE:
+            start = text.rfind(text[-size:], 0, -1)
+            if start < 0:
                 break
-            # A match near the end is a loop, which goes on repeating.
-            following = text[found + length : found + length + MAX_DRAFTS]
-            self._guess, self._matched = (following * MAX_DRAFTS)[:MAX_DRAFTS], length
+            # A match near the end means that the text is looping, so its short tail is repeated.
+            following = text[start + size : start + size + MAX_DRAFTS]
+            self._proposal, self._match_length = (following * MAX_DRAFTS)[:MAX_DRAFTS], size
 
-    def forget(self) -> None:
-        """For a sequence that has moved on unobserved."""
-        self._guess = ""
+    def discard_proposal(self) -> None:
+        """For a step after which `observe` is not called, which leaves the proposal stale."""
+        self._proposal = ""
 
-    def propose(self, most: int, least_chance: float) -> list[int]:
-        drafts, chance = [], 1.0
-        for matched, guessed in enumerate(self._guess[:most], self._matched):
-            chance *= self._chances[_KIND[matched]]
-            if chance < least_chance:
+    def propose(self, max_drafts: int, min_acceptance: float) -> list[int]:
+        """The longest run of drafts that is accepted whole with at least that probability."""
+        drafts, probability = [], 1.0
+        for match_length, proposed in enumerate(self._proposal[:max_drafts], self._match_length):
+            probability *= self._acceptance[_NGRAM_SIZE[match_length]]
+            if probability < min_acceptance:
                 break
-            drafts.append(ord(guessed))
+            drafts.append(ord(proposed))
         return drafts

@@ -1,4 +1,4 @@
-"""Ways through the runner that must change no token: held back, padded, and repeated."""
+"""Overlapped, padded and multi-step execution must change no token."""
 
 import pytest
 
@@ -11,6 +11,8 @@ PROMPTS = [[5, 80, 81], list(range(10, 50)), [7], [9] * 20]
 
 
 class Event:
+    """A device event that completes only when it is waited for."""
+
     waited = False
 
     def query(self):
@@ -21,6 +23,8 @@ class Event:
 
 
 def as_a_gpu(model):
+    """Makes the CPU's runtime keep a step in flight, and pad decode steps to buckets."""
+
     def pad(shape):
         if shape.long_tokens:
             return None
@@ -35,9 +39,9 @@ def as_a_gpu(model):
 @pytest.mark.parametrize("speculate", [0, 3])
 def test_running_ahead_of_the_tokens_changes_none(driver, tiny_llama, speculate):
     ahead = Driver(tiny_llama, as_a_gpu, device="cpu", dtype="float32", speculate=speculate)
-    [free] = driver.generate(PROMPTS[:1], 40)
+    [unbounded] = driver.generate(PROMPTS[:1], 40)
     each = [
-        {"eos_token_ids": (free.tokens[5],)},
+        {"eos_token_ids": (unbounded.tokens[5],)},
         {"sampling": SamplingParams(temperature=1, seed=1, repetition_penalty=1.3)},
         {"grammar": Grammar(GrammarKind.REGEX, "(ab[0-9]){4}")},
         {"sampling": SamplingParams(logit_bias=((40, 14.0), (41, 13.0)))},
@@ -50,10 +54,13 @@ def test_running_ahead_of_the_tokens_changes_none(driver, tiny_llama, speculate)
 @pytest.mark.parametrize("speculate", [0, 3])
 def test_repeated_steps_change_no_token(driver, tiny_llama, speculate):
     repeating = Driver(tiny_llama, device="cpu", dtype="float32", speculate=speculate)
-    [free] = driver.generate(PROMPTS[:1], 40)
+    [unbounded] = driver.generate(PROMPTS[:1], 40)
     each = [
-        {"eos_token_ids": (free.tokens[5],)},
-        {"sampling": SamplingParams(temperature=1, seed=1), "report": LogprobOptions(top_n=2)},
+        {"eos_token_ids": (unbounded.tokens[5],)},
+        {
+            "sampling": SamplingParams(temperature=1, seed=1),
+            "logprob_options": LogprobOptions(top_n=2),
+        },
         {"grammar": Grammar(GrammarKind.REGEX, "(ab[0-9]){4}")},
         {"sampling": SamplingParams(watermark=True)},
     ]
@@ -62,17 +69,17 @@ def test_repeated_steps_change_no_token(driver, tiny_llama, speculate):
     assert repeating.steps < 15
 
 
-def test_only_a_plan_with_news_cuts_short_those_before_it():
-    compute, plans = WorkerThread(loop=None), [StepPlan(seconds=1), StepPlan(seconds=1)]
+def test_only_a_plan_that_changes_the_batch_ends_earlier_plans_extra_steps():
+    thread, plans = WorkerThread(loop=None), [StepPlan(seconds=1), StepPlan(seconds=1)]
     for plan in plans:
-        compute.submit(plan)
+        thread.submit(plan)
     assert [plan.seconds for plan in plans] == [1, 1]
-    compute.submit(news := StepPlan(freed_slots=[0], seconds=1))
-    assert [plan.seconds for plan in (*plans, news)] == [0, 0, 1]
+    thread.submit(freeing := StepPlan(freed_slots=[0], seconds=1))
+    assert [plan.seconds for plan in (*plans, freeing)] == [0, 0, 1]
 
 
-@pytest.mark.parametrize(("watermark", "held_back"), [(False, True), (True, False)])
-def test_a_step_waits_for_the_last_only_if_it_needs_its_token(tiny_llama, watermark, held_back):
+@pytest.mark.parametrize(("watermark", "overlapped"), [(False, True), (True, False)])
+def test_a_step_waits_for_the_last_only_if_it_needs_its_token(tiny_llama, watermark, overlapped):
     driver = Driver(tiny_llama, as_a_gpu, device="cpu")
     events, waited_at_launch = [], []
 
@@ -95,6 +102,6 @@ def test_a_step_waits_for_the_last_only_if_it_needs_its_token(tiny_llama, waterm
     assert worker.step(StepPlan(admits=[admit], new_blocks=[(0, 0)], rows=[(0, 2)])) == []
     assert not worker.ready()
     assert len(worker.step(StepPlan(rows=[(0, 1)]))) == 1
-    assert waited_at_launch == [True, not held_back]
+    assert waited_at_launch == [True, not overlapped]
     assert len(worker.flush()) == 1
     assert worker.flush() == []

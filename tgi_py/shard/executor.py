@@ -1,0 +1,188 @@
+"""Executes step plans: rank 0 chooses each step's rows and samples, and the other ranks follow.
+
+Both kinds of executor leave the forward pass to a `ModelRunner`.
+"""
+
+import time
+
+from tgi_py.kernels.batch import SHORT_ROW
+from tgi_py.protocol.step import StepPlan, StepResult
+from tgi_py.shard.model_runner import ModelRunner
+from tgi_py.shard.request_state import ActiveRow, PlannedRow, RequestState
+from tgi_py.shard.results import LaunchedStep
+from tgi_py.shard.sampling.grammars import GrammarCompiler
+from tgi_py.shard.sampling.prompt_logprobs import score_prompt_chunk
+from tgi_py.shard.sampling.sampler import Sampler
+from tgi_py.shard.speculation.policy import MAX_DRAFTING_TOKENS, DraftPolicy
+from tgi_py.shard.tensor_parallel import TensorParallelGroup
+
+
+class LeaderExecutor:
+    """Rank 0's executor: it keeps each slot's `RequestState`, and overlaps host and device.
+
+    On a GPU it launches a step before it reads the results of the one before, so the device
+    never idles. On a CPU a step is done when its launch returns.
+    """
+
+    def __init__(
+        self,
+        model_runner: ModelRunner,
+        sampler: Sampler,
+        grammars: GrammarCompiler,
+        group: TensorParallelGroup,
+        draft_policy: DraftPolicy,
+    ) -> None:
+        self._model_runner = model_runner
+        self._runtime = model_runner.ops.runtime
+        self._sampler = sampler
+        self._grammars = grammars
+        self._group = group
+        self._draft_policy = draft_policy
+        self._max_drafts = draft_policy.max_drafts
+        self._requests: dict[int, RequestState] = {}  # by slot
+        self._in_flight: LaunchedStep | None = None
+        self._last_finished_at = 0.0
+
+    def step(self, plan: StepPlan) -> list[StepResult]:
+        """Launches a plan, and returns the results that are now known, oldest first."""
+        started_at = time.perf_counter()
+        for slot in plan.freed_slots:
+            self._requests.pop(slot, None)
+        for admit in plan.admits:
+            generated = admit.tokens[admit.prompt_length :]
+            matcher = self._grammars.matcher(admit.grammar, generated) if admit.grammar else None
+            self._requests[admit.slot] = RequestState(admit, matcher)
+        self._model_runner.update_tables(plan)
+
+        planned = [(self._requests[slot], max_tokens) for slot, max_tokens in plan.rows]
+        min_acceptance = self._draft_policy.min_acceptance(planned)
+        results = self.flush() if self._needs_previous_tokens(planned, min_acceptance) else []
+        launched = self._launch(planned, min_acceptance, started_at)
+        results += self.flush()
+        if launched.event:
+            self._in_flight = launched
+            return results
+        return [*results, self._run_extra_steps(plan, planned, self._finish(launched))]
+
+    def ready(self) -> bool:
+        """Whether `flush` would return without waiting for the device."""
+        return not (self._in_flight and self._in_flight.event) or self._in_flight.event.query()
+
+    def flush(self) -> list[StepResult]:
+        """Waits for the step in flight, if there is one, and returns its result."""
+        launched, self._in_flight = self._in_flight, None
+        return [self._finish(launched)] if launched else []
+
+    def _run_extra_steps(
+        self, plan: StepPlan, planned: list[PlannedRow], result: StepResult
+    ) -> StepResult:
+        """Multi-step decode: runs the rows again, into the same result, while the plan allows.
+
+        `plan.seconds` is read on every pass, since the gRPC thread zeroes it to end the loop.
+        """
+        while planned and result.seconds < plan.seconds:
+            pairs = zip(planned, result.rows, strict=True)
+            remaining = [(request, limit - len(row.tokens)) for (request, limit), row in pairs]
+            if any(request.finished or limit <= self._max_drafts for request, limit in remaining):
+                break
+            min_acceptance = self._draft_policy.min_acceptance(remaining)
+            extra = self._finish(self._launch(remaining, min_acceptance, self._last_finished_at))
+            for row, extra_row in zip(result.rows, extra.rows, strict=True):
+                row.extend(extra_row)
+            result.seconds += extra.seconds
+            result.num_draft_tokens += extra.num_draft_tokens
+        return result
+
+    def _needs_previous_tokens(
+        self, planned: list[PlannedRow], min_acceptance: float | None
+    ) -> bool:
+        """Whether the host must read the step in flight before it can build this one.
+
+        It must if that step had drafts, since its rows' lengths are then unknown; or if a row's
+        grammar, watermark or drafts depend on a token that is still on the device.
+        """
+        if not self._in_flight:
+            return False
+        if any(active.row.drafts for active in self._in_flight.rows):
+            return True
+        return any(
+            request.needs_last_token
+            or (min_acceptance is not None and request.proposer.propose(limit - 1, min_acceptance))
+            for request, limit in planned
+            if request.length > len(request.tokens)
+        )
+
+    def _launch(
+        self, planned: list[PlannedRow], min_acceptance: float | None, started_at: float
+    ) -> LaunchedStep:
+        """Queues the forward pass, sampling and prompt logprobs, without waiting for any."""
+        model_runner = self._model_runner
+        next_rows = [
+            (request, row, plan_index)
+            for plan_index, (request, max_tokens) in enumerate(planned)
+            if (row := request.next_row(max_tokens, min_acceptance, self._max_drafts))
+        ]
+        # The kernels want decode rows before prefill rows.
+        next_rows.sort(key=lambda entry: entry[1].num_tokens > SHORT_ROW)
+        active_rows: list[ActiveRow] = []
+        sampling_params: list[tuple[float, ...]] = []  # by output
+        penalty_start: list[int] = []  # by output
+        num_tokens = 0
+        for request, row, plan_index in next_rows:
+            active_rows.append(
+                ActiveRow(request, row, plan_index, num_tokens, len(sampling_params))
+            )
+            num_tokens += row.num_tokens
+            end = row.start + row.num_tokens + 1  # an output is for the position after its token
+            sampling_params += map(request.sampling_params, range(end - row.num_outputs, end))
+            penalty_start += [request.penalty_start] * row.num_outputs
+
+        rows = self._group.broadcast_rows([active.row for active in active_rows], len(planned))
+        sampled = None
+        if rows and (num_outputs := model_runner.run(rows, sampling_params, penalty_start)):
+            sampled = self._sampler.sample(active_rows, num_outputs)
+            self._group.broadcast_tokens(model_runner.output_views(num_outputs).tokens)
+            model_runner.append_sampled(num_outputs)
+        prompt_logprobs = {
+            active.plan_index: score_prompt_chunk(model_runner, active)
+            for active in active_rows
+            if active.request.admit.logprob_options.prompt_logprobs
+        }
+        update_proposers = bool(self._max_drafts) and len(active_rows) <= MAX_DRAFTING_TOKENS
+        event = self._runtime.record_event()
+        return LaunchedStep(
+            len(planned), active_rows, sampled, prompt_logprobs, update_proposers, event, started_at
+        )
+
+    def _finish(self, launched: LaunchedStep) -> StepResult:
+        rows, num_draft_tokens = launched.commit()
+        # Time spent queued behind the previous step is not this step's.
+        started_at = max(launched.started_at, self._last_finished_at)
+        self._last_finished_at = time.perf_counter()
+        seconds = self._last_finished_at - started_at
+        return StepResult(rows=rows, seconds=seconds, num_draft_tokens=num_draft_tokens)
+
+
+class FollowerExecutor:
+    """The executor of every other tensor-parallel rank.
+
+    It runs the rows that rank 0 broadcasts and takes rank 0's tokens, so it never reads a result.
+    """
+
+    def __init__(self, model_runner: ModelRunner, group: TensorParallelGroup) -> None:
+        self._model_runner = model_runner
+        self._group = group
+
+    def step(self, plan: StepPlan) -> list[StepResult]:
+        self._model_runner.update_tables(plan)
+        rows = self._group.broadcast_rows([], len(plan.rows))
+        if rows and (num_outputs := self._model_runner.run(rows)):
+            self._group.broadcast_tokens(self._model_runner.output_views(num_outputs).tokens)
+            self._model_runner.append_sampled(num_outputs)
+        return [StepResult(rows=[])]
+
+    def ready(self) -> bool:
+        return True
+
+    def flush(self) -> list[StepResult]:
+        return []

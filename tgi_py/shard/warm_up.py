@@ -1,0 +1,105 @@
+"""Warm-up: compiles kernels, captures CUDA graphs, and gives the memory left to the KV pool.
+
+Every step shape runs twice. A profiling pass on a pool of one block shows how much memory the
+kernels and graphs leave. Then the real pool is allocated, and the graphs are captured on it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tgi_py.kernels.batch import BatchShape
+from tgi_py.models.model import LoadedModel
+from tgi_py.protocol.load import LoadRequest
+from tgi_py.protocol.worker import LoadProgress
+from tgi_py.shard.model_runner import ModelRunner
+from tgi_py.shard.sampling.sampler import Sampler
+from tgi_py.shard.sizing import BatchLimits, max_sequence_length, num_kv_blocks, spare_memory
+from tgi_py.shard.tensor_parallel import TensorParallelGroup
+from tgi_py.shard.transfer import reserve_staging
+
+OnProgress = Callable[[LoadProgress], None]
+
+
+@dataclass(frozen=True, slots=True)
+class WarmedModel:
+    """A model runner and sampler that are ready for steps, with the sizes that all ranks share."""
+
+    model_runner: ModelRunner
+    sampler: Sampler
+    num_blocks: int
+    max_length: int
+    adapter_bytes: int
+
+
+def warm_up(
+    model: LoadedModel,
+    load: LoadRequest,
+    limits: BatchLimits,
+    group: TensorParallelGroup,
+    on_progress: OnProgress,
+) -> WarmedModel:
+    """Every rank must call it, since it has collectives. Raises `Fault` if memory is short."""
+    settings, runtime = load.settings, model.ops.runtime
+    shapes = runtime.warm_up_shapes(limits.num_slots, limits.max_step_tokens, 1 + limits.max_drafts)
+    shapes = [shape for shape in shapes if limits.num_adapter_slots or not shape.adapters]
+
+    # The input buffers are allocated before the pool, so an estimate of it bounds their length.
+    estimate = spare_memory(model, settings, load.local_size, 0) // model.block_bytes
+    max_length = max_sequence_length(model, settings, group.all_reduce_min(max(estimate, 1)))
+    model_runner = ModelRunner(
+        model, limits.max_shape(shapes), limits.num_slots, max_length, group.is_leader
+    )
+    sampler = Sampler(model_runner, settings)
+
+    model.allocate_cache(1)
+    _run_shapes(model_runner, shapes, on_progress, "warming up kernels")
+    if shapes:
+        model_runner.warm_up_matmuls()
+    _warm_up_other_ops(model_runner, sampler, group)
+
+    spare = spare_memory(model, settings, load.local_size, model_runner.logits.nbytes)
+    adapter_bytes = int(spare * settings.adapter_memory_fraction) if limits.num_adapter_slots else 0
+    max_blocks = group.all_reduce_min((spare - adapter_bytes) // model.block_bytes)
+    num_blocks = num_kv_blocks(model, settings, limits.num_slots, max_blocks)
+
+    model_runner.drop_captures()  # they hold the addresses of the profiling pool
+    model.allocate_cache(num_blocks)
+    _run_shapes(model_runner, shapes, on_progress, "recording steps")
+    _reserve_staging(model_runner, max_length)
+    return WarmedModel(
+        model_runner,
+        sampler,
+        num_blocks,
+        min(max_length, num_blocks * model.ops.block_size),
+        group.all_reduce_min(adapter_bytes),
+    )
+
+
+def _run_shapes(
+    model_runner: ModelRunner, shapes: list[BatchShape], on_progress: OnProgress, phase: str
+) -> None:
+    for done, shape in enumerate(shapes):
+        on_progress(LoadProgress(phase, done, len(shapes)))
+        model_runner.warm_up(shape)
+
+
+def _warm_up_other_ops(
+    model_runner: ModelRunner, sampler: Sampler, group: TensorParallelGroup
+) -> None:
+    """Runs what a step does around its forward pass, so that this memory is measured too."""
+    model_runner.inputs.fill([])
+    model_runner.inputs.write(model_runner.inputs.block_table, [(0, 0, 0)])
+    if group.is_leader:
+        sampler.warm_up()
+    group.broadcast_tokens(model_runner.tokens[:1])  # NCCL takes its memory on first use
+    model_runner.append_sampled(1)
+
+
+def _reserve_staging(model_runner: ModelRunner, max_length: int) -> None:
+    """On an asynchronous device, pins buffers for the largest copy that a step can make."""
+    runtime, vocab_size = model_runner.ops.runtime, model_runner.model.vocab_size
+    if event := runtime.record_event():
+        event.synchronize()  # so that the warm-up's own staging buffers are free again
+        mask_words = len(model_runner.logits) * -(-vocab_size // 32)
+        max_words = max(model_runner.inputs.num_words, max_length, vocab_size, mask_words)
+        reserve_staging(runtime, max_words)
