@@ -31,7 +31,7 @@ def make_adapter(folder, base, seed=0, strength=0.3, **options):
 def write_random(folder, config, seed=0, rank=4, strength=0.1):
     """An adapter on all linear layers of the Llama that `config` describes, made without PEFT."""
     generator, tensors = torch.Generator().manual_seed(seed), {}
-    for layer in pieces(shard_layout(spec_from_config(config, Settings())).blocks):
+    for layer in pieces(shard_layout(spec_from_config(config, Settings())).layers):
         for part in getattr(layer, "parts", ()):
             a = torch.randn(rank, layer.inputs, generator=generator) * layer.inputs**-0.5
             b = torch.randn(part.outputs, rank, generator=generator) * strength
