@@ -34,15 +34,16 @@ LINK, CONNECTION = 100e6, 20e6  # bytes a second
 SHAPES = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")
 IDLE, TEN_TIMES = (64, 128, 1, 49152), (2048, 8192, 18, 128256)
 
-# A workload, our figure, the yardstick, their unit, and the most that their ratio should be.
+# A workload, our figure, the baseline, their unit, and the target for their ratio.
 Row = tuple[str, float, float, str, float | None]
 
 
 def timed(*command: object, env: dict[str, str] | None = None) -> float:
-    began = time.perf_counter()
+    """Runs a command, and returns its seconds."""
+    start = time.perf_counter()
     words = list(map(str, command))
     subprocess.run(words, check=True, capture_output=True, env=os.environ | (env or {}))
-    return time.perf_counter() - began
+    return time.perf_counter() - start
 
 
 def tgi_py(*words: object, env: dict[str, str] | None = None) -> float:
@@ -60,24 +61,26 @@ def started(model: object, *flags: str, env: dict[str, str] | None = None) -> It
 
 
 def first_token(model: object, env: dict[str, str] | None = None) -> float:
-    began = time.perf_counter()
+    """Seconds from launching a server to its first token."""
+    start = time.perf_counter()
     with started(model, env=env):
-        return time.perf_counter() - began
+        return time.perf_counter() - start
 
 
-def in_turns(options: argparse.Namespace, *measures: Callable[[], float]) -> list[float]:
-    taken = [[measure() for measure in measures] for _ in rounds(options)]
-    return [median(column) for column in zip(*taken, strict=True)]
+def interleaved_medians(options: argparse.Namespace, *measures: Callable[[], float]) -> list[float]:
+    """Runs the measurements interleaved, and returns the median of each."""
+    samples = [[measure() for measure in measures] for _ in rounds(options)]
+    return [median(column) for column in zip(*samples, strict=True)]
 
 
-def fetched(model: str) -> Path:
+def download_snapshot(model: str) -> Path:
     return Path(snapshot_download(model, allow_patterns=["config.json", "tokenizer*", "model.*"]))
 
 
 def launches(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     model = model_id(options)
     first_token(model)
-    torch, warm, doctor, helped = in_turns(
+    torch, warm, doctor, help_seconds = interleaved_medians(
         options,
         lambda: timed(sys.executable, "-c", "import torch"),
         lambda: first_token(model),
@@ -85,10 +88,10 @@ def launches(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
         lambda: tgi_py("--help"),
     )
     yield "Launch to first token, against `import torch`", warm, torch, "s", 2
-    first = first_token(fetched(model), {"XDG_CACHE_HOME": str(scratch)})
+    first = first_token(download_snapshot(model), {"XDG_CACHE_HOME": str(scratch)})
     yield "The first launch ever, compiling kernels", first, torch, "s", 15
     yield "`doctor`", doctor, torch, "s", 1
-    yield "`--help`", helped, torch, "s", 0.25
+    yield "`--help`", help_seconds, torch, "s", 0.25
 
 
 def upload(s3: S3, snapshot: Path) -> str:
@@ -103,24 +106,24 @@ def upload(s3: S3, snapshot: Path) -> str:
 
 
 def from_s3(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
-    source = fetched(S3_MODEL)
+    source = download_snapshot(S3_MODEL)
     on_link = (source / "model.safetensors").stat().st_size / LINK
     with s3_server() as s3:
         url, copy = upload(s3, source), scratch / "copy"
 
-        def afresh(endpoint: str) -> dict[str, str]:
+        def with_empty_cache(endpoint: str) -> dict[str, str]:
             shutil.rmtree(copy, ignore_errors=True)
             os.sync()
             return s3.env | {"AWS_ENDPOINT_URL": endpoint, "HF_HUB_CACHE": str(copy)}
 
         def sync(endpoint: str) -> float:
-            return timed("aws", "s3", "sync", url, copy, env=afresh(endpoint))
+            return timed("aws", "s3", "sync", url, copy, env=with_empty_cache(endpoint))
 
         def download() -> float:
-            return tgi_py("download", "--model-id", url, env=afresh(s3.url))
+            return tgi_py("download", "--model-id", url, env=with_empty_cache(s3.url))
 
         with proxy_to(s3.url, rate=LINK, connection_rate=CONNECTION) as proxy:
-            streamed = first_token(url, afresh(proxy.url))
+            streamed = first_token(url, with_empty_cache(proxy.url))
             yield "S3 to first token, against the bytes on the link", streamed, on_link, "s", 1.25
             if not shutil.which("aws"):
                 print(
@@ -135,7 +138,7 @@ def from_s3(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
                 None,
             )
 
-        ours, theirs = in_turns(options, download, lambda: sync(s3.url))
+        ours, theirs = interleaved_medians(options, download, lambda: sync(s3.url))
         yield "`download` on loopback, hashed, against `aws s3 sync`", ours, theirs, "s", 1
 
 
@@ -175,7 +178,7 @@ def memory(server: Command, field: str) -> float:
 
 
 def peaks(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
-    real = fetched(model_id(options))
+    real = download_snapshot(model_id(options))
     with started(write_llama(scratch / "idle", real, IDLE)) as server:
         idle = memory(server, "VmRSS")
     large = write_llama(scratch / "large", real, TEN_TIMES)

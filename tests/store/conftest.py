@@ -24,7 +24,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(ranged_reads, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(ranged_reads, "FIRST_BACKOFF_SECONDS", 0.001)
     return tmp_path / "cache"
 
 

@@ -18,7 +18,9 @@ LARGE = (".safetensors", ".bin")
 
 
 @dataclass
-class HubRepo:
+class FakeHubRepo:
+    """One repository of the fake Hub."""
+
     token: str | None
     gated: bool
     refs: dict = field(default_factory=dict)
@@ -42,6 +44,8 @@ def _refuse(status, code):
 
 
 class FakeHub:
+    """The fake Hub's state, which a test may change while it runs, and its routes."""
+
     def __init__(self):
         self.url = self.cdn = ""
         self.repos = {}
@@ -57,7 +61,7 @@ class FakeHub:
         contents = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
         files = {name: (data, _entry(name, data)) for name, data in sorted(contents.items())}
         commit = hashlib.sha1(repr([entry for _, entry in files.values()]).encode()).hexdigest()
-        repo = self.repos.setdefault(repo_id, HubRepo(token, gated))
+        repo = self.repos.setdefault(repo_id, FakeHubRepo(token, gated))
         repo.refs[revision], repo.commits[commit] = commit, files
         return commit
 
@@ -90,9 +94,9 @@ class FakeHub:
                 sibling |= {"size": entry["size"], "blobId": entry["oid"]}
                 if lfs := entry.get("lfs"):
                     sibling["lfs"] = lfs | {"sha256": lfs["oid"]}
-        facts = {"id": "{org}/{name}".format(**request.match_info), "sha": commit}
-        facts |= {"gated": repo.gated and "manual", "pipeline_tag": "text-generation"}
-        return web.json_response(facts | {"siblings": siblings})
+        info = {"id": "{org}/{name}".format(**request.match_info), "sha": commit}
+        info |= {"gated": repo.gated and "manual", "pipeline_tag": "text-generation"}
+        return web.json_response(info | {"siblings": siblings})
 
     async def _tree(self, request):
         _, _, files = self._find(request)
@@ -108,8 +112,8 @@ class FakeHub:
         headers = {"X-Repo-Commit": commit}
         if lfs := entry.get("lfs"):
             headers |= {"X-Linked-Etag": f'"{lfs["oid"]}"', "X-Linked-Size": str(len(data))}
-            place = "{org}/{name}".format(**request.match_info)
-            raise web.HTTPFound(f"{self.cdn}/cdn/{place}/{commit}/{name}", headers=headers)
+            repo_id = "{org}/{name}".format(**request.match_info)
+            raise web.HTTPFound(f"{self.cdn}/cdn/{repo_id}/{commit}/{name}", headers=headers)
         return self._content(request, name, data, headers | {"ETag": f'"{entry["oid"]}"'})
 
     async def _deliver(self, request):
@@ -117,9 +121,9 @@ class FakeHub:
             raise web.HTTPBadRequest(text="the token reached the CDN")
         if self.failures:
             return web.Response(status=self.failures.pop(0))
-        found = request.match_info
-        files = self.repos[f"{found['org']}/{found['name']}"].commits[found["commit"]]
-        return self._content(request, found["file"], files[found["file"]][0], {})
+        route = request.match_info
+        files = self.repos[f"{route['org']}/{route['name']}"].commits[route["commit"]]
+        return self._content(request, route["file"], files[route["file"]][0], {})
 
     def _content(self, request, name, data, headers):
         data = self.served.get(name, data)

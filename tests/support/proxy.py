@@ -12,30 +12,32 @@ from tests.support.loopback import background_loop
 CHUNK = 256 << 10
 
 
-class Pace:
+class RateLimiter:
+    """Limits a stream of bytes to a rate."""
+
     def __init__(self):
         self.free_at = 0.0
 
-    def book(self, count, rate):
-        """When these bytes will have passed. A sleep that overran is made up for."""
+    def reserve(self, count, rate):
+        """Returns when these bytes may have been sent. It makes up for a sleep that overran."""
         self.free_at = max(self.free_at, time.monotonic() - 0.02) + count / rate
         return self.free_at
 
 
 @dataclass
 class Proxy:
-    """Its fields can be changed while it runs. Rates are in bytes a second."""
+    """A running proxy, whose fields a test may change. Rates are in bytes a second."""
 
     target: str
     url: str = ""
     rate: float = math.inf
     connection_rate: float = math.inf
-    # Each befalls one connection, once it has carried `mishap_after`: "cut", "stall" or "drip".
+    # Each of "cut", "stall" or "drip" hits one connection, after `mishap_after` bytes.
     mishaps: list = field(default_factory=list)
     mishap_after: int = 1 << 20
     limit: float = math.inf  # nothing more passes while `sent` is above it
     sent: int = 0
-    _link: Pace = field(default_factory=Pace)
+    _link: RateLimiter = field(default_factory=RateLimiter)
 
     async def _serve(self, from_client, to_client):
         address = urlsplit(self.target)
@@ -43,8 +45,8 @@ class Proxy:
             address.hostname, address.port, limit=CHUNK
         )
         pumps = [
-            asyncio.create_task(self._ask(from_client, to_server)),
-            asyncio.create_task(self._answer(from_server, to_client)),
+            asyncio.create_task(self._forward_requests(from_client, to_server)),
+            asyncio.create_task(self._forward_replies(from_server, to_client)),
         ]
         try:
             with suppress(asyncio.CancelledError):
@@ -55,29 +57,31 @@ class Proxy:
             to_server.transport.abort()
             to_client.close()
 
-    async def _ask(self, reader, writer):
+    async def _forward_requests(self, reader, writer):
         with suppress(OSError):
             while data := await reader.read(CHUNK):
                 writer.write(data)
                 await writer.drain()
 
-    async def _answer(self, reader, writer):
-        carried, own = 0, Pace()
+    async def _forward_replies(self, reader, writer):
+        carried, own = 0, RateLimiter()
         with suppress(OSError):
             while data := await reader.read(CHUNK):
                 if self.mishaps and carried >= self.mishap_after:
-                    return await _suffer(self.mishaps.pop(0), data, writer)
+                    return await _inject_failure(self.mishaps.pop(0), data, writer)
                 while self.sent > self.limit:
                     await asyncio.sleep(0.02)
                 count = len(data)
-                due = max(self._link.book(count, self.rate), own.book(count, self.connection_rate))
+                due = max(
+                    self._link.reserve(count, self.rate), own.reserve(count, self.connection_rate)
+                )
                 await asyncio.sleep(due - time.monotonic())
                 carried, self.sent = carried + count, self.sent + count
                 writer.write(data)
                 await writer.drain()
 
 
-async def _suffer(mishap, data, writer):
+async def _inject_failure(mishap, data, writer):
     if mishap == "drip":
         for at in range(len(data)):
             writer.write(data[at : at + 1])

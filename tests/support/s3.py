@@ -25,6 +25,8 @@ KEY, SECRET = "testkey", "testsecret"
 
 
 class S3:
+    """A running S3 server: its address, a client, and helpers that fill it."""
+
     def __init__(self, url, checks_credentials):
         self.url = url
         self.checks_credentials = checks_credentials  # moto lets anyone in
@@ -63,8 +65,8 @@ class S3:
         return {item["Key"] for page in pages for item in page.get("Contents", ())}
 
     def make_public(self, bucket, *actions):
-        places = [f"arn:aws:s3:::{bucket}", f"arn:aws:s3:::{bucket}/*"]
-        rule = {"Effect": "Allow", "Principal": "*", "Action": actions, "Resource": places}
+        resources = [f"arn:aws:s3:::{bucket}", f"arn:aws:s3:::{bucket}/*"]
+        rule = {"Effect": "Allow", "Principal": "*", "Action": actions, "Resource": resources}
         policy = json.dumps({"Version": "2012-10-17", "Statement": [rule]})
         self.client.put_bucket_policy(Bucket=bucket, Policy=policy)
 

@@ -1,1 +1,1 @@
-"""From the Hub, S3 or a folder to verified bytes: resolve, check, fetch."""
+"""Finds, checks and fetches model files from the Hub, S3 or a local folder."""

@@ -1,4 +1,4 @@
-"""Gets a checkpoint's files to where a shard can read them."""
+"""Makes a checkpoint's files readable by the shards: from a disk, a download or a stream."""
 
 import asyncio
 import logging
@@ -27,24 +27,33 @@ log = logging.getLogger(__name__)
 
 
 class CheckpointFetch:
-    """`begin`, hand `manifest` to the shards, then `finish` while they load."""
+    """Fetches one checkpoint while the shards load it.
+
+    Call `begin`, send `manifest` to the shards, then await `finish`. With `sliced`, each
+    tensor-parallel shard reads only its own slices.
+    """
 
     def __init__(self, repo: Repo, weights: WeightIndex, *, sliced: bool = False) -> None:
         self.repo = repo
         self._downloads: list[Download] = []
         self.manifest = CheckpointManifest(
-            files=[WeightFile(file=file, tensors=held) for file, held in weights.files.items()],
+            files=[
+                WeightFile(file=file, tensors=tensors) for file, tensors in weights.files.items()
+            ],
             sliced=sliced,
         )
         self.meter = ProgressCounter(f"Downloading {repo.listing.title}", 0)
         self.seconds: dict[str, float] = {}
 
     async def begin(self, *, must_keep: bool = False) -> None:
-        """Checks the copies at hand, and claims the downloads of the rest."""
+        """Verifies the local copies, and prepares a download or a stream for each other file.
+
+        With `must_keep`, an unwritable cache is a fault, and not a reason to stream.
+        """
         repo, snapshot = self.repo, self.repo.snapshot
-        await self._settle()
-        wanted = [placed for placed in self.manifest.files if placed.path is None]
-        if snapshot and wanted:
+        await self._verify_local_copies()
+        missing = [weight_file for weight_file in self.manifest.files if weight_file.path is None]
+        if snapshot and missing:
             obstacle = None if repo.settings.no_cache else snapshot.obstacle
             if obstacle and must_keep:
                 raise obstacle
@@ -53,97 +62,107 @@ class CheckpointFetch:
             if obstacle or repo.settings.no_cache:
                 self.manifest.address = repo.source.address
             else:
-                check_disk(snapshot, [placed.file for placed in wanted])
-                await self._claim(snapshot, wanted)
+                check_disk(snapshot, [weight_file.file for weight_file in missing])
+                await self._prepare_downloads(snapshot, missing)
         await asyncio.to_thread(repo.write_to_cache)
 
-    async def _settle(self) -> None:
-        began, repo = time.monotonic(), self.repo
-        meter = ProgressCounter(
-            "Checking hashes", sum(placed.file.size for placed in self.manifest.files)
+    async def _verify_local_copies(self) -> None:
+        start, repo = time.monotonic(), self.repo
+        progress = ProgressCounter(
+            "Checking hashes", sum(weight_file.file.size for weight_file in self.manifest.files)
         )
-        async with show_progress(meter, repo.settings):
-            await gather_faults(self._find_copy(placed, meter) for placed in self.manifest.files)
-        if meter.done:
-            self.seconds["hash"] = time.monotonic() - began
+        async with show_progress(progress, repo.settings):
+            await gather_faults(
+                self._find_copy(weight_file, progress) for weight_file in self.manifest.files
+            )
+        if progress.done:
+            self.seconds["hash"] = time.monotonic() - start
 
-    async def _find_copy(self, placed: WeightFile, meter: ProgressCounter) -> None:
-        repo, snapshot, file = self.repo, self.repo.snapshot, placed.file
-        zipped = is_zip(placed.tensors)
+    async def _find_copy(self, weight_file: WeightFile, progress: ProgressCounter) -> None:
+        """Sets the file's `path` to the first local copy that passes its check, if any."""
+        repo, snapshot, file = self.repo, self.repo.snapshot, weight_file.file
+        zipped = is_zip(weight_file.tensors)
         for path in snapshot.copies(file) if snapshot else [Path(file.key)]:
             if (snapshot or file.digest or zipped) and not repo.stamps.passed(path, file.blob):
                 if snapshot and not file.digest:
-                    self._drop(snapshot, file, path)  # changed since it came, with no hash to ask
+                    # It has changed since its download, and there is no hash to check it by.
+                    self._delete_bad_blob(snapshot, file, path)
                     continue
                 try:
-                    facts = await check_path(repo, file, path, zipped, meter)
+                    file_stat = await check_path(repo, file, path, zipped, progress)
                 except Fault as fault:
                     if snapshot is None:
                         raise
                     log.warning("%s, so that file is fetched again", fault.problem)
-                    self._drop(snapshot, file, path)
+                    self._delete_bad_blob(snapshot, file, path)
                     continue
-                repo.stamps.remember(path, facts, file.blob)
-            placed.path = str(path)
+                repo.stamps.remember(path, file_stat, file.blob)
+            weight_file.path = str(path)
             return
 
-    def _drop(self, snapshot: CacheSnapshot, file: RepoFile, path: Path) -> None:
-        """A shard takes a blob that exists for one that has passed."""
+    def _delete_bad_blob(self, snapshot: CacheSnapshot, file: RepoFile, path: Path) -> None:
+        """Deletes a bad blob, since a shard assumes that a blob that exists is verified."""
         if path == snapshot.blob(file) and not self.repo.settings.no_cache:
             with suppress(OSError):
                 if not self.repo.stamps.passed(path, file.blob):
                     path.unlink()
 
-    async def _claim(self, snapshot: CacheSnapshot, wanted: list[WeightFile]) -> None:
+    async def _prepare_downloads(self, snapshot: CacheSnapshot, missing: list[WeightFile]) -> None:
         from tgi_py.store.cache.download import Download
 
-        by_blob = {placed.file.blob: placed for placed in wanted}
-        self.meter.total = sum(placed.file.size for placed in by_blob.values())
+        by_blob = {weight_file.file.blob: weight_file for weight_file in missing}
+        self.meter.total = sum(weight_file.file.size for weight_file in by_blob.values())
         if snapshot.root != snapshot.configured_root:
             log.warning(
                 "%s is read-only, so new files go to %s", snapshot.configured_root, snapshot.root
             )
         log.info("%s (%s) to %s", self.meter.title, format_bytes(self.meter.total), snapshot.root)
         self._downloads = [
-            Download(self.repo, snapshot, placed.file, is_zip(placed.tensors), self.meter)
-            for placed in by_blob.values()
+            Download(self.repo, snapshot, weight_file.file, is_zip(weight_file.tensors), self.meter)
+            for weight_file in by_blob.values()
         ]
-        for placed in wanted:
-            placed.path, placed.arriving = str(snapshot.blob(placed.file)), True
+        for weight_file in missing:
+            weight_file.path, weight_file.downloading = str(snapshot.blob(weight_file.file)), True
         try:
-            await gather_faults(download.claim() for download in self._downloads)
+            await gather_faults(download.try_lock() for download in self._downloads)
         except BaseException:
             self.release()
             raise
 
     def release(self) -> None:
+        """Releases the downloads' file locks."""
         for download in self._downloads:
             download.release()
 
     async def finish(self) -> None:
-        """Returns once every file that the front answers for has passed its hash."""
-        repo, began = self.repo, time.monotonic()
+        """Runs the downloads, and returns once their hashes have passed.
+
+        A lone shard hashes what it streams. Shards that stream slices cannot, so that is done here.
+        """
+        repo, start = self.repo, time.monotonic()
         if self._downloads:
-            turns = asyncio.Semaphore(CONNECTIONS)
+            semaphore = asyncio.Semaphore(CONNECTIONS)
             async with show_progress(self.meter, repo.settings):
-                await gather_or_cancel(download.run(turns) for download in self._downloads)
-            self.seconds["download"] = time.monotonic() - began
-        streamed = [placed.file for placed in self.manifest.files if placed.path is None]
+                await gather_or_cancel(download.run(semaphore) for download in self._downloads)
+            self.seconds["download"] = time.monotonic() - start
+        streamed = [
+            weight_file.file for weight_file in self.manifest.files if weight_file.path is None
+        ]
         if self.manifest.sliced and (hashed := [file for file in streamed if file.digest]):
-            meter = ProgressCounter("Checking hashes", sum(file.size for file in hashed))
-            async with show_progress(meter, repo.settings):
+            progress = ProgressCounter("Checking hashes", sum(file.size for file in hashed))
+            async with show_progress(progress, repo.settings):
                 for file in hashed:
-                    await check_hash(repo.source, file, repo.listing.remedy, meter)
-            self.seconds["hash"] = time.monotonic() - began
+                    await check_hash(repo.source, file, repo.listing.remedy, progress)
+            self.seconds["hash"] = time.monotonic() - start
         if repo.snapshot and not repo.settings.no_cache and not streamed:
-            for placed in self.manifest.files:
-                if placed.path == str(repo.snapshot.blob(placed.file)):
-                    repo.snapshot.link(placed.file)
+            for weight_file in self.manifest.files:
+                if weight_file.path == str(repo.snapshot.blob(weight_file.file)):
+                    repo.snapshot.link(weight_file.file)
             repo.snapshot.write_ref(repo.revision)
 
 
 async def fetch_checkpoint(repo: Repo, weights: WeightIndex) -> bytes:
-    """For `weights.checkpoint.open_checkpoint`, once nothing is left to wait for."""
+    """Fetches everything, and returns the manifest for `weights.checkpoint.open_checkpoint`."""
     fetch = CheckpointFetch(repo, weights)
     await fetch.begin()
     await fetch.finish()
@@ -151,15 +170,16 @@ async def fetch_checkpoint(repo: Repo, weights: WeightIndex) -> bytes:
 
 
 def check_disk(snapshot: CacheSnapshot, files: list[RepoFile]) -> None:
-    need = sum(file.size for file in files)
+    """Raises a `Fault` if the cache's disk has no room for what is left to download."""
+    needed = sum(file.size for file in files)
     for file in files:
         with suppress(OSError):
-            need -= data_path(snapshot.blob(file)).stat().st_blocks * 512
+            needed -= data_path(snapshot.blob(file)).stat().st_blocks * 512
     free = shutil.disk_usage(snapshot.anchor).free
-    if need > free:
+    if needed > free:
         raise Fault(
             "disk-too-small",
-            f"The download needs {format_bytes(need)}, "
+            f"The download needs {format_bytes(needed)}, "
             f"and {snapshot.root} has {format_bytes(free)} free",
             "free some, pass --huggingface-hub-cache with a folder on a larger disk, or pass "
             "--no-cache to load straight into memory",

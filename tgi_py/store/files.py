@@ -1,4 +1,4 @@
-"""The words of this package: a file, a listing of files, and where their bytes come from."""
+"""The package's basic types: a file, a listing of files, and a source to read them from."""
 
 import hashlib
 import re
@@ -14,75 +14,90 @@ MAX_FILE_BYTES = 1 << 40
 
 
 class RepoFile(Struct, frozen=True, kw_only=True):
-    name: str  # within the model
-    size: int  # as found
+    """One file of a model or adapter, as its source lists it."""
+
+    name: str  # relative to the model's folder
+    size: int  # as the source reports it
     key: str  # a path, an S3 key or a URL
-    blob: str = ""  # its name in a cache: the Hub's hash, else one made from the ETag
+    blob: str = ""  # its name in the cache: the Hub's hash, or else a hash of the ETag
     version: str = ""  # the ETag or mtime that it had when it was listed
-    true_size: int | None = None  # where a record says what the size should be
+    true_size: int | None = None  # what a tree record says the size should be
 
     @property
     def digest(self) -> str | None:
+        """The Hub's hash of the content, if it is known."""
         return self.blob if DIGEST.fullmatch(self.blob) else None
 
 
 @dataclass(kw_only=True)
 class Listing:
+    """The files of one version of a model or adapter."""
+
     title: str  # where it is, for messages
-    layout: str
+    layout: str  # how the files are arranged, for messages
     files: dict[str, RepoFile]
-    remedy: str  # how a damaged or missing file is mended here
+    remedy: str  # how the user can fix a damaged or missing file here
     absent: dict[str, RepoFile] = field(default_factory=dict)  # recorded, but not there
-    folder: str | None = None  # where a tree keeps the files under their own names
-    listed: bool = True  # False where each name has to be asked for
+    folder: str | None = None  # the disk or bucket folder that has the files by name
+    listed: bool = True  # False if the bucket forbids listing, so each name must be looked up
     commit: str | None = None
     pipeline_tag: str | None = None
 
 
 class HubAddress(Struct, frozen=True, tag=True):
+    """What another process needs to read from the Hub."""
+
     token: str | None
 
 
 class S3Address(Struct, frozen=True, tag=True):
+    """What another process needs to read from a bucket."""
+
     bucket: str
 
 
 class TransientError(Exception):
-    """A read failed in a way that another try may mend."""
+    """A failed read that is worth retrying."""
 
 
 class Source(Protocol):
-    """Somewhere to read from. Nothing is ever written to it."""
+    """A place to read files from: the Hub, a bucket or a disk."""
 
     @property
     def address(self) -> HubAddress | S3Address | None:
         """What another process needs to read from it too. None for a disk."""
 
-    def where(self, key: str) -> str: ...
+    def where(self, key: str) -> str:
+        """The full path or URL of a key, for messages."""
 
     def read(self, file: RepoFile, start: int, end: int) -> AsyncGenerator[bytes, None]:
-        """One try, which may stop short. Raises `TransientError` or `Fault`."""
+        """Makes one attempt, which may end early. Raises `TransientError` or `Fault`."""
 
     async def close(self) -> None: ...
 
 
 class Children(NamedTuple):
+    """The direct contents of one folder."""
+
     files: dict[str, RepoFile]
     folders: set[str]
-    dangling: dict[str, str]  # links that lead nowhere, with their targets
+    dangling: dict[str, str]  # broken symlinks, with their targets
 
 
 class ListableSource(Source, Protocol):
-    """An origin with folders: a disk or a bucket."""
+    """A source that has folders: a disk or a bucket."""
 
     async def children(self, folder: str) -> Children:
-        """Empty where there is no such folder."""
+        """Lists a folder. A missing folder is empty."""
 
     async def stat(self, key: str) -> RepoFile | None: ...
 
 
 class Hasher:
-    """The Hub's two hashes: git's SHA-1 for small files, plain SHA-256 for large ones."""
+    """Checks a file's content against the Hub's hash.
+
+    That is git's SHA-1 for a small file, and plain SHA-256 for one in Git LFS.
+    """
 
     def __init__(self, file: RepoFile) -> None:
         self._digest = file.digest
@@ -97,11 +112,11 @@ class Hasher:
             each.update(data)
 
     @property
-    def found(self) -> str:
+    def hexdigest(self) -> str:
         return self._hash.hexdigest()
 
     @property
-    def passed(self) -> bool:
+    def matches(self) -> bool:
         return any(each.hexdigest() == self._digest for each in self._hashes)
 
 
@@ -119,7 +134,8 @@ def format_bytes(size: float) -> str:
     return f"{size:.0f} bytes"
 
 
-def join_names(names: Iterable[str], most: int = 8) -> str:
+def join_names(names: Iterable[str], limit: int = 8) -> str:
+    """Sorts and joins names for a message, and counts those past the limit."""
     ordered = sorted(names)
-    rest = f" and {len(ordered) - most} more" if len(ordered) > most else ""
-    return ", ".join(name[:200] for name in ordered[:most]) + rest
+    rest = f" and {len(ordered) - limit} more" if len(ordered) > limit else ""
+    return ", ".join(name[:200] for name in ordered[:limit]) + rest

@@ -1,4 +1,4 @@
-"""What an id names: a Hub repository, an S3 prefix or a folder."""
+"""Parses a model or adapter id into a Hub repository, an S3 prefix or a local folder."""
 
 import os
 import re
@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
-from tgi_py.store.cache.snapshot import cache_roots, folder_name
+from tgi_py.store.cache.roots import cache_roots
+from tgi_py.store.cache.snapshot import folder_name
 
 _WORD = r"\w(?:[\w.-]{0,94}\w)?"
 _REPO_ID = re.compile(rf"(?!.*(?:--|\.\.)){_WORD}(?:/{_WORD})?", re.ASCII)
@@ -16,6 +17,8 @@ _BUCKET = re.compile(r"[\w.-]{1,255}", re.ASCII)
 
 
 class HubRepo(Struct, frozen=True):
+    """A repository on the Hugging Face Hub."""
+
     repo_id: str
 
     def __str__(self) -> str:
@@ -23,15 +26,19 @@ class HubRepo(Struct, frozen=True):
 
 
 class S3Prefix(Struct, frozen=True):
+    """A folder in an S3 bucket."""
+
     bucket: str
     prefix: str  # with no slash at either end
-    others: tuple[str, ...] = ()  # prefixes to try after that one
+    others: tuple[str, ...] = ()  # prefixes to try if that one is empty
 
     def __str__(self) -> str:
         return f"s3://{self.bucket}/{self.prefix}".rstrip("/")
 
 
 class LocalFolder(Struct, frozen=True):
+    """A folder on this machine."""
+
     path: Path  # absolute
 
     def __str__(self) -> str:
@@ -42,7 +49,10 @@ Location = HubRepo | S3Prefix | LocalFolder
 
 
 def locate(name: str, source: str, settings: Settings, *, guess: bool = True) -> Location:
-    """With `guess`, the Hub as a source also takes folders, as TGI's `--model-id` does."""
+    """Parses an id for a `source`: "hub", "s3" or "local".
+
+    With `guess`, the source "hub" also accepts a folder, as TGI's `--model-id` does.
+    """
     name = name.strip()
     if not name or not name.isprintable() or len(name) > 1024:
         raise _bad_id(name)
@@ -54,20 +64,21 @@ def locate(name: str, source: str, settings: Settings, *, guess: bool = True) ->
     repo_id = name.rstrip("/")
     is_repo_id = _REPO_ID.fullmatch(repo_id) is not None
     # `models/llama.gguf` is a well-formed Hub id too.
-    is_here = guess and (os.path.isdir(path) or ("/" in repo_id and os.path.isfile(path)))
-    if source == "local" or is_here or (guess and not is_repo_id):
+    exists_locally = guess and (os.path.isdir(path) or ("/" in repo_id and os.path.isfile(path)))
+    if source == "local" or exists_locally or (guess and not is_repo_id):
         if "://" in name:
             raise _bad_id(name)
         roots = cache_roots(settings)
-        places = [path, *(root / name for root in roots)]
-        places += [root / folder_name(repo_id) for root in roots if is_repo_id]
-        return LocalFolder(Path(os.path.abspath(next(filter(os.path.isdir, places), path))))
+        candidates = [path, *(root / name for root in roots)]
+        candidates += [root / folder_name(repo_id) for root in roots if is_repo_id]
+        return LocalFolder(Path(os.path.abspath(next(filter(os.path.isdir, candidates), path))))
     if not is_repo_id:
         raise _bad_id(name)
     return HubRepo(repo_id)
 
 
 def s3_prefix(url: str) -> S3Prefix:
+    """Parses `s3://bucket/prefix`."""
     bucket, _, prefix = url.removeprefix("s3://").partition("/")
     if not _BUCKET.fullmatch(bucket) or {".", ".."} & {bucket, *prefix.split("/")}:
         raise _bad_id(url)
@@ -75,6 +86,7 @@ def s3_prefix(url: str) -> S3Prefix:
 
 
 def _lorax_prefix(name: str) -> S3Prefix:
+    """Resolves an id for `--source s3` as LoRAX does: as it is, then as a cache folder's name."""
     if root := os.environ.get("PREDIBASE_MODEL_BUCKET"):
         folders = [root.strip("/"), os.environ.get("PREDIBASE_MODEL_FOLDER", "").strip("/")]
     else:

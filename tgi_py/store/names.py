@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class WeightNames(NamedTuple):
-    """Weight files in the order of preference. Each may be split, with an index."""
+    """The names of the weight files, preferred format first. Each may be split, with an index."""
 
     safetensors: str
     pickle: str

@@ -1,4 +1,4 @@
-"""A bar on a terminal, and a line now and then anywhere else."""
+"""Shows progress: a bar on a terminal, and otherwise a periodic log line."""
 
 import asyncio
 import logging
@@ -20,6 +20,8 @@ _BAR_SECONDS = 0.25
 
 @dataclass
 class ProgressCounter:
+    """The bytes that a job has done, out of its total."""
+
     title: str
     total: int
     done: int = 0
@@ -27,28 +29,28 @@ class ProgressCounter:
 
 @asynccontextmanager
 async def show_progress(
-    meter: ProgressCounter, settings: Settings
+    counter: ProgressCounter, settings: Settings
 ) -> AsyncIterator[ProgressCounter]:
-    """Work that ends at once shows nothing."""
-    show = _bar if sys.stderr.isatty() and not settings.json_output else _lines
-    task = asyncio.create_task(show(meter))
+    """Displays `counter` while the block runs. A block that ends quickly shows nothing."""
+    show = _draw_bar if sys.stderr.isatty() and not settings.json_output else _log_periodically
+    task = asyncio.create_task(show(counter))
     try:
-        yield meter
+        yield counter
     finally:
         await cancel_and_wait([task])
 
 
-async def _lines(meter: ProgressCounter) -> None:
-    began, before = time.monotonic(), meter.done
+async def _log_periodically(counter: ProgressCounter) -> None:
+    start, done_at_start = time.monotonic(), counter.done
     while True:
         await asyncio.sleep(LINE_SECONDS)
-        rate = (meter.done - before) / (time.monotonic() - began)
-        left = f", {(meter.total - meter.done) / rate:.0f} s left" if rate else ""
-        done, total = format_bytes(meter.done), format_bytes(meter.total)
-        log.info("%s: %s of %s, %s/s%s", meter.title, done, total, format_bytes(rate), left)
+        rate = (counter.done - done_at_start) / (time.monotonic() - start)
+        left = f", {(counter.total - counter.done) / rate:.0f} s left" if rate else ""
+        done, total = format_bytes(counter.done), format_bytes(counter.total)
+        log.info("%s: %s of %s, %s/s%s", counter.title, done, total, format_bytes(rate), left)
 
 
-async def _bar(meter: ProgressCounter) -> None:
+async def _draw_bar(counter: ProgressCounter) -> None:
     await asyncio.sleep(_BAR_SECONDS)
     from rich import progress
     from rich.console import Console
@@ -61,7 +63,7 @@ async def _bar(meter: ProgressCounter) -> None:
         progress.TimeRemainingColumn(),
     )
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        row = bar.add_task(meter.title, total=meter.total)
+        row = bar.add_task(counter.title, total=counter.total)
         while True:
-            bar.update(row, completed=meter.done)
+            bar.update(row, completed=counter.done)
             await asyncio.sleep(_BAR_SECONDS)

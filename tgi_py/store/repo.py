@@ -13,7 +13,9 @@ from msgspec.structs import replace
 
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
-from tgi_py.store.cache.snapshot import CacheSnapshot, Stamps, age, write_whole
+from tgi_py.store.cache.atomic import write_atomically
+from tgi_py.store.cache.snapshot import CacheSnapshot
+from tgi_py.store.cache.stamps import VerificationStamps, backdate
 from tgi_py.store.cache.trees import encode_tree
 from tgi_py.store.documents import parse_json
 from tgi_py.store.errors import FileMissing
@@ -38,17 +40,21 @@ MAX_SMALL_BYTES = 256 << 20
 
 @dataclass
 class Repo:
+    """An opened model or adapter. It reads and verifies small files, through the cache."""
+
     settings: Settings
     listing: Listing
     source: Source
     snapshot: CacheSnapshot | None = None  # None for a folder, which is read where it is
     revision: str = "main"
-    # For a mirror: the Hub, which stands in for a file that turns out to be damaged.
-    spare: Callable[[RepoFile], AbstractAsyncContextManager[tuple[Source, RepoFile]]] | None = None
+    # Set for a mirror: opens the Hub's copy of a file that turns out to be damaged.
+    fallback: Callable[[RepoFile], AbstractAsyncContextManager[tuple[Source, RepoFile]]] | None = (
+        None
+    )
     small: dict[str, bytes] = field(default_factory=dict)  # each file that was read whole
 
     def __post_init__(self) -> None:
-        self.stamps = Stamps(self.settings)
+        self.stamps = VerificationStamps(self.settings)
         self._fetched: set[str] = set()
 
     async def __aenter__(self) -> Self:
@@ -64,16 +70,17 @@ class Repo:
         return self.source.where(file.key)
 
     def missing(self, *names: str) -> Fault:
+        """The fault that reports these files as missing."""
         return FileMissing(f"{self.listing.title} lacks {join_names(names)}", self.listing.remedy)
 
     async def look_up(self, name: str) -> RepoFile | None:
-        """Also finds what a listing leaves out: files in subfolders or in an unlistable bucket."""
+        """Finds a file, even one that is not listed: in a subfolder or an unlistable bucket."""
         listing = self.listing
         unknown = name not in listing.files and ("/" in name or not listing.listed)
         if unknown and listing.folder is not None and is_safe_name(name):
-            found = await cast(ListableSource, self.source).stat(join(listing.folder, name))
-            if found:
-                listing.files[name] = replace(found, name=name)
+            file = await cast(ListableSource, self.source).stat(join(listing.folder, name))
+            if file:
+                listing.files[name] = replace(file, name=name)
         return listing.files.get(name)
 
     def trusted_copy(self, file: RepoFile) -> Path | None:
@@ -82,7 +89,7 @@ class Repo:
         return next((path for path in copies if self.stamps.passed(path, file.blob)), None)
 
     def nearest(self, file: RepoFile) -> tuple[Source, RepoFile]:
-        """The cheapest place from which the true bytes can be read."""
+        """Where to read a file: a verified copy in the cache, or else the source."""
         copy = self.trusted_copy(file)
         return (Disk(), replace(file, key=str(copy))) if copy else (self.source, file)
 
@@ -91,7 +98,7 @@ class Repo:
         return parse_json(data, self.where(self.listing.files[name]))
 
     async def read(self, name: str) -> bytes:
-        """A small file, whole and checked."""
+        """Reads and verifies a whole small file, and keeps it in `small`."""
         if name not in self.small:
             file = self.listing.files.get(name)
             if file is None:
@@ -113,50 +120,53 @@ class Repo:
         for path in self.snapshot.copies(file) if self.snapshot else []:
             with suppress(OSError):
                 data = path.read_bytes() if path.stat().st_size == file.size else None
-                if data is not None and self._is_sound(file, data, path):
+                if data is not None and self._is_intact(file, data, path):
                     return data
                 if file.digest:
                     log.warning("%s in the cache is damaged, and is fetched again", path)
         return None
 
-    def _is_sound(self, file: RepoFile, data: bytes, path: Path) -> bool:
-        return _hashed(file, data).passed if file.digest else self.stamps.passed(path, file.blob)
+    def _is_intact(self, file: RepoFile, data: bytes, path: Path) -> bool:
+        return _hashed(file, data).matches if file.digest else self.stamps.passed(path, file.blob)
 
     async def _read_source(self, file: RepoFile) -> bytes:
         data = bytes(await read_range(self.source, file, 0, file.size))
         hasher, where = _hashed(file, data), self.where(file)
-        if not hasher.passed and file.digest and self._is_edited(file, data):
+        if not hasher.matches and file.digest and self._is_edited(file, data):
             log.warning("%s differs from the Hub's, and is used as it was edited", where)
             return data
         sniff(file, data, where, self.listing.remedy)
-        if not hasher.passed and file.digest:
-            raise wrong_hash(where, hasher.found, file, self.listing.remedy)
+        if not hasher.matches and file.digest:
+            raise wrong_hash(where, hasher.hexdigest, file, self.listing.remedy)
         return data
 
     def _is_edited(self, file: RepoFile, data: bytes) -> bool:
-        """Damage never leaves valid JSON behind, but people do change a config by hand."""
+        """Whether a hash mismatch looks like a hand edit of a local JSON file.
+
+        Damage does not leave valid JSON behind, except for the body of an error reply.
+        """
         if self.snapshot is None and file.name.endswith(".json"):
             with suppress(Fault):
                 return set(parse_json(data, "")) - {"error"} != set()
         return False
 
     def write_to_cache(self) -> None:
-        """Blocks. Puts the listing and the small files in the cache, where that can be done."""
+        """Writes the listing and the small files to the cache, if it is writable. Blocks."""
         snapshot = self.snapshot
         if snapshot is None or self.settings.no_cache:
             return
         with suppress(OSError):
             if not snapshot.tree.exists():
                 known = {**self.listing.absent, **self.listing.files}
-                write_whole(
+                write_atomically(
                     snapshot.tree, encode_tree(file for file in known.values() if file.blob)
                 )
             for name, data in self.small.items():
                 file = self.listing.files[name]
                 path = snapshot.blob(file)
                 if name in self._fetched:
-                    write_whole(path, data)
-                    self.stamps.remember(path, age(path), file.blob)
+                    write_atomically(path, data)
+                    self.stamps.remember(path, backdate(path), file.blob)
                 snapshot.link(file)
 
 

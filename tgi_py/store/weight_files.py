@@ -1,4 +1,4 @@
-"""Chooses the weight files, and learns from their headers alone where every tensor is."""
+"""Chooses the weight files of a repository, and locates every tensor from their headers alone."""
 
 import asyncio
 import hashlib
@@ -30,7 +30,7 @@ __all__ = ["ADAPTER", "MODEL", "WeightIndex", "find_weights"]
 
 log = logging.getLogger(__name__)
 
-_EXCERPT_BYTES = 128 << 10
+_MIN_READ_BYTES = 128 << 10
 _MAX_FILES = 10_000
 _NUMBERED = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(\.\w+)")
 _NOT_WEIGHTS = re.compile(r"adapter_|training_args|optimizer|scheduler|scaler|rng_state|openvino")
@@ -39,15 +39,17 @@ _OTHER_FORMATS = (".gguf", ".ggml", ".onnx", ".h5", ".msgpack", ".nemo", ".tar",
 
 @dataclass
 class WeightIndex:
+    """A checkpoint's files, and the tensors in each."""
+
     files: dict[RepoFile, dict[str, TensorInfo]]  # in the order in which they are fetched
 
     @cached_property
     def tensors(self) -> dict[str, TensorInfo]:
-        return {name: stored for held in self.files.values() for name, stored in held.items()}
+        return {name: info for tensors in self.files.values() for name, info in tensors.items()}
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: stored.shape for name, stored in self.tensors.items()}
+        return {name: info.shape for name, info in self.tensors.items()}
 
     @property
     def size(self) -> int:
@@ -57,25 +59,28 @@ class WeightIndex:
     def dtype(self) -> str:
         """The floating-point type that takes the most bytes."""
         sizes = Counter[str]()
-        for stored in self.tensors.values():
-            if stored.dtype in ("F32", "F16", "BF16"):
-                sizes[stored.dtype] += stored.nbytes
+        for info in self.tensors.values():
+            if info.dtype in ("F32", "F16", "BF16"):
+                sizes[info.dtype] += info.nbytes
         return max(sizes, key=sizes.__getitem__, default="F16")
 
     @property
     def fingerprint(self) -> str:
-        """Changes whenever the content may have."""
-        marks = (file.blob or f"{file.key} {file.size} {file.version}" for file in self.files)
-        return hashlib.sha256("\n".join(marks).encode(errors="replace")).hexdigest()
+        """A hash that changes whenever the content may have changed."""
+        identities = (file.blob or f"{file.key} {file.size} {file.version}" for file in self.files)
+        return hashlib.sha256("\n".join(identities).encode(errors="replace")).hexdigest()
 
 
 async def find_weights(
     repo: Repo, kind: WeightNames = MODEL, max_bytes: int = 64 * MAX_FILE_BYTES
 ) -> WeightIndex:
-    """Raises every fault that the index and the headers show."""
-    names, index = await _choose(repo, kind)
-    found = await gather_faults(repo.look_up(name) for name in names)
-    files = [file for file in found if file]
+    """Indexes the weights without downloading them.
+
+    Raises all the faults that it finds, together.
+    """
+    names, index = await _choose_files(repo, kind)
+    looked_up = await gather_faults(repo.look_up(name) for name in names)
+    files = [file for file in looked_up if file]
     size = sum(file.size for file in files)
     if size > max_bytes or any(file.size > MAX_FILE_BYTES for file in files):
         raise Fault(
@@ -96,7 +101,7 @@ async def find_weights(
     except Fault as fault:
         faults += each_fault(fault)
     ordered = {file: headers[file] for file in files if file in headers}
-    weights = WeightIndex(_indexed(repo, ordered, index, faults) if index else ordered)
+    weights = WeightIndex(_apply_index(repo, ordered, index, faults) if index else ordered)
     if not index and len(weights.tensors) < sum(map(len, ordered.values())):
         faults.append(
             Fault(
@@ -110,8 +115,11 @@ async def find_weights(
     return weights
 
 
-async def _choose(repo: Repo, kind: WeightNames) -> tuple[list[str], dict[str, str]]:
-    """The first set of files that is whole, or else the one of which most is there."""
+async def _choose_files(repo: Repo, kind: WeightNames) -> tuple[list[str], dict[str, str]]:
+    """Returns the weight files' names, and the index's `weight_map` if there is one.
+
+    It takes the first candidate whose files are all present, or else the most complete one.
+    """
     await gather_faults(repo.look_up(name + ending) for name in kind for ending in ("", INDEX))
     known = sorted({*repo.listing.files, *repo.listing.absent})
     partial = []
@@ -123,14 +131,14 @@ async def _choose(repo: Repo, kind: WeightNames) -> tuple[list[str], dict[str, s
         partial.append((names, index))
     if partial:
         return max(partial, key=lambda choice: sum(name in repo for name in choice[0]))
-    loose = [name for name in known if kind is MODEL and _is_loose(name)]
+    nonstandard = [name for name in known if kind is MODEL and _may_be_weights(name)]
     for endings in (".safetensors", (".bin", ".pt", ".pth")):
-        if names := [name for name in loose if name.endswith(endings)]:
+        if names := [name for name in nonstandard if name.endswith(endings)]:
             return sorted({each for name in names for each in _siblings(name)}), {}
     others = [name for name in known if name.endswith(_OTHER_FORMATS)]
-    held = join_names(others or known) or "no files"
+    contents = join_names(others or known) or "no files"
     raise NoWeights(
-        f"{repo.listing.title} has no {' or '.join(kind)}; it holds {held}",
+        f"{repo.listing.title} has no {' or '.join(kind)}; it holds {contents}",
         "those formats are not read, so unpack an archive, or use the model's safetensors release"
         if others
         else "name the folder or repository that holds the weights",
@@ -149,7 +157,8 @@ def _candidates(known: list[str], kind: WeightNames) -> list[str]:
     return names
 
 
-def _is_loose(name: str) -> bool:
+def _may_be_weights(name: str) -> bool:
+    """Whether a file with a non-standard name could hold the weights."""
     return "/" not in name and not name.startswith(".") and not _NOT_WEIGHTS.match(name)
 
 
@@ -179,58 +188,63 @@ async def _read_index(repo: Repo, name: str) -> dict[str, str]:
     )
 
 
-def _indexed(
+def _apply_index(
     repo: Repo,
     headers: dict[RepoFile, dict[str, TensorInfo]],
     index: dict[str, str],
     faults: list[Fault],
 ) -> dict[RepoFile, dict[str, TensorInfo]]:
-    held = {file.name: tensors for file, tensors in headers.items()}
-    lost = [f"{name} (in {at})" for name, at in index.items() if name not in held.get(at, (name,))]
-    if lost:
+    """Keeps the tensors that the index names, and adds a fault for any that it misplaces."""
+    by_file = {file.name: tensors for file, tensors in headers.items()}
+    missing = [
+        f"{name} (in {file_name})"
+        for name, file_name in index.items()
+        if name not in by_file.get(file_name, (name,))
+    ]
+    if missing:
         faults.append(
             Fault(
                 "index-mismatch",
                 f"The index of {repo.listing.title} names tensors that their files lack: "
-                f"{join_names(lost)}",
+                f"{join_names(missing)}",
                 "get the index and the weight files again, from one and the same revision",
             )
         )
-    unlisted = {name for tensors in held.values() for name in tensors} - set(index)
+    unlisted = {name for tensors in by_file.values() for name in tensors} - set(index)
     if unlisted:
         log.warning("Tensors that the index does not name are skipped: %s", join_names(unlisted))
     return {
-        file: {name: stored for name, stored in tensors.items() if index.get(name) == file.name}
+        file: {name: info for name, info in tensors.items() if index.get(name) == file.name}
         for file, tensors in headers.items()
     }
 
 
 async def _read_header(repo: Repo, file: RepoFile) -> dict[str, TensorInfo]:
-    origin, source = repo.nearest(file)
-    where, remedy, excerpts = repo.where(file), repo.listing.remedy, SparseFile(file.size)
+    source, readable = repo.nearest(file)
+    where, remedy, sparse = repo.where(file), repo.listing.remedy, SparseFile(file.size)
 
-    async def add(start: int, end: int) -> bytes:
-        start = max(0, min(start, file.size - _EXCERPT_BYTES))
-        end = min(file.size, max(end, start + _EXCERPT_BYTES))
-        excerpts.ranges.append((start, bytes(await read_range(origin, source, start, end))))
-        return excerpts.ranges[-1][1]
+    async def read_more(start: int, end: int) -> bytes:
+        start = max(0, min(start, file.size - _MIN_READ_BYTES))
+        end = min(file.size, max(end, start + _MIN_READ_BYTES))
+        sparse.ranges.append((start, bytes(await read_range(source, readable, start, end))))
+        return sparse.ranges[-1][1]
 
-    head = await add(0, 0)
+    head = await read_more(0, 0)
     sniff(file, head, where, remedy)
-    # The content decides, since people rename files to please a loader.
-    by_torch = head[8:9] != b"{" and (
+    # The content decides the format, since people rename files to satisfy a loader.
+    is_torch = head[8:9] != b"{" and (
         head.startswith((ZIP_MAGIC, b"\x80\x02")) or not file.name.endswith(".safetensors")
     )
     while True:
         try:
-            return await asyncio.to_thread(read_torch if by_torch else read_safetensors, excerpts)
+            return await asyncio.to_thread(read_torch if is_torch else read_safetensors, sparse)
         except NeedMoreBytes as need:
-            await add(need.start, need.end)
-        except Truncated as cut:
-            raise wrong_size(where, file.size, cut.expected, remedy) from None
+            await read_more(need.start, need.end)
+        except Truncated as truncated:
+            raise wrong_size(where, file.size, truncated.expected, remedy) from None
         except MalformedHeader as problem:
-            found = f"{where} is damaged: {problem}" if file.size else f"{where} is empty"
-            raise Fault("bad-header", found, remedy) from None
+            message = f"{where} is damaged: {problem}" if file.size else f"{where} is empty"
+            raise Fault("bad-header", message, remedy) from None
         except UnsafePickle as name:
             raise Fault(
                 "unsafe-pickle",

@@ -15,7 +15,7 @@ from tgi_py.store.cache.snapshot import unwritable
 from tgi_py.store.formats.tensors import DTYPES, TensorInfo
 from tgi_py.store.formats.torch_bin import RECORD_HEADER_BYTES, record_header_length
 from tgi_py.store.manifest import CheckpointManifest, WeightFile
-from tgi_py.store.readers.local import DownloadingReader, FileReader, Reader
+from tgi_py.store.readers.local import BlockingReader, DownloadingReader, FileReader
 from tgi_py.store.readers.remote import RangeReader, RemoteConnection, SequentialReader
 from tgi_py.store.sources.ranged_reads import split_range
 
@@ -25,37 +25,42 @@ _WINDOW_BYTES = 96 << 20
 
 
 def open_checkpoint(manifest: bytes) -> "Checkpoint":
+    """Opens the checkpoint that an encoded `CheckpointManifest` describes."""
     return Checkpoint(CheckpointManifest.decode(manifest))
 
 
 class Checkpoint:
-    """Reads block until their bytes have landed. Nothing may be served before `finish`."""
+    """Reads a checkpoint's tensors, even while its files are still downloading.
+
+    A read blocks until its bytes have arrived. They are not verified until `finish` returns, so
+    nothing may be served before that.
+    """
 
     def __init__(self, manifest: CheckpointManifest) -> None:
-        self._handover = manifest
+        self._manifest = manifest
         self._exits = ExitStack()
-        self._stream: RemoteConnection | None = None
+        self._connection: RemoteConnection | None = None
         if manifest.address:
-            # Room for a whole layer, whose tensors are not read in the order of the file.
-            size = sum(placed.file.size for placed in manifest.files)
-            self._stream = RemoteConnection(manifest.address, _WINDOW_BYTES + size // 20)
-            self._exits.callback(self._stream.close)
-        self._readers = [self._reader(placed) for placed in manifest.files]
+            # The window holds a whole layer, since its tensors are not read in file order.
+            size = sum(weight_file.file.size for weight_file in manifest.files)
+            self._connection = RemoteConnection(manifest.address, _WINDOW_BYTES + size // 20)
+            self._exits.callback(self._connection.close)
+        self._readers = [self._reader(weight_file) for weight_file in manifest.files]
         for reader in self._readers:
             self._exits.callback(reader.close)
         self._tensors = {
-            name: (number, stored)
-            for number, placed in enumerate(manifest.files)
-            for name, stored in placed.tensors.items()
+            name: (number, info)
+            for number, weight_file in enumerate(manifest.files)
+            for name, info in weight_file.tensors.items()
         }
 
-    def _reader(self, placed: WeightFile) -> Reader:
-        if placed.path is not None:
-            on_disk = DownloadingReader if placed.arriving else FileReader
-            return on_disk(Path(placed.path), placed.file.size)
-        assert self._stream is not None
-        return (RangeReader if self._handover.sliced else SequentialReader)(
-            self._stream, placed.file
+    def _reader(self, weight_file: WeightFile) -> BlockingReader:
+        if weight_file.path is not None:
+            on_disk = DownloadingReader if weight_file.downloading else FileReader
+            return on_disk(Path(weight_file.path), weight_file.file.size)
+        assert self._connection is not None
+        return (RangeReader if self._manifest.sliced else SequentialReader)(
+            self._connection, weight_file.file
         )
 
     def __enter__(self) -> Self:
@@ -79,41 +84,44 @@ class Checkpoint:
         return dtype
 
     def position(self, name: str) -> tuple[int, int]:
-        """Sorts tensors as they arrive. Reading in this order waits least and never seeks back."""
-        number, stored = self._tensors[name]
-        return number, (stored.record or 0) + stored.offset
+        """A sort key for download order. Reading in that order waits least and never seeks back."""
+        number, info = self._tensors[name]
+        return number, (info.record or 0) + info.offset
 
     def read(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         """A new contiguous tensor: the whole, or ranges of its first two dimensions."""
-        number, stored = self._tensors[name]
+        number, info = self._tensors[name]
         reader, dtype = self._readers[number], self.dtype(name)
-        start = _start(reader, stored)
-        if not stored.shape:
+        start = _data_offset(reader, info)
+        if not info.shape:
             return _read(reader, start, (), dtype)
-        index = (rows, columns)[: len(stored.shape)]
-        if stored.strides is not None or rows.step not in (None, 1):
-            values = _read(reader, start, (stored.span // stored.width,), dtype)
-            strides = stored.strides or torch.empty(stored.shape, device="meta").stride()
-            view = values.as_strided(stored.shape, strides)[index]
+        index = (rows, columns)[: len(info.shape)]
+        if info.strides is not None or rows.step not in (None, 1):
+            values = _read(reader, start, (info.span // info.width,), dtype)
+            strides = info.strides or torch.empty(info.shape, device="meta").stride()
+            view = values.as_strided(info.shape, strides)[index]
             return view.clone(memory_format=torch.contiguous_format)
 
-        count, inner = len(range(*rows.indices(stored.shape[0]))), stored.shape[1:]
-        row_bytes = math.prod(inner) * stored.width
-        start += rows.indices(stored.shape[0])[0] * row_bytes
-        width = len(range(*columns.indices(inner[0]))) if inner else 0
-        if not inner or width == inner[0]:
-            return _read(reader, start, (count, *inner), dtype)
-        out = torch.empty((count, width, *inner[1:]), dtype=dtype)
-        for first, last in split_range(0, count, max(1, _BLOCK_BYTES // max(1, row_bytes))):
+        num_rows, inner = len(range(*rows.indices(info.shape[0]))), info.shape[1:]
+        row_bytes = math.prod(inner) * info.width
+        start += rows.indices(info.shape[0])[0] * row_bytes
+        num_columns = len(range(*columns.indices(inner[0]))) if inner else 0
+        if not inner or num_columns == inner[0]:
+            return _read(reader, start, (num_rows, *inner), dtype)
+        out = torch.empty((num_rows, num_columns, *inner[1:]), dtype=dtype)
+        for first, last in split_range(0, num_rows, max(1, _BLOCK_BYTES // max(1, row_bytes))):
             block = _read(reader, start + first * row_bytes, (last - first, *inner), dtype)
             out[first:last] = block[:, columns]
         return out
 
     def folder(self) -> Path:
-        """Whole and verified files under the names that transformers looks for, until `close`."""
+        """A temporary folder of verified files, as transformers expects them.
+
+        `close` deletes it.
+        """
         try:
             folder = Path(self._exits.enter_context(tempfile.TemporaryDirectory(prefix="tgi-py-")))
-            for name, data in self._handover.extras.items():
+            for name, data in self._manifest.extras.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(data)
             self._lay_out_weights(folder)
@@ -122,18 +130,20 @@ class Checkpoint:
         return folder
 
     def _lay_out_weights(self, folder: Path) -> None:
-        files = self._handover.files
+        files = self._manifest.files
         index: dict[str, str] = {}
-        safe = all(placed.file.name.endswith(".safetensors") for placed in files)
-        stem, ending = ("model", "safetensors") if safe else ("pytorch_model", "bin")
-        for number, (placed, reader) in enumerate(zip(files, self._readers, strict=True), 1):
+        all_safetensors = all(
+            weight_file.file.name.endswith(".safetensors") for weight_file in files
+        )
+        stem, ending = ("model", "safetensors") if all_safetensors else ("pytorch_model", "bin")
+        for number, (weight_file, reader) in enumerate(zip(files, self._readers, strict=True), 1):
             path = folder / f"{stem}-{number:05}-of-{len(files):05}.{ending}"
-            if placed.path is None:
-                _copy(reader, placed.file.size, path)
+            if weight_file.path is None:
+                _copy(reader, weight_file.file.size, path)
             else:
-                path.symlink_to(placed.path)
+                path.symlink_to(weight_file.path)
             reader.finish()
-            index |= dict.fromkeys(placed.tensors, path.name)
+            index |= dict.fromkeys(weight_file.tensors, path.name)
         document = json.dumps({"metadata": {}, "weight_map": index})
         (folder / f"{stem}.{ending}.index.json").write_text(document)
 
@@ -150,22 +160,23 @@ class Checkpoint:
         self._exits.close()
 
 
-def _start(reader: Reader, stored: TensorInfo) -> int:
-    if stored.record is None:
-        return stored.offset
+def _data_offset(reader: BlockingReader, info: TensorInfo) -> int:
+    """The file offset of a tensor's first value."""
+    if info.record is None:
+        return info.offset
     header = bytearray(RECORD_HEADER_BYTES)
-    reader.read_into(stored.record, memoryview(header))
-    return stored.record + record_header_length(header) + stored.offset
+    reader.read_into(info.record, memoryview(header))
+    return info.record + record_header_length(header) + info.offset
 
 
-def _read(reader: Reader, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def _read(reader: BlockingReader, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     out = torch.empty(shape, dtype=dtype)
     if out.numel():
         reader.read_into(start, out.view(-1).view(torch.uint8).numpy().data)
     return out
 
 
-def _copy(reader: Reader, size: int, path: Path) -> None:
+def _copy(reader: BlockingReader, size: int, path: Path) -> None:
     with path.open("wb") as file:
         for start, end in split_range(0, size):
             data = bytearray(end - start)

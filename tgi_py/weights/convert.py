@@ -34,7 +34,7 @@ def write_safetensors(
         file = numbered if len(groups) > 1 else path
         log.info("Writing %s", file.name)
         try:
-            _compare(file, _write(checkpoint, group, file))
+            _verify_written(file, _write(checkpoint, group, file))
         except SafetensorError as error:
             raise OSError(str(error)) from None
         index |= dict.fromkeys(group, file.name)
@@ -44,26 +44,31 @@ def write_safetensors(
 
 
 def _split(sizes: dict[str, int], max_bytes: int) -> list[list[str]]:
+    """Groups tensors, in order, into files of at most `max_bytes`. A larger tensor gets its own."""
     groups: list[list[str]] = [[]]
-    filled = 0
+    group_bytes = 0
     for name, size in sizes.items():
-        if groups[-1] and filled + size > max_bytes:
+        if groups[-1] and group_bytes + size > max_bytes:
             groups.append([])
-            filled = 0
+            group_bytes = 0
         groups[-1].append(name)
-        filled += size
+        group_bytes += size
     return groups
 
 
 def _write(checkpoint: Checkpoint, names: list[str], file: Path) -> dict[str, object]:
+    """Writes one file, and returns each tensor's fingerprint."""
     tensors = {name: checkpoint.read(name) for name in names}
     save_file(tensors, file, metadata={"format": "pt"})
-    file.chmod(file.parent.stat().st_mode & 0o666)  # the library's own file is private
+    file.chmod(file.parent.stat().st_mode & 0o666)  # the library makes it owner-only
     return {name: _fingerprint(tensor) for name, tensor in tensors.items()}
 
 
-def _compare(file: Path, expected: dict[str, object]) -> None:
-    """Sizes prove nothing: a view saves its whole storage, and a tie saves it once."""
+def _verify_written(file: Path, expected: dict[str, object]) -> None:
+    """Reads the file back and compares every value.
+
+    File sizes would prove nothing: torch saves the whole storage of a view, and tied weights once.
+    """
     with safe_open(file, "pt") as written:
         for name, fingerprint in expected.items():
             if _fingerprint(written.get_tensor(name)) != fingerprint:

@@ -10,7 +10,7 @@ from tests.support.adapters import choose, rewrite, write_random
 from tests.support.hub import fake_hub
 from tests.support.tiny import CONFIGS
 from tgi_py.errors import Fault, Forbidden, InvalidRequest, RequestError
-from tgi_py.front.lora import cache as adapter_library
+from tgi_py.front.lora import cache as lora_cache
 from tgi_py.front.lora import peft_config
 from tgi_py.front.lora.allowlist import SourceAllowlist
 from tgi_py.front.lora.registry import LoraRegistry
@@ -25,6 +25,8 @@ A = f"{LAYER}.mlp.up_proj.lora_A.weight"
 
 
 class Shards:
+    """A stand-in for the shards that records which adapter each LoRA slot holds."""
+
     def __init__(self):
         self.held, self.loads, self.refuses = {}, 0, False
 
@@ -121,14 +123,14 @@ async def test_eight_adapters_take_turns_in_two_slots(start, root, shards):
 
 async def test_a_slow_source_holds_up_no_other_adapter(start, root, monkeypatch):
     slow, quick = (write_random(root / name, CONFIG, len(name)) for name in ("slow", "quick"))
-    adapters, opened, real = await start(), asyncio.Event(), adapter_library.open_repo
+    adapters, opened, real = await start(), asyncio.Event(), lora_cache.open_repo
 
     async def open_repo(location, *arguments, **options):
         if location.path == slow:
             await opened.wait()
         return await real(location, *arguments, **options)
 
-    monkeypatch.setattr(adapter_library, "open_repo", open_repo)
+    monkeypatch.setattr(lora_cache, "open_repo", open_repo)
     waiting = asyncio.create_task(use(adapters, choose(slow)))
     assert (await use(adapters, choose(quick))).slot == 0 and not waiting.done()
     opened.set()
@@ -230,7 +232,7 @@ async def test_each_callers_token_is_checked(start, hub, shards, tmp_path, monke
         with pytest.raises(RequestError, match="repo-not-found") as caught:
             await adapters.acquire(choose(name, source=None, token=token))
         assert "hf_" not in str(caught.value)
-    monkeypatch.setattr(adapter_library, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(lora_cache, "FRESH_SECONDS", 0)
     hub.down = True
     await use(adapters, choose("org/theirs", source=None, token="hf_theirs"))
     with pytest.raises(RequestError, match="hub-unreachable"):

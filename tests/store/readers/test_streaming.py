@@ -23,7 +23,7 @@ from tests.support.proxy import proxy_to
 from tests.support.server import Command, wait_for
 from tgi_py.errors import Fault
 from tgi_py.store import progress
-from tgi_py.store.cache.partial import Partial, landed_parts
+from tgi_py.store.cache.partial import PartialBlob, downloaded_parts
 from tgi_py.store.sources import ranged_reads
 from tgi_py.store.sources.ranged_reads import PART_BYTES
 from tgi_py.weights.checkpoint import open_checkpoint
@@ -53,9 +53,9 @@ def one_by_one(monkeypatch):
     monkeypatch.setattr("tgi_py.store.fetch.CONNECTIONS", 1)
 
 
-def landed(cache, size):
+def num_downloaded(cache, size):
     blobs = (path.with_name(path.name.partition(".")[0]) for path in cache.rglob("*.incomplete"))
-    return max((len(landed_parts(blob, size)) for blob in blobs), default=0)
+    return max((len(downloaded_parts(blob, size)) for blob in blobs), default=0)
 
 
 async def until(condition):
@@ -67,14 +67,14 @@ def test_cut_stalled_and_dripping_connections_are_resumed(
     proxy, url, large, size, monkeypatch, no_cache
 ):
     monkeypatch.setattr(ranged_reads, "STALL_SECONDS", 0.5)
-    monkeypatch.setattr(ranged_reads, "TRIES", 100)  # a busy machine stalls too
+    monkeypatch.setattr(ranged_reads, "MAX_ATTEMPTS", 100)  # a busy machine stalls too
     proxy.mishaps = ["cut", "stall", "drip", "cut", "cut"]
     assert_starts(url, large, no_cache=no_cache)
     assert proxy.mishaps == []
     assert proxy.sent < size + 2 * PART_BYTES
 
 
-async def test_the_shard_reads_what_has_landed_and_finishes_only_at_the_end(
+async def test_the_shard_reads_what_has_arrived_and_finishes_only_at_the_end(
     proxy, url, large, one_by_one
 ):
     expected, proxy.limit = load_file(large / WEIGHTS), PART_BYTES + (2 << 20)
@@ -121,7 +121,7 @@ def test_a_resume_keeps_the_sound_parts_and_drops_those_lost_in_a_power_cut(
 ):
     async def interrupted():
         async with prepared(url):
-            await until(lambda: landed(cache, size) == 3)
+            await until(lambda: num_downloaded(cache, size) == 3)
 
     proxy.limit = 3 * PART_BYTES + (2 << 20)
     asyncio.run(interrupted())
@@ -141,7 +141,7 @@ async def test_when_one_of_two_is_killed_the_other_finishes(
     caplog.set_level(logging.INFO)
     proxy.limit = size - (1 << 20)
     with Command("download", "--model-id", url) as first, pytest.MonkeyPatch.context() as patch:
-        await until(lambda: proxy.sent > proxy.limit and landed(cache, size))
+        await until(lambda: proxy.sent > proxy.limit and num_downloaded(cache, size))
         patch.setenv("AWS_ENDPOINT_URL", s3.url)
         async with prepared(url) as second:
             reading = asyncio.create_task(asyncio.to_thread(read_all, second.checkpoint))
@@ -169,7 +169,7 @@ def test_a_crash_after_any_write_leaves_a_cache_that_starts(hub, tiny, tmp_path,
     with monkeypatch.context() as patch:
         for target in ("pathlib.Path.replace", "pathlib.Path.symlink_to", "pathlib.Path.touch"):
             patch.setattr(target, recording(getattr(type(cache), target.rpartition(".")[2])))
-        patch.setattr(Partial, "write", recording(Partial.write))
+        patch.setattr(PartialBlob, "write", recording(PartialBlob.write))
         assert_starts(REPO, tiny)
     assert len(states) > 15
     for state in states:
@@ -214,7 +214,7 @@ async def test_a_stream_serves_tensors_in_any_order_and_still_hashes(hub, large,
 def test_a_link_that_never_recovers_is_named(proxy, url, monkeypatch):
     monkeypatch.setattr(ranged_reads, "_PROGRESS_BYTES", 4 << 20)
     proxy.mishaps = ["cut"] * 1000
-    monkeypatch.setattr(ranged_reads, "TRIES", 2)
+    monkeypatch.setattr(ranged_reads, "MAX_ATTEMPTS", 2)
     assert f"{url}/{WEIGHTS}" in refusal(url, "read-failed")
 
 

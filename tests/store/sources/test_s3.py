@@ -22,7 +22,8 @@ from tests.store.starting import (
 from tests.support.proxy import proxy_to
 from tests.support.s3 import SECRET
 from tgi_py.store.location import S3Prefix
-from tgi_py.store.open_repo import S3ClientPool, open_repo
+from tgi_py.store.open_repo import open_repo
+from tgi_py.store.open_s3 import S3ClientPool
 
 
 @pytest.fixture

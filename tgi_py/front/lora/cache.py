@@ -26,7 +26,8 @@ from tgi_py.store.formats.torch_bin import RECORD_HEADER_BYTES, record_header_le
 from tgi_py.store.location import HubRepo, LocalFolder, Location
 from tgi_py.store.manifest import CheckpointManifest
 from tgi_py.store.names import ADAPTER_CONFIG
-from tgi_py.store.open_repo import CallerToken, S3ClientPool, open_repo
+from tgi_py.store.open_repo import CallerToken, open_repo
+from tgi_py.store.open_s3 import S3ClientPool
 from tgi_py.store.repo import Repo
 from tgi_py.store.sources.disk import unreadable
 from tgi_py.store.weight_files import ADAPTER, WeightIndex, find_weights
@@ -35,13 +36,15 @@ from tgi_py.system.tasks import cancel_and_wait
 
 log = logging.getLogger(__name__)
 
-FRESH_SECONDS = 30.0  # for which the Hub's or a bucket's answer stands, on a token too
+FRESH_SECONDS = 30.0  # how long a remote lookup, and its check of the token, stays valid
 _MAX_CONFIG_BYTES = 1 << 20
-_REMEMBERED = 1024
-_FETCHES = 4  # at once
+_MAX_LOOKUPS = 1024
+_MAX_CONCURRENT_FETCHES = 4
 
 
 class LoraSource(NamedTuple):
+    """Where to get an adapter, and with whose token."""
+
     location: Location
     revision: str | None = None
     caller: CallerToken | None = None
@@ -49,140 +52,155 @@ class LoraSource(NamedTuple):
 
 @dataclass(eq=False)
 class LoraVersion:
-    """An adapter as it was when it was fetched, and checked against the model."""
+    """One fetched version of an adapter, already checked against the model."""
 
     query: LoraSource
-    digest: bytes  # of its bytes and of how its config reads them
+    digest: bytes  # of its bytes and its targets, so it also covers the config
     checksum: bytes  # of its bytes
     targets: dict[str, LoraTarget] = field(repr=False)
     paths: list[Path]  # none under --no-cache
-    width: int  # of one value on a device
+    bytes_per_value: int  # on a device
 
     @cached_property
     def sizes(self) -> dict[str, int]:
+        """The bytes that A and B take on a device, by module."""
         factors = {key: (target.a, target.b) for key, target in self.targets.items()}
         return {
-            key: self.width * sum(math.prod(stored.shape) for stored in pair if stored)
+            key: self.bytes_per_value * sum(math.prod(info.shape) for info in pair if info)
             for key, pair in factors.items()
         }
 
 
 class LoraCache:
-    def __init__(self, settings: Settings, fit: LoraTargets) -> None:
-        self._settings, self._fit = settings, fit
-        self._answers: OrderedDict[LoraSource, tuple[float, LoraVersion]] = OrderedDict()
+    """The front's cache of adapters: their latest versions, and an LRU of their bytes."""
+
+    def __init__(self, settings: Settings, lora_targets: LoraTargets) -> None:
+        self._settings, self._lora_targets = settings, lora_targets
+        self._lookups: OrderedDict[LoraSource, tuple[float, LoraVersion]] = OrderedDict()
         self._by_listing: WeakValueDictionary[bytes, LoraVersion] = WeakValueDictionary()
-        self._asking: dict[LoraSource, asyncio.Task[LoraVersion]] = {}
+        self._pending: dict[LoraSource, asyncio.Task[LoraVersion]] = {}
         self._buckets = S3ClientPool()
-        self._turns = asyncio.Semaphore(_FETCHES)
+        self._fetch_limit = asyncio.Semaphore(_MAX_CONCURRENT_FETCHES)
         self._memory: OrderedDict[bytes, bytes] = OrderedDict()  # least recently used first
         self._memory_budget = available_memory() * settings.adapter_memory_fraction
 
-    async def find(self, query: LoraSource, *, afresh: bool = False) -> LoraVersion:
-        """Asks the source, once for all who wait. Raises `Fault`."""
-        if not isinstance(query.location, HubRepo):
-            query = query._replace(caller=None)
-        answered, version = self._answers.get(query, (0.0, None))
-        stale = afresh or isinstance(query.location, LocalFolder)
-        if version and not stale and monotonic() - answered < FRESH_SECONDS:
+    async def find(self, source: LoraSource, *, afresh: bool = False) -> LoraVersion:
+        """Returns the adapter's current version, fetching it if need be. Raises `Fault`.
+
+        A remote source is checked at most once in `FRESH_SECONDS`, unless `afresh` is set.
+        Concurrent calls share one lookup.
+        """
+        if not isinstance(source.location, HubRepo):
+            source = source._replace(caller=None)
+        checked_at, version = self._lookups.get(source, (0.0, None))
+        stale = afresh or isinstance(source.location, LocalFolder)
+        if version and not stale and monotonic() - checked_at < FRESH_SECONDS:
             return version
-        if query not in self._asking:
-            task = self._asking[query] = asyncio.create_task(self._ask(query))
+        if source not in self._pending:
+            task = self._pending[source] = asyncio.create_task(self._refresh(source))
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return await asyncio.shield(self._asking[query])
+        return await asyncio.shield(self._pending[source])
 
     async def data(self, version: LoraVersion) -> bytes:
-        """From memory, else the disk, else the source. Raises `Fault` if it has changed."""
-        data = self._memory.get(version.checksum) or await self._read_again(version)
-        self._keep(version, data)
+        """An adapter's bytes, from memory, disk or its source. Raises `Fault` if they changed."""
+        data = self._memory.get(version.checksum) or await self._reload(version)
+        self._cache_bytes(version, data)
         return data
 
     def versions(self) -> list[LoraVersion]:
-        return list(dict.fromkeys(version for _, version in self._answers.values()))
+        return list(dict.fromkeys(version for _, version in self._lookups.values()))
 
     def holds(self, version: LoraVersion) -> bool:
+        """Whether the adapter's bytes are in memory."""
         return version.checksum in self._memory
 
     def forget(self, versions: set[LoraVersion]) -> None:
-        for query in [query for query, (_, found) in self._answers.items() if found in versions]:
-            del self._answers[query]
-        for mark in [mark for mark, found in self._by_listing.items() if found in versions]:
-            del self._by_listing[mark]
+        for source in [
+            source for source, (_, version) in self._lookups.items() if version in versions
+        ]:
+            del self._lookups[source]
+        for listing_hash in [
+            listing_hash
+            for listing_hash, version in self._by_listing.items()
+            if version in versions
+        ]:
+            del self._by_listing[listing_hash]
         for version in versions:
             self._memory.pop(version.checksum, None)
 
     async def aclose(self) -> None:
-        await cancel_and_wait([*self._asking.values()])
+        await cancel_and_wait([*self._pending.values()])
         await self._buckets.close()
 
-    async def _ask(self, query: LoraSource) -> LoraVersion:
+    async def _refresh(self, source: LoraSource) -> LoraVersion:
         try:
-            version = await self._current(query)
+            version = await self._latest_version(source)
         except Fault as fault:
-            # The Hub has accepted this very token before, so its outage need not be ours.
-            _, known = self._answers.pop(query, (0.0, None))
-            if known is None or not isinstance(fault.first, HubUnreachable):
+            # The Hub has accepted this same token before, so keep serving through its outage.
+            _, previous = self._lookups.pop(source, (0.0, None))
+            if previous is None or not isinstance(fault.first, HubUnreachable):
                 raise
             log.warning("%s, so the adapter at hand is used", fault.problem)
-            version = known
+            version = previous
         finally:
-            del self._asking[query]
-        self._answers[query] = monotonic(), version
-        self._answers.move_to_end(query)
-        if len(self._answers) > _REMEMBERED:
-            self._answers.popitem(last=False)
+            del self._pending[source]
+        self._lookups[source] = monotonic(), version
+        self._lookups.move_to_end(source)
+        if len(self._lookups) > _MAX_LOOKUPS:
+            self._lookups.popitem(last=False)
         return version
 
-    async def _current(self, query: LoraSource) -> LoraVersion:
-        async with await self._open(query) as repo:
+    async def _latest_version(self, source: LoraSource) -> LoraVersion:
+        """Lists the source, and fetches the adapter only if that listing is new."""
+        async with await self._open(source) as repo:
             files = [file for _, file in sorted(repo.listing.files.items())]
-            mark = hashlib.sha256(msgpack.encode(files)).digest()
-            if version := self._by_listing.get(mark):
+            listing_hash = hashlib.sha256(msgpack.encode(files)).digest()
+            if version := self._by_listing.get(listing_hash):
                 return version
-            async with self._turns:
-                version = self._by_listing.get(mark) or await self._fetch(repo, query)
-                return self._by_listing.setdefault(mark, version)
+            async with self._fetch_limit:
+                version = self._by_listing.get(listing_hash) or await self._fetch(repo, source)
+                return self._by_listing.setdefault(listing_hash, version)
 
-    async def _open(self, query: LoraSource) -> Repo:
-        opening = partial(
-            open_repo, query.location, self._settings, query.revision, buckets=self._buckets
+    async def _open(self, source: LoraSource) -> Repo:
+        open_as = partial(
+            open_repo, source.location, self._settings, source.revision, buckets=self._buckets
         )
         try:
-            return await opening(query.caller)
+            return await open_as(source.caller)
         except Fault as fault:
             # OpenAI's clients always send some key, and a public adapter needs none.
             if (
-                query.caller
-                and query.caller.token
+                source.caller
+                and source.caller.token
                 and isinstance(fault.first, BadToken | RepoNotFound)
             ):
                 with suppress(Fault):
-                    return await opening(CallerToken(None))
+                    return await open_as(CallerToken(None))
             raise
 
     async def _weights(self, repo: Repo) -> WeightIndex:
         return await find_weights(repo, ADAPTER, self._settings.max_adapter_bytes)
 
-    async def _fetch(self, repo: Repo, query: LoraSource) -> LoraVersion:
-        """The headers are checked first, so that an ill-fitting adapter is not downloaded."""
+    async def _fetch(self, repo: Repo, source: LoraSource) -> LoraVersion:
+        """Downloads an adapter, unless its headers show that it does not fit the model."""
         if ADAPTER_CONFIG in repo and repo.listing.files[ADAPTER_CONFIG].size > _MAX_CONFIG_BYTES:
-            found = f"{ADAPTER_CONFIG} of {repo.listing.title} is too long for a config"
-            raise Fault("adapter-damaged", found, repo.listing.remedy)
+            problem = f"{ADAPTER_CONFIG} of {repo.listing.title} is too long for a config"
+            raise Fault("adapter-damaged", problem, repo.listing.remedy)
         config = read_config(await repo.read_json(ADAPTER_CONFIG))
         weights = await self._weights(repo)
         expected = tensor_locations(weights)
-        targets = await asyncio.to_thread(self._fit.targets, config, expected)
+        targets = await asyncio.to_thread(self._lora_targets.targets, config, expected)
         paths, data = await _download(repo, weights)
-        if (places := tensor_locations(weights, data)) != expected:  # only in a .bin
-            targets = await asyncio.to_thread(self._fit.targets, config, places)
+        if (locations := tensor_locations(weights, data)) != expected:  # only in a .bin
+            targets = await asyncio.to_thread(self._lora_targets.targets, config, locations)
         checksum = await asyncio.to_thread(_hash, data)
         digest = _hash(checksum + msgpack.encode(targets))
-        width = 4 if self._settings.dtype == "float32" else 2
-        version = LoraVersion(query, digest, checksum, targets, paths, width)
-        self._keep(version, data)
+        bytes_per_value = 4 if self._settings.dtype == "float32" else 2
+        version = LoraVersion(source, digest, checksum, targets, paths, bytes_per_value)
+        self._cache_bytes(version, data)
         return version
 
-    async def _read_again(self, version: LoraVersion) -> bytes:
+    async def _reload(self, version: LoraVersion) -> bytes:
         if version.paths and all(map(Path.exists, version.paths)):
             data = await asyncio.to_thread(_read, version.paths)
         else:
@@ -190,30 +208,31 @@ class LoraCache:
                 _, data = await _download(repo, await self._weights(repo))
         if await asyncio.to_thread(_hash, data) != version.checksum:
             self.forget({version})
-            found = f"The adapter at {version.query.location} has changed since it was loaded"
-            raise Fault("adapter-changed", found, "ask again, or load it again if it is named")
+            problem = f"The adapter at {version.query.location} has changed since it was loaded"
+            raise Fault("adapter-changed", problem, "ask again, or load it again if it is named")
         return data
 
-    def _keep(self, version: LoraVersion, data: bytes) -> None:
-        memory, most = self._memory, 2 * self._settings.max_active_adapters
+    def _cache_bytes(self, version: LoraVersion, data: bytes) -> None:
+        """Marks the bytes as most recently used, and evicts others to stay within the limits."""
+        memory, max_entries = self._memory, 2 * self._settings.max_active_adapters
         memory[version.checksum] = data
         memory.move_to_end(version.checksum)
         while len(memory) > 1 and (
-            len(memory) > most or sum(map(len, memory.values())) > self._memory_budget
+            len(memory) > max_entries or sum(map(len, memory.values())) > self._memory_budget
         ):
             memory.popitem(last=False)
 
 
 async def _download(repo: Repo, weights: WeightIndex) -> tuple[list[Path], bytes]:
-    """The weight files on a disk, if they may be kept, and their bytes end to end."""
+    """Returns the weight files' paths (none if they are not cached), and their joined bytes."""
     files = CheckpointManifest.decode(await fetch_checkpoint(repo, weights)).files
-    paths = [Path(placed.path) for placed in files if placed.path]
+    paths = [Path(weight_file.path) for weight_file in files if weight_file.path]
     if len(paths) < len(files):
-        return [], b"".join([await repo.read(placed.file.name) for placed in files])
+        return [], b"".join([await repo.read(weight_file.file.name) for weight_file in files])
     data = await asyncio.to_thread(_read, paths)
     if len(data) != weights.size:
-        found = f"{repo.listing.title} changed while it was being read"
-        raise FileChanged(found, "ask again once nothing is writing to it")
+        problem = f"{repo.listing.title} changed while it was being read"
+        raise FileChanged(problem, "ask again once nothing is writing to it")
     return paths, data
 
 
@@ -229,17 +248,20 @@ def _hash(data: bytes) -> bytes:
 
 
 def tensor_locations(weights: WeightIndex, data: bytes = b"") -> dict[str, TensorLocation]:
-    """Where each tensor lies in the files' bytes. Without those, only its shape is right."""
-    places, base = {}, 0
+    """Where each tensor lies in the files' joined bytes.
+
+    Without `data`, the offsets in a `.bin` file are wrong, since they depend on its zip headers.
+    """
+    locations, base = {}, 0
     for file, tensors in weights.files.items():
-        for name, stored in tensors.items():
+        for name, info in tensors.items():
             start = base
-            if data and stored.record is not None:
-                header = data[base + stored.record : base + stored.record + RECORD_HEADER_BYTES]
-                start += stored.record + record_header_length(header)
-            offset = start + stored.offset
-            places[name] = TensorLocation(
-                DTYPES[stored.dtype][0], stored.shape, offset, stored.strides
+            if data and info.record is not None:
+                header = data[base + info.record : base + info.record + RECORD_HEADER_BYTES]
+                start += info.record + record_header_length(header)
+            offset = start + info.offset
+            locations[name] = TensorLocation(
+                DTYPES[info.dtype][0], info.shape, offset, info.strides
             )
         base += file.size
-    return places
+    return locations

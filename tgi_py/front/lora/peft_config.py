@@ -17,14 +17,14 @@ from tgi_py.specs.projection import Projection
 Rank = Annotated[int, msgspec.Meta(gt=0)]
 
 # Options that matter only in training, or that the saved tensors already show.
-_INERT = {
+_IGNORED_OPTIONS = {
     "auto_mapping", "base_model_name_or_path", "bias", "enable_lora", "ensure_weight_tying",
     "eva_config", "fan_in_fan_out", "inference_mode", "layers_pattern", "lora_bias",
     "lora_dropout", "megatron_config", "megatron_core", "merge_weights", "peft_version",
     "qalora_group_size", "revision", "runtime_config", "task_type", "velora_config",
 }  # fmt: skip
 # The other ways to initialise an adapter change the base weights too.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 _TENSOR = regex.compile(r"(?:base_model\.model\.)?(.+?)\.((?:lora_|base_layer\.).*|weight|bias)")
 _FIELDS = {
@@ -38,12 +38,12 @@ _FIELDS = {
     "base_layer.weight": "weight",
     "weight": "weight",
 }
-_NEVER_RUN = regex.compile(r"(^|\.)(vision_tower|multi_modal_projector)\.")
+_UNUSED_MODULES = regex.compile(r"(^|\.)(vision_tower|multi_modal_projector)\.")
 _PATTERN_SECONDS = 5
 
 
 class LoraConfig(msgspec.Struct):
-    """PEFT's names and defaults."""
+    """The fields of adapter_config.json that affect inference, with PEFT's names and defaults."""
 
     peft_type: str = "LORA"
     r: Rank = 8
@@ -63,15 +63,16 @@ def unsupported(what: str) -> NoReturn:
     raise Fault("adapter-unsupported", f"The adapter {what}, which is not supported", remedy)
 
 
-def _misfit(found: str) -> NoReturn:
-    raise Fault("adapter-misfit", found, "use it with the model that it was trained on")
+def _mismatch(problem: str) -> NoReturn:
+    raise Fault("adapter-misfit", problem, "use it with the model that it was trained on")
 
 
-def _damaged(found: str) -> NoReturn:
-    raise Fault("adapter-damaged", found, "save it again with PEFT's save_pretrained()")
+def _damaged(problem: str) -> NoReturn:
+    raise Fault("adapter-damaged", problem, "save it again with PEFT's save_pretrained()")
 
 
 def read_config(raw: Any) -> LoraConfig:
+    """Parses adapter_config.json, and refuses any option that is set but not supported."""
     if not isinstance(raw, dict):
         _damaged("adapter_config.json is not a JSON object")
     try:
@@ -80,16 +81,19 @@ def read_config(raw: Any) -> LoraConfig:
         _damaged(f"adapter_config.json is wrong: {error}")
     if config.peft_type != "LORA":
         unsupported(f"has the peft_type {config.peft_type:.50}")
-    if config.init_lora_weights not in _PLAIN_STARTS:
+    if config.init_lora_weights not in _SUPPORTED_INITS:
         unsupported(f"sets init_lora_weights to {config.init_lora_weights!r:.50}")
     for option, value in raw.items():
-        if value and option not in _INERT and option not in config.__struct_fields__:
+        if value and option not in _IGNORED_OPTIONS and option not in config.__struct_fields__:
             unsupported(f"sets {option:.50}")
     return config
 
 
-class _Options:
-    """The config as it applies to each module. Its patterns are a caller's, so time is bounded."""
+class _ModuleOptions:
+    """Resolves the config for each module: whether it is targeted, its rank and its scale.
+
+    The patterns may come from an untrusted caller, so matching them has a time limit.
+    """
 
     def __init__(self, config: LoraConfig) -> None:
         self.config = config
@@ -97,27 +101,27 @@ class _Options:
 
     def applies_to(self, module: str) -> bool:
         config = self.config
-        if self._names(config.exclude_modules, module):
+        if self._is_named_by(config.exclude_modules, module):
             return False
         if isinstance(targets := config.target_modules, str):
-            return targets == "all-linear" or self._names(targets, module)
+            return targets == "all-linear" or self._is_named_by(targets, module)
         layers = config.layers_to_transform
         layers = [layers] if isinstance(layers, int) else layers
         in_layers = not layers or module_key(module).partition(".")[0] in map(str, layers)
-        return module in targets or (in_layers and self._names(targets, module))
+        return module in targets or (in_layers and self._is_named_by(targets, module))
 
     def rank(self, module: str) -> int:
-        return int(self._pick(self.config.rank_pattern, module, self.config.r))
+        return int(self._first_match(self.config.rank_pattern, module, self.config.r))
 
     def scale(self, module: str, rank: int) -> float:
-        alpha = self._pick(self.config.alpha_pattern, module, self.config.lora_alpha)
+        alpha = self._first_match(self.config.alpha_pattern, module, self.config.lora_alpha)
         return alpha / (math.sqrt(rank) if self.config.use_rslora else rank)
 
-    def _pick(self, patterns: Mapping[str, float], module: str, default: float) -> float:
-        found = (v for key, v in patterns.items() if self._matches(rf"(.*\.)?({key})", module))
-        return next(found, default)
+    def _first_match(self, patterns: Mapping[str, float], module: str, default: float) -> float:
+        values = (v for key, v in patterns.items() if self._matches(rf"(.*\.)?({key})", module))
+        return next(values, default)
 
-    def _names(self, names: str | list[str], module: str) -> bool:
+    def _is_named_by(self, names: str | list[str], module: str) -> bool:
         if isinstance(names, str):
             return self._matches(names, module)
         return f".{module}".endswith(tuple(f".{name}" for name in names))
@@ -125,10 +129,14 @@ class _Options:
     def _matches(self, pattern: str, module: str) -> bool:
         try:
             # The compiler unrolls counted repeats, and no timeout covers that.
-            left = self._deadline - time.monotonic()
-            if left <= 0 or len(pattern) > 4096 or regex.search(r"\{[\d,]*\d\d|\)\{", pattern):
+            seconds_left = self._deadline - time.monotonic()
+            if (
+                seconds_left <= 0
+                or len(pattern) > 4096
+                or regex.search(r"\{[\d,]*\d\d|\)\{", pattern)
+            ):
                 raise TimeoutError("it is too costly")
-            return bool(regex.fullmatch(pattern, module, timeout=left, concurrent=True))
+            return bool(regex.fullmatch(pattern, module, timeout=seconds_left, concurrent=True))
         except (regex.error, TimeoutError, RecursionError) as error:
             _damaged(f"adapter_config.json has the unusable pattern {pattern!r:.80} ({error})")
 
@@ -153,22 +161,25 @@ class LoraTargets:
     def targets(
         self, config: LoraConfig, tensors: Mapping[str, TensorLocation]
     ) -> dict[str, LoraTarget]:
-        """Shapes decide, since the base model that a config names is often a path or null."""
-        options, targets = _Options(config), {}
+        """Checks an adapter's tensors against the model, and groups them by module.
+
+        Only shapes are compared, since the base model that a config names is often a path or null.
+        """
+        options, targets = _ModuleOptions(config), {}
         for module, fields in _by_module(tensors).items():
             if not options.applies_to(module):
                 fields = {name: fields[name] for name in ("bias", "weight") if name in fields}
             if not fields:
                 continue
             if (key := module_key(module)) in targets:
-                _misfit(f"The adapter changes {key} in more than one stack of layers")
+                _mismatch(f"The adapter changes {key} in more than one stack of layers")
             targets[key] = self._target(module, fields, options)
         if not any(target.a for target in targets.values()):
             _damaged("The adapter has no LoRA weights for its target_modules")
         return targets
 
     def _target(
-        self, module: str, fields: dict[str, TensorLocation], options: _Options
+        self, module: str, fields: dict[str, TensorLocation], options: _ModuleOptions
     ) -> LoraTarget:
         key, target = module_key(module), LoraTarget(**fields)  # type: ignore[arg-type]
         if ".experts" in module:
@@ -176,7 +187,7 @@ class LoraTargets:
         if key not in self._shapes and not target.a:
             unsupported(f"trains {module}, apart from the linear layers")
         if key not in self._shapes or (key == self._embedding and target.a):
-            _misfit(f"The adapter changes {module}, which is no linear layer of this model")
+            _mismatch(f"The adapter changes {module}, which is no linear layer of this model")
         if target.weight and key not in (self.head, self._embedding):
             unsupported(f"replaces the weights of {module}")
         outputs, inputs = self._shapes[key]
@@ -194,10 +205,10 @@ class LoraTargets:
             shapes |= {"a": (rank, inputs), "b": (outputs, rank)}
             shapes |= {"b_bias": (outputs,), "magnitude": (outputs,)}
             target.scale = options.scale(module, rank)
-        for name, stored in fields.items():
-            if stored.shape != shapes[name]:
-                _misfit(
-                    f"The adapter has a tensor of {list(stored.shape)} for {module}, "
+        for name, info in fields.items():
+            if info.shape != shapes[name]:
+                _mismatch(
+                    f"The adapter has a tensor of {list(info.shape)} for {module}, "
                     f"where this model and its config need {list(shapes[name])}"
                 )
         return target
@@ -205,14 +216,14 @@ class LoraTargets:
 
 def _by_module(tensors: Mapping[str, TensorLocation]) -> dict[str, dict[str, TensorLocation]]:
     modules: dict[str, dict[str, TensorLocation]] = {}
-    for name, stored in tensors.items():
-        if _NEVER_RUN.search(name):
+    for name, info in tensors.items():
+        if _UNUSED_MODULES.search(name):
             continue
         # Some trainers leave the adapter's name in.
-        found = len(name) < 300 and _TENSOR.fullmatch(name.replace(".default.", "."))
-        if not found or found[2] not in _FIELDS:
+        match = len(name) < 300 and _TENSOR.fullmatch(name.replace(".default.", "."))
+        if not match or match[2] not in _FIELDS:
             unsupported(f"has the tensor {name:.300}")
-        if stored.dtype not in ("float32", "float16", "bfloat16"):
-            unsupported(f"stores {name} as {stored.dtype}")
-        modules.setdefault(found[1], {})[_FIELDS[found[2]]] = stored
+        if info.dtype not in ("float32", "float16", "bfloat16"):
+            unsupported(f"stores {name} as {info.dtype}")
+        modules.setdefault(match[1], {})[_FIELDS[match[2]]] = info
     return modules

@@ -1,4 +1,4 @@
-"""Which adapters have a slot on the shards, and who waits for one."""
+"""Decides which adapters hold a LoRA slot on the shards, and which requests wait for one."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from heapq import heappop, heappush
 
 @dataclass(eq=False, slots=True)
 class LoraSlot:
-    """An adapter's hold on a slot and on a part of the budget."""
+    """A LoRA slot that is assigned to an adapter, with its bytes and its number of requests."""
 
     key: bytes
     slot: int
@@ -17,85 +17,98 @@ class LoraSlot:
 
 @dataclass(eq=False, slots=True)
 class SlotRequest:
-    """One request's need for an adapter."""
+    """One request's need for an adapter. `lora_slot` is set once it is granted."""
 
     key: bytes
     size: int
-    seat: LoraSlot | None = None
+    lora_slot: LoraSlot | None = None
 
 
 class LoraSlotAllocator:
-    """Seats adapters in the order in which they were asked for, and never unseats one in use.
+    """Assigns LoRA slots first come, first served, and never evicts an adapter that is in use.
 
-    A claim on a seated adapter does not queue. So that a busy adapter cannot hold its seat for
-    ever, the oldest claim that lacks room closes the seats that it needs to newcomers.
+    A request for a resident adapter does not queue. That could let a busy adapter keep its slot for
+    ever, so the oldest request that lacks room marks the slots that it needs as draining: they take
+    no new requests.
     """
 
     def __init__(self, slots: int, budget: int) -> None:
         self.budget = budget
-        self.seats: OrderedDict[bytes, LoraSlot] = OrderedDict()  # least recently used first
+        self.resident: OrderedDict[bytes, LoraSlot] = OrderedDict()  # least recently used first
         self._free = list(range(slots))
         self._waiting: dict[SlotRequest, None] = {}
-        self._closed: list[LoraSlot] = []
-        self._closed_for: SlotRequest | None = None
+        self._draining: list[LoraSlot] = []
+        self._draining_for: SlotRequest | None = None
 
-    def add(self, claim: SlotRequest) -> None:
-        assert claim.size <= self.budget
-        self._waiting[claim] = None
+    def add(self, request: SlotRequest) -> None:
+        assert request.size <= self.budget
+        self._waiting[request] = None
 
-    def remove(self, claim: SlotRequest) -> None:
-        """Ends a claim, seated or not. A second call does nothing."""
-        self._waiting.pop(claim, None)
-        seat, claim.seat = claim.seat, None
-        if seat is not None:
-            seat.users -= 1
-            self.seats.move_to_end(seat.key)
+    def remove(self, request: SlotRequest) -> None:
+        """Ends a request, granted or not. A second call does nothing."""
+        self._waiting.pop(request, None)
+        lora_slot, request.lora_slot = request.lora_slot, None
+        if lora_slot is not None:
+            lora_slot.users -= 1
+            self.resident.move_to_end(lora_slot.key)
 
-    def vacate(self, seat: LoraSlot) -> None:
-        assert not seat.users
-        del self.seats[seat.key]
-        heappush(self._free, seat.slot)
+    def evict(self, lora_slot: LoraSlot) -> None:
+        assert not lora_slot.users
+        del self.resident[lora_slot.key]
+        heappush(self._free, lora_slot.slot)
 
     def advance(self) -> tuple[list[LoraSlot], list[SlotRequest]]:
-        """Returns the seats that it vacated, and the claims that it seated."""
-        vacated: list[LoraSlot] = []
-        seated: list[SlotRequest] = []
-        if self._closed_for not in self._waiting:
-            self._closed = []
-        while True:
-            for claim in list(self._waiting):
-                if (seat := self.seats.get(claim.key)) and seat not in self._closed:
-                    del self._waiting[claim]
-                    claim.seat = seat
-                    seat.users += 1
-                    seated.append(claim)
-            first = next((claim for claim in self._waiting if claim.key not in self.seats), None)
-            if first is None or not self._make_room(first, vacated):
-                return vacated, seated
-            self.seats[first.key] = LoraSlot(first.key, heappop(self._free), first.size)
+        """Grants what it can.
 
-    def _make_room(self, claim: SlotRequest, vacated: list[LoraSlot]) -> bool:
-        victims = self._victims(claim.size)
-        if any(seat.users for seat in victims):
-            # A closed seat never reopens for the same claim, so it is sure to drain.
-            self._closed += [seat for seat in victims if seat not in self._closed]
-            self._closed_for = claim
+        Returns the slots that it evicted, and the requests that it granted.
+        """
+        evicted: list[LoraSlot] = []
+        granted: list[SlotRequest] = []
+        if self._draining_for not in self._waiting:
+            self._draining = []
+        while True:
+            for request in list(self._waiting):
+                if (
+                    lora_slot := self.resident.get(request.key)
+                ) and lora_slot not in self._draining:
+                    del self._waiting[request]
+                    request.lora_slot = lora_slot
+                    lora_slot.users += 1
+                    granted.append(request)
+            first = next(
+                (request for request in self._waiting if request.key not in self.resident), None
+            )
+            if first is None or not self._make_room(first, evicted):
+                return evicted, granted
+            self.resident[first.key] = LoraSlot(first.key, heappop(self._free), first.size)
+
+    def _make_room(self, request: SlotRequest, evicted: list[LoraSlot]) -> bool:
+        """Evicts adapters for a request, or starts draining them if any is still in use."""
+        victims = self._victims(request.size)
+        if any(lora_slot.users for lora_slot in victims):
+            # A slot stays draining as long as this request waits, so it is sure to empty.
+            self._draining += [
+                lora_slot for lora_slot in victims if lora_slot not in self._draining
+            ]
+            self._draining_for = request
             return False
-        for seat in victims:
-            self.vacate(seat)
-        vacated += victims
-        self._closed = []
+        for lora_slot in victims:
+            self.evict(lora_slot)
+        evicted += victims
+        self._draining = []
         return True
 
     def _victims(self, size: int) -> list[LoraSlot]:
-        """The seats to give up: idle ones, then closed ones, then those with the fewest users."""
-        lacking = size + sum(seat.size for seat in self.seats.values()) - self.budget
+        """The slots to evict: idle ones, then draining ones, then those with the fewest users."""
+        bytes_to_free = (
+            size + sum(lora_slot.size for lora_slot in self.resident.values()) - self.budget
+        )
         victims: list[LoraSlot] = []
-        for seat in sorted(
-            self.seats.values(), key=lambda s: (s.users > 0, s not in self._closed, s.users)
+        for lora_slot in sorted(
+            self.resident.values(), key=lambda s: (s.users > 0, s not in self._draining, s.users)
         ):
-            if lacking <= 0 and (self._free or victims):
+            if bytes_to_free <= 0 and (self._free or victims):
                 break
-            victims.append(seat)
-            lacking -= seat.size
+            victims.append(lora_slot)
+            bytes_to_free -= lora_slot.size
         return victims

@@ -1,4 +1,4 @@
-"""Moves adapters into the shards' slots and out again, as `scheduler.adapters` decides."""
+"""Loads adapters into the shards' LoRA slots and evicts them, as `LoraSlotAllocator` decides."""
 
 import asyncio
 import hashlib
@@ -21,14 +21,17 @@ log = logging.getLogger(__name__)
 
 
 class LoraShards(Protocol):
-    async def load_adapter(self, slot: int, payload: bytes) -> int: ...
+    """The shards' control calls for adapters."""
+
+    async def load_adapter(self, slot: int, payload: bytes) -> int:
+        """Loads an adapter into a LoRA slot, and returns its size on the device."""
 
     async def evict_adapter(self, slot: int) -> None: ...
 
 
 @dataclass(frozen=True)
 class MergedLora:
-    """What fills one slot: an adapter, or a merge of several."""
+    """What fills one LoRA slot: an adapter, or a merge of several."""
 
     versions: tuple[LoraVersion, ...]
     merge: LoraMerge | None = None
@@ -42,115 +45,126 @@ class MergedLora:
 
     @cached_property
     def size(self) -> int:
-        """On a device. It is a guess, until the shards have told."""
+        """An estimate of its bytes on a device, used until the shards report the true size."""
         return sum({key: n for v in self.versions for key, n in v.sizes.items()}.values())
 
-    async def payload(self, library: LoraCache) -> bytes:
-        data = [await library.data(version) for version in self.versions]
+    async def payload(self, cache: LoraCache) -> bytes:
+        """The message from which a shard loads it."""
+        data = [await cache.data(version) for version in self.versions]
         members = [LoraHeader(v.targets, len(d)) for v, d in zip(self.versions, data, strict=True)]
-        bundle = PayloadHeader(members, self.merge, seed=int.from_bytes(self.digest[:7]))
-        return await asyncio.to_thread(pack, bundle, data)
+        header = PayloadHeader(members, self.merge, seed=int.from_bytes(self.digest[:7]))
+        return await asyncio.to_thread(pack, header, data)
 
 
 @dataclass(frozen=True, slots=True)
 class LoraLease:
-    """A request's hold on a slot, which keeps its adapter until it is released."""
+    """A request's hold on a LoRA slot. The adapter is not evicted until `release` is called."""
 
     slot: int
-    digest: bytes  # of all that decides the adapter's arithmetic
+    digest: bytes  # of all that affects the adapter's output
     release: Callable[[], None]
 
 
 @dataclass(frozen=True, slots=True)
 class LoadedLora:
-    blend: MergedLora
+    """The adapter in a LoRA slot, and the task that loads it."""
+
+    lora: MergedLora
     loading: asyncio.Task[None]
 
 
 class LoraSlotManager:
-    def __init__(self, shards: LoraShards, library: LoraCache, slots: int, budget: int) -> None:
-        self._shards, self._library = shards, library
-        self._residency = LoraSlotAllocator(slots, budget)
+    """Leases LoRA slots to requests, and keeps the shards' slots in step with the allocator."""
+
+    def __init__(self, shards: LoraShards, cache: LoraCache, slots: int, budget: int) -> None:
+        self._shards, self._cache = shards, cache
+        self._allocator = LoraSlotAllocator(slots, budget)
         self._waiting: dict[SlotRequest, tuple[MergedLora, asyncio.Event]] = {}
-        self._tenants: dict[LoraSlot, LoadedLora] = {}
-        self._leaving: set[LoraSlot] = set()  # once they are idle
-        # One change at a time, in the order decided: it bounds memory, and the toll on steps.
-        self._changing = asyncio.Lock()
+        self._loaded: dict[LoraSlot, LoadedLora] = {}
+        self._evict_when_idle: set[LoraSlot] = set()
+        # Loads and evictions run one at a time, in the order decided. That bounds their memory,
+        # and how much they slow the running requests.
+        self._change_lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def acquire(self, blend: MergedLora) -> LoraLease:
-        """Waits for room, and for the load. Raises `Fault`."""
-        if blend.size > self._residency.budget:
+    async def acquire(self, lora: MergedLora) -> LoraLease:
+        """Waits until the adapter has a LoRA slot and is loaded. Raises `Fault`."""
+        if lora.size > self._allocator.budget:
             raise Fault(
                 "adapter-too-large",
-                f"The adapter needs {blend.size:,} bytes, of {self._residency.budget:,} in all",
+                f"The adapter needs {lora.size:,} bytes, of {self._allocator.budget:,} in all",
                 "raise --adapter-memory-fraction",
             )
-        claim, seated = SlotRequest(blend.digest, blend.size), asyncio.Event()
+        request, granted = SlotRequest(lora.digest, lora.size), asyncio.Event()
 
         def release() -> None:
-            self._waiting.pop(claim, None)
-            self._residency.remove(claim)
-            self._settle()
+            self._waiting.pop(request, None)
+            self._allocator.remove(request)
+            self._reconcile()
 
-        self._waiting[claim] = blend, seated
-        self._residency.add(claim)
+        self._waiting[request] = lora, granted
+        self._allocator.add(request)
         try:
-            self._settle()
-            await seated.wait()
-            assert claim.seat is not None
-            await asyncio.shield(self._tenants[claim.seat].loading)
+            self._reconcile()
+            await granted.wait()
+            assert request.lora_slot is not None
+            await asyncio.shield(self._loaded[request.lora_slot].loading)
         except BaseException:
             release()
             raise
-        return LoraLease(claim.seat.slot, claim.key, release)
+        return LoraLease(request.lora_slot.slot, request.key, release)
 
     def seat_of(self, digest: bytes) -> tuple[LoraSlot, bool] | None:
-        """An adapter's seat, and whether it has been loaded."""
-        seat = self._residency.seats.get(digest)
-        return (seat, self._tenants[seat].loading.done()) if seat else None
+        """An adapter's LoRA slot, if it has one, and whether its load has ended."""
+        lora_slot = self._allocator.resident.get(digest)
+        return (lora_slot, self._loaded[lora_slot].loading.done()) if lora_slot else None
 
     def dismiss(self, versions: set[LoraVersion]) -> None:
-        """Frees the slots that hold these, as soon as their requests have ended."""
-        self._leaving |= {s for s, t in self._tenants.items() if versions & {*t.blend.versions}}
-        self._settle()
+        """Evicts these adapters as soon as their requests have ended."""
+        self._evict_when_idle |= {
+            s for s, t in self._loaded.items() if versions & {*t.lora.versions}
+        }
+        self._reconcile()
 
     async def restore(self) -> set[int]:
-        """Refills new shards with the adapters in use. Returns the slots where that failed."""
+        """Reloads the adapters in use after a restart. Returns the LoRA slots where that failed."""
         lost = set()
-        async with self._changing:
-            loaded = [(seat, t.blend) for seat, t in self._tenants.items() if t.loading.done()]
-            for seat, blend in loaded:
+        async with self._change_lock:
+            loaded = [
+                (lora_slot, t.lora) for lora_slot, t in self._loaded.items() if t.loading.done()
+            ]
+            for lora_slot, lora in loaded:
                 try:
-                    if seat.users:
-                        await self._fill(seat, blend)
+                    if lora_slot.users:
+                        await self._send_to_shards(lora_slot, lora)
                         continue
                 except Fault as fault:
                     log.warning("An adapter was lost in the restart: %s", fault)
-                    lost.add(seat.slot)
-                if seat in self._tenants:
-                    self._leaving.add(seat)
-                    self._settle()
+                    lost.add(lora_slot.slot)
+                if lora_slot in self._loaded:
+                    self._evict_when_idle.add(lora_slot)
+                    self._reconcile()
         return lost
 
     async def close(self) -> None:
         await cancel_and_wait([*self._tasks])
 
-    def _settle(self) -> None:
-        left = [seat for seat in self._leaving if not seat.users]
-        for seat in left:
-            self._residency.vacate(seat)
-        vacated, seated = self._residency.advance()
-        for seat in left + vacated:
-            self._leaving.discard(seat)
-            del self._tenants[seat]
-            self._spawn(self._evict(seat))
-        for claim in seated:
-            blend, event = self._waiting.pop(claim)
-            assert claim.seat is not None
-            if claim.seat not in self._tenants:
-                self._tenants[claim.seat] = LoadedLora(
-                    blend, self._spawn(self._load(claim.seat, blend))
+    def _reconcile(self) -> None:
+        """Advances the allocator, and starts the evictions and loads that it decides on."""
+        idle = [lora_slot for lora_slot in self._evict_when_idle if not lora_slot.users]
+        for lora_slot in idle:
+            self._allocator.evict(lora_slot)
+        evicted, granted = self._allocator.advance()
+        for lora_slot in idle + evicted:
+            self._evict_when_idle.discard(lora_slot)
+            del self._loaded[lora_slot]
+            self._spawn(self._evict(lora_slot))
+        for request in granted:
+            lora, event = self._waiting.pop(request)
+            assert request.lora_slot is not None
+            if request.lora_slot not in self._loaded:
+                self._loaded[request.lora_slot] = LoadedLora(
+                    lora, self._spawn(self._load(request.lora_slot, lora))
                 )
             event.set()
 
@@ -166,20 +180,22 @@ class LoraSlotManager:
         task.add_done_callback(reap)
         return task
 
-    async def _load(self, seat: LoraSlot, blend: MergedLora) -> None:
+    async def _load(self, lora_slot: LoraSlot, lora: MergedLora) -> None:
         try:
-            async with self._changing:
-                if seat in self._tenants:
-                    await self._fill(seat, blend)
+            async with self._change_lock:
+                if lora_slot in self._loaded:
+                    await self._send_to_shards(lora_slot, lora)
         except Exception:
-            if seat in self._tenants:
-                self._leaving.add(seat)
-                self._settle()
+            if lora_slot in self._loaded:
+                self._evict_when_idle.add(lora_slot)
+                self._reconcile()
             raise
 
-    async def _fill(self, seat: LoraSlot, blend: MergedLora) -> None:
-        seat.size = await self._shards.load_adapter(seat.slot, await blend.payload(self._library))
+    async def _send_to_shards(self, lora_slot: LoraSlot, lora: MergedLora) -> None:
+        lora_slot.size = await self._shards.load_adapter(
+            lora_slot.slot, await lora.payload(self._cache)
+        )
 
-    async def _evict(self, seat: LoraSlot) -> None:
-        async with self._changing:
-            await self._shards.evict_adapter(seat.slot)
+    async def _evict(self, lora_slot: LoraSlot) -> None:
+        async with self._change_lock:
+            await self._shards.evict_adapter(lora_slot.slot)

@@ -11,7 +11,9 @@ from tgi_py.store.files import BLOB, DIGEST, MAX_FILE_BYTES, RepoFile, is_safe_n
 FORMAT_VERSION = 1
 
 
-class Record(Struct, omit_defaults=True):
+class TreeRecord(Struct, omit_defaults=True):
+    """One file's entry, with huggingface_hub's field names."""
+
     size: int
     blob_id: str
     lfs_sha256: str | None = None
@@ -23,15 +25,17 @@ class Record(Struct, omit_defaults=True):
         return self.lfs_sha256 or self.blob_id
 
 
-class _Document(Struct):
+class _TreeFile(Struct):
+    """The whole JSON file."""
+
     format_version: int
-    files: dict[str, Record]
+    files: dict[str, TreeRecord]
 
 
-def decode_tree(data: bytes | bytearray) -> dict[str, Record]:
-    """A tree is only an aid, so one that is broken or of a later format reads as empty."""
+def decode_tree(data: bytes | bytearray) -> dict[str, TreeRecord]:
+    """Parses a tree file. It is optional, so a broken or newer one reads as empty."""
     try:
-        document = msgspec.json.decode(data, type=_Document)
+        document = msgspec.json.decode(data, type=_TreeFile)
     except (ValueError, RecursionError):
         return {}
     return {
@@ -47,17 +51,17 @@ def decode_tree(data: bytes | bytearray) -> dict[str, Record]:
 
 def encode_tree(files: Iterable[RepoFile]) -> bytes:
     records = {file.name: _record(file) for file in files}
-    return msgspec.json.encode(_Document(FORMAT_VERSION, records), order="sorted")
+    return msgspec.json.encode(_TreeFile(FORMAT_VERSION, records), order="sorted")
 
 
-def _record(file: RepoFile) -> Record:
+def _record(file: RepoFile) -> TreeRecord:
     size = file.true_size or file.size
     if len(file.blob) != 64:
-        return Record(size, file.blob)
-    return Record(size, _pointer_id(file.blob, size), file.blob, size)
+        return TreeRecord(size, file.blob)
+    return TreeRecord(size, _pointer_id(file.blob, size), file.blob, size)
 
 
 def _pointer_id(sha256: str, size: int) -> str:
-    """git knows a large file by the hash of its LFS pointer."""
+    """git's blob id for a large file, which is the hash of its LFS pointer."""
     pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{sha256}\nsize {size}\n"
     return hashlib.sha1(f"blob {len(pointer)}\0{pointer}".encode()).hexdigest()

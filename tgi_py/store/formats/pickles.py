@@ -30,59 +30,65 @@ _TYPES = {
 }
 _MAPPING, _SIZE = "collections.OrderedDict", "torch.Size"
 _PARAMETER, _TENSOR = "torch._utils._rebuild_parameter", "torch._utils._rebuild_tensor"
-_CALLS = {_MAPPING, _SIZE, _PARAMETER, _TENSOR, f"{_TENSOR}_v2", f"{_TENSOR}_v3"}
+_ALLOWED_CALLS = {_MAPPING, _SIZE, _PARAMETER, _TENSOR, f"{_TENSOR}_v2", f"{_TENSOR}_v3"}
 
 _LITERALS = {
     *("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"),
     *("BINSTRING", "SHORT_BINSTRING", "BINBYTES", "SHORT_BINBYTES", "NONE"),
 }
-_MAX_STEPS = 10_000_000
+_MAX_OPCODES = 10_000_000
 
 
 class UnsafePickle(Exception):
-    """The pickle names something other than tensors. The message is that name."""
+    """A pickle that refers to something other than tensors. The message is its name."""
 
 
 @dataclass(frozen=True)
-class _Name:
+class _PickledGlobal:
+    """A global that the pickle refers to. It is never imported."""
+
     text: str
 
 
 @dataclass(frozen=True)
-class Storage:
+class PickledStorage:
+    """A torch storage: a flat array of `count` values, which tensors are views of."""
+
     key: str
     dtype: str
     count: int
 
 
 @dataclass(frozen=True)
-class View:
-    """A tensor as the pickle gives it. Its numbers have not been checked."""
+class PickledTensor:
+    """A tensor as the pickle describes it. Its offset, shape and strides are unchecked."""
 
-    storage: Storage
+    storage: PickledStorage
     dtype: str
-    first: Any
+    offset: Any
     shape: Any
     strides: Any
 
 
-def read_pickle(stream: IO[bytes]) -> tuple[Any, dict[str, Storage]]:
-    """The value and its storages. Raises `ValueError` where the stream ends early."""
-    machine = _Machine()
+def read_pickle(stream: IO[bytes]) -> tuple[Any, dict[str, PickledStorage]]:
+    """Returns the pickled value and its storages. Raises `ValueError` if the stream ends early."""
+    interpreter = _PickleInterpreter()
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
-            if count > _MAX_STEPS:
+            if count > _MAX_OPCODES:
                 raise MalformedHeader("its pickle is too long")
-            machine.step(opcode.name, argument)
-        return machine.stack.pop(), machine.storages
+            interpreter.step(opcode.name, argument)
+        return interpreter.stack.pop(), interpreter.storages
     except (LookupError, TypeError, AttributeError, OverflowError):
         raise MalformedHeader("its pickle is not one that torch.save writes") from None
 
 
-class _Machine:
+class _PickleInterpreter:
+    """A pickle interpreter for only the opcodes and globals that `torch.save` writes."""
+
     def __init__(self) -> None:
         self.stack: list[Any] = []
-        self.storages: dict[str, Storage] = {}
+        self.storages: dict[str, PickledStorage] = {}
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
 
@@ -100,56 +106,57 @@ class _Machine:
             case "MARK":
                 self._marks.append(len(stack))
             case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
-                stack.append(tuple(self._take(int(opcode[5:] or 0))))
+                stack.append(tuple(self._pop(int(opcode[5:] or 0))))
             case "APPEND" | "APPENDS":
-                items = self._take(1 if opcode == "APPEND" else 0)
+                items = self._pop(1 if opcode == "APPEND" else 0)
                 stack[-1].extend(items)
             case "SETITEM" | "SETITEMS":
-                items = self._take(2 if opcode == "SETITEM" else 0)
+                items = self._pop(2 if opcode == "SETITEM" else 0)
                 pairs = zip(items[::2], items[1::2], strict=False)
-                # Hashing any other key could take for ever.
+                # Only string keys: hashing a crafted, deeply shared tuple could take for ever.
                 stack[-1].update(pair for pair in pairs if isinstance(pair[0], str))
             case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 self._memo[len(self._memo) if argument is None else argument] = stack[-1]
             case "BINGET" | "LONG_BINGET":
                 stack.append(self._memo[argument])
             case "GLOBAL" | "STACK_GLOBAL" | "INST":
-                name = ".".join(argument.split() if argument else self._take(2))
-                if opcode == "INST" or (name not in _CALLS and name not in _TYPES):
+                name = ".".join(argument.split() if argument else self._pop(2))
+                if opcode == "INST" or (name not in _ALLOWED_CALLS and name not in _TYPES):
                     raise UnsafePickle(name[:200])
-                stack.append(_Name(name))
+                stack.append(_PickledGlobal(name))
             case "BINPERSID":
                 stack[-1] = storage = _storage(stack[-1])
                 self.storages[storage.key] = storage
             case "REDUCE":
-                stack.append(_call(*self._take(2)))
+                stack.append(_call(*self._pop(2)))
             case "BUILD":
                 stack.pop()  # a state dict's `_metadata`
             case _:
                 raise UnsafePickle(f"the pickle instruction {opcode}")
 
-    def _take(self, count: int) -> list[Any]:
-        """That many from the stack, or with 0 all since the last mark."""
+    def _pop(self, count: int) -> list[Any]:
+        """Pops `count` items, or with 0 all since the last mark."""
         start = len(self.stack) - count if count else self._marks.pop()
         items, self.stack[start:] = self.stack[start:], []
         return items
 
 
-def _storage(reference: Any) -> Storage:
+def _storage(reference: Any) -> PickledStorage:
     match reference:
-        case ("storage", _Name(kind), str(key), _, int(count)) if count >= 0:
-            return Storage(key, _TYPES[kind], count)
+        case ("storage", _PickledGlobal(kind), str(key), _, int(count)) if count >= 0:
+            return PickledStorage(key, _TYPES[kind], count)
         case (_, _, _, _, _, None):  # the legacy format has one more field
             return _storage(reference[:5])
     raise TypeError
 
 
-def _call(function: _Name, arguments: tuple[Any, ...]) -> Any:
+def _call(function: _PickledGlobal, arguments: tuple[Any, ...]) -> Any:
+    """Stands in for a call of one of the allowed globals."""
     if function.text == _MAPPING:
         return {}
     if function.text in (_SIZE, _PARAMETER):
         return arguments[0]
-    if not function.text.startswith(_TENSOR) or not isinstance(arguments[0], Storage):
+    if not function.text.startswith(_TENSOR) or not isinstance(arguments[0], PickledStorage):
         raise TypeError
     dtype = _TYPES[arguments[6].text] if function.text.endswith("v3") else arguments[0].dtype
-    return View(arguments[0], dtype, arguments[1], arguments[2], arguments[3])
+    return PickledTensor(arguments[0], dtype, arguments[1], arguments[2], arguments[3])

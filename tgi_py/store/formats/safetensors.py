@@ -1,4 +1,4 @@
-"""Reads a safetensors header without the rest of the file, which the library cannot."""
+"""Parses a safetensors header without the rest of the file, which the library cannot do."""
 
 import msgspec
 from msgspec import Struct
@@ -14,7 +14,9 @@ from tgi_py.store.formats.tensors import (
 )
 
 
-class _Entry(Struct):
+class _HeaderEntry(Struct):
+    """One tensor's entry in the header."""
+
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
@@ -26,16 +28,16 @@ def read_safetensors(file: SparseFile) -> dict[str, TensorInfo]:
     length = int.from_bytes(file.at(0, 8), "little")
     if length > MAX_HEADER_BYTES or file.at(8, 1) != b"{":
         raise MalformedHeader(f"it begins with {file.at(0, 16)!r}, which is no safetensors header")
-    base = 8 + length
-    if base > file.size:
+    data_start = 8 + length
+    if data_start > file.size:
         raise MalformedHeader(f"it ends after {file.size:,} bytes, inside its header of {length:,}")
     header = file.at(8, length)
-    if header.startswith(b'{},"__metadata__"'):  # old writers' file with no tensors
+    if header.startswith(b'{},"__metadata__"'):  # invalid JSON that old writers gave an empty file
         return {}
     try:
         document = msgspec.json.decode(header, type=dict[str, object])
         metadata = document.pop("__metadata__", None)
-        entries = msgspec.convert(document, dict[str, _Entry])
+        entries = msgspec.convert(document, dict[str, _HeaderEntry])
     except (ValueError, RecursionError) as error:
         raise MalformedHeader(f"its header is not valid ({error})") from None
 
@@ -45,14 +47,14 @@ def read_safetensors(file: SparseFile) -> dict[str, TensorInfo]:
             raise MalformedHeader(
                 f"{name[:200]!r} has a type ({entry.dtype[:20]}) or shape not known"
             )
-        tensors[name] = TensorInfo(entry.dtype, entry.shape, base + end)
+        tensors[name] = TensorInfo(entry.dtype, entry.shape, data_start + end)
         if entry.data_offsets != (end, end + tensors[name].nbytes):
             raise MalformedHeader(
                 f"the offsets of {name[:200]!r} do not fit its shape and neighbours"
             )
         end = entry.data_offsets[1]
-    if base + end != file.size:
-        raise Truncated(base + end)
+    if data_start + end != file.size:
+        raise Truncated(data_start + end)
 
     # `save_model` keeps one of several tied tensors, and notes the others here.
     for alias, kept in metadata.items() if isinstance(metadata, dict) else ():

@@ -1,4 +1,4 @@
-"""Tells what a file really is, when it is not what its name says."""
+"""Recognises files that are not what their name says: LFS pointers, error pages and the like."""
 
 import re
 
@@ -7,18 +7,20 @@ from tgi_py.store.files import RepoFile, format_bytes
 
 HEAD_BYTES = 512
 
-_POINTER = re.compile(
+_LFS_POINTER = re.compile(
     rb"(?:\xef\xbb\xbf)?version https://git-lfs\S+\s.*?size (\d{1,15})", re.DOTALL
 )
-_PAGE = re.compile(rb"(?:\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|error)\b", re.IGNORECASE)
-_LINK = re.compile(rb"(?:\.\./)*(?:blobs|\.git/annex|/annex)/\S+\s*")
+_ERROR_PAGE = re.compile(
+    rb"(?:\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|error)\b", re.IGNORECASE
+)
+_LINK_AS_TEXT = re.compile(rb"(?:\.\./)*(?:blobs|\.git/annex|/annex)/\S+\s*")
 
 
 def sniff(file: RepoFile, head: bytes, where: str, remedy: str) -> None:
     """Raises the fault that a file's size and first bytes show, if any."""
     head = head[:HEAD_BYTES]
     expected = f", where {file.true_size:,} bytes were expected" if file.true_size else ""
-    if pointer := _POINTER.match(head):
+    if pointer := _LFS_POINTER.match(head):
         size = int(pointer[1])
         raise Fault(
             "lfs-pointer",
@@ -26,13 +28,13 @@ def sniff(file: RepoFile, head: bytes, where: str, remedy: str) -> None:
             "that it stands for",
             "run `git lfs install && git lfs pull` in the clone that it came from",
         )
-    if _PAGE.match(head) and not file.name.endswith((".jinja", ".txt")):
+    if _ERROR_PAGE.match(head) and not file.name.endswith((".jinja", ".txt")):
         raise Fault(
             "error-page",
             f"{where} is an HTML or XML error page of {file.size:,} bytes{expected}",
             remedy,
         )
-    if _LINK.fullmatch(head):
+    if _LINK_AS_TEXT.fullmatch(head):
         raise Fault(
             "link-as-text",
             f"{where} is a symbolic link saved as text ({head.decode(errors='replace').strip()})",
@@ -46,13 +48,13 @@ def sniff(file: RepoFile, head: bytes, where: str, remedy: str) -> None:
 
 def wrong_size(where: str, size: int, expected: int, remedy: str) -> Fault:
     state = "is empty" if size == 0 else "is cut short" if size < expected else "is too long"
-    found = f"{where} {state}: it has {size:,} bytes, where {expected:,} were expected"
-    return Fault("wrong-size", found, remedy)
+    problem = f"{where} {state}: it has {size:,} bytes, where {expected:,} were expected"
+    return Fault("wrong-size", problem, remedy)
 
 
-def wrong_hash(where: str, found: str, file: RepoFile, remedy: str) -> Fault:
+def wrong_hash(where: str, actual: str, file: RepoFile, remedy: str) -> Fault:
     return Fault(
         "hash-mismatch",
-        f"{where} is damaged: its hash is {found}, where {file.digest} was expected",
+        f"{where} is damaged: its hash is {actual}, where {file.digest} was expected",
         remedy,
     )

@@ -1,4 +1,4 @@
-"""Where a tensor lies in its file, and the excerpts of a file from which that is read."""
+"""What the header parsers share: a tensor's location, a partly read file, and their errors."""
 
 import math
 import os
@@ -32,14 +32,17 @@ DTYPES = {
 
 
 class TensorInfo(Struct, frozen=True, array_like=True):
+    """A tensor's dtype and shape, and where its values lie in its file."""
+
     dtype: str  # a key of DTYPES
     shape: tuple[int, ...]
     offset: int  # in bytes, from the start of the file or of the zip record's data
     strides: tuple[int, ...] | None = None  # in values; None where it is contiguous
-    record: int | None = None  # where the zip record's own header is
+    record: int | None = None  # in a zip file, the offset of its record's local header
 
     @property
     def width(self) -> int:
+        """Bytes per value."""
         return DTYPES[self.dtype][1]
 
     @property
@@ -56,16 +59,18 @@ class TensorInfo(Struct, frozen=True, array_like=True):
 
 
 class MalformedHeader(Exception):
-    """A header makes no sense. The message ends the sentence "FILE is damaged: ..."."""
+    """An invalid header. The message completes the sentence "FILE is damaged: ..."."""
 
 
 class Truncated(Exception):
+    """A file whose size is not the `expected` one that its header implies."""
+
     def __init__(self, expected: int) -> None:
         self.expected = expected
 
 
 class NeedMoreBytes(Exception):
-    """A parser wants bytes that have not been read yet. It is run again once they have."""
+    """A parser's request for a range not read yet. The caller reads it and parses again."""
 
     def __init__(self, start: int, end: int) -> None:
         self.start = start
@@ -73,7 +78,7 @@ class NeedMoreBytes(Exception):
 
 
 class SparseFile:
-    """A read-only file of which only some ranges are at hand, so parsers need no I/O."""
+    """A read-only file of which only some ranges are in memory, so that parsers do no I/O."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -81,6 +86,7 @@ class SparseFile:
         self._position = 0
 
     def at(self, start: int, count: int) -> bytes:
+        """Returns up to `count` bytes from `start`, or raises `NeedMoreBytes`."""
         end = min(start + count, self.size)
         if start >= end:
             return b""

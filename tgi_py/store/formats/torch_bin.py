@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from tgi_py.store.formats.pickles import Storage, View, read_pickle
+from tgi_py.store.formats.pickles import PickledStorage, PickledTensor, read_pickle
 from tgi_py.store.formats.tensors import (
     DTYPES,
     MalformedHeader,
@@ -22,35 +22,42 @@ RECORD_HEADER_BYTES = 30
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _ZIP_ERRORS = (zipfile.BadZipFile, NotImplementedError, RuntimeError, struct.error, EOFError)
 
-# For each storage: its zip record, where its values begin, and their bytes.
-_Places = dict[str, tuple[int | None, int, int]]
+# For each storage key: its zip record's offset, where its values begin, and their size in bytes.
+_StorageLocations = dict[str, tuple[int | None, int, int]]
 
 
 def read_torch(file: SparseFile) -> dict[str, TensorInfo]:
-    state, places = _read_zip(file) if file.at(0, 4) == ZIP_MAGIC else _read_legacy(file)
+    state, locations = _read_zip(file) if file.at(0, 4) == ZIP_MAGIC else _read_legacy(file)
     if not isinstance(state, dict):
         raise MalformedHeader("it holds no dictionary of tensors")
     for wrapper in ("state_dict", "model", "module"):  # a trainer's checkpoint
         if isinstance(state.get(wrapper), dict):
             state = state[wrapper]
-    views = {name: view for name, view in state.items() if isinstance(view, View)}
-    return {name: _stored(name, view, places, file.size) for name, view in views.items()}
+    views = {name: view for name, view in state.items() if isinstance(view, PickledTensor)}
+    return {name: _locate_tensor(name, view, locations, file.size) for name, view in views.items()}
 
 
-def _stored(name: str, view: View, places: _Places, size: int) -> TensorInfo:
+def _locate_tensor(
+    name: str, view: PickledTensor, locations: _StorageLocations, size: int
+) -> TensorInfo:
+    """Checks that a tensor lies within its storage, and returns its location in the file."""
     shape, strides = view.shape, view.strides
-    numbers = is_shape(shape) and is_shape(strides) and is_shape((view.first,))
-    if numbers and len(shape) == len(strides) and view.storage.key in places:
-        record, start, length = places[view.storage.key]
-        skipped = view.first * DTYPES[view.dtype][1]
-        plain = all(n == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, n in enumerate(shape))
-        stored = TensorInfo(view.dtype, shape, start + skipped, None if plain else strides, record)
-        if skipped + stored.span <= length and stored.nbytes <= size:
-            return stored
+    well_formed = is_shape(shape) and is_shape(strides) and is_shape((view.offset,))
+    if well_formed and len(shape) == len(strides) and view.storage.key in locations:
+        record, start, length = locations[view.storage.key]
+        skipped = view.offset * DTYPES[view.dtype][1]
+        contiguous = all(
+            n == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, n in enumerate(shape)
+        )
+        info = TensorInfo(
+            view.dtype, shape, start + skipped, None if contiguous else strides, record
+        )
+        if skipped + info.span <= length and info.nbytes <= size:
+            return info
     raise MalformedHeader(f"{name[:200]!r} lies outside its storage")
 
 
-def _read_zip(file: SparseFile) -> tuple[Any, _Places]:
+def _read_zip(file: SparseFile) -> tuple[Any, _StorageLocations]:
     try:
         archive = zipfile.ZipFile(file)
         records = {item.filename.partition("/")[2]: item for item in archive.infolist()}
@@ -79,12 +86,15 @@ def _content(file: SparseFile, item: zipfile.ZipInfo) -> bytes:
 
 
 def record_header_length(header: bytes | bytearray) -> int:
-    """Only a record's own header tells how much padding precedes its data."""
+    """The length of a zip record's local header. Only that header tells the size of its padding."""
     return RECORD_HEADER_BYTES + sum(struct.unpack_from("<HH", header, 26))
 
 
-def _read_legacy(file: SparseFile) -> tuple[Any, _Places]:
-    """Five pickles, then each storage after an 8-byte count. Their length is not recorded."""
+def _read_legacy(file: SparseFile) -> tuple[Any, _StorageLocations]:
+    """Parses the format before torch 1.6: five pickles, then each storage after an 8-byte count.
+
+    The length of the pickles is not recorded, so ever longer prefixes of the file are tried.
+    """
     if file.at(0, 1) != b"\x80":
         raise MalformedHeader(f"it begins with {file.at(0, 16)!r}, which torch.save never writes")
     for length in (1 << 18, 1 << 22, 1 << 26):
@@ -95,25 +105,27 @@ def _read_legacy(file: SparseFile) -> tuple[Any, _Places]:
             _, _, (state, storages), (order, _) = (read_pickle(stream) for _ in range(4))
         except ValueError:
             continue
-        return state, _legacy_places(order, storages, stream.tell(), file.size)
+        return state, _legacy_locations(order, storages, stream.tell(), file.size)
     raise MalformedHeader("its pickle is cut off or garbled")
 
 
-def _legacy_places(order: Any, storages: dict[str, Storage], at: int, size: int) -> _Places:
+def _legacy_locations(
+    order: Any, storages: dict[str, PickledStorage], offset: int, size: int
+) -> _StorageLocations:
     if not isinstance(order, list) or not all(type(k) is str and k in storages for k in order):
         raise MalformedHeader("its list of storages does not match its tensors")
-    places: _Places = {}
+    locations: _StorageLocations = {}
     for key in order:
         length = storages[key].count * DTYPES[storages[key].dtype][1]
-        places[key] = (None, at + 8, length)
-        at += 8 + length
-    if at > size:
-        raise Truncated(at)
-    return places
+        locations[key] = (None, offset + 8, length)
+        offset += 8 + length
+    if offset > size:
+        raise Truncated(offset)
+    return locations
 
 
-def damaged_record(path: Path) -> str | None:
-    """Blocks. Names a record that fails the zip's own checksum, which torch never looks at."""
+def find_damaged_record(path: Path) -> str | None:
+    """Describes the first record that fails the zip's CRC, which torch never checks. Blocks."""
     try:
         with zipfile.ZipFile(path) as archive:
             for item in archive.infolist():

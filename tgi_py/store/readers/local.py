@@ -1,4 +1,4 @@
-"""How a shard reads a file on a disk, whole or still arriving. Everything here blocks."""
+"""A shard's readers for a file on disk, complete or still downloading. Every call blocks."""
 
 import os
 import time
@@ -6,25 +6,31 @@ from pathlib import Path
 from typing import Protocol
 
 from tgi_py.errors import Fault, FileChanged
-from tgi_py.store.cache.partial import data_path, landed_parts
+from tgi_py.store.cache.partial import data_path, downloaded_parts
 from tgi_py.store.sources.disk import unreadable
 from tgi_py.store.sources.ranged_reads import PART_BYTES
 
 _POLL_SECONDS = 0.01
-_TRIES = 3  # a network mount fails a read now and then
+_MAX_ATTEMPTS = 3  # a network mount fails a read now and then
 
 
-class Reader(Protocol):
-    def read_into(self, start: int, out: memoryview) -> None: ...
+class BlockingReader(Protocol):
+    """Reads byte ranges of one weight file."""
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        """Fills `out` with the bytes from offset `start`."""
 
     def finish(self) -> None:
-        """Returns once what was read is known to be the true file."""
+        """Returns once what was read is known to be correct. Raises `Fault` if it is not."""
 
     def close(self) -> None: ...
 
 
 class FileReader:
-    """Uses `pread`: mapped pages count as the process's memory, and some mounts cannot map."""
+    """Reads a complete file with `pread`.
+
+    It avoids mmap, since mapped pages count as the process's memory and some mounts cannot map.
+    """
 
     def __init__(self, path: Path, size: int) -> None:
         self._path = path
@@ -39,7 +45,7 @@ class FileReader:
                 count = os.preadv(self._open(), [out], start)
             except OSError as error:
                 failures += 1
-                if failures == _TRIES:
+                if failures == _MAX_ATTEMPTS:
                     raise unreadable(self._path, error) from None
                 time.sleep(failures / 4)
                 continue
@@ -55,8 +61,8 @@ class FileReader:
 
     def finish(self) -> None:
         if self._descriptor is not None:
-            facts = os.fstat(self._descriptor)
-            if (facts.st_size, facts.st_mtime_ns) != (self._size, self._mtime):
+            file_stat = os.fstat(self._descriptor)
+            if (file_stat.st_size, file_stat.st_mtime_ns) != (self._size, self._mtime):
                 raise self._changed()
 
     def close(self) -> None:
@@ -72,43 +78,49 @@ class FileReader:
 
 
 class DownloadingReader(FileReader):
-    """Follows a download. The blob gets its name only once its hash has passed."""
+    """Reads a blob while the front downloads it, waiting for each part that it needs.
+
+    The blob gets its final name only once its hash has passed, so `finish` waits for that name.
+    """
 
     def __init__(self, path: Path, size: int) -> None:
         super().__init__(path, size)
-        self._landed: set[int] = set()
-        self._whole = False
+        self._done_parts: set[int] = set()
+        self._complete = False
 
     def read_into(self, start: int, out: memoryview) -> None:
         needed = range(start // PART_BYTES, -(-(start + len(out)) // PART_BYTES))
-        while not (self._whole or self._landed.issuperset(needed) or self._look(needed)):
+        while not (self._complete or self._done_parts.issuperset(needed) or self._poll(needed)):
             time.sleep(_POLL_SECONDS)
         super().read_into(start, out)
 
     def finish(self) -> None:
-        while not self._whole:
-            self._look(range(0))
-            time.sleep(0 if self._whole else _POLL_SECONDS)
+        while not self._complete:
+            self._poll(range(0))
+            time.sleep(0 if self._complete else _POLL_SECONDS)
 
-    def _look(self, needed: range) -> bool:
-        """Whether these parts can be read now."""
-        landed = set(landed_parts(self._path, self._size))
-        # In the order of the rename, so that a file cannot slip between the two looks.
-        partial, whole = _stat(data_path(self._path)), _stat(self._path)
+    def _poll(self, needed: range) -> bool:
+        """Checks the download's progress, and returns whether these parts can be read now."""
+        done_parts = set(downloaded_parts(self._path, self._size))
+        # The old name first, so that a rename between the two calls cannot hide the file.
+        partial, complete = _stat(data_path(self._path)), _stat(self._path)
         if self._descriptor is not None:
-            ours = os.fstat(self._descriptor)
-            if not any(facts and os.path.samestat(facts, ours) for facts in (partial, whole)):
+            opened = os.fstat(self._descriptor)
+            if not any(
+                file_stat and os.path.samestat(file_stat, opened)
+                for file_stat in (partial, complete)
+            ):
                 raise self._changed()
-        if whole:
-            self._whole = True
-        elif landed.issuperset(needed) and needed:
+        if complete:
+            self._complete = True
+        elif done_parts.issuperset(needed) and needed:
             try:
                 if self._descriptor is None:
                     self._descriptor = os.open(data_path(self._path), os.O_RDONLY)
             except FileNotFoundError:
                 return False
-            self._landed = landed
-        return self._whole or self._landed.issuperset(needed)
+            self._done_parts = done_parts
+        return self._complete or self._done_parts.issuperset(needed)
 
 
 def _stat(path: Path) -> os.stat_result | None:

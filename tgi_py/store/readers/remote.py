@@ -1,4 +1,4 @@
-"""How a shard reads from S3 or the Hub straight into memory. Its methods block."""
+"""A shard's readers that stream from S3 or the Hub straight into memory. Every call blocks."""
 
 import asyncio
 import threading
@@ -10,18 +10,21 @@ from typing import Any, TypeVar
 from tgi_py.errors import Fault
 from tgi_py.store.files import Hasher, HubAddress, RepoFile, S3Address, Source
 from tgi_py.store.formats.sniff import wrong_hash
-from tgi_py.store.sources.ranged_reads import CONNECTIONS, fill, read_range, split_range
+from tgi_py.store.sources.ranged_reads import CONNECTIONS, read_range, read_range_into, split_range
 from tgi_py.system.tasks import cancel_and_wait, gather_or_cancel
 
 T = TypeVar("T")
 
 PART_BYTES = 4 << 20
-_PARTS_AHEAD = 12
-_SMALLEST_PIECE = 1 << 20
+_MAX_PARTS_IN_FLIGHT = 12
+_MIN_REQUEST_BYTES = 1 << 20
 
 
 class RemoteConnection:
-    """The connection, on a loop of its own, and the parts lately read from any of its files."""
+    """A connection to a source, on its own event loop thread, with a cache of recent parts.
+
+    All the files of a checkpoint share it.
+    """
 
     def __init__(self, address: HubAddress | S3Address, window_bytes: int) -> None:
         self.window_parts = window_bytes // PART_BYTES
@@ -29,9 +32,10 @@ class RemoteConnection:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="stream", daemon=True)
         self._thread.start()
-        self.source = self.start(_connect(address)).result()
+        self.source = self.submit(_connect(address)).result()
 
-    def start(self, job: Coroutine[Any, Any, T]) -> Future[T]:
+    def submit(self, job: Coroutine[Any, Any, T]) -> Future[T]:
+        """Runs a coroutine on the connection's loop."""
         if self._loop.is_closed():
             job.close()
             raise Fault(
@@ -41,19 +45,20 @@ class RemoteConnection:
             )
         return asyncio.run_coroutine_threadsafe(job, self._loop)
 
-    def keep(self, key: str, part: int, data: bytearray) -> None:
+    def cache_part(self, key: str, part: int, data: bytearray) -> None:
+        """Caches a part, and evicts the oldest once the window is full."""
         self.recent[key, part] = data
         if len(self.recent) > self.window_parts:
             del self.recent[next(iter(self.recent))]
 
     def close(self) -> None:
         self.recent.clear()
-        self.start(self._hang_up()).result()
+        self.submit(self._disconnect()).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
 
-    async def _hang_up(self) -> None:
+    async def _disconnect(self) -> None:
         await cancel_and_wait(
             [task for task in asyncio.all_tasks() if task is not asyncio.current_task()]
         )
@@ -71,17 +76,17 @@ async def _connect(address: HubAddress | S3Address) -> Source:
 
 
 class RangeReader:
-    """Asks for exactly the bytes wanted, over several connections."""
+    """Fetches exactly the bytes requested, over several connections. It verifies no hash."""
 
-    def __init__(self, stream: RemoteConnection, file: RepoFile) -> None:
-        self._stream = stream
+    def __init__(self, connection: RemoteConnection, file: RepoFile) -> None:
+        self._connection = connection
         self._file = file
 
     def read_into(self, start: int, out: memoryview) -> None:
-        origin, step = self._stream.source, max(_SMALLEST_PIECE, -(-len(out) // CONNECTIONS))
+        source, step = self._connection.source, max(_MIN_REQUEST_BYTES, -(-len(out) // CONNECTIONS))
         pieces = split_range(0, len(out), step)
-        jobs = (fill(origin, self._file, start + a, out[a:b]) for a, b in pieces)
-        self._stream.start(gather_or_cancel(jobs)).result()
+        jobs = (read_range_into(source, self._file, start + a, out[a:b]) for a, b in pieces)
+        self._connection.submit(gather_or_cancel(jobs)).result()
 
     def finish(self) -> None:
         pass
@@ -91,25 +96,25 @@ class RangeReader:
 
 
 class SequentialReader(RangeReader):
-    """Runs through the file once, ahead of the loader, and hashes it on the way.
+    """Streams the file once from start to end, ahead of the loader, and hashes it on the way.
 
-    A range outside the window, far ahead or long past, is asked for apart.
+    A range outside the window, whether far ahead or already evicted, is fetched separately.
     """
 
-    def __init__(self, stream: RemoteConnection, file: RepoFile) -> None:
-        super().__init__(stream, file)
-        self._unasked = deque(split_range(0, file.size, PART_BYTES))
-        self._ahead: deque[Future[bytearray]] = deque()
-        self._next = 0
+    def __init__(self, connection: RemoteConnection, file: RepoFile) -> None:
+        super().__init__(connection, file)
+        self._unrequested = deque(split_range(0, file.size, PART_BYTES))
+        self._in_flight: deque[Future[bytearray]] = deque()
+        self._next_part = 0
         self._hasher = Hasher(file)
 
     def read_into(self, start: int, out: memoryview) -> None:
-        stream = self._stream
+        connection = self._connection
         while len(out):
             part, skip = divmod(start, PART_BYTES)
-            while self._next <= part < self._next + stream.window_parts:
+            while self._next_part <= part < self._next_part + connection.window_parts:
                 self._advance()
-            data = stream.recent.get((self._file.key, part))
+            data = connection.recent.get((self._file.key, part))
             if data is None:
                 return super().read_into(start, out)
             piece = memoryview(data)[skip : skip + len(out)]
@@ -118,25 +123,25 @@ class SequentialReader(RangeReader):
         return None
 
     def _advance(self) -> None:
-        stream, file = self._stream, self._file
-        while self._unasked and len(self._ahead) < _PARTS_AHEAD:
-            job = read_range(stream.source, file, *self._unasked.popleft())
-            self._ahead.append(stream.start(job))
-        data = self._ahead.popleft().result()
+        connection, file = self._connection, self._file
+        while self._unrequested and len(self._in_flight) < _MAX_PARTS_IN_FLIGHT:
+            job = read_range(connection.source, file, *self._unrequested.popleft())
+            self._in_flight.append(connection.submit(job))
+        data = self._in_flight.popleft().result()
         if file.digest:
             self._hasher.update(data)
-        stream.keep(file.key, self._next, data)
-        self._next += 1
+        connection.cache_part(file.key, self._next_part, data)
+        self._next_part += 1
 
     def finish(self) -> None:
         if not self._file.digest:
             return
-        while self._unasked or self._ahead:
+        while self._unrequested or self._in_flight:
             self._advance()
-        if not self._hasher.passed:
-            where = self._stream.source.where(self._file.key)
-            raise wrong_hash(where, self._hasher.found, self._file, "upload that file again")
+        if not self._hasher.matches:
+            where = self._connection.source.where(self._file.key)
+            raise wrong_hash(where, self._hasher.hexdigest, self._file, "upload that file again")
 
     def close(self) -> None:
-        self._ahead.clear()
-        self._next = self._file.size  # past every part
+        self._in_flight.clear()
+        self._next_part = self._file.size  # past every part

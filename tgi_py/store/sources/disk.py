@@ -1,4 +1,4 @@
-"""A folder as an origin. It asks for nothing but listing and `pread`, so any mount will do."""
+"""A local folder as a source. It needs only listing and `pread`, so any mount will do."""
 
 import asyncio
 import os
@@ -12,6 +12,8 @@ from tgi_py.store.sources.ranged_reads import split_range
 
 
 class Disk:
+    """The `ListableSource` for the local file system. Its keys are paths."""
+
     address = None
 
     def where(self, key: str) -> str:
@@ -22,10 +24,10 @@ class Disk:
 
     async def stat(self, key: str) -> RepoFile | None:
         try:
-            found = await asyncio.to_thread(os.stat, key)
+            file_stat = await asyncio.to_thread(os.stat, key)
         except OSError:
             return None
-        return _file(key, found) if stat.S_ISREG(found.st_mode) else None
+        return _file(key, file_stat) if stat.S_ISREG(file_stat.st_mode) else None
 
     async def read(self, file: RepoFile, start: int, end: int) -> AsyncGenerator[bytes, None]:
         try:
@@ -56,37 +58,37 @@ def _read(path: str, start: int, count: int) -> bytes:
 
 
 def _children(folder: str) -> Children:
-    found = Children({}, set(), {})
+    children = Children({}, set(), {})
     try:
         names = os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
-        return found
+        return children
     except OSError as error:
         raise unreadable(folder, error) from None
     for name in names:
         path = os.path.join(folder, name)
         try:
-            facts = os.stat(path)
+            file_stat = os.stat(path)
         except OSError as error:
             if os.path.islink(path):
-                found.dangling[name] = os.readlink(path)
+                children.dangling[name] = os.readlink(path)
             elif isinstance(error, PermissionError):
                 raise unreadable(path, error) from None
             continue
-        if stat.S_ISDIR(facts.st_mode):
-            found.folders.add(name)
-        elif stat.S_ISREG(facts.st_mode):
-            found.files[name] = _file(path, facts)
-    return found
+        if stat.S_ISDIR(file_stat.st_mode):
+            children.folders.add(name)
+        elif stat.S_ISREG(file_stat.st_mode):
+            children.files[name] = _file(path, file_stat)
+    return children
 
 
-def _file(path: str, facts: os.stat_result) -> RepoFile:
+def _file(path: str, file_stat: os.stat_result) -> RepoFile:
     return RepoFile(
         name=os.path.basename(path),
-        size=facts.st_size,
+        size=file_stat.st_size,
         key=path,
         blob=linked_blob(os.readlink(path)) if os.path.islink(path) else "",
-        version=str(facts.st_mtime_ns),
+        version=str(file_stat.st_mtime_ns),
     )
 
 

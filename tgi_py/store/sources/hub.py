@@ -1,4 +1,4 @@
-"""The Hub as an origin: huggingface_hub lists a repository, and ranged GETs read it."""
+"""The Hub as a source: huggingface_hub lists a repository, and ranged GETs read its files."""
 
 import os
 import re
@@ -31,6 +31,7 @@ def endpoint() -> str:
 
 
 def operator_token() -> str | None:
+    """The server's own Hub token, from the environment or huggingface_hub's token file."""
     from huggingface_hub import get_token
 
     tokens = (os.environ.get(name, "").strip() for name in _TOKEN_VARIABLES)
@@ -45,6 +46,8 @@ def file_url(repo_id: str, commit: str, name: str) -> str:
 
 
 class Hub:
+    """The `Source` for the Hugging Face Hub. Its keys are URLs."""
+
     def __init__(self, token: str | None) -> None:
         self.address = HubAddress(token)
         self._session: aiohttp.ClientSession | None = None
@@ -77,11 +80,11 @@ class Hub:
                     raise self._refusal(file, reply.status, reply.headers)
                 if reply.url.origin() != (reply.history or (reply,))[0].url.origin():
                     self._redirects[file.key] = reply.url
-                surplus = start if reply.status == 200 else 0  # a mirror that knows no ranges
+                skip = start if reply.status == 200 else 0  # a mirror that ignores Range
                 async for chunk in reply.content.iter_any():
-                    yield chunk[surplus:]
-                    start += max(0, len(chunk) - surplus)
-                    surplus = max(0, surplus - len(chunk))
+                    yield chunk[skip:]
+                    start += max(0, len(chunk) - skip)
+                    skip = max(0, skip - len(chunk))
                     if start >= end and reply.status == 200:
                         return
         except aiohttp.ClientError as error:
@@ -90,7 +93,7 @@ class Hub:
     def _refusal(self, file: RepoFile, status: int, headers: Mapping[str, str]) -> Fault:
         match = _HUB_PATH.match(file.key.removeprefix(endpoint()))
         if match and status in (401, 403):
-            return _explain(match["repo"], "", self.address.token, status, headers)
+            return _fault_for_status(match["repo"], "", self.address.token, status, headers)
         return FileMissing(
             f"{file.key} is listed, but the Hub answers {status} for it",
             "check HF_ENDPOINT, since a mirror may hold only some of a repository's files",
@@ -98,7 +101,7 @@ class Hub:
 
 
 def _proxy(url: object) -> str | None:
-    """aiohttp's own `trust_env` would also send what ~/.netrc holds."""
+    """The proxy for a URL. aiohttp's `trust_env` is avoided: it also sends ~/.netrc's logins."""
     address = urlsplit(str(url))
     return None if proxy_bypass(address.netloc) else getproxies().get(address.scheme)
 
@@ -108,7 +111,7 @@ def _is_transient(status: int) -> bool:
 
 
 def list_repo(repo_id: str, revision: str, token: str | None, timeout: float) -> Listing:
-    """Blocks. Asks the Hub whether this token may read the repository, and what it holds."""
+    """Lists a repository, and checks that this token may read it. Blocks."""
     from huggingface_hub import HfApi, errors
 
     if token and not is_valid_header_value(token):
@@ -122,14 +125,14 @@ def list_repo(repo_id: str, revision: str, token: str | None, timeout: float) ->
         if not info.sha or not DIGEST.fullmatch(info.sha):
             raise ValueError("its answer names no commit")
         entries = _entries(api, repo_id, info, timeout)
-        if info.gated:  # anyone may list a gated repository
+        if info.gated:  # anyone may list a gated repository, so try to read a file
             name = next((name for name, _, _ in entries if name.endswith("config.json")), None)
             _head(api, file_url(repo_id, info.sha, name or entries[0][0]), timeout)
     except errors.HfHubHTTPError as error:
         status, headers = error.response.status_code, error.response.headers
         if _is_transient(status):
             raise _unreachable(repo_id, f"it answered {status}") from None
-        raise _explain(repo_id, revision, token, status, headers) from None
+        raise _fault_for_status(repo_id, revision, token, status, headers) from None
     except Exception as error:  # the HTTP library under huggingface_hub differs by version
         reason = type(error).__name__ if token and token in str(error) else str(error)
         raise _unreachable(repo_id, reason or type(error).__name__) from None
@@ -180,14 +183,15 @@ def _unreachable(repo_id: str, reason: str) -> Fault:
     )
 
 
-def _explain(
+def _fault_for_status(
     repo_id: str, revision: str, token: str | None, status: int, headers: Mapping[str, str]
 ) -> Fault:
+    """Turns the Hub's refusal into a fault with a remedy."""
     code = headers.get("X-Error-Code")
-    asked = "with the token given" if token else "without a token"
+    credentials = "with the token given" if token else "without a token"
     if code == "GatedRepo":
         return RepoGated(
-            f"{repo_id} is gated, and cannot be read {asked}",
+            f"{repo_id} is gated, and cannot be read {credentials}",
             f"accept its terms at {endpoint()}/{repo_id}, and give that account's token (HF_TOKEN)",
         )
     if code == "RevisionNotFound":
@@ -201,6 +205,6 @@ def _explain(
             f"make a new one at {endpoint()}/settings/tokens, or unset HF_TOKEN for a public model",
         )
     return RepoNotFound(
-        f"{endpoint()} shows no repository {repo_id} {asked} (it answered {status})",
+        f"{endpoint()} shows no repository {repo_id} {credentials} (it answered {status})",
         "check the spelling; a private one needs a token (HF_TOKEN), and a folder must exist",
     )

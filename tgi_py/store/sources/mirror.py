@@ -1,4 +1,4 @@
-"""An S3 bucket in front of the Hub, in the layout of the Hub's cache."""
+"""An S3 mirror of the Hub (`--s3-mirror`), in the layout of the Hub's cache."""
 
 import asyncio
 import logging
@@ -11,14 +11,15 @@ from msgspec.structs import replace
 
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
-from tgi_py.store.cache.snapshot import CacheSnapshot, folder_name, is_offline
+from tgi_py.store.cache.roots import is_offline
+from tgi_py.store.cache.snapshot import CacheSnapshot, folder_name
 from tgi_py.store.cache.trees import encode_tree
 from tgi_py.store.files import Hasher, RepoFile, Source, format_bytes, is_safe_name
 from tgi_py.store.formats.sniff import wrong_hash
 from tgi_py.store.location import S3Prefix, s3_prefix
-from tgi_py.store.open_repo import open_bucket, open_s3
+from tgi_py.store.open_s3 import open_bucket, open_s3
 from tgi_py.store.repo import Repo
-from tgi_py.store.sources.ranged_reads import PART_BYTES, in_order
+from tgi_py.store.sources.ranged_reads import PART_BYTES, read_in_order
 from tgi_py.system.tasks import cancel_and_wait
 
 if TYPE_CHECKING:
@@ -27,15 +28,17 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MAX_PARTS = 10_000  # S3's limit
-_UPLOADS = 4
+_MAX_CONCURRENT_UPLOADS = 4
 
 
 class Mirror:
+    """One repository's copy in the mirror: opens it for reading, and uploads what it lacks."""
+
     def __init__(self, settings: Settings, url: str, repo_id: str) -> None:
         root = s3_prefix(url)
         self.location = S3Prefix(root.bucket, join(root.prefix, folder_name(repo_id)))
         self.lacking = False  # whether `fill` has something to do
-        self.damaged = False  # and must not trust the objects that are there
+        self.damaged = False  # whether `fill` must overwrite the objects that are there
         self._settings = settings
         self._repo_id = repo_id
 
@@ -45,7 +48,7 @@ class Mirror:
         # With the Hub's own record of hashes, the files are the Hub's and share its cache.
         if commit and all(file.true_size is not None for file in repo.listing.files.values()):
             repo.snapshot = CacheSnapshot(self._settings, folder_name(self._repo_id), commit)
-            repo.spare = None if is_offline() else lambda file: self._from_hub(commit, file)
+            repo.fallback = None if is_offline() else lambda file: self._from_hub(commit, file)
         return repo
 
     @asynccontextmanager
@@ -55,16 +58,17 @@ class Mirror:
         from tgi_py.store.sources import hub
 
         self.lacking = self.damaged = True
-        origin = hub.Hub(hub.operator_token())
+        source = hub.Hub(hub.operator_token())
         try:
-            yield origin, replace(file, key=hub.file_url(self._repo_id, commit, file.name))
+            yield source, replace(file, key=hub.file_url(self._repo_id, commit, file.name))
         finally:
-            await origin.close()
+            await source.close()
 
     async def fill(self, repo: Repo, weights: list[RepoFile]) -> None:
-        """Only warns when it fails.
+        """Uploads the files that the mirror lacks. A failure is only a warning.
 
-        The tree goes first, so that a reader can tell what is still missing; the ref goes last.
+        The tree record goes first, so that a reader can tell what is still missing. The ref goes
+        last.
         """
         listing, root, commit = repo.listing, self.location.prefix, repo.listing.commit
         files = [*(listing.files[name] for name in repo.small), *weights]
@@ -77,8 +81,8 @@ class Mirror:
                 await _put(bucket, f"{root}/trees/{commit}.json", encode_tree(known))
                 for file in files:
                     key = f"{root}/snapshots/{commit}/{file.name}"
-                    there = None if self.damaged else await bucket.stat(key)
-                    if there is None or there.size != file.size:
+                    existing = None if self.damaged else await bucket.stat(key)
+                    if existing is None or existing.size != file.size:
                         await _upload(bucket, key, *repo.nearest(file))
                 if is_safe_name(repo.revision) and not commit.startswith(repo.revision):
                     await _put(bucket, f"{root}/refs/{repo.revision}", commit.encode())
@@ -93,45 +97,48 @@ class Mirror:
 
 
 async def _put(bucket: "Bucket", key: str, data: bytes | bytearray) -> None:
-    with bucket.explained("write", key):
+    with bucket.translating_errors("write", key):
         await bucket.client.put_object(Bucket=bucket.name, Key=key, Body=data)
 
 
-async def _blocks(origin: Source, file: RepoFile) -> AsyncIterator[bytearray]:
-    """Holds the last block back until the hash has passed, so no bad object is ever completed."""
+async def _verified_blocks(source: Source, file: RepoFile) -> AsyncIterator[bytearray]:
+    """Yields the parts of an upload.
+
+    The last is held back until the hash has passed, so that a damaged object is never completed.
+    """
     hasher, block = Hasher(file), bytearray()
-    async with aclosing(in_order(origin, file)) as stream:
+    async with aclosing(read_in_order(source, file)) as stream:
         async for data in stream:
             if len(block) >= max(PART_BYTES, file.size / _MAX_PARTS):
                 yield block
                 block = bytearray()
             await asyncio.to_thread(hasher.update, data)
             block += data
-    if not hasher.passed:
-        raise wrong_hash(origin.where(file.key), hasher.found, file, "download it again")
+    if not hasher.matches:
+        raise wrong_hash(source.where(file.key), hasher.hexdigest, file, "download it again")
     yield block
 
 
-async def _upload(bucket: "Bucket", key: str, origin: Source, file: RepoFile) -> None:
+async def _upload(bucket: "Bucket", key: str, source: Source, file: RepoFile) -> None:
     if file.size <= PART_BYTES:
-        async for block in _blocks(origin, file):
+        async for block in _verified_blocks(source, file):
             await _put(bucket, key, block)
         return
     client, target = bucket.client, {"Bucket": bucket.name, "Key": key}
-    sends: list[asyncio.Task[dict[str, str]]] = []
-    with bucket.explained("write", key):
+    uploads: list[asyncio.Task[dict[str, str]]] = []
+    with bucket.translating_errors("write", key):
         target["UploadId"] = (await client.create_multipart_upload(**target))["UploadId"]
         try:
-            async for block in _blocks(origin, file):
-                send = client.upload_part(**target, PartNumber=len(sends) + 1, Body=block)
-                sends.append(asyncio.create_task(send))
-                if len(sends) >= _UPLOADS:
-                    await sends[-_UPLOADS]
-            sent = [{"PartNumber": n, "ETag": (await s)["ETag"]} for n, s in enumerate(sends, 1)]
-            await client.complete_multipart_upload(**target, MultipartUpload={"Parts": sent})
+            async for block in _verified_blocks(source, file):
+                upload = client.upload_part(**target, PartNumber=len(uploads) + 1, Body=block)
+                uploads.append(asyncio.create_task(upload))
+                if len(uploads) >= _MAX_CONCURRENT_UPLOADS:
+                    await uploads[-_MAX_CONCURRENT_UPLOADS]
+            parts = [{"PartNumber": n, "ETag": (await s)["ETag"]} for n, s in enumerate(uploads, 1)]
+            await client.complete_multipart_upload(**target, MultipartUpload={"Parts": parts})
         except BaseException:
-            await cancel_and_wait(sends)
-            with suppress(Exception):  # parts that are left would be billed
+            await cancel_and_wait(uploads)
+            with suppress(Exception):  # the parts of an unfinished upload are billed
                 async with asyncio.timeout(2):
                     await client.abort_multipart_upload(**target)
             raise

@@ -1,4 +1,4 @@
-"""Ranged reads that outlast cut, stalled and dripping connections."""
+"""Ranged reads that retry when a connection is cut, stalls or slows to a trickle."""
 
 import asyncio
 import logging
@@ -19,13 +19,14 @@ T = TypeVar("T")
 
 PART_BYTES = 8 << 20
 CONNECTIONS = 8
-TRIES = 6  # in a row with no progress
-FIRST_PAUSE = 0.25
+MAX_ATTEMPTS = 6  # in a row with no progress
+FIRST_BACKOFF_SECONDS = 0.25
 STALL_SECONDS = 20.0
-_PROGRESS_BYTES = 64 << 10  # less than this within the stall time is a drip, not progress
+_PROGRESS_BYTES = 64 << 10  # less than this within the stall time counts as a stall
 
 
 def stall_seconds() -> float:
+    """How long a read may make no progress before it is retried."""
     with suppress(KeyError, ValueError):
         seconds = float(os.environ["HF_HUB_DOWNLOAD_TIMEOUT"])
         if 0 < seconds < math.inf:
@@ -34,7 +35,10 @@ def stall_seconds() -> float:
 
 
 def is_valid_header_value(credential: str) -> bool:
-    """HTTP clients refuse any other in a way that looks like a network failure."""
+    """Whether a credential can go in an HTTP header.
+
+    Clients refuse one that cannot with an error that looks like a network failure.
+    """
     return credential.isascii() and credential.isprintable()
 
 
@@ -42,66 +46,66 @@ def split_range(start: int, end: int, step: int = PART_BYTES) -> list[tuple[int,
     return [(at, min(at + step, end)) for at in range(start, end, step)]
 
 
-async def read_range(origin: Source, file: RepoFile, start: int, end: int) -> bytearray:
+async def read_range(source: Source, file: RepoFile, start: int, end: int) -> bytearray:
     data = bytearray(end - start)
-    await fill(origin, file, start, memoryview(data))
+    await read_range_into(source, file, start, memoryview(data))
     return data
 
 
-async def fill(origin: Source, file: RepoFile, start: int, out: memoryview) -> None:
-    """Reads `len(out)` bytes. Each try goes on from where the last one stopped."""
-    loop, patience = asyncio.get_running_loop(), stall_seconds()
-    done = marked = failures = 0
+async def read_range_into(source: Source, file: RepoFile, start: int, out: memoryview) -> None:
+    """Reads `len(out)` bytes, with backoff. Each retry continues where the last attempt stopped."""
+    loop, timeout_seconds = asyncio.get_running_loop(), stall_seconds()
+    done = last_progress = failures = 0
     while done < len(out):
         try:
-            chunks = origin.read(file, start + done, start + len(out))
-            async with asyncio.timeout(patience) as deadline, aclosing(chunks):
+            chunks = source.read(file, start + done, start + len(out))
+            async with asyncio.timeout(timeout_seconds) as deadline, aclosing(chunks):
                 async for chunk in chunks:
                     count = min(len(chunk), len(out) - done)
                     out[done : done + count] = memoryview(chunk)[:count]
                     done += count
-                    if done - marked >= _PROGRESS_BYTES:
-                        marked, failures = done, 0
-                        deadline.reschedule(loop.time() + patience)
+                    if done - last_progress >= _PROGRESS_BYTES:
+                        last_progress, failures = done, 0
+                        deadline.reschedule(loop.time() + timeout_seconds)
             reason = "the data ended early"
         except TransientError as error:
             reason = str(error)
         except TimeoutError:
-            reason = f"it stalled for {patience:g} s"
+            reason = f"it stalled for {timeout_seconds:g} s"
         if done == len(out):
             return
         failures += 1
-        if failures == TRIES:
+        if failures == MAX_ATTEMPTS:
             raise Fault(
                 "read-failed",
-                f"Reading {origin.where(file.key)} failed {TRIES} times at byte "
+                f"Reading {source.where(file.key)} failed {MAX_ATTEMPTS} times at byte "
                 f"{start + done:,} ({reason})",
                 "check the network or the mount and start again; a download resumes",
             )
         log.debug("Reading %s again: %s", file.name, reason)
-        await asyncio.sleep(FIRST_PAUSE * 2 ** (failures - 1) * random.uniform(0.5, 1.5))
+        await asyncio.sleep(FIRST_BACKOFF_SECONDS * 2 ** (failures - 1) * random.uniform(0.5, 1.5))
 
 
-async def in_order(origin: Source, file: RepoFile) -> AsyncGenerator[bytearray, None]:
-    """A whole file, part by part, with a few parts read ahead."""
-    ahead: deque[asyncio.Task[bytearray]] = deque()
+async def read_in_order(source: Source, file: RepoFile) -> AsyncGenerator[bytearray, None]:
+    """Yields a whole file part by part, reading a few parts ahead."""
+    in_flight: deque[asyncio.Task[bytearray]] = deque()
     try:
         for start, end in split_range(0, file.size):
-            ahead.append(asyncio.create_task(read_range(origin, file, start, end)))
-            if len(ahead) == CONNECTIONS:
-                yield await ahead.popleft()
-        while ahead:
-            yield await ahead.popleft()
+            in_flight.append(asyncio.create_task(read_range(source, file, start, end)))
+            if len(in_flight) == CONNECTIONS:
+                yield await in_flight.popleft()
+        while in_flight:
+            yield await in_flight.popleft()
     finally:
-        await cancel_and_wait(ahead)
+        await cancel_and_wait(in_flight)
 
 
 async def gather_faults(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Runs a few at a time, all to their end, and raises all their faults at once."""
-    turns, faults, queued = asyncio.Semaphore(CONNECTIONS), list[Fault](), list(jobs)
+    """Runs every job to its end, a few at a time, and raises all their faults together."""
+    semaphore, faults, queued = asyncio.Semaphore(CONNECTIONS), list[Fault](), list(jobs)
 
     async def run(job: Coroutine[Any, Any, T]) -> list[T]:
-        async with turns:
+        async with semaphore:
             try:
                 return [await job]
             except Fault as fault:
@@ -119,4 +123,5 @@ async def gather_faults(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 
 def each_fault(fault: Fault) -> tuple[Fault, ...]:
+    """The members of a `Faults`, or the one fault."""
     return fault.faults if isinstance(fault, Faults) else (fault,)

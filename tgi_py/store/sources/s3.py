@@ -1,4 +1,4 @@
-"""A bucket as an origin, and its errors in words."""
+"""An S3 bucket as a source, with boto's errors turned into faults that name a remedy."""
 
 import asyncio
 import hashlib
@@ -16,7 +16,7 @@ from botocore import UNSIGNED
 from botocore import exceptions as boto
 
 from tgi_py.errors import Fault, FileChanged
-from tgi_py.store.cache.snapshot import is_on
+from tgi_py.store.cache.roots import is_on
 from tgi_py.store.errors import (
     S3AccessDenied,
     S3BadSettings,
@@ -35,7 +35,7 @@ MAX_LISTED = 100_000  # names in one folder
 
 _NETWORK = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError)
 _NETWORK_BELOW_BOTO = (aiohttp.ClientError, ConnectionError, TimeoutError)
-_SOURCES = {
+_CREDENTIAL_SOURCES = {
     "env": "AWS_ACCESS_KEY_ID",
     "shared-credentials-file": "the AWS credentials file",
     "config-file": "the AWS config file",
@@ -46,28 +46,35 @@ _SOURCES = {
 
 @lru_cache(maxsize=1)
 def _session(environment: tuple[tuple[str, str], ...]) -> aioboto3.Session:
-    """A session is slow to make and keeps its credentials, so it lasts while the variables do."""
+    """A session is slow to create and caches its credentials, so it is reused.
+
+    `environment` is the cache key: a change in the AWS variables makes a new session.
+    """
     return aioboto3.Session(region_name=dict(environment).get("AWS_REGION") or None)
 
 
 def _endpoint() -> str | None:
-    """LoRAX's variables. With neither, botocore reads AWS_ENDPOINT_URL and the config file."""
+    """The endpoint from LoRAX's variables. With None, botocore reads its own settings."""
     if account := os.environ.get("R2_ACCOUNT_ID"):
         return f"https://{account}.r2.cloudflarestorage.com"
     return os.environ.get("S3_ENDPOINT_URL") or None
 
 
 class Bucket:
-    def __init__(self, name: str, client: Any, signer: str | None, exits: AsyncExitStack) -> None:
+    """The `ListableSource` for one S3 bucket. Its keys are object keys."""
+
+    def __init__(
+        self, name: str, client: Any, credential_source: str | None, exits: AsyncExitStack
+    ) -> None:
         self.name = name
         self.client = client
         self.address = S3Address(name)
-        self._signer = signer  # where the credentials came from
+        self._credential_source = credential_source  # where the credentials came from
         self._exits = exits
 
     @classmethod
     async def open(cls, name: str) -> Self:
-        """Without credentials it goes on unsigned, since the bucket may be public."""
+        """Creates a client. Without credentials it is unsigned, since the bucket may be public."""
         exits = AsyncExitStack()
         for variable in ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN"):
             if not is_valid_header_value(os.environ.get(variable, "")):
@@ -82,7 +89,7 @@ class Bucket:
                 connect_timeout=5,
                 read_timeout=stall_seconds(),
                 retries={"mode": "standard", "total_max_attempts": 3},
-                # Many S3 look-alikes refuse the checksums that botocore adds unasked.
+                # Many S3-compatible stores refuse the checksums that botocore adds by default.
                 request_checksum_calculation="when_required",
                 response_checksum_validation="when_required",
             )
@@ -90,12 +97,14 @@ class Bucket:
             client = await exits.enter_async_context(opening)
         except (boto.BotoCoreError, boto.ClientError, ValueError) as error:
             raise _bad_settings(error) from None
-        signer = _SOURCES.get(credentials.method, credentials.method) if credentials else None
-        return cls(name, client, signer, exits)
+        credential_source = (
+            _CREDENTIAL_SOURCES.get(credentials.method, credentials.method) if credentials else None
+        )
+        return cls(name, client, credential_source, exits)
 
     def borrowed(self) -> "Bucket":
-        """The same client, which closing leaves open."""
-        return Bucket(self.name, self.client, self._signer, AsyncExitStack())
+        """A `Bucket` that shares this client, and does not close it."""
+        return Bucket(self.name, self.client, self._credential_source, AsyncExitStack())
 
     async def close(self) -> None:
         await self._exits.aclose()
@@ -105,32 +114,39 @@ class Bucket:
 
     @property
     def context(self) -> str:
-        signer = f"credentials from {self._signer}" if self._signer else "no credentials"
+        """The endpoint and where the credentials came from, for messages."""
+        credential_source = (
+            f"credentials from {self._credential_source}"
+            if self._credential_source
+            else "no credentials"
+        )
         scheme, _, host = self.client.meta.endpoint_url.partition("://")
-        return f"endpoint {scheme}://{host.rpartition('@')[2]}, {signer}"
+        return f"endpoint {scheme}://{host.rpartition('@')[2]}, {credential_source}"
 
     async def children(self, folder: str) -> Children:
-        found, prefix = Children({}, set(), {}), f"{folder}/" if folder else ""
+        children, prefix = Children({}, set(), {}), f"{folder}/" if folder else ""
         pages = self.client.get_paginator("list_objects_v2")
-        with self.explained("list", prefix):
+        with self.translating_errors("list", prefix):
             async for page in pages.paginate(
                 Bucket=self.name, Prefix=prefix, Delimiter="/", MaxKeys=PAGE_SIZE
             ):
                 for item in page.get("Contents", ()):
                     if name := item["Key"].removeprefix(prefix):
-                        found.files[name] = _file(item["Key"], item["Size"], item.get("ETag", ""))
+                        children.files[name] = _file(
+                            item["Key"], item["Size"], item.get("ETag", "")
+                        )
                 for item in page.get("CommonPrefixes", ()):
-                    found.folders.add(item["Prefix"].removeprefix(prefix).rstrip("/"))
-                if len(found.files) + len(found.folders) > MAX_LISTED:
+                    children.folders.add(item["Prefix"].removeprefix(prefix).rstrip("/"))
+                if len(children.files) + len(children.folders) > MAX_LISTED:
                     raise Fault(
                         "listing-too-long",
                         f"{self.where(prefix)} holds more than {MAX_LISTED:,} names",
                         "name the prefix of the model itself",
                     )
-        return found
+        return children
 
     async def stat(self, key: str) -> RepoFile | None:
-        with self.explained("read", key):
+        with self.translating_errors("read", key):
             try:
                 head = await self.client.head_object(Bucket=self.name, Key=key)
             except boto.ClientError as error:
@@ -141,10 +157,10 @@ class Bucket:
         return _file(key, head["ContentLength"], head.get("ETag", ""))
 
     async def read(self, file: RepoFile, start: int, end: int) -> AsyncGenerator[bytes, None]:
-        pin = {"IfMatch": file.version} if file.version else {}
-        with self.explained("read", file.key, retried=True):
+        precondition = {"IfMatch": file.version} if file.version else {}
+        with self.translating_errors("read", file.key, retryable=True):
             reply = await self.client.get_object(
-                Bucket=self.name, Key=file.key, Range=f"bytes={start}-{end - 1}", **pin
+                Bucket=self.name, Key=file.key, Range=f"bytes={start}-{end - 1}", **precondition
             )
             async with reply["Body"] as response:
                 if file.version and reply.get("ETag", file.version) != file.version:
@@ -155,7 +171,14 @@ class Bucket:
                     yield chunk
 
     @contextmanager
-    def explained(self, action: str, key: str, *, retried: bool = False) -> Iterator[None]:
+    def translating_errors(
+        self, action: str, key: str, *, retryable: bool = False
+    ) -> Iterator[None]:
+        """Turns boto's errors into faults.
+
+        With `retryable`, a temporary failure raises `TransientError` instead, for the caller to
+        retry.
+        """
         try:
             yield
             return
@@ -167,7 +190,7 @@ class Bucket:
             reason = type(error).__name__
         except boto.BotoCoreError as error:
             raise _bad_settings(error) from None
-        if retried:
+        if retryable:
             raise TransientError(reason)
         raise S3Unreachable(
             f"S3 could not be reached to {action} {self.where(key)} ({reason}; {self.context})",
@@ -194,16 +217,18 @@ class Bucket:
                 f"The access key is unknown or has expired ({code}), for {what}",
                 "renew the credentials, and check that they belong to this endpoint",
             )
-        if _status(error) in (401, 403) and not self._signer:
+        if _status(error) in (401, 403) and not self._credential_source:
             return S3NoCredentials(
                 f"No AWS credentials were found, and the public may not {action} {what}",
                 "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or attach a role",
             )
         if code in ("AccessDenied", "403"):
-            right = {"list": "s3:ListBucket", "read": "s3:GetObject"}.get(action, "s3:PutObject")
+            permission = {"list": "s3:ListBucket", "read": "s3:GetObject"}.get(
+                action, "s3:PutObject"
+            )
             return S3AccessDenied(
                 f"The credentials are valid but may not {action} {what}",
-                f"grant them {right} there",
+                f"grant them {permission} there",
             )
         return S3Refused(
             f"S3 refused to {action} {what} with {code} ({error.response['Error'].get('Message')})",
