@@ -1,3 +1,5 @@
+"""Fixtures for the store's tests: an empty cache, tiny models, a fake Hub and a local S3."""
+
 import os
 import shutil
 import tempfile

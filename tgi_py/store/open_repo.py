@@ -5,7 +5,7 @@ import difflib
 import logging
 import os
 from posixpath import basename, dirname
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,12 +13,7 @@ from tgi_py.errors import Fault, Faults
 from tgi_py.settings import Settings
 from tgi_py.store.cache.roots import cache_roots, is_offline
 from tgi_py.store.cache.snapshot import CacheSnapshot, folder_name
-from tgi_py.store.errors import (
-    FolderNotFound,
-    HubFault,
-    Offline,
-    S3Unreachable,
-)
+from tgi_py.store.errors import FolderNotFound, HubFault, Offline, S3Unreachable
 from tgi_py.store.files import Listing, join_names
 from tgi_py.store.location import HubRepo, LocalFolder, Location
 from tgi_py.store.open_s3 import S3ClientPool, open_s3, s3_cache_name
@@ -26,9 +21,6 @@ from tgi_py.store.repo import Repo
 from tgi_py.store.sources.disk import Disk
 from tgi_py.store.sources.layout import read_layout
 from tgi_py.store.sources.ranged_reads import stall_seconds
-
-if TYPE_CHECKING:
-    pass
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +44,7 @@ async def open_repo(
     caller: CallerToken | None = None,
     buckets: S3ClientPool | None = None,
 ) -> Repo:
-    """Lists the files at a location. `caller` is given when a request asks, not the operator."""
+    """Lists the files at a location. `caller` is set when a request named it, not the operator."""
     if isinstance(location, LocalFolder):
         return await _open_folder(location, settings, revision)
     name = (
@@ -65,8 +57,8 @@ async def open_repo(
     except Fault as fault:
         offline = isinstance(fault.first, Offline)
         # A cached adapter may be private, and only the Hub can say whether it is this caller's.
-        unauthorized = caller is not None and isinstance(fault.first, HubFault)
-        if unauthorized or not isinstance(fault.first, Offline | S3Unreachable | HubFault):
+        token_unchecked = caller is not None and isinstance(fault.first, HubFault)
+        if token_unchecked or not isinstance(fault.first, Offline | S3Unreachable | HubFault):
             raise
         try:
             repo = await _open_cached(name, settings, revision)
@@ -110,9 +102,8 @@ async def _open_cached(name: str, settings: Settings, revision: str | None) -> R
     for root in cache_roots(settings):
         try:
             if listing := await read_layout(disk, str(root / name), revision):
-                await _fill_from_other_caches(
-                    listing, CacheSnapshot(settings, name, listing.commit or ""), disk
-                )
+                snapshot = CacheSnapshot(settings, name, listing.commit or "")
+                await _fill_from_other_caches(listing, snapshot, disk)
                 return Repo(settings, listing, disk)
         except Fault as fault:
             faults.append(fault)
@@ -122,7 +113,7 @@ async def _open_cached(name: str, settings: Settings, revision: str | None) -> R
 
 
 async def _fill_from_other_caches(listing: Listing, snapshot: CacheSnapshot, disk: Disk) -> None:
-    """Fills in the files that this cache lacks from the other caches."""
+    """Resolves the listing's absent files to copies in any of the cache folders."""
     for name, file in list(listing.absent.items()):
         for path in snapshot.copies(file)[:1]:
             if copy := await disk.stat(str(path)):

@@ -12,11 +12,7 @@ from typing import TYPE_CHECKING
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
 from tgi_py.store.cache.snapshot import CacheSnapshot
-from tgi_py.store.errors import (
-    S3AccessDenied,
-    S3NoCredentials,
-    S3WrongPrefix,
-)
+from tgi_py.store.errors import S3AccessDenied, S3NoCredentials, S3WrongPrefix
 from tgi_py.store.files import Children, Listing, join_names
 from tgi_py.store.location import S3Prefix
 from tgi_py.store.names import ADAPTER_CONFIG, CONFIG
@@ -69,6 +65,7 @@ async def open_s3(
     revision: str | None,
     buckets: S3ClientPool | None = None,
 ) -> Repo:
+    """Lists a prefix. A flat folder has no commit, so a hash of its ETags names the snapshot."""
     bucket = await (buckets.get if buckets else open_bucket)(location.bucket)
     try:
         listing = await _list_s3(bucket, location, revision)

@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 
 MAX_SMALL_BYTES = 256 << 20
 
+FallbackOpener = Callable[[RepoFile], AbstractAsyncContextManager[tuple[Source, RepoFile]]]
+
 
 @dataclass
 class Repo:
@@ -48,9 +50,7 @@ class Repo:
     snapshot: CacheSnapshot | None = None  # None for a folder, which is read where it is
     revision: str = "main"
     # Set for a mirror: opens the Hub's copy of a file that turns out to be damaged.
-    fallback: Callable[[RepoFile], AbstractAsyncContextManager[tuple[Source, RepoFile]]] | None = (
-        None
-    )
+    fallback: FallbackOpener | None = None
     small: dict[str, bytes] = field(default_factory=dict)  # each file that was read whole
 
     def __post_init__(self) -> None:

@@ -14,7 +14,7 @@ def ask(allocator, key, size=1):
 
 
 def test_the_least_recently_used_idle_adapter_goes_first():
-    allocator = LoraSlotAllocator(slots=3, budget=10)
+    allocator = LoraSlotAllocator(num_slots=3, budget=10)
     requests = {key: ask(allocator, key)[0] for key in (b"busy", b"a", b"b")}
     allocator.remove(requests[b"b"])
     allocator.remove(requests[b"a"])
@@ -22,14 +22,14 @@ def test_the_least_recently_used_idle_adapter_goes_first():
 
 
 def test_bytes_bound_residency_as_slots_do():
-    allocator = LoraSlotAllocator(slots=8, budget=10)
+    allocator = LoraSlotAllocator(num_slots=8, budget=10)
     for key in (b"a", b"b", b"c"):
         allocator.remove(ask(allocator, key, 3)[0])
     assert [evicted.key for evicted in ask(allocator, b"large", 6)[1]] == [b"a", b"b"]
 
 
 def test_a_busy_adapter_makes_way_and_reopens_if_the_other_gives_up():
-    allocator = LoraSlotAllocator(slots=1, budget=10)
+    allocator = LoraSlotAllocator(num_slots=1, budget=10)
     ask(allocator, b"busy")
     other, late = ask(allocator, b"other")[0], ask(allocator, b"busy")[0]
     assert other.lora_slot is None and late.lora_slot is None

@@ -115,16 +115,12 @@ class LoraCache:
         return version.checksum in self._memory
 
     def forget(self, versions: set[LoraVersion]) -> None:
-        for source in [
-            source for source, (_, version) in self._lookups.items() if version in versions
-        ]:
-            del self._lookups[source]
-        for listing_hash in [
-            listing_hash
-            for listing_hash, version in self._by_listing.items()
-            if version in versions
-        ]:
-            del self._by_listing[listing_hash]
+        for source, (_, version) in list(self._lookups.items()):
+            if version in versions:
+                del self._lookups[source]
+        for listing_hash, version in list(self._by_listing.items()):
+            if version in versions:
+                del self._by_listing[listing_hash]
         for version in versions:
             self._memory.pop(version.checksum, None)
 

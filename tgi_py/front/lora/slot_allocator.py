@@ -7,12 +7,12 @@ from heapq import heappop, heappush
 
 @dataclass(eq=False, slots=True)
 class LoraSlot:
-    """A LoRA slot that is assigned to an adapter, with its bytes and its number of requests."""
+    """A LoRA slot that is assigned to an adapter."""
 
-    key: bytes
+    key: bytes  # the adapter's digest
     slot: int
-    size: int
-    users: int = 0
+    size: int  # in bytes
+    users: int = 0  # the requests that hold it
 
 
 @dataclass(eq=False, slots=True)
@@ -32,10 +32,10 @@ class LoraSlotAllocator:
     no new requests.
     """
 
-    def __init__(self, slots: int, budget: int) -> None:
-        self.budget = budget
+    def __init__(self, num_slots: int, budget: int) -> None:
+        self.budget = budget  # in bytes, for all adapters together
         self.resident: OrderedDict[bytes, LoraSlot] = OrderedDict()  # least recently used first
-        self._free = list(range(slots))
+        self._free = list(range(num_slots))
         self._waiting: dict[SlotRequest, None] = {}
         self._draining: list[LoraSlot] = []
         self._draining_for: SlotRequest | None = None
@@ -58,38 +58,31 @@ class LoraSlotAllocator:
         heappush(self._free, lora_slot.slot)
 
     def advance(self) -> tuple[list[LoraSlot], list[SlotRequest]]:
-        """Grants what it can.
-
-        Returns the slots that it evicted, and the requests that it granted.
-        """
+        """Grants what it can. Returns the evicted LoRA slots and the granted requests."""
         evicted: list[LoraSlot] = []
         granted: list[SlotRequest] = []
         if self._draining_for not in self._waiting:
             self._draining = []
         while True:
             for request in list(self._waiting):
-                if (
-                    lora_slot := self.resident.get(request.key)
-                ) and lora_slot not in self._draining:
+                lora_slot = self.resident.get(request.key)
+                if lora_slot and lora_slot not in self._draining:
                     del self._waiting[request]
                     request.lora_slot = lora_slot
                     lora_slot.users += 1
                     granted.append(request)
-            first = next(
-                (request for request in self._waiting if request.key not in self.resident), None
-            )
-            if first is None or not self._make_room(first, evicted):
+            not_resident = (each for each in self._waiting if each.key not in self.resident)
+            oldest = next(not_resident, None)
+            if oldest is None or not self._make_room(oldest, evicted):
                 return evicted, granted
-            self.resident[first.key] = LoraSlot(first.key, heappop(self._free), first.size)
+            self.resident[oldest.key] = LoraSlot(oldest.key, heappop(self._free), oldest.size)
 
     def _make_room(self, request: SlotRequest, evicted: list[LoraSlot]) -> bool:
         """Evicts adapters for a request, or starts draining them if any is still in use."""
         victims = self._victims(request.size)
         if any(lora_slot.users for lora_slot in victims):
             # A slot stays draining as long as this request waits, so it is sure to empty.
-            self._draining += [
-                lora_slot for lora_slot in victims if lora_slot not in self._draining
-            ]
+            self._draining += [victim for victim in victims if victim not in self._draining]
             self._draining_for = request
             return False
         for lora_slot in victims:
@@ -100,9 +93,7 @@ class LoraSlotAllocator:
 
     def _victims(self, size: int) -> list[LoraSlot]:
         """The slots to evict: idle ones, then draining ones, then those with the fewest users."""
-        bytes_to_free = (
-            size + sum(lora_slot.size for lora_slot in self.resident.values()) - self.budget
-        )
+        bytes_to_free = size + sum(each.size for each in self.resident.values()) - self.budget
         victims: list[LoraSlot] = []
         for lora_slot in sorted(
             self.resident.values(), key=lambda s: (s.users > 0, s not in self._draining, s.users)

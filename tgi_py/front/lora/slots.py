@@ -122,7 +122,7 @@ class LoraSlotManager:
     def dismiss(self, versions: set[LoraVersion]) -> None:
         """Evicts these adapters as soon as their requests have ended."""
         self._evict_when_idle |= {
-            s for s, t in self._loaded.items() if versions & {*t.lora.versions}
+            key for key, each in self._loaded.items() if versions & {*each.lora.versions}
         }
         self._reconcile()
 
@@ -130,9 +130,7 @@ class LoraSlotManager:
         """Reloads the adapters in use after a restart. Returns the LoRA slots where that failed."""
         lost = set()
         async with self._change_lock:
-            loaded = [
-                (lora_slot, t.lora) for lora_slot, t in self._loaded.items() if t.loading.done()
-            ]
+            loaded = [(key, each.lora) for key, each in self._loaded.items() if each.loading.done()]
             for lora_slot, lora in loaded:
                 try:
                     if lora_slot.users:

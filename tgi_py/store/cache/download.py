@@ -138,9 +138,9 @@ class Download:
                 await asyncio.to_thread(lambda n: hasher.update(self._partial.read(n)), part)
 
         async def flush_periodically() -> None:
-            """Syncs as parts arrive: a blob is later trusted by size and mtime alone.
+            """Syncs the file to disk as parts arrive, and once more at the end.
 
-            So it must be on the disk before it is published, in case the power fails.
+            A published blob is trusted by its size and mtime alone, so it must survive a power cut.
             """
             while len(self._done_parts) < len(ranges):
                 await asyncio.to_thread(self._partial.flush)

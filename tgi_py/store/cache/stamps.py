@@ -18,7 +18,7 @@ class VerificationStamps:
     """Records the size and mtime of each verified file, so that it is not hashed again."""
 
     def __init__(self, settings: Settings) -> None:
-        self._writable = not settings.no_cache
+        self._may_write = not settings.no_cache
         self._roots = cache_roots(settings)
 
     def passed(self, path: Path, blob: str) -> bool:
@@ -31,7 +31,7 @@ class VerificationStamps:
 
     def remember(self, path: Path, file_stat: os.stat_result, blob: str) -> None:
         """Records that the file was verified when it had this size and mtime."""
-        for stamp in self._stamp_paths(path, for_writing=True) if self._writable else ():
+        for stamp in self._stamp_paths(path, for_writing=True) if self._may_write else ():
             with suppress(OSError):
                 write_atomically(stamp, _stamp(file_stat, blob))
                 return
