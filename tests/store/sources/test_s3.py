@@ -252,7 +252,9 @@ async def test_repositories_can_share_a_client(s3, bucket, tiny):
     s3.upload(tiny, bucket)
     buckets, clients = S3ClientPool(), set()
     for _ in range(2):
-        async with await open_repo(S3Prefix(bucket, ""), settings_for(""), buckets=buckets) as repo:
+        async with await open_repo(
+            S3Prefix(bucket, ""), settings_for(bucket), buckets=buckets
+        ) as repo:
             assert (await repo.read_json("config.json"))["model_type"] == "llama"
             clients.add(repo.origin.client)
     await buckets.close()
