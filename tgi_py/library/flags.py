@@ -13,7 +13,7 @@ from tgi_py.settings.retired import IGNORED, REFUSED
 # A library says nothing unless something is wrong.
 _DEFAULTS = {"mode": "tgi", "log_level": "warn"}
 _FLAGS = {name: flag for flag in FLAGS for name in flag.spellings if name.startswith("--")}
-_NOTICED = {f"--{flag.name}": flag.help for flag in IGNORED}
+_IGNORED = {f"--{flag.name}": flag.help for flag in IGNORED}
 _REFUSED = {f"--{flag.name}": flag.help for flag in REFUSED}
 
 
@@ -28,15 +28,15 @@ def read_keywords(keywords: Mapping[str, object]) -> Configuration:
     for keyword, value in keywords.items():
         name = f"--{keyword.replace('_', '-')}"
         try:
-            if name not in _FLAGS | _NOTICED | _REFUSED:
+            if name not in _FLAGS | _IGNORED | _REFUSED:
                 raise _unknown(keyword)
             if value is None:
                 continue
             if name in _REFUSED:
                 problem = f"{keyword} is refused, since {_REFUSED[name]}"
                 raise Fault("flag-refused", problem, "leave it out")
-            if name in _NOTICED:
-                notices.append(f"{keyword} has no effect: {_NOTICED[name]}")
+            if name in _IGNORED:
+                notices.append(f"{keyword} has no effect: {_IGNORED[name]}")
                 continue
             values[_FLAGS[name].field] = _FLAGS[name].kind.convert(keyword, value)
             given.append(name)

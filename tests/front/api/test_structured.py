@@ -122,7 +122,8 @@ def test_hard_schemas_leave_a_live_stream_alone(real):
         ]
         assert list(events)[-1]["generated_text"] == alone
     assert (nope.status, "`grammar`" in nope.json["error"]) == (422, True)
-    assert {reply.status for reply in others} <= {200, 400, 422}
+    assert [reply.status for reply in others] == [200, 200, 200, 422]
+    assert "no text satisfies it" in others[-1].json["error"]
 
 
 @pytest.mark.parametrize(

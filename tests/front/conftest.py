@@ -1,3 +1,5 @@
+"""Tokenizers that the tests of text and of chat templates share."""
+
 import io
 import json
 from pathlib import Path
