@@ -199,7 +199,7 @@ def skip_the_event_wait(patch):
 def skip_the_side_streams_sync(patch):
     @contextmanager
     def side_stream(self):
-        with torch.cuda.stream(self._aside):
+        with torch.cuda.stream(self._side_stream):
             yield
 
     patch.setattr(CudaRuntime, "side_stream", side_stream)
