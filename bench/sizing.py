@@ -27,18 +27,22 @@ def row(name: str, quantize: str | None) -> list[str]:
     spec = spec_from_config(config | {"model_type": "llama", "vocab_size": 32000}, settings)
     assert spec
     dtypes = choose_dtypes(settings, "bfloat16", Gpu("any with bfloat16", 0, (8, 0)))
-    needs = {shards: estimate_memory(spec, dtypes, shards) for shards in (1, 2, 4, 8)}
+    estimates = {
+        num_shards: estimate_memory(spec, dtypes, num_shards) for num_shards in (1, 2, 4, 8)
+    }
 
-    def fit(memory: int) -> str:
+    def describe_fit(memory: int) -> str:
         """The fewest GPUs that hold two whole contexts, and the tokens that they hold."""
-        for shards, need in needs.items():
-            free = (memory - RESERVED - max(need.weights)) * (1 - settings.adapter_memory_fraction)
-            if (tokens := free / max(need.kv_per_token)) >= 2 * CONTEXT:
-                return f"{shards}: {tokens / 1000:,.0f}k"
+        for num_shards, estimate in estimates.items():
+            free = (memory - RESERVED - max(estimate.weights)) * (
+                1 - settings.adapter_memory_fraction
+            )
+            if (tokens := free / max(estimate.kv_per_token)) >= 2 * CONTEXT:
+                return f"{num_shards}: {tokens / 1000:,.0f}k"
         return "no"
 
-    sizes = [f"{needs[1].weights[0] / GIB:.1f}", f"{needs[1].kv_per_token[0] / 1024:.0f}"]
-    return [name, quantize or "16-bit", *sizes, *(fit(gib * GIB) for gib in GPUS.values())]
+    sizes = [f"{estimates[1].weights[0] / GIB:.1f}", f"{estimates[1].kv_per_token[0] / 1024:.0f}"]
+    return [name, quantize or "16-bit", *sizes, *(describe_fit(gib * GIB) for gib in GPUS.values())]
 
 
 if __name__ == "__main__":

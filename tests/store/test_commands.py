@@ -144,7 +144,7 @@ def test_doctor_gives_every_fault_at_once(folder):
     assert command.log.count("Remedy: ") == 5 and "5 faults found" in command.log
 
 
-def test_doctor_reports_strays_and_a_missing_gpu(folder, capsys, monkeypatch):
+def test_doctor_reports_unexpected_tensors_and_a_missing_gpu(folder, capsys, monkeypatch):
     monkeypatch.setattr(
         devices, "find_gpus", lambda: devices.GpuInventory((), Fault("no-gpu", "No", "add"))
     )

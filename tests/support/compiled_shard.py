@@ -24,6 +24,8 @@ def make_worker():
     load.choose_ops = lambda *_: (back_end(None), "Running sm_90 kernels in bfloat16 on the CPU.")
 
     class Worker(ModelWorker):
+        """Records the kernels that each step launches."""
+
         def step(self, plan):
             back_end.device.launched.clear()
             results = super().step(plan)

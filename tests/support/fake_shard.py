@@ -69,6 +69,8 @@ def continuation(prompt, count, salt=0, seed=0):
 
 @dataclass
 class _Slot:
+    """The state of the request in one batch slot."""
+
     admit: Admit
     salt: int
     script: list | None
@@ -78,11 +80,13 @@ class _Slot:
 
 
 class FakeWorker:
+    """A worker whose next token is a hash of what its paged cache holds."""
+
     def __init__(self, fake):
         self.fake = fake
         self.slots = {}
         self._cache = {}
-        self._kept = []
+        self._pending = []
         self._drafted = 0
         self._eos_token_ids = (0,)
         self.capabilities = Capabilities(
@@ -114,7 +118,7 @@ class FakeWorker:
         return msgspec.structs.replace(self.capabilities, vocab_size=vocab_size)
 
     def step(self, plan):
-        fake, began = self.fake, time.perf_counter()
+        fake, start_time = self.fake, time.perf_counter()
         for slot in plan.freed_slots:
             del self.slots[slot]
         for admit in plan.admits:
@@ -122,16 +126,16 @@ class FakeWorker:
         for slot, block in plan.new_blocks:
             assert 0 <= block < fake.blocks
             self.slots[slot].table.append(block)
-        tokens = sum(most for _, most in plan.rows)
+        tokens = sum(max_tokens for _, max_tokens in plan.rows)
         assert tokens <= fake.max_step_tokens
         self._drafted = 0
-        rows = [self._run(self.slots[slot], most) for slot, most in plan.rows]
+        rows = [self._run(self.slots[slot], max_tokens) for slot, max_tokens in plan.rows]
         if seconds := fake.step_seconds + fake.token_seconds * tokens:
             time.sleep(seconds)
         results = self.flush()
-        self._kept = [
+        self._pending = [
             StepResult(
-                rows=rows, seconds=time.perf_counter() - began, num_draft_tokens=self._drafted
+                rows=rows, seconds=time.perf_counter() - start_time, num_draft_tokens=self._drafted
             )
         ]
         return results if fake.holds_back else self.flush()
@@ -140,8 +144,8 @@ class FakeWorker:
         return True
 
     def flush(self):
-        kept, self._kept = self._kept, []
-        return kept
+        pending, self._pending = self._pending, []
+        return pending
 
     def compile_grammar(self, grammar):
         if "nope" in grammar.text:
@@ -192,14 +196,14 @@ class FakeWorker:
             state = _mix(state, slot.admit.tokens[position])
             assert self._cache[self._cell(slot, position)] == state
 
-    def _run(self, slot, most):
+    def _run(self, slot, max_tokens):
         admit, row = slot.admit, RowResult([], [])
         if slot.halted:
             return row
         if self.fake.audits:
             self._audit(slot)
         tokens, start = admit.tokens, slot.computed
-        count = min(most, len(tokens) - start)
+        count = min(max_tokens, len(tokens) - start)
         for _ in range(count):
             state = self._compute(slot)
         if admit.logprob_options.prompt_logprobs and start < admit.prompt_length:
@@ -214,7 +218,7 @@ class FakeWorker:
         elif len(tokens) == admit.max_length:
             row.finish = FinishReason.LENGTH
         else:
-            self._decode(slot, state, min(most, admit.max_length - len(tokens)) - count, row)
+            self._decode(slot, state, min(max_tokens, admit.max_length - len(tokens)) - count, row)
         slot.halted = bool(row.finish or row.error)
         return row
 

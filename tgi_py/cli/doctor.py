@@ -223,8 +223,8 @@ async def _check_hashes(repo: Repo, weights: WeightIndex) -> None:
 
 def _describe_device(settings: Settings, inspection: Inspection) -> str:
     gpus, obstacle = devices.GpuInventory() if settings.device == "cpu" else devices.find_gpus()
-    # With too old a driver, `serve` stops instead of falling back to the CPU.
-    if inspection.gpus or (obstacle and obstacle.code == "gpu-driver-too-old"):
+    # An obstacle that is a fault, such as too old a driver, stops `serve`: it will not use the CPU.
+    if inspection.gpus or (gpus and obstacle in inspection.discovery.faults):
         return ", ".join(f"{gpu.name} ({format_bytes(gpu.memory)})" for gpu in gpus)
     return f"CPU, {usable_cores()} cores" + (f". {obstacle}" if obstacle else "")
 

@@ -38,9 +38,9 @@ def load_model(load: LoadRequest, report: ProgressCallback) -> LoadedModel:
     try:
         return _load_verified(load, report)
     except Fault as fault:
-        # A file that failed its hash has been fetched anew, after some of it was read here.
         if not isinstance(fault.first, FileChanged):
             raise
+        # A file failed its hash check and was downloaded again, after some of it was read here.
         log.warning("%s: loading again", fault.problem)
     return _load_verified(load, report)
 

@@ -46,7 +46,7 @@ _NOT_MIRRORED = (S3WrongPrefix, RevisionNotFound, LinksLost, FileMissing)
 class Discovery:
     """The files of a model, as far as they could be found and read.
 
-    What could not is None, and `faults` says why.
+    A field that could not be learnt is None, and `faults` says why.
     """
 
     settings: Settings  # with a PEFT repository turned into its base model and an adapter
@@ -73,7 +73,10 @@ class Discovery:
 
 
 async def discover(settings: Settings, exits: AsyncExitStack) -> Discovery:
-    """Writes nothing and raises no `Fault`. `exits` closes the connections."""
+    """Finds the model that the settings name. `exits` closes the connections.
+
+    It writes nothing, and collects faults instead of raising them.
+    """
     discovery = await _discover_source(settings, exits)
     if discovery.repo and is_adapter(discovery.repo):
         discovery = await _discover_base_model(discovery, discovery.repo, exits)
@@ -108,7 +111,7 @@ async def _open(location: Location, settings: Settings, exits: AsyncExitStack) -
 async def _discover_in_mirror(
     settings: Settings, mirror: Mirror, exits: AsyncExitStack
 ) -> Discovery | None:
-    """None unless the mirror holds all that the Hub would give."""
+    """The model as the mirror has it, or None if the mirror is incomplete or damaged."""
     discovery = Discovery(settings, mirror=mirror)
     with discovery.faults.collect():
         repo = await exits.enter_async_context(await mirror.open())
@@ -120,8 +123,8 @@ async def _discover_in_mirror(
     is_incomplete = all(isinstance(fault, _NOT_MIRRORED) for fault in discovery.faults)
     mirror.lacking = discovery.repo is not None or is_incomplete
     mirror.damaged = not is_incomplete
-    then = ", and the mirror is filled afterwards" if mirror.lacking else ""
-    log.warning("The Hub is used instead of the mirror%s. %s", then, discovery.faults[0].problem)
+    suffix = ", and the mirror is filled afterwards" if mirror.lacking else ""
+    log.warning("The Hub is used instead of the mirror%s. %s", suffix, discovery.faults[0].problem)
     return None
 
 
@@ -163,9 +166,9 @@ async def _discover_base_model(adapter: Discovery, repo: Repo, exits: AsyncExitS
         # A fine-tune often brings its own chat template and special tokens.
         if any(name in adapter.files for names in VOCABULARIES for name in names):
             from_base = {CONFIG, "generation_config.json"}
-            discovery.files = {n: data for n, data in discovery.files.items() if n in from_base} | {
-                name: data for name, data in adapter.files.items() if name != CONFIG
-            }
+            base_files = {name: data for name, data in discovery.files.items() if name in from_base}
+            adapter_files = {name: data for name, data in adapter.files.items() if name != CONFIG}
+            discovery.files = base_files | adapter_files
         discovery.faults += adapter.faults
         discovery.adapter_repo = repo
     return discovery
@@ -239,6 +242,7 @@ async def _read_config(repo: Repo) -> dict[str, Any]:
 
 
 async def _read_weight_headers(discovery: Discovery, repo: Repo, exits: AsyncExitStack) -> None:
+    """Indexes the weights: those of --weights-cache-override, if that folder has any."""
     settings = discovery.settings
     with discovery.faults.collect():
         if folder := settings.weights_cache_override:
