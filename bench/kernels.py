@@ -17,8 +17,8 @@ import torch
 
 from tgi_py.kernels.batch import Batch, BatchShape, SamplingBatch, SamplingField
 from tgi_py.kernels.cpu.launcher import Launcher
-from tgi_py.kernels.cpu.library import Unit, load
-from tgi_py.kernels.cpu.memory import untouched
+from tgi_py.kernels.cpu.library import CompilationUnit, load
+from tgi_py.kernels.cpu.memory import lazy_zeros
 from tgi_py.kernels.cpu.native.constants import LANES
 from tgi_py.kernels.cpu.native.language import Floats, Scratch, kernel
 from tgi_py.kernels.cpu.native.vector import fma, full, prefetch, row, store
@@ -65,12 +65,16 @@ def multiply(task: int, x: Floats, steps: int) -> None:
     store(x, sums)
 
 
-class Roofs(NamedTuple):
+class Roofline(NamedTuple):
+    """The machine's roofline: bytes read, and products computed, in a second."""
+
     bytes: float  # a second
     products: float
 
 
-class Op(NamedTuple):
+class TimedOp(NamedTuple):
+    """A kernel to time, with the bytes and products that it needs."""
+
     name: str
     run: Callable[[int], None]  # in one layer
     bytes: int = 0
@@ -87,15 +91,15 @@ def fastest(run: Callable[[], None], seconds: float = 0.15) -> float:
     return min(times)
 
 
-def measure_roofs(ops: CpuOps) -> Roofs:
+def measure_roofs(ops: CpuOps) -> Roofline:
     version = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
-    library = load(Unit(f"roofs-{version}", (sys.modules[__name__],)), ops.target)
+    library = load(CompilationUnit(f"roofs-{version}", (sys.modules[__name__],)), ops.target)
     launch = Launcher(shared_pool(ops.target, ops.threads))
-    x, steps = untouched((512, 1 << 17), torch.float32).zero_(), 1 << 18
+    x, steps = lazy_zeros((512, 1 << 17), torch.float32).zero_(), 1 << 18
     reading = fastest(partial(launch, library[stream], *x.shape, x, x.shape[1], scratch=64))
     tasks = 16 * ops.threads
     multiplying = fastest(partial(launch, library[multiply], tasks, steps, x, steps))
-    return Roofs(x.nbytes / reading, tasks * steps * 12 * ops.target.tiling.lanes / multiplying)
+    return Roofline(x.nbytes / reading, tasks * steps * 12 * ops.target.tiling.lanes / multiplying)
 
 
 def random_weight(kind: str, outputs: int, inputs: int) -> Weight:
@@ -118,7 +122,7 @@ def make_batch(rows: int, before: int, new: int, block_size: int) -> Batch:
 
 def step_ops(
     ops: CpuOps, matrices: dict[str, list], rows: int, before: int, new: int
-) -> Iterator[Op]:
+) -> Iterator[TimedOp]:
     batch, tokens = make_batch(rows, before, new, ops.block_size), rows * new
     x, out = (
         {n: torch.randn(tokens, n) for n in (HIDDEN, QKV, INNER, 2 * INNER)} for _ in range(2)
@@ -129,36 +133,40 @@ def step_ops(
         cache.blocks.fill_(1)
         cache.scales.fill_(0.1)
     logits, picked = torch.randn(rows, VOCABULARY), batch.row_slots.clone()
-    choices = SamplingBatch(
+    sampling_batch = SamplingBatch(
         torch.zeros(rows, len(SamplingField)), picked, picked, picked, batch.history
     )
 
-    def linear(name: str) -> Op:
+    def linear(name: str) -> TimedOp:
         (outputs, inputs), stack = MATRICES[name], matrices[name]
         run = lambda i: ops.linear(x[inputs], stack[i], out[outputs])  # noqa: E731
-        return Op(name, run, stack[0].nbytes, tokens * outputs * inputs)
+        return TimedOp(name, run, stack[0].nbytes, tokens * outputs * inputs)
 
-    add_norm = Op("norm", lambda _: ops.add_norm(out[HIDDEN], x[HIDDEN], norm, x[HIDDEN]))
+    add_norm = TimedOp("norm", lambda _: ops.add_norm(out[HIDDEN], x[HIDDEN], norm, x[HIDDEN]))
     yield linear("qkv")
-    yield Op("rope, store", lambda i: ops.rope_store(out[QKV], ATTENTION, angles, caches[i], batch))
-    yield Op(
+    yield TimedOp(
+        "rope, store", lambda i: ops.rope_store(out[QKV], ATTENTION, angles, caches[i], batch)
+    )
+    yield TimedOp(
         "attention",
         lambda i: ops.attend(out[QKV][:, :HIDDEN], ATTENTION, caches[i], batch, x[HIDDEN]),
         rows * (before + new) * (QKV - HIDDEN) * 2,
         tokens * (before + (new + 1) // 2) * HIDDEN * 2,
     )
     yield from (linear("out"), add_norm, linear("gate, up"))
-    yield Op("activate", lambda _: ops.activate(out[2 * INNER], Activation.SILU, x[INNER]))
+    yield TimedOp("activate", lambda _: ops.activate(out[2 * INNER], Activation.SILU, x[INNER]))
     yield from (linear("down"), add_norm)
     (head,) = matrices["head"]
     project = lambda _: ops.linear(x[HIDDEN][:rows], head, logits)  # noqa: E731
-    yield Op("vocabulary", project, head.nbytes, rows * VOCABULARY * HIDDEN, layers=1)
-    yield Op(
-        "sample", lambda _: ops.sample(logits, choices, picked, angles[:, 0].clone()), layers=1
+    yield TimedOp("vocabulary", project, head.nbytes, rows * VOCABULARY * HIDDEN, layers=1)
+    yield TimedOp(
+        "sample",
+        lambda _: ops.sample(logits, sampling_batch, picked, angles[:, 0].clone()),
+        layers=1,
     )
 
 
-def timed(ops: CpuOps, step: list[Op], evict: Callable[[], None]) -> float:
+def timed(ops: CpuOps, step: list[TimedOp], evict: Callable[[], None]) -> float:
     def run() -> None:
         for layer in range(LAYERS):
             for op in step:
@@ -188,7 +196,7 @@ def main() -> None:
     ballast = ops.pack(torch.zeros(1 << 16, 1024, dtype=torch.bfloat16))
     evict = partial(ops.linear, torch.zeros(1, 1024), ballast, torch.zeros(1, 1 << 16))
 
-    def cell(step: list[Op]) -> str:
+    def cell(step: list[TimedOp]) -> str:
         took = timed(ops, step, evict)
         roof = sum(o.layers * max(o.bytes / roofs.bytes, o.products / roofs.products) for o in step)
         return f"{took * 1e6:,.0f}" + (f" ({roof / took:.0%})" if roof else "")

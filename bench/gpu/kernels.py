@@ -28,6 +28,8 @@ def results() -> Table:
 
 
 class Bench:
+    """Times kernels on one device."""
+
     def __init__(self, toy: bool) -> None:
         self.toy = toy
         self.device = torch.device("cpu" if toy else "cuda:0")
@@ -44,7 +46,7 @@ class Bench:
         return torch.randn(shape, dtype=self.dtype, device=self.device)
 
     def seconds(self, *runs: Run) -> list[float]:
-        """Each one's median, taken in turns, and replayed so that launching costs nothing."""
+        """Each one's median, measured alternately, and replayed so that launching costs nothing."""
         replays = [self.runtime.capture(run) for run in runs]
         rounds, repeats = (1, 1) if self.toy else (9, 10)
 

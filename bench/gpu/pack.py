@@ -26,10 +26,10 @@ def read_listing(text: str) -> dict[str, str]:
     return {canonicalize_name(name): version for name, version in lines}
 
 
-def missing(wanted: Iterable[str], present: Mapping[str, str], python: str) -> dict[str, str]:
-    """The versions of `wanted` and of what they need, less what the host has."""
-    found: dict[str, str] = {}
-    queue, seen = [(line, "") for line in wanted], set()
+def missing(requirements: Iterable[str], present: Mapping[str, str], python: str) -> dict[str, str]:
+    """The versions of `requirements` and of what they need, less what the host has."""
+    versions: dict[str, str] = {}
+    queue, seen = [(line, "") for line in requirements], set()
     while queue:
         line, extra = queue.pop()
         need = Requirement(line)
@@ -38,11 +38,11 @@ def missing(wanted: Iterable[str], present: Mapping[str, str], python: str) -> d
             continue
         if name in NEVER or (name in present and _fits(present[name], need)):
             continue
-        found[name] = metadata.version(name)
+        versions[name] = metadata.version(name)
         for each in {(name, extra) for extra in ("", *need.extras)} - seen:
             seen.add(each)
             queue += [(line, each[1]) for line in metadata.requires(name) or ()]
-    return found
+    return versions
 
 
 def _fits(version: str, need: Requirement) -> bool:

@@ -47,6 +47,8 @@ def busy_shares(toy: bool) -> Iterator[list[float]]:
 
 
 class Workloads:
+    """The loads that are sent to a running server."""
+
     def __init__(self, toy: bool) -> None:
         self._toy = toy
 

@@ -8,7 +8,7 @@ from triton.runtime.errors import OutOfResources
 
 from bench.gpu.kernels import COPIES, SIZE, Bench, Run
 from tgi_py.cli.bench.report import Table
-from tgi_py.kernels.triton.tiles import Tile
+from tgi_py.kernels.triton.tiles import TileConfig
 
 
 def sweep(bench: Bench) -> None:
@@ -20,7 +20,7 @@ def sweep(bench: Bench) -> None:
     def compare(name: str, run: Run, field: str, candidates: Iterable[tuple[int, ...]]) -> None:
         [present] = bench.seconds(run)
         times = {}
-        for tile in list(map(Tile._make, candidates))[: 1 if bench.toy else None]:
+        for tile in list(map(TileConfig._make, candidates))[: 1 if bench.toy else None]:
             entry = (tile,) if field == "matmul" else {SIZE: tile}
             bench.runtime.tiles = replace(chosen, **{field: entry})
             try:

@@ -1,3 +1,5 @@
+"""Setup shared by the kernels' tests."""
+
 import pytest
 
 

@@ -6,25 +6,26 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-# A row of at most this many tokens is short: one token and its drafts, or a prompt's tail.
+# A row of at most this many tokens is short: a decode token and its drafts, or the tail of
+# a prefill. Kernels treat short rows as decode, and the others as prefill.
 SHORT_ROW = 8
 
 
 class BatchShape(NamedTuple):
-    """All that a step's launches may depend on, and so the key of its recording."""
+    """The sizes of a step: all that its launches may depend on, and so the key of its capture."""
 
     tokens: int
     rows: int
     short_rows: int  # these come first
     short_tokens: int  # no short row has more
     long_tokens: int  # no other row has more; 0 without any
-    outputs: int  # tokens whose logits are wanted
+    outputs: int  # tokens whose logits are computed
     adapters: bool = False  # whether any row has an adapter
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Contiguous int32 tensors on the device, at the same addresses in every step.
+    """A step's inputs: contiguous int32 device tensors, at the same addresses in every step.
 
     Rows are ragged and lie end to end. Padding comes after them: a padding token has
     slot -1, position 0 and adapter -1; a padding row has no tokens, slot 0 and length 0.
@@ -37,8 +38,8 @@ class Batch:
     row_starts: Tensor  # [rows + 1] each row's first token
     row_slots: Tensor  # [rows]
     row_lengths: Tensor  # [rows] the context, this step's tokens included
-    block_table: Tensor  # [all slots, most blocks]; stale beyond a slot's length
-    history: Tensor  # [all slots, most tokens + 1] token ids by position
+    block_table: Tensor  # [all slots, max blocks]; stale beyond a slot's length
+    history: Tensor  # [all slots, max tokens + 1] token ids by position
 
 
 class SamplingField(IntEnum):
@@ -48,17 +49,17 @@ class SamplingField(IntEnum):
     TOP_K = 1  # 0 is off
     TOP_P = 2
     TYPICAL_P = 3
-    DRAW = 4  # uniform in [0, 1)
-    REPETITION = 5
+    DRAW = 4  # the row's random number, uniform in [0, 1)
+    REPETITION = 5  # the three penalties
     FREQUENCY = 6
     PRESENCE = 7
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingBatch:
-    """How to choose a token from each row of logits. Padding is greedy, with slot -1."""
+    """The sampling inputs for each row of logits. A padding row is greedy, with slot -1."""
 
-    sampling_params: Tensor  # [outputs, len(Knob)] fp32
+    sampling_params: Tensor  # [outputs, len(SamplingField)] fp32
     slots: Tensor  # [outputs] int32
     lengths: Tensor  # [outputs] int32: the chosen token follows history[slot, :length]
     penalty_start: Tensor  # [outputs] int32: frequency and presence count from this position

@@ -17,7 +17,7 @@ class Code(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Quantized:
-    """The one layout that every quantised format is brought to.
+    """A quantised weight, in the one layout that every format is converted to.
 
     weight[n, k] = (value of codes[n, k] - zeros[n, k // group]) * scales[n, k // group]
     """
@@ -29,7 +29,7 @@ class Quantized:
     zeros: Tensor | None = None  # uint8, shaped as scales; None is 8 for INT4 and 0 otherwise
     table: Tensor | None = None  # fp32 [16]
     # int32 [width]: stored column k multiplies input columns[k]. For GPTQ's act-order and for
-    # padding to whole groups, so an input may stand twice. None: the inputs in their order.
+    # padding to whole groups, so an input may appear twice. None: the inputs in their order.
     columns: Tensor | None = None
     integer_math: bool = False  # inputs may be rounded to 8 bits, each token by itself
 
@@ -40,7 +40,10 @@ Weight = Tensor | Quantized
 
 @dataclass(frozen=True, slots=True)
 class NormParams:
-    """RMS norm, or LayerNorm if `centered`. Gemma's `1 + w` is added at load."""
+    """The constants of an RMS norm, or of a LayerNorm if `centered`.
+
+    Gemma's `1 + w` is added at load.
+    """
 
     weight: Tensor  # fp32 on the device: [width], or [heads, width] for `norm_heads`
     bias: Tensor | None
@@ -50,16 +53,19 @@ class NormParams:
 
 @dataclass(frozen=True, slots=True)
 class AttentionParams:
-    """One layer's attention on this shard. Query head h reads KV head h // group."""
+    """The constants of one layer's attention on this shard.
+
+    Consecutive query heads share a KV head.
+    """
 
     heads: int
     kv_heads: int  # divides `heads`
     head_size: int  # even
     scale: float
-    window: int | None = None  # a token sees this many, itself included
+    window: int | None = None  # sliding window: a token sees this many, itself included
     cap: float | None = None  # scaled scores become cap * tanh(score / cap)
     slopes: Tensor | None = None  # fp32 [heads]: ALiBi adds slope * (key - query position)
-    paired: bool = False  # RoPE turns (2i, 2i + 1), rather than (i, i + half)
+    paired: bool = False  # RoPE rotates (2i, 2i + 1), rather than (i, i + half)
     clip: float | None = None  # Q, K and V are clamped to this before RoPE
 
 

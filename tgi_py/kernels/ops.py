@@ -1,8 +1,8 @@
-"""The interface between the one decoder and the back ends.
+"""`Ops`: the interface between the model code and the back ends' kernels.
 
 Activations are 2-D tensors of `Ops.dtype`, whose rows are contiguous but may be strided.
 Logits, rotary angles and routing weights are fp32; indices are int32. An op writes into the
-buffers that it is given and never reads a value on the host, so a step can be recorded.
+buffers that it is given and never reads a value on the host, so a step can be captured.
 On the CPU back end, no token's result depends on what else is in the step.
 """
 
@@ -21,7 +21,7 @@ from tgi_py.specs.activation import Activation
 
 
 class Matrix(Protocol):
-    """Weights and their bias, in a back end's own layout."""
+    """A linear layer's weights and bias, in a back end's own layout."""
 
     @property
     def outputs(self) -> int: ...
@@ -31,7 +31,7 @@ class Matrix(Protocol):
 
 
 class KvCache(Protocol):
-    """One layer's blocks, in a back end's own layout."""
+    """One layer's paged KV cache, in a back end's own layout."""
 
     @property
     def tensors(self) -> Sequence[Tensor]:
@@ -39,19 +39,19 @@ class KvCache(Protocol):
 
 
 class LoraBank(Protocol):
-    """The resident adapters of one linear layer. Recordings see later changes to it.
+    """The resident adapters of one linear layer. Captured steps see later changes to it.
 
-    It is changed from another thread, while steps run, but only in slots that no row uses.
+    It is changed from another thread, while steps run, but only in adapter slots that no row uses.
     """
 
-    def put(self, slot: int, parts: Sequence[LoraPart]) -> int:
-        """Returns the bytes taken. Parts do not overlap, and there are at most three."""
+    def put(self, adapter_slot: int, parts: Sequence[LoraPart]) -> int:
+        """Loads an adapter, and returns its bytes. Parts are at most three, and do not overlap."""
 
-    def clear(self, slot: int) -> None: ...
+    def clear(self, adapter_slot: int) -> None: ...
 
 
 class Ops(ABC):
-    """A back end. `kernels.reference` states each op's arithmetic."""
+    """A back end: its storage layouts and kernels. `kernels.reference` states the arithmetic."""
 
     name: str
     runtime: Runtime
@@ -75,7 +75,9 @@ class Ops(ABC):
         """Uninitialised: host memory is touched only as it is used."""
 
     @abstractmethod
-    def new_lora_bank(self, slots: int, inputs: int, outputs: int, max_rank: int) -> LoraBank: ...
+    def new_lora_bank(
+        self, adapter_slots: int, inputs: int, outputs: int, max_rank: int
+    ) -> LoraBank: ...
 
     # Tensor parallelism
 
@@ -183,7 +185,7 @@ class Ops(ABC):
     # Sampling
 
     @abstractmethod
-    def penalize(self, logits: Tensor, choices: SamplingBatch) -> None:
+    def penalize(self, logits: Tensor, sampling_batch: SamplingBatch) -> None:
         """Applies the repetition, frequency and presence penalties."""
 
     @abstractmethod
@@ -192,7 +194,7 @@ class Ops(ABC):
 
     @abstractmethod
     def sample(
-        self, logits: Tensor, choices: SamplingBatch, tokens: Tensor, logprobs: Tensor
+        self, logits: Tensor, sampling_batch: SamplingBatch, tokens: Tensor, logprobs: Tensor
     ) -> None:
         """Chooses a token a row, and gives its logprob in the distribution it came from.
 
@@ -203,5 +205,5 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def write_tokens(self, tokens: Tensor, choices: SamplingBatch) -> None:
+    def write_tokens(self, tokens: Tensor, sampling_batch: SamplingBatch) -> None:
         """history[slot, length] = token, unless the slot is -1: the next step's input."""

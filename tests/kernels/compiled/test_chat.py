@@ -70,11 +70,11 @@ def test_a_sampled_chat_has_the_references_logprobs(smollm, tmp_path, quantize):
     assert max(answer) > 8192, "the sampler reads 8,192 logits at a time"
 
     ours = torch.tensor([token["logprob"] for place in places for token in place])
-    wanted = logprobs_of(exact, prompt, answer, scored)
+    expected = logprobs_of(exact, prompt, answer, scored)
     rounded = logprobs_of(reference(smollm, torch.bfloat16, quantize), prompt, answer, scored)
     # The yardstick is what bf16 costs plain torch on these very tokens. The kernels round at other
     # places, so their errors are another sample of about that size.
-    errors, explained = (ours - wanted).abs(), (rounded - wanted).abs()
+    errors, explained = (ours - expected).abs(), (rounded - expected).abs()
     drawn = errors[:: 1 + ALTERNATIVES]
     print(
         f"{choice['message']['content']!r} {answer}: the drawn tokens are off by at most "

@@ -79,10 +79,13 @@ def test_the_matmul_has_hazards_without_its_wait(runtime, rig, tmp_path):
 
 
 def test_a_variable_that_starts_as_an_alias_of_the_counter_is_frozen(rig, tmp_path):
-    start = "found, found_target = tl.zeros([], tl.int32), tl.zeros([], tl.float32)"
-    mutant = mutate(sampling, start, "found, found_target = first, target", tmp_path)
+    start = "chosen, chosen_target = tl.zeros([], tl.int32), tl.zeros([], tl.float32)"
+    mutant = mutate(sampling, start, "chosen, chosen_target = first, target", tmp_path)
     with compiling(90) as launched:
         mutant.sample(
-            rig.empty(1, 32_000, torch.float32), rig.choices([{}]), rig.ints([0]), rig.put([0.0])
+            rig.empty(1, 32_000, torch.float32),
+            rig.sampling_batch([{}]),
+            rig.ints([0]),
+            rig.put([0.0]),
         )
-    assert frozen_variables(launched[0]) == ["found", "found_target"]
+    assert frozen_variables(launched[0]) == ["chosen", "chosen_target"]

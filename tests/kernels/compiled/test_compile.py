@@ -40,8 +40,8 @@ def kernels_of(report):
 @pytest.fixture(scope="module")
 def reports():
     with ThreadPoolExecutor(2) as pool:
-        found = pool.map(compile_for, SCENARIOS, SCENARIOS.values())
-        return dict(zip(SCENARIOS, found, strict=True))
+        reports = pool.map(compile_for, SCENARIOS, SCENARIOS.values())
+        return dict(zip(SCENARIOS, reports, strict=True))
 
 
 def check_code(kernels, capability):
@@ -80,7 +80,7 @@ def test_products_use_tensor_cores_and_do_not_spill(reports, capability):
 def test_no_step_compiles_captures_or_blocks_on_a_copy(reports, scenario):
     for name, step in reports[90][scenario]["steps"].items():
         assert step["compiled"] == [], name
-        assert set(step["events"]) <= {"replay", "fence", "wait"}, name
+        assert set(step["events"]) <= {"replay", "event", "wait"}, name
 
 
 def test_a_prompt_goes_through_all_32_layers(reports):
@@ -94,9 +94,9 @@ def test_decode_is_one_replay_that_is_queued_before_the_last_step_is_awaited(rep
     steps = reports[90]["llama_8b"]["steps"]
     assert steps["decode"]["launches"] == ["_sample", "_write_tokens"]
     for name in ("decode", "crowd", "crowd with an adapter"):
-        assert steps[name]["events"] == ["replay", "fence", "wait"], name
+        assert steps[name]["events"] == ["replay", "event", "wait"], name
     for name in ("mixed", "more rows than any graph"):
-        assert steps[name]["events"] == ["fence", "wait"], name
+        assert steps[name]["events"] == ["event", "wait"], name
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ PROCESSORS = 8  # few, so that the check's padded steps are small
 
 def back_end(capability, dtype=BF16, kv_dtype=None, processors=PROCESSORS):
     runtime = TritonRuntime(torch.device("cpu"), architecture(divmod(capability, 10)), processors)
-    return TritonOps(runtime, dtype, kv_dtype or dtype, buckets=(1, 24))
+    return TritonOps(runtime, dtype, kv_dtype or dtype, graph_batch_sizes=(1, 24))
 
 
 def test_it_passes_the_sampler_and_catches_a_deleted_loop(tmp_path, monkeypatch):
@@ -34,8 +34,8 @@ def test_it_passes_the_sampler_and_catches_a_deleted_loop(tmp_path, monkeypatch)
     install(90)
     checked = Checked(make_tiny(tmp_path, vocab_size=8448), back_end(90), PROCESSORS)
     assert checked.run("sample") < MARGIN
-    start = "found, found_target = tl.zeros([], tl.int32), tl.zeros([], tl.float32)"
-    mutant = mutate(sampling, start, "found, found_target = first, target", tmp_path)
+    start = "chosen, chosen_target = tl.zeros([], tl.int32), tl.zeros([], tl.float32)"
+    mutant = mutate(sampling, start, "chosen, chosen_target = first, target", tmp_path)
     monkeypatch.setattr(sampling, "sample", mutant.sample)
     with pytest.raises(Fault, match=r"The sample kernel .* 8191 for 8447.*\[kernel-mismatch\]"):
         checked.run("sample")

@@ -103,10 +103,10 @@ def compare(
         tolerance = max(tolerance, cpu_tolerance)
     if unrounded and rig.caches:
         tolerance = max(tolerance, TOLERANCE[torch.int16])
-    for result, wanted in zip(results, expected, strict=True):
-        result = result.to("cpu", wanted.dtype)
-        limit = tolerance if wanted.is_floating_point() else 0
-        torch.testing.assert_close(result, wanted, rtol=limit, atol=limit, equal_nan=True)
+    for result, reference in zip(results, expected, strict=True):
+        result = result.to("cpu", reference.dtype)
+        limit = tolerance if reference.is_floating_point() else 0
+        torch.testing.assert_close(result, reference, rtol=limit, atol=limit, equal_nan=True)
     assert rig.frames_intact(), "an op wrote outside its buffer"
     if isinstance(make_ops, Compiled):
         make_ops.check_machine_code()

@@ -115,11 +115,13 @@ class Rig:
             history=self.ints(self.integers(1000, 8, MOST_TOKENS + 1)),
         )
 
-    def choices(self, sampling_params, slots=None, lengths=None, penalty_start=None, vocabulary=50):
+    def sampling_batch(
+        self, sampling_params, slots=None, lengths=None, penalty_start=None, vocabulary=50
+    ):
         """`sampling_params` has a dict for each row, by the lower-case names of `SamplingField`."""
         rows = len(sampling_params)
         values = [
-            [(NEUTRAL | row).get(knob.name.lower(), 0.0) for knob in SamplingField]
+            [(NEUTRAL | row).get(field.name.lower(), 0.0) for field in SamplingField]
             for row in sampling_params
         ]
         return SamplingBatch(

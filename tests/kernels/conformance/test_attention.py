@@ -27,8 +27,8 @@ def attend(rows, attention, rotary=0, alibi=False, padding=2):
 
         def store(batch):
             qkv = rig.random(batch.shape.tokens, width + 2 * layer.kv_heads * layer.head_size)
-            turns = rig.host(batch.shape.tokens, rotary // 2)
-            angles = rig.put(torch.cat([turns.cos(), turns.sin()], 1)) if rotary else None
+            theta = rig.host(batch.shape.tokens, rotary // 2)
+            angles = rig.put(torch.cat([theta.cos(), theta.sin()], 1)) if rotary else None
             ops.rope_store(qkv, layer, angles, cache, batch)
             return qkv[:, :width]
 

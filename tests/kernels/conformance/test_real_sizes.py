@@ -240,11 +240,15 @@ def test_sample(conforms, vocabulary, aligned):
 def test_penalties_and_masks(conforms, vocabulary):
     def case(ops, rig):
         sampling_params = [{"repetition": 1.3, "frequency": 0.25, "presence": 0.5}] * 2
-        choices = rig.choices(sampling_params, [1, 7], [1024, 700], [0, 100], vocabulary)
-        choices.history[:, 600:700] = choices.history[:, :100]  # repeats in another pass
+        sampling_batch = rig.sampling_batch(
+            sampling_params, [1, 7], [1024, 700], [0, 100], vocabulary
+        )
+        sampling_batch.history[:, 600:700] = sampling_batch.history[
+            :, :100
+        ]  # repeats in another pass
         logits = rig.random(2, vocabulary, torch.float32)
         allowed = rig.integers(256, 2, math.ceil(vocabulary / 32) * 4).to(torch.uint8)
-        ops.penalize(logits, choices)
+        ops.penalize(logits, sampling_batch)
         ops.apply_token_mask(logits, rig.ints(allowed.view(torch.int32)))
         return [logits]
 

@@ -13,7 +13,7 @@ def sample(ops, rig, logits, sampling_params):
         rig.ints([-1] * len(sampling_params)),
         rig.put(torch.ones(len(sampling_params))),
     )
-    ops.sample(logits, rig.choices(sampling_params), tokens, logprobs)
+    ops.sample(logits, rig.sampling_batch(sampling_params), tokens, logprobs)
     return tokens, logprobs
 
 
@@ -26,11 +26,11 @@ def test_penalize(conforms):
             {},
             {"repetition": 2.0},
         ]
-        choices = rig.choices(
+        sampling_batch = rig.sampling_batch(
             sampling_params, [1, 0, 7, 2, -1], [9, 1000, 40, 5, 5], [0, 30, 40, 0, 0]
         )
         logits = rig.random(5, 61, torch.float32)
-        ops.penalize(logits, choices)
+        ops.penalize(logits, sampling_batch)
         return [logits]
 
     conforms(case, **FP32)
@@ -101,8 +101,8 @@ def test_a_broken_row_spoils_no_other(conforms, temperature):
 
 def test_write_tokens(conforms):
     def case(ops, rig):
-        choices = rig.choices([{}] * 3, slots=[7, -1, 0], lengths=[1024, 3, 1])
-        ops.write_tokens(rig.ints([501, 502, 503]), choices)
-        return [choices.history]
+        sampling_batch = rig.sampling_batch([{}] * 3, slots=[7, -1, 0], lengths=[1024, 3, 1])
+        ops.write_tokens(rig.ints([501, 502, 503]), sampling_batch)
+        return [sampling_batch.history]
 
     conforms(case)

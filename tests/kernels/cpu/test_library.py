@@ -15,7 +15,7 @@ import torch
 
 from tgi_py.kernels.cpu import library, native
 from tgi_py.kernels.cpu.ops import CpuOps
-from tgi_py.kernels.cpu.pool import BASICS
+from tgi_py.kernels.cpu.pool import BASE_UNIT
 from tgi_py.kernels.cpu.target import host
 
 
@@ -36,7 +36,7 @@ def compiles(tmp_path, monkeypatch):
 
 
 def code():
-    return library.object_code(BASICS, host())
+    return library.object_code(BASE_UNIT, host())
 
 
 def test_a_warm_start_never_imports_numba():
@@ -67,8 +67,8 @@ def test_a_damaged_file_is_replaced(compiles, tmp_path):
 
 def test_another_processor_or_variant_compiles_anew(compiles):
     code()
-    library.object_code(BASICS, replace(host(), features=(*host().features, "+new")))
-    library.object_code(BASICS._replace(kind="f32"), host())
+    library.object_code(BASE_UNIT, replace(host(), features=(*host().features, "+new")))
+    library.object_code(BASE_UNIT._replace(kind="f32"), host())
     assert len(compiles) == 3
 
 

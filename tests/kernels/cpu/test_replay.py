@@ -54,14 +54,14 @@ def test_workers_join_a_step_that_was_slow_to_encode():
 
 def test_a_replay_owns_its_tensors():
     ops, x, out = CpuOps(torch.float16, 2), torch.ones(2, 8), torch.zeros(2, 8)
-    held, operands = weakref.ref(x), [x]
+    alive, operands = weakref.ref(x), [x]
     replay = ops.runtime.capture(lambda: ops.add(operands.pop(), out))
     del x
     gc.collect()
     replay()
-    assert held() is not None and out.eq(1).all()
+    assert alive() is not None and out.eq(1).all()
     del replay
-    assert held() is None
+    assert alive() is None
 
 
 def test_all_reduce_takes_its_turn(monkeypatch):
@@ -108,7 +108,7 @@ def test_idle_workers_sleep():
         time.sleep(0.01)
 
 
-def test_steps_that_differ_in_their_rows_lengths_share_a_recording():
+def test_steps_that_differ_in_their_rows_lengths_share_a_capture():
     ops = CpuOps(torch.float16, 2)
     assert ops.runtime.bucket(BatchShape(40, 2, 1, 1, 39, 2)) == ops.runtime.bucket(
         BatchShape(40, 2, 0, 0, 20, 2)

@@ -6,30 +6,30 @@ import torch
 from tests.kernels.conformance.rig import Rig
 from tgi_py.errors import Fault
 from tgi_py.kernels.cpu import storage
-from tgi_py.kernels.cpu.library import Unit, object_code
+from tgi_py.kernels.cpu.library import CompilationUnit, object_code
 from tgi_py.kernels.cpu.native import linear
 from tgi_py.kernels.cpu.ops import CpuOps
-from tgi_py.kernels.cpu.pool import BASICS
-from tgi_py.kernels.cpu.target import Target, host
+from tgi_py.kernels.cpu.pool import BASE_UNIT
+from tgi_py.kernels.cpu.target import CpuTarget, host
 from tgi_py.kernels.operands import AttentionParams, Code, LoraPart, NormParams
 from tgi_py.kernels.reference.ops import ReferenceOps
 from tgi_py.specs.activation import Activation
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
-AVX2 = Target(X86, "haswell", ("+avx2", "+fma", "+f16c"))
+AVX2 = CpuTarget(X86, "haswell", ("+avx2", "+fma", "+f16c"))
 AVX512_FEATURES = ("+avx512f", "+avx512bw", "+avx512dq", "+avx512vl", "+avx512vnni")
-AVX512 = Target(X86, "cascadelake", AVX2.features + AVX512_FEATURES)
-SKYLAKE = Target(X86, "skylake-avx512", AVX2.features + AVX512_FEATURES[:-1])
-ALDER_LAKE = Target(X86, "alderlake", (*AVX2.features, "+avxvnni"))
-NEON = Target(ARM, "neoverse-n1", ("+neon", "+dotprod"))
+AVX512 = CpuTarget(X86, "cascadelake", AVX2.features + AVX512_FEATURES)
+SKYLAKE = CpuTarget(X86, "skylake-avx512", AVX2.features + AVX512_FEATURES[:-1])
+ALDER_LAKE = CpuTarget(X86, "alderlake", (*AVX2.features, "+avxvnni"))
+NEON = CpuTarget(ARM, "neoverse-n1", ("+neon", "+dotprod"))
 ELF_MACHINES = {X86: 62, ARM: 183}
 
 UNITS = [
-    BASICS,
+    BASE_UNIT,
     storage.attention_unit(torch.int16),
     storage.dense_unit(torch.bfloat16),
-    Unit("linear", (linear,), "i8", "integer"),
-    Unit("linear", (linear,), "table", "dequantizing"),
+    CompilationUnit("linear", (linear,), "i8", "integer"),
+    CompilationUnit("linear", (linear,), "table", "dequantizing"),
 ]
 WEIGHTS = {
     "bf16": lambda rig: rig.host(150, 96, scale=0.1).bfloat16(),
@@ -56,7 +56,7 @@ def test_the_other_integer_instructions_compile(unit, target):
 
 def test_an_old_processor_is_refused_with_a_remedy():
     with pytest.raises(Fault, match="--kernels reference"):
-        CpuOps(torch.float16, 1, Target(X86, "nehalem", ("+sse4.2", "-avx2")))
+        CpuOps(torch.float16, 1, CpuTarget(X86, "nehalem", ("+sse4.2", "-avx2")))
 
 
 def runnable(target):
@@ -95,12 +95,14 @@ def test_a_layer_runs_as_the_reference_does(target):
         ops.norm(x, NormParams(rig.host(200), rig.host(200), 1e-5, centered=True), y)
         ops.lora(x, bank, batch, y)
         ops.activate(y, Activation.GELU, x)
-        choices = rig.choices([{}, {"temperature": 2.0, "top_k": 50, "top_p": 0.9, "draw": 0.7}])
+        sampling_batch = rig.sampling_batch(
+            [{}, {"temperature": 2.0, "top_k": 50, "top_p": 0.9, "draw": 0.7}]
+        )
         tokens, logprobs = rig.ints([0, 0]), torch.zeros(2)
-        ops.sample(x[-2:].clone(), choices, tokens, logprobs)
+        ops.sample(x[-2:].clone(), sampling_batch, tokens, logprobs)
         return attended, x, tokens, logprobs
 
-    found, expected = layer(runnable(target)), layer(ReferenceOps())
-    torch.testing.assert_close(found[0], expected[0], rtol=0, atol=5e-4)
+    actual, expected = layer(runnable(target)), layer(ReferenceOps())
+    torch.testing.assert_close(actual[0], expected[0], rtol=0, atol=5e-4)
     # The reference's cache is not rounded, and the norm magnifies that difference.
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=5e-3)
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=5e-3)

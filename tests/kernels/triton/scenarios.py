@@ -42,7 +42,7 @@ class AbsentGpu(TritonRuntime):
         return lambda: self.events.append("replay")
 
     def record_event(self):
-        self.events.append("fence")
+        self.events.append("event")
         return self
 
     def query(self):

@@ -1,3 +1,5 @@
+"""The GPU benchmark's packing and command line, checked without a GPU."""
+
 import subprocess
 import sys
 from pathlib import Path
@@ -10,9 +12,17 @@ from bench.gpu.pack import missing, read_listing
 
 
 def test_packing_leaves_out_what_the_host_has():
-    wanted = ["grpclib>=0.4", "torch", "msgspec>=0.19", "jinja2>=3.1", "rich; python_version<'3'"]
-    found = missing(wanted, read_listing("msgspec==0.1\nJinja2==3.1.6\nmultidict\n"), "3.12")
-    assert found.keys() == {"grpclib", "h2", "hpack", "hyperframe", "msgspec"}
+    requirements = [
+        "grpclib>=0.4",
+        "torch",
+        "msgspec>=0.19",
+        "jinja2>=3.1",
+        "rich; python_version<'3'",
+    ]
+    versions = missing(
+        requirements, read_listing("msgspec==0.1\nJinja2==3.1.6\nmultidict\n"), "3.12"
+    )
+    assert versions.keys() == {"grpclib", "h2", "hpack", "hyperframe", "msgspec"}
 
 
 def test_a_freeze_may_hold_comments_paths_and_editables():

@@ -29,7 +29,7 @@ def on_device(*values):
     return torch.tensor(values).to(FakeCuda.device)
 
 
-def fence():
+def record_event():
     event = torch.cuda.Event()
     event.record()
     return event
@@ -44,8 +44,8 @@ def capture(run, stream=None, mode="thread_local"):
 
 def test_a_download_is_poison_until_its_own_fence(cuda):
     x = on_device(1, 2).int()
-    first, done_first = (x + 1).to("cpu", non_blocking=True), fence()
-    second, done_second = (x + 2).to("cpu", non_blocking=True), fence()
+    first, done_first = (x + 1).to("cpu", non_blocking=True), record_event()
+    second, done_second = (x + 2).to("cpu", non_blocking=True), record_event()
     assert first.tolist() == [POISON_INT32] * 2 and not done_first.query()
     done_first.synchronize()
     assert (first.tolist(), second.tolist()) == ([2, 3], [POISON_INT32] * 2)

@@ -1,6 +1,6 @@
 """`TritonOps` with the reference's arithmetic in place of each Triton kernel, for speed.
 
-The rest is production code: buckets, graphs, staging, fences, cuBLAS calls and adapter tables.
+The rest is production code: buckets, graphs, staging, events, cuBLAS calls and adapter tables.
 """
 
 import ctypes

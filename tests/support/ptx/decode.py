@@ -148,11 +148,15 @@ class Decoder:
         self.writes.add(number := self.register(operand))
         if self.symbols.widths[number] < WIDTH[kind]:
             raise ExecutionError(f"unknown form ({operand} is too narrow for .{kind})")
-        held = np.dtype(UNSIGNED[self.symbols.widths[number]])
+        register_type = np.dtype(UNSIGNED[self.symbols.widths[number]])
 
         def store(cohort: Cohort, value: Array) -> None:
-            if value.dtype is not held:
-                value = value.view(held) if value.itemsize == held.itemsize else value.astype(held)
+            if value.dtype is not register_type:
+                value = (
+                    value.view(register_type)
+                    if value.itemsize == register_type.itemsize
+                    else value.astype(register_type)
+                )
             if cohort.mask is not None:
                 value = np.where(cohort.mask, value, cohort.registers[number])
             cohort.registers[number] = value

@@ -248,9 +248,9 @@ def _copy(d: Decoder) -> Step:
     source_size = d.bits(rest[0] if rest else length, 32)
 
     def run(cohort: Cohort) -> None:
-        active, wanted = cohort.active(), source_size(cohort)
-        reading = active & (wanted != 0)
-        if (reading & (wanted != size)).any():
+        active, source_bytes = cohort.active(), source_size(cohort)
+        reading = active & (source_bytes != 0)
+        if (reading & (source_bytes != size)).any():
             raise ExecutionError("unknown form (cp.async of part of its size)")
         values = load(cohort, text, "global", origin(cohort), reading, size // 4, 32)
         store(cohort, text, space, target(cohort), active, values, shared_memory.COPY)

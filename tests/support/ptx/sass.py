@@ -21,6 +21,8 @@ _MOST_GROUPS = 8  # older ones are merged, so that a loop without a wait has fin
 
 
 class Instruction(NamedTuple):
+    """One line of a SASS listing."""
+
     address: int
     guarded: bool
     opcode: str
@@ -31,6 +33,8 @@ class Instruction(NamedTuple):
 
 
 class Hazard(NamedTuple):
+    """A write to a register that a wgmma in flight still reads."""
+
     write: Instruction
     wgmma: Instruction
 
@@ -118,14 +122,14 @@ def _successors(instruction: Instruction, index: int, index_of: dict[int, int]) 
 
 def _left_operand(wgmma: Instruction) -> set[int]:
     """Four registers, or none if the operand lies in shared memory."""
-    found = re.match(r"R\w+, R(\d+)\b", wgmma.operands)
-    return set(range(int(found[1]), int(found[1]) + 4)) if found else set()
+    match = re.match(r"R\w+, R(\d+)\b", wgmma.operands)
+    return set(range(int(match[1]), int(match[1]) + 4)) if match else set()
 
 
 def _written(instruction: Instruction) -> set[int]:
     opcode = instruction.opcode
-    found = re.match(r"(?:U?P\w+, )?R(\d+)\b", instruction.operands)
-    if not found or _NO_RESULT.match(opcode):
+    match = re.match(r"(?:U?P\w+, )?R(\d+)\b", instruction.operands)
+    if not match or _NO_RESULT.match(opcode):
         return set()
     if shape := re.match(r"HGMMA\.64x(\d+)x\d+\.F32", opcode):
         count = int(shape[1]) // 2
@@ -135,4 +139,4 @@ def _written(instruction: Instruction) -> set[int]:
         count = 2
     else:
         count = 1
-    return set(range(int(found[1]), int(found[1]) + count))
+    return set(range(int(match[1]), int(match[1]) + count))

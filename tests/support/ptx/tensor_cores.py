@@ -249,9 +249,9 @@ def watch_registers(step: Step, operands: set[int], accumulators: set[int]) -> S
     def run(cohort: Cohort) -> None:
         if any(dot.accumulators & accumulators for dot in cohort.dots):
             raise ExecutionError("wgmma's accumulator is used in flight, before its wait")
-        held = {n: cohort.registers[n] for dot in cohort.dots for n in dot.operands & operands}
+        snapshot = {n: cohort.registers[n] for dot in cohort.dots for n in dot.operands & operands}
         step(cohort)
-        if any((cohort.registers[number] != value).any() for number, value in held.items()):
+        if any((cohort.registers[number] != value).any() for number, value in snapshot.items()):
             raise ExecutionError("wgmma's register operand is changed in flight, before its wait")
 
     return run

@@ -1,1 +1,1 @@
-"""The tuned CPU back end: numba kernels on packed weights, replayed by a pool of threads."""
+"""The CPU back end: kernels compiled for this processor, and a thread pool that runs them."""

@@ -1,4 +1,4 @@
-"""Runs an op at once, or adds it to the step that is being recorded."""
+"""Runs a kernel at once, or adds it to the step that is being captured."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,42 +7,51 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tgi_py.kernels.cpu.library import Entry
-from tgi_py.kernels.cpu.pool import Op, Pool, Program
+from tgi_py.kernels.cpu.library import EntryPoint
+from tgi_py.kernels.cpu.pool import KernelLaunch, KernelThreadPool, Program
 from tgi_py.kernels.runtime import Replay
 
-_WORTH_SHARING = 8192  # elements; waking the other threads costs more than fewer take
+# A smaller kernel runs on one thread: waking the others would take longer than the work.
+_MIN_PARALLEL_ELEMENTS = 8192
 
 
 class Launcher:
-    def __init__(self, pool: Pool) -> None:
+    """Launches kernels on the thread pool.
+
+    While capturing, consecutive kernels are joined into one `Program`, so that a replay returns to
+    Python only where `in_python` asks for it.
+    """
+
+    def __init__(self, pool: KernelThreadPool) -> None:
         self._pool = pool
-        self._steps: list[Replay] | None = None  # while recording
+        self._steps: list[Replay] | None = None  # while capturing
         self._program: Program | None = None  # the last step, while it takes more ops
         self._workspaces: dict[str, Tensor] = {}
 
     def __call__(
         self,
-        entry: Entry,
+        entry: EntryPoint,
         tasks: int,
         cost: int,
         *arguments: Any,
         scratch: int = 0,
-        deliver: Entry | None = None,
-        streams: Tensor | None = None,
+        commit: EntryPoint | None = None,
+        weights: Tensor | None = None,
     ) -> None:
-        """`cost` is roughly the elements in a task. The rest are as in `Op`."""
+        """Launches `tasks` tasks of about `cost` elements each. See `KernelLaunch`."""
         if tasks == 0:
             return
         program = self._program or Program()
-        shared = tasks > 1 and tasks * cost >= _WORTH_SHARING
-        program.ops.append(Op(entry, deliver, tasks, shared, scratch, streams, arguments))
+        parallel = tasks > 1 and tasks * cost >= _MIN_PARALLEL_ELEMENTS
+        program.ops.append(
+            KernelLaunch(entry, commit, tasks, parallel, scratch, weights, arguments)
+        )
         if self._program is None:
             self.in_python(partial(self._pool.run, program))
             self._program = None if self._steps is None else program
 
     def in_python(self, step: Replay) -> None:
-        """Takes its turn among the ops."""
+        """Runs a Python function in order with the kernels: now, or in each replay."""
         self._program = None
         if self._steps is None:
             step()
@@ -50,6 +59,7 @@ class Launcher:
             self._steps.append(step)
 
     def capture(self, run: Callable[[], None]) -> Replay:
+        """Returns a function that repeats what `run` launches. Nothing is run now."""
         steps: list[Replay] = []
         self._steps = steps
         try:
@@ -66,9 +76,9 @@ class Launcher:
     def workspace(
         self, name: str, rows: int, width: int, dtype: torch.dtype = torch.float32
     ) -> Tensor:
-        """32-bit memory for what one op hands to the next. Every use of a name shares it."""
-        held = self._workspaces.get(name)
-        if held is None or len(held) < rows * width:
-            # Earlier recordings keep the old one, so grow in few steps.
-            held = self._workspaces[name] = torch.empty(2 * rows * width, dtype=dtype)
-        return held.as_strided((rows, width), (width, 1))
+        """A buffer of 32-bit elements between two kernels. All uses of a name share it."""
+        buffer = self._workspaces.get(name)
+        if buffer is None or len(buffer) < rows * width:
+            # Earlier captures keep the old buffer alive, so grow it seldom.
+            buffer = self._workspaces[name] = torch.empty(2 * rows * width, dtype=dtype)
+        return buffer.as_strided((rows, width), (width, 1))

@@ -19,7 +19,7 @@ from filelock import FileLock
 from tgi_py.kernels import batch
 from tgi_py.kernels.cpu import native
 from tgi_py.kernels.cpu.native.language import Native, leaves
-from tgi_py.kernels.cpu.target import Target
+from tgi_py.kernels.cpu.target import CpuTarget
 from tgi_py.specs import activation
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
-class Unit(NamedTuple):
-    """Modules whose kernels are compiled together, and their values of KIND and METHOD."""
+class CompilationUnit(NamedTuple):
+    """A compilation unit: modules of kernels, and their values of KIND and METHOD."""
 
     name: str
     modules: tuple[ModuleType, ...]
@@ -48,24 +48,24 @@ class Unit(NamedTuple):
         }
 
 
-class Entry(NamedTuple):
-    """A kernel in memory."""
+class EntryPoint(NamedTuple):
+    """A loaded kernel's entry point."""
 
     address: int
     layout: struct.Struct  # of its arguments
 
 
-Library = dict[Native, Entry]
+Library = dict[Native, EntryPoint]
 
 
-def _constants(unit: Unit, target: Target) -> dict[str, Any]:
+def _constants(unit: CompilationUnit, target: CpuTarget) -> dict[str, Any]:
     constants = target.constants() | {"KIND": unit.kind, "METHOD": unit.method}
-    if unit.method == "integer":  # integer sums do not wait on each other, so one stream suffices
+    if unit.method == "integer":  # integer sums do not wait on each other, so one panel suffices
         constants["TILE_PANELS"] = (1,) * len(target.tiling.tile_panels)
     return constants
 
 
-def compile_unit(unit: Unit, target: Target) -> bytes:
+def compile_unit(unit: CompilationUnit, target: CpuTarget) -> bytes:
     from tgi_py.kernels.cpu.native.compiler import compile_kernels  # numba is slow to import
 
     return compile_kernels(unit.kernels(), _constants(unit, target), target.machine())
@@ -73,7 +73,7 @@ def compile_unit(unit: Unit, target: Target) -> bytes:
 
 @functools.cache
 def _sources_digest() -> str:
-    """Of every file that kernels are made from."""
+    """A digest of every file that kernels are made from."""
     files = sorted(Path(native.__file__).parent.glob("*.py"))
     files += Path(batch.__file__), Path(activation.__file__)
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
@@ -101,18 +101,18 @@ def _read(path: Path) -> bytes | None:
     return code if hashlib.sha256(code).digest() == digest else None
 
 
-def _file_name(unit: Unit, target: Target) -> str:
+def _file_name(unit: CompilationUnit, target: CpuTarget) -> str:
     key = repr((_sources_digest(), target, _constants(unit, target), llvmlite.__version__))
     return f"{unit.label}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.o"
 
 
-def cached_code(unit: Unit, target: Target) -> bytes | None:
+def cached_code(unit: CompilationUnit, target: CpuTarget) -> bytes | None:
     name = _file_name(unit, target)
     return next(filter(None, (_read(folder / name) for folder in _folders())), None)
 
 
-def object_code(unit: Unit, target: Target) -> bytes:
-    """From the cache, or compiled by one process while the others wait."""
+def object_code(unit: CompilationUnit, target: CpuTarget) -> bytes:
+    """The unit's object file: from the cache, or compiled by one process while others wait."""
     if code := cached_code(unit, target):
         return code
     log.info("Compiling the CPU kernels (%s); later starts reuse them", unit.label)
@@ -137,12 +137,13 @@ def _layout(kernel: Native) -> struct.Struct:
 
 
 @functools.cache
-def load(unit: Unit, target: Target) -> Library:
+def load(unit: CompilationUnit, target: CpuTarget) -> Library:
+    """The unit's kernels, compiled if need be and loaded into this process."""
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(object_code(unit, target)))
     engine.finalize_object()
     library = {
-        kernel: Entry(engine.get_function_address(name), _layout(kernel))
+        kernel: EntryPoint(engine.get_function_address(name), _layout(kernel))
         for name, kernel in unit.kernels().items()
     }
     engine.detach()  # never freed: a worker may be in this code while the interpreter exits

@@ -1,4 +1,4 @@
-"""Memory for what is streamed at every step, in huge pages where the system has them."""
+"""Memory for what every step reads through, in huge pages where the system has them."""
 
 import contextlib
 import math
@@ -19,14 +19,14 @@ def _map(size: int) -> Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
-def untouched(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def lazy_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Zeros that take memory only once they are used."""
     size = math.prod(shape) * dtype.itemsize
     return _map(max(size, 1))[:size].view(dtype).view(*shape)
 
 
 class Arena:
-    """Lays tensors end to end, so that small ones share huge pages. They are freed together."""
+    """A bump allocator, so that small tensors share huge pages. They are freed together."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tgi_py.kernels.cpu.library import Library, Unit, load
-from tgi_py.kernels.cpu.memory import Arena, untouched
+from tgi_py.kernels.cpu.library import CompilationUnit, Library, load
+from tgi_py.kernels.cpu.memory import Arena, lazy_zeros
 from tgi_py.kernels.cpu.native import attention, linear, lora, rope, tiles
-from tgi_py.kernels.cpu.native.constants import BLOCK, RANKS, SPAN, STRIP
-from tgi_py.kernels.cpu.target import Target
+from tgi_py.kernels.cpu.native.constants import BLOCK, INPUT_GROUP, RANK_TILE, STRIP
+from tgi_py.kernels.cpu.target import CpuTarget
 from tgi_py.kernels.operands import Code, LoraPart, Quantized, Weight
 
 _KINDS = {
@@ -31,32 +31,34 @@ _SCALE_KINDS = {
 }
 
 
-def dense_unit(dtype: torch.dtype) -> Unit:
-    return Unit("linear", (linear,), _KINDS[dtype], "dense")
+def dense_unit(dtype: torch.dtype) -> CompilationUnit:
+    return CompilationUnit("linear", (linear,), _KINDS[dtype], "dense")
 
 
-def attention_unit(dtype: torch.dtype) -> Unit:
-    return Unit("attention", (attention, rope), _KINDS[dtype])
+def attention_unit(dtype: torch.dtype) -> CompilationUnit:
+    return CompilationUnit("attention", (attention, rope), _KINDS[dtype])
 
 
-def lora_unit(dtype: torch.dtype) -> Unit:
-    return Unit("lora", (lora,), _KINDS[dtype])
+def lora_unit(dtype: torch.dtype) -> CompilationUnit:
+    return CompilationUnit("lora", (lora,), _KINDS[dtype])
 
 
-def _matrix_unit(weight: Weight, target: Target) -> Unit:
+def _matrix_unit(weight: Weight, target: CpuTarget) -> CompilationUnit:
     if isinstance(weight, Tensor):
         return dense_unit(weight.dtype)
     integer = (
         weight.integer_math
         and target.dot is not None
         and weight.code in (Code.INT8, Code.INT4)
-        and (weight.group, weight.scales.dtype, weight.zeros) == (SPAN, torch.float16, None)
+        and (weight.group, weight.scales.dtype, weight.zeros) == (INPUT_GROUP, torch.float16, None)
     )
-    return Unit("linear", (linear,), _CODES[weight.code], "integer" if integer else "dequantizing")
+    return CompilationUnit(
+        "linear", (linear,), _CODES[weight.code], "integer" if integer else "dequantizing"
+    )
 
 
 def _padded(x: Tensor, *multiples: int) -> Tensor:
-    """With zeros after each dimension, up to its multiple."""
+    """`x` with zeros appended along each dimension, up to a multiple of that dimension's."""
     extra = [-size % multiple for size, multiple in zip(x.shape, multiples, strict=True)]
     return F.pad(x, [n for after in reversed(extra) for n in (0, after)]) if any(extra) else x
 
@@ -71,6 +73,7 @@ def _planes(weight: Weight) -> list[Tensor | None]:
 
 
 def _transpose(rows: Tensor, panels: Tensor) -> None:
+    """Copies a row for each output into panels: [panels, columns, outputs in a panel]."""
     whole, rest = divmod(len(rows), width := panels.shape[2])
     panels[:whole] = rows[: whole * width].unflatten(0, (whole, width)).transpose(1, 2)
     if rest:
@@ -82,12 +85,12 @@ def _copy(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
 
 
 @dataclass(frozen=True)
-class PackedMatrix:
-    """One matrix, or a stack of experts that follow one another strip by strip."""
+class CpuMatrix:
+    """One matrix, or a stack of experts laid end to end, with the kernels that read it."""
 
-    unit: Unit
+    unit: CompilationUnit
     library: Library
-    panels: tiles.Panels
+    panels: tiles.MatrixArgs
     columns: Tensor | None  # [experts, depth]
     experts: int
 
@@ -101,8 +104,9 @@ class PackedMatrix:
 
 
 def pack(
-    weights: Iterable[Weight], count: int, bias: Tensor | None, target: Target, arena: Arena
-) -> PackedMatrix:
+    weights: Iterable[Weight], count: int, bias: Tensor | None, target: CpuTarget, arena: Arena
+) -> CpuMatrix:
+    """Copies `count` weights of one shape and format into panels, one weight at a time."""
     width = target.tiling.panel
     stacks: list[Tensor | None] = []
     orders: list[Tensor | None] = []
@@ -110,16 +114,16 @@ def pack(
     for index, weight in enumerate(weights):
         planes = _planes(weight)
         outputs = len(weight if isinstance(weight, Tensor) else weight.codes)
-        each = -(-outputs // STRIP) * STRIP // width
+        num_panels = -(-outputs // STRIP) * STRIP // width
         stacks = stacks or [
-            None if x is None else arena.zeros((count * each, x.shape[1], width), x.dtype)
+            None if x is None else arena.zeros((count * num_panels, x.shape[1], width), x.dtype)
             for x in planes
         ]
         for plane, stack in zip(planes, stacks, strict=True):
             if plane is not None and stack is not None:
-                _transpose(plane, stack[index * each :])
+                _transpose(plane, stack[index * num_panels :])
         if isinstance(weight, Quantized) and weight.table is not None:
-            tables.append(weight.table.float().expand(each, -1))
+            tables.append(weight.table.float().expand(num_panels, -1))
         orders.append(weight.columns if isinstance(weight, Quantized) else None)
 
     bias = None if bias is None else _copy(_padded(bias, STRIP), torch.float32)
@@ -135,62 +139,73 @@ def pack(
     assert codes is not None
     tensors = codes, scales, zeros, torch.cat(tables) if tables else None, bias
     sizes = outputs, depth, group, scale_kind, width * codes.itemsize, codes[0].nbytes
-    panels = tiles.Panels(*tensors, *sizes)
+    panels = tiles.MatrixArgs(*tensors, *sizes)
     unit = _matrix_unit(weight, target)
-    return PackedMatrix(unit, load(unit, target), panels, columns, count)
+    return CpuMatrix(unit, load(unit, target), panels, columns, count)
 
 
-class PagedCache:
+class CpuKvCache:
+    """One layer's KV cache, in the layout that `native.cache` describes."""
+
     def __init__(
-        self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype, target: Target
+        self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype, target: CpuTarget
     ) -> None:
         if dtype == torch.int16 and head_size % 2:  # its keys are stored in pairs
             dtype = torch.float16
         self.library = load(attention_unit(dtype), target)
-        self.blocks = untouched((blocks, kv_heads, 2, BLOCK * head_size), dtype)
+        self.blocks = lazy_zeros((blocks, kv_heads, 2, BLOCK * head_size), dtype)
         scaled = dtype.itemsize == 1 or not dtype.is_floating_point
         self.scales = torch.empty(blocks, kv_heads, 2, BLOCK) if scaled else None
-        self.most = float((torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max)
+        self.max_value = float((torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max)
 
     @property
     def tensors(self) -> Sequence[Tensor]:
         return [self.blocks] if self.scales is None else [self.blocks, self.scales]
 
 
-def _peaks(x: Tensor) -> Tensor:
-    """For each row, the power of two that brings it just under 1: fp16's range then suffices."""
+def _row_scales(x: Tensor) -> Tensor:
+    """For each row, the power of two that divides it to just under 1, so that fp16 holds it."""
     return torch.exp2(torch.frexp(x.abs().amax(1, keepdim=True)).exponent.float())
 
 
-class AdapterBank:
-    """A table of where each slot's parts are. Recordings point at the table alone."""
+class CpuLoraBank:
+    """One linear layer's resident adapters, and a table of their addresses.
+
+    Captured steps point only at the table, so adapters can come and go. See `native.lora`.
+    """
 
     def __init__(
-        self, slots: int, outputs: int, max_rank: int, dtype: torch.dtype, target: Target
+        self, adapter_slots: int, outputs: int, max_rank: int, dtype: torch.dtype, target: CpuTarget
     ) -> None:
         self.library = load(lora_unit(dtype), target)
-        self.table = torch.zeros(slots, lora.PARTS, lora.FIELDS, dtype=torch.int64)
-        self.scratch = max_rank + RANKS + outputs + STRIP
+        self.table = torch.zeros(adapter_slots, lora.PARTS, lora.FIELDS, dtype=torch.int64)
+        self.scratch = max_rank + RANK_TILE + outputs + STRIP
         self._dtype, self._lanes = dtype, target.tiling.lanes
-        self._held: dict[int, list[Tensor]] = {}
+        self._tensors: dict[int, list[Tensor]] = {}
 
-    def put(self, slot: int, parts: Sequence[LoraPart]) -> int:
-        self.clear(slot)
-        held = self._held[slot] = []
+    def put(self, adapter_slot: int, parts: Sequence[LoraPart]) -> int:
+        self.clear(adapter_slot)
+        stored = self._tensors[adapter_slot] = []
         for index, part in enumerate(parts):
-            a = _padded(part.a.float(), RANKS, self._lanes)
-            b = _padded(part.b.float().T, RANKS, STRIP).contiguous()  # the passes below run on rows
-            a_peaks, b_peaks = _peaks(a), _peaks(b)
-            a_tiles = (a / a_peaks).view(len(a) // RANKS, RANKS, -1, self._lanes).transpose(1, 2)
-            b_tiles = (b / b_peaks).unflatten(1, (-1, STRIP)).transpose(0, 1)
+            a = _padded(part.a.float(), RANK_TILE, self._lanes)
+            b = _padded(
+                part.b.float().T, RANK_TILE, STRIP
+            ).contiguous()  # so the next passes read rows
+            a_scales, b_scales = _row_scales(a), _row_scales(b)
+            a_tiles = (
+                (a / a_scales).view(len(a) // RANK_TILE, RANK_TILE, -1, self._lanes).transpose(1, 2)
+            )
+            b_tiles = (b / b_scales).unflatten(1, (-1, STRIP)).transpose(0, 1)
             weights = torch.cat([a_tiles.flatten(), b_tiles.flatten()]).to(self._dtype)
             extras = (_copy(x, torch.float32) for x in (part.gain, part.shift))
-            tensors = [weights, a_peaks * b_peaks, *extras]
+            tensors = [weights, a_scales * b_scales, *extras]
             addresses = [0 if x is None else x.data_ptr() for x in tensors]
-            self.table[slot, index] = torch.tensor([len(a), part.start, len(part.b), *addresses])
-            held += [x for x in tensors if x is not None]
-        return sum(x.nbytes for x in held)
+            self.table[adapter_slot, index] = torch.tensor(
+                [len(a), part.start, len(part.b), *addresses]
+            )
+            stored += [x for x in tensors if x is not None]
+        return sum(x.nbytes for x in stored)
 
-    def clear(self, slot: int) -> None:
-        self.table[slot] = 0
-        self._held.pop(slot, None)
+    def clear(self, adapter_slot: int) -> None:
+        self.table[adapter_slot] = 0
+        self._tensors.pop(adapter_slot, None)

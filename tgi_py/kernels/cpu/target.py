@@ -11,14 +11,14 @@ from tgi_py.errors import Fault
 
 @dataclass(frozen=True)
 class Tiling:
-    """Tiles that fill the registers of one instruction set."""
+    """The tile shapes that fill the registers of one instruction set."""
 
     isa: str
     lanes: int  # floats in a register
     panel: int  # outputs in a panel of weights
     tile_panels: tuple[int, ...]  # panels in a matrix's tile of 1, 2, ... rows
     tile_keys: tuple[int, ...]  # columns in attention's tile of 1, 2, ... rows
-    streams: int = 1  # pages of weights that are fetched side by side
+    streams: int = 1  # pages of weights that are prefetched at once
 
 
 _AVX512 = Tiling("avx512", 16, 64, (1, 1, 1, 1, 1, 1), (32, 32, 32, 32, 32, 32), streams=8)
@@ -27,7 +27,9 @@ _NEON = Tiling("neon", 4, 16, (2, 2, 1, 1, 1, 1), (32, 32, 16, 16, 16, 16))
 
 
 @dataclass(frozen=True)
-class Target:
+class CpuTarget:
+    """A processor, as LLVM describes it."""
+
     triple: str
     cpu: str
     features: tuple[str, ...]  # as LLVM writes them: "+avx2", "-avx512f"
@@ -51,7 +53,7 @@ class Target:
 
     @functools.cached_property
     def dot(self) -> str | None:
-        """How bytes are multiplied, in the terms of `vector.dot`. None if they cannot be."""
+        """The instruction for int8 dot products, as `vector.dot` names it; None without one."""
         if self.tiling is _NEON:
             return "sdot" if self._has("dotprod") or self.cpu.startswith("apple") else None
         if self.tiling is _AVX512 and self._has("avx512vnni"):
@@ -60,11 +62,11 @@ class Target:
 
     def constants(self) -> dict[str, Any]:
         """The values that `native.constants` leaves open."""
-        words = "plain" if self.tiling is _NEON else self.dot
-        if words == "pairs" and self.tiling is _AVX512:
-            words = "pairs512"
+        word_dot = "plain" if self.tiling is _NEON else self.dot
+        if word_dot == "pairs" and self.tiling is _AVX512:
+            word_dot = "pairs512"
         tiling = {name.upper(): value for name, value in vars(self.tiling).items()}
-        return tiling | {"DOT": self.dot, "WORD_DOT": words}
+        return tiling | {"DOT": self.dot, "WORD_DOT": word_dot}
 
     def machine(self) -> Any:
         llvm.initialize_all_targets()
@@ -75,11 +77,12 @@ class Target:
 
 
 @functools.cache
-def host() -> Target:
+def host() -> CpuTarget:
+    """The processor that this process runs on."""
     try:
         features = llvm.get_host_cpu_features().flatten().split(",")
     except RuntimeError:  # LLVM cannot list them on every system; the processor's name implies them
         features = []
-    return Target(
+    return CpuTarget(
         llvm.get_process_triple(), llvm.get_host_cpu_name(), tuple(filter(None, features))
     )

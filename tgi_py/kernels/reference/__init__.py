@@ -1,1 +1,1 @@
-"""Plain torch: short and slow, the oracle for the other back ends and the last resort."""
+"""The reference back end, in plain torch: the others' oracle, and a slow fallback."""

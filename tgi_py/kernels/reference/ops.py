@@ -34,26 +34,31 @@ def _normalize(x: Tensor, norm: NormParams) -> Tensor:
 
 def _rotate(heads: Tensor, angles: Tensor, paired: bool) -> None:
     cos, sin = angles[:, None].chunk(2, dim=-1)
-    turned = heads[..., : angles.shape[1]]
-    a, b = (turned[..., 0::2], turned[..., 1::2]) if paired else turned.chunk(2, dim=-1)
+    rotated = heads[..., : angles.shape[1]]
+    a, b = (rotated[..., 0::2], rotated[..., 1::2]) if paired else rotated.chunk(2, dim=-1)
     a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
 
 def _attend_row(q: Tensor, kv: Tensor, attention: AttentionParams) -> Tensor:
-    """q: [new tokens, heads, size], the last of the context's kv: [tokens, 2, KV heads, size]."""
+    """Attention for one row.
+
+    q [new tokens, heads, size] belongs to the last tokens of kv [tokens, 2, KV heads, size].
+    """
     k, v = kv.repeat_interleave(attention.heads // attention.kv_heads, dim=2).unbind(1)
     scores = torch.einsum("qhd,khd->hqk", q, k) * attention.scale
     if attention.cap is not None:
         scores = attention.cap * (scores / attention.cap).tanh()
     positions = torch.arange(len(kv), device=q.device)
-    behind = positions[-len(q) :, None] - positions
+    distance = positions[-len(q) :, None] - positions
     if attention.slopes is not None:
-        scores = scores - attention.slopes[:, None, None] * behind
-    hidden = (behind < 0) | (behind >= (attention.window or len(kv)))
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -math.inf).softmax(-1), v)
+        scores = scores - attention.slopes[:, None, None] * distance
+    masked = (distance < 0) | (distance >= (attention.window or len(kv)))
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(masked, -math.inf).softmax(-1), v)
 
 
 class ReferenceOps(Ops):
+    """`Ops` in plain torch, on any device."""
+
     name = "reference"
 
     def __init__(
@@ -82,7 +87,9 @@ class ReferenceOps(Ops):
         scaled = self.kv_dtype.itemsize == 1
         return PlainCache(values, torch.empty(*shape, 1, device=self.device) if scaled else None)
 
-    def new_lora_bank(self, slots: int, inputs: int, outputs: int, max_rank: int) -> PlainBank:
+    def new_lora_bank(
+        self, adapter_slots: int, inputs: int, outputs: int, max_rank: int
+    ) -> PlainBank:
         return PlainBank(self.device)
 
     def read_tokens(self, batch: Batch, out: Tensor) -> None:
@@ -98,9 +105,9 @@ class ReferenceOps(Ops):
         out.copy_(matrix.apply(x))
 
     def lora(self, x: Tensor, bank: PlainBank, batch: Batch, out: Tensor) -> None:
-        for slot in set(batch.adapters.tolist()):
-            tokens = batch.adapters == slot
-            for part in bank.adapters.get(slot, ()):
+        for adapter_slot in set(batch.adapters.tolist()):
+            tokens = batch.adapters == adapter_slot
+            for part in bank.adapters.get(adapter_slot, ()):
                 columns = slice(part.start, part.start + len(part.b))
                 y = out[tokens, columns] + x[tokens].float() @ part.a.float().T @ part.b.float().T
                 y = y if part.gain is None else y * part.gain
@@ -129,10 +136,11 @@ class ReferenceOps(Ops):
 
     def angles(self, frequencies: Tensor, batch: Batch, out: Tensor) -> None:
         rows = frequencies[batch.slots.clamp(min=0)]
-        turns = batch.positions[:, None].float() * rows[:, :-1]
-        out.copy_(torch.cat([turns.cos(), turns.sin()], dim=1) * rows[:, -1:])
+        theta = batch.positions[:, None].float() * rows[:, :-1]
+        out.copy_(torch.cat([theta.cos(), theta.sin()], dim=1) * rows[:, -1:])
 
-    def _places(self, batch: Batch, slots: Tensor | int, positions: Tensor) -> Tensor:
+    def _cache_indices(self, batch: Batch, slots: Tensor | int, positions: Tensor) -> Tensor:
+        """Each token's index in the cache, with the blocks laid end to end."""
         blocks = batch.block_table[slots, positions // self.block_size].long()
         return blocks * self.block_size + positions % self.block_size
 
@@ -151,8 +159,8 @@ class ReferenceOps(Ops):
             _rotate(heads[:, : attention.heads + attention.kv_heads], angles, attention.paired)
         qkv.copy_(heads.flatten(1))
         real = batch.slots >= 0
-        places = self._places(batch, batch.slots[real], batch.positions[real])
-        cache.write(places, heads[real, attention.heads :].unflatten(1, (2, attention.kv_heads)))
+        indices = self._cache_indices(batch, batch.slots[real], batch.positions[real])
+        cache.write(indices, heads[real, attention.heads :].unflatten(1, (2, attention.kv_heads)))
 
     def attend(
         self, q: Tensor, attention: AttentionParams, cache: PlainCache, batch: Batch, out: Tensor
@@ -163,14 +171,14 @@ class ReferenceOps(Ops):
                 continue
             tokens = slice(starts[row], starts[row + 1])
             positions = torch.arange(int(batch.row_lengths[row]), device=self.device)
-            kv = cache.read(self._places(batch, slot, positions))
+            kv = cache.read(self._cache_indices(batch, slot, positions))
             queries = q[tokens].float().unflatten(1, (-1, attention.head_size))
             out[tokens] = _attend_row(queries, kv, attention).flatten(1)
 
     def route(self, logits: Tensor, renormalize: bool, experts: Tensor, weights: Tensor) -> None:
-        shares, chosen = logits.softmax(-1).topk(experts.shape[1])
+        probs, chosen = logits.softmax(-1).topk(experts.shape[1])
         experts.copy_(chosen)
-        weights.copy_(shares / shares.sum(-1, keepdim=True) if renormalize else shares)
+        weights.copy_(probs / probs.sum(-1, keepdim=True) if renormalize else probs)
 
     def expert_linear(self, x: Tensor, stack: PlainExperts, experts: Tensor, out: Tensor) -> None:
         x = x.repeat_interleave(len(out) // len(x), dim=0)
@@ -189,13 +197,13 @@ class ReferenceOps(Ops):
         if cap is not None:
             logits.div_(cap).tanh_().mul_(cap)
 
-    def penalize(self, logits: Tensor, choices: SamplingBatch) -> None:
-        for row, slot in enumerate(choices.slots.tolist()):
+    def penalize(self, logits: Tensor, sampling_batch: SamplingBatch) -> None:
+        for row, slot in enumerate(sampling_batch.slots.tolist()):
             if slot >= 0:
-                history = choices.history[slot, : int(choices.lengths[row])]
-                sampling_params = choices.sampling_params[row].tolist()
+                history = sampling_batch.history[slot, : int(sampling_batch.lengths[row])]
+                sampling_params = sampling_batch.sampling_params[row].tolist()
                 sampling.penalize(
-                    logits[row], sampling_params, history, int(choices.penalty_start[row])
+                    logits[row], sampling_params, history, int(sampling_batch.penalty_start[row])
                 )
 
     def apply_token_mask(self, logits: Tensor, allowed: Tensor) -> None:
@@ -203,11 +211,13 @@ class ReferenceOps(Ops):
         logits.masked_fill_((allowed[:, ids // 32] >> ids % 32) & 1 == 0, -math.inf)
 
     def sample(
-        self, logits: Tensor, choices: SamplingBatch, tokens: Tensor, logprobs: Tensor
+        self, logits: Tensor, sampling_batch: SamplingBatch, tokens: Tensor, logprobs: Tensor
     ) -> None:
-        for row, sampling_params in enumerate(choices.sampling_params.tolist()):
+        for row, sampling_params in enumerate(sampling_batch.sampling_params.tolist()):
             tokens[row], logprobs[row] = sampling.sample(logits[row], sampling_params)
 
-    def write_tokens(self, tokens: Tensor, choices: SamplingBatch) -> None:
-        real = choices.slots >= 0
-        choices.history[choices.slots[real], choices.lengths[real]] = tokens[real]
+    def write_tokens(self, tokens: Tensor, sampling_batch: SamplingBatch) -> None:
+        real = sampling_batch.slots >= 0
+        sampling_batch.history[sampling_batch.slots[real], sampling_batch.lengths[real]] = tokens[
+            real
+        ]

@@ -40,20 +40,20 @@ def _copy(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class PlainMatrix:
-    """The weight as it was given, widened each time that it is used."""
+    """A weight in the form that it was given, dequantised each time that it is used."""
 
     def __init__(self, weight: Weight, bias: Tensor | None, device: torch.device) -> None:
         self.bias = None if bias is None else _copy(bias, device)
         self.weight: Weight
         if isinstance(weight, Tensor):
             self.weight = _copy(weight, device)
-            held = [self.weight]
+            stored = [self.weight]
         else:
             copies = {name: _copy(value, device) for name, value in _tensors(weight).items()}
             self.weight = replace(weight, **copies)  # type: ignore[arg-type]
-            held = list(copies.values())
-        self.outputs = len(held[0])
-        self.nbytes = sum(t.nbytes for t in held) + (0 if bias is None else bias.nbytes)
+            stored = list(copies.values())
+        self.outputs = len(stored[0])
+        self.nbytes = sum(t.nbytes for t in stored) + (0 if bias is None else bias.nbytes)
 
     def values(self) -> Tensor:
         return self.weight if isinstance(self.weight, Tensor) else dequantize(self.weight)
@@ -67,6 +67,8 @@ class PlainMatrix:
 
 @dataclass(frozen=True)
 class PlainExperts:
+    """The same projection of every expert in a MoE layer."""
+
     experts: list[PlainMatrix]
 
     @property
@@ -80,7 +82,7 @@ class PlainExperts:
 
 @dataclass(frozen=True)
 class PlainCache:
-    """Keys and values as [blocks, block size, 2, KV heads, head size]."""
+    """One layer's keys and values, as [blocks, block size, 2, KV heads, head size]."""
 
     values: Tensor
     scales: Tensor | None  # of an 8-bit cache: fp32, with a last dimension of 1
@@ -89,32 +91,34 @@ class PlainCache:
     def tensors(self) -> Sequence[Tensor]:
         return [self.values] if self.scales is None else [self.values, self.scales]
 
-    def write(self, places: Tensor, kv: Tensor) -> None:
+    def write(self, indices: Tensor, kv: Tensor) -> None:
         dtype = self.values.dtype
         if self.scales is not None:
-            most = torch.finfo(dtype).max if dtype.is_floating_point else 127
-            scales = kv.abs().amax(-1, keepdim=True).clamp(min=1e-30) / most
-            self.scales.flatten(0, 1)[places] = scales
-            kv = (kv / scales).clamp(-most, most)
+            max_value = torch.finfo(dtype).max if dtype.is_floating_point else 127
+            scales = kv.abs().amax(-1, keepdim=True).clamp(min=1e-30) / max_value
+            self.scales.flatten(0, 1)[indices] = scales
+            kv = (kv / scales).clamp(-max_value, max_value)
             kv = kv if dtype.is_floating_point else kv.round()
         # As bytes, since float8 cannot be indexed on every device.
-        self.values.view(torch.uint8).flatten(0, 1)[places] = kv.to(dtype).view(torch.uint8)
+        self.values.view(torch.uint8).flatten(0, 1)[indices] = kv.to(dtype).view(torch.uint8)
 
-    def read(self, places: Tensor) -> Tensor:
-        kv = self.values.view(torch.uint8).flatten(0, 1)[places].view(self.values.dtype).float()
-        return kv if self.scales is None else kv * self.scales.flatten(0, 1)[places]
+    def read(self, indices: Tensor) -> Tensor:
+        kv = self.values.view(torch.uint8).flatten(0, 1)[indices].view(self.values.dtype).float()
+        return kv if self.scales is None else kv * self.scales.flatten(0, 1)[indices]
 
 
 @dataclass(frozen=True)
 class PlainBank:
+    """One linear layer's resident adapters, by adapter slot."""
+
     device: torch.device
     adapters: dict[int, list[LoraPart]] = field(default_factory=dict)
 
-    def put(self, slot: int, parts: Sequence[LoraPart]) -> int:
+    def put(self, adapter_slot: int, parts: Sequence[LoraPart]) -> int:
         def move(tensor: Tensor | None) -> Tensor | None:
             return None if tensor is None else _copy(tensor, self.device)
 
-        self.adapters[slot] = [
+        self.adapters[adapter_slot] = [
             LoraPart(
                 p.start,
                 _copy(p.a, self.device),
@@ -126,5 +130,5 @@ class PlainBank:
         ]
         return sum(t.nbytes for p in parts for t in (p.a, p.b, p.gain, p.shift) if t is not None)
 
-    def clear(self, slot: int) -> None:
-        self.adapters.pop(slot, None)
+    def clear(self, adapter_slot: int) -> None:
+        self.adapters.pop(adapter_slot, None)

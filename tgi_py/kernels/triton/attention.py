@@ -1,7 +1,7 @@
 """Flash attention over the paged pool, for prefill and for decode.
 
 A program takes one row and one KV head. Its tile of queries runs over (token, head of the
-group) pairs, so one `tl.dot` serves every head that shares those keys. When short rows are too
+group) pairs, so one `tl.dot` serves every head that shares those keys. When decode rows are too
 few to fill the GPU, each one's context is split among programs, and a second kernel merges them.
 """
 
@@ -12,19 +12,19 @@ from torch import Tensor
 
 from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.operands import AttentionParams
-from tgi_py.kernels.triton.cache import PagedCache, from_bytes
+from tgi_py.kernels.triton.cache import TritonKvCache, from_bytes
 from tgi_py.kernels.triton.rows import row_groups
 from tgi_py.kernels.triton.runtime import TritonRuntime
 from tgi_py.kernels.triton.tiles import BLOCK_SIZE
 
-_MOST_SPLITS = 64
+_MAX_SPLITS = 64
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # Not -inf, which would give NaN when a query sees no key of its first tile.
 _LOWEST = tl.constexpr(-1e30)
 
 
 @triton.jit
-def _sweep(
+def _attend_range(
     state: tl.tuple,
     queries: tl.tuple,
     pool: tl.tuple,
@@ -40,51 +40,51 @@ def _sweep(
     PAGE: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tl.tuple:
-    """Folds the keys [start, end) into the running softmax. Scores are kept unscaled."""
-    sums, top, total = state
+    """Adds the keys [start, end) to the online softmax. Scores are kept unscaled."""
+    sums, max_score, total = state
     q, position, head, slopes = queries
     values, scales, pages, kv_head = pool
     n, d = tl.arange(0, BLOCK_N), tl.arange(0, q.shape[1])
-    inside = n[:, None] * SIZE + d[None, :]
+    offsets = n[:, None] * SIZE + d[None, :]
     if slopes is not None:
         slope = tl.load(slopes + head) / scale
     for first in range(start, end, BLOCK_N):
         page = tl.load(pages + first // PAGE).to(tl.int64)
-        k_place = (page * (2 * KV_HEADS) + kv_head) * PAGE + tl.multiple_of(first % PAGE, BLOCK_N)
-        v_place = k_place + KV_HEADS * PAGE
+        k_index = (page * (2 * KV_HEADS) + kv_head) * PAGE + tl.multiple_of(first % PAGE, BLOCK_N)
+        v_index = k_index + KV_HEADS * PAGE
         key = first + n
         # What lies past the end may be NaN, which a weight of 0 would not remove.
         written = key < end if MASKED else n >= 0
         readable = written[:, None] & (d < SIZE)[None, :]
-        k = tl.load(values + k_place * SIZE + inside, readable, other=0)
-        v = tl.load(values + v_place * SIZE + inside, readable, other=0)
+        k = tl.load(values + k_index * SIZE + offsets, readable, other=0)
+        v = tl.load(values + v_index * SIZE + offsets, readable, other=0)
         if FORMAT is not None:
             k, v = from_bytes(k, FORMAT), from_bytes(v, FORMAT)
 
         scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
         if FORMAT is not None:
-            scores *= tl.load(scales + k_place + n, written, other=0)[None, :]
+            scores *= tl.load(scales + k_index + n, written, other=0)[None, :]
         if cap is not None:
             scores = (2 * tl.sigmoid(scores * (2 * scale / cap)) - 1) * (cap / scale)
-        behind = position[:, None] - key[None, :]
+        distance = position[:, None] - key[None, :]
         if slopes is not None:
-            scores -= slope[:, None] * behind
+            scores -= slope[:, None] * distance
         if MASKED:
-            visible = behind >= 0
+            visible = distance >= 0
             if window is not None:
-                visible &= behind < window
+                visible &= distance < window
             scores = tl.where(visible, scores, float("-inf"))
 
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights = tl.exp2(scores * (scale * _LOG2_E) - (new_top * (scale * _LOG2_E))[:, None])
-        decay = tl.exp2((top - new_top) * (scale * _LOG2_E))
-        total = total * decay + tl.sum(weights, 1)
+        new_max = tl.maximum(max_score, tl.max(scores, 1))
+        weights = tl.exp2(scores * (scale * _LOG2_E) - (new_max * (scale * _LOG2_E))[:, None])
+        rescale = tl.exp2((max_score - new_max) * (scale * _LOG2_E))
+        total = total * rescale + tl.sum(weights, 1)
         if FORMAT is not None:
-            weights *= tl.load(scales + v_place + n, written, other=0)[None, :]
-        sums = sums * decay[:, None]
+            weights *= tl.load(scales + v_index + n, written, other=0)[None, :]
+        sums = sums * rescale[:, None]
         sums = tl.dot(weights.to(q.dtype), v.to(q.dtype), sums, input_precision="ieee")
-        top = new_top
-    return sums, top, total
+        max_score = new_max
+    return sums, max_score, total
 
 
 @triton.jit(do_not_specialize=["table_stride", "first_row", "row_tokens", "splits", "window"])
@@ -102,8 +102,8 @@ def _attend(
     row_lengths: tl.tensor,
     first_row: tl.tensor,
     row_tokens: tl.tensor,
-    parts: tl.tensor,
-    part_weights: tl.tensor,
+    partials: tl.tensor,
+    partial_lse: tl.tensor,
     splits: tl.tensor,
     scale: tl.tensor,
     cap: tl.tensor,
@@ -125,48 +125,48 @@ def _attend(
     row = first_row + tl.program_id(2)
     first_token = tl.load(row_starts + row)
     count = tl.load(row_starts + row + 1) - first_token
-    before = tl.load(row_lengths + row) - count
+    num_computed = tl.load(row_lengths + row) - count
     pages = block_table + tl.load(row_slots + row) * table_stride
     if first_pair >= count * GROUP:
         return
 
     pair, d = first_pair + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     token, head = pair // GROUP, kv_head * GROUP + pair % GROUP
-    real = (token < count)[:, None] & (d < SIZE)
+    valid = (token < count)[:, None] & (d < SIZE)
     q += first_token.to(tl.int64) * q_stride
-    tile = tl.load(q + (token.to(tl.int64) * q_stride + head * SIZE)[:, None] + d, real, other=0)
+    tile = tl.load(q + (token.to(tl.int64) * q_stride + head * SIZE)[:, None] + d, valid, other=0)
     if FORMAT is not None and tile.dtype == tl.bfloat16:
-        tile = tile.to(tl.float16)  # as the bytes widen to
-    queries = (tile, before + token, head, slopes)
+        tile = tile.to(tl.float16)  # the type that `from_bytes` gives
+    queries = (tile, num_computed + token, head, slopes)
     pool = (values, scales, pages, kv_head)
     total = tl.zeros([BLOCK_M], tl.float32)
     state = (tl.zeros([BLOCK_M, BLOCK_D], tl.float32), total + _LOWEST, total)
 
-    earliest = before + first_pair // GROUP
-    end = before + tl.minimum((first_pair + BLOCK_M - 1) // GROUP + 1, count)
+    earliest = num_computed + first_pair // GROUP
+    end = num_computed + tl.minimum((first_pair + BLOCK_M - 1) // GROUP + 1, count)
     start = 0
     if window is not None:
         start = tl.maximum(earliest - window + 1, 0) // BLOCK_N * BLOCK_N
     if SHORT:
-        share = tl.cdiv(tl.cdiv(end - start, BLOCK_N), splits) * BLOCK_N
-        start += split * share
-        end = tl.minimum(start + share, end)
+        split_size = tl.cdiv(tl.cdiv(end - start, BLOCK_N), splits) * BLOCK_N
+        start += split * split_size
+        end = tl.minimum(start + split_size, end)
     else:
-        # Every query of the tile sees the keys [clear, diagonal), so those need no mask.
+        # Every query of the tile sees the keys [unmasked, diagonal), so those need no mask.
         diagonal = (earliest + 1) // BLOCK_N * BLOCK_N
-        clear = start
+        unmasked = start
         if window is not None:
-            clear = tl.minimum(tl.cdiv(tl.maximum(end - window, 0), BLOCK_N) * BLOCK_N, diagonal)
-            state = _sweep(
-                state, queries, pool, scale, cap, window, start, clear,
+            unmasked = tl.minimum(tl.cdiv(tl.maximum(end - window, 0), BLOCK_N) * BLOCK_N, diagonal)
+            state = _attend_range(
+                state, queries, pool, scale, cap, window, start, unmasked,
                 True, KV_HEADS, SIZE, FORMAT, PAGE, BLOCK_N,
             )  # fmt: skip
-        state = _sweep(
-            state, queries, pool, scale, cap, window, clear, diagonal,
+        state = _attend_range(
+            state, queries, pool, scale, cap, window, unmasked, diagonal,
             False, KV_HEADS, SIZE, FORMAT, PAGE, BLOCK_N,
         )  # fmt: skip
         start = diagonal
-    sums, top, total = _sweep(
+    sums, max_score, total = _attend_range(
         state, queries, pool, scale, cap, window, start, end,
         True, KV_HEADS, SIZE, FORMAT, PAGE, BLOCK_N,
     )  # fmt: skip
@@ -174,18 +174,20 @@ def _attend(
     total = tl.maximum(total, 1e-30)  # a split may hold no key that a query sees
     result = sums * (1 / total)[:, None]
     if SHORT and splits > 1:
-        part = ((row * row_tokens + token) * (KV_HEADS * GROUP) + head) * splits + split
-        tl.store(parts + part[:, None] * SIZE + d, result, real)
-        tl.store(part_weights + part, top * (scale * _LOG2_E) + tl.log2(total), token < count)
+        partial = ((row * row_tokens + token) * (KV_HEADS * GROUP) + head) * splits + split
+        tl.store(partials + partial[:, None] * SIZE + d, result, valid)
+        tl.store(
+            partial_lse + partial, max_score * (scale * _LOG2_E) + tl.log2(total), token < count
+        )
     else:
-        places = (first_token + token).to(tl.int64) * out_stride + head * SIZE
-        tl.store(out + places[:, None] + d, result, real)
+        out_offsets = (first_token + token).to(tl.int64) * out_stride + head * SIZE
+        tl.store(out + out_offsets[:, None] + d, result, valid)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
-    parts: tl.tensor,
-    part_weights: tl.tensor,
+    partials: tl.tensor,
+    partial_lse: tl.tensor,
     splits: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
@@ -194,25 +196,26 @@ def _merge(
     BLOCK_S: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
+    """Combines the splits' results for one head of one token, by their log-sum-exp."""
     head, token, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    place = tl.load(row_starts + row) + token
-    if place >= tl.load(row_starts + row + 1):
+    out_row = tl.load(row_starts + row) + token
+    if out_row >= tl.load(row_starts + row + 1):
         return
     split, d = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_D)
-    part = ((row * tl.num_programs(1) + token) * tl.num_programs(0) + head) * splits + split
-    logs = tl.load(part_weights + part, split < splits, other=float("-inf"))
-    weights = tl.exp2(logs - tl.max(logs))
-    real = (split < splits)[:, None] & (d < SIZE)[None, :]
-    results = tl.load(parts + part[:, None] * SIZE + d[None, :], real, other=0)
+    partial = ((row * tl.num_programs(1) + token) * tl.num_programs(0) + head) * splits + split
+    lse = tl.load(partial_lse + partial, split < splits, other=float("-inf"))
+    weights = tl.exp2(lse - tl.max(lse))
+    valid = (split < splits)[:, None] & (d < SIZE)[None, :]
+    results = tl.load(partials + partial[:, None] * SIZE + d[None, :], valid, other=0)
     merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + place.to(tl.int64) * out_stride + head * SIZE + d, merged, d < SIZE)
+    tl.store(out + out_row.to(tl.int64) * out_stride + head * SIZE + d, merged, d < SIZE)
 
 
 def attend(
     runtime: TritonRuntime,
     q: Tensor,
     attention: AttentionParams,
-    cache: PagedCache,
+    cache: TritonKvCache,
     batch: Batch,
     out: Tensor,
 ) -> None:
@@ -220,14 +223,14 @@ def attend(
     group, padded_size = heads // kv_heads, max(16, triton.next_power_of_2(size))
     for rows in row_groups(batch.shape):
         tile = runtime.tiles.attention_tile(size, group, q.dtype, rows.short)
-        tiles = triton.cdiv(rows.most_tokens * group, tile.rows)
-        splits = runtime.splits(tiles * kv_heads * rows.number, _MOST_SPLITS if rows.short else 1)
-        parts = part_weights = None
+        tiles = triton.cdiv(rows.max_tokens * group, tile.rows)
+        splits = runtime.splits(tiles * kv_heads * rows.num_rows, _MAX_SPLITS if rows.short else 1)
+        partials = partial_lse = None
         if rows.short:
-            count = rows.number * rows.most_tokens * heads * splits if splits > 1 else 1
-            parts = torch.empty(count, size, device=q.device)
-            part_weights = torch.empty(count, device=q.device)
-        _attend[tiles, kv_heads * splits, rows.number](
+            count = rows.num_rows * rows.max_tokens * heads * splits if splits > 1 else 1
+            partials = torch.empty(count, size, device=q.device)
+            partial_lse = torch.empty(count, device=q.device)
+        _attend[tiles, kv_heads * splits, rows.num_rows](
             q,
             q.stride(0),
             out,
@@ -240,9 +243,9 @@ def attend(
             batch.row_slots,
             batch.row_lengths,
             rows.first,
-            rows.most_tokens,
-            parts,
-            part_weights,
+            rows.max_tokens,
+            partials,
+            partial_lse,
             splits,
             float(attention.scale),
             None if attention.cap is None else float(attention.cap),
@@ -261,14 +264,14 @@ def attend(
             num_stages=tile.stages,
         )
         if splits > 1:
-            _merge[heads, rows.most_tokens, rows.number](
-                parts,
-                part_weights,
+            _merge[heads, rows.max_tokens, rows.num_rows](
+                partials,
+                partial_lse,
                 splits,
                 out,
                 out.stride(0),
                 batch.row_starts,
                 SIZE=size,
-                BLOCK_S=_MOST_SPLITS,
+                BLOCK_S=_MAX_SPLITS,
                 BLOCK_D=padded_size,
             )

@@ -1,4 +1,4 @@
-"""The KV pool's layout, and the kernel that rotates Q and K and fills it."""
+"""The KV cache's layout, and the kernel that applies RoPE and writes to the cache."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,12 +12,14 @@ from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.operands import AttentionParams
 from tgi_py.kernels.triton.tiles import BLOCK_SIZE
 
-_HEADS_EACH = 8
+_HEADS_PER_PROGRAM = 8
 
 
 class ByteFormat(NamedTuple):
+    """An 8-bit type of KV cache. All fields are None for a wider cache."""
+
     name: str | None = None
-    most: float | None = None  # the largest value
+    max_value: float | None = None
     unit: float | None = None  # `from_bytes` divides by it, so that fp16 holds scale times weight
 
 
@@ -29,8 +31,11 @@ _BYTE_FORMATS = {
 }
 
 
-class PagedCache:
-    """[blocks, key heads then value heads, block size, head size], and a scale for 8 bits."""
+class TritonKvCache:
+    """One layer's KV cache: [blocks, key heads then value heads, block size, head size].
+
+    An 8-bit cache also has a scale for each token and head.
+    """
 
     def __init__(
         self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype, device: torch.device
@@ -62,7 +67,7 @@ def _to_bytes(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def from_bytes(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """fp16, in the format's units."""
+    """The codes' values in fp16, divided by `ByteFormat.unit`."""
     bits = codes.to(tl.uint16)
     if FORMAT == "int8":
         x = (bits | 0x4800).to(tl.float16, bitcast=True) - 9.0  # 8 + code / 128
@@ -97,10 +102,10 @@ def _rope_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    TURNS: tl.constexpr,
+    ROTARY_PAIRS: tl.constexpr,
     PAIRED: tl.constexpr,
     FORMAT: tl.constexpr,
-    MOST: tl.constexpr,
+    MAX_VALUE: tl.constexpr,
     UNIT: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_H: tl.constexpr,
@@ -114,37 +119,49 @@ def _rope_store(
     page = tl.load(block_table + slot * table_stride + position // PAGE).to(tl.int64)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     d = tl.arange(0, BLOCK_D)[None, :]
-    real = head < HEADS + 2 * KV_HEADS
+    valid = head < HEADS + 2 * KV_HEADS
     row = qkv + token * qkv_stride + head * SIZE
-    x = _load_clipped(row + d, real & (d < SIZE), clip)
+    x = _load_clipped(row + d, valid & (d < SIZE), clip)
 
     if angles is not None:
         if PAIRED:
-            partner, angle, leads = d ^ 1, d // 2, d % 2 == 0
+            partner, angle, is_first = d ^ 1, d // 2, d % 2 == 0
         else:
-            partner, angle, leads = (d + TURNS) % (2 * TURNS), d % TURNS, d < TURNS
-        turned = (head < HEADS + KV_HEADS) & (d < 2 * TURNS)
-        other = _load_clipped(row + partner, turned, clip)
-        cos = tl.load(angles + token * angles_stride + angle, d < 2 * TURNS, other=0)
-        sin = tl.load(angles + token * angles_stride + TURNS + angle, d < 2 * TURNS, other=0)
-        x = tl.where(turned, x * cos + other * tl.where(leads, -sin, sin), x)
+            partner, angle, is_first = (
+                (d + ROTARY_PAIRS) % (2 * ROTARY_PAIRS),
+                d % ROTARY_PAIRS,
+                d < ROTARY_PAIRS,
+            )
+        rotated = (head < HEADS + KV_HEADS) & (d < 2 * ROTARY_PAIRS)
+        other = _load_clipped(row + partner, rotated, clip)
+        cos = tl.load(angles + token * angles_stride + angle, d < 2 * ROTARY_PAIRS, other=0)
+        sin = tl.load(
+            angles + token * angles_stride + ROTARY_PAIRS + angle, d < 2 * ROTARY_PAIRS, other=0
+        )
+        x = tl.where(rotated, x * cos + other * tl.where(is_first, -sin, sin), x)
 
     tl.debug_barrier()  # Q changes in place, and other threads read it
     tl.store(row + d, x, (head < HEADS) & (d < SIZE))
 
-    kept = real & (head >= HEADS)
-    place = (page * (2 * KV_HEADS) + head - HEADS) * PAGE + position % PAGE
+    is_kv = valid & (head >= HEADS)
+    index = (page * (2 * KV_HEADS) + head - HEADS) * PAGE + position % PAGE
     if scales is not None:
-        scale = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-30) / MOST
-        tl.store(scales + place, scale * UNIT, kept)
-        x = _to_bytes(tl.clamp(x / scale, -MOST, MOST), FORMAT)
-    tl.store(values + place * SIZE + d, x, kept & (d < SIZE))
+        scale = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-30) / MAX_VALUE
+        tl.store(scales + index, scale * UNIT, is_kv)
+        x = _to_bytes(tl.clamp(x / scale, -MAX_VALUE, MAX_VALUE), FORMAT)
+    tl.store(values + index * SIZE + d, x, is_kv & (d < SIZE))
 
 
 def rope_store(
-    qkv: Tensor, attention: AttentionParams, angles: Tensor | None, cache: PagedCache, batch: Batch
+    qkv: Tensor,
+    attention: AttentionParams,
+    angles: Tensor | None,
+    cache: TritonKvCache,
+    batch: Batch,
 ) -> None:
-    _rope_store[len(qkv), triton.cdiv(attention.heads + 2 * attention.kv_heads, _HEADS_EACH)](
+    _rope_store[
+        len(qkv), triton.cdiv(attention.heads + 2 * attention.kv_heads, _HEADS_PER_PROGRAM)
+    ](
         qkv,
         qkv.stride(0),
         angles,
@@ -159,12 +176,12 @@ def rope_store(
         HEADS=attention.heads,
         KV_HEADS=attention.kv_heads,
         SIZE=attention.head_size,
-        TURNS=0 if angles is None else angles.shape[1] // 2,
+        ROTARY_PAIRS=0 if angles is None else angles.shape[1] // 2,
         PAIRED=attention.paired,
         FORMAT=cache.format.name,
-        MOST=cache.format.most,
+        MAX_VALUE=cache.format.max_value,
         UNIT=cache.format.unit,
         PAGE=BLOCK_SIZE,
-        BLOCK_H=_HEADS_EACH,
+        BLOCK_H=_HEADS_PER_PROGRAM,
         BLOCK_D=triton.next_power_of_2(attention.head_size),
     )

@@ -101,19 +101,21 @@ def _angles(
     positions: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
-    TURNS: tl.constexpr,
+    ROTARY_PAIRS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     token, i = tl.program_id(0), tl.arange(0, BLOCK)
     row = frequencies + tl.maximum(tl.load(slots + token), 0) * frequencies_stride
-    angle = tl.load(positions + token).to(tl.float32) * tl.load(row + i, i < TURNS, other=0)
-    amplitude = tl.load(row + TURNS)
-    tl.store(out + token * out_stride + i, tl.cos(angle) * amplitude, i < TURNS)
-    tl.store(out + token * out_stride + TURNS + i, tl.sin(angle) * amplitude, i < TURNS)
+    angle = tl.load(positions + token).to(tl.float32) * tl.load(row + i, i < ROTARY_PAIRS, other=0)
+    amplitude = tl.load(row + ROTARY_PAIRS)
+    tl.store(out + token * out_stride + i, tl.cos(angle) * amplitude, i < ROTARY_PAIRS)
+    tl.store(
+        out + token * out_stride + ROTARY_PAIRS + i, tl.sin(angle) * amplitude, i < ROTARY_PAIRS
+    )
 
 
 def angles(frequencies: Tensor, batch: Batch, out: Tensor) -> None:
-    turns = out.shape[1] // 2
+    num_pairs = out.shape[1] // 2
     _angles[(len(out),)](
         frequencies,
         frequencies.stride(0),
@@ -121,7 +123,7 @@ def angles(frequencies: Tensor, batch: Batch, out: Tensor) -> None:
         batch.positions,
         out,
         out.stride(0),
-        TURNS=turns,
-        BLOCK=triton.next_power_of_2(turns),
+        ROTARY_PAIRS=num_pairs,
+        BLOCK=triton.next_power_of_2(num_pairs),
         num_warps=2,
     )

@@ -1,7 +1,7 @@
-"""Segmented LoRA: each row's tokens go down through its adapter's A, then up through its B.
+"""Segmented LoRA: each row's tokens are shrunk by its adapter's A, then expanded by its B.
 
 The kernels find an adapter in a table of addresses on the device. So adapters of any rank take
-only their own memory, and come and go without a graph being recorded again.
+only their own memory, and come and go without a graph being captured again.
 """
 
 from collections.abc import Sequence
@@ -21,30 +21,32 @@ _PARTS = tl.constexpr(3)
 # A part's entry in the table. An absent part, gain or shift is 0.
 _RANK, _START, _END, _A, _B, _GAIN, _SHIFT, _FIELDS = map(tl.constexpr, range(8))
 _RANK_MULTIPLE = tl.constexpr(8)  # so that each row of B is aligned to 16 bytes
-_SPLITS = tl.constexpr(4)  # of the inputs, or one stream would keep three programs busy
-_TOKENS, _RANKS = tl.constexpr(16), tl.constexpr(16)  # in a tile
+_SPLITS = tl.constexpr(4)  # split-K, or a single request would occupy only three programs
+_TILE_TOKENS, _TILE_RANKS = tl.constexpr(16), tl.constexpr(16)  # in a tile
 
 
 class Bank:
+    """One linear layer's resident adapters, and the device table of their addresses."""
+
     def __init__(
-        self, runtime: TritonRuntime, dtype: torch.dtype, slots: int, max_rank: int
+        self, runtime: TritonRuntime, dtype: torch.dtype, adapter_slots: int, max_rank: int
     ) -> None:
         self._runtime = runtime
         self._dtype = dtype
         self._held: dict[int, list[Tensor]] = {}
-        self.max_rank = max_rank + -max_rank % _RANKS.value
+        self.max_rank = max_rank + -max_rank % _TILE_RANKS.value
         with runtime.side_stream():
-            shape = (slots, _PARTS.value, _FIELDS.value)
+            shape = (adapter_slots, _PARTS.value, _FIELDS.value)
             self.table = torch.zeros(shape, dtype=torch.int64, device=runtime.device)
 
-    def put(self, slot: int, parts: Sequence[LoraPart]) -> int:
-        held: list[Tensor] = []
+    def put(self, adapter_slot: int, parts: Sequence[LoraPart]) -> int:
+        uploaded: list[Tensor] = []
 
         def upload(tensor: Tensor | None, dtype: torch.dtype) -> int:
             if tensor is None:
                 return 0
-            held.append(tensor.to(dtype).contiguous().to(self._runtime.device, copy=True))
-            return held[-1].data_ptr()
+            uploaded.append(tensor.to(dtype).contiguous().to(self._runtime.device, copy=True))
+            return uploaded[-1].data_ptr()
 
         entries = torch.zeros(self.table.shape[1:], dtype=torch.int64)
         with self._runtime.side_stream():
@@ -55,26 +57,26 @@ class Bank:
                 addresses = [upload(t, self._dtype) for t in (a, b)]
                 addresses += [upload(t, torch.float32) for t in (part.gain, part.shift)]
                 entry[:] = torch.tensor([len(a), part.start, part.start + len(b), *addresses])
-            self.table[slot].copy_(entries)
-        self._held[slot] = held
-        return sum(tensor.nbytes for tensor in held)
+            self.table[adapter_slot].copy_(entries)
+        self._held[adapter_slot] = uploaded
+        return sum(tensor.nbytes for tensor in uploaded)
 
-    def clear(self, slot: int) -> None:
-        if slot in self._held:
+    def clear(self, adapter_slot: int) -> None:
+        if adapter_slot in self._held:
             with self._runtime.side_stream():
-                self.table[slot].zero_()
-            del self._held[slot]
+                self.table[adapter_slot].zero_()
+            del self._held[adapter_slot]
 
 
 @triton.jit
 def _find_tokens(
     adapters: tl.tensor, row_starts: tl.tensor, first_row: tl.tensor, tiles: tl.tensor
 ) -> tl.tuple:
-    """This program's adapter, or -1; its tokens as a column; and which of them are real."""
+    """This program's adapter slot, or -1; its tokens as a column; and which of them are valid."""
     row = first_row + tl.program_id(0) // tiles
-    first = tl.load(row_starts + row) + tl.program_id(0) % tiles * _TOKENS
+    first = tl.load(row_starts + row) + tl.program_id(0) % tiles * _TILE_TOKENS
     end = tl.load(row_starts + row + 1)
-    token = first + tl.arange(0, _TOKENS)[:, None]
+    token = first + tl.arange(0, _TILE_TOKENS)[:, None]
     return tl.load(adapters + first, first < end, other=-1), token.to(tl.int64), token < end
 
 
@@ -88,7 +90,7 @@ def _shrink(
     x: tl.tensor,
     x_stride: tl.tensor,
     inputs: tl.tensor,
-    low: tl.tensor,
+    shrunk: tl.tensor,
     table: tl.tensor,
     adapters: tl.tensor,
     row_starts: tl.tensor,
@@ -97,23 +99,25 @@ def _shrink(
     MAX_RANK: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    adapter, token, real = _find_tokens(adapters, row_starts, first_row, tiles)
+    adapter, token, valid = _find_tokens(adapters, row_starts, first_row, tiles)
     if adapter < 0:
         return
     part, split = tl.program_id(1), tl.program_id(2)
     entry = table + (adapter * _PARTS + part) * _FIELDS
     rank, a = tl.load(entry + _RANK).to(tl.int32), _pointer(entry + _A, x.dtype.element_ty)
-    share = tl.cdiv(inputs, BLOCK_K * _SPLITS) * BLOCK_K
-    low += ((token * _PARTS + part) * _SPLITS + split) * MAX_RANK
-    for first_rank in range(0, rank, _RANKS):
-        r = first_rank + tl.arange(0, _RANKS)
-        sums = tl.zeros([_TOKENS, _RANKS], tl.float32)
-        for first in range(split * share, tl.minimum((split + 1) * share, inputs), BLOCK_K):
+    split_size = tl.cdiv(inputs, BLOCK_K * _SPLITS) * BLOCK_K
+    shrunk += ((token * _PARTS + part) * _SPLITS + split) * MAX_RANK
+    for first_rank in range(0, rank, _TILE_RANKS):
+        r = first_rank + tl.arange(0, _TILE_RANKS)
+        sums = tl.zeros([_TILE_TOKENS, _TILE_RANKS], tl.float32)
+        for first in range(
+            split * split_size, tl.minimum((split + 1) * split_size, inputs), BLOCK_K
+        ):
             k = first + tl.arange(0, BLOCK_K)[None, :]
-            tile = tl.load(x + token * x_stride + k, real & (k < inputs), other=0)
+            tile = tl.load(x + token * x_stride + k, valid & (k < inputs), other=0)
             down = tl.load(a + r[:, None] * inputs + k, (r < rank)[:, None] & (k < inputs), other=0)
             sums = tl.dot(tile, tl.trans(down), sums, input_precision="ieee")
-        tl.store(low + r[None, :], sums, real)
+        tl.store(shrunk + r[None, :], sums, valid)
 
 
 @triton.jit(do_not_specialize=["adapters", "row_starts", "first_row", "tiles"])
@@ -121,7 +125,7 @@ def _expand(
     out: tl.tensor,
     out_stride: tl.tensor,
     outputs: tl.tensor,
-    low: tl.tensor,
+    shrunk: tl.tensor,
     table: tl.tensor,
     adapters: tl.tensor,
     row_starts: tl.tensor,
@@ -131,13 +135,13 @@ def _expand(
     MAX_RANK: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    adapter, token, real = _find_tokens(adapters, row_starts, first_row, tiles)
+    adapter, token, valid = _find_tokens(adapters, row_starts, first_row, tiles)
     if adapter < 0:
         return
     first = tl.program_id(1) * BLOCK_N
     n = first + tl.arange(0, BLOCK_N)
     out += token * out_stride + n[None, :]
-    y = tl.load(out, real & (n < outputs)[None, :], other=0).to(tl.float32)
+    y = tl.load(out, valid & (n < outputs)[None, :], other=0).to(tl.float32)
     for part in range(_PARTS):
         entry = table + (adapter * _PARTS + part) * _FIELDS
         start, end = tl.load(entry + _START).to(tl.int32), tl.load(entry + _END).to(tl.int32)
@@ -145,12 +149,12 @@ def _expand(
             rank = tl.multiple_of(tl.load(entry + _RANK).to(tl.int32), _RANK_MULTIPLE)
             inside, column = (n >= start) & (n < end), n - start
             b = _pointer(entry + _B, DTYPE) + column[:, None] * rank
-            for first_rank in range(0, rank, _RANKS):
-                r = first_rank + tl.arange(0, _RANKS)[None, :]
-                down = tl.zeros([_TOKENS, _RANKS], tl.float32)
+            for first_rank in range(0, rank, _TILE_RANKS):
+                r = first_rank + tl.arange(0, _TILE_RANKS)[None, :]
+                down = tl.zeros([_TILE_TOKENS, _TILE_RANKS], tl.float32)
                 for split in tl.static_range(_SPLITS):
-                    place = ((token * _PARTS + part) * _SPLITS + split) * MAX_RANK + r
-                    down += tl.load(low + place, real, other=0)
+                    offset = ((token * _PARTS + part) * _SPLITS + split) * MAX_RANK + r
+                    down += tl.load(shrunk + offset, valid, other=0)
                 up = tl.load(b + r, inside[:, None] & (r < rank), other=0)
                 y = tl.dot(down.to(DTYPE), tl.trans(up), y, input_precision="ieee")
             if tl.load(entry + _GAIN) != 0:
@@ -159,19 +163,19 @@ def _expand(
                 y += tl.load(_pointer(entry + _SHIFT, tl.float32) + column, inside, other=0)[
                     None, :
                 ]
-    tl.store(out, y, real & (n < outputs)[None, :])
+    tl.store(out, y, valid & (n < outputs)[None, :])
 
 
 def lora(x: Tensor, bank: Bank, batch: Batch, out: Tensor) -> None:
     (tokens, inputs), outputs = x.shape, out.shape[1]
-    low = torch.empty(tokens, _PARTS.value, _SPLITS.value, bank.max_rank, device=x.device)
+    shrunk = torch.empty(tokens, _PARTS.value, _SPLITS.value, bank.max_rank, device=x.device)
     dtype = getattr(tl, str(x.dtype).removeprefix("torch."))
     for rows in row_groups(batch.shape):
-        tiles = triton.cdiv(rows.most_tokens, _TOKENS.value)
-        shared = (low, bank.table, batch.adapters, batch.row_starts, rows.first, tiles)
-        _shrink[rows.number * tiles, _PARTS.value, _SPLITS.value](
+        tiles = triton.cdiv(rows.max_tokens, _TILE_TOKENS.value)
+        shared = (shrunk, bank.table, batch.adapters, batch.row_starts, rows.first, tiles)
+        _shrink[rows.num_rows * tiles, _PARTS.value, _SPLITS.value](
             x, x.stride(0), inputs, *shared, bank.max_rank, BLOCK_K=128, num_stages=4
         )
-        _expand[rows.number * tiles, triton.cdiv(outputs, 256)](
+        _expand[rows.num_rows * tiles, triton.cdiv(outputs, 256)](
             out, out.stride(0), outputs, *shared, dtype, bank.max_rank, BLOCK_N=256, num_stages=1
         )

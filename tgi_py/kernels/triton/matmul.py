@@ -1,4 +1,4 @@
-"""Products with tiled matrices: dequantised as they are read, and grouped by expert."""
+"""Matmuls: cuBLAS for dense weights, and a fused kernel for quantised weights and experts."""
 
 import torch
 import triton
@@ -10,8 +10,8 @@ from tgi_py.kernels.triton.runtime import TritonRuntime
 from tgi_py.kernels.triton.tiles import FUSED_TOKENS
 from tgi_py.kernels.triton.weights import STEP, TiledMatrix, load_weights
 
-_MOST_SPLITS = 8
-_DEQUANTIZED_ELEMENTS = 1 << 27  # at a time
+_MAX_SPLITS = 8
+_MAX_DEQUANTIZED_ELEMENTS = 1 << 27  # at a time, which bounds the scratch memory
 
 
 @triton.jit
@@ -29,8 +29,8 @@ def _find_tile(
     earlier = tl.cumsum(tiles, 0) <= tl.program_id(0)
     expert = tl.sum(earlier.to(tl.int32))
     m = (tl.program_id(0) - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
-    real = m < tl.sum(tl.where(e == expert, count, 0))
-    return expert, tl.load(order + tl.sum(tl.where(earlier, count, 0)) + m, real, other=-1)
+    valid = m < tl.sum(tl.where(e == expert, count, 0))
+    return expert, tl.load(order + tl.sum(tl.where(earlier, count, 0)) + m, valid, other=-1)
 
 
 @triton.jit(do_not_specialize=["rows", "splits", "experts"])
@@ -41,7 +41,7 @@ def _multiply(
     out_stride: tl.tensor,
     rows: tl.tensor,
     bias: tl.tensor,
-    parts: tl.tensor,
+    partials: tl.tensor,
     splits: tl.tensor,
     order: tl.tensor,
     counts: tl.tensor,
@@ -54,8 +54,8 @@ def _multiply(
     width: tl.tensor,
     CODE: tl.constexpr,
     SCALES: tl.constexpr,
-    SPAN: tl.constexpr,
-    HELD: tl.constexpr,
+    STEPS_PER_SCALE: tl.constexpr,
+    THREAD_COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     FAN_OUT: tl.constexpr,
     BLOCK_E: tl.constexpr,
@@ -74,15 +74,24 @@ def _multiply(
     m = m.to(tl.int64)[:, None]
     n, split = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(2)
     steps = tl.cdiv(width, STEP)
-    share = tl.cdiv(steps, splits)
+    split_steps = tl.cdiv(steps, splits)
     matrix = (codes, scales, zeros, table, outputs, steps)
     inputs = x + m // FAN_OUT * x_stride
     sums = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    for step in range(split * share, tl.minimum((split + 1) * share, steps)):
+    for step in range(split * split_steps, tl.minimum((split + 1) * split_steps, steps)):
         k = step * STEP + tl.arange(0, STEP)[None, :]
         tile = tl.load(inputs + k, (m >= 0) & (k < width), other=0)
         weights = load_weights(
-            matrix, expert, n % outputs, step, tile.dtype, CODE, SCALES, SPAN, HELD, STEP
+            matrix,
+            expert,
+            n % outputs,
+            step,
+            tile.dtype,
+            CODE,
+            SCALES,
+            STEPS_PER_SCALE,
+            THREAD_COLUMNS,
+            STEP,
         )
         sums = tl.dot(weights, tl.trans(tile), sums, input_precision="ieee")
         if CODE != "DENSE":
@@ -95,14 +104,14 @@ def _multiply(
     if bias is not None:
         result += tl.load(bias + n, n < tl.where(split == 0, outputs, 0), other=0).to(tl.float32)
     if splits > 1:
-        tl.store(parts + (m * splits + split) * outputs + n, result, (m >= 0) & (n < outputs))
+        tl.store(partials + (m * splits + split) * outputs + n, result, (m >= 0) & (n < outputs))
     else:
         tl.store(out + m * out_stride + n, result, (m >= 0) & (n < outputs))
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _sum_parts(
-    parts: tl.tensor,
+    partials: tl.tensor,
     splits: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
@@ -113,8 +122,8 @@ def _sum_parts(
     m, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     total = tl.zeros([BLOCK_N], tl.float32)
     for split in tl.static_range(BLOCK_S):
-        real = n < tl.where(split < splits, outputs, 0)
-        total += tl.load(parts + (m * splits + split) * outputs + n, real, other=0)
+        valid = n < tl.where(split < splits, outputs, 0)
+        total += tl.load(partials + (m * splits + split) * outputs + n, valid, other=0)
     tl.store(out + m * out_stride + n, total, n < outputs)
 
 
@@ -125,13 +134,13 @@ def multiply(
     out: Tensor,
     experts: Tensor | None = None,
 ) -> None:
-    """With few rows, the columns are split among programs, whose sums are added in order."""
+    """The fused matmul. With few rows it uses split-K, and adds the partial sums in order."""
     rows, count = len(out), matrix.experts
     tile = runtime.tiles.matmul_tile(triton.cdiv(rows, count), x.dtype)
     tiles = min(rows, triton.cdiv(rows, tile.rows) + count - 1)
     panels = triton.cdiv(matrix.outputs, tile.columns)
-    splits = runtime.splits(tiles * panels, min(_MOST_SPLITS, triton.cdiv(matrix.width, STEP)))
-    parts = torch.empty(rows * splits * matrix.outputs if splits > 1 else 1, device=x.device)
+    splits = runtime.splits(tiles * panels, min(_MAX_SPLITS, triton.cdiv(matrix.width, STEP)))
+    partials = torch.empty(rows * splits * matrix.outputs if splits > 1 else 1, device=x.device)
     order, counts = (None, None) if experts is None else group_by_expert(experts, count)
     _multiply[tiles, panels, splits](
         x,
@@ -140,7 +149,7 @@ def multiply(
         out.stride(0),
         rows,
         matrix.bias,
-        parts,
+        partials,
         splits,
         order,
         counts,
@@ -155,7 +164,7 @@ def multiply(
     )
     if splits > 1:
         _sum_parts[rows, triton.cdiv(matrix.outputs, 512)](
-            parts, splits, out, out.stride(0), matrix.outputs, _MOST_SPLITS, 512
+            partials, splits, out, out.stride(0), matrix.outputs, _MAX_SPLITS, 512
         )
 
 
@@ -175,8 +184,8 @@ def _dequantize(
     width: tl.tensor,
     CODE: tl.constexpr,
     SCALES: tl.constexpr,
-    SPAN: tl.constexpr,
-    HELD: tl.constexpr,
+    STEPS_PER_SCALE: tl.constexpr,
+    THREAD_COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
@@ -191,8 +200,8 @@ def _dequantize(
         out.dtype.element_ty,
         CODE,
         SCALES,
-        SPAN,
-        HELD,
+        STEPS_PER_SCALE,
+        THREAD_COLUMNS,
         STEP,
     )
     i, k = i.to(tl.int64)[:, None], step * STEP + tl.arange(0, STEP)[None, :]
@@ -200,7 +209,7 @@ def _dequantize(
 
 
 def dequantize(matrix: TiledMatrix, rows: Tensor | int, out: Tensor, scale: float = 1.0) -> None:
-    """Fills `out` with the rows that a tensor names, or those from a number on."""
+    """Fills `out` with the matrix's rows: those that a tensor lists, or those from an index on."""
     ids, first = (None, rows) if isinstance(rows, int) else (rows, 0)
     _dequantize[triton.cdiv(len(out), 32), triton.cdiv(matrix.width, STEP)](
         ids, first, len(out), float(scale), out, out.stride(0), **matrix.arguments(), BLOCK_N=32
@@ -222,18 +231,19 @@ def multiply_dense(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) 
 
 
 def multiply_quantized(runtime: TritonRuntime, x: Tensor, matrix: TiledMatrix, out: Tensor) -> None:
+    """The fused kernel for few tokens; else dequantises in pieces and calls cuBLAS."""
     if (columns := matrix.tensors.get("columns")) is not None:
         x = x.index_select(1, columns[0])
     if len(x) <= FUSED_TOKENS:
         multiply(runtime, x, matrix, out)
         return
-    most = _DEQUANTIZED_ELEMENTS // matrix.width // 128 * 128
-    scratch = x.new_empty(min(most, matrix.outputs), matrix.width)
-    for first in range(0, matrix.outputs, most):
+    max_rows = _MAX_DEQUANTIZED_ELEMENTS // matrix.width // 128 * 128
+    scratch = x.new_empty(min(max_rows, matrix.outputs), matrix.width)
+    for first in range(0, matrix.outputs, max_rows):
         weight = scratch[: matrix.outputs - first]
         dequantize(matrix, first, weight)
-        bias = None if matrix.bias is None else matrix.bias[first : first + most]
-        multiply_dense(x, weight, bias, out[:, first : first + most])
+        bias = None if matrix.bias is None else matrix.bias[first : first + max_rows]
+        multiply_dense(x, weight, bias, out[:, first : first + max_rows])
 
 
 def multiply_experts(

@@ -26,28 +26,28 @@ def _norm(
 ) -> None:
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     i = tl.arange(0, BLOCK)
-    real, column = i < WIDTH, head * WIDTH + i
-    gain = tl.load(weight + head * head_stride + i, real, other=0)
-    y = tl.load(x + token * x_stride + column, real, other=0).to(tl.float32)
+    valid, column = i < WIDTH, head * WIDTH + i
+    gain = tl.load(weight + head * head_stride + i, valid, other=0)
+    y = tl.load(x + token * x_stride + column, valid, other=0).to(tl.float32)
     if residual is not None:
         residual += token * residual_stride + column
-        y = y * scale + tl.load(residual, real, other=0).to(tl.float32)
+        y = y * scale + tl.load(residual, valid, other=0).to(tl.float32)
     tl.debug_barrier()  # the results may overwrite what other threads read
     if residual is not None:
-        tl.store(residual, y, real)
+        tl.store(residual, y, valid)
         tl.debug_barrier()  # and `out` may be the residual
     if CENTERED:
-        y = tl.where(real, y - tl.sum(y) / WIDTH, 0)
+        y = tl.where(valid, y - tl.sum(y) / WIDTH, 0)
     y *= tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * gain
     if bias is not None:
-        y += tl.load(bias + head * head_stride + i, real, other=0)
-    tl.store(out + token * out_stride + column, y, real)
+        y += tl.load(bias + head * head_stride + i, valid, other=0)
+    tl.store(out + token * out_stride + column, y, valid)
 
 
 def normalize(
     x: Tensor, norm: NormParams, out: Tensor, residual: Tensor | None = None, scale: float = 1.0
 ) -> None:
-    """Takes each head by itself, where the weight is narrower than `x`."""
+    """Normalises each row, or each head where the weight is narrower than `x`."""
     width = norm.weight.shape[-1]
     block = triton.next_power_of_2(width)
     _norm[len(x), x.shape[1] // width](

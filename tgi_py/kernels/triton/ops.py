@@ -1,4 +1,4 @@
-"""`Ops` on a GPU."""
+"""The GPU's `Ops`: each op calls its Triton kernel, or cuBLAS."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,7 +10,7 @@ from tgi_py.kernels.operands import AttentionParams, NormParams, Weight
 from tgi_py.kernels.ops import Ops
 from tgi_py.kernels.triton import elementwise, matmul, routing, sampling
 from tgi_py.kernels.triton.attention import attend
-from tgi_py.kernels.triton.cache import PagedCache, rope_store
+from tgi_py.kernels.triton.cache import TritonKvCache, rope_store
 from tgi_py.kernels.triton.lora import Bank, lora
 from tgi_py.kernels.triton.norm import normalize
 from tgi_py.kernels.triton.runtime import TritonRuntime
@@ -20,7 +20,7 @@ from tgi_py.specs.activation import Activation
 
 
 class TritonOps(Ops):
-    """Triton's kernels, and cuBLAS for dense matmuls."""
+    """`Ops` on Triton's kernels, with cuBLAS for dense matmuls."""
 
     name = "triton"
     runtime: TritonRuntime
@@ -31,14 +31,14 @@ class TritonOps(Ops):
         runtime: TritonRuntime,
         dtype: torch.dtype,
         kv_dtype: torch.dtype,
-        buckets: Sequence[int] | None = None,
+        graph_batch_sizes: Sequence[int] | None = None,
     ) -> None:
         self.device = runtime.device
         self.dtype = dtype
         self.kv_dtype = kv_dtype
         self.runtime = runtime
-        if buckets is not None:
-            runtime.graph_batch_sizes = buckets
+        if graph_batch_sizes is not None:
+            runtime.graph_batch_sizes = graph_batch_sizes
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> DenseMatrix | TiledMatrix:
         if isinstance(weight, Tensor):
@@ -48,11 +48,11 @@ class TritonOps(Ops):
     def pack_experts(self, weights: Iterable[Weight], count: int) -> TiledMatrix:
         return tile_weights(weights, count, None, self.runtime, self.dtype)
 
-    def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> PagedCache:
-        return PagedCache(blocks, kv_heads, head_size, self.kv_dtype, self.device)
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> TritonKvCache:
+        return TritonKvCache(blocks, kv_heads, head_size, self.kv_dtype, self.device)
 
-    def new_lora_bank(self, slots: int, inputs: int, outputs: int, max_rank: int) -> Bank:
-        return Bank(self.runtime, self.dtype, slots, max_rank)
+    def new_lora_bank(self, adapter_slots: int, inputs: int, outputs: int, max_rank: int) -> Bank:
+        return Bank(self.runtime, self.dtype, adapter_slots, max_rank)
 
     def read_tokens(self, batch: Batch, out: Tensor) -> None:
         elementwise.read_tokens(batch, out)
@@ -110,13 +110,13 @@ class TritonOps(Ops):
         qkv: Tensor,
         attention: AttentionParams,
         angles: Tensor | None,
-        cache: PagedCache,
+        cache: TritonKvCache,
         batch: Batch,
     ) -> None:
         rope_store(qkv, attention, angles, cache, batch)
 
     def attend(
-        self, q: Tensor, attention: AttentionParams, cache: PagedCache, batch: Batch, out: Tensor
+        self, q: Tensor, attention: AttentionParams, cache: TritonKvCache, batch: Batch, out: Tensor
     ) -> None:
         attend(self.runtime, q, attention, cache, batch, out)
 
@@ -138,16 +138,16 @@ class TritonOps(Ops):
         else:
             logits.mul_(scale / cap).tanh_().mul_(cap)
 
-    def penalize(self, logits: Tensor, choices: SamplingBatch) -> None:
-        sampling.penalize(logits, choices)
+    def penalize(self, logits: Tensor, sampling_batch: SamplingBatch) -> None:
+        sampling.penalize(logits, sampling_batch)
 
     def apply_token_mask(self, logits: Tensor, allowed: Tensor) -> None:
         sampling.apply_token_mask(logits, allowed)
 
     def sample(
-        self, logits: Tensor, choices: SamplingBatch, tokens: Tensor, logprobs: Tensor
+        self, logits: Tensor, sampling_batch: SamplingBatch, tokens: Tensor, logprobs: Tensor
     ) -> None:
-        sampling.sample(logits, choices, tokens, logprobs)
+        sampling.sample(logits, sampling_batch, tokens, logprobs)
 
-    def write_tokens(self, tokens: Tensor, choices: SamplingBatch) -> None:
-        sampling.write_tokens(tokens, choices)
+    def write_tokens(self, tokens: Tensor, sampling_batch: SamplingBatch) -> None:
+        sampling.write_tokens(tokens, sampling_batch)

@@ -1,4 +1,4 @@
-"""Sends tokens to experts and brings their results back, with no count read on the host."""
+"""MoE routing: top-k, grouping by expert and combining, with no count read on the host."""
 
 import torch
 import triton
@@ -14,31 +14,31 @@ def _route(
     logits_stride: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
-    COUNT: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
     K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     token, expert = tl.program_id(0), tl.arange(0, BLOCK)
-    x = tl.load(logits + token * logits_stride + expert, expert < COUNT, other=float("-inf"))
-    shares = tl.exp(x - tl.max(x))
+    x = tl.load(logits + token * logits_stride + expert, expert < NUM_EXPERTS, other=float("-inf"))
+    probs = tl.exp(x - tl.max(x))
     # NaN counts as 0, so that a padding token gets real experts too.
-    left = tl.where(expert < COUNT, tl.where(shares >= 0, shares, 0.0), -1.0)
+    remaining = tl.where(expert < NUM_EXPERTS, tl.where(probs >= 0, probs, 0.0), -1.0)
     rank = tl.full([BLOCK], K, tl.int32)
     for j in range(K):
-        best = expert == tl.argmax(left, 0)
-        rank, left = tl.where(best, j, rank), tl.where(best, -1.0, left)
-    total = tl.sum(tl.where(rank < K, shares, 0.0) if RENORMALIZE else shares)
+        best = expert == tl.argmax(remaining, 0)
+        rank, remaining = tl.where(best, j, rank), tl.where(best, -1.0, remaining)
+    total = tl.sum(tl.where(rank < K, probs, 0.0) if RENORMALIZE else probs)
     tl.store(experts + token * K + rank, expert, rank < K)
-    tl.store(weights + token * K + rank, shares / total, rank < K)
+    tl.store(weights + token * K + rank, probs / total, rank < K)
 
 
 def route(logits: Tensor, renormalize: bool, experts: Tensor, weights: Tensor) -> None:
     assert experts.is_contiguous() and weights.is_contiguous()
-    (tokens, count), k = logits.shape, experts.shape[1]
-    block = triton.next_power_of_2(count)
+    (tokens, num_experts), k = logits.shape, experts.shape[1]
+    block = triton.next_power_of_2(num_experts)
     _route[(tokens,)](
-        logits, logits.stride(0), experts, weights, count, k, renormalize, block, num_warps=1
+        logits, logits.stride(0), experts, weights, num_experts, k, renormalize, block, num_warps=1
     )
 
 
@@ -46,25 +46,27 @@ def route(logits: Tensor, renormalize: bool, experts: Tensor, weights: Tensor) -
 def _group(
     experts: tl.tensor, pairs: tl.tensor, order: tl.tensor, counts: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    mine, i = tl.program_id(0), tl.arange(0, BLOCK)
+    own_expert, i = tl.program_id(0), tl.arange(0, BLOCK)
     start = tl.zeros([], tl.int32)
     for first in range(0, pairs, BLOCK):
-        expert = tl.load(experts + first + i, first + i < pairs, other=mine)
-        start += tl.sum((expert < mine).to(tl.int32))
+        expert = tl.load(experts + first + i, first + i < pairs, other=own_expert)
+        start += tl.sum((expert < own_expert).to(tl.int32))
     end = start
     for first in range(0, pairs, BLOCK):
-        hits = (tl.load(experts + first + i, first + i < pairs, other=-1) == mine).to(tl.int32)
+        hits = (tl.load(experts + first + i, first + i < pairs, other=-1) == own_expert).to(
+            tl.int32
+        )
         tl.store(order + end + tl.cumsum(hits, 0) - 1, first + i, hits == 1)
         end += tl.sum(hits)
-    tl.store(counts + mine, end - start)
+    tl.store(counts + own_expert, end - start)
 
 
-def group_by_expert(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def group_by_expert(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
     """Returns the indices of the flattened `experts` in order of expert, and how many each has."""
     assert experts.is_contiguous()
     order = torch.empty(experts.numel(), dtype=torch.int32, device=experts.device)
-    counts = order.new_empty(count)
-    _group[(count,)](experts, len(order), order, counts, BLOCK=_BLOCK)
+    counts = order.new_empty(num_experts)
+    _group[(num_experts,)](experts, len(order), order, counts, BLOCK=_BLOCK)
     return order, counts
 
 

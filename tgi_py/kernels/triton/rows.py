@@ -1,4 +1,7 @@
-"""Short and long rows are launched apart, so that neither gets a grid sized for the other."""
+"""A step's short (decode) and long (prefill) rows, which are launched apart.
+
+Then neither kind gets a grid sized for the other.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,15 +9,19 @@ from typing import NamedTuple
 from tgi_py.kernels.batch import BatchShape
 
 
-class Rows(NamedTuple):
+class RowGroup(NamedTuple):
+    """Consecutive rows that are all short or all long."""
+
     first: int
-    number: int
-    most_tokens: int
+    num_rows: int
+    max_tokens: int
     short: bool
 
 
-def row_groups(shape: BatchShape) -> Iterator[Rows]:
+def row_groups(shape: BatchShape) -> Iterator[RowGroup]:
     if shape.short_rows and shape.short_tokens:
-        yield Rows(0, shape.short_rows, shape.short_tokens, short=True)
+        yield RowGroup(0, shape.short_rows, shape.short_tokens, short=True)
     if shape.long_tokens:
-        yield Rows(shape.short_rows, shape.rows - shape.short_rows, shape.long_tokens, short=False)
+        yield RowGroup(
+            shape.short_rows, shape.rows - shape.short_rows, shape.long_tokens, short=False
+        )

@@ -1,4 +1,4 @@
-"""Streams, events, graphs and memory: all that the back end needs of CUDA beside its kernels."""
+"""The Triton back end's runtime: CUDA graphs, streams, events and memory, and Triton's start."""
 
 import atexit
 import gc
@@ -36,7 +36,7 @@ class TritonRuntime(Runtime):
     def __init__(self, device: torch.device, tiles: Architecture = SM_80, num_sms: int = 4) -> None:
         super().__init__(device)
         self.tiles = tiles
-        self.graph_batch_sizes: Sequence[int] = shapes.DEFAULT_BUCKETS
+        self.graph_batch_sizes: Sequence[int] = shapes.DEFAULT_GRAPH_BATCH_SIZES
         self.warming_up = False  # from `warm_up_shapes` until `warm_up_matmuls`
         self._num_sms = num_sms
         self._graph_shapes: list[BatchShape] = []
@@ -167,7 +167,7 @@ class CudaRuntime(TritonRuntime):
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Freeing a graph or a compiled kernel calls CUDA, which voids a capture."""
+    """Pauses the collector: freeing a graph or a kernel calls CUDA, which voids a capture."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -178,6 +178,7 @@ def _no_collection() -> Iterator[None]:
 
 
 def open_runtime(device: torch.device, memory_fraction: float = 1.0) -> TritonRuntime:
+    """The runtime for a device: CUDA's on a GPU, and otherwise one for Triton's interpreter."""
     if device.type != "cuda":
         return TritonRuntime(device)
     if triton.knobs.runtime.interpret:
@@ -191,7 +192,7 @@ def open_runtime(device: torch.device, memory_fraction: float = 1.0) -> TritonRu
 
 
 def start_triton() -> None:
-    """Builds Triton's C module now, so that a broken toolchain gets a sentence."""
+    """Builds Triton's C module now, so that a broken toolchain gives a clear error."""
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # off by default from Triton 3.10
     if not {"TRITON_CACHE_DIR", "TRITON_HOME"} & os.environ.keys():
         os.environ["TRITON_CACHE_DIR"] = _cache_folder()

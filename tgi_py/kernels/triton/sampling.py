@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tgi_py.kernels.batch import SamplingBatch, SamplingField
 
-_KNOBS = tl.constexpr(len(SamplingField))
+_NUM_FIELDS = tl.constexpr(len(SamplingField))
 _TEMPERATURE = tl.constexpr(SamplingField.TEMPERATURE.value)
 _TOP_K = tl.constexpr(SamplingField.TOP_K.value)
 _TYPICAL_P = tl.constexpr(SamplingField.TYPICAL_P.value)
@@ -23,7 +23,7 @@ def _penalize(
     logits: tl.tensor,
     logits_stride: tl.tensor,
     counts: tl.tensor,
-    size: tl.tensor,
+    vocab_size: tl.tensor,
     sampling_params: tl.tensor,
     slots: tl.tensor,
     lengths: tl.tensor,
@@ -34,48 +34,48 @@ def _penalize(
 ) -> None:
     """Touches only the tokens of the history, so `counts` needs no clearing."""
     row, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    repetition = tl.load(sampling_params + row * _KNOBS + _REPETITION)
-    frequency = tl.load(sampling_params + row * _KNOBS + _FREQUENCY)
-    presence = tl.load(sampling_params + row * _KNOBS + _PRESENCE)
+    repetition = tl.load(sampling_params + row * _NUM_FIELDS + _REPETITION)
+    frequency = tl.load(sampling_params + row * _NUM_FIELDS + _FREQUENCY)
+    presence = tl.load(sampling_params + row * _NUM_FIELDS + _PRESENCE)
     slot = tl.load(slots + row).to(tl.int64)
     if (slot < 0) | ((repetition == 1) & (frequency == 0) & (presence == 0)):
         return
     length = tl.load(lengths + row)
     logits += row * logits_stride
-    counts += row * size
+    counts += row * vocab_size
     history += slot * history_stride
 
     for first in range(0, length, BLOCK):
-        real = first + i < length
-        tl.store(counts + tl.load(history + first + i, real, other=0), 0, real)
+        valid = first + i < length
+        tl.store(counts + tl.load(history + first + i, valid, other=0), 0, valid)
     tl.debug_barrier()
     for first in range(tl.load(penalty_start + row), length, BLOCK):
-        real = first + i < length
-        tl.atomic_add(counts + tl.load(history + first + i, real, other=0), 1, real, "relaxed")
+        valid = first + i < length
+        tl.atomic_add(counts + tl.load(history + first + i, valid, other=0), 1, valid, "relaxed")
     tl.debug_barrier()
     for first in range(0, length, BLOCK):
-        real = first + i < length
-        token = tl.load(history + first + i, real, other=0)
+        valid = first + i < length
+        token = tl.load(history + first + i, valid, other=0)
         # Of a token's occurrences, exactly one finds the count still there.
-        count = tl.atomic_xchg(counts + token, tl.full([BLOCK], -1, tl.int32), real, "relaxed")
-        mine = real & (count >= 0)
-        x = tl.load(logits + token, mine, other=0)
+        count = tl.atomic_xchg(counts + token, tl.full([BLOCK], -1, tl.int32), valid, "relaxed")
+        owned = valid & (count >= 0)
+        x = tl.load(logits + token, owned, other=0)
         x = tl.where(x < 0, x * repetition, x / repetition)
-        tl.store(logits + token, x - tl.where(count > 0, count * frequency + presence, 0), mine)
+        tl.store(logits + token, x - tl.where(count > 0, count * frequency + presence, 0), owned)
 
 
-def penalize(logits: Tensor, choices: SamplingBatch) -> None:
+def penalize(logits: Tensor, sampling_batch: SamplingBatch) -> None:
     _penalize[(len(logits),)](
         logits,
         logits.stride(0),
         torch.empty(logits.shape, dtype=torch.int32, device=logits.device),
         logits.shape[1],
-        choices.sampling_params,
-        choices.slots,
-        choices.lengths,
-        choices.penalty_start,
-        choices.history,
-        choices.history.stride(0),
+        sampling_batch.sampling_params,
+        sampling_batch.slots,
+        sampling_batch.lengths,
+        sampling_batch.penalty_start,
+        sampling_batch.history,
+        sampling_batch.history.stride(0),
         BLOCK=512,
         num_warps=16,
     )
@@ -87,46 +87,48 @@ def _apply_token_mask(
     logits_stride: tl.tensor,
     allowed: tl.tensor,
     allowed_stride: tl.tensor,
-    size: tl.tensor,
+    vocab_size: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    word = tl.load(allowed + row * allowed_stride + token // 32, token < size, other=-1)
+    word = tl.load(allowed + row * allowed_stride + token // 32, token < vocab_size, other=-1)
     tl.store(logits + row * logits_stride + token, -_INF, (word >> (token % 32)) & 1 == 0)
 
 
 def apply_token_mask(logits: Tensor, allowed: Tensor) -> None:
-    rows, size = logits.shape
-    _apply_token_mask[rows, triton.cdiv(size, 1024)](
-        logits, logits.stride(0), allowed, allowed.stride(0), size, BLOCK=1024
+    rows, vocab_size = logits.shape
+    _apply_token_mask[rows, triton.cdiv(vocab_size, 1024)](
+        logits, logits.stride(0), allowed, allowed.stride(0), vocab_size, BLOCK=1024
     )
 
 
 @triton.jit
-def _read(logits: tl.tensor, token: tl.tensor, size: tl.tensor) -> tl.tensor:
-    return tl.load(logits + token, token < size, other=-_INF)
+def _read(logits: tl.tensor, token: tl.tensor, vocab_size: tl.tensor) -> tl.tensor:
+    return tl.load(logits + token, token < vocab_size, other=-_INF)
 
 
 @triton.jit
-def _first_maximum(logits: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
-    """NaN counts as +inf."""
+def _first_maximum(logits: tl.tensor, vocab_size: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    """The maximum logit, and the first token that has it. NaN counts as +inf."""
     i = tl.arange(0, BLOCK)
-    bests, tokens = tl.full([BLOCK], -_INF, tl.float32), i
-    for first in range(0, size, BLOCK):
-        x = _read(logits, first + i, size)
+    maxima, tokens = tl.full([BLOCK], -_INF, tl.float32), i
+    for first in range(0, vocab_size, BLOCK):
+        x = _read(logits, first + i, vocab_size)
         x = tl.where(x == x, x, _INF)
-        tokens, bests = tl.where(x > bests, first + i, tokens), tl.maximum(x, bests)
-    best = tl.max(bests)
-    return best, tl.min(tl.where(bests == best, tokens, size))
+        tokens, maxima = tl.where(x > maxima, first + i, tokens), tl.maximum(x, maxima)
+    max_logit = tl.max(maxima)
+    return max_logit, tl.min(tl.where(maxima == max_logit, tokens, vocab_size))
 
 
 @triton.jit
-def _moments(logits: tl.tensor, size: tl.tensor, top: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+def _moments(
+    logits: tl.tensor, vocab_size: tl.tensor, max_logit: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tuple:
     """The sum of exp(logit - top), and the mean of logit - top under those weights."""
     mass, moment = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-    for first in range(0, size, BLOCK):
-        x = _read(logits, first + tl.arange(0, BLOCK), size) - top
+    for first in range(0, vocab_size, BLOCK):
+        x = _read(logits, first + tl.arange(0, BLOCK), vocab_size) - max_logit
         weight = tl.exp(x)
         mass += weight
         moment += tl.where(weight > 0, weight * x, 0)
@@ -135,70 +137,75 @@ def _moments(logits: tl.tensor, size: tl.tensor, top: tl.tensor, BLOCK: tl.const
 
 
 @triton.jit
-def _cut(
+def _keep_nearest(
     logits: tl.tensor,
-    size: tl.tensor,
+    vocab_size: tl.tensor,
     centre: tl.tensor,
-    amount: tl.tensor,
-    counting: tl.tensor,
+    target: tl.tensor,
+    by_count: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Keeps the logits nearest to `centre` whose number, or else mass, reaches `amount`.
+    """Keeps the logits nearest to `centre` whose count, or else mass, reaches `target`.
 
-    It bisects for the distance. Each bound moves on to one that some logit really has, so
-    the search is exact, and ends after about as many passes as it takes to part two neighbours.
+    It bisects for the distance. Each bound moves on to a distance that some logit really has, so
+    the search is exact, and takes about as many passes as are needed to separate two neighbours.
     """
     i = tl.arange(0, BLOCK)
     low, high = tl.zeros([], tl.float32), tl.full([], _INF, tl.float32)
     while low < high:
-        # While there is no upper bound, reach out in growing strides.
+        # While there is no upper bound, search outwards in growing strides.
         middle = tl.minimum(low + (high - low) / 2, 2 * low + 8)
         middle = tl.where(middle < high, middle, low)
-        held = tl.zeros([BLOCK], tl.float32)
-        inner, outer = held - 1, held + _INF
-        for first in range(0, size, BLOCK):
-            x = _read(logits, first + i, size)
+        kept = tl.zeros([BLOCK], tl.float32)
+        inner, outer = kept - 1, kept + _INF
+        for first in range(0, vocab_size, BLOCK):
+            x = _read(logits, first + i, vocab_size)
             distance = tl.abs(x - centre)
             near = distance <= middle
-            held += tl.where(near, tl.where(counting, 1.0, tl.exp(x)), 0.0)
+            kept += tl.where(near, tl.where(by_count, 1.0, tl.exp(x)), 0.0)
             inner = tl.maximum(inner, tl.where(near, distance, -1.0))
             outer = tl.minimum(outer, tl.where(near, _INF, distance))
         within = tl.max(inner)
-        if (tl.sum(held) >= amount) & (within >= 0):
+        if (tl.sum(kept) >= target) & (within >= 0):
             high = within
         else:
             low = tl.min(outer)
-    for first in range(0, size, BLOCK):
-        far = tl.abs(_read(logits, first + i, size) - centre) > high
-        tl.store(logits + first + i, -_INF, far & (first + i < size))
+    for first in range(0, vocab_size, BLOCK):
+        far = tl.abs(_read(logits, first + i, vocab_size) - centre) > high
+        tl.store(logits + first + i, -_INF, far & (first + i < vocab_size))
     tl.debug_barrier()
 
 
 @triton.jit
-def _draw(logits: tl.tensor, size: tl.tensor, target: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """The first token whose running mass exceeds `target`; by rounding, else the last with any."""
+def _draw(
+    logits: tl.tensor, vocab_size: tl.tensor, target: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """The first token whose cumulative mass exceeds `target`.
+
+    If rounding leaves none, it is the last token with any mass.
+    """
     i = tl.arange(0, BLOCK)
     first = tl.zeros([], tl.int32)
-    # Not `found = first`: Triton takes a variable that is bound to the same value before a loop
-    # and within it for a constant, and would then delete this loop.
-    found, found_target = tl.zeros([], tl.int32), tl.zeros([], tl.float32)
-    while (first < size) & (target >= 0):
-        mass = tl.sum(tl.exp(_read(logits, first + i, size)))
+    # Not `chosen = first`: Triton treats a variable that is bound to the same value before a loop
+    # and within it as a constant, and would then delete this loop.
+    chosen, chosen_target = tl.zeros([], tl.int32), tl.zeros([], tl.float32)
+    while (first < vocab_size) & (target >= 0):
+        mass = tl.sum(tl.exp(_read(logits, first + i, vocab_size)))
         if mass > 0:
-            found, found_target = first, target
+            chosen, chosen_target = first, target
         target -= mass
         first += BLOCK
-    weights = tl.exp(_read(logits, found + i, size))
-    beyond = (tl.cumsum(weights, 0) > found_target) & (weights > 0)
+    weights = tl.exp(_read(logits, chosen + i, vocab_size))
+    beyond = (tl.cumsum(weights, 0) > chosen_target) & (weights > 0)
     last = tl.max(tl.where(weights > 0, i, 0))
-    return found + tl.min(tl.where(beyond, i, last))
+    return chosen + tl.min(tl.where(beyond, i, last))
 
 
 @triton.jit
 def _sample(
     logits: tl.tensor,
     logits_stride: tl.tensor,
-    size: tl.tensor,
+    vocab_size: tl.tensor,
     sampling_params: tl.tensor,
     tokens: tl.tensor,
     logprobs: tl.tensor,
@@ -206,41 +213,45 @@ def _sample(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     logits += row * logits_stride
-    sampling_params += row * _KNOBS
+    sampling_params += row * _NUM_FIELDS
     temperature = tl.load(sampling_params + _TEMPERATURE)
-    best, token = _first_maximum(logits, size, BLOCK)
-    if tl.abs(best) == _INF:
-        token, logprob = token * 0, best - best  # NaN
+    max_logit, token = _first_maximum(logits, vocab_size, BLOCK)
+    if tl.abs(max_logit) == _INF:
+        token, logprob = token * 0, max_logit - max_logit  # NaN
     elif temperature == 0:
-        total, _ = _moments(logits, size, best, BLOCK)
+        total, _ = _moments(logits, vocab_size, max_logit, BLOCK)
         logprob = -tl.log(total)
     else:
-        for first in range(0, size, BLOCK):
+        for first in range(0, vocab_size, BLOCK):
             i = first + tl.arange(0, BLOCK)
-            tl.store(logits + i, tl.div_rn(_read(logits, i, size) - best, temperature), i < size)
+            tl.store(
+                logits + i,
+                tl.div_rn(_read(logits, i, vocab_size) - max_logit, temperature),
+                i < vocab_size,
+            )
         tl.debug_barrier()
-        total, mean = _moments(logits, size, 0.0, BLOCK)
-        for knob in range(_TOP_K, _TYPICAL_P + 1):
-            amount, counting = tl.load(sampling_params + knob), knob == _TOP_K
-            if tl.where(counting, (amount > 0) & (amount < size), amount < 1):
-                # A surprise is as far from the entropy as its logit is from the mean logit.
-                centre = tl.where(knob == _TYPICAL_P, mean, 0.0)
-                amount *= tl.where(counting, 1.0, total)
-                _cut(logits, size, centre, amount, counting, BLOCK)
-                total, mean = _moments(logits, size, 0.0, BLOCK)
-        token = _draw(logits, size, tl.load(sampling_params + _DRAW) * total, BLOCK)
+        total, mean = _moments(logits, vocab_size, 0.0, BLOCK)
+        for field in range(_TOP_K, _TYPICAL_P + 1):
+            target, by_count = tl.load(sampling_params + field), field == _TOP_K
+            if tl.where(by_count, (target > 0) & (target < vocab_size), target < 1):
+                # A surprisal is as far from the entropy as its logit is from the mean logit.
+                centre = tl.where(field == _TYPICAL_P, mean, 0.0)
+                target *= tl.where(by_count, 1.0, total)
+                _keep_nearest(logits, vocab_size, centre, target, by_count, BLOCK)
+                total, mean = _moments(logits, vocab_size, 0.0, BLOCK)
+        token = _draw(logits, vocab_size, tl.load(sampling_params + _DRAW) * total, BLOCK)
         logprob = tl.load(logits + token) - tl.log(total)
     tl.store(tokens + row, token)
     tl.store(logprobs + row, logprob)
 
 
-def sample(logits: Tensor, choices: SamplingBatch, tokens: Tensor, logprobs: Tensor) -> None:
-    rows, size = logits.shape
+def sample(logits: Tensor, sampling_batch: SamplingBatch, tokens: Tensor, logprobs: Tensor) -> None:
+    rows, vocab_size = logits.shape
     _sample[(rows,)](
         logits,
         logits.stride(0),
-        size,
-        choices.sampling_params,
+        vocab_size,
+        sampling_batch.sampling_params,
         tokens,
         logprobs,
         BLOCK=8192,
@@ -258,12 +269,17 @@ def _write_tokens(
 ) -> None:
     row = tl.program_id(0)
     slot = tl.load(slots + row).to(tl.int64)
-    place = history + slot * history_stride + tl.load(lengths + row)
-    tl.store(place, tl.load(tokens + row), slot >= 0)
+    address = history + slot * history_stride + tl.load(lengths + row)
+    tl.store(address, tl.load(tokens + row), slot >= 0)
 
 
-def write_tokens(tokens: Tensor, choices: SamplingBatch) -> None:
-    history = choices.history
+def write_tokens(tokens: Tensor, sampling_batch: SamplingBatch) -> None:
+    history = sampling_batch.history
     _write_tokens[(len(tokens),)](
-        tokens, choices.slots, choices.lengths, history, history.stride(0), num_warps=1
+        tokens,
+        sampling_batch.slots,
+        sampling_batch.lengths,
+        history,
+        history.stride(0),
+        num_warps=1,
     )

@@ -1,12 +1,12 @@
-"""Which steps are replayed as graphs, and which are run before serving."""
+"""The step shapes that are captured as CUDA graphs, and those that are only warmed up."""
 
 from collections.abc import Sequence
 
 from tgi_py.kernels.batch import SHORT_ROW, BatchShape
 from tgi_py.kernels.triton.tiles import FUSED_TOKENS
 
-DEFAULT_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512)
-_MOST_DRAFT_TOKENS = 256  # in a graph; a larger step has no use for drafts
+DEFAULT_GRAPH_BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512)
+_MAX_DRAFT_GRAPH_TOKENS = 256  # in a graph; a larger step has no use for drafts
 # cuBLAS chooses a kernel by the token count, and CUDA loads each kernel on its first use. So the
 # warm-up runs every count that a step can have. To keep those few, a step of more than
 # `_EXACT_TOKENS` is padded to a multiple of `_TOKEN_MULTIPLE`.
@@ -15,20 +15,21 @@ _TOKEN_MULTIPLE = 64
 
 
 def graph_shapes(
-    buckets: Sequence[int], rows: int, tokens: int, row_tokens: int
+    batch_sizes: Sequence[int], max_rows: int, max_tokens: int, tokens_per_row: int
 ) -> list[BatchShape]:
-    """Steps of short rows alone, the smallest first."""
-    sizes = {min(size, rows, tokens) for size in buckets if size > 0}
+    """The decode shapes to capture, with and without drafts and adapters, smallest first."""
+    sizes = {min(size, max_rows, max_tokens) for size in batch_sizes if size > 0}
     return sorted(
-        BatchShape(size * each, size, size, each, 0, size * each, adapters)
+        BatchShape(size * row_length, size, size, row_length, 0, size * row_length, adapters)
         for size in sizes
-        for each in {1, row_tokens}
+        for row_length in {1, tokens_per_row}
         for adapters in (False, True)
-        if each == 1 or size * each <= min(tokens, _MOST_DRAFT_TOKENS)
+        if row_length == 1 or size * row_length <= min(max_tokens, _MAX_DRAFT_GRAPH_TOKENS)
     )
 
 
 def smallest_fit(graphs: Sequence[BatchShape], step: BatchShape) -> BatchShape | None:
+    """The first of `graphs` that holds the step. A step with a prefill row has none."""
     for graph in () if step.long_tokens else graphs:
         fits = graph.rows >= step.rows and graph.short_tokens >= step.short_tokens
         if fits and graph.adapters == step.adapters:
@@ -36,16 +37,16 @@ def smallest_fit(graphs: Sequence[BatchShape], step: BatchShape) -> BatchShape |
     return None
 
 
-def padded_tokens(tokens: int, most: int) -> int:
-    """The size at which an eager step runs, where no step has more than `most` tokens."""
-    if tokens <= _EXACT_TOKENS or tokens >= most:
+def padded_tokens(tokens: int, max_tokens: int) -> int:
+    """The size at which an eager step runs, where no step has more than `max_tokens`."""
+    if tokens <= _EXACT_TOKENS or tokens >= max_tokens:
         return tokens
-    return min(tokens + -tokens % _TOKEN_MULTIPLE, most)
+    return min(tokens + -tokens % _TOKEN_MULTIPLE, max_tokens)
 
 
-def eager_shapes(tokens: int) -> list[BatchShape]:
-    """One row at every doubling of its length: no Triton kernel is chosen on a finer scale."""
-    counts = {min(1 << power, tokens) for power in range(tokens.bit_length() + 1)}
+def eager_shapes(max_tokens: int) -> list[BatchShape]:
+    """Warm-up steps of one row, doubling in length: no Triton kernel is chosen more finely."""
+    counts = {min(1 << power, max_tokens) for power in range(max_tokens.bit_length() + 1)}
     return [
         BatchShape(count, 1, 1, count, 0, count, adapters)
         if count <= SHORT_ROW

@@ -13,8 +13,8 @@ BLOCK_SIZE = 64
 FUSED_TOKENS = 256
 
 
-class Tile(NamedTuple):
-    """One program's share of a matrix product."""
+class TileConfig(NamedTuple):
+    """A kernel's launch configuration: one program's tile of a matrix product."""
 
     rows: int  # queries, or tokens
     columns: int  # keys, or outputs
@@ -23,18 +23,22 @@ class Tile(NamedTuple):
 
 
 # fp32 has no tensor cores to feed, and larger tiles of it take minutes to compile.
-_FP32 = Tile(16, 32, 4, 1)
+_FP32 = TileConfig(16, 32, 4, 1)
 
 
 @dataclass(frozen=True)
 class Architecture:
-    shared_memory: int  # bytes that one program may use
-    held_columns: int  # neighbouring weights that Triton gives one thread of a tensor core
-    prefill: Mapping[int, Tile]  # by the largest head size that the tile serves
-    decode: Mapping[int, Tile]
-    matmul: tuple[Tile, ...]  # in order of rows
+    """The tile sizes for one GPU architecture."""
 
-    def attention_tile(self, head_size: int, group: int, dtype: torch.dtype, short: bool) -> Tile:
+    shared_memory: int  # bytes that one program may use
+    thread_columns: int  # neighbouring weights that one thread feeds to a tensor core
+    prefill: Mapping[int, TileConfig]  # by the largest head size that the tile serves
+    decode: Mapping[int, TileConfig]
+    matmul: tuple[TileConfig, ...]  # in order of rows
+
+    def attention_tile(
+        self, head_size: int, group: int, dtype: torch.dtype, short: bool
+    ) -> TileConfig:
         if dtype is torch.float32:
             return _FP32
         table = self.decode if short else self.prefill
@@ -42,7 +46,7 @@ class Architecture:
         # A group's heads share a tile, so that their keys are read once.
         return tile._replace(rows=max(tile.rows, min(triton.next_power_of_2(group), 32)))
 
-    def matmul_tile(self, rows: int, dtype: torch.dtype) -> Tile:
+    def matmul_tile(self, rows: int, dtype: torch.dtype) -> TileConfig:
         if dtype is torch.float32:
             return _FP32
         return next((tile for tile in self.matmul if tile.rows >= rows), self.matmul[-1])
@@ -50,27 +54,39 @@ class Architecture:
 
 SM_80 = Architecture(
     shared_memory=166_912,
-    held_columns=4,
-    prefill={64: Tile(128, 64, 4, 3), 128: Tile(128, 32, 8, 3), 256: Tile(64, 32, 4, 2)},
-    decode={128: Tile(16, 64, 4, 3), 256: Tile(16, 32, 4, 3)},
-    matmul=(Tile(16, 64, 4, 4), Tile(64, 64, 4, 3)),
+    thread_columns=4,
+    prefill={
+        64: TileConfig(128, 64, 4, 3),
+        128: TileConfig(128, 32, 8, 3),
+        256: TileConfig(64, 32, 4, 2),
+    },
+    decode={128: TileConfig(16, 64, 4, 3), 256: TileConfig(16, 32, 4, 3)},
+    matmul=(TileConfig(16, 64, 4, 4), TileConfig(64, 64, 4, 3)),
 )
 SM_89 = Architecture(
     shared_memory=101_376,
-    held_columns=4,
-    prefill={64: Tile(128, 64, 4, 3), 128: Tile(128, 32, 8, 3), 256: Tile(64, 32, 4, 2)},
-    decode={128: Tile(16, 64, 4, 3), 256: Tile(16, 32, 4, 3)},
-    matmul=(Tile(16, 64, 4, 4), Tile(64, 64, 4, 2)),
+    thread_columns=4,
+    prefill={
+        64: TileConfig(128, 64, 4, 3),
+        128: TileConfig(128, 32, 8, 3),
+        256: TileConfig(64, 32, 4, 2),
+    },
+    decode={128: TileConfig(16, 64, 4, 3), 256: TileConfig(16, 32, 4, 3)},
+    matmul=(TileConfig(16, 64, 4, 4), TileConfig(64, 64, 4, 2)),
 )
 SM_90 = Architecture(
     shared_memory=232_448,
-    held_columns=2,
-    prefill={64: Tile(128, 64, 8, 3), 128: Tile(128, 64, 8, 3), 256: Tile(128, 32, 8, 3)},
-    decode={128: Tile(16, 64, 4, 3), 256: Tile(16, 32, 4, 3)},
-    matmul=(Tile(16, 64, 4, 4), Tile(64, 128, 8, 3)),
+    thread_columns=2,
+    prefill={
+        64: TileConfig(128, 64, 8, 3),
+        128: TileConfig(128, 64, 8, 3),
+        256: TileConfig(128, 32, 8, 3),
+    },
+    decode={128: TileConfig(16, 64, 4, 3), 256: TileConfig(16, 32, 4, 3)},
+    matmul=(TileConfig(16, 64, 4, 4), TileConfig(64, 128, 8, 3)),
 )
 
 
 def architecture(capability: tuple[int, int]) -> Architecture:
-    """Any other GPU gets the tiles that need the least shared memory."""
+    """The tiles for a compute capability. An unlisted one gets those of least shared memory."""
     return {(8, 0): SM_80, (9, 0): SM_90}.get(capability, SM_89)

@@ -18,13 +18,13 @@ STEP = 128  # columns that a kernel takes at a time
 
 
 def _copy(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Converted on the device, which is faster at it than the host."""
+    """A device copy. It is converted there, which is faster than on the host."""
     moved = tensor.to(device, copy=True)
     return moved.to(dtype or moved.dtype).contiguous()
 
 
 class DenseMatrix:
-    """[outputs, inputs], for cuBLAS."""
+    """An unquantised weight [outputs, inputs] and its bias, for cuBLAS."""
 
     def __init__(
         self, weight: Tensor, bias: Tensor | None, device: torch.device, dtype: torch.dtype
@@ -39,15 +39,15 @@ class DenseMatrix:
 class TiledMatrix:
     """A quantised matrix, or a stack of experts of any kind.
 
-    Each tensor is [experts, steps of columns, outputs, the step's share], so that a tile is one
+    Each tensor is [experts, steps of columns, outputs, values in a step], so that a tile is one
     contiguous read. Scales and zeros have fewer steps where a group spans several.
     """
 
     code: Code | None  # None is dense
     outputs: int
     width: int
-    span: int  # the steps that share a scale
-    held: int  # as in `_to_words`
+    steps_per_scale: int
+    thread_columns: int  # as in `_to_words`
     tensors: dict[str, Tensor]  # codes; and any of scales, zeros, table and columns
     bias: Tensor | None = None
 
@@ -57,8 +57,8 @@ class TiledMatrix:
 
     @property
     def nbytes(self) -> int:
-        held = sum(tensor.nbytes for tensor in self.tensors.values())
-        return held + (0 if self.bias is None else self.bias.nbytes)
+        size = sum(tensor.nbytes for tensor in self.tensors.values())
+        return size + (0 if self.bias is None else self.bias.nbytes)
 
     def arguments(self) -> dict[str, Any]:
         """What a kernel hands on to `load_weights`."""
@@ -68,47 +68,48 @@ class TiledMatrix:
             "width": self.width,
             "CODE": self.code.name if self.code else "DENSE",
             "SCALES": 1 if scales is None else scales.shape[-1],
-            "SPAN": self.span,
-            "HELD": self.held,
+            "STEPS_PER_SCALE": self.steps_per_scale,
+            "THREAD_COLUMNS": self.thread_columns,
             "STEP": STEP,
         }
 
 
-def _by_step(matrix: Tensor, share: int) -> Tensor:
-    padded = F.pad(matrix, (0, -matrix.shape[1] % share))
-    return padded.unflatten(1, (-1, share)).transpose(0, 1)
+def _by_step(matrix: Tensor, step_size: int) -> Tensor:
+    """[outputs, columns] as [steps, outputs, `step_size`], padded with zeros."""
+    padded = F.pad(matrix, (0, -matrix.shape[1] % step_size))
+    return padded.unflatten(1, (-1, step_size)).transpose(0, 1)
 
 
-def _to_words(codes: Tensor, each_byte: int, held: int) -> Tensor:
+def _to_words(codes: Tensor, codes_per_byte: int, thread_columns: int) -> Tensor:
     """Reorders each step's codes, so that a thread of a tensor core finds its own in whole words.
 
-    Four threads take `held` columns each, in turn. A thread's codes fill a quarter of the words:
-    the even ones their low halves, and the odd ones their high halves.
+    Four threads take `thread_columns` columns each, in turn. A thread's codes fill a quarter of
+    the words: the even codes go in the low halves, and the odd codes in the high halves.
     """
-    if each_byte == 2:
+    if codes_per_byte == 2:
         codes = torch.stack([codes & 15, codes >> 4], dim=-1)
     steps, outputs = codes.shape[:2]
-    by_thread = codes.reshape(steps, outputs, -1, 4, held).transpose(2, 3)
-    halves = by_thread.reshape(steps, outputs, -1, 2 * each_byte, 2).transpose(3, 4)
-    if each_byte == 2:
+    by_thread = codes.reshape(steps, outputs, -1, 4, thread_columns).transpose(2, 3)
+    halves = by_thread.reshape(steps, outputs, -1, 2 * codes_per_byte, 2).transpose(3, 4)
+    if codes_per_byte == 2:
         halves = halves[..., 0::2] | halves[..., 1::2] << 4
     return halves.reshape(steps, outputs, -1).view(torch.int32)
 
 
 def _tile_one(weight: Weight, runtime: TritonRuntime, dtype: torch.dtype) -> TiledMatrix:
-    """Without the dimension for experts."""
-    device, held = runtime.device, runtime.tiles.held_columns
+    """One weight in the tiled layout, without the dimension for experts."""
+    device, thread_columns = runtime.device, runtime.tiles.thread_columns
     if isinstance(weight, Tensor):
         codes = _by_step(_copy(weight, device, dtype), STEP)
-        return TiledMatrix(None, len(weight), weight.shape[1], 1, held, {"codes": codes})
-    each_byte = 2 if weight.code in (Code.INT4, Code.TABLE4) else 1
-    width = weight.codes.shape[1] * each_byte
-    codes = _by_step(_copy(weight.codes, device), STEP // each_byte)
-    tensors = {"codes": _to_words(codes, each_byte, held)}
+        return TiledMatrix(None, len(weight), weight.shape[1], 1, thread_columns, {"codes": codes})
+    codes_per_byte = 2 if weight.code in (Code.INT4, Code.TABLE4) else 1
+    width = weight.codes.shape[1] * codes_per_byte
+    codes = _by_step(_copy(weight.codes, device), STEP // codes_per_byte)
+    tensors = {"codes": _to_words(codes, codes_per_byte, thread_columns)}
 
     group = weight.group if weight.group < width else width + -width % STEP
     run = math.gcd(group, STEP)  # columns that never straddle a group or a step
-    span, repeats = (group // run, 1) if run == STEP else (1, group // run)
+    steps_per_scale, repeats = (group // run, 1) if run == STEP else (1, group // run)
     for name, values in (("scales", weight.scales), ("zeros", weight.zeros)):
         if values is not None:
             by_run = _copy(values, device).repeat_interleave(repeats, 1)
@@ -116,7 +117,9 @@ def _tile_one(weight: Weight, runtime: TritonRuntime, dtype: torch.dtype) -> Til
     for name, values in (("table", weight.table), ("columns", weight.columns)):
         if values is not None:
             tensors[name] = _copy(values, device)
-    return TiledMatrix(weight.code, len(weight.codes), width, span, held, tensors)
+    return TiledMatrix(
+        weight.code, len(weight.codes), width, steps_per_scale, thread_columns, tensors
+    )
 
 
 def tile_weights(
@@ -126,22 +129,25 @@ def tile_weights(
     runtime: TritonRuntime,
     dtype: torch.dtype,
 ) -> TiledMatrix:
+    """Copies `count` weights of one shape and format to the device, one at a time."""
     stacked: dict[str, Tensor] = {}
     for index, weight in enumerate(weights):
-        one = _tile_one(weight, runtime, dtype)
-        stacked = stacked or {name: t.new_empty(count, *t.shape) for name, t in one.tensors.items()}
-        assert stacked.keys() == one.tensors.keys(), "experts differ in their format"
-        for name, tensor in one.tensors.items():
+        tiled = _tile_one(weight, runtime, dtype)
+        stacked = stacked or {
+            name: t.new_empty(count, *t.shape) for name, t in tiled.tensors.items()
+        }
+        assert stacked.keys() == tiled.tensors.keys(), "experts differ in their format"
+        for name, tensor in tiled.tensors.items():
             stacked[name][index] = tensor
     bias = None if bias is None else _copy(bias, runtime.device, dtype)
-    return replace(one, tensors=stacked, bias=bias)
+    return replace(tiled, tensors=stacked, bias=bias)
 
 
 @triton.jit
 def _unpack(words: tl.tensor, CODE: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
     """Returns the 16 bits of each code's float, in order of thread. It works on two at a time.
 
-    A code becomes a float by taking its place in a mantissa, as conversions are 4 times slower.
+    A code becomes a float by being ORed into a mantissa, as conversions are 4 times slower.
     """
     if CODE == "INT8":
         pairs = (tl.join(words, words >> 8) & 0x00FF00FF) ^ 0x64806480  # 1152 + code
@@ -165,21 +171,29 @@ def load_weights(
     DTYPE: tl.constexpr,
     CODE: tl.constexpr,
     SCALES: tl.constexpr,
-    SPAN: tl.constexpr,
-    HELD: tl.constexpr,
+    STEPS_PER_SCALE: tl.constexpr,
+    THREAD_COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
     """One step of the rows `n`, which must all exist, as [rows, STEP]."""
     codes, scales, zeros, table, outputs, steps = matrix
     ROWS: tl.constexpr = n.shape[0]
-    SHARE: tl.constexpr = STEP if CODE == "DENSE" else 32 if CODE == "INT8" or CODE == "FP8" else 16
-    codes += (expert * steps + step).to(tl.int64) * outputs * SHARE
-    weights = tl.load(codes + n[:, None] * SHARE + tl.arange(0, SHARE)[None, :])
+    STEP_SIZE: tl.constexpr = (
+        STEP if CODE == "DENSE" else 32 if CODE == "INT8" or CODE == "FP8" else 16
+    )
+    codes += (expert * steps + step).to(tl.int64) * outputs * STEP_SIZE
+    weights = tl.load(codes + n[:, None] * STEP_SIZE + tl.arange(0, STEP_SIZE)[None, :])
     if CODE != "DENSE":
         HALF: tl.constexpr = DTYPE if CODE == "INT4" and tl.bfloat16 == DTYPE else tl.float16
-        bits = _unpack(weights, CODE, HALF).reshape(ROWS, 4, STEP // 4 // HELD, HELD)
+        bits = _unpack(weights, CODE, HALF).reshape(
+            ROWS, 4, STEP // 4 // THREAD_COLUMNS, THREAD_COLUMNS
+        )
         bits = bits.permute(0, 2, 1, 3).reshape(ROWS, SCALES, STEP // SCALES)
-        first = (expert * tl.cdiv(steps, SPAN) + step // SPAN).to(tl.int64) * outputs * SCALES
+        first = (
+            (expert * tl.cdiv(steps, STEPS_PER_SCALE) + step // STEPS_PER_SCALE).to(tl.int64)
+            * outputs
+            * SCALES
+        )
         runs = n[:, None, None] * SCALES + tl.arange(0, SCALES)[None, :, None]
         scale = tl.load(scales + first + runs).to(tl.float32)
         zero = 8.0 if CODE == "INT4" else 0.0
@@ -195,7 +209,7 @@ def load_weights(
         else:
             zero += 1152 if CODE == "INT8" else 128 if tl.bfloat16 == HALF else 1024
             values = bits.to(HALF, bitcast=True) - tl.cast(zero, HALF)
-            # 4 bits leave time for 16-bit arithmetic alone; 8-bit scales are too small for it.
+            # INT4 is scaled in 16 bits, to keep up with memory. INT8's scales would underflow.
             weights = values * (scale.to(DTYPE) if CODE == "INT4" else scale)
         weights = weights.reshape(ROWS, STEP).to(DTYPE)
     return weights

@@ -2,7 +2,7 @@
 
 A block holds for each head its values, [BLOCK, size], and then its keys, transposed. In an "i16"
 cache each 32-bit word is a pair that one instruction multiplies and adds: two neighbouring
-dimensions of a key, or one dimension of the values at places p and p + BLOCK / 2.
+dimensions of a key, or one dimension of the values at offsets p and p + BLOCK / 2.
 """
 
 import math
@@ -16,35 +16,37 @@ from tgi_py.kernels.cpu.native.vector import (
     cast,
     fma,
     full,
-    largest,
     maximum,
+    reduce_max,
+    reduce_sum,
     row,
-    total,
 )
 
 # Bounds on 16-bit operands, which keep every sum of products under 2**31.
-MOST = 32767
-LONGEST = 46000  # of a query or a key
-MOST_VALUE = 16383
-TOTAL_WEIGHT = 130000  # of a segment's values
+INT16_MAX = 32767
+MAX_NORM = 46000  # the Euclidean norm of a query or a key
+MAX_VALUE = 16383
+MAX_TOTAL_WEIGHT = 130000  # the sum of a query's attention weights in one segment
 
 
-class Layer(NamedTuple):
-    """One layer's attention and cache."""
+class LayerArgs(NamedTuple):
+    """One layer's KV cache and attention constants, as a kernel's argument."""
 
     blocks: Bytes  # [blocks, KV heads, 2, BLOCK * size]
     scales: Floats  # [blocks, KV heads, 2, BLOCK], for an integer or 8-bit cache
     kv_heads: int
-    group: int
-    size: int
-    padded: int  # the size, rounded up to BLOCK; a query or a part has LINE more floats
+    group: int  # query heads for each KV head
+    size: int  # of a head
+    padded: int  # the size, rounded up to BLOCK; a query or a partial has one more cache line
     scale: float
     window: int
     cap: float
     slopes: Floats
 
 
-class Tokens(NamedTuple):
+class TokenArgs(NamedTuple):
+    """A step's tokens, as a kernel's argument: see `Batch`."""
+
     count: int  # type: ignore[assignment]
     slots: Ints
     positions: Ints
@@ -52,28 +54,29 @@ class Tokens(NamedTuple):
 
 
 @inline
-def cached(layer: Layer, block: int, kv_head: int, keys: int) -> Bytes:
+def block_data(layer: LayerArgs, block: int, kv_head: int, keys: int) -> Bytes:
+    """A head's keys in a block if `keys` is 1, or its values if it is 0."""
     return row(cast(layer.blocks, KIND), block) + (2 * kv_head + keys) * BLOCK * layer.size
 
 
 @inline
-def cached_scales(layer: Layer, block: int, kv_head: int, keys: int) -> Floats:
+def block_scales(layer: LayerArgs, block: int, kv_head: int, keys: int) -> Floats:
     return row(layer.scales, block) + (2 * kv_head + keys) * BLOCK
 
 
 @inline
-def peak(x: Floats, size: int) -> float:
-    most = full(1e-12, "f32", 1, LANES)
+def abs_max(x: Floats, size: int) -> float:
+    maxima = full(1e-12, "f32", 1, LANES)
     for i in range(0, size, LANES):
-        most = maximum(absolute(read(x, i, size, 0)), most)
-    return largest(most)
+        maxima = maximum(absolute(read(x, i, size, 0)), maxima)
+    return reduce_max(maxima)
 
 
 @inline
-def unit_of_key(x: Floats, size: int) -> float:
-    """What 1 stands for when a query or a key is rounded to 16 bits."""
+def int16_scale(x: Floats, size: int) -> float:
+    """The scale with which a query or a key is quantised to 16 bits."""
     squares = full(0, "f32", 1, LANES)
     for i in range(0, size, LANES):
         y = read(x, i, size, 0)
         squares = fma(y, y, squares)
-    return max(math.sqrt(total(squares)) / LONGEST, peak(x, size) / MOST)
+    return max(math.sqrt(reduce_sum(squares)) / MAX_NORM, abs_max(x, size) / INT16_MAX)

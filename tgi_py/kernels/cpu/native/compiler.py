@@ -1,4 +1,4 @@
-"""Turns a module of kernels into an object file, for any target.
+"""Compiles kernels into an object file, for any target.
 
 numba infers the types and lowers the control flow. Its own JIT is left out: that would optimise
 each function again in every caller, and only for this host. LLVM sees the whole module once.
@@ -33,6 +33,8 @@ _SCALARS = {
 
 
 class _TileType(types.Type):
+    """numba's type for a tile."""
+
     def __init__(self, kind: str, rows: int, lanes: int) -> None:
         self.kind, self.rows = kind, rows
         self.llvm = ir.ArrayType(ir.VectorType(vector.ELEMENTS[kind], lanes), rows)
@@ -40,6 +42,8 @@ class _TileType(types.Type):
 
 
 class _PointerType(types.Type):
+    """numba's type for a pointer with a row stride."""
+
     def __init__(self, kind: str) -> None:
         self.kind, self.llvm = kind, vector.POINTER
         super().__init__(f"pointer[{kind}]")
@@ -47,13 +51,15 @@ class _PointerType(types.Type):
 
 @register_model(_TileType)
 @register_model(_PointerType)
-class _Model(PrimitiveModel):
+class _DataModel(PrimitiveModel):
+    """Tells numba which LLVM type holds a tile or a pointer."""
+
     def __init__(self, manager: Any, numba_type: Any) -> None:
         super().__init__(manager, numba_type, numba_type.llvm)
 
 
-class _Collector(codegen.JITCodeLibrary):
-    """Stands where numba expects a library, and only keeps what it is given."""
+class _IrCollector(codegen.JITCodeLibrary):
+    """A numba code library that only collects the IR modules that it is given."""
 
     def __init__(self) -> None:
         super().__init__(cpu_target.target_context.codegen(), "kernels")
@@ -64,9 +70,11 @@ class _Collector(codegen.JITCodeLibrary):
 
 
 @dataclass
-class _Build:
+class _Compilation:
+    """The state of one compilation: its constants, and the functions compiled so far."""
+
     constants: dict[str, Any]
-    collector: _Collector = field(default_factory=_Collector)
+    collector: _IrCollector = field(default_factory=_IrCollector)
     compiled: dict[Any, Any] = field(default_factory=dict)
     roles: dict[str, str] = field(default_factory=dict)  # by symbol
 
@@ -86,7 +94,7 @@ class _Build:
         return self.compiled[native, arguments]
 
 
-_build: ContextVar[_Build] = ContextVar("build")
+_compilation: ContextVar[_Compilation] = ContextVar("build")
 
 
 def _unwrap(builder: Any, numba_type: Any, value: Any) -> Any:
@@ -95,9 +103,11 @@ def _unwrap(builder: Any, numba_type: Any, value: Any) -> Any:
         return numba_type.literal_value
     if isinstance(numba_type, _TileType):
         rows = [builder.extract_value(value, r) for r in range(numba_type.rows)]
-        return vector.Tile(numba_type.kind, rows)
+        return vector.TileValue(numba_type.kind, rows)
     if isinstance(numba_type, _PointerType):
-        return vector.Pointer(numba_type.kind, *(builder.extract_value(value, i) for i in (0, 1)))
+        return vector.PointerValue(
+            numba_type.kind, *(builder.extract_value(value, i) for i in (0, 1))
+        )
     return value
 
 
@@ -107,10 +117,10 @@ def _wrap(builder: Any, value: Any) -> tuple[Any, Any]:
         return types.none, cpu_target.target_context.get_dummy_value()
     if isinstance(value, int):
         return types.literal(value), vector.I64(value)
-    if isinstance(value, vector.Tile):
+    if isinstance(value, vector.TileValue):
         tile = _TileType(value.kind, len(value.rows), value.lanes)
         return tile, cgutils.pack_array(builder, value.rows)
-    if isinstance(value, vector.Pointer):
+    if isinstance(value, vector.PointerValue):
         return _PointerType(value.kind), cgutils.pack_struct(builder, value[1:])
     return _SCALARS[value.type], value
 
@@ -136,7 +146,7 @@ def _parameter_type(hint: Any, given: Any) -> Any:
 
 
 def _call(native: Native, builder: Any, arguments: tuple[Any, ...], values: Any) -> Any:
-    result = _build.get().specialise(native, arguments)
+    result = _compilation.get().specialise(native, arguments)
     context = cpu_target.target_context
     callee = context.declare_function(builder.module, result.fndesc)
     returns = result.signature.return_type
@@ -144,7 +154,7 @@ def _call(native: Native, builder: Any, arguments: tuple[Any, ...], values: Any)
 
 
 class _NativeType(types.Callable, types.Opaque):
-    """The type of one function of ours, as numba meets it in a kernel's globals."""
+    """numba's type for one `Native` function in a kernel's globals."""
 
     def __init__(self, native: Native) -> None:
         self.native, self.hints = native, native.parameters if native.role != "primitive" else []
@@ -154,7 +164,7 @@ class _NativeType(types.Callable, types.Opaque):
         if self.native.role == "primitive":
             return _emitted_signature(self.native.source, tuple(arguments))
         arguments = tuple(map(_parameter_type, self.hints, arguments))
-        return _build.get().specialise(self.native, arguments).signature
+        return _compilation.get().specialise(self.native, arguments).signature
 
     def get_call_signatures(self) -> Any:
         return (), True
@@ -182,8 +192,12 @@ typeof_impl.register(Native)(lambda native, context: _native_type(native))
 
 
 def _overload(operator: Any, emitter: Callable[..., Any]) -> None:
+    """Makes a Python operator on tiles or pointers call `emitter`."""
+
     @infer_global(operator)
-    class Template(AbstractTemplate):
+    class OperatorTemplate(AbstractTemplate):
+        """The operator's typing rule."""
+
         def generic(self, arguments: Any, keywords: Any) -> Any:
             if any(isinstance(t, _TileType | _PointerType) for t in arguments[:2]):
                 return _emitted_signature(emitter, tuple(map(types.unliteral, arguments)))
@@ -215,7 +229,7 @@ def _add_entry(module: Any, name: str, native: Native) -> None:
 
     def read(hint: Any) -> tuple[Any, Any]:
         if hint == Scratch:
-            return _wrap(builder, vector.Pointer("f32", scratch, vector.I64(0)))
+            return _wrap(builder, vector.PointerValue("f32", scratch, vector.I64(0)))
         if hint is int:
             return types.int64, word(vector.I64)
         if hint is float:
@@ -226,7 +240,7 @@ def _add_entry(module: Any, name: str, native: Native) -> None:
             record = types.BaseTuple.from_types(members, hint)
             return record, cpu_target.target_context.make_tuple(builder, record, values)
         kind = hint.__metadata__[0]
-        return _wrap(builder, vector.Pointer(kind, word(vector.ADDRESS), word(vector.I64)))
+        return _wrap(builder, vector.PointerValue(kind, word(vector.ADDRESS), word(vector.I64)))
 
     given = [(types.int64, task), *map(read, native.parameters[1:])]
     _call(native, builder, *zip(*given, strict=True))
@@ -238,21 +252,21 @@ def compile_kernels(kernels: dict[str, Native], constants: dict[str, Any], machi
     """Returns an object file that has an entry point of each name."""
     cpu_target.typing_context.refresh()
     cpu_target.target_context.refresh()
-    build = _Build(constants)
-    _build.set(build)
+    compilation = _Compilation(constants)
+    _compilation.set(compilation)
     entries = ir.Module()
     for name, native in kernels.items():
         _add_entry(entries, name, native)
 
     linked = llvm.parse_assembly("")
     linked.triple, linked.data_layout = machine.triple, str(machine.target_data)
-    for module in [entries, *build.collector.modules]:
+    for module in [entries, *compilation.collector.modules]:
         module.triple, module.data_layout = linked.triple, linked.data_layout
         linked.link_in(llvm.parse_assembly(str(module)))
     for function in linked.functions:
         if function.is_declaration and "numba" in function.name:
             raise TypeError(f"a kernel calls {function.name}, which only numba's JIT provides")
-        if role := build.roles.get(function.name):
+        if role := compilation.roles.get(function.name):
             function.linkage = "internal"
             function.add_function_attribute("noinline" if role == "function" else "alwaysinline")
 

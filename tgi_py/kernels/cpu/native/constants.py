@@ -1,20 +1,20 @@
-"""What kernels know when they are compiled."""
+"""Compile-time constants of the kernels."""
 
 from typing import Any
 
-STRIP = 64  # a task's columns of a matrix
+STRIP = 64  # a matmul task's output columns
 BLOCK = 32  # tokens in a KV block
-SEGMENT = 256  # attention sums this many positions apart, then joins the sums in order
-SPAN = 32  # inputs that share a scale when they are rounded to 8 bits
-SPAN_WORDS = SPAN // 4 + 2  # their bytes, then the scale and an offset
-TILE_ROWS = 6  # the most rows that meet a matrix at once
+SEGMENT = 256  # positions for which attention makes one partial result
+INPUT_GROUP = 32  # inputs that share a scale when they are quantised to 8 bits
+INPUT_GROUP_WORDS = INPUT_GROUP // 4 + 2  # their bytes, the scale and an offset
+TILE_ROWS = 6  # the most input rows in a tile
 INTEGER_ROWS = 4  # the same for integer sums, which need twice the registers
-RANKS = 8  # an adapter's ranks that are computed at once
-AHEAD = 4096  # bytes between the weights in use and those being fetched
-UNROLL = 4  # steps along the inputs in each turn of a tile's loop
-LINE = 16  # 32-bit words in a cache line
+RANK_TILE = 8  # an adapter's ranks that are computed at once
+PREFETCH_BYTES = 4096  # how far ahead of the weights in use to prefetch
+UNROLL = 4  # steps along the inputs in each iteration of a tile's loop
+LINE_WORDS = 16  # 32-bit words in a cache line
 
-# The compiler replaces the rest. These come from `Target`:
+# The compiler replaces the rest. These come from `CpuTarget`:
 LANES: Any = None
 PANEL: Any = None
 TILE_PANELS: Any = None
@@ -24,7 +24,7 @@ ISA: Any = None
 DOT: Any = None
 WORD_DOT: Any = None
 
-# And this is how the weights, cache or adapters of one variant of the kernels are stored: a
-# kind of `vector`, or for quantised weights "i8", "e4m3", "nibble" or "table".
+# These come from the compilation unit. KIND is the element type of its weights, cache or adapters:
+# a key of `vector.ELEMENTS`, or for quantised weights "i8", "e4m3", "nibble" or "table".
 KIND: Any = None
 METHOD: Any = None  # of multiplying by a matrix: "dense", "dequantizing" or "integer"

@@ -1,4 +1,4 @@
-"""How a kernel declares its functions and their parameters."""
+"""The kernel language's decorators and parameter types."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,15 +12,15 @@ Bytes = Annotated[Any, "u8"]  # also for elements whose kind is a constant: see 
 
 Scratch = Annotated[Any, "f32", "scratch"]  # the running thread's own memory; the pool passes it
 Const = Annotated[Any, "const"]  # known when compiling: each value makes its own code
-Tile = Any  # rows x lanes of one kind, held in registers
+Tile = Any  # rows x lanes of one element type, in registers
 
 
 @dataclass(frozen=True, eq=False)
 class Native:
-    """Something that native code can call."""
+    """A function of the kernel language. Only native code can call it."""
 
     source: Callable[..., Any]
-    role: str
+    role: str  # the name of the decorator that made it
 
     def __call__(self, *args: Any) -> Any:
         raise TypeError(f"{self.source.__name__} runs only as native code")
@@ -33,27 +33,28 @@ class Native:
 
 
 def kernel(source: Callable[..., None]) -> Native:
-    """An entry point. It does one task, whose number is its first parameter."""
+    """Marks an entry point. It does one task, whose index is its first parameter."""
     return Native(source, "kernel")
 
 
 def inline(source: Callable[..., Any]) -> Native:
+    """Marks a function that is inlined into each caller."""
     return Native(source, "inline")
 
 
 def function(source: Callable[..., Any]) -> Native:
-    """Stays a call, so that its loops have the registers to themselves."""
+    """Marks a function that is never inlined, so that its loops have all the registers."""
     return Native(source, "function")
 
 
 def primitive(source: Callable[..., Any]) -> Native:
-    """Runs while compiling, and emits instructions through its first parameter."""
+    """Marks a function that runs at compile time, and emits LLVM IR through its first argument."""
     return Native(source, "primitive")
 
 
-def unrolled(turns: int) -> range:
-    """A loop over this is written out, so that its addresses become constant offsets."""
-    return range(turns)
+def unrolled(count: int) -> range:
+    """A range whose loop is unrolled, so that its addresses become constant offsets."""
+    return range(count)
 
 
 def leaves(hints: list[Any]) -> Iterator[Any]:

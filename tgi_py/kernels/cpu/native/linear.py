@@ -1,14 +1,14 @@
-"""Products with packed matrices. A task is one tile of rows and one strip of columns."""
+"""Matmuls with packed matrices. A task is one tile of rows by one strip of output columns."""
 
 from typing import NamedTuple
 
 from tgi_py.kernels.cpu.native.constants import (
-    AHEAD,
+    INPUT_GROUP,
+    INPUT_GROUP_WORDS,
     KIND,
     METHOD,
     PANEL,
-    SPAN,
-    SPAN_WORDS,
+    PREFETCH_BYTES,
     STRIP,
     TILE_PANELS,
 )
@@ -21,14 +21,14 @@ from tgi_py.kernels.cpu.native.language import (
     inline,
     kernel,
 )
-from tgi_py.kernels.cpu.native.maths import copy, widen
+from tgi_py.kernels.cpu.native.maths import copy, to_fp32
 from tgi_py.kernels.cpu.native.tiles import (
-    Fetch,
-    Panels,
+    MatrixArgs,
+    PrefetchPlan,
     code_values,
     dense_tile,
     dequantizing_tile,
-    group_line,
+    group_scales,
     integer_tile,
 )
 from tgi_py.kernels.cpu.native.vector import (
@@ -38,62 +38,75 @@ from tgi_py.kernels.cpu.native.vector import (
     convert,
     evens_first,
     fma,
-    largest,
     load,
-    nearest,
     prefetch,
+    reduce_max,
+    reduce_sum,
+    round_nearest,
     row,
     store,
     strided,
     times,
-    total,
 )
 
 
-class Cut(NamedTuple):
-    """The rows form tiles. A band of those stays in the cache while all the strips pass."""
+class RowTiling(NamedTuple):
+    """How a matmul's input rows are divided.
+
+    They form tiles, and a band of tiles stays in the L2 cache while every strip is multiplied by
+    it.
+    """
 
     rows: int
     tiles: int
-    band: int
+    band: int  # tiles in a band
 
 
 @function
 def _strip(
-    x: Floats, matrix: Panels, strip: int, fetch: Fetch, out: Floats, rows: Const, panels: Const
+    x: Floats,
+    matrix: MatrixArgs,
+    strip: int,
+    prefetching: PrefetchPlan,
+    out: Floats,
+    rows: Const,
+    panels: Const,
 ) -> None:
     for column in range(0, STRIP, panels * PANEL):
         output = strip * STRIP + column
         if METHOD == "dense":
-            sums = dense_tile(x, matrix, output // PANEL, fetch, rows, panels)
+            sums = dense_tile(x, matrix, output // PANEL, prefetching, rows, panels)
         elif METHOD == "integer":
-            sums = integer_tile(x, matrix, output // PANEL, fetch, rows, panels)
+            sums = integer_tile(x, matrix, output // PANEL, prefetching, rows)
         else:
-            sums = dequantizing_tile(x, matrix, output // PANEL, fetch, rows, panels)
+            sums = dequantizing_tile(x, matrix, output // PANEL, prefetching, rows, panels)
         if address_of(matrix.bias):
             sums += load(matrix.bias + output, 1, times(panels, PANEL))
         store(strided(out + column, STRIP), sums)
 
 
 @function
-def _multiply(x: Floats, rows: int, matrix: Panels, strip: int, fetch: Fetch, to: Floats) -> None:
+def _multiply(
+    x: Floats, rows: int, matrix: MatrixArgs, strip: int, prefetching: PrefetchPlan, out: Floats
+) -> None:
+    """A tile of rows times a strip. Each row count has its own compiled code."""
     if rows == 1:
-        _strip(x, matrix, strip, fetch, to, 1, TILE_PANELS[0])
+        _strip(x, matrix, strip, prefetching, out, 1, TILE_PANELS[0])
     elif rows == 2:
-        _strip(x, matrix, strip, fetch, to, 2, TILE_PANELS[1])
+        _strip(x, matrix, strip, prefetching, out, 2, TILE_PANELS[1])
     elif rows == 3:
-        _strip(x, matrix, strip, fetch, to, 3, TILE_PANELS[2])
+        _strip(x, matrix, strip, prefetching, out, 3, TILE_PANELS[2])
     elif rows == 4:
-        _strip(x, matrix, strip, fetch, to, 4, TILE_PANELS[3])
+        _strip(x, matrix, strip, prefetching, out, 4, TILE_PANELS[3])
     elif METHOD != "integer":
         if rows == 5:
-            _strip(x, matrix, strip, fetch, to, 5, TILE_PANELS[4])
+            _strip(x, matrix, strip, prefetching, out, 5, TILE_PANELS[4])
         else:
-            _strip(x, matrix, strip, fetch, to, 6, TILE_PANELS[5])
+            _strip(x, matrix, strip, prefetching, out, 6, TILE_PANELS[5])
 
 
 @inline
-def _deliver(sums: Floats, rows: int, width: int, out: Floats) -> None:
+def _write_out(sums: Floats, rows: int, width: int, out: Floats) -> None:
     for r in range(rows):
         if width >= STRIP:
             store(row(out, r), load(sums + r * STRIP, 1, STRIP))
@@ -102,68 +115,77 @@ def _deliver(sums: Floats, rows: int, width: int, out: Floats) -> None:
 
 
 @inline
-def _fetch(matrix: Panels, tile: int, tiles: int) -> Fetch:
-    """Tiles that use a strip in turn each fetch a share of the next, so memory never idles."""
+def _plan_prefetch(matrix: MatrixArgs, tile: int, tiles: int) -> PrefetchPlan:
+    """The tiles that use a strip each prefetch a piece of the next, so memory never idles."""
     if tiles == 1:
-        return Fetch(AHEAD, 0)
+        return PrefetchPlan(PREFETCH_BYTES, 0)
     next_strip = matrix.panel_bytes * (STRIP // PANEL)
     lag = matrix.line_bytes * (tiles - 1) // tiles
-    return Fetch(next_strip + matrix.panel_bytes * tile // tiles, lag)
+    return PrefetchPlan(next_strip + matrix.panel_bytes * tile // tiles, lag)
 
 
 @inline
-def _place(task: int, cut: Cut, outputs: int) -> tuple[int, int, int, int, int]:
-    """A task's first row, its rows, its strip, and its turn among how many tiles."""
-    per_band = cut.band * ((outputs + STRIP - 1) // STRIP)
-    first_tile, within = task // per_band * cut.band, task % per_band
-    turns = min(cut.band, cut.tiles - first_tile)
-    tile = first_tile + within % turns
-    first, end = cut.rows * tile // cut.tiles, cut.rows * (tile + 1) // cut.tiles
-    return first, end - first, within // turns, within % turns, turns
+def _locate(task: int, tiling: RowTiling, outputs: int) -> tuple[int, int, int, int, int]:
+    """A task's first row, row count and strip; its tile's index in the band; the band's size."""
+    per_band = tiling.band * ((outputs + STRIP - 1) // STRIP)
+    first_tile, within = task // per_band * tiling.band, task % per_band
+    num_tiles = min(tiling.band, tiling.tiles - first_tile)
+    tile = first_tile + within % num_tiles
+    first, end = tiling.rows * tile // tiling.tiles, tiling.rows * (tile + 1) // tiling.tiles
+    return first, end - first, within // num_tiles, within % num_tiles, num_tiles
 
 
 @kernel
-def linear(task: int, sums: Scratch, x: Floats, cut: Cut, matrix: Panels, out: Floats) -> None:
-    """Leaves its result in scratch, for `deliver`."""
-    first, rows, strip, turn, turns = _place(task, cut, matrix.outputs)
+def linear(
+    task: int, sums: Scratch, x: Floats, tiling: RowTiling, matrix: MatrixArgs, out: Floats
+) -> None:
+    """The first phase of a matmul. It leaves its result in scratch, for `commit`."""
+    first, rows, strip, tile_index, num_tiles = _locate(task, tiling, matrix.outputs)
     for r in range(rows):
         prefetch(row(out, first + r) + strip * STRIP, 1, STRIP)
-    _multiply(row(x, first), rows, matrix, strip, _fetch(matrix, turn, turns), sums)
+    _multiply(
+        row(x, first), rows, matrix, strip, _plan_prefetch(matrix, tile_index, num_tiles), sums
+    )
 
 
 @kernel
-def deliver(task: int, sums: Scratch, x: Floats, cut: Cut, matrix: Panels, out: Floats) -> None:
-    first, rows, strip, _, _ = _place(task, cut, matrix.outputs)
-    _deliver(sums, rows, matrix.outputs - strip * STRIP, row(out, first) + strip * STRIP)
+def commit(
+    task: int, sums: Scratch, x: Floats, tiling: RowTiling, matrix: MatrixArgs, out: Floats
+) -> None:
+    """The second phase of a matmul: copies the result from scratch to `out`."""
+    first, rows, strip, _, _ = _locate(task, tiling, matrix.outputs)
+    _write_out(sums, rows, matrix.outputs - strip * STRIP, row(out, first) + strip * STRIP)
 
 
 @kernel
 def expert_linear(
-    task: int, sums: Scratch, x: Floats, runs: Ints, tile: int, matrix: Panels, out: Floats
+    task: int, sums: Scratch, x: Floats, runs: Ints, tile_rows: int, matrix: MatrixArgs, out: Floats
 ) -> None:
     """Rows are in the order of `routing.sort_rows`. A task is one strip of one expert."""
     strips = (matrix.outputs + STRIP - 1) // STRIP
     run, column = row(runs, task // strips), task % strips * STRIP
-    turns = (run[2] - run[1] + tile - 1) // tile
-    for turn in range(turns):
-        first, strip = run[1] + turn * tile, run[0] * strips + task % strips
-        rows = min(tile, run[2] - first)
-        _multiply(row(x, first), rows, matrix, strip, _fetch(matrix, turn, turns), sums)
-        _deliver(sums, rows, matrix.outputs - column, row(out, first) + column)
+    num_tiles = (run[2] - run[1] + tile_rows - 1) // tile_rows
+    for tile_index in range(num_tiles):
+        first, strip = run[1] + tile_index * tile_rows, run[0] * strips + task % strips
+        rows = min(tile_rows, run[2] - first)
+        _multiply(
+            row(x, first), rows, matrix, strip, _plan_prefetch(matrix, tile_index, num_tiles), sums
+        )
+        _write_out(sums, rows, matrix.outputs - column, row(out, first) + column)
 
 
 @kernel
-def lookup(t: int, matrix: Panels, ids: Ints, scale: float, out: Floats) -> None:
+def lookup(t: int, matrix: MatrixArgs, ids: Ints, scale: float, out: Floats) -> None:
     output = min(max(ids[t], 0), matrix.outputs - 1)
     panel, column = output // PANEL, output % PANEL
     if METHOD == "dense":
         w = row(cast(matrix.weights, KIND), panel) + column
         for k in range(matrix.depth):
-            store(row(out, t) + k, widen(load(w + k * PANEL, 1, 1)) * scale)
+            store(row(out, t) + k, to_fp32(load(w + k * PANEL, 1, 1)) * scale)
     else:
         codes = row(cast(matrix.weights, "i32"), panel) + column
         for g in range(matrix.depth // matrix.group):
-            scales, offsets = group_line(matrix, panel, g * PANEL + column, 1, 1)
+            scales, offsets = group_scales(matrix, panel, g * PANEL + column, 1, 1)
             for k in range(g * matrix.group, (g + 1) * matrix.group):
                 value = fma(code_values(codes, k, row(matrix.table, panel), 1, 1), scales, offsets)
                 store(row(out, t) + k, value * scale)
@@ -173,22 +195,30 @@ def lookup(t: int, matrix: Panels, ids: Ints, scale: float, out: Floats) -> None
 def reorder_inputs(
     t: int, x: Floats, columns: Ints, experts: Ints, depth: int, out: Floats
 ) -> None:
+    """Gathers a row's inputs in the order of `Quantized.columns`."""
     order = row(columns, experts[t] if address_of(experts) else 0)
     for k in range(depth):
         row(out, t)[k] = row(x, t)[order[k]]
 
 
 @kernel
-def round_inputs(t: int, x: Floats, depth: int, out: Floats) -> None:
-    """Rounds each span to bytes. Their scale follows, and what undoes unsigned codes' offset."""
-    for g in range(depth // SPAN):
-        values, span = load(row(x, t) + g * SPAN, 1, SPAN), row(out, t) + g * SPAN_WORDS
-        scale = max(largest(absolute(values)), 1e-30) / 127
-        values = nearest(values * (1 / scale))
+def quantize_inputs(t: int, x: Floats, depth: int, out: Floats) -> None:
+    """Quantises a row's inputs to int8, group by group.
+
+    Each group's bytes are followed by its scale, and by the term that corrects for the offset of
+    unsigned weight codes.
+    """
+    for g in range(depth // INPUT_GROUP):
+        values, group = (
+            load(row(x, t) + g * INPUT_GROUP, 1, INPUT_GROUP),
+            row(out, t) + g * INPUT_GROUP_WORDS,
+        )
+        scale = max(reduce_max(absolute(values)), 1e-30) / 127
+        values = round_nearest(values * (1 / scale))
         codes = convert(convert(values, "i32"), "i8")
         if KIND == "nibble":  # a word's low nibbles are its even inputs
             codes = evens_first(codes, 8)
-        store(cast(span, "i8"), codes)
-        added = total(values)
-        span[SPAN // 4] = scale + 0 * added  # so that a NaN is not lost
-        cast(span, "i32")[SPAN // 4 + 1] = added * (-8 if KIND == "nibble" else -128)
+        store(cast(group, "i8"), codes)
+        code_sum = reduce_sum(values)
+        group[INPUT_GROUP // 4] = scale + 0 * code_sum  # so that a NaN is not lost
+        cast(group, "i32")[INPUT_GROUP // 4 + 1] = code_sum * (-8 if KIND == "nibble" else -128)

@@ -1,8 +1,8 @@
-"""Applies each token's own adapter. A task is one part of one token's adapter."""
+"""LoRA: applies each token's own adapter. A task is one `LoraPart` of one token's adapter."""
 
-from tgi_py.kernels.cpu.native.constants import AHEAD, KIND, LANES, RANKS, STRIP
+from tgi_py.kernels.cpu.native.constants import KIND, LANES, PREFETCH_BYTES, RANK_TILE, STRIP
 from tgi_py.kernels.cpu.native.language import Floats, Ints, Longs, Scratch, inline, kernel
-from tgi_py.kernels.cpu.native.maths import read, widen, write
+from tgi_py.kernels.cpu.native.maths import read, to_fp32, write
 from tgi_py.kernels.cpu.native.vector import (
     fma,
     full,
@@ -10,24 +10,28 @@ from tgi_py.kernels.cpu.native.vector import (
     pointer_at,
     prefetch,
     row,
+    row_sums,
     store,
     strided,
     times,
-    totals,
 )
 
-# A slot has PARTS entries of these words. RANK is a multiple of RANKS, or 0 for no part.
-# WEIGHTS is the address of A, [rank / RANKS, inputs / LANES, RANKS, LANES], which B follows,
-# [width / STRIP, rank, STRIP]. FACTORS is that of a scale for each rank; GAIN and SHIFT may be 0.
+# The table has PARTS entries of these words for each adapter slot.
+#   RANK: a multiple of RANK_TILE, or 0 for an absent part
+#   WEIGHTS: the address of A, [rank / RANK_TILE, inputs / LANES, RANK_TILE, LANES],
+#     which is followed by B, [width / STRIP, rank, STRIP]
+#   FACTORS: the address of a scale for each rank
+#   GAIN, SHIFT: addresses, or 0
 PARTS = 3
 RANK, START, WIDTH, WEIGHTS, FACTORS, GAIN, SHIFT, FIELDS = range(8)
 
 
 @inline
-def _finish(change: Floats, part: Longs, out: Floats) -> None:
+def _apply_delta(delta: Floats, part: Longs, out: Floats) -> None:
+    """out = (out + delta) * gain + shift"""
     width = part[WIDTH]
     for i in range(0, width, LANES):
-        y = read(out, i, width, 0) + load(change + i, 1, LANES)
+        y = read(out, i, width, 0) + load(delta + i, 1, LANES)
         if part[GAIN]:
             y = y * read(pointer_at(part[GAIN], "f32"), i, width, 0)
         if part[SHIFT]:
@@ -37,29 +41,29 @@ def _finish(change: Floats, part: Longs, out: Floats) -> None:
 
 @kernel
 def lora(
-    task: int, low: Scratch, x: Floats, inputs: int, bank: Longs, adapters: Ints, out: Floats
+    task: int, shrunk: Scratch, x: Floats, inputs: int, table: Longs, adapters: Ints, out: Floats
 ) -> None:
     t = task // PARTS
     if adapters[t] < 0:
         return
-    part = row(bank, adapters[t]) + task % PARTS * FIELDS
+    part = row(table, adapters[t]) + task % PARTS * FIELDS
     rank = part[RANK]
     if rank == 0:
         return
     w = strided(pointer_at(part[WEIGHTS], KIND), LANES)
-    for r in range(0, rank, RANKS):
-        sums = full(0, "f32", RANKS, LANES)
+    for r in range(0, rank, RANK_TILE):
+        sums = full(0, "f32", RANK_TILE, LANES)
         for i in range(0, inputs, LANES):
-            prefetch(w, 1, times(RANKS, LANES), AHEAD)
-            sums = fma(widen(load(w, RANKS, LANES)), read(row(x, t), i, inputs, 0), sums)
-            w += RANKS * LANES
-        store(low + r, totals(sums) * load(pointer_at(part[FACTORS], "f32") + r, 1, RANKS))
-    change = low + rank
+            prefetch(w, 1, times(RANK_TILE, LANES), PREFETCH_BYTES)
+            sums = fma(to_fp32(load(w, RANK_TILE, LANES)), read(row(x, t), i, inputs, 0), sums)
+            w += RANK_TILE * LANES
+        store(shrunk + r, row_sums(sums) * load(pointer_at(part[FACTORS], "f32") + r, 1, RANK_TILE))
+    delta = shrunk + rank
     for column in range(0, part[WIDTH], STRIP):
         strip = full(0, "f32", 1, STRIP)
         for r in range(rank):
-            prefetch(w, 1, STRIP, AHEAD)
-            strip = fma(widen(load(w, 1, STRIP)), low[r], strip)
+            prefetch(w, 1, STRIP, PREFETCH_BYTES)
+            strip = fma(to_fp32(load(w, 1, STRIP)), shrunk[r], strip)
             w += STRIP
-        store(change + column, strip)
-    _finish(change, part, row(out, t) + part[START])
+        store(delta + column, strip)
+    _apply_delta(delta, part, row(out, t) + part[START])

@@ -1,4 +1,4 @@
-"""Functions of tiles, and rows whose length is no multiple of a vector."""
+"""Elementwise functions of tiles, and access to rows whose length is no multiple of a vector."""
 
 import math
 
@@ -21,19 +21,20 @@ from tgi_py.kernels.cpu.native.vector import (
 LOG2_E = math.log2(math.e)
 SHIFTER = 1.5 * 2**23  # adding it leaves an integer in the low bits
 _ROUNDER = SHIFTER + 127  # the same, with fp32's bias
-_LEAST_ROUNDED = 0x4B400000 - 80  # the bits of SHIFTER - 80
+_MIN_ROUNDED = 0x4B400000 - 80  # the bits of SHIFTER - 80
 
 
 @inline
-def read(x: Floats, at: int, end: int, rest: float) -> Tile:
-    """A vector from x[at:end], filled up with `rest`."""
+def read(x: Floats, at: int, end: int, fill: float) -> Tile:
+    """A vector from x[at:end], padded with `fill`."""
     if at + LANES <= end:
         return load(x + at, 1, LANES)
-    return load_where(x + at, iota(LANES) < end - at, rest)
+    return load_where(x + at, iota(LANES) < end - at, fill)
 
 
 @inline
 def write(x: Floats, at: int, end: int, values: Tile) -> None:
+    """Stores a vector at x[at:end], leaving out the lanes beyond `end`."""
     if at + LANES <= end:
         store(x + at, values)
     else:
@@ -48,7 +49,7 @@ def copy(x: Floats, out: Floats, width: int, scale: float) -> None:
 
 @inline
 def exp2(x: Tile) -> Tile:
-    """For x up to 127. What would be tiny is 0, since subnormal numbers are slow."""
+    """2**x for x up to 127. Tiny results are 0, since subnormal numbers are slow."""
     x = where(x < -80, -127, x)
     rounded = x + _ROUNDER
     f = x - (rounded - _ROUNDER)
@@ -59,13 +60,13 @@ def exp2(x: Tile) -> Tile:
 
 @inline
 def rough_exp2(x: Tile) -> Tile:
-    """For x up to 0, within 1e-4. Most of it runs beside the multipliers."""
+    """2**x for x up to 0, within 1e-4. Most of it leaves the multipliers free."""
     rounded = x + SHIFTER
     f = x - (rounded - SHIFTER)
     y = fma(fma(fma(f, 5.5171669e-2, 2.4261112e-1), f, 6.9326099e-1), f, 9.9992807e-1)
-    whole = bits(rounded, "i32")
-    scaled = bits(y, "i32") + (whole << 23)
-    return bits(where(whole < _LEAST_ROUNDED, 0, scaled), "f32")
+    exponent = bits(rounded, "i32")
+    scaled = bits(y, "i32") + (exponent << 23)
+    return bits(where(exponent < _MIN_ROUNDED, 0, scaled), "f32")
 
 
 @inline
@@ -80,8 +81,8 @@ def soft_cap(x: Tile, cap: float) -> Tile:
 
 
 @inline
-def normal_below(x: Tile) -> Tile:
-    """The normal distribution's mass below x, by Abramowitz and Stegun's 7.1.26."""
+def normal_cdf(x: Tile) -> Tile:
+    """The standard normal CDF, by Abramowitz and Stegun's formula 7.1.26."""
     t = 1 / fma(absolute(x), 0.3275911 / math.sqrt(2), 1)
     y = fma(
         fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592
@@ -91,7 +92,7 @@ def normal_below(x: Tile) -> Tile:
 
 
 @inline
-def widen(x: Tile) -> Tile:
+def to_fp32(x: Tile) -> Tile:
     """Values that are stored as KIND, in fp32."""
     if KIND == "e5m2":  # the high byte of an fp16
         return convert(bits(convert(x, "i16") << 8, "f16"), "f32")

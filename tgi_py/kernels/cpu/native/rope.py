@@ -1,13 +1,13 @@
-"""Rotates queries and keys, and stores keys and values. A task is one token."""
+"""RoPE on queries and keys, and the write to the KV cache. A task is one token."""
 
 from tgi_py.kernels.cpu.native.cache import (
-    MOST_VALUE,
-    Layer,
-    Tokens,
-    cached,
-    cached_scales,
-    peak,
-    unit_of_key,
+    MAX_VALUE,
+    LayerArgs,
+    TokenArgs,
+    abs_max,
+    block_data,
+    block_scales,
+    int16_scale,
 )
 from tgi_py.kernels.cpu.native.constants import BLOCK, KIND, LANES
 from tgi_py.kernels.cpu.native.language import Bytes, Floats, Scratch, Tile, inline, kernel
@@ -21,7 +21,7 @@ from tgi_py.kernels.cpu.native.vector import (
     load,
     maximum,
     minimum,
-    nearest,
+    round_nearest,
     row,
     store,
 )
@@ -42,18 +42,18 @@ def _rotate(x: Floats, angles: Floats, n: int, paired: int) -> None:
 
 
 @inline
-def _round_float(x: Tile, mantissa: int, smallest: float) -> Tile:
-    """Rounds to `mantissa` bits, in a format whose least normal number is `smallest`."""
-    binade = bits(bits(maximum(smallest, absolute(x)), "i32") & 0x7F800000, "f32")
+def _round_float(x: Tile, mantissa: int, min_normal: float) -> Tile:
+    """Rounds to `mantissa` bits, in a format whose smallest normal number is `min_normal`."""
+    binade = bits(bits(maximum(min_normal, absolute(x)), "i32") & 0x7F800000, "f32")
     step = binade * (1 / (1 << mantissa))
-    return nearest(x / step) * step
+    return round_nearest(x / step) * step
 
 
 @inline
-def _narrow(x: Tile) -> Tile:
-    """The inverse of `widen`."""
+def _from_fp32(x: Tile) -> Tile:
+    """fp32 values as KIND: the inverse of `to_fp32`."""
     if KIND == "i8" or KIND == "i16":
-        return convert(convert(nearest(x), "i32"), KIND)
+        return convert(convert(round_nearest(x), "i32"), KIND)
     if KIND == "e5m2":
         return convert(bits(convert(_round_float(x, 2, 2.0**-14), "f16"), "i16") >> 8, KIND)
     if KIND == "e4m3":
@@ -65,29 +65,31 @@ def _narrow(x: Tile) -> Tile:
 
 
 @inline
-def _unit(x: Floats, size: int, keys: int, most: float) -> float:
+def _quant_scale(x: Floats, size: int, keys: int, max_value: float) -> float:
+    """The scale with which a key or a value is quantised."""
     if KIND == "i16":
-        return unit_of_key(x, size) if keys else peak(x, size) / MOST_VALUE
-    return peak(x, size) / most
+        return int16_scale(x, size) if keys else abs_max(x, size) / MAX_VALUE
+    return abs_max(x, size) / max_value
 
 
 @inline
-def _scatter(x: Bytes, count: int, to: Bytes, stride: int) -> None:
+def _scatter(x: Bytes, count: int, target: Bytes, stride: int) -> None:
     for i in range(count):
-        store(to + i * stride, load(x + i, 1, 1))
+        store(target + i * stride, load(x + i, 1, 1))
 
 
 @inline
-def _put(x: Bytes, size: int, keys: int, place: int, to: Bytes) -> None:
+def _write_head(x: Bytes, size: int, keys: int, offset: int, target: Bytes) -> None:
+    """Writes one head's key or value at its offset in a block: see `cache` for the layout."""
     if KIND == "i16":
         if keys:
-            _scatter(cast(x, "i32"), size // 2, cast(to, "i32") + place, BLOCK)
+            _scatter(cast(x, "i32"), size // 2, cast(target, "i32") + offset, BLOCK)
         else:
-            _scatter(x, size, to + place % (BLOCK // 2) * 2 * size + place // (BLOCK // 2), 2)
+            _scatter(x, size, target + offset % (BLOCK // 2) * 2 * size + offset // (BLOCK // 2), 2)
     elif keys:
-        _scatter(x, size, to + place, BLOCK)
+        _scatter(x, size, target + offset, BLOCK)
     else:
-        _scatter(x, size, to + place * size, 1)
+        _scatter(x, size, target + offset * size, 1)
 
 
 @kernel
@@ -95,15 +97,15 @@ def rope_store(
     t: int,
     scratch: Scratch,
     qkv: Floats,
-    layer: Layer,
-    tokens: Tokens,
+    layer: LayerArgs,
+    tokens: TokenArgs,
     clip: float,
     angles: Floats,
     n: int,
     paired: int,
-    most: float,
+    max_value: float,
 ) -> None:
-    """`most` is the largest value that the cache can hold."""
+    """`Ops.rope_store`. `max_value` is the largest value that the cache can hold."""
     x, size, heads = row(qkv, t), layer.size, layer.kv_heads * layer.group
     if clip:
         width = (heads + 2 * layer.kv_heads) * size
@@ -115,14 +117,14 @@ def rope_store(
         return
 
     block = row(tokens.block_table, tokens.slots[t])[tokens.positions[t] // BLOCK]
-    place, narrow = tokens.positions[t] % BLOCK, cast(scratch, KIND)
+    offset, converted = tokens.positions[t] % BLOCK, cast(scratch, KIND)
     for head in range(2 * layer.kv_heads):
         source, scale = x + (heads + head) * size, 1.0
         kv_head, keys = head % layer.kv_heads, head < layer.kv_heads
         if address_of(layer.scales):
-            scale = _unit(source, size, keys, most)
-            cached_scales(layer, block, kv_head, keys)[place] = scale
+            scale = _quant_scale(source, size, keys, max_value)
+            block_scales(layer, block, kv_head, keys)[offset] = scale
         for i in range(0, size, LANES):
             y = read(source, i, size, 0) * (1 / scale)
-            store(narrow + i, _narrow(maximum(-most, minimum(most, y))))
-        _put(narrow, size, keys, place, cached(layer, block, kv_head, keys))
+            store(converted + i, _from_fp32(maximum(-max_value, minimum(max_value, y))))
+        _write_head(converted, size, keys, offset, block_data(layer, block, kv_head, keys))

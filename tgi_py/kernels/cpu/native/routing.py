@@ -1,4 +1,4 @@
-"""Chooses each token's experts, and brings each expert's rows together."""
+"""MoE routing: chooses each token's experts, and sorts the rows by expert."""
 
 import math
 
@@ -10,30 +10,30 @@ from tgi_py.kernels.cpu.native.vector import cast, row
 @kernel
 def route(
     t: int,
-    shares: Scratch,
+    probs: Scratch,
     logits: Floats,
-    count: int,
+    num_experts: int,
     k: int,
     renormalize: int,
     experts: Ints,
     weights: Floats,
 ) -> None:
-    x, best, everything, chosen = row(logits, t), -math.inf, 0.0, 0.0
-    for e in range(count):
-        best = max(best, x[e])
-    for e in range(count):
-        shares[e] = math.exp(x[e] - best)
-        everything += shares[e]
+    x, max_logit, total, top_k_total = row(logits, t), -math.inf, 0.0, 0.0
+    for e in range(num_experts):
+        max_logit = max(max_logit, x[e])
+    for e in range(num_experts):
+        probs[e] = math.exp(x[e] - max_logit)
+        total += probs[e]
     for j in range(k):
         top = 0
-        for e in range(count):
-            if shares[e] > shares[top] or shares[top] < 0:
+        for e in range(num_experts):
+            if probs[e] > probs[top] or probs[top] < 0:
                 top = e
         row(experts, t)[j] = top
-        row(weights, t)[j] = shares[top]
-        chosen += shares[top]
-        shares[top] = -1
-    copy(row(weights, t), row(weights, t), k, 1 / (chosen if renormalize else everything))
+        row(weights, t)[j] = probs[top]
+        top_k_total += probs[top]
+        probs[top] = -1
+    copy(row(weights, t), row(weights, t), k, 1 / (top_k_total if renormalize else total))
 
 
 @kernel
@@ -43,35 +43,37 @@ def sort_rows(
     experts: Ints,
     k: int,
     rows: int,
-    count: int,
-    places: Ints,
-    owners: Ints,
+    num_experts: int,
+    sorted_index: Ints,
+    row_experts: Ints,
     runs: Ints,
 ) -> None:
-    """Gives each row its place in the order of experts, and each place its expert in `owners`.
+    """A counting sort by expert: each row's `sorted_index`, and each sorted row's expert.
 
-    Each row of `runs` is an expert in use, with its first place and its end. The rest are empty.
+    Each row of `runs` is an expert in use, with the start and end of its sorted rows. The remaining
+    runs are empty.
     """
     starts = cast(scratch, "i32")
-    for e in range(count):
+    for e in range(num_experts):
         starts[e] = 0
     for r in range(rows):
         starts[row(experts, r // k)[r % k]] += 1
-    used, start = 0, 0
-    for e in range(count):
+    num_runs, start = 0, 0
+    for e in range(num_experts):
         size, starts[e] = starts[e], start
         if size:
-            run = row(runs, used)
+            run = row(runs, num_runs)
             run[0], run[1], run[2] = e, start, start + size
-            used, start = used + 1, start + size
-    for rest in range(used, min(count, rows)):
-        row(runs, rest)[1] = row(runs, rest)[2] = 0
+            num_runs, start = num_runs + 1, start + size
+    for unused in range(num_runs, min(num_experts, rows)):
+        row(runs, unused)[1] = row(runs, unused)[2] = 0
     for r in range(rows):
         e = row(experts, r // k)[r % k]
-        places[r], owners[starts[e]] = starts[e], e
+        sorted_index[r], row_experts[starts[e]] = starts[e], e
         starts[e] += 1
 
 
 @kernel
-def scatter(r: int, x: Floats, repeats: int, places: Ints, width: int, out: Floats) -> None:
-    copy(row(x, r // repeats), row(out, places[r]), width, 1)
+def scatter(r: int, x: Floats, repeats: int, sorted_index: Ints, width: int, out: Floats) -> None:
+    """Copies a row to its sorted position. Each row of x is used `repeats` times."""
+    copy(row(x, r // repeats), row(out, sorted_index[r]), width, 1)

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 from tgi_py.kernels.cpu.native.constants import LANES
 from tgi_py.kernels.cpu.native.language import Floats, Ints, Tile, function, inline, kernel
-from tgi_py.kernels.cpu.native.maths import copy, normal_below, read, sigmoid, soft_cap, write
-from tgi_py.kernels.cpu.native.vector import address_of, fma, full, maximum, row, total
+from tgi_py.kernels.cpu.native.maths import copy, normal_cdf, read, sigmoid, soft_cap, write
+from tgi_py.kernels.cpu.native.vector import address_of, fma, full, maximum, reduce_sum, row
 from tgi_py.specs.activation import Activation
 
 _SILU, _GELU, _GELU_TANH = map(int, (Activation.SILU, Activation.GELU, Activation.GELU_TANH))
 
 
-class Scaling(NamedTuple):
-    """A norm's parameters."""
+class NormArgs(NamedTuple):
+    """`NormParams`, as a kernel's argument."""
 
     weight: Floats
     bias: Floats
@@ -45,7 +45,7 @@ def add(t: int, x: Floats, width: int, scale: float, out: Floats) -> None:
 
 @kernel
 def add_gated(t: int, x: Floats, width: int, gate: Floats, out: Floats) -> None:
-    _add(row(x, t), width, total(sigmoid(full(row(gate, t)[0], "f32", 1, 1))), row(out, t))
+    _add(row(x, t), width, reduce_sum(sigmoid(full(row(gate, t)[0], "f32", 1, 1))), row(out, t))
 
 
 @kernel
@@ -56,18 +56,18 @@ def moe_combine(t: int, x: Floats, width: int, weights: Floats, k: int, out: Flo
 
 
 @function
-def _normalize(x: Floats, norm: Scaling, head: int, out: Floats) -> None:
+def _normalize(x: Floats, norm: NormArgs, head: int, out: Floats) -> None:
     width, mean = norm.width, 0.0
     if norm.centered:
         sums = full(0, "f32", 1, LANES)
         for i in range(0, width, LANES):
             sums += read(x, i, width, 0)
-        mean = total(sums) / width
+        mean = reduce_sum(sums) / width
     squares = full(0, "f32", 1, LANES)
     for i in range(0, width, LANES):
         y = read(x, i, width, mean) - mean
         squares = fma(y, y, squares)
-    scale = 1 / math.sqrt(total(squares) / width + norm.eps)
+    scale = 1 / math.sqrt(reduce_sum(squares) / width + norm.eps)
     for i in range(0, width, LANES):
         y = (read(x, i, width, 0) - mean) * scale * read(row(norm.weight, head), i, width, 0)
         if address_of(norm.bias):
@@ -76,18 +76,18 @@ def _normalize(x: Floats, norm: Scaling, head: int, out: Floats) -> None:
 
 
 @kernel
-def norm(t: int, x: Floats, scaling: Scaling, heads: int, out: Floats) -> None:
+def norm(t: int, x: Floats, params: NormArgs, heads: int, out: Floats) -> None:
     for head in range(heads):
-        start = head * scaling.width
-        _normalize(row(x, t) + start, scaling, head, row(out, t) + start)
+        start = head * params.width
+        _normalize(row(x, t) + start, params, head, row(out, t) + start)
 
 
 @kernel
 def add_norm(
-    t: int, x: Floats, scale: float, residual: Floats, scaling: Scaling, out: Floats
+    t: int, x: Floats, scale: float, residual: Floats, params: NormArgs, out: Floats
 ) -> None:
-    _add(row(x, t), scaling.width, scale, row(residual, t))
-    _normalize(row(residual, t), scaling, 0, row(out, t))
+    _add(row(x, t), params.width, scale, row(residual, t))
+    _normalize(row(residual, t), params, 0, row(out, t))
 
 
 @inline
@@ -95,7 +95,7 @@ def _activation(x: Tile, activation: int) -> Tile:
     if activation == _SILU:
         return x * sigmoid(x)
     if activation == _GELU:
-        return x * normal_below(x)
+        return x * normal_cdf(x)
     if activation == _GELU_TANH:
         return x * sigmoid(fma(x * x, 0.044715, 1) * x * math.sqrt(8 / math.pi))
     return maximum(0, x)
@@ -115,9 +115,9 @@ def angles(t: int, frequencies: Floats, n: int, slots: Ints, positions: Ints, ou
     frequency, cos = row(frequencies, max(slots[t], 0)), row(out, t)
     for i in range(n):
         cos[i] = positions[t] * frequency[i]  # rounds to fp32, as the models were trained
-        turn = cos[i]
-        cos[i] = math.cos(turn) * frequency[n]
-        cos[n + i] = math.sin(turn) * frequency[n]
+        theta = cos[i]
+        cos[i] = math.cos(theta) * frequency[n]
+        cos[n + i] = math.sin(theta) * frequency[n]
 
 
 @kernel

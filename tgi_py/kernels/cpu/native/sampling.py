@@ -13,13 +13,13 @@ from tgi_py.kernels.cpu.native.vector import (
     cast,
     full,
     iota,
-    largest,
     load,
     maximum,
+    reduce_max,
+    reduce_sum,
     row,
     store,
     times,
-    total,
     where,
 )
 
@@ -30,8 +30,8 @@ _INFINITY_BITS = 0x7F800000
 ROW_PADDING = 64  # scratch holds two rows, each padded to a multiple of this
 
 
-class Rows(NamedTuple):
-    """The tensors of `Choices`."""
+class SamplingArgs(NamedTuple):
+    """`SamplingBatch`, as a kernel's argument."""
 
     sampling_params: Floats
     slots: Ints
@@ -41,19 +41,19 @@ class Rows(NamedTuple):
 
 
 @kernel
-def penalize(r: int, scratch: Scratch, logits: Floats, rows: Rows) -> None:
-    x, sampling_params, length = row(logits, r), row(rows.sampling_params, r), rows.lengths[r]
+def penalize(r: int, scratch: Scratch, logits: Floats, batch: SamplingArgs) -> None:
+    x, params, length = row(logits, r), row(batch.sampling_params, r), batch.lengths[r]
     repetition, frequency, presence = (
-        sampling_params[_REPETITION],
-        sampling_params[_FREQUENCY],
-        sampling_params[_PRESENCE],
+        params[_REPETITION],
+        params[_FREQUENCY],
+        params[_PRESENCE],
     )
-    if rows.slots[r] < 0 or (repetition == 1 and frequency == 0 and presence == 0):
+    if batch.slots[r] < 0 or (repetition == 1 and frequency == 0 and presence == 0):
         return
-    history, counts = row(rows.history, rows.slots[r]), cast(scratch, "i32")
+    history, counts = row(batch.history, batch.slots[r]), cast(scratch, "i32")
     for i in range(length):
         counts[history[i]] = 0
-    for i in range(rows.penalty_start[r], length):
+    for i in range(batch.penalty_start[r], length):
         counts[history[i]] += 1
     for i in range(length):
         token = history[i]
@@ -73,32 +73,33 @@ def apply_token_mask(r: int, logits: Floats, width: int, allowed: Ints) -> None:
 
 
 @function
-def _largest(x: Floats, width: int) -> float:
-    best = full(-math.inf, "f32", 1, LANES)
+def _max_logit(x: Floats, width: int) -> float:
+    max_logit = full(-math.inf, "f32", 1, LANES)
     for i in range(0, width, LANES):
-        best = maximum(read(x, i, width, -math.inf), best)
-    return largest(best)
+        max_logit = maximum(read(x, i, width, -math.inf), max_logit)
+    return reduce_max(max_logit)
 
 
 @function
-def _exponentials(x: Floats, width: int, best: float, out: Floats) -> float:
+def _exponentials(x: Floats, width: int, max_logit: float, out: Floats) -> float:
     """out = exp(x - best). Returns their sum, which is NaN unless the row can be sampled."""
     mass = 0.0
     for start in range(0, width, 64 * LANES):  # in pieces, so that small terms are not lost
         sums = full(0, "f32", 1, LANES)
         for i in range(start, min(start + 64 * LANES, width), LANES):
-            y = exp2((read(x, i, width, -math.inf) - best) * LOG2_E)
+            y = exp2((read(x, i, width, -math.inf) - max_logit) * LOG2_E)
             store(out + i, y)
             sums += y
-        mass += total(sums)
+        mass += reduce_sum(sums)
     return mass
 
 
 @function
-def _keep_nearest(x: Floats, width: int, centre: float, weights: Floats, wanted: float) -> None:
-    """Cuts all but the logits nearest to `centre` whose weights reach `wanted`, and their ties.
+def _keep_nearest(x: Floats, width: int, centre: float, weights: Floats, target: float) -> None:
+    """Keeps the logits nearest to `centre` whose weights reach `target`, and their ties.
 
-    Bisects on the bits of the distance: 31 passes that stay in the cache, and no sort.
+    The others become -inf. It bisects on the bits of the distance: 31 passes that stay in the
+    cache, and no sort.
     """
     padded = width + -width % ROW_PADDING
     distances = cast(weights + padded, "i32")  # as integers, which are ordered as the floats are
@@ -111,7 +112,7 @@ def _keep_nearest(x: Floats, width: int, centre: float, weights: Floats, wanted:
         for i in range(0, width, 4 * LANES):
             near = load(distances + i, 1, times(4, LANES)) < middle + 1
             sums += where(near, load(weights + i, 1, times(4, LANES)), 0)
-        if total(sums) >= wanted and total(sums) > 0:
+        if reduce_sum(sums) >= target and reduce_sum(sums) > 0:
             high = middle
         else:
             low = middle + 1
@@ -122,23 +123,23 @@ def _keep_nearest(x: Floats, width: int, centre: float, weights: Floats, wanted:
 
 @inline
 def _mean_logit(x: Floats, width: int, weights: Floats, mass: float) -> float:
-    """The logit whose surprise equals the entropy."""
+    """The logit whose surprisal equals the entropy: the centre of typical sampling."""
     sums = full(0, "f32", 1, LANES)
     for i in range(0, width, LANES):
         sums += load(weights + i, 1, LANES) * maximum(-1e30, read(x, i, width, 0))
-    return total(sums) / mass
+    return reduce_sum(sums) / mass
 
 
 @inline
 def _draw(weights: Floats, width: int, target: float) -> int:
     """The first token whose running weight exceeds the target, or else the last that has any."""
-    running, start, before = 0.0, 0, 0.0
+    cumulative, start, before = 0.0, 0, 0.0
     for i in range(0, width, LANES):
-        piece = total(load(weights + i, 1, LANES))
+        piece = reduce_sum(load(weights + i, 1, LANES))
         if piece > 0:
-            start, before = i, running
-            running += piece
-            if running > target:
+            start, before = i, cumulative
+            cumulative += piece
+            if cumulative > target:
                 break
     token = start
     for i in range(start, start + LANES):
@@ -149,11 +150,12 @@ def _draw(weights: Floats, width: int, target: float) -> int:
 
 
 @inline
-def _first(x: Floats, width: int, best: float) -> int:
+def _argmax(x: Floats, width: int, max_logit: float) -> int:
+    """The first token whose logit is the maximum."""
     token = 0
-    while largest(read(x, token, width, -math.inf)) < best:
+    while reduce_max(read(x, token, width, -math.inf)) < max_logit:
         token += LANES
-    while x[token] < best:
+    while x[token] < max_logit:
         token += 1
     return token
 
@@ -168,34 +170,34 @@ def sample(
     tokens: Ints,
     logprobs: Floats,
 ) -> None:
-    x, knob = row(logits, r), row(sampling_params, r)
-    best = _largest(x, width)
-    mass = _exponentials(x, width, best, weights)
+    x, params = row(logits, r), row(sampling_params, r)
+    max_logit = _max_logit(x, width)
+    mass = _exponentials(x, width, max_logit, weights)
     if not mass > 0:
         tokens[r], logprobs[r] = 0, math.nan
         return
-    if knob[_TEMPERATURE] == 0:
-        tokens[r], logprobs[r] = _first(x, width, best), -math.log(mass)
+    if params[_TEMPERATURE] == 0:
+        tokens[r], logprobs[r] = _argmax(x, width, max_logit), -math.log(mass)
         return
 
     for i in range(0, width, LANES):
-        write(x, i, width, (read(x, i, width, 0) - best) / knob[_TEMPERATURE])
-    if 0 < knob[_TOP_K] < width:
+        write(x, i, width, (read(x, i, width, 0) - max_logit) / params[_TEMPERATURE])
+    if 0 < params[_TOP_K] < width:
         for i in range(0, width, LANES):
             store(weights + i, full(1, "f32", 1, LANES))
-        _keep_nearest(x, width, 0, weights, knob[_TOP_K])
-    if knob[_TOP_P] < 1:
-        _keep_nearest(x, width, 0, weights, knob[_TOP_P] * _exponentials(x, width, 0, weights))
-    if knob[_TYPICAL_P] < 1:
+        _keep_nearest(x, width, 0, weights, params[_TOP_K])
+    if params[_TOP_P] < 1:
+        _keep_nearest(x, width, 0, weights, params[_TOP_P] * _exponentials(x, width, 0, weights))
+    if params[_TYPICAL_P] < 1:
         mass = _exponentials(x, width, 0, weights)
         centre = _mean_logit(x, width, weights, mass)
-        _keep_nearest(x, width, centre, weights, knob[_TYPICAL_P] * mass)
+        _keep_nearest(x, width, centre, weights, params[_TYPICAL_P] * mass)
     mass = _exponentials(x, width, 0, weights)
-    token = _draw(weights, width, knob[_DRAW] * mass)
+    token = _draw(weights, width, params[_DRAW] * mass)
     tokens[r], logprobs[r] = token, x[token] - math.log(mass)
 
 
 @kernel
-def write_tokens(r: int, tokens: Ints, rows: Rows) -> None:
-    if rows.slots[r] >= 0:
-        row(rows.history, rows.slots[r])[rows.lengths[r]] = tokens[r]
+def write_tokens(r: int, tokens: Ints, batch: SamplingArgs) -> None:
+    if batch.slots[r] >= 0:
+        row(batch.history, batch.slots[r])[batch.lengths[r]] = tokens[r]

@@ -1,19 +1,19 @@
-"""A tile of queries against one segment of the context.
+"""Attention of a tile of queries over one segment of the context.
 
-It gives each query a part: its weighted values, then its largest score and its sum of weights.
-An "i16" cache is multiplied as integers, two products a lane, and is more exact than fp16.
+Each query gets a partial result: its weighted values, then its maximum score and its sum of
+weights. An "i16" cache is multiplied as integers, two products a lane, and is more exact than fp16.
 """
 
 import math
 from typing import NamedTuple
 
 from tgi_py.kernels.cpu.native.cache import (
-    MOST,
-    TOTAL_WEIGHT,
-    Layer,
-    cached,
-    cached_scales,
-    unit_of_key,
+    INT16_MAX,
+    MAX_TOTAL_WEIGHT,
+    LayerArgs,
+    block_data,
+    block_scales,
+    int16_scale,
 )
 from tgi_py.kernels.cpu.native.constants import (
     BLOCK,
@@ -43,7 +43,7 @@ from tgi_py.kernels.cpu.native.maths import (
     read,
     rough_exp2,
     soft_cap,
-    widen,
+    to_fp32,
 )
 from tgi_py.kernels.cpu.native.vector import (
     address_of,
@@ -54,25 +54,25 @@ from tgi_py.kernels.cpu.native.vector import (
     fma,
     full,
     iota,
-    largest,
     load,
     maximum,
     prefetch,
+    reduce_max,
+    reduce_sum,
     row,
     store,
     strided,
     times,
-    total,
     where,
 )
 
-_STEPS_AHEAD = 2  # blocks between those in use and those being fetched
+_PREFETCH_BLOCKS = 2  # how far ahead of the block in use to prefetch
 _HALF = BLOCK // 2
-_BLOCKS = SEGMENT // BLOCK
-_RUN = 128  # bytes that are asked for in one block, before turning to the next
+_SEGMENT_BLOCKS = SEGMENT // BLOCK
+_PREFETCH_RUN_BYTES = 128  # prefetched from one block before going on to the next
 
 
-class Queries(NamedTuple):
+class QueryTile(NamedTuple):
     """A tile of the queries that share a KV head: query i is token i // group, head i % group."""
 
     first: int
@@ -80,53 +80,60 @@ class Queries(NamedTuple):
     position: int  # of query 0
     kv_head: int
     blocks: Ints
-    waits: bool  # on memory, since few other tiles share what this one reads
+    memory_bound: bool  # few other tiles read the same blocks, so they are not in the cache
 
 
 @inline
-def prepare_query(x: Floats, layer: Layer, out: Floats) -> None:
-    """Scales it for `exp2`. For an "i16" cache it is rounded, and its unit follows it."""
+def prepare_query(x: Floats, layer: LayerArgs, out: Floats) -> None:
+    """Scales a query for `exp2`. For an "i16" cache it is quantised, and its scale follows it."""
     size, scale = layer.size, layer.scale * LOG2_E
     if KIND == "i16":
-        unit = unit_of_key(x, size)
+        quant_scale = int16_scale(x, size)
         for i in range(0, size, LANES):
-            rounded = bits(fma(read(x, i, size, 0), 1 / unit, SHIFTER), "i32")
+            rounded = bits(fma(read(x, i, size, 0), 1 / quant_scale, SHIFTER), "i32")
             store(cast(out, "i16") + i, convert(rounded, "i16"))
-        out[layer.padded] = unit * scale
+        out[layer.padded] = quant_scale * scale
     else:
         copy(x, out, size, scale)
 
 
 @inline
-def _operands(layer: Layer, block: int, kv_head: int, keys: int) -> Bytes:
+def _operands(layer: LayerArgs, block: int, kv_head: int, keys: int) -> Bytes:
     if KIND == "i16":
-        return cast(cached(layer, block, kv_head, keys), "i32")
-    return cached(layer, block, kv_head, keys)
+        return cast(block_data(layer, block, kv_head, keys), "i32")
+    return block_data(layer, block, kv_head, keys)
 
 
 @inline
-def _upcoming(layer: Layer, tile: Queries, first: int, end: int, step: int) -> Bytes:
-    """What is read at a later step: these blocks' keys, their values, then the next keys."""
+def _prefetch_address(layer: LayerArgs, tile: QueryTile, first: int, end: int, step: int) -> Bytes:
+    """What step `step` will read. The steps are these blocks' keys, their values, the next keys."""
     keys = not end - first <= step < 2 * (end - first)
     b = first + (step if step < end - first else step - (end - first))
     block = tile.blocks[min(b, tile.position // BLOCK)]
     if address_of(layer.scales):
-        prefetch(cached_scales(layer, block, tile.kv_head, 0), 1, times(2, BLOCK))
+        prefetch(block_scales(layer, block, tile.kv_head, 0), 1, times(2, BLOCK))
     return _operands(layer, block, tile.kv_head, keys)
 
 
 @inline
-def fetch_share(
-    layer: Layer, tile: Queries, first: int, keys: int, share: int, shares: int
+def prefetch_piece(
+    layer: LayerArgs, tile: QueryTile, first: int, keys: int, piece: int, num_pieces: int
 ) -> None:
-    """Asks for a share of each block from `first` to its segment's end, side by side."""
-    if STREAMS == 1 or not tile.waits:
+    """Prefetches one of `num_pieces` of each block from `first` to its segment's end."""
+    if STREAMS == 1 or not tile.memory_bound:
         return
-    end = min(first + _BLOCKS - first % _BLOCKS, tile.position // BLOCK + 1)
-    size = address_of(cached(layer, 0, 0, 1)) - address_of(cached(layer, 0, 0, 0))
-    for at in range(size * share // shares, size * (share + 1) // shares, _RUN):
+    end = min(first + _SEGMENT_BLOCKS - first % _SEGMENT_BLOCKS, tile.position // BLOCK + 1)
+    size = address_of(block_data(layer, 0, 0, 1)) - address_of(block_data(layer, 0, 0, 0))
+    for at in range(
+        size * piece // num_pieces, size * (piece + 1) // num_pieces, _PREFETCH_RUN_BYTES
+    ):
         for b in range(first, end):
-            prefetch(cast(cached(layer, tile.blocks[b], tile.kv_head, keys), "u8"), 1, _RUN, at)
+            prefetch(
+                cast(block_data(layer, tile.blocks[b], tile.kv_head, keys), "u8"),
+                1,
+                _PREFETCH_RUN_BYTES,
+                at,
+            )
 
 
 @inline
@@ -136,28 +143,29 @@ def _step(x: Floats, w: Bytes, sums: Tile, rows: Const, lanes: Const) -> Tile:
             WORD_DOT, bits(sums, "i32"), load(w, 1, lanes), load(cast(x, "i32"), rows, 1)
         )
         return bits(words, "f32")
-    return fma(load(x, rows, 1), widen(load(w, 1, lanes)), sums)
+    return fma(load(x, rows, 1), to_fp32(load(w, 1, lanes)), sums)
 
 
 @inline
 def _product(
-    x: Floats, w: Bytes, depth: int, fetch: Bytes, sums: Tile, rows: Const, lanes: Const
+    x: Floats, w: Bytes, depth: int, prefetch_from: Bytes, sums: Tile, rows: Const, lanes: Const
 ) -> Tile:
+    """Adds x [rows, depth] times w [depth, lanes] to `sums`, prefetching from `prefetch_from`."""
     for _ in range(depth // UNROLL):
-        prefetch(fetch, 1, times(UNROLL, lanes))
+        prefetch(prefetch_from, 1, times(UNROLL, lanes))
         for k in unrolled(UNROLL):
             sums = _step(x + k, row(w, k), sums, rows, lanes)
-        x, w, fetch = x + UNROLL, row(w, UNROLL), fetch + UNROLL * lanes
+        x, w, prefetch_from = x + UNROLL, row(w, UNROLL), prefetch_from + UNROLL * lanes
     for k in range(depth % UNROLL):
         sums = _step(x + k, row(w, k), sums, rows, lanes)
     return sums
 
 
 @function
-def _score(
+def _scores(
     q: Floats,
-    layer: Layer,
-    tile: Queries,
+    layer: LayerArgs,
+    tile: QueryTile,
     first: int,
     end: int,
     out: Floats,
@@ -168,24 +176,26 @@ def _score(
     depth = layer.size // 2 if KIND == "i16" else layer.size
     for b in range(first, end):
         keys = strided(_operands(layer, tile.blocks[b], tile.kv_head, 1), BLOCK)
-        scales = cached_scales(layer, tile.blocks[b], tile.kv_head, 1)
-        fetch = _upcoming(layer, tile, first, end, b - first + _STEPS_AHEAD)
-        fetch_share(layer, tile, first, 0, b - first, end - first)
+        scales = block_scales(layer, tile.blocks[b], tile.kv_head, 1)
+        prefetch_from = _prefetch_address(layer, tile, first, end, b - first + _PREFETCH_BLOCKS)
+        prefetch_piece(layer, tile, first, 0, b - first, end - first)
         for column in range(0, BLOCK, lanes):
-            y = _product(q, keys + column, depth, fetch, full(0, "f32", rows, lanes), rows, lanes)
+            y = _product(
+                q, keys + column, depth, prefetch_from, full(0, "f32", rows, lanes), rows, lanes
+            )
             if KIND == "i16":
                 y = convert(bits(y, "i32"), "f32") * load(q + layer.padded, rows, 1)
             if address_of(layer.scales):
                 y = y * load(scales + column, 1, lanes)
             store(out + b * BLOCK + column, y)
-            fetch += depth * lanes
+            prefetch_from += depth * lanes
 
 
 @function
-def _moe_combine(
+def _weighted_values(
     weights: Floats,
-    layer: Layer,
-    tile: Queries,
+    layer: LayerArgs,
+    tile: QueryTile,
     low: int,
     high: int,
     out: Floats,
@@ -196,9 +206,11 @@ def _moe_combine(
     first, end = low // BLOCK, (high + BLOCK - 1) // BLOCK
     for b in range(first, end):
         values = strided(_operands(layer, tile.blocks[b], tile.kv_head, 0), layer.size)
-        fetch = _upcoming(layer, tile, first, end, b + end - 2 * first + _STEPS_AHEAD)
-        fetch_share(layer, tile, end, 1, b - first, end - first)
-        if KIND == "i16":  # a weight of 0 cancels whatever an unused place holds
+        prefetch_from = _prefetch_address(
+            layer, tile, first, end, b + end - 2 * first + _PREFETCH_BLOCKS
+        )
+        prefetch_piece(layer, tile, end, 1, b - first, end - first)
+        if KIND == "i16":  # a weight of 0 cancels whatever an unused position holds
             start, depth = 0, _HALF
         else:
             start = max(low - b * BLOCK, 0)
@@ -206,8 +218,8 @@ def _moe_combine(
         x, w = weights + b * BLOCK + start, row(values, start)
         for column in range(0, layer.size, lanes):
             sums = full(0, "f32", rows, lanes) if b == first else load(out + column, rows, lanes)
-            store(out + column, _product(x, w + column, depth, fetch, sums, rows, lanes))
-            fetch += depth * lanes
+            store(out + column, _product(x, w + column, depth, prefetch_from, sums, rows, lanes))
+            prefetch_from += depth * lanes
 
 
 @inline
@@ -218,115 +230,134 @@ def _weight(x: Tile) -> Tile:
 
 
 @inline
-def _adjust(scores: Floats, layer: Layer, tile: Queries, query: int, first: int, end: int) -> float:
+def _mask_scores(
+    scores: Floats, layer: LayerArgs, tile: QueryTile, query: int, first: int, end: int
+) -> float:
     """Caps, biases and masks a query's scores. Returns the largest."""
     position = tile.position + query // layer.group
     head = tile.kv_head * layer.group + query % layer.group
-    best = full(-math.inf, "f32", 1, BLOCK)
-    seen = first  # blocks before this one lie whole in the query's view, and need no change
+    maxima = full(-math.inf, "f32", 1, BLOCK)
+    first_masked = first  # blocks before this one are wholly visible to the query, and need no mask
     if not (layer.cap or address_of(layer.slopes)) and position - first * BLOCK < layer.window:
-        seen = max(first, min(end, (position + 1) // BLOCK))
-    for b in range(first, seen):
-        best = maximum(load(scores + b * BLOCK, 1, BLOCK), best)
-    for b in range(seen, end):
+        first_masked = max(first, min(end, (position + 1) // BLOCK))
+    for b in range(first, first_masked):
+        maxima = maximum(load(scores + b * BLOCK, 1, BLOCK), maxima)
+    for b in range(first_masked, end):
         y = load(scores + b * BLOCK, 1, BLOCK)
-        behind = position - b * BLOCK - iota(BLOCK)
+        distance = position - b * BLOCK - iota(BLOCK)
         if layer.cap:
             y = soft_cap(y, layer.cap * LOG2_E)
         if address_of(layer.slopes):
-            y = fma(convert(behind, "f32"), layer.slopes[head] * -LOG2_E, y)
+            y = fma(convert(distance, "f32"), layer.slopes[head] * -LOG2_E, y)
         if not BLOCK - 1 <= position - b * BLOCK < layer.window:
-            y = where((behind >= 0) & (behind < layer.window), y, -math.inf)
+            y = where((distance >= 0) & (distance < layer.window), y, -math.inf)
         store(scores + b * BLOCK, y)
-        best = maximum(y, best)
-    return max(largest(best), -1e30)
+        maxima = maximum(y, maxima)
+    return max(reduce_max(maxima), -1e30)
 
 
 @inline
-def _weigh(scores: Floats, layer: Layer, tile: Queries, first: int, end: int, part: Floats) -> None:
-    """Turns a query's scores into weights, which take in the values' scales."""
-    top, sums = part[layer.padded], full(0, "f32", 1, BLOCK)
-    scaled, heaviest = sums, sums
+def _scores_to_weights(
+    scores: Floats, layer: LayerArgs, tile: QueryTile, first: int, end: int, partial: Floats
+) -> None:
+    """Turns a query's scores into weights, and multiplies them by the values' scales."""
+    max_score, sums = partial[layer.padded], full(0, "f32", 1, BLOCK)
+    scaled, max_weights = sums, sums
     for b in range(first, end):
-        y = _weight(load(scores + b * BLOCK, 1, BLOCK) - top)
+        y = _weight(load(scores + b * BLOCK, 1, BLOCK) - max_score)
         sums += y
-        if address_of(layer.scales):  # an unused place's scale may be NaN
-            y = maximum(
-                y * load(cached_scales(layer, tile.blocks[b], tile.kv_head, 0), 1, BLOCK), 0
-            )
+        if address_of(layer.scales):  # an unused position's scale may be NaN
+            y = maximum(y * load(block_scales(layer, tile.blocks[b], tile.kv_head, 0), 1, BLOCK), 0)
         if KIND == "i16":
-            scaled, heaviest = scaled + y, maximum(y, heaviest)
+            scaled, max_weights = scaled + y, maximum(y, max_weights)
         store(scores + b * BLOCK, y)
-    part[layer.padded + 1] = total(sums)
+    partial[layer.padded + 1] = reduce_sum(sums)
     if KIND == "i16":
-        part[layer.padded + 2] = max(
-            max(total(scaled) * (1 / TOTAL_WEIGHT), largest(heaviest) * (1 / MOST)), 1e-30
+        partial[layer.padded + 2] = max(
+            max(
+                reduce_sum(scaled) * (1 / MAX_TOTAL_WEIGHT),
+                reduce_max(max_weights) * (1 / INT16_MAX),
+            ),
+            1e-30,
         )
 
 
 @inline
-def _round_weights(weights: Floats, first: int, end: int, unit: float) -> None:
+def _quantize_weights(weights: Floats, first: int, end: int, quant_scale: float) -> None:
+    """Quantises weights to 16 bits, paired as the values of an "i16" cache are."""
     for b in range(first, end):
-        low = bits(fma(load(weights + b * BLOCK, 1, _HALF), 1 / unit, SHIFTER), "i32")
-        high = bits(fma(load(weights + b * BLOCK + _HALF, 1, _HALF), 1 / unit, SHIFTER), "i32")
+        low = bits(fma(load(weights + b * BLOCK, 1, _HALF), 1 / quant_scale, SHIFTER), "i32")
+        high = bits(
+            fma(load(weights + b * BLOCK + _HALF, 1, _HALF), 1 / quant_scale, SHIFTER), "i32"
+        )
         store(cast(weights, "i32") + b * BLOCK, low & 0xFFFF | high << 16)
 
 
 @function
 def _softmax(
-    scores: Floats, layer: Layer, tile: Queries, first: int, end: int, parts: Floats
+    scores: Floats, layer: LayerArgs, tile: QueryTile, first: int, end: int, partials: Floats
 ) -> None:
-    """Stage by stage, so that one row's work hides the wait for another's sums."""
+    """Turns scores into weights.
+
+    It goes stage by stage over all rows, so that one row's work hides the latency of another's
+    sums.
+    """
     for r in range(tile.rows):
-        row(parts, r)[layer.padded] = _adjust(
+        row(partials, r)[layer.padded] = _mask_scores(
             row(scores, r), layer, tile, tile.first + r, first, end
         )
     for r in range(tile.rows):
-        _weigh(row(scores, r), layer, tile, first, end, row(parts, r))
+        _scores_to_weights(row(scores, r), layer, tile, first, end, row(partials, r))
     if KIND == "i16":
         for r in range(tile.rows):
-            _round_weights(row(scores, r), first, end, row(parts, r)[layer.padded + 2])
+            _quantize_weights(row(scores, r), first, end, row(partials, r)[layer.padded + 2])
 
 
 @inline
 def _segment(
     q: Floats,
-    layer: Layer,
-    tile: Queries,
+    layer: LayerArgs,
+    tile: QueryTile,
     low: int,
     high: int,
     scores: Floats,
-    parts: Floats,
+    partials: Floats,
     rows: Const,
     lanes: Const,
 ) -> None:
     first, end = low // BLOCK, (high + BLOCK - 1) // BLOCK
-    _score(q, layer, tile, first, end, scores, rows, lanes)
-    _softmax(scores, layer, tile, first, end, parts)
-    _moe_combine(scores, layer, tile, low, high, parts, rows, lanes)
+    _scores(q, layer, tile, first, end, scores, rows, lanes)
+    _softmax(scores, layer, tile, first, end, partials)
+    _weighted_values(scores, layer, tile, low, high, partials, rows, lanes)
 
 
 @function
-def segment_parts(
-    q: Floats, layer: Layer, tile: Queries, low: int, high: int, scores: Floats, parts: Floats
+def segment_partials(
+    q: Floats,
+    layer: LayerArgs,
+    tile: QueryTile,
+    low: int,
+    high: int,
+    scores: Floats,
+    partials: Floats,
 ) -> None:
-    """The tile's parts for the positions from `low` to `high`. No other place's value is used."""
+    """The tile's partials for the positions [low, high). No other position's value is used."""
     scores = scores + -(low // BLOCK) * BLOCK
     if tile.rows == 1:
-        _segment(q, layer, tile, low, high, scores, parts, 1, TILE_KEYS[0])
+        _segment(q, layer, tile, low, high, scores, partials, 1, TILE_KEYS[0])
     elif tile.rows == 2:
-        _segment(q, layer, tile, low, high, scores, parts, 2, TILE_KEYS[1])
+        _segment(q, layer, tile, low, high, scores, partials, 2, TILE_KEYS[1])
     elif tile.rows == 3:
-        _segment(q, layer, tile, low, high, scores, parts, 3, TILE_KEYS[2])
+        _segment(q, layer, tile, low, high, scores, partials, 3, TILE_KEYS[2])
     elif tile.rows == 4:
-        _segment(q, layer, tile, low, high, scores, parts, 4, TILE_KEYS[3])
+        _segment(q, layer, tile, low, high, scores, partials, 4, TILE_KEYS[3])
     elif tile.rows == 5:
-        _segment(q, layer, tile, low, high, scores, parts, 5, TILE_KEYS[4])
+        _segment(q, layer, tile, low, high, scores, partials, 5, TILE_KEYS[4])
     else:
-        _segment(q, layer, tile, low, high, scores, parts, 6, TILE_KEYS[5])
+        _segment(q, layer, tile, low, high, scores, partials, 6, TILE_KEYS[5])
     if KIND == "i16":
         for r in range(tile.rows):
-            part = row(parts, r)
+            partial = row(partials, r)
             for d in range(0, layer.padded, BLOCK):
-                sums = convert(load(cast(part, "i32") + d, 1, BLOCK), "f32")
-                store(part + d, sums * part[layer.padded + 2])
+                sums = convert(load(cast(partial, "i32") + d, 1, BLOCK), "f32")
+                store(partial + d, sums * partial[layer.padded + 2])

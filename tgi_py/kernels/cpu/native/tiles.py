@@ -1,25 +1,25 @@
-"""A few rows of inputs times a few panels of weights, with the sums in registers.
+"""Matmul micro-kernels: a few rows of inputs times a few panels of weights, in registers.
 
-A panel is PANEL outputs wide and is stored transposed, so each step along the inputs reads on
-through memory. Quantised panels are transposed in 32-bit words, of 4 or 8 consecutive codes.
+A panel is PANEL outputs wide and is stored transposed, so each step along the inputs reads the
+next addresses. Quantised panels are transposed in 32-bit words, of 4 or 8 consecutive codes.
 Each output is one chain of multiply-adds in the order of the inputs, whatever the tile's shape.
 """
 
 from typing import NamedTuple
 
 from tgi_py.kernels.cpu.native.constants import (
-    AHEAD,
     DOT,
+    INPUT_GROUP,
+    INPUT_GROUP_WORDS,
     ISA,
     KIND,
     PANEL,
-    SPAN,
-    SPAN_WORDS,
+    PREFETCH_BYTES,
     STREAMS,
     UNROLL,
 )
 from tgi_py.kernels.cpu.native.language import Bytes, Const, Floats, Ints, Tile, inline, unrolled
-from tgi_py.kernels.cpu.native.maths import widen
+from tgi_py.kernels.cpu.native.maths import to_fp32
 from tgi_py.kernels.cpu.native.vector import (
     add_pairs,
     address_of,
@@ -43,8 +43,8 @@ from tgi_py.kernels.cpu.native.vector import (
 FP16_SCALES, BF16_SCALES, FP32_SCALES = range(3)
 
 
-class Panels(NamedTuple):
-    """A packed matrix, as kernels see it."""
+class MatrixArgs(NamedTuple):
+    """A packed matrix, as a kernel's argument."""
 
     weights: Bytes  # [panels, depth or words, PANEL]
     scales: Bytes  # [panels, groups, PANEL]
@@ -59,8 +59,8 @@ class Panels(NamedTuple):
     panel_bytes: int
 
 
-class Fetch(NamedTuple):
-    """Which weights to ask memory for, while a tile uses others."""
+class PrefetchPlan(NamedTuple):
+    """Which weights to prefetch, while a tile uses others."""
 
     ahead: int  # bytes beyond the panel's start, at first
     lag: int  # bytes by which that lead shrinks with each line of the panel
@@ -73,18 +73,24 @@ def _dense_step(x: Floats, w: Bytes, sums: Tile, rows: Const, panels: Const) -> 
         words = bits(weights, "i32")
         values = bits(join(words << 16, words & -0x10000), "f32")
     else:
-        values = widen(weights)
+        values = to_fp32(weights)
     return fma(load(x, rows, 1), values, sums)
 
 
 @inline
 def dense_tile(
-    x: Floats, matrix: Panels, panel: int, fetch: Fetch, rows: Const, panels: Const
+    x: Floats, matrix: MatrixArgs, panel: int, prefetching: PrefetchPlan, rows: Const, panels: Const
 ) -> Tile:
     w = row(cast(matrix.weights, KIND), panel)
     sums = full(0, "f32", rows, times(panels, PANEL))
-    for turn in range(matrix.depth // UNROLL):
-        stream(w, panels, times(UNROLL, PANEL), fetch.ahead - turn * UNROLL * fetch.lag, STREAMS)
+    for iteration in range(matrix.depth // UNROLL):
+        stream(
+            w,
+            panels,
+            times(UNROLL, PANEL),
+            prefetching.ahead - iteration * UNROLL * prefetching.lag,
+            STREAMS,
+        )
         for k in unrolled(UNROLL):
             sums = _dense_step(x + k, w + k * PANEL, sums, rows, panels)
         x, w = x + UNROLL, w + UNROLL * PANEL
@@ -96,8 +102,8 @@ def dense_tile(
 
 
 @inline
-def group_line(matrix: Panels, panel: int, at: int, panels: Const, lanes: Const) -> Tile:
-    """A group's scales, and the zeros that its codes are counted from."""
+def group_scales(matrix: MatrixArgs, panel: int, at: int, panels: Const, lanes: Const) -> Tile:
+    """A quantisation group's scales and offsets: a weight is code * scale + offset."""
     if matrix.scale_kind == FP16_SCALES:
         scales = convert(load(row(cast(matrix.scales, "f16"), panel) + at, panels, lanes), "f32")
     elif matrix.scale_kind == BF16_SCALES:
@@ -120,21 +126,24 @@ def code_values(w: Ints, k: int, table: Floats, panels: Const, lanes: Const) -> 
             return look_up(ISA, table, codes)
         return convert(codes, "f32")
     codes = (flatten(load(w + (k >> 2) * PANEL, panels, lanes)) << (~k & 3) * 8) >> 24
-    return widen(codes)
+    return to_fp32(codes)
 
 
 @inline
 def dequantizing_tile(
-    x: Floats, matrix: Panels, panel: int, fetch: Fetch, rows: Const, panels: Const
+    x: Floats, matrix: MatrixArgs, panel: int, prefetching: PrefetchPlan, rows: Const, panels: Const
 ) -> Tile:
+    """Multiplies in fp32, dequantising the weights as they are read."""
     w = row(cast(matrix.weights, "i32"), panel)
     sums = full(0, "f32", rows, times(panels, PANEL))
     for g in range(matrix.depth // matrix.group):
-        scales, offsets = group_line(matrix, panel, g * PANEL, panels, PANEL)
+        scales, offsets = group_scales(matrix, panel, g * PANEL, panels, PANEL)
         for k in range(g * matrix.group, (g + 1) * matrix.group):
             if k & 3 == 0:
                 line = k >> 3 if KIND == "nibble" or KIND == "table" else k >> 2
-                prefetch(w + line * PANEL, panels, PANEL, fetch.ahead - line * fetch.lag)
+                prefetch(
+                    w + line * PANEL, panels, PANEL, prefetching.ahead - line * prefetching.lag
+                )
             values = fma(
                 code_values(w, k, row(matrix.table, panel), panels, PANEL), scales, offsets
             )
@@ -143,55 +152,59 @@ def dequantizing_tile(
 
 
 @inline
-def _byte_products(w: Ints, x: Ints, ahead: int, lag: int, rows: Const, panels: Const) -> Tile:
-    sums = full(0, "i32", rows, times(panels, PANEL))
+def _byte_products(w: Ints, x: Ints, ahead: int, lag: int, rows: Const) -> Tile:
+    sums = full(0, "i32", rows, PANEL)
     signed = DOT == "sdot" or DOT == "pairs"
     if not signed:
-        sums += load(x + SPAN // 4 + 1, rows, 1)
-    for i in unrolled(SPAN // 4):
+        sums += load(x + INPUT_GROUP // 4 + 1, rows, 1)
+    for i in unrolled(INPUT_GROUP // 4):
         if i % 2 == 0:
-            stream(w + i * PANEL, panels, times(2, PANEL), ahead - i * lag, STREAMS)
-        codes = flatten(load(w + i * PANEL, panels, PANEL))
+            stream(w + i * PANEL, 1, times(2, PANEL), ahead - i * lag, STREAMS)
+        codes = load(w + i * PANEL, 1, PANEL)
         sums = dot(DOT, sums, codes if signed else codes ^ -0x7F7F7F80, load(x + i, rows, 1))
     return sums
 
 
 @inline
-def _nibble_products(w: Ints, x: Ints, ahead: int, lag: int, rows: Const, panels: Const) -> Tile:
-    sums = full(0, "i32", rows, times(panels, PANEL))
-    excess = load(x + SPAN // 4 + 1, rows, 1)
+def _nibble_products(w: Ints, x: Ints, ahead: int, lag: int, rows: Const) -> Tile:
+    sums = full(0, "i32", rows, PANEL)
+    correction = load(x + INPUT_GROUP // 4 + 1, rows, 1)
     if DOT != "pairs":
-        sums += excess
-    for i in unrolled(SPAN // 8):
+        sums += correction
+    for i in unrolled(INPUT_GROUP // 8):
         if i % 2 == 0:
-            stream(w + i * PANEL, panels, times(2, PANEL), ahead - i * lag, STREAMS)
-        codes = flatten(load(w + i * PANEL, panels, PANEL))
+            stream(w + i * PANEL, 1, times(2, PANEL), ahead - i * lag, STREAMS)
+        codes = load(w + i * PANEL, 1, PANEL)
         low, high = codes & 0x0F0F0F0F, (codes >> 4) & 0x0F0F0F0F
         evens, odds = load(x + 2 * i, rows, 1), load(x + 2 * i + 1, rows, 1)
         if DOT == "pairs":  # 16 products of a nibble and a byte fit in 16 bits
             sums = dot("short pairs", dot("short pairs", sums, low, evens), high, odds)
         else:
             sums = dot(DOT, dot(DOT, sums, low, evens), high, odds)
-    return add_pairs(sums) + excess if DOT == "pairs" else sums
+    return add_pairs(sums) + correction if DOT == "pairs" else sums
 
 
 @inline
 def integer_tile(
-    x: Floats, matrix: Panels, panel: int, fetch: Fetch, rows: Const, panels: Const
+    x: Floats, matrix: MatrixArgs, panel: int, prefetching: PrefetchPlan, rows: Const
 ) -> Tile:
-    """x comes from `round_inputs`. The matrix has an fp16 scale for each span, and no zeros."""
+    """Multiplies one panel in int8.
+
+    x comes from `linear.quantize_inputs`. The matrix has an fp16 scale for each group of inputs,
+    and no zeros.
+    """
     w, scales = row(cast(matrix.weights, "i32"), panel), row(cast(matrix.scales, "f16"), panel)
-    sums = full(0, "f32", rows, times(panels, PANEL))
-    ahead, lag = fetch
-    for _ in range(matrix.depth // SPAN):
+    sums = full(0, "f32", rows, PANEL)
+    ahead, lag = prefetching
+    for _ in range(matrix.depth // INPUT_GROUP):
         if KIND == "nibble":
-            products = _nibble_products(w, cast(x, "i32"), ahead, lag, rows, panels)
-            w, ahead = w + SPAN // 8 * PANEL, ahead - SPAN // 8 * lag
+            products = _nibble_products(w, cast(x, "i32"), ahead, lag, rows)
+            w, ahead = w + INPUT_GROUP // 8 * PANEL, ahead - INPUT_GROUP // 8 * lag
         else:
-            products = _byte_products(w, cast(x, "i32"), ahead, lag, rows, panels)
-            w, ahead = w + SPAN // 4 * PANEL, ahead - SPAN // 4 * lag
-        prefetch(scales, panels, PANEL, AHEAD // 4)
-        scaled = convert(products, "f32") * load(x + SPAN // 4, rows, 1)
-        sums = fma(scaled, convert(flatten(load(scales, panels, PANEL)), "f32"), sums)
-        x, scales = x + SPAN_WORDS, scales + PANEL
+            products = _byte_products(w, cast(x, "i32"), ahead, lag, rows)
+            w, ahead = w + INPUT_GROUP // 4 * PANEL, ahead - INPUT_GROUP // 4 * lag
+        prefetch(scales, 1, PANEL, PREFETCH_BYTES // 4)
+        scaled = convert(products, "f32") * load(x + INPUT_GROUP // 4, rows, 1)
+        sums = fma(scaled, convert(load(scales, 1, PANEL), "f32"), sums)
+        x, scales = x + INPUT_GROUP_WORDS, scales + PANEL
     return sums

@@ -1,7 +1,7 @@
-"""Tiles and pointers: the one file that speaks LLVM.
+"""The kernel language's primitives: operations on tiles and pointers, which emit LLVM IR.
 
 A tile is a few rows of vectors, of any width; LLVM spreads it over registers. Operands broadcast
-as in numpy, and a scalar takes the kind of the tile that it meets. Nothing is reordered or fused
+as in numpy, and a scalar takes the tile's "kind", or element type. Nothing is reordered or fused
 unless a kernel says so, which is why results do not depend on a tile's shape.
 """
 
@@ -29,7 +29,9 @@ ELEMENTS = {
 }
 
 
-class Tile(NamedTuple):
+class TileValue(NamedTuple):
+    """A tile at compile time: an LLVM vector for each row."""
+
     kind: str
     rows: list[Any]
 
@@ -38,7 +40,9 @@ class Tile(NamedTuple):
         return int(self.rows[0].type.count)
 
 
-class Pointer(NamedTuple):
+class PointerValue(NamedTuple):
+    """A pointer at compile time, with the stride of its rows."""
+
     kind: str
     address: Any
     stride: Any  # in elements
@@ -49,9 +53,9 @@ def _bits(element: Any) -> int:
 
 
 def _call(b: Builder, name: str, result: Any, *args: Any) -> Any:
-    known = b.module.globals.get(name)
+    declared = b.module.globals.get(name)
     signature = ir.FunctionType(result, [arg.type for arg in args])
-    return b.call(known or ir.Function(b.module, signature, name), args)
+    return b.call(declared or ir.Function(b.module, signature, name), args)
 
 
 def _suffix(vector: Any) -> str:
@@ -68,42 +72,45 @@ def _scalar(b: Builder, x: Value, to: Any = I64) -> Any:
     return b.fptrunc(x, to) if x.type == F64 else b.sitofp(x, to)
 
 
-def _pick(b: Builder, x: Any, lanes: Any, y: Any = None) -> Any:
+def _shuffle(b: Builder, x: Any, lanes: Any, y: Any = None) -> Any:
     order = [I32(lane) for lane in lanes]
     return b.shuffle_vector(x, x if y is None else y, ir.VectorType(I32, len(order))(order))
 
 
-def _spread(b: Builder, x: Value, kind: str, rows: int, lanes: int) -> list[Any]:
-    if not isinstance(x, Tile):
+def _broadcast(b: Builder, x: Value, kind: str, rows: int, lanes: int) -> list[Any]:
+    if not isinstance(x, TileValue):
         single = ir.VectorType(ELEMENTS[kind], 1)(None)
-        x = Tile(kind, [b.insert_element(single, _scalar(b, x, ELEMENTS[kind]), I32(0))])
-    wide = [v if x.lanes == lanes else _pick(b, v, [0] * lanes) for v in x.rows]
+        x = TileValue(kind, [b.insert_element(single, _scalar(b, x, ELEMENTS[kind]), I32(0))])
+    wide = [v if x.lanes == lanes else _shuffle(b, v, [0] * lanes) for v in x.rows]
     return wide * (rows // len(wide))
 
 
-def _each(b: Builder, emit: Callable[..., Any], *operands: Value, to: str | None = None) -> Tile:
-    tiles = [x for x in operands if isinstance(x, Tile)]
+def _elementwise(
+    b: Builder, emit: Callable[..., Any], *operands: Value, to: str | None = None
+) -> TileValue:
+    """Applies `emit` row by row to operands that are broadcast to one shape."""
+    tiles = [x for x in operands if isinstance(x, TileValue)]
     kind = next((t.kind for t in tiles if t.kind != "bool"), "bool")
     rows, lanes = max(len(t.rows) for t in tiles), max(t.lanes for t in tiles)
-    columns = [_spread(b, x, kind, rows, lanes) for x in operands]
-    return Tile(to or kind, [emit(*vectors) for vectors in zip(*columns, strict=True)])
+    columns = [_broadcast(b, x, kind, rows, lanes) for x in operands]
+    return TileValue(to or kind, [emit(*vectors) for vectors in zip(*columns, strict=True)])
 
 
 def _concatenate(b: Builder, parts: list[Any]) -> Any:
     while len(parts) > 1:
         both = range(2 * parts[0].type.count)
-        parts = [_pick(b, x, both, y) for x, y in zip(parts[::2], parts[1::2], strict=True)]
+        parts = [_shuffle(b, x, both, y) for x, y in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]
 
 
-def _native(b: Builder, name: str, lanes: int, elements: list[Any], *args: Any) -> Any:
+def _instruction(b: Builder, name: str, lanes: int, elements: list[Any], *args: Any) -> Any:
     """Runs an instruction of `lanes` 32-bit lanes over wider vectors.
 
     `elements` says how it sees its result, and then each argument.
     """
     parts = []
     for start in range(0, args[0].type.count, lanes):
-        pieces = [_pick(b, arg, range(start, start + lanes)) for arg in args]
+        pieces = [_shuffle(b, arg, range(start, start + lanes)) for arg in args]
         types = [ir.VectorType(t, 32 * lanes // _bits(t)) for t in elements]
         value = _call(b, f"llvm.{name}", types[0], *map(b.bitcast, pieces, types[1:]))
         parts.append(b.bitcast(value, ir.VectorType(I32, lanes)))
@@ -113,20 +120,20 @@ def _native(b: Builder, name: str, lanes: int, elements: list[Any], *args: Any) 
 # Pointers
 
 
-def _advance(b: Builder, p: Pointer, count: Value) -> Pointer:
+def _advance(b: Builder, p: PointerValue, count: Value) -> PointerValue:
     return p._replace(address=b.gep(p.address, [_scalar(b, count)], source_etype=ELEMENTS[p.kind]))
 
 
-def _row(b: Builder, p: Pointer, index: Value) -> Pointer:
+def _row(b: Builder, p: PointerValue, index: Value) -> PointerValue:
     return _advance(b, p, b.mul(p.stride, _scalar(b, index)))
 
 
-def _get(b: Builder, p: Pointer, index: Value) -> Any:
+def _get(b: Builder, p: PointerValue, index: Value) -> Any:
     value = b.load(_advance(b, p, index).address, typ=ELEMENTS[p.kind])
     return value if p.kind in ("f32", "f16", "i64") else b.sext(value, I64)
 
 
-def _set(b: Builder, p: Pointer, index: Value, value: Value) -> None:
+def _set(b: Builder, p: PointerValue, index: Value, value: Value) -> None:
     b.store(_scalar(b, value, ELEMENTS[p.kind]), _advance(b, p, index).address)
 
 
@@ -134,54 +141,56 @@ row = primitive(_row)
 
 
 @primitive
-def cast(b: Builder, p: Pointer, kind: str) -> Pointer:
+def cast(b: Builder, p: PointerValue, kind: str) -> PointerValue:
     """The same address, and the same stride in elements."""
     return p._replace(kind=kind)
 
 
 @primitive
-def strided(b: Builder, p: Pointer, stride: Value) -> Pointer:
+def strided(b: Builder, p: PointerValue, stride: Value) -> PointerValue:
     return p._replace(stride=_scalar(b, stride))
 
 
 @primitive
-def pointer_at(b: Builder, address: Value, kind: str) -> Pointer:
-    return Pointer(kind, b.inttoptr(address, ADDRESS), I64(0))
+def pointer_at(b: Builder, address: Value, kind: str) -> PointerValue:
+    return PointerValue(kind, b.inttoptr(address, ADDRESS), I64(0))
 
 
 @primitive
-def address_of(b: Builder, p: Pointer) -> Value:
+def address_of(b: Builder, p: PointerValue) -> Value:
     return b.ptrtoint(p.address, I64)
 
 
 @primitive
-def load(b: Builder, p: Pointer, rows: int, lanes: int) -> Tile:
+def load(b: Builder, p: PointerValue, rows: int, lanes: int) -> TileValue:
     vector = ir.VectorType(ELEMENTS[p.kind], lanes)
-    return Tile(p.kind, [b.load(_row(b, p, r).address, align=1, typ=vector) for r in range(rows)])
+    return TileValue(
+        p.kind, [b.load(_row(b, p, r).address, align=1, typ=vector) for r in range(rows)]
+    )
 
 
 @primitive
-def store(b: Builder, p: Pointer, x: Tile) -> None:
+def store(b: Builder, p: PointerValue, x: TileValue) -> None:
     for r, vector in enumerate(x.rows):
         b.store(vector, _row(b, p, r).address, align=1)
 
 
 @primitive
-def load_where(b: Builder, p: Pointer, mask: Tile, rest: Value) -> Tile:
-    (other,) = _spread(b, rest, p.kind, 1, mask.lanes)
+def load_where(b: Builder, p: PointerValue, mask: TileValue, fill: Value) -> TileValue:
+    (other,) = _broadcast(b, fill, p.kind, 1, mask.lanes)
     name = f"llvm.masked.load.{_suffix(other.type)}.p0"
-    return Tile(p.kind, [_call(b, name, other.type, p.address, I32(1), mask.rows[0], other)])
+    return TileValue(p.kind, [_call(b, name, other.type, p.address, I32(1), mask.rows[0], other)])
 
 
 @primitive
-def store_where(b: Builder, p: Pointer, mask: Tile, x: Tile) -> None:
+def store_where(b: Builder, p: PointerValue, mask: TileValue, x: TileValue) -> None:
     name = f"llvm.masked.store.{_suffix(x.rows[0].type)}.p0"
     _call(b, name, VOID, x.rows[0], p.address, I32(1), mask.rows[0])
 
 
 @primitive
-def prefetch(b: Builder, p: Pointer, rows: int, lanes: int, ahead: Value = 0) -> None:
-    """Asks for what `load` would read, or for what lies `ahead` bytes further on."""
+def prefetch(b: Builder, p: PointerValue, rows: int, lanes: int, ahead: Value = 0) -> None:
+    """Prefetches what `load` would read, or what lies `ahead` bytes further on."""
     for r in range(rows):
         start = _advance(b, _row(b, p, r)._replace(kind="u8"), ahead)
         for line in range(0, lanes * _bits(ELEMENTS[p.kind]) // 8, 64):
@@ -190,11 +199,11 @@ def prefetch(b: Builder, p: Pointer, rows: int, lanes: int, ahead: Value = 0) ->
 
 
 @primitive
-def stream(b: Builder, p: Pointer, rows: int, lanes: int, ahead: Value, pages: int) -> None:
-    """As `prefetch`, for a reader that goes on through memory.
+def stream(b: Builder, p: PointerValue, rows: int, lanes: int, ahead: Value, pages: int) -> None:
+    """As `prefetch`, for a reader that goes through memory in order.
 
-    With several `pages`, each run of that many is asked for side by side, not one after another,
-    which keeps more reads in flight. That adds up to a run to the lead.
+    With several `pages`, each run of that many pages is prefetched interleaved, not one page after
+    another, which keeps more reads in flight. That adds up to one run to the prefetch distance.
     """
     if pages == 1:
         return prefetch.source(b, p, rows, lanes, ahead)
@@ -202,7 +211,9 @@ def stream(b: Builder, p: Pointer, rows: int, lanes: int, ahead: Value, pages: i
     assert rows == 1 and size % (64 * pages) == 0
     at = b.add(b.ptrtoint(p.address, I64), b.add(_scalar(b, ahead), I64(run - PAGE)))
     start = b.add(b.and_(at, I64(-run)), b.udiv(b.and_(at, I64(run - 1)), I64(pages)))
-    prefetch.source(b, Pointer("u8", b.inttoptr(start, ADDRESS), I64(PAGE)), pages, size // pages)
+    prefetch.source(
+        b, PointerValue("u8", b.inttoptr(start, ADDRESS), I64(PAGE)), pages, size // pages
+    )
 
 
 # Making and reshaping tiles
@@ -210,56 +221,56 @@ def stream(b: Builder, p: Pointer, rows: int, lanes: int, ahead: Value, pages: i
 
 @primitive
 def times(b: Builder, x: int, y: int) -> int:
-    """A product that stays a constant."""
+    """A product that stays a compile-time constant."""
     return x * y
 
 
 @primitive
-def full(b: Builder, value: Value, kind: str, rows: int, lanes: int) -> Tile:
-    return Tile(kind, _spread(b, value, kind, rows, lanes))
+def full(b: Builder, value: Value, kind: str, rows: int, lanes: int) -> TileValue:
+    return TileValue(kind, _broadcast(b, value, kind, rows, lanes))
 
 
 @primitive
-def iota(b: Builder, lanes: int) -> Tile:
-    return Tile("i32", [ir.VectorType(I32, lanes)([I32(lane) for lane in range(lanes)])])
+def iota(b: Builder, lanes: int) -> TileValue:
+    return TileValue("i32", [ir.VectorType(I32, lanes)([I32(lane) for lane in range(lanes)])])
 
 
 @primitive
-def flatten(b: Builder, x: Tile) -> Tile:
-    return Tile(x.kind, [_concatenate(b, x.rows)])
+def flatten(b: Builder, x: TileValue) -> TileValue:
+    return TileValue(x.kind, [_concatenate(b, x.rows)])
 
 
 @primitive
-def join(b: Builder, x: Tile, y: Tile) -> Tile:
-    return _each(b, lambda *halves: _concatenate(b, list(halves)), x, y)
+def join(b: Builder, x: TileValue, y: TileValue) -> TileValue:
+    return _elementwise(b, lambda *halves: _concatenate(b, list(halves)), x, y)
 
 
 @primitive
-def interleave(b: Builder, x: Tile) -> Tile:
+def interleave(b: Builder, x: TileValue) -> TileValue:
     """The first half of each row goes to the even lanes, and the second to the odd."""
-    return _each(
-        b, lambda v: _pick(b, v, [i // 2 + i % 2 * x.lanes // 2 for i in range(x.lanes)]), x
+    return _elementwise(
+        b, lambda v: _shuffle(b, v, [i // 2 + i % 2 * x.lanes // 2 for i in range(x.lanes)]), x
     )
 
 
 @primitive
-def evens_first(b: Builder, x: Tile, run: int) -> Tile:
+def evens_first(b: Builder, x: TileValue, run: int) -> TileValue:
     """Within each `run` lanes, the even ones and then the odd."""
-    return _each(
-        b, lambda v: _pick(b, v, sorted(range(x.lanes), key=lambda i: (i // run, i % 2))), x
+    return _elementwise(
+        b, lambda v: _shuffle(b, v, sorted(range(x.lanes), key=lambda i: (i // run, i % 2))), x
     )
 
 
 @primitive
-def bits(b: Builder, x: Tile, kind: str) -> Tile:
+def bits(b: Builder, x: TileValue, kind: str) -> TileValue:
     """The same bits, as another kind."""
     lanes = x.lanes * _bits(ELEMENTS[x.kind]) // _bits(ELEMENTS[kind])
-    return _each(b, lambda v: b.bitcast(v, ir.VectorType(ELEMENTS[kind], lanes)), x, to=kind)
+    return _elementwise(b, lambda v: b.bitcast(v, ir.VectorType(ELEMENTS[kind], lanes)), x, to=kind)
 
 
 @primitive
-def convert(b: Builder, x: Tile, kind: str) -> Tile:
-    """The same values, where the processor has an instruction for it; see `maths.widen`."""
+def convert(b: Builder, x: TileValue, kind: str) -> TileValue:
+    """The same values, where the processor has an instruction for it; see `maths.to_fp32`."""
     source, to = ELEMENTS[x.kind], ELEMENTS[kind]
     grows = _bits(to) > _bits(source)
     if source == to:
@@ -270,44 +281,46 @@ def convert(b: Builder, x: Tile, kind: str) -> Tile:
         emit = b.sitofp if isinstance(source, ir.IntType) else b.fptosi
     else:
         emit = b.fpext if grows else b.fptrunc
-    return _each(b, lambda v: emit(v, ir.VectorType(to, x.lanes)), x, to=kind)
+    return _elementwise(b, lambda v: emit(v, ir.VectorType(to, x.lanes)), x, to=kind)
 
 
 # Arithmetic
 
 
-def _arithmetic(floating: str, integral: str, b: Builder, x: Value, y: Value) -> Tile | Pointer:
-    if isinstance(x, Pointer):
+def _arithmetic(
+    floating: str, integral: str, b: Builder, x: Value, y: Value
+) -> TileValue | PointerValue:
+    if isinstance(x, PointerValue):
         return _advance(b, x, y)
-    tile = x if isinstance(x, Tile) else y
-    return _each(b, getattr(b, floating if tile.kind == "f32" else integral), x, y)
+    tile = x if isinstance(x, TileValue) else y
+    return _elementwise(b, getattr(b, floating if tile.kind == "f32" else integral), x, y)
 
 
-def _compare(how: str, b: Builder, x: Tile, y: Value) -> Tile:
+def _compare(method: str, b: Builder, x: TileValue, y: Value) -> TileValue:
     emit = b.fcmp_ordered if x.kind == "f32" else b.icmp_signed
-    return _each(b, partial(emit, how), x, y, to="bool")
+    return _elementwise(b, partial(emit, method), x, y, to="bool")
 
 
 def _greater(b: Builder, x: Any, y: Any) -> Any:
     return b.select(b.fcmp_ordered(">", x, y), x, y)
 
 
-def _extreme(how: str, b: Builder, x: Value, y: Value) -> Value:
-    whole = all(isinstance(v, int) or v.type == I64 for v in (x, y))
-    x, y = (_scalar(b, v, I64 if whole else F32) for v in (x, y))
-    return b.select((b.icmp_signed if whole else b.fcmp_ordered)(how, y, x), y, x)
+def _extreme(method: str, b: Builder, x: Value, y: Value) -> Value:
+    integral = all(isinstance(v, int) or v.type == I64 for v in (x, y))
+    x, y = (_scalar(b, v, I64 if integral else F32) for v in (x, y))
+    return b.select((b.icmp_signed if integral else b.fcmp_ordered)(method, y, x), y, x)
 
 
-def _intrinsic(name: str, b: Builder, *operands: Value) -> Tile:
-    return _each(
+def _intrinsic(name: str, b: Builder, *operands: Value) -> TileValue:
+    return _elementwise(
         b, lambda *v: _call(b, f"llvm.{name}.{_suffix(v[0].type)}", v[0].type, *v), *operands
     )
 
 
-def _reduce(b: Builder, emit: Callable[[Any, Any], Any], x: Tile) -> Any:
+def _reduce(b: Builder, emit: Callable[[Any, Any], Any], x: TileValue) -> Any:
     (v,) = x.rows
     while half := v.type.count // 2:
-        v = emit(_pick(b, v, range(half)), _pick(b, v, range(half, 2 * half)))
+        v = emit(_shuffle(b, v, range(half)), _shuffle(b, v, range(half, 2 * half)))
     return b.extract_element(v, I32(0))
 
 
@@ -332,42 +345,42 @@ OPERATORS: dict[Any, Callable[..., Any]] = {
 BUILTINS = {"min": primitive(partial(_extreme, "<")), "max": primitive(partial(_extreme, ">"))}
 fma = primitive(partial(_intrinsic, "fma"))
 absolute = primitive(partial(_intrinsic, "fabs"))
-nearest = primitive(partial(_intrinsic, "rint"))
+round_nearest = primitive(partial(_intrinsic, "rint"))
 
 
 @primitive
-def where(b: Builder, mask: Tile, x: Value, y: Value) -> Tile:
-    return _each(b, b.select, mask, x, y)
+def where(b: Builder, mask: TileValue, x: Value, y: Value) -> TileValue:
+    return _elementwise(b, b.select, mask, x, y)
 
 
 @primitive
-def maximum(b: Builder, x: Value, y: Value) -> Tile:
+def maximum(b: Builder, x: Value, y: Value) -> TileValue:
     """Gives y if either is NaN, as does `minimum`."""
-    return _each(b, partial(_greater, b), x, y)
+    return _elementwise(b, partial(_greater, b), x, y)
 
 
 @primitive
-def minimum(b: Builder, x: Value, y: Value) -> Tile:
-    return _each(b, lambda x, y: b.select(b.fcmp_ordered("<", x, y), x, y), x, y)
+def minimum(b: Builder, x: Value, y: Value) -> TileValue:
+    return _elementwise(b, lambda x, y: b.select(b.fcmp_ordered("<", x, y), x, y), x, y)
 
 
 @primitive
-def total(b: Builder, x: Tile) -> Value:
+def reduce_sum(b: Builder, x: TileValue) -> Value:
     return _reduce(b, b.fadd, x)
 
 
 @primitive
-def totals(b: Builder, x: Tile) -> Tile:
+def row_sums(b: Builder, x: TileValue) -> TileValue:
     """Each row's sum, as the lanes of one row."""
     v = _concatenate(b, x.rows)
     while half := v.type.count // len(x.rows) // 2:
         low = [i for i in range(v.type.count) if i // half % 2 == 0]
-        v = b.fadd(_pick(b, v, low), _pick(b, v, [i + half for i in low]))
-    return Tile(x.kind, [v])
+        v = b.fadd(_shuffle(b, v, low), _shuffle(b, v, [i + half for i in low]))
+    return TileValue(x.kind, [v])
 
 
 @primitive
-def largest(b: Builder, x: Tile) -> Value:
+def reduce_max(b: Builder, x: TileValue) -> Value:
     return _reduce(b, partial(_greater, b), x)
 
 
@@ -375,105 +388,112 @@ def largest(b: Builder, x: Tile) -> Value:
 
 
 @primitive
-def dot(b: Builder, how: str, sums: Tile, weights: Tile, inputs: Tile) -> Tile:
+def dot(
+    b: Builder, method: str, sums: TileValue, weights: TileValue, inputs: TileValue
+) -> TileValue:
     """Adds to each lane the products of its four bytes. Inputs are signed.
 
     Weights are signed for "sdot" and "pairs", and unsigned for "vnni*" and "short pairs".
     The last leaves two 16-bit sums in each lane, for `add_pairs`.
     """
 
-    def emit(total: Any, w: Any, x: Any) -> Any:
-        if how == "sdot":
-            return _native(b, "aarch64.neon.sdot.v4i32.v16i8", 4, [I32, I32, I8, I8], total, w, x)
-        if how.startswith("vnni"):
-            name = f"x86.avx512.vpdpbusd.{how[4:]}"
-            return _native(b, name, int(how[4:]) // 32, [I32] * 4, total, w, x)
-        if how == "pairs":  # the instruction wants unsigned weights: move their signs across
-            w, x = (_native(b, "x86.avx2.psign.b", 8, [I8] * 3, v, w) for v in (w, x))
-        pairs = _native(b, "x86.avx2.pmadd.ub.sw", 8, [I16, I8, I8], w, x)
-        if how == "pairs":
-            return b.add(total, _add_pairs(b, pairs))
-        shorts = ir.VectorType(I16, 2 * total.type.count)
-        return b.bitcast(b.add(b.bitcast(total, shorts), b.bitcast(pairs, shorts)), total.type)
+    def emit(acc: Any, w: Any, x: Any) -> Any:
+        if method == "sdot":
+            return _instruction(
+                b, "aarch64.neon.sdot.v4i32.v16i8", 4, [I32, I32, I8, I8], acc, w, x
+            )
+        if method.startswith("vnni"):
+            name = f"x86.avx512.vpdpbusd.{method[4:]}"
+            return _instruction(b, name, int(method[4:]) // 32, [I32] * 4, acc, w, x)
+        if method == "pairs":  # the instruction wants unsigned weights: move their signs across
+            w, x = (_instruction(b, "x86.avx2.psign.b", 8, [I8] * 3, v, w) for v in (w, x))
+        pairs = _instruction(b, "x86.avx2.pmadd.ub.sw", 8, [I16, I8, I8], w, x)
+        if method == "pairs":
+            return b.add(acc, _add_pairs(b, pairs))
+        shorts = ir.VectorType(I16, 2 * acc.type.count)
+        return b.bitcast(b.add(b.bitcast(acc, shorts), b.bitcast(pairs, shorts)), acc.type)
 
-    return _each(b, emit, sums, weights, inputs)
+    return _elementwise(b, emit, sums, weights, inputs)
 
 
 @primitive
-def dot_words(b: Builder, how: str, sums: Tile, weights: Tile, inputs: Tile) -> Tile:
+def dot_words(
+    b: Builder, method: str, sums: TileValue, weights: TileValue, inputs: TileValue
+) -> TileValue:
     """Adds to each lane the products of its two signed 16-bit halves."""
-    lanes = 16 if how.endswith("512") else 8
+    lanes = 16 if method.endswith("512") else 8
 
     def halves(v: Any) -> list[Any]:
         shorts = b.bitcast(v, ir.VectorType(I16, 2 * v.type.count))
-        return [b.sext(_pick(b, shorts, range(i, shorts.type.count, 2)), v.type) for i in (0, 1)]
+        return [b.sext(_shuffle(b, shorts, range(i, shorts.type.count, 2)), v.type) for i in (0, 1)]
 
-    def emit(total: Any, w: Any, x: Any) -> Any:
-        if how.startswith("vnni"):
-            return _native(b, f"x86.avx512.vpdpwssd.{how[4:]}", lanes, [I32] * 4, total, w, x)
-        if how.startswith("pairs"):
+    def emit(acc: Any, w: Any, x: Any) -> Any:
+        if method.startswith("vnni"):
+            return _instruction(b, f"x86.avx512.vpdpwssd.{method[4:]}", lanes, [I32] * 4, acc, w, x)
+        if method.startswith("pairs"):
             name = "x86.avx512.pmaddw.d.512" if lanes == 16 else "x86.avx2.pmadd.wd"
-            return b.add(total, _native(b, name, lanes, [I32, I16, I16], w, x))
+            return b.add(acc, _instruction(b, name, lanes, [I32, I16, I16], w, x))
         for product in map(b.mul, halves(w), halves(x)):
-            total = b.add(total, product)
-        return total
+            acc = b.add(acc, product)
+        return acc
 
-    return _each(b, emit, sums, weights, inputs)
+    return _elementwise(b, emit, sums, weights, inputs)
 
 
 def _add_pairs(b: Builder, v: Any) -> Any:
     ones = v.type([I32(0x10001)] * v.type.count)
-    return _native(b, "x86.avx2.pmadd.wd", 8, [I32, I16, I16], v, ones)
+    return _instruction(b, "x86.avx2.pmadd.wd", 8, [I32, I16, I16], v, ones)
 
 
 @primitive
-def add_pairs(b: Builder, x: Tile) -> Tile:
-    return _each(b, partial(_add_pairs, b), x)
+def add_pairs(b: Builder, x: TileValue) -> TileValue:
+    return _elementwise(b, partial(_add_pairs, b), x)
 
 
 @primitive
-def look_up(b: Builder, isa: str, table: Pointer, index: Tile) -> Tile:
+def look_up(b: Builder, isa: str, table: PointerValue, index: TileValue) -> TileValue:
     """Each lane's entry in a table of 16 floats."""
     (v,) = index.rows
     entries = b.load(table.address, align=4, typ=ir.VectorType(I32, 16))
 
     def permute(name: str, lanes: int, start: int) -> Any:
-        repeated = _pick(b, entries, [start + i % lanes for i in range(index.lanes)])
-        return _native(b, name, lanes, [I32] * 3, repeated, v)
+        repeated = _shuffle(b, entries, [start + i % lanes for i in range(index.lanes)])
+        return _instruction(b, name, lanes, [I32] * 3, repeated, v)
 
     if isa == "avx512" and index.lanes >= 16:
-        found = permute("x86.avx512.permvar.si.512", 16, 0)
+        values = permute("x86.avx512.permvar.si.512", 16, 0)
     elif isa == "avx2" and index.lanes >= 8:
         (low,) = _compare("<", b, index, 8).rows
-        found = b.select(low, *(permute("x86.avx2.permd", 8, start) for start in (0, 8)))
+        values = b.select(low, *(permute("x86.avx2.permd", 8, start) for start in (0, 8)))
     else:
-        found = v
+        values = v
         for lane in map(I32, range(index.lanes)):
             entry = _get(b, table._replace(kind="f32"), b.sext(b.extract_element(v, lane), I64))
-            found = b.insert_element(found, b.bitcast(entry, I32), lane)
-    return Tile("f32", [b.bitcast(found, ir.VectorType(F32, index.lanes))])
+            values = b.insert_element(values, b.bitcast(entry, I32), lane)
+    return TileValue("f32", [b.bitcast(values, ir.VectorType(F32, index.lanes))])
 
 
 # Threads
 
 
 @primitive
-def acquire(b: Builder, p: Pointer) -> Value:
+def load_acquire(b: Builder, p: PointerValue) -> Value:
     return b.load_atomic(p.address, "acquire", 8, typ=I64)
 
 
 @primitive
-def release(b: Builder, p: Pointer, value: Value) -> None:
+def store_release(b: Builder, p: PointerValue, value: Value) -> None:
     b._insert(ir.StoreAtomicInstr(b.block, _scalar(b, value), p.address, "release", 8))
 
 
 @primitive
-def swap_if(b: Builder, p: Pointer, old: Value, new: Value) -> Value:
+def compare_and_swap(b: Builder, p: PointerValue, old: Value, new: Value) -> Value:
+    """Returns whether `p` held `old`, and so now holds `new`."""
     return b.extract_value(b.cmpxchg(p.address, old, new, "acq_rel", "acquire"), 1)
 
 
 @primitive
-def add_atomically(b: Builder, p: Pointer, value: Value) -> Value:
+def atomic_add(b: Builder, p: PointerValue, value: Value) -> Value:
     """Returns what was there before."""
     return b.atomic_rmw("add", p.address, _scalar(b, value), "seq_cst")
 
@@ -487,13 +507,13 @@ def pause(b: Builder, isa: str) -> None:
 
 
 @primitive
-def give_way(b: Builder) -> None:
+def sched_yield(b: Builder) -> None:
     _call(b, "sched_yield", I32)
 
 
 @primitive
 def call_kernel(
-    b: Builder, entry: Value, arguments: Pointer, task: Value, scratch: Pointer
+    b: Builder, entry: Value, arguments: PointerValue, task: Value, scratch: PointerValue
 ) -> None:
     target = b.inttoptr(entry, KERNEL.as_pointer())
     b.call(target, [arguments.address, _scalar(b, task), scratch.address])
