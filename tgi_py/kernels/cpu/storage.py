@@ -188,9 +188,8 @@ class CpuLoraBank:
         stored = self._tensors[adapter_slot] = []
         for index, part in enumerate(parts):
             a = _padded(part.a.float(), RANK_TILE, self._lanes)
-            b = _padded(
-                part.b.float().T, RANK_TILE, STRIP
-            ).contiguous()  # so the next passes read rows
+            # Contiguous, because the passes below run along its rows.
+            b = _padded(part.b.float().T, RANK_TILE, STRIP).contiguous()
             a_scales, b_scales = _row_scales(a), _row_scales(b)
             a_tiles = (
                 (a / a_scales).view(len(a) // RANK_TILE, RANK_TILE, -1, self._lanes).transpose(1, 2)

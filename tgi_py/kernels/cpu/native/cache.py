@@ -25,7 +25,7 @@ from tgi_py.kernels.cpu.native.vector import (
 # Bounds on 16-bit operands, which keep every sum of products under 2**31.
 INT16_MAX = 32767
 MAX_NORM = 46000  # the Euclidean norm of a query or a key
-MAX_VALUE = 16383
+MAX_VALUE = 16383  # an element of a value
 MAX_TOTAL_WEIGHT = 130000  # the sum of a query's attention weights in one segment
 
 
