@@ -54,8 +54,8 @@ class TypedFault(Fault):
     """A fault that some caller handles. Each subclass fixes its `code` as a class attribute."""
 
     def __init_subclass__(cls) -> None:
-        if "code" in vars(cls):
-            _TYPE_BY_CODE[cls.code] = cls
+        if code := vars(cls).get("code"):
+            _TYPE_BY_CODE[code] = cls
 
     def __init__(self, problem: str, remedy: str) -> None:
         super().__init__(self.code, problem, remedy)

@@ -256,6 +256,6 @@ async def test_repositories_can_share_a_client(s3, bucket, tiny):
             S3Prefix(bucket, ""), settings_for(bucket), buckets=buckets
         ) as repo:
             assert (await repo.read_json("config.json"))["model_type"] == "llama"
-            clients.add(repo.origin.client)
+            clients.add(repo.source.client)
     await buckets.close()
     assert len(clients) == 1
