@@ -52,7 +52,7 @@ def test_dequantize_agrees_with_the_reference_kernels(name):
 def test_a_weight_is_the_same_on_any_shard_and_in_any_chunk(tiny_llama, name, monkeypatch):
     reader = reader_of(tiny_llama, quantize=name)
     whole = dequantize(reader.read(projection([DOWN], SHAPE))[0], 128)
-    monkeypatch.setattr(linear, "_BAND", 5 * 128)
+    monkeypatch.setattr(linear, "_CHUNK_VALUES", 5 * 128)
     for columns in (range(64), range(48, 128), range(21, 85)):
         part, _ = reader.read(projection([DOWN], SHAPE, (range(9, 60),), columns))
         assert torch.equal(dequantize(part, len(columns)), whole[9:60, columns])

@@ -63,7 +63,7 @@ class SelfCheck:
 
     def calls(self, model: Decoder, settings: Settings) -> list[OpCall]:
         """The distinct op calls of this shard's forward pass and of its sampler."""
-        adapters = settings.max_active_adapters > 0 and not settings.merge_adapter_weights
+        adapters = not settings.merge_adapter_weights
         calls = trace(model, self.samples, settings.max_adapter_rank if adapters else None)
         sampler = ["penalize", "apply_token_mask", "sample"] if model.rank == 0 else []
         return calls + [OpCall(op, (model.vocab_size,)) for op in [*sampler, "write_tokens"]]
