@@ -78,7 +78,7 @@ class RawQuantized:
         return Quantized(self.code, codes, self.scales[:, groups], size, zeros, self.table)
 
     def _regroup(self, columns: range, uniform: bool) -> Quantized:
-        """The slow path of `cut`, for act-order and for slices that are not aligned to groups.
+        """The slow path of `cut`, for act-order and for slices not aligned to groups.
 
         It sorts the columns by group, and pads each group with zero weights to whole chunks of one
         size. Each chunk is a group of the result.
