@@ -45,11 +45,11 @@ def test_threads_that_lose_their_cores_change_no_result(rows):
 
 def test_workers_join_a_step_that_was_slow_to_encode():
     replay, _ = chain(2, 20, layers=2000)
-    desk = shared_pool(host(), 2)._team.desks[1]
+    status = shared_pool(host(), 2)._state.statuses[1]
     time.sleep(0.05)  # so that the worker is asleep
-    ticket = desk[0].item()
+    ticket = status[0].item()
     replay()
-    assert desk[0].item() > ticket
+    assert status[0].item() > ticket
 
 
 def test_a_replay_owns_its_tensors():
