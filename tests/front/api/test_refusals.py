@@ -95,7 +95,7 @@ def test_a_bad_body_is_named(faked, path, change, field, kind):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (b"", "truncated"),
+        (b"", "it ends too early"),
         (b'{"inputs": "\\ud800 and more"}', "surrogate"),
         (b'{"inputs": "a\\ud800"}', "surrogate"),
         (b'{"inputs": "\xff"}', "UTF-8"),
