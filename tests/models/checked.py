@@ -15,9 +15,11 @@ def ignore(progress):
 class Checked:
     """A loaded decoder, and its self-check."""
 
-    def __init__(self, folder, ops, processors=4, rank=0, world_size=1, **flags):
+    def __init__(self, folder, ops, processors=4, rank=0, world_size=1, lora=True, **flags):
         load, _ = prepare_load(folder, **flags)
-        self.load = load = replace(load, rank=rank, world_size=world_size)
+        # A shard turns LoRA off only for a merged adapter. Set late, the flag needs no adapter.
+        settings = replace(load.settings, merge_adapter_weights=not lora)
+        self.load = load = replace(load, rank=rank, world_size=world_size, settings=settings)
         self.check = SelfCheck(ops, processors)
         spec = load.spec
         with open_checkpoint(load.checkpoint) as checkpoint:

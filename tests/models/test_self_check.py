@@ -88,7 +88,7 @@ def spy_on(ops, after):
 @pytest.mark.parametrize("row", ROWS)
 def test_every_family_passes(tiny, row, back_end):
     # LoRA is the same for every family, and a third of the interpreter's time.
-    flags = {"merge_adapter_weights": True} if back_end is interpreted else {}
+    flags = {"lora": False} if back_end is interpreted else {}
     assert 0 < Checked(folder_of(tiny, row), back_end(), **flags).run() < MARGIN
 
 
@@ -213,7 +213,7 @@ def test_like_layers_are_checked_once(tiny):
 
 
 def test_lora_is_left_out_without_adapters(tiny):
-    checked = Checked(tiny("llama")[0], reference(), merge_adapter_weights=True)
+    checked = Checked(tiny("llama")[0], reference(), lora=False)
     assert "lora" not in {call.op for call in checked.calls}
 
 
