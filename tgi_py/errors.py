@@ -20,14 +20,6 @@ class Fault(Exception):
     def __str__(self) -> str:
         return f"{self.problem.rstrip('.')}: {self.remedy.rstrip('.')}. [{self.code}]"
 
-    @property
-    def first(self) -> "Fault":
-        """This fault, or the first of a `Faults`.
-
-        `except SomeFault` misses one inside a `Faults`; `isinstance(fault.first, ...)` does not.
-        """
-        return self
-
 
 class Faults(Fault):
     """Several faults found in one pass. Its fields are the first one's, and it prints them all."""
@@ -42,9 +34,10 @@ class Faults(Fault):
     def __reduce__(self) -> tuple[Any, ...]:
         return Faults, (self.faults,)
 
-    @property
-    def first(self) -> Fault:
-        return self.faults[0].first
+
+def first_fault(fault: Fault) -> Fault:
+    """The fault itself, or the first of a `Faults`, which `except SomeFault` would miss."""
+    return first_fault(fault.faults[0]) if isinstance(fault, Faults) else fault
 
 
 _TYPE_BY_CODE: dict[str, type["TypedFault"]] = {}

@@ -118,12 +118,15 @@ def test_each_rank_checks_itself_without_a_collective(tiny, rank):
     assert "write_tokens" in ops and ("sample" in ops) == (rank == 0)
 
 
+FACTORS = [0, 1e-25, 1e-7, 1e-4, 1e3, 1e5, 1e7, math.inf, math.nan]
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_odd_weights_are_not_blamed_on_a_kernel(tiny, tmp_path, dtype):
     def spoil(tensors):
         for weight in (weight for weight in tensors.values() if weight.dim() == 2):
-            for row, factor in enumerate([0, 1e-7, 1e-4, 1e3, 1e5, 1e7, math.inf, math.nan]):
-                weight[row::9] *= factor
+            for row, factor in enumerate(FACTORS):
+                weight[row :: len(FACTORS) + 1] *= factor
         return tensors
 
     folder = resaved(tiny("mixtral")[0], tmp_path, tensors=spoil)

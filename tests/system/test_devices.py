@@ -105,10 +105,10 @@ def test_any_driver_of_the_same_major_version_or_later_will_do(find_gpus_with, t
 @pytest.mark.parametrize(
     ("torch_cuda", "driver", "supports", "remedy"),
     [
-        ("13.0", 12090, "12.9", "580 or later, install torch's CUDA 12 build"),
+        ("13.0", 12090, "12.9", "580 or later, or install torch's CUDA 12 build"),
         ("13.0", 11040, "11.4", "580 or later, or pass"),  # no build of this torch runs on it
         ("12.6", 11040, "11.4", "525 or later, or pass"),
-        ("14.0", 13010, "13.1", "one for CUDA 14, install torch's CUDA 13 build"),
+        ("14.0", 13010, "13.1", "one for CUDA 14, or install torch's CUDA 13 build"),
     ],
 )
 def test_an_older_driver_is_named(find_gpus_with, torch_cuda, driver, supports, remedy):

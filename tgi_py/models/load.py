@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tgi_py.errors import Fault, FileChanged
+from tgi_py.errors import Fault, FileChanged, first_fault
 from tgi_py.kernels.operands import NormParams
 from tgi_py.kernels.ops import Matrix, Ops
 from tgi_py.kernels.select import choose_ops
@@ -38,7 +38,7 @@ def load_model(load: LoadRequest, report: ProgressCallback) -> LoadedModel:
     try:
         return _load_verified(load, report)
     except Fault as fault:
-        if not isinstance(fault.first, FileChanged):
+        if not isinstance(first_fault(fault), FileChanged):
             raise
         # A file failed its hash check and was downloaded again, after some of it was read here.
         log.warning("%s: loading again", fault.problem)

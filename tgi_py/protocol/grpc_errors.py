@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from grpclib import GRPCError, Status
 from msgspec import json
 
-from tgi_py.errors import Fault, Faults, InvalidRequest
+from tgi_py.errors import Fault, Faults, InvalidRequest, rebuild_fault
 
 MEMORY_ADVICE = (
     "lower --max-batch-total-tokens or --max-batch-prefill-tokens, "
@@ -45,7 +45,7 @@ def pack_fault(fault: Fault) -> str:
 
 
 def unpack_fault(text: str) -> Fault:
-    faults = [Fault(*parts) for parts in json.decode(text)]
+    faults = [rebuild_fault(*parts) for parts in json.decode(text)]
     return Faults(faults) if len(faults) > 1 else faults[0]
 
 

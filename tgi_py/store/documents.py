@@ -15,7 +15,7 @@ def parse_json(data: bytes, where: str) -> dict[str, Any]:
         problem = "at line 1 (it should be an object in braces)"
     except (ValueError, RecursionError) as error:
         problem = _describe(error)
-    remedy = "mend it there and save it as UTF-8, or get the file again"
+    remedy = "fix it there and save it as UTF-8, or get the file again"
     raise Fault("bad-json", f"{where} is not valid JSON {problem}", remedy)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tgi_py.errors import Fault, Faults
+from tgi_py.errors import Fault, Faults, first_fault
 from tgi_py.settings import Settings
 from tgi_py.store.cache.roots import cache_roots, is_offline
 from tgi_py.store.cache.snapshot import CacheSnapshot, folder_name
@@ -55,10 +55,12 @@ async def open_repo(
             return await _open_hub(location.repo_id, settings, revision or "main", caller)
         return await open_s3(location, settings, revision, buckets)
     except Fault as fault:
-        offline = isinstance(fault.first, Offline)
+        offline = isinstance(first_fault(fault), Offline)
         # A cached adapter may be private, and only the Hub can say whether it is this caller's.
-        token_unchecked = caller is not None and isinstance(fault.first, HubFault)
-        if token_unchecked or not isinstance(fault.first, Offline | S3Unreachable | HubFault):
+        token_unchecked = caller is not None and isinstance(first_fault(fault), HubFault)
+        if token_unchecked or not isinstance(
+            first_fault(fault), Offline | S3Unreachable | HubFault
+        ):
             raise
         try:
             repo = await _open_cached(name, settings, revision)

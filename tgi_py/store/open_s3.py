@@ -9,7 +9,7 @@ from contextlib import suppress
 from posixpath import basename, dirname, join
 from typing import TYPE_CHECKING
 
-from tgi_py.errors import Fault
+from tgi_py.errors import Fault, first_fault
 from tgi_py.settings import Settings
 from tgi_py.store.cache.snapshot import CacheSnapshot
 from tgi_py.store.errors import S3AccessDenied, S3NoCredentials, S3WrongPrefix
@@ -85,7 +85,7 @@ async def _list_s3(bucket: "Bucket", location: S3Prefix, revision: str | None) -
         try:
             listing = await read_layout(bucket, prefix, revision)
         except Fault as fault:
-            if not isinstance(fault.first, S3AccessDenied | S3NoCredentials):
+            if not isinstance(first_fault(fault), S3AccessDenied | S3NoCredentials):
                 raise
             listing, denial = await _probe_unlistable(bucket, prefix), denial or fault
         if listing:

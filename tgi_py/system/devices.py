@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from tgi_py.errors import Fault
+from tgi_py.errors import Fault, TypedFault
 from tgi_py.settings import Settings
 from tgi_py.system import driver_probe
 from tgi_py.system.children import python_command, python_environment
@@ -26,6 +26,12 @@ _NO_DEVICE, _STUB_LIBRARY = 100, 34  # CUresult
 _DRIVER_RELEASE = "/proc/driver/nvidia/version"
 _MIN_DRIVER_RELEASES = {12: 525, 13: 580}  # the first release that runs each major version of CUDA
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/var/run/secrets/kubernetes.io")
+
+
+class DriverTooOld(TypedFault):
+    """The NVIDIA driver cannot run the CUDA version that torch was built for."""
+
+    code = "gpu-driver-too-old"
 
 
 class Gpu(NamedTuple):
@@ -84,7 +90,7 @@ def serving_gpus(settings: Settings) -> tuple[Gpu, ...]:
         return gpus
     # An old driver is an error even with no --device: someone who has a GPU and a CUDA build of
     # torch does not want a silent fallback to the CPU.
-    if settings.device == "cuda" or obstacle.code == "gpu-driver-too-old":
+    if settings.device == "cuda" or isinstance(obstacle, DriverTooOld):
         raise obstacle
     return ()
 
@@ -202,9 +208,10 @@ def _old_driver_fault(driver: Driver, torch_cuda: tuple[int, int] | None) -> Fau
     remedy = f"upgrade the driver to {target}"
     if driver.cuda[0] in _MIN_DRIVER_RELEASES:
         major = driver.cuda[0]
-        remedy += f", install torch's CUDA {major} build (for the image, --build-arg CUDA={major})"
-    return Fault(
-        "gpu-driver-too-old",
+        remedy += (
+            f", or install torch's CUDA {major} build (in the image, --build-arg CUDA={major})"
+        )
+    return DriverTooOld(
         f"The NVIDIA driver, {driver}, is too old for this torch, which is built for CUDA "
         f"{torch_cuda[0]}.{torch_cuda[1]}",
         f"{remedy}, or pass --device cpu",

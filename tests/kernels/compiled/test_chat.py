@@ -82,4 +82,4 @@ def test_a_sampled_chat_has_the_references_logprobs(smollm, tmp_path, quantize):
         f"most {explained.max():.4f}, and by {explained.mean():.4f} on average"
     )
     assert drawn.max() <= explained.max() < 0.5
-    assert errors.mean() <= 2 * explained.mean()
+    assert errors.mean() <= 2 * explained.mean() and errors.max() <= 2 * explained.max()

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 
 from msgspec import msgpack
 
-from tgi_py.errors import Fault, FileChanged
+from tgi_py.errors import Fault, FileChanged, first_fault
 from tgi_py.front.lora.peft_config import LoraTargets, read_config
 from tgi_py.protocol.lora_payload import LoraTarget, TensorLocation
 from tgi_py.settings import Settings
@@ -134,7 +134,7 @@ class LoraCache:
         except Fault as fault:
             # The Hub has accepted this same token before, so keep serving through its outage.
             _, previous = self._lookups.pop(source, (0.0, None))
-            if previous is None or not isinstance(fault.first, HubUnreachable):
+            if previous is None or not isinstance(first_fault(fault), HubUnreachable):
                 raise
             log.warning("%s, so the adapter at hand is used", fault.problem)
             version = previous
@@ -168,7 +168,7 @@ class LoraCache:
             if (
                 source.caller
                 and source.caller.token
-                and isinstance(fault.first, BadToken | RepoNotFound)
+                and isinstance(first_fault(fault), BadToken | RepoNotFound)
             ):
                 with suppress(Fault):
                     return await open_as(CallerToken(None))

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tgi_py.errors import Fault, InvalidRequest, RequestError
+from tgi_py.errors import Fault, InvalidRequest, RequestError, first_fault
 from tgi_py.front.lora.allowlist import SourceAllowlist
 from tgi_py.front.lora.cache import LoraCache, LoraSource, LoraVersion
 from tgi_py.front.lora.peft_config import LoraTargets
@@ -288,11 +288,11 @@ def _caller_message(name: str, fault: Fault) -> str:
     A fault about a bucket or a folder may reveal what else is there, so only the log gets it all.
     """
     log.warning("Adapter %r: %s", name, fault)
-    if isinstance(fault.first, FolderNotFound | S3WrongPrefix):
+    if isinstance(first_fault(fault), FolderNotFound | S3WrongPrefix):
         return f"adapter {name!r} was not found [{fault.code}]"
-    if isinstance(fault.first, FileMissing):
+    if isinstance(first_fault(fault), FileMissing):
         return f"adapter {name!r}: {fault.problem} [{fault.code}]"
-    if isinstance(fault.first, S3Fault):
+    if isinstance(first_fault(fault), S3Fault):
         return (
             f"adapter {name!r} could not be read from S3; the server's log says why [{fault.code}]"
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tgi_py.errors import Fault
+from tgi_py.errors import Fault, first_fault
 from tgi_py.front.startup.faults import FaultList
 from tgi_py.front.startup.model import ModelStorage
 from tgi_py.front.text.files import OPTIONAL_FILES, TEMPLATE_FOLDER, VOCABULARIES
@@ -250,7 +250,7 @@ async def _read_weight_headers(discovery: Discovery, repo: Repo, exits: AsyncExi
                 override = await _open(locate(folder, "local", settings), settings, exits)
                 discovery.weights, repo = await find_weights(override), override
             except Fault as fault:
-                if not isinstance(fault.first, NoWeights | FolderNotFound):
+                if not isinstance(first_fault(fault), NoWeights | FolderNotFound):
                     raise
                 log.warning("--weights-cache-override is not used. %s", fault.problem)
         discovery.weights = discovery.weights or await find_weights(repo)

@@ -69,13 +69,15 @@ async def inspect_model(
 def _run_checks(discovery: Discovery, num_shards: int, num_local_shards: int) -> Inspection:
     settings, config, weights = discovery.settings, discovery.config, discovery.weights
     inspection = Inspection(discovery, stored_dtype=_stored_dtype(weights) if weights else None)
+    device_is_known = False  # without a device, there is no memory to compare the model with
     with discovery.faults.collect():
         inspection.gpus = check_devices(settings, num_local_shards)
+        device_is_known = True
     if config is None:
         return inspection
     with discovery.faults.collect():
         inspection.spec = _build_spec(config, settings, weights, num_shards)
-        if weights and inspection.stored_dtype:
+        if weights and inspection.stored_dtype and device_is_known:
             check = MemoryCheck(
                 settings=settings,
                 config=config,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tgi_py.kernels.operands import AttentionParams
-from tgi_py.models.self_check.harness import SUM_EPSILONS, BatchRow, Harness, Pair
+from tgi_py.models.self_check.harness import SUM_EPSILONS, CheckedRow, Harness, Pair
 
 _FULL_BLOCKS = 3  # KV blocks that are filled; long contexts repeat them in a random order
 _TAIL = 13  # tokens in the partly filled block that ends every context
@@ -30,7 +30,7 @@ def rope_store(
     harness: Harness, qkv: Tensor, attention: AttentionParams, angles: Tensor | None
 ) -> None:
     """Checks the rotated Q. Only attention can read the cached K and V, so `attend` checks them."""
-    batch = harness.batch([BatchRow(0, 3, 3)], padding=1)
+    batch = harness.batch([CheckedRow(0, 3, 3)], padding=1)
     [heads] = harness.buffers(4, qkv)
     size = min(attention.clip or 1.0, 1000.0)  # so that some values are clipped
     harness.fill(heads, heads.host * size)
@@ -64,7 +64,7 @@ def _filled_caches(
         radians = harness.integers(4, tokens, angles.shape[1] // 2) * (math.pi / 2)
         cos_sin = harness.pair(torch.cat([radians.cos(), radians.sin()], 1).round())
     table = torch.tensor([[*reversed(range(_FULL_BLOCKS)), _FULL_BLOCKS]], dtype=torch.int32)
-    batch = harness.batch([BatchRow(0, tokens, tokens)], block_table=table)
+    batch = harness.batch([CheckedRow(0, tokens, tokens)], block_table=table)
     caches = _new_caches(harness, attention, _FULL_BLOCKS + 1)
     harness.run("rope_store", heads, harness.pair_fields(attention), cos_sin, caches, batch)
     return caches, float(kv.square().mean().sqrt())
@@ -86,10 +86,10 @@ def attend(
     layer = harness.pair_fields(attention)
     # Decode: one token on a long context, and one with draft tokens. Prefill: a later chunk, and a
     # whole prompt of more than one tile of queries.
-    decode = [BatchRow(0, 12 * block + _TAIL, 1), BatchRow(1, block + _TAIL - 2, 4)]
+    decode = [CheckedRow(0, 12 * block + _TAIL, 1), CheckedRow(1, block + _TAIL - 2, 4)]
     prefill = [
-        BatchRow(2, 6 * block + _TAIL, 20),
-        BatchRow(3, 2 * block + _TAIL, 2 * block + _TAIL),
+        CheckedRow(2, 6 * block + _TAIL, 20),
+        CheckedRow(3, 2 * block + _TAIL, 2 * block + _TAIL),
     ]
     table = harness.integers(_FULL_BLOCKS, 4, 16)
     for row in decode + prefill:

@@ -33,7 +33,7 @@ class Pair(NamedTuple):
     host: Any
 
 
-class BatchRow(NamedTuple):
+class CheckedRow(NamedTuple):
     """A row of a test batch: the last `tokens` of a slot's first `length` positions."""
 
     slot: int
@@ -95,7 +95,7 @@ class Harness:
         buffer.device.copy_(rounded)
         buffer.host.copy_(rounded)
 
-    def batch(self, rows: Sequence[BatchRow], padding: int = 0, **tables: Tensor) -> Pair:
+    def batch(self, rows: Sequence[CheckedRow], padding: int = 0, **tables: Tensor) -> Pair:
         """A `Batch` of `rows`, short ones first. `padding` adds one-token rows, as graphs do."""
         short_lengths = [row.tokens for row in rows if row.tokens <= SHORT_ROW]
         num_tokens = sum(row.tokens for row in rows)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tgi_py.kernels.operands import NormParams
-from tgi_py.models.self_check.harness import BatchRow, Harness, Pair
+from tgi_py.models.self_check.harness import CheckedRow, Harness, Pair
 from tgi_py.models.self_check.trace import TRACED_SLOTS
 from tgi_py.specs.activation import Activation
 
@@ -15,7 +15,7 @@ _TOKENS = 3
 
 def read_tokens(harness: Harness, out: Tensor) -> None:
     history = harness.integers(1 << 18, TRACED_SLOTS, 201)
-    batch = harness.batch([BatchRow(2, 7, 1), BatchRow(1, 200, 150)], history=history)
+    batch = harness.batch([CheckedRow(2, 7, 1), CheckedRow(1, 200, 150)], history=history)
     ids = harness.pair(torch.full((batch.host.shape.tokens,), -1, dtype=out.dtype))
     harness.run("read_tokens", batch, ids)
     harness.expect(ids)
@@ -75,7 +75,7 @@ def activate(harness: Harness, x: Tensor, activation: Activation, out: Tensor) -
 
 def angles(harness: Harness, frequencies: Tensor, out: Tensor) -> None:
     # Positions stop at 8,000: far beyond it, one fp32 rounding of the angle nears the tolerance.
-    batch = harness.batch([BatchRow(2, 8000, 2), BatchRow(1, 2, 1)])
+    batch = harness.batch([CheckedRow(2, 8000, 2), CheckedRow(1, 2, 1)])
     by_slot = frequencies * torch.linspace(0.5, 1, TRACED_SLOTS)[:, None]
     [result] = harness.buffers(_TOKENS, out)
     harness.run("angles", harness.pair(by_slot), batch, result)

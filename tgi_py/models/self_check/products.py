@@ -13,7 +13,7 @@ from torch import Tensor
 from tgi_py.kernels.operands import LoraPart
 from tgi_py.models.self_check.harness import (
     SUM_EPSILONS,
-    BatchRow,
+    CheckedRow,
     Harness,
     Mismatch,
     Pair,
@@ -39,7 +39,8 @@ def _output_magnitudes(harness: Harness, sample: MatrixSample) -> Tensor:
     """
     limits = torch.finfo(harness.ops.dtype)
     # Weights below the type's normal range have an absolute error, not a relative one.
-    size = sample.weights.norm(dim=2) + limits.tiny * math.sqrt(sample.weights.shape[2])
+    norms = sample.weights.double().norm(dim=2).float()  # in fp32, tiny weights square to zero
+    size = norms + limits.tiny * math.sqrt(sample.weights.shape[2])
     if sample.bias is not None:
         size += sample.bias.abs()
     return size.where(size < limits.max / 16, math.inf)
@@ -155,7 +156,7 @@ def lora(harness: Harness, x: Tensor, shape: BankShape, out: Tensor) -> None:
         for adapter_slot, parts in adapters.items():
             bank.put(adapter_slot, parts)
     batch = harness.batch(
-        [BatchRow(0, 1, 1, adapter=0), BatchRow(1, 1, 1), BatchRow(2, 17, 17, adapter=2)]
+        [CheckedRow(0, 1, 1, adapter=0), CheckedRow(1, 1, 1), CheckedRow(2, 17, 17, adapter=2)]
     )
     source, result = harness.buffers(batch.host.shape.tokens, x, out)
     harness.run("lora", source, banks, batch, result)

@@ -145,7 +145,7 @@ def list_repo(repo_id: str, revision: str, token: str | None, timeout: float) ->
         title=repo_id,
         layout=f"repository on {endpoint()}",
         files=files,
-        remedy="try another --revision, or ask the repository's owner to mend it",
+        remedy="try another --revision, or ask the repository's owner to fix it",
         commit=info.sha,
         pipeline_tag=info.pipeline_tag,
     )
