@@ -247,7 +247,7 @@ SERVING = _group(
     Flag("cors-allow-credentials", BOOLEAN, "Let browsers send cookies"),
     Flag("graceful-termination-timeout", _SECONDS, "How long to drain requests after SIGTERM",
          also=("-g",), read_by=FlagReader.SHARD),
-    Flag("mode", choice(*MODES), "Follow TGI's or LoRAX's behaviour where they differ",
+    Flag("mode", choice(*MODES), "Whose defaults and conventions to follow where they differ",
          also=("TGI_MODE",), own_variable=False, read_by=_ENGINE),
     Flag("download-only", SWITCH, "Fetch the model and exit, as `tgi-py download` does"),
 )

@@ -1,4 +1,4 @@
-"""Every behaviour that depends on `--mode`, which selects compatibility with TGI or with LoRAX."""
+"""Every behaviour that depends on `--mode`: that of TGI, of LoRAX, or of OpenAI's API and vLLM."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Mode:
-    """The points on which TGI and LoRAX differ. The defaults are TGI's."""
+    """The points on which the modes differ. The defaults are TGI's."""
 
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of `Settings`, where they differ
     metric_prefix: str = "tgi"
@@ -22,6 +22,10 @@ class Mode:
     greedy_completions: bool = False  # /v1/completions with no temperature and one choice
     root_returns_full_text: bool = True  # POST / puts the prompt before the output
     tgi_penalties: bool = True  # see `SamplingParams`
+
+    # Replies. If False, reasoning stays in `content`, where the programs of TGI's and LoRAX's users
+    # parse it, unless the request has tools or reasoning fields.
+    always_separates_reasoning: bool = False
 
     # Units in replies
     offsets_in_bytes: bool = True  # of /tokenize; otherwise in characters
@@ -42,5 +46,15 @@ MODES = {
         tgi_penalties=False,
         offsets_in_bytes=False,
         compute_time_in_seconds=False,
+    ),
+    "openai": Mode(
+        defaults={
+            "max_concurrent_requests": 1024,
+            "max_best_of": 128,
+            "max_stop_sequences": 32,
+            "max_top_n_tokens": 20,
+            "max_client_batch_size": 1024,
+        },
+        always_separates_reasoning=True,
     ),
 }

@@ -19,7 +19,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     The constructor validates the values as the command line does, and raises `Fault`.
     """
 
-    mode: Literal["tgi", "lorax"] = "tgi"  # see `behaviour`
+    mode: Literal["tgi", "lorax", "openai"] = "tgi"  # see `behaviour`
 
     # Where the model is
     model_id: str = DEFAULT_MODEL
