@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.models.compare import TOLERANCE, distance, error_of, prompt, resaved, serve
-from tests.models.test_families import ROWS
+from tests.models.rows.table import ROWS
 from tests.support.tiny import load_oracle, oracle_logprobs
 
 GROUP = 32

@@ -16,7 +16,7 @@ import torch
 
 from tests.models.checked import Checked, ignore
 from tests.models.compare import resaved
-from tests.models.test_families import ROWS
+from tests.models.rows.table import ROWS
 from tests.models.test_quantised import as_gptq
 from tests.support.loading import prepare_load
 from tests.support.runner import Driver

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.models.compare import TOLERANCE, error_of, prompt, serve
-from tests.models.test_families import ROWS
+from tests.models.rows.table import ROWS
 from tests.models.test_quantised import as_gptq
 from tgi_py.models import load
 from tgi_py.models.load import load_model

@@ -215,7 +215,7 @@ def reuse_a_staging_buffer(patch):
 
 def free_a_captured_tensor(patch):
     def capture_reading_a_copy(self, shape):
-        norm = self.model._blocks[-1].exit_norm
+        norm = self.model.stack.layers[-1].exit_norm
         weight = norm.weight
         object.__setattr__(norm, "weight", weight.clone())
         replay = original(self, shape)

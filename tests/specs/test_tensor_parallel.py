@@ -1,15 +1,12 @@
-from dataclasses import replace
-
 import pytest
 
-from tests.specs.test_tensors import SPEC
 from tgi_py.errors import Fault
 from tgi_py.specs.tensor_parallel import TensorParallelSplit
 
 
 def heads_of(heads, kv_heads, shards, group=1):
-    spec = replace(SPEC, heads=heads, kv_heads=kv_heads, head_size=64)
-    return [TensorParallelSplit(rank, shards, group).heads(spec) for rank in range(shards)]
+    splits = (TensorParallelSplit(rank, shards, group) for rank in range(shards))
+    return [split.heads(heads, kv_heads, head_size=64) for split in splits]
 
 
 @pytest.mark.parametrize("group", [1, 128])

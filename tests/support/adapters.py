@@ -11,7 +11,8 @@ from tgi_py.front.lora.registry import LoraRegistry
 from tgi_py.protocol.request import LogprobOptions, LoraRequest
 from tgi_py.settings import Settings
 from tgi_py.specs import spec_from_config
-from tgi_py.specs.layout import pieces, shard_layout
+from tgi_py.specs.layout import shard_layout
+from tgi_py.specs.pieces import pieces
 
 
 def make_adapter(folder, base, seed=0, strength=0.3, **options):
@@ -31,7 +32,7 @@ def make_adapter(folder, base, seed=0, strength=0.3, **options):
 def write_random(folder, config, seed=0, rank=4, strength=0.1):
     """An adapter on all linear layers of the Llama that `config` describes, made without PEFT."""
     generator, tensors = torch.Generator().manual_seed(seed), {}
-    for layer in pieces(shard_layout(spec_from_config(config, Settings())).layers):
+    for layer in pieces(shard_layout(spec_from_config(config, Settings())).stack):
         for part in getattr(layer, "parts", ()):
             a = torch.randn(rank, layer.inputs, generator=generator) * layer.inputs**-0.5
             b = torch.randn(part.outputs, rank, generator=generator) * strength

@@ -9,7 +9,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tgi_py import specs
 from tgi_py.settings import Settings
-from tgi_py.specs.layout import pieces, shard_layout
+from tgi_py.specs.layout import shard_layout
+from tgi_py.specs.pieces import pieces
 from tgi_py.specs.tensors import tensors_of
 
 _FILE_BYTES = 2 << 30

@@ -40,6 +40,7 @@ class Batch:
     row_lengths: Tensor  # [rows] the context, this step's tokens included
     block_table: Tensor  # [all slots, max blocks]; stale beyond a slot's length
     history: Tensor  # [all slots, max tokens + 1] token ids by position
+    state_table: Tensor | None = None  # [all slots] the index of each slot's recurrent state
 
 
 class SamplingField(IntEnum):

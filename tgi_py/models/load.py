@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tgi_py.errors import Fault, FileChanged, first_fault
 from tgi_py.kernels.operands import NormParams
@@ -19,9 +20,10 @@ from tgi_py.models.self_check.run import SelfCheck, self_check_for
 from tgi_py.models.self_check.samples import MatrixSamples
 from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.worker import LoadProgress
-from tgi_py.specs.layout import ExpertStack, Layout, NormSource, Piece, pieces, shard_layout
+from tgi_py.specs.layout import Layout, shard_layout
+from tgi_py.specs.pieces import ExpertStack, NormKind, NormSource, Parameter, Piece, pieces
 from tgi_py.specs.projection import Projection
-from tgi_py.specs.spec import DecoderSpec, NormKind
+from tgi_py.specs.spec import DecoderSpec
 from tgi_py.specs.tensors import tensors_of
 from tgi_py.weights.checkpoint import Checkpoint, open_checkpoint
 from tgi_py.weights.linear import WeightReader
@@ -136,9 +138,11 @@ class _Packer:
                 return False
         return True
 
-    def pack(self, piece: Piece) -> Matrix | NormParams:
+    def pack(self, piece: Piece) -> Matrix | NormParams | Tensor:
         if isinstance(piece, NormSource):
             return self._norm(piece)
+        if isinstance(piece, Parameter):
+            return self._parameter(piece)
         if isinstance(piece, ExpertStack):
             weights = (self.reader.read(expert)[0] for expert in piece.experts)
             if self.samples:
@@ -156,16 +160,22 @@ class _Packer:
             return self.samples.pack(weight, bias, len(projection.columns))
         return self.ops.pack(weight, bias)
 
+    def _parameter(self, source: Parameter) -> Tensor:
+        stored = self.reader.checkpoint.read(source.name)
+        if source.rows is not None:
+            stored = torch.cat([stored[rows.start : rows.stop] for rows in source.rows])
+        return stored.to(self.ops.device, torch.float32, copy=True)
+
     def _norm(self, source: NormSource) -> NormParams:
         stored = [self.reader.checkpoint.read(name).float() for name in source.tensors]
-        if source.heads is not None:
-            stored = [tensor[source.heads.start : source.heads.stop].clone() for tensor in stored]
+        if source.rows is not None:
+            stored = [tensor[source.rows.start : source.rows.stop].clone() for tensor in stored]
         weight = stored[0] if stored else torch.ones(source.shape)
         if source.kind is NormKind.RMS_PLUS_ONE:
             weight = weight + 1
         return NormParams(
             weight.to(self.ops.device),
             stored[1].to(self.ops.device) if len(stored) > 1 else None,
-            self.spec.eps,
+            source.eps,
             centered=source.kind not in (NormKind.RMS, NormKind.RMS_PLUS_ONE),
         )

@@ -56,6 +56,7 @@ class InputBuffers:
         max_blocks = -(-max_length // ops.block_size)
         max_blocks += -max_blocks % _ALIGNMENT
         self.block_table = torch.zeros(num_slots, max_blocks, dtype=torch.int32, device=ops.device)
+        self.state_table = torch.arange(num_slots, dtype=torch.int32, device=ops.device)
 
         # name: (length, the value of its padding)
         fields = {
@@ -155,6 +156,7 @@ class InputBuffers:
             row_lengths=device["row_lengths"][: shape.rows],
             block_table=self.block_table,
             history=self.history,
+            state_table=self.state_table,
         )
 
     def output_batch(self, shape: BatchShape) -> tuple[Tensor, Batch]:

@@ -1,6 +1,6 @@
 """Describes which rows and columns of a checkpoint's modules form one matrix on a shard.
 
-`specs.layout` builds these descriptions, and `weights.linear` reads the tensors that they name.
+`specs.layers` builds these descriptions, and `weights.linear` reads the tensors that they name.
 """
 
 from dataclasses import dataclass
@@ -45,6 +45,11 @@ class Projection:
     bias: bool = False  # this shard adds the modules' ".bias"; for a partial sum, only one does
     transposed: bool = False  # dense weights are stored as [inputs, outputs]
     role: Role = Role.BODY
+
+    @classmethod
+    def whole(cls, module: str, outputs: int, inputs: int, role: Role) -> "Projection":
+        """All of one module."""
+        return cls((Part(module, outputs, (range(outputs),)),), inputs, range(inputs), role=role)
 
     @property
     def outputs(self) -> int:

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from tgi_py.errors import Fault
-from tgi_py.specs.spec import DecoderSpec
 
 _ALIGNMENT = 16  # slices of this many columns keep matmuls aligned
 
@@ -27,31 +26,31 @@ class TensorParallelSplit:
             raise _too_many_shards(self.shards, width, "columns in an MLP")
         return _split_range(width, self.shards, self.rank, math.lcm(self.group, _ALIGNMENT))
 
-    def heads(self, spec: DecoderSpec) -> tuple[range, range]:
+    def heads(self, heads: int, kv_heads: int, head_size: int) -> tuple[range, range]:
         """This shard's query heads and KV heads.
 
         With fewer KV heads than shards, each KV head is replicated on several ranks, which divide
         its query heads among them.
         """
-        if spec.heads < self.shards:
-            raise _too_many_shards(self.shards, spec.heads, "attention heads")
-        q_per_kv = spec.heads // spec.kv_heads
-        if spec.kv_heads >= self.shards:
+        if heads < self.shards:
+            raise _too_many_shards(self.shards, heads, "attention heads")
+        q_per_kv = heads // kv_heads
+        if kv_heads >= self.shards:
             kv = _split_range(
-                spec.kv_heads,
+                kv_heads,
                 self.shards,
                 self.rank,
-                self._heads_per_unit(q_per_kv * spec.head_size),
+                self._heads_per_unit(q_per_kv * head_size),
             )
             return range(kv.start * q_per_kv, kv.stop * q_per_kv), kv
         ranks_by_kv_head = [
-            _split_range(self.shards, spec.kv_heads, head, 1) for head in range(spec.kv_heads)
+            _split_range(self.shards, kv_heads, head, 1) for head in range(kv_heads)
         ]
         head, ranks = next(
             (head, ranks) for head, ranks in enumerate(ranks_by_kv_head) if self.rank in ranks
         )
         local = _split_range(
-            q_per_kv, len(ranks), self.rank - ranks.start, self._heads_per_unit(spec.head_size)
+            q_per_kv, len(ranks), self.rank - ranks.start, self._heads_per_unit(head_size)
         )
         return range(head * q_per_kv + local.start, head * q_per_kv + local.stop), range(
             head, head + 1

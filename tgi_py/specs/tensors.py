@@ -5,9 +5,11 @@ from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tgi_py.errors import Fault, Faults
-from tgi_py.specs.layout import NormSource, Piece, pieces, projections, shard_layout
+from tgi_py.specs.layers.moe import MoE
+from tgi_py.specs.layout import shard_layout
+from tgi_py.specs.pieces import NormSource, Parameter, Piece, pieces, projections
 from tgi_py.specs.projection import Projection
-from tgi_py.specs.spec import DecoderSpec, MlpNames
+from tgi_py.specs.spec import DecoderSpec
 
 TensorShape = tuple[int, ...]
 
@@ -77,6 +79,8 @@ def tensors_of(
     """The name and shape of each tensor that a piece reads. Some quantised shapes are None."""
     if isinstance(piece, NormSource):
         yield from ((name, piece.shape) for name in piece.tensors)
+    elif isinstance(piece, Parameter):
+        yield piece.name, piece.shape
     for projection in projections(piece):
         yield from _matrix_tensors(projection, spec, names)
 
@@ -104,7 +108,7 @@ def _matrix_tensors(
 def _adapt_to_checkpoint(spec: DecoderSpec, stored: Collection[str]) -> DecoderSpec:
     """The spec with this checkpoint's name prefix, tied weights and layout of experts."""
     names = spec.names
-    marker = f"{names.layers}.0.{names.out}."
+    marker = _first_output_module(spec) + "."
     prefixes = {name.partition(marker)[0] for name in stored if marker in name}
     prefix = min(prefixes, key=lambda each: (each != names.prefix, each), default=names.prefix)
     outer = prefix.removesuffix(names.prefix)  # such as "language_model."
@@ -118,8 +122,11 @@ def _adapt_to_checkpoint(spec: DecoderSpec, stored: Collection[str]) -> DecoderS
     if match := next(filter(None, map(stacked.search, stored)), None):
         block, layer = match[1], match.string[: match.start(1)]
         router = f"{block}.router" if f"{layer}{block}.router" in modules else f"{block}.gate"
-        experts = MlpNames((f"{block}.experts.gate_up_proj",), f"{block}.experts.down_proj")
-        names = replace(names, router=router, experts=experts)
+        up, down = (f"{block}.experts.gate_up_proj",), f"{block}.experts.down_proj"
+        spec = spec.map(
+            MoE,
+            lambda _, moe: moe.replace(router=router, expert=moe.expert.replace(up=up, down=down)),
+        )
 
     tied = spec.tied
     if tied and prefix + names.embedding not in modules and head in modules:
@@ -127,6 +134,13 @@ def _adapt_to_checkpoint(spec: DecoderSpec, stored: Collection[str]) -> DecoderS
     elif tied and spec.scheme and spec.scheme.tensors(head, spec.vocab_size, spec.hidden, stored):
         tied = False  # a quantised head is no longer the embedding
     return replace(spec, names=names, tied=tied)
+
+
+def _first_output_module(spec: DecoderSpec) -> str:
+    """The name of layer 0's mixer's last projection, without the model's prefix."""
+    first_layer = replace(spec, layers=spec.layers[:1], names=replace(spec.names, prefix=""))
+    mixer = shard_layout(first_layer).stack.layers[0].first
+    return [piece for piece in pieces(mixer) if isinstance(piece, Projection)][-1].parts[0].module
 
 
 def _missing_fault(spec: DecoderSpec, missing: list[str], stored: Collection[str]) -> Fault:

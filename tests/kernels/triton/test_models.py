@@ -5,7 +5,7 @@ import torch
 
 from tests.models.compare import TOLERANCE, distance, error_of, prompt
 from tests.models.conftest import tiny  # noqa: F401
-from tests.models.test_families import ROWS
+from tests.models.rows.table import ROWS
 from tests.support.random_llama import TOY, words, write_model
 from tests.support.runner import Driver
 from tests.support.server import serve

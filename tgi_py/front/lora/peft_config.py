@@ -11,7 +11,8 @@ import regex
 from tgi_py.errors import Fault
 from tgi_py.protocol.lora_payload import LoraTarget, TensorLocation, module_key
 from tgi_py.specs import DecoderSpec
-from tgi_py.specs.layout import pieces, shard_layout
+from tgi_py.specs.layout import shard_layout
+from tgi_py.specs.pieces import pieces
 from tgi_py.specs.projection import Projection
 
 Rank = Annotated[int, msgspec.Meta(gt=0)]

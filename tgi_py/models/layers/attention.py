@@ -1,33 +1,47 @@
 """Self-attention over the paged KV cache: multi-head, grouped-query or multi-query."""
 
-from dataclasses import dataclass
-
+import torch
 from torch import Tensor
 
-from tgi_py.kernels.operands import AttentionParams, NormParams
-from tgi_py.kernels.ops import KvCache
+from tgi_py.kernels.operands import AttentionParams
+from tgi_py.models.buffers import Scratch
+from tgi_py.models.layers.base import LoadedWeights
 from tgi_py.models.layers.context import ForwardContext
-from tgi_py.models.layers.linear import Linear
+from tgi_py.specs.layers.attention import AttentionLayout
 
 
-@dataclass(frozen=True, slots=True)
 class SelfAttention:
     """softmax(scale * rope(Q) @ rope(K).T) @ V for this shard's heads, then the projection out."""
 
-    qkv_proj: Linear  # column-parallel: split by head across shards
-    qk_norms: tuple[NormParams, ...]  # Q's and K's, or empty
-    params: AttentionParams
-    rope_index: int | None  # into `ForwardContext.angles`; None for a layer without RoPE
-    out_proj: Linear  # row-parallel, so its output is a partial sum
+    def __init__(self, layout: AttentionLayout, weights: LoadedWeights, layer: int) -> None:
+        spec, heads = layout.spec, layout.heads
+        slopes = spec.slopes and spec.slopes[heads.start : heads.stop]
+        self.layer, self.rope = layer, spec.rope
+        self.qkv_proj = weights.linear(layout.qkv)  # column-parallel: split by head
+        self.qk_norms = tuple(map(weights.norm, layout.qk_norms))
+        self.out_proj = weights.linear(layout.out)  # row-parallel
+        self.params = AttentionParams(
+            heads=len(heads),
+            kv_heads=len(layout.kv_heads),
+            head_size=spec.head_size,
+            scale=spec.scale,
+            window=spec.window,
+            cap=spec.cap,
+            slopes=torch.tensor(slopes, device=weights.device) if slopes else None,
+            paired=spec.paired_rope,
+            clip=spec.clip,
+        )
+        self.scratch: tuple[Scratch, ...] = (
+            Scratch("qkv", layout.qkv.outputs),
+            Scratch("attended", len(heads) * spec.head_size),
+        )
 
-    def __call__(self, step: ForwardContext, cache: KvCache, x: Tensor, out: Tensor) -> None:
-        """x, out: [tokens, hidden]. The decoder layer sums `out` across shards."""
-        ops, batch, params = step.ops, step.batch, self.params
+    def __call__(self, step: ForwardContext, x: Tensor, out: Tensor) -> None:
+        ops, batch, params, cache = step.ops, step.batch, self.params, step.kv_caches[self.layer]
         q_size, kv_size = params.heads * params.head_size, params.kv_heads * params.head_size
-        qkv = step.buffers.qkv  # [tokens, q_size + 2 * kv_size]
+        qkv, attended = step.scratch(self.scratch)
         q = qkv[:, :q_size]
-        attended = step.buffers.attended  # [tokens, q_size]
-        angles = None if self.rope_index is None else step.angles[self.rope_index]
+        angles = step.angles[self.rope] if self.rope else None
 
         self.qkv_proj(ops, batch, x, qkv)
         if self.qk_norms:

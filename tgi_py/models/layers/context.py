@@ -1,24 +1,31 @@
 """The state that all layers share during one forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from tgi_py.kernels.batch import Batch
-from tgi_py.kernels.ops import Ops
-from tgi_py.models.buffers import Buffers
+from tgi_py.kernels.ops import KvCache, Ops
+from tgi_py.models.buffers import Buffers, Scratch
+from tgi_py.specs.positions import Rope
 
 
 @dataclass(frozen=True, slots=True)
 class ForwardContext:
-    """One step's kernels, batch and buffers."""
+    """One step's kernels, batch, buffers and caches."""
 
     ops: Ops
     batch: Batch
-    buffers: Buffers  # with one row for each of this step's tokens
-    angles: Sequence[Tensor]  # RoPE's cos|sin [tokens, rotary dim], for each of the model's ropes
+    buffers: Buffers
+    angles: Mapping[Rope, Tensor]  # cos|sin [tokens, rotary dim], for each of the model's ropes
+    kv_caches: Mapping[int, KvCache]  # by layer
+    states: Mapping[int, tuple[Tensor, ...]]  # by layer: [all states, *shape] for each shape
     tensor_parallel: bool
+
+    def scratch(self, needs: Iterable[Scratch]) -> list[Tensor]:
+        """The buffers that a layer declared, with a row for each of this step's tokens."""
+        return [self.buffers.view(scratch, self.batch.shape.tokens) for scratch in needs]
 
     def all_reduce(self, x: Tensor) -> None:
         """Sums `x` in place across the tensor-parallel shards, if there are several."""

@@ -1,27 +1,28 @@
 """The dense feed-forward layer."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
+from tgi_py.models.buffers import Scratch
+from tgi_py.models.layers.base import LoadedWeights
 from tgi_py.models.layers.context import ForwardContext
-from tgi_py.models.layers.linear import Linear
-from tgi_py.specs.activation import Activation
+from tgi_py.specs.layers.mlp import MlpLayout
 
 
-@dataclass(frozen=True, slots=True)
-class Mlp:
+class DenseMlp:
     """down(act(gate(x)) * up(x)) if it is gated, and otherwise down(act(up(x)))."""
 
-    up_proj: Linear  # the fused gate|up, if gated. Column-parallel
-    activation: Activation
-    down_proj: Linear  # row-parallel, so its output is a partial sum
+    def __init__(self, layout: MlpLayout, weights: LoadedWeights, layer: int) -> None:
+        self.up_proj = weights.linear(layout.up)  # the fused gate|up, if gated. Column-parallel
+        self.activation = layout.spec.activation
+        self.down_proj = weights.linear(layout.down)  # row-parallel
+        self.scratch: tuple[Scratch, ...] = (
+            Scratch("up", layout.up.outputs),
+            Scratch("inner", len(layout.down.columns)),
+        )
 
     def __call__(self, step: ForwardContext, x: Tensor, out: Tensor) -> None:
-        """x, out: [tokens, hidden]. The decoder layer sums `out` across shards."""
-        ops, batch, buffers = step.ops, step.batch, step.buffers
-        up = buffers.up[:, : self.up_proj.matrix.outputs]  # [tokens, inner], or 2 * inner if gated
-        inner = buffers.inner[:, : len(self.down_proj.projection.columns)]  # [tokens, inner]
+        ops, batch = step.ops, step.batch
+        up, inner = step.scratch(self.scratch)
 
         self.up_proj(ops, batch, x, up)
         ops.activate(up, self.activation, inner)

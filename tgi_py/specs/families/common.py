@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import repeat
+from enum import Flag, auto
 
 from tgi_py.specs.activation import Activation
 from tgi_py.specs.config import Config
+from tgi_py.specs.layers.attention import Attention
+from tgi_py.specs.layers.mlp import Mlp
+from tgi_py.specs.layers.moe import MoE
 from tgi_py.specs.positions import read_rope
-from tgi_py.specs.spec import DecoderSpec, Experts, LayerSpec
+from tgi_py.specs.spec import DecoderSpec, LayerSpec
 
 # A sanity limit on layers, heads, experts and the head size. No real model is near it.
 _MAX_SIZE = 4096
@@ -24,6 +27,22 @@ _ACTIVATIONS = {
     "relu": Activation.RELU,
 }
 _LAYER_TYPE_IS_SLIDING = {"sliding_attention": True, "full_attention": False}
+
+
+class Bias(Flag):
+    """A set of projections that have a bias."""
+
+    NONE = 0
+    QKV = auto()
+    OUT = auto()
+    MLP = auto()
+    HEAD = auto()
+    ATTENTION = QKV | OUT
+    BODY = QKV | OUT | MLP
+
+    def when(self, condition: bool) -> "Bias":
+        """These flags if `condition` holds, and otherwise none."""
+        return self if condition else Bias.NONE
 
 
 def read_shape(
@@ -48,17 +67,20 @@ def read_shape(
     head_size = config.integer("head_dim", hidden // heads, maximum=_MAX_SIZE)
     if head_size % 2 or head_size > _MAX_SIZE:
         raise config.bad("head_dim", f"an even number up to {_MAX_SIZE}")
-    layer = LayerSpec(inner or config.integer("intermediate_size"), head_size**-0.5)
+    kv_heads = read_kv_heads(config, "num_key_value_heads", heads) if grouped else heads
+    layer = LayerSpec(
+        Attention(heads=heads, kv_heads=kv_heads, head_size=head_size, scale=head_size**-0.5),
+        Mlp(
+            width=inner or config.integer("intermediate_size"),
+            activation=config.choice(activation[0], _ACTIVATIONS, activation[1]),
+        ),
+    )
     return DecoderSpec(
         vocab_size=config.integer("vocab_size"),
         hidden=hidden,
-        heads=heads,
-        kv_heads=read_kv_heads(config, "num_key_value_heads", heads) if grouped else heads,
-        head_size=head_size,
         max_length=config.integer("max_position_embeddings", 2048),
         layers=(layer,) * config.integer("num_hidden_layers", maximum=_MAX_SIZE),
         eps=config.number(*eps),
-        activation=config.choice(activation[0], _ACTIVATIONS, activation[1]),
         tied=config.flag("tie_word_embeddings", tied),
     )
 
@@ -70,10 +92,16 @@ def read_kv_heads(config: Config, key: str, heads: int) -> int:
     return kv_heads
 
 
+def with_bias(spec: DecoderSpec, bias: Bias) -> DecoderSpec:
+    """Gives these projections a bias, and the others none."""
+    spec = spec.update(Attention, qkv_bias=Bias.QKV in bias, out_bias=Bias.OUT in bias)
+    return replace(spec.update(Mlp, bias=Bias.MLP in bias), head_bias=Bias.HEAD in bias)
+
+
 def with_rope(spec: DecoderSpec, config: Config) -> DecoderSpec:
     """Gives every layer the config's rotary embedding."""
-    rope = read_rope(config, spec.head_size)
-    return replace(spec, max_length=rope.max_length).by_layer(rope=repeat(rope))
+    rope = read_rope(config, spec.first(Attention).head_size)
+    return replace(spec, max_length=rope.max_length).update(Attention, rope=rope)
 
 
 def with_windows(
@@ -89,12 +117,17 @@ def with_windows(
     else:
         sliding = tuple(map(is_sliding, range(count)))
     window = config.optional_integer("sliding_window")
-    return spec.by_layer(window=[window if local else None for local in sliding])
+    return spec.by_layer(Attention, window=[window if local else None for local in sliding])
 
 
-def read_experts(config: Config, width_key: str = "intermediate_size") -> Experts:
-    """The config's mixture of experts. `width_key` is the key of an expert's intermediate size."""
+def read_experts(config: Config, dense: Mlp, width_key: str = "intermediate_size") -> MoE:
+    """The config's mixture of experts, each of which has the activation of the MLP `dense`.
+
+    `width_key` is the key of an expert's intermediate size.
+    """
     count = config.integer("num_experts", maximum=_MAX_SIZE)
-    return Experts(
-        count, config.integer("num_experts_per_tok", maximum=count), config.integer(width_key)
+    return MoE(
+        count=count,
+        chosen=config.integer("num_experts_per_tok", maximum=count),
+        expert=dense.replace(width=config.integer(width_key), bias=False).under("mlp.experts.{}"),
     )

@@ -10,6 +10,7 @@ from tgi_py.errors import Fault
 from tgi_py.settings import Settings
 from tgi_py.specs.config import Config
 from tgi_py.specs.families import gpt_like, llama_like
+from tgi_py.specs.layers.attention import Attention
 from tgi_py.specs.quantization import quant_scheme_of
 from tgi_py.specs.spec import DecoderSpec
 
@@ -63,7 +64,8 @@ def spec_from_config(config: Mapping[str, Any], settings: Settings) -> DecoderSp
         )
     if scaling:
         spec = replace(spec, max_length=max(rope.max_length for rope in spec.ropes))
-    if spec.slopes:  # ALiBi has no position table, so it does not limit the length
+    # ALiBi has no position table, so it does not limit the length.
+    if any(attention.slopes for attention in spec.every(Attention)):
         spec = replace(spec, max_length=max(spec.max_length, settings.max_total_tokens or 0))
     return replace(spec, family=family, scheme=quant_scheme_of(config, settings))
 

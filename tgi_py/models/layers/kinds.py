@@ -1,0 +1,23 @@
+"""The module that runs each kind of sublayer."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tgi_py.models.layers.attention import SelfAttention
+from tgi_py.models.layers.base import LoadedWeights, SublayerModule
+from tgi_py.models.layers.mlp import DenseMlp
+from tgi_py.models.layers.moe import MixtureOfExperts
+from tgi_py.specs.layers.attention import AttentionLayout
+from tgi_py.specs.layers.base import SublayerLayout
+from tgi_py.specs.layers.mlp import MlpLayout
+from tgi_py.specs.layers.moe import MoELayout
+
+_MODULES: dict[type[SublayerLayout], Callable[[Any, LoadedWeights, int], SublayerModule]] = {
+    AttentionLayout: SelfAttention,
+    MlpLayout: DenseMlp,
+    MoELayout: MixtureOfExperts,
+}
+
+
+def build_sublayer(layout: SublayerLayout, weights: LoadedWeights, layer: int) -> SublayerModule:
+    return _MODULES[type(layout)](layout, weights, layer)
