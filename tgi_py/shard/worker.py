@@ -6,6 +6,7 @@ import time
 
 import torch
 
+from tgi_py.models.decoder import Decoder
 from tgi_py.models.load import load_model
 from tgi_py.models.model import LoadedModel
 from tgi_py.protocol.load import LoadRequest
@@ -76,7 +77,8 @@ class ModelWorker:
             max_drafts=limits.max_drafts,
             # A follower runs each plan exactly once, so only a lone shard may take extra steps.
             max_extra_steps=policy.max_extra_steps if load.world_size == 1 else 0,
-            prefix_caching=model.paged,
+            # A prefix hit would skip tokens that a recurrent state has not seen.
+            prefix_caching=model.paged and not (isinstance(model, Decoder) and model.caches.states),
             max_cached_blocks=max_cached_blocks(model, warmed.max_length),
             rope_fixed_until=model.rope_fixed_until,
             adapter_slots=limits.num_adapter_slots,
