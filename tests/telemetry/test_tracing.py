@@ -43,11 +43,13 @@ def traced(tmp_path_factory):
             ahead = server.stream("/v1/completions", body, key)
             next(ahead)  # it holds the one slot, so the next has to queue
             chat = {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": 1}
-            joined = key | {"traceparent": f"00-{TRACE}-{CALLER}-01"}
+            joined = key | {"traceparent": f"00-{TRACE}-{CALLER}-01", "X-Request-Id": "order-7"}
             assert server.post("/v1/chat/completions", chat, joined).status == 200
             list(ahead)
             bad = {"inputs": PROMPT, "parameters": {"temperature": -1}}
             assert server.post("/generate", bad, key).status == 422
+            adapted = {"inputs": PROMPT, "parameters": {"adapter_id": "org/absent"}}
+            assert server.post("/generate_stream", adapted, key).status >= 400
         yield collector, server.log
 
 
@@ -82,6 +84,17 @@ def test_a_failure_marks_its_span(traced):
 def test_logs_carry_the_trace_id(traced):
     events = [json.loads(line) for line in traced[1].splitlines()]
     assert [event["message"] for event in events if event.get("trace_id") == TRACE] == ["Success"]
+
+
+def test_the_ids_and_the_adapter_reach_the_log_and_the_trace(traced):
+    lines = {line.get("route"): line for line in map(json.loads, traced[1].splitlines())}
+    spans = paths(traced[0].spans())
+    line, span = lines["chat_completions"], spans["chat_completions"].attributes
+    assert line["request_id"] == span["request_id"] == "order-7"
+    assert line["reply_id"] == span["gen_ai.response.id"]
+    assert line["reply_id"].startswith("chatcmpl-")
+    line, span = lines["generate_stream"], spans["generate_stream"].attributes
+    assert (line["message"], line["adapter"], span["adapter"]) == ("Failure", *["org/absent"] * 2)
 
 
 def test_prompts_and_keys_reach_no_span_or_log(traced):

@@ -1,5 +1,6 @@
 """One API request, on any transport: the sequences that it started, and their timings."""
 
+import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from tgi_py.front.api.errors import BatchTooLarge
 from tgi_py.front.api.request_log import RequestLog
 from tgi_py.front.engine.engine import Engine
 from tgi_py.front.engine.generation import Generation
-from tgi_py.protocol.request import OutputToken, Request
+from tgi_py.protocol.request import LoraRequest, OutputToken, Request
 from tgi_py.settings import Settings
 from tgi_py.telemetry import tracing
 
@@ -39,10 +40,17 @@ class RequestContext:
         self.hub_token = hub_token  # for a private adapter
         self.num_prompt_characters = 0
         self.generations: list[Generation] = []
+        self.reply_id: str | None = None
+        self.adapter: LoraRequest | None = None  # known even if it then fails to load
         self._request_log = request_log
         self._wait = wait
         self._arrived_at = time.monotonic()
         self._validation = tracing.start("validate")
+
+    def new_reply_id(self, prefix: str) -> str:
+        """Makes the reply's id, which cannot be guessed, and keeps it for the log and the trace."""
+        self.reply_id = prefix + secrets.token_hex(12)
+        return self.reply_id
 
     async def encode(
         self, text: str, *, add_special_tokens: bool = True, truncate: int | None = None
@@ -60,6 +68,7 @@ class RequestContext:
         """
         check_num_sequences(len(requests), self.settings)
         self._validation.end()
+        self.adapter = requests[0].adapter if requests else None
         started = await self._start(requests, grammar_field)
         self.generations += started
         return [self._token_stream(generation) for generation in started]

@@ -35,7 +35,7 @@ class RequestHandler:
                 yield context
             except BaseException as error:
                 context.close(error)
-                report_failure(self.engine, route, error, self.log_level)
+                report_failure(context, route, span, error, self.log_level)
                 if isinstance(error, Exception) and not isinstance(error, RequestError):
                     raise to_request_error(error) from None
                 raise

@@ -9,15 +9,19 @@ from tgi_py.settings import Settings
 
 
 class Caller:
-    """What a client's `Authorization` header entitles it to."""
+    """What a client's `Authorization` header, or Anthropic's `x-api-key`, entitles it to."""
 
-    def __init__(self, settings: Settings, authorization: str) -> None:
+    def __init__(self, settings: Settings, authorization: str, x_api_key: str = "") -> None:
         scheme, _, token = authorization.partition(" ")
         bearer = token.strip() if scheme.lower() == "bearer" else ""
         self._settings = settings
-        self.is_admin = _matches(bearer, settings.admin_key)
+        # Claude Code may send both headers, with the key in either.
+        keys = (bearer, x_api_key.strip())
+        self.is_admin = any(_matches(key, settings.admin_key) for key in keys)
         self.is_authorized = (
-            not settings.api_key or _matches(bearer, settings.api_key) or self.is_admin
+            not settings.api_key
+            or self.is_admin
+            or any(_matches(key, settings.api_key) for key in keys)
         )
         # With no --api-key, the bearer token is the client's Hub token, for private adapters.
         # This server's own keys must never be forwarded to the Hub.
@@ -25,7 +29,9 @@ class Caller:
 
     def require_key(self) -> None:
         if not self.is_authorized:
-            raise Unauthorized("This server needs its API key, as `Authorization: Bearer KEY`")
+            raise Unauthorized(
+                "This server needs its API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+            )
 
     def require_admin(self) -> None:
         if not self._settings.admin_key:

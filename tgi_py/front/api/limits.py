@@ -8,6 +8,7 @@ MAX_JSON_DEPTH = 64  # of a body, and of a schema that is sent as a string
 MAX_GRAMMAR_BYTES = 200_000
 MAX_STOP_LENGTH = 1000
 MAX_NAME_LENGTH = 1000
+MAX_REQUEST_ID_LENGTH = 200
 MAX_MESSAGES = 4096
 MAX_TOOLS = 128
 MAX_TOOL_CALLS = 8  # in one response

@@ -3,15 +3,17 @@
 import logging
 
 from tgi_py.errors import InvalidRequest, Overloaded, RequestError, TemplateError, Unavailable
+from tgi_py.front.api import request_id
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import TooLarge, TooSlow, WrongMediaType
-from tgi_py.front.engine.engine import Engine
+from tgi_py.front.api.limits import MAX_NAME_LENGTH
 from tgi_py.front.lora.registry import AdapterError
 from tgi_py.protocol.request import FinishReason
 from tgi_py.telemetry import tracing
 
 log = logging.getLogger(__name__)
 
+_CHAT_ROUTES = ("chat_completions", "responses", "messages")
 # The `err` label of a failure is that of the first entry that matches.
 _FAILURES = (
     (TemplateError, "template"),
@@ -23,12 +25,23 @@ _FAILURES = (
 )
 
 
-def report_failure(engine: Engine, route: str, error: BaseException, log_level: int) -> None:
+def report_failure(
+    context: RequestContext, route: str, span: tracing.Span, error: BaseException, log_level: int
+) -> None:
     """Counts and logs a request that failed or was cancelled."""
     label = _failure_label(error)
-    engine.metrics.request_failure.add(label=label)
+    context.engine.metrics.request_failure.add(label=label)
     field = getattr(error, "field", None)  # not the message, which may quote the caller's text
-    log.log(log_level, "Failure", extra={"fields": {"route": route, "err": label, "at": field}})
+    fields = {"route": route, "err": label, "at": field, **_identify(context, span)}
+    log.log(log_level, "Failure", extra={"fields": fields})
+
+
+def _identify(context: RequestContext, span: tracing.Span) -> dict[str, str | None]:
+    """Puts the request's id, the reply's and the adapter's name in the span, and returns them."""
+    adapter = ",".join(context.adapter.ids)[:MAX_NAME_LENGTH] if context.adapter else None
+    names = {"request_id": request_id.current(), "adapter": adapter}
+    span.set({**names, "gen_ai.response.id": context.reply_id})
+    return {**names, "reply_id": context.reply_id}
 
 
 def _failure_label(error: BaseException) -> str:
@@ -53,7 +66,8 @@ def report_success(context: RequestContext, route: str, span: tracing.Span, log_
     }
     generated = sum(generation.generated for generation in context.generations)
     counts = {"prompt_tokens": len(request.prompt), "generated_tokens": generated}
-    log.log(log_level, "Success", extra={"fields": {"route": route, **counts, **times}})
+    fields = {"route": route, **counts, **times, **_identify(context, span)}
+    log.log(log_level, "Success", extra={"fields": fields})
     if not span.recording:
         return
     sampling = request.sampling
@@ -62,7 +76,7 @@ def report_success(context: RequestContext, route: str, span: tracing.Span, log_
         {
             **times,
             "seed": str(sampling.seed) if sampling.temperature else None,  # OTLP has no u64
-            "gen_ai.operation.name": "chat" if route == "chat_completions" else "text_completion",
+            "gen_ai.operation.name": "chat" if route in _CHAT_ROUTES else "text_completion",
             "gen_ai.provider.name": "tgi-py",
             "gen_ai.request.model": context.engine.info.model_id,
             "gen_ai.request.max_tokens": request.max_new_tokens,

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from grpclib.const import Status
-from grpclib.events import RecvRequest, listen
+from grpclib.events import RecvRequest, SendInitialMetadata, SendTrailingMetadata, listen
 from grpclib.exceptions import GRPCError
 from grpclib.health.check import ServiceCheck
 from grpclib.health.service import Health
@@ -15,6 +15,7 @@ from grpclib.reflection.service import ServerReflection
 from grpclib.server import Server, Stream
 
 from tgi_py.errors import RequestError
+from tgi_py.front.api import request_id
 from tgi_py.front.api.errors import TooLarge, client_message
 from tgi_py.front.api.grpc.service import TextGeneration
 from tgi_py.front.api.handler import RequestHandler
@@ -46,6 +47,7 @@ async def serving(handler: RequestHandler, sock: socket.socket) -> AsyncIterator
 
     async def on_request(event: RecvRequest) -> None:
         method = event.method_func
+        request_id.assign(str(event.metadata.get(request_id.HEADER, "")))
 
         async def handle(stream: Stream[Any, Any]) -> None:
             if event.method_name.startswith("/tgi.") and (task := asyncio.current_task()):
@@ -64,6 +66,8 @@ async def serving(handler: RequestHandler, sock: socket.socket) -> AsyncIterator
     health = Health({service: [ServiceCheck(healthy, check_ttl=_HEALTH_TTL_SECONDS)]})
     server = Server(ServerReflection.extend([service, health]))
     listen(server, RecvRequest, on_request)
+    listen(server, SendInitialMetadata, _add_request_id)
+    listen(server, SendTrailingMetadata, _add_request_id)  # an early error sends only trailers
     await server.start(sock=sock, backlog=BACKLOG)
     try:
         yield
@@ -71,6 +75,11 @@ async def serving(handler: RequestHandler, sock: socket.socket) -> AsyncIterator
         if running:
             await asyncio.wait(running, timeout=FLUSH_SECONDS)
         server.close()
+
+
+async def _add_request_id(event: SendInitialMetadata | SendTrailingMetadata) -> None:
+    if assigned := request_id.current():
+        event.metadata[request_id.HEADER] = assigned
 
 
 def _limit_messages(stream: Stream[Any, Any], max_bytes: int) -> None:

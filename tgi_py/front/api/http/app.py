@@ -11,6 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tgi_py.errors import RequestError
+from tgi_py.front.api import request_id
 from tgi_py.front.api.errors import NotFound, WrongMethod
 from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.http import cors, openapi, platforms, status
@@ -29,7 +30,7 @@ async def serving(request_handler: RequestHandler, sock: socket.socket) -> Async
     )
     app[REQUEST_HANDLER] = request_handler
     app[status.STARTED] = asyncio.Event()
-    app.on_response_prepare.append(cors.add_headers)
+    app.on_response_prepare.extend([_add_request_id, cors.add_headers])
     app.add_routes(web.route(route.method, route.path, _with_auth(route)) for route in _routes())
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=FLUSH_SECONDS)
     await runner.setup()
@@ -66,11 +67,19 @@ def _with_auth(route: Route) -> Handler:
     return handle
 
 
+async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    if assigned := request_id.current():
+        response.headers[request_id.HEADER] = assigned
+        if "anthropic-version" in request.headers:
+            response.headers["request-id"] = assigned  # where Anthropic's SDKs look for it
+
+
 @web.middleware
 async def _handle_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Answers CORS preflights, turns errors into JSON, and pauses the header timeout."""
     connection = cast(Connection, request.protocol)
     connection.request_began()
+    request_id.assign(request.headers.get(request_id.HEADER, ""))
     try:
         return web.Response(status=204) if cors.is_preflight(request) else await handler(request)
     except RequestError as error:

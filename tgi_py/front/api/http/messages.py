@@ -35,7 +35,8 @@ def engine_of(request: web.Request) -> Engine:
 
 
 def caller_of(request: web.Request) -> Caller:
-    return Caller(engine_of(request).settings, request.headers.get(hdrs.AUTHORIZATION, ""))
+    settings, headers = engine_of(request).settings, request.headers
+    return Caller(settings, headers.get(hdrs.AUTHORIZATION, ""), headers.get("x-api-key", ""))
 
 
 async def read_json(request: web.Request, kind: type[T]) -> T:

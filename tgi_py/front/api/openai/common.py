@@ -1,6 +1,5 @@
 """What the OpenAI routes share: sampling fields, response metadata, usage and the model list."""
 
-import secrets
 import time
 
 from msgspec.structs import replace
@@ -48,7 +47,7 @@ def reply_fields(context: RequestContext, body: types.OpenAiRequest, id_prefix: 
     """The id, creation time, model and fingerprint, which all chunks of a response share."""
     model = body.model if body.model not in _BASE_MODEL_ALIASES else None
     return (
-        f"{id_prefix}-{secrets.token_hex(12)}",
+        context.new_reply_id(f"{id_prefix}-"),
         int(time.time()),
         model or context.engine.info.model_id,
         f"tgi-py-{__version__}",
