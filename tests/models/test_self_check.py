@@ -30,6 +30,7 @@ from tgi_py.models.load import load_model
 from tgi_py.models.self_check import sampling
 from tgi_py.models.self_check.run import CHECKS, VARIABLE, self_check_for
 from tgi_py.protocol.request import Grammar, GrammarKind, SamplingParams
+from tgi_py.specs import FAMILIES
 from tgi_py.specs.quantization import AT_LOAD
 from tgi_py.system import devices
 
@@ -242,6 +243,7 @@ WRITES = {"norm_heads": 0, "rope_store": 0, "scale_logits": 0, "penalize": 0, "a
 WRITES |= {"add": 1, "lookup": 2, "sample": 2, "add_norm": 3}  # any other writes its last argument
 USERS = dict.fromkeys(["route", "expert_linear", "moe_combine", "add_gated"], "qwen2_moe")
 USERS |= {"add": "gpt2", "norm_heads": "qwen3", "scale_logits": "gemma2"}
+USERS |= {"sigmoid_gate": "qwen3_next"}
 
 
 def do_nothing(ops, op):
@@ -271,9 +273,11 @@ def failure(checked, *only):
 @pytest.mark.parametrize("corrupt", [do_nothing, spoil_last_column])
 @pytest.mark.parametrize("op", KERNELS)
 def test_a_wrong_kernel_is_named(tiny, op, corrupt):
-    ops = reference()
+    ops, family = reference(), USERS.get(op, "llama")
+    if family not in FAMILIES:
+        pytest.skip("no family calls it")
     corrupt(ops, op)
-    assert f"The {op} kernel " in failure(Checked(tiny(USERS.get(op, "llama"))[0], ops))
+    assert f"The {op} kernel " in failure(Checked(tiny(family)[0], ops))
 
 
 def short_vocabulary(sample):

@@ -130,6 +130,10 @@ class Ops(ABC):
         """out = f(x); or f(gate) * up, where x is gate|up and so twice as wide as `out`."""
 
     @abstractmethod
+    def sigmoid_gate(self, gate: Tensor, x: Tensor) -> None:
+        """x *= sigmoid(gate), where both have one shape."""
+
+    @abstractmethod
     def angles(self, frequencies: Tensor, batch: Batch, out: Tensor) -> None:
         """out [tokens, 2n] = amplitude * cos|sin(position * frequency), the product in fp32.
 

@@ -12,6 +12,7 @@ pytest.importorskip("triton")
 
 from tests.kernels.conformance import test_matrices as matrices
 from tests.kernels.conformance import test_real_sizes as real
+from tests.kernels.conformance import test_rowwise as rowwise
 from tests.kernels.conformance import test_sampling as sampling
 from tests.kernels.conformance.back_ends import Compiled, compare
 from tests.kernels.triton.aot import defined_kernels
@@ -29,6 +30,7 @@ FOR_SM_90 = [
     partial(real.test_decode_in_a_padded_graph, name="smollm", rows=64),
     partial(real.test_add_norm, width=4096, centered=False, aligned=True),
     partial(real.test_activate_and_gather, aligned=True),
+    rowwise.test_sigmoid_gate,
     real.test_tokens_and_angles_of_a_prompt,
     partial(real.test_draws_reach_the_whole_vocabulary, vocabulary=32_000),
     partial(sampling.test_sample, vocabulary=9001),

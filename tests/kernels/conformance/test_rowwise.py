@@ -91,6 +91,16 @@ def test_activate(conforms, activation, gated):
     conforms(case)
 
 
+def test_sigmoid_gate(conforms):
+    def case(ops, rig):
+        gate, x = rig.random(2, 1100, scale=3), rig.random(2, 1100)
+        gate[0, 0], gate[0, 1] = -200, 200  # whose exponentials overflow
+        ops.sigmoid_gate(gate, x)
+        return [x]
+
+    conforms(case)
+
+
 def test_angles(conforms):
     def case(ops, rig):
         batch = rig.batch([*ROWS, (7, 130_000, 9)])

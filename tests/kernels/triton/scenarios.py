@@ -186,6 +186,7 @@ def beyond_llama(gpu):
     _attend(rig, AttentionParams(16, 8, 256, 0.06, window=4096, cap=50.0))
     _multiply(rig, rig.quantized(Code.INT4, 512, 1024, 128, zeros=True), [1, 300])
     _mixture(rig)
+    rig.ops.sigmoid_gate(rig.empty(2, 4096), rig.empty(2, 4096))
 
 
 def every_attention(gpu):

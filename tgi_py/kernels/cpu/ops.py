@@ -192,6 +192,9 @@ class CpuOps(Ops):
         gated = x.shape[1] != width
         self._launch(self._basics[rows.activate], *x.shape, x, activation, gated, width, out)
 
+    def sigmoid_gate(self, gate: Tensor, x: Tensor) -> None:
+        self._launch(self._basics[rows.sigmoid_gate], *x.shape, gate, x.shape[1], x)
+
     def angles(self, frequencies: Tensor, batch: Batch, out: Tensor) -> None:
         n = frequencies.shape[1] - 1
         arguments = frequencies, n, batch.slots, batch.positions, out

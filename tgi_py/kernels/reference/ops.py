@@ -134,6 +134,9 @@ class ReferenceOps(Ops):
         y = _ACTIVATIONS[activation](x[:, :width].float())
         out.copy_(y if x.shape[1] == width else y * x[:, width:])
 
+    def sigmoid_gate(self, gate: Tensor, x: Tensor) -> None:
+        x.copy_(x * gate.float().sigmoid())
+
     def angles(self, frequencies: Tensor, batch: Batch, out: Tensor) -> None:
         rows = frequencies[batch.slots.clamp(min=0)]
         theta = batch.positions[:, None].float() * rows[:, :-1]

@@ -94,6 +94,29 @@ def activate(x: Tensor, activation: Activation, out: Tensor) -> None:
 
 
 @triton.jit
+def _sigmoid_gate(
+    gate: tl.tensor,
+    gate_stride: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    g = tl.load(gate + token * gate_stride + i, i < width, other=0).to(tl.float32)
+    y = tl.load(x + token * x_stride + i, i < width, other=0).to(tl.float32)
+    tl.store(x + token * x_stride + i, y * tl.sigmoid(g), i < width)
+
+
+def sigmoid_gate(gate: Tensor, x: Tensor) -> None:
+    tokens, width = x.shape
+    _sigmoid_gate[tokens, triton.cdiv(width, _BLOCK)](
+        gate, gate.stride(0), x, x.stride(0), width, BLOCK=_BLOCK
+    )
+
+
+@triton.jit
 def _angles(
     frequencies: tl.tensor,
     frequencies_stride: tl.tensor,

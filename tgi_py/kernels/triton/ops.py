@@ -102,6 +102,9 @@ class TritonOps(Ops):
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
         elementwise.activate(x, activation, out)
 
+    def sigmoid_gate(self, gate: Tensor, x: Tensor) -> None:
+        elementwise.sigmoid_gate(gate, x)
+
     def angles(self, frequencies: Tensor, batch: Batch, out: Tensor) -> None:
         elementwise.angles(frequencies, batch, out)
 

@@ -18,6 +18,7 @@ class SelfAttention:
         slopes = spec.slopes and spec.slopes[heads.start : heads.stop]
         self.layer, self.rope = layer, spec.rope
         self.qkv_proj = weights.linear(layout.qkv)  # column-parallel: split by head
+        self.gate_size = len(heads) * spec.head_size if spec.output_gate else 0
         self.qk_norms = tuple(map(weights.norm, layout.qk_norms))
         self.out_proj = weights.linear(layout.out)  # row-parallel
         self.params = AttentionParams(
@@ -39,15 +40,18 @@ class SelfAttention:
     def __call__(self, step: ForwardContext, x: Tensor, out: Tensor) -> None:
         ops, batch, params, cache = step.ops, step.batch, self.params, step.kv_caches[self.layer]
         q_size, kv_size = params.heads * params.head_size, params.kv_heads * params.head_size
-        qkv, attended = step.scratch(self.scratch)
+        projected, attended = step.scratch(self.scratch)
+        gate, qkv = projected[:, : self.gate_size], projected[:, self.gate_size :]
         q = qkv[:, :q_size]
         angles = step.angles[self.rope] if self.rope else None
 
-        self.qkv_proj(ops, batch, x, qkv)
+        self.qkv_proj(ops, batch, x, projected)
         if self.qk_norms:
             q_norm, k_norm = self.qk_norms
             ops.norm_heads(q, q_norm)
             ops.norm_heads(qkv[:, q_size : q_size + kv_size], k_norm)
         ops.rope_store(qkv, params, angles, cache, batch)  # rotates Q and K; caches K and V
         ops.attend(q, params, cache, batch, attended)
+        if self.gate_size:
+            ops.sigmoid_gate(gate, attended)
         self.out_proj(ops, batch, attended, out)

@@ -73,6 +73,12 @@ def activate(harness: Harness, x: Tensor, activation: Activation, out: Tensor) -
     harness.expect(result)
 
 
+def sigmoid_gate(harness: Harness, gate: Tensor, x: Tensor) -> None:
+    gates, gated = harness.buffers(_TOKENS, gate, x)
+    harness.run("sigmoid_gate", gates, gated)
+    harness.expect(gated)
+
+
 def angles(harness: Harness, frequencies: Tensor, out: Tensor) -> None:
     # Positions stop at 8,000: far beyond it, one fp32 rounding of the angle nears the tolerance.
     batch = harness.batch([CheckedRow(2, 8000, 2), CheckedRow(1, 2, 1)])

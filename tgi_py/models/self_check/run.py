@@ -31,6 +31,7 @@ _CHECK_FUNCTIONS: tuple[Callable[..., None], ...] = (
     pointwise.add_norm,
     pointwise.norm_heads,
     pointwise.activate,
+    pointwise.sigmoid_gate,
     pointwise.angles,
     pointwise.route,
     pointwise.moe_combine,

@@ -28,6 +28,8 @@ class Attention(Sublayer, frozen=True, kw_only=True):
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     interleaved: bool = False  # a fused QKV has each KV group's Q, K and V together, not Q|K|V
     qkv_bias: bool = False
+    # Each head of `q_proj` is a query and then a gate, whose sigmoid multiplies the head's output.
+    output_gate: bool = False
     qk_norms: tuple[str, str] | None = None
     qk_norm_per_head: bool = False  # each head has weights of its own
     out: str = "self_attn.o_proj"
@@ -53,16 +55,12 @@ class Attention(Sublayer, frozen=True, kw_only=True):
         )
 
     def _qkv_parts(self, site: LayerSite, heads: range, kv_heads: range) -> list[Part]:
-        """This shard's rows of Q, K and V in that order, from three modules or a fused one."""
+        """This shard's rows of any gate, Q, K and V in that order, from their modules or one."""
         size = self.head_size
-        if len(self.qkv) == 3:
-            counts = (self.heads, self.kv_heads, self.kv_heads)
-            return [
-                site.part(name, count * size, head_rows(local, size))
-                for name, count, local in zip(
-                    self.qkv, counts, (heads, kv_heads, kv_heads), strict=True
-                )
-            ]
+        if len(self.qkv) > 1:
+            kv_rows = head_rows(kv_heads, size)
+            kv = (site.part(name, self.kv_heads * size, kv_rows) for name in self.qkv[1:])
+            return [self._q_part(site, heads), *kv]
         # `order` lists this shard's heads by their positions in the fused module.
         if self.interleaved:
             group = self.heads // self.kv_heads
@@ -73,6 +71,14 @@ class Attention(Sublayer, frozen=True, kw_only=True):
             order += [self.heads + kv * self.kv_heads + head for kv in (0, 1) for head in kv_heads]
         rows = (head_rows(range(i, i + 1), size) for i in order)
         return [site.part(self.qkv[0], (self.heads + 2 * self.kv_heads) * size, *rows)]
+
+    def _q_part(self, site: LayerSite, heads: range) -> Part:
+        size = self.head_size
+        if not self.output_gate:
+            return site.part(self.qkv[0], self.heads * size, head_rows(heads, size))
+        order = [2 * head + is_gate for is_gate in (1, 0) for head in heads]
+        rows = (head_rows(range(i, i + 1), size) for i in order)
+        return site.part(self.qkv[0], 2 * self.heads * size, *rows)
 
     def _qk_norms(self, site: LayerSite, heads: range, kv_heads: range) -> tuple[NormSource, ...]:
         if self.qk_norms is None:

@@ -111,6 +111,13 @@ def activate(t: int, x: Floats, activation: int, gated: int, width: int, out: Fl
 
 
 @kernel
+def sigmoid_gate(t: int, gate: Floats, width: int, x: Floats) -> None:
+    for i in range(0, width, LANES):
+        y = read(row(x, t), i, width, 0) * sigmoid(read(row(gate, t), i, width, 0))
+        write(row(x, t), i, width, y)
+
+
+@kernel
 def angles(t: int, frequencies: Floats, n: int, slots: Ints, positions: Ints, out: Floats) -> None:
     frequency, cos = row(frequencies, max(slots[t], 0)), row(out, t)
     for i in range(n):
