@@ -8,7 +8,6 @@ import jsonschema
 import pytest
 
 from tests.front.api.scripts import ask
-from tgi_py.front.api.grammars import schema_text
 
 
 def record(**properties):
@@ -124,17 +123,3 @@ def test_hard_schemas_leave_a_live_stream_alone(real):
     assert (nope.status, "`grammar`" in nope.json["error"]) == (422, True)
     assert [reply.status for reply in others] == [200, 200, 200, 422]
     assert "no text satisfies it" in others[-1].json["error"]
-
-
-@pytest.mark.parametrize(
-    "schema",
-    [
-        {"allOf": [{"$ref": "#/$defs/a"}, record(b=FLAG)], "$defs": {"a": record(a=FLAG)}},
-        record(a=FLAG) | {"anyOf": [record(b=FLAG)]},
-        record(a=FLAG) | {"required": ["unlisted"]},
-        record(a=FLAG) | {"additionalProperties": True},
-        {"const": record(a=FLAG)},
-    ],
-)
-def test_objects_stay_open_where_closing_would_change_the_meaning(schema):
-    assert json.loads(schema_text(schema)) == schema

@@ -1,8 +1,7 @@
 """Structured output: maps each dialect's `grammar` or `response_format` to one `Grammar`."""
 
 import re
-from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -10,16 +9,20 @@ from msgspec import Struct
 from tgi_py.front.api.decoding import decode_object
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.limits import MAX_GRAMMAR_BYTES
+from tgi_py.front.schemas import Schema as Schema
+from tgi_py.front.schemas import UnenforceableSchema, enforceable_schema
 from tgi_py.protocol.request import Grammar, GrammarKind
-
-Schema = dict[str, Any]
 
 
 class NamedSchema(Struct):
-    """A JSON Schema for the output, as OpenAI's `response_format` wraps it."""
+    """A JSON Schema for the output, as OpenAI's `response_format` wraps it.
+
+    A `strict` schema is enforced in full or refused. Of any other, what can be enforced is.
+    """
 
     name: str | None = None
     schema: Schema | None = None
+    strict: bool | None = None
 
 
 class Format(Struct):
@@ -44,7 +47,18 @@ def to_grammar(spec: Format | None, field: str) -> Grammar | None:
         if not isinstance(spec.value, str):
             raise invalid(f"{field}.value", "must be a string that holds a regular expression")
         return Grammar(GrammarKind.REGEX, _ascii_digits(spec.value))
-    return Grammar(GrammarKind.JSON_SCHEMA, schema_text(_extract_schema(spec, field)))
+    # Only OpenAI's form can say that a schema is not strict. The others promise the whole of it.
+    strict = not (spec.json_schema and spec.json_schema.schema and not spec.json_schema.strict)
+    return schema_grammar(_extract_schema(spec, field), field, strict=strict)
+
+
+def schema_grammar(schema: Schema, field: str, *, strict: bool) -> Grammar:
+    """The grammar of JSON that fits `schema`. Errors name `field`."""
+    try:
+        enforced = enforceable_schema(schema, strict=strict)
+    except UnenforceableSchema as error:
+        raise invalid(field, f"has a schema whose {error}") from None
+    return Grammar(GrammarKind.JSON_SCHEMA, msgspec.json.encode(enforced).decode())
 
 
 def check_size(value: object, field: str) -> None:
@@ -54,13 +68,11 @@ def check_size(value: object, field: str) -> None:
 
 
 def schema_text(schema: Schema, options: Schema | None = None) -> str:
-    """Serialises a schema for llguidance, with `options` as its compiler options.
-
-    A client's own `x-guidance` options are dropped.
-    """
-    schema = msgspec.to_builtins(schema)  # a copy
-    schema.pop("x-guidance", None)
-    _forbid_additional_properties(schema)
+    """Serialises a strict tool's schema, with `options` for llguidance's compiler."""
+    try:
+        schema = enforceable_schema(schema, strict=True)
+    except UnenforceableSchema as error:
+        raise invalid("tools", f"is not valid: {error}") from None
     return msgspec.json.encode(schema | {"x-guidance": options} if options else schema).decode()
 
 
@@ -82,41 +94,3 @@ def _extract_schema(spec: Format, field: str) -> Schema:
     if spec.type == "json_schema" and schema and isinstance(schema.get("schema"), dict):
         schema = schema["schema"]  # TGI's {name, schema}
     return schema or {"type": "object"}
-
-
-def _forbid_additional_properties(schema: Schema) -> None:
-    """Limits each object to the properties that it lists, in place, as TGI does.
-
-    JSON Schema allows other properties by default, and a model that starts to invent them may never
-    stop.
-    """
-    nodes = list(_subschemas(schema))
-    if any(map(_is_intersection, nodes)):
-        return  # each part would forbid the properties of the other
-    for node in nodes:
-        properties, required = node.get("properties"), node.get("required", [])
-        if not (properties and isinstance(properties, dict) and isinstance(required, list)):
-            continue
-        if "minProperties" not in node and all(str(name) in properties for name in required):
-            node.setdefault("additionalProperties", False)
-
-
-def _is_intersection(node: Schema) -> bool:
-    """Whether a value must satisfy several subschemas at once."""
-    combined = not {"anyOf", "oneOf", "$ref"}.isdisjoint(node)
-    return "allOf" in node or (combined and not {"properties", "required"}.isdisjoint(node))
-
-
-def _subschemas(node: object) -> Iterator[Schema]:
-    if not isinstance(node, dict):
-        return
-    yield node
-    for keyword, value in node.items():
-        if keyword in ("properties", "$defs", "definitions") and isinstance(value, dict):
-            children = list(value.values())
-        elif keyword in ("anyOf", "oneOf", "prefixItems") and isinstance(value, list):
-            children = value
-        else:
-            children = [value] if keyword in ("items", "additionalProperties") else []
-        for child in children:
-            yield from _subschemas(child)
