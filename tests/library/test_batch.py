@@ -52,7 +52,8 @@ def run(smollm, use_fake_shard, source, out):
 def test_each_bad_line_gets_an_error_record_and_stops_nothing(run):
     bad = [
         ("{", None, 400, "malformed"),
-        ("[]", None, 422, "expected `object`"),
+        ("[]", None, 400, "one whole JSON object"),
+        (line("get").replace("POST", "GET"), "get", 422, "`method` must be POST"),
         (b'{"custom_id": "\xe9"}', None, 400, "UTF-8"),
         ('{"url": "/v1/completions", "body": {}}', None, 422, "`custom_id` is required"),
         ('{"custom_id": "a", "url": "/v1/completions"}', "a", 422, "`body` is required"),
@@ -78,6 +79,7 @@ def test_a_file_from_a_windows_editor_gives_the_same_answers(run, source, out):
     out.unlink()
     source.write_bytes(("\r\n\r\n".join(lines) + "\r\n \r\n").encode("utf-8-sig"))
     assert texts(run()) == clean
+    assert texts(run(*(text.encode("utf-8-sig") for text in lines))) == clean  # two, joined
 
 
 def test_after_a_kill_it_runs_only_what_is_missing(smollm, run, source, out):
@@ -113,7 +115,14 @@ def test_an_edited_input_keeps_its_answers_and_retries_its_errors(run, out):
 
 def test_answers_to_another_request_or_model_are_never_mixed_in(run, out, gpt2):
     before = run(line("a"))
-    for lines, flags in (([line("a")], {"model_id": str(gpt2)}), ([line("a", seed=1)], {})):
+    assert run(revision="main") == before
+    for lines, flags in (
+        ([line("a")], {"model_id": str(gpt2)}),
+        ([line("a")], {"quantize": "int8"}),
+        ([line("a")], {"dtype": "float32"}),
+        ([line("a", seed=1)], {}),
+        ([line("a", stream=True)], {}),
+    ):
         with pytest.raises(Fault, match="answers the custom_id 'a' for another model, or"):
             run(*lines, **flags)
         assert read(out) == before

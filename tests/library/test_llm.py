@@ -87,16 +87,24 @@ def test_every_form_of_input(llm, expected):
         ("a", {"temperature": float("nan")}, "cannot be written as JSON"),
         ("a", {"stop": {"x"}}, "it holds a set"),
         (None, {}, "`prompts` must be a list"),
-        (CHAT, {}, "`prompt` is not valid"),
+        (CHAT, {}, r"call `chat\(\)`"),
+        ([CHAT], {}, r"call `chat\(\)`"),
         ([[["a"], ["b"]]], {}, "`prompt"),
         ([["a", "b"]], {}, "one prompt"),
         ("\ud800", {}, "surrogate"),
-        (" a" * 5000, {}, "must have less than 4095 tokens"),
+        (" a" * 5000, {}, "`prompt` must have less than 4095 tokens"),
+        (" a" * 4090, {"max_tokens": 9}, "4090 `prompt` tokens and 9 `max_tokens`"),
     ],
 )
 def test_a_bad_request_names_its_cause(llm, prompts, fields, message):
     with pytest.raises(InvalidRequest, match=message):
         llm.generate(prompts, **fields)
+
+
+@pytest.mark.parametrize("messages", ["Hi", ["Hi"]])
+def test_text_in_place_of_messages_is_shown_their_form(llm, messages):
+    with pytest.raises(InvalidRequest, match='"role": "user"'):
+        llm.chat(messages)
 
 
 def test_a_failure_cancels_the_call_unless_errors_are_returned(llm, expected):

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, Unpack, overload
 from tgi_py.errors import RequestError
 from tgi_py.front.api.openai.types import ChatCompletion, ChatCompletionChunk, Completion
 from tgi_py.library import jobs
-from tgi_py.library.fields import ChatFields, CompletionFields, Conversation, Prompt
+from tgi_py.library.fields import ChatFields, CompletionFields, Messages, Prompt
 from tgi_py.library.progress import request_progress
 from tgi_py.library.requests import RequestBatch, chat_requests, completion_requests, stream_request
 from tgi_py.library.start import start_engine
@@ -82,7 +82,7 @@ class AsyncLLM:
     @overload
     async def chat(
         self,
-        messages: Conversation | Iterable[Conversation],
+        messages: Messages | Iterable[Messages],
         *,
         progress: bool = ...,
         return_exceptions: Literal[False] = False,
@@ -92,7 +92,7 @@ class AsyncLLM:
     @overload
     async def chat(
         self,
-        messages: Conversation | Iterable[Conversation],
+        messages: Messages | Iterable[Messages],
         *,
         progress: bool = ...,
         return_exceptions: bool,
@@ -101,7 +101,7 @@ class AsyncLLM:
 
     async def chat(
         self,
-        messages: Conversation | Iterable[Conversation],
+        messages: Messages | Iterable[Messages],
         *,
         progress: bool = True,
         return_exceptions: bool = False,
@@ -117,10 +117,10 @@ class AsyncLLM:
 
     @overload
     def stream(
-        self, prompt: Conversation, **fields: Unpack[ChatFields]
+        self, prompt: Messages, **fields: Unpack[ChatFields]
     ) -> AsyncGenerator[ChatCompletionChunk, None]: ...
 
-    def stream(self, prompt: Prompt | Conversation, **fields: Any) -> AsyncGenerator[Any, None]:
+    def stream(self, prompt: Prompt | Messages, **fields: Any) -> AsyncGenerator[Any, None]:
         """See `LLM.stream`. Read it with `async for`."""
         return self._stream(stream_request(prompt, fields))
 

@@ -28,11 +28,14 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
-Job = Callable[[RequestHandler], Awaitable[T]]
+EngineJob = Callable[[RequestHandler], Awaitable[T]]
 
 
 class EngineThread:
-    """Starts loading at once. Every method may be called from any thread of this process."""
+    """The thread that runs an engine, and starts loading its model at once.
+
+    Every method may be called from any thread of this process.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.started: Future[None] = _uncancellable()  # raises what stopped the start
@@ -51,7 +54,7 @@ class EngineThread:
         self._thread = threading.Thread(target=self._run, name="tgi-py engine", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job[T]) -> Future[T]:
+    def submit(self, job: EngineJob[T]) -> Future[T]:
         """Runs `job` on the engine's loop, once loaded. Cancelling the future cancels the job."""
         if os.getpid() != self._pid:
             raise Fault(
@@ -112,13 +115,13 @@ class EngineThread:
                 tracing.flush()
             self.stopped.set_result(None)
 
-    def _start_job(self, job: Job[T], future: Future[T]) -> None:
+    def _start_job(self, job: EngineJob[T], future: Future[T]) -> None:
         task = self._loop.create_task(self._run_job(job, future))
         self._jobs.add(task)
         task.add_done_callback(self._jobs.discard)
         future.add_done_callback(lambda _: self._call_soon(task.cancel))
 
-    async def _run_job(self, job: Job[T], future: Future[T]) -> None:
+    async def _run_job(self, job: EngineJob[T], future: Future[T]) -> None:
         with suppress(InvalidStateError):  # the future was cancelled or refused meanwhile
             try:
                 handler = await asyncio.shield(self._handler)

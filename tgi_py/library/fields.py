@@ -9,7 +9,7 @@ from typing import Any, Literal, TypedDict
 from tgi_py.front.api.openai.types import OutputMessage
 
 Prompt = str | Sequence[int]  # text or token ids
-Conversation = Sequence[Mapping[str, Any] | OutputMessage]
+Messages = Sequence[Mapping[str, Any] | OutputMessage]
 
 
 class SharedFields(TypedDict, total=False):

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, Unpack, overload
 from tgi_py.errors import RequestError
 from tgi_py.front.api.openai.types import ChatCompletion, ChatCompletionChunk, Completion
 from tgi_py.library import jobs
-from tgi_py.library.fields import ChatFields, CompletionFields, Conversation, Prompt
+from tgi_py.library.fields import ChatFields, CompletionFields, Messages, Prompt
 from tgi_py.library.progress import request_progress
 from tgi_py.library.requests import RequestBatch, chat_requests, completion_requests, stream_request
 from tgi_py.library.start import start_engine
@@ -79,7 +79,7 @@ class LLM:
     @overload
     def chat(
         self,
-        messages: Conversation | Iterable[Conversation],
+        messages: Messages | Iterable[Messages],
         *,
         progress: bool = ...,
         return_exceptions: Literal[False] = False,
@@ -89,7 +89,7 @@ class LLM:
     @overload
     def chat(
         self,
-        messages: Conversation | Iterable[Conversation],
+        messages: Messages | Iterable[Messages],
         *,
         progress: bool = ...,
         return_exceptions: bool,
@@ -98,7 +98,7 @@ class LLM:
 
     def chat(
         self,
-        messages: Conversation | Iterable[Conversation],
+        messages: Messages | Iterable[Messages],
         *,
         progress: bool = True,
         return_exceptions: bool = False,
@@ -114,10 +114,10 @@ class LLM:
 
     @overload
     def stream(
-        self, prompt: Conversation, **fields: Unpack[ChatFields]
+        self, prompt: Messages, **fields: Unpack[ChatFields]
     ) -> Generator[ChatCompletionChunk, None, None]: ...
 
-    def stream(self, prompt: Prompt | Conversation, **fields: Any) -> Generator[Any, None, None]:
+    def stream(self, prompt: Prompt | Messages, **fields: Any) -> Generator[Any, None, None]:
         """Yields the chunks for one prompt or conversation. Closing it cancels the request."""
         return self._stream(stream_request(prompt, fields))
 

@@ -17,24 +17,29 @@ from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.openai.endpoints import CHAT, COMPLETIONS, Endpoint
 from tgi_py.front.api.openai.types import OutputMessage
 
+# Other libraries' names for fields, where the nearest spelling would be another field.
+_OTHER_NAMES = {"max_new_tokens": "max_tokens", "num_return_sequences": "n"}
+# The OpenAI routes accept these and do nothing with them.
+_WITHOUT_EFFECT = {"user", "metadata", "store"}
+
 
 @dataclass(frozen=True, slots=True)
 class RequestBatch:
     """Requests to one endpoint that differ only in their prompt or their messages."""
 
     endpoint: Endpoint
-    input_field: str
     inputs: list[Any]
     fields: Mapping[str, Any]
 
     def __post_init__(self) -> None:
         # The server ignores fields that it does not know. In Python code, one is a mistake.
-        known = set(self.endpoint.body_type.__struct_fields__) - {self.input_field}
+        known = set(self.endpoint.body_type.__struct_fields__) - {self.endpoint.input_field}
         for name in self.fields:
             if name == "stream":
                 raise invalid(name, "is not a field here: call `stream()` to stream")
-            if name not in known:
-                hint = "".join(f": try `{near}`" for near in get_close_matches(name, known, 1))
+            if name not in known | _WITHOUT_EFFECT:
+                meant = get_close_matches(_OTHER_NAMES.get(name, name), known, 1, 0.8)
+                hint = "".join(f": try `{near}`" for near in meant)
                 raise invalid(name, f"is not a field of this request{hint}")
 
     def body(self, index: int) -> bytes:
@@ -42,8 +47,9 @@ class RequestBatch:
         given = self.inputs[index]
         if isinstance(given, list | tuple) and given and isinstance(given[0], str | list | tuple):
             # The route would take it for several prompts, and `text` would show only the first.
-            raise invalid(self.input_field, "holds several where one prompt or chat is expected")
-        body = {**self.fields, self.input_field: given}
+            problem = "holds several where one prompt or chat is expected"
+            raise invalid(self.endpoint.input_field, problem)
+        body = {**self.fields, self.endpoint.input_field: given}
         try:
             return json.dumps(body, default=_plain, allow_nan=False).encode()
         except (TypeError, ValueError, RecursionError) as error:
@@ -53,26 +59,31 @@ class RequestBatch:
 def completion_requests(prompts: object, fields: Mapping[str, Any]) -> RequestBatch:
     """`prompts` is one prompt, as text or token ids, or any number of them."""
     items = [prompts] if isinstance(prompts, str) else _items(prompts, "prompts")
+    if _is_conversation(items) or (items and _is_conversation(items[0])):
+        raise invalid("prompts", "holds chat messages: call `chat()` for those")
     is_one_prompt = bool(items) and isinstance(items[0], Integral)
-    return RequestBatch(COMPLETIONS, "prompt", [items] if is_one_prompt else items, fields)
+    return RequestBatch(COMPLETIONS, [items] if is_one_prompt else items, fields)
 
 
 def chat_requests(messages: object, fields: Mapping[str, Any]) -> RequestBatch:
     """`messages` is one conversation, or any number of them."""
-    items = _items(messages, "messages")
-    return RequestBatch(CHAT, "messages", [items] if _is_conversation(items) else items, fields)
+    items = [messages] if isinstance(messages, str) else _items(messages, "messages")
+    if items and isinstance(items[0], str):
+        raise invalid("messages", 'holds text where {"role": "user", "content": text} is expected')
+    return RequestBatch(CHAT, [items] if _is_conversation(items) else items, fields)
 
 
 def stream_request(prompt: object, fields: Mapping[str, Any]) -> RequestBatch:
     """`prompt` is one prompt or one conversation."""
     items = prompt if isinstance(prompt, str) else _items(prompt, "prompt")
     if _is_conversation(items):
-        return RequestBatch(CHAT, "messages", [items], fields)
-    return RequestBatch(COMPLETIONS, "prompt", [items], fields)
+        return RequestBatch(CHAT, [items], fields)
+    return RequestBatch(COMPLETIONS, [items], fields)
 
 
-def _is_conversation(items: str | list[Any]) -> bool:
-    return bool(items) and isinstance(items[0], Mapping | OutputMessage)
+def _is_conversation(items: object) -> bool:
+    first = items[0] if isinstance(items, list | tuple) and items else None
+    return isinstance(first, Mapping | OutputMessage)
 
 
 def _items(value: Any, name: str) -> list[Any]:

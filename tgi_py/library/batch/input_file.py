@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, TextIO
+from typing import Annotated, Any, TextIO
 
 from msgspec import Meta, Struct
 
@@ -24,12 +24,12 @@ class _Named(Struct):
     custom_id: Annotated[str, Meta(min_length=1)] | int
 
 
-class _Request(Struct):
+class _Call(Struct):
     """The rest of a line."""
 
     url: str
     body: dict[str, Any]
-    method: Literal["POST", "post"] = "POST"
+    method: str = "POST"
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ def read_input(path: Path, settings: Settings) -> Iterator[InputLine]:
     try:
         if path.exists() and not path.is_file():  # a pipe could not be read a second time
             raise _unreadable(path, "it is not a regular file")
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        with path.open(encoding="utf-8", errors="surrogateescape") as file:
             for number, text in enumerate(_bounded_lines(file, settings.payload_limit), 1):
                 if text.strip():
                     yield _parse(number, text.encode(errors="surrogateescape"), settings)
@@ -58,7 +58,8 @@ def read_input(path: Path, settings: Settings) -> Iterator[InputLine]:
 def _bounded_lines(file: TextIO, limit: int) -> Iterator[str]:
     """Each line, cut just past `limit`, so that a huge one is never held whole."""
     while line := file.readline(limit + 1):
-        yield line.removesuffix("\n")
+        # Files that were joined with `cat` have a byte order mark where each began.
+        yield line.removeprefix("\ufeff").removesuffix("\n")
         while line and not line.endswith("\n"):
             line = file.readline(limit + 1)
 
@@ -69,10 +70,11 @@ def _parse(number: int, data: bytes, settings: Settings) -> InputLine:
         if len(data) > settings.payload_limit:
             limit = settings.payload_limit
             raise TooLarge(f"A line must have at most {limit} bytes (--payload-limit)")
-        if b"\0" in data:
-            raise Malformed("JSON is malformed: it has NUL bytes; save the file as UTF-8")
+        _check_form(data)
         custom_id = decode(data, _Named).custom_id
-        line = decode(data, _Request)
+        line = decode(data, _Call)
+        if line.method.upper() != "POST":
+            raise invalid("method", "must be POST")
         if line.url not in BY_PATH:
             raise NotFound(f"`url` must be one of {', '.join(BY_PATH)}", field="url")
         if line.body.get("stream"):
@@ -80,8 +82,31 @@ def _parse(number: int, data: bytes, settings: Settings) -> InputLine:
     except RequestError as error:
         return InputLine(number, _digest(number, data.hex()), custom_id, error)
     request = BY_PATH[line.url], json.dumps(line.body).encode()
-    model = settings.model_id, settings.revision, settings.adapter_id
-    return InputLine(number, _digest(model, custom_id, line.url, line.body), custom_id, request)
+    digest = _digest(_model_identity(settings), custom_id, line.url, line.body)
+    return InputLine(number, digest, custom_id, request)
+
+
+def _check_form(data: bytes) -> None:
+    """Names the mistakes that concern the whole file, which a JSON error would not explain."""
+    if b"\0" in data or data.decode(errors="ignore").encode() != data:
+        raise Malformed("JSON is malformed: save the file as UTF-8")
+    if not data.lstrip().startswith(b"{") or not data.rstrip().endswith(b"}"):
+        raise Malformed("JSON is malformed: each line must hold one whole JSON object")
+
+
+def _model_identity(settings: Settings) -> tuple[object, ...]:
+    """The flags that change an answer. A run never adds to answers that were made with others."""
+    return (
+        settings.model_id,
+        settings.revision or "main",
+        settings.adapter_id,
+        settings.mode,
+        settings.dtype,
+        settings.quantize,
+        settings.kv_cache_dtype,
+        settings.rope_scaling,
+        settings.rope_factor,
+    )
 
 
 def _digest(*parts: object) -> str:

@@ -30,7 +30,10 @@ _SCHEMA = """
 
 
 class OutputFile:
-    """Get one from `open_output`. Its methods may be called from one thread at a time."""
+    """The records of a batch, earlier runs' included. Get one from `open_output`.
+
+    Its methods may be called from one thread at a time.
+    """
 
     def __init__(self, path: Path, file: BinaryIO, index: sqlite3.Connection) -> None:
         self._path = path
@@ -52,16 +55,24 @@ class OutputFile:
         query = "SELECT rowid, id FROM records WHERE custom_id = ?"
         found = self._index.execute(query, (_key(line.custom_id),)).fetchone()
         if found and found[1] != line.id:
-            raise Fault(
-                "batch-output",
-                f"{self._path} answers the custom_id {line.custom_id!r:.80} for another model, or "
-                f"for a request that differs from line {line.number}",
-                "name a new output file, or delete that record to have it answered again",
-            )
+            raise self._answers_another(line)
         if found:
             claim = "UPDATE records SET line = ? WHERE rowid = ?"
             self._index.execute(claim, (line.number, found[0]))
         return bool(found)
+
+    def check_unanswered(self, line: InputLine) -> None:
+        """Raises `Fault` if this malformed line's `custom_id` has an answer that no line claimed.
+
+        The file would otherwise hold both an answer and an error for it.
+        """
+        query = "SELECT 1 FROM records WHERE custom_id = ? AND line IS NULL"
+        if self._index.execute(query, (_key(line.custom_id),)).fetchone():
+            raise self._answers_another(line)
+
+    def count_earlier_answers(self) -> int:
+        """Those whose lines have left the input count too, since they stay in the file."""
+        return int(self._index.execute("SELECT count(custom_id) FROM records").fetchone()[0])
 
     def append(self, line: InputLine, record: bytes) -> None:
         """The record survives a kill as soon as this returns."""
@@ -84,6 +95,14 @@ class OutputFile:
             sorted_path.replace(self._path)
         finally:
             sorted_path.unlink(missing_ok=True)
+
+    def _answers_another(self, line: InputLine) -> Fault:
+        return Fault(
+            "batch-output",
+            f"{self._path} answers the custom_id {line.custom_id!r:.80} for another model, or "
+            f"with other flags, or for a request that differs from line {line.number}",
+            "name a new output file, or delete that record to have it answered again",
+        )
 
     def _read_earlier_run(self) -> None:
         self._file.seek(0)

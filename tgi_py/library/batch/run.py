@@ -38,13 +38,14 @@ def run_batch(settings: Settings, source: Path, destination: Path) -> None:
         else:  # no need to load the model
             run.record_malformed()
         output.sort()
-    answered, failed = run.counts["earlier"] + run.counts["answered"], run.counts["failed"]
+        answered = output.count_earlier_answers() + run.counts["answered"]
+    failed = run.counts["failed"]
     level = logging.WARNING if failed else logging.INFO
     log.log(level, "%s has %d answer(s) and %d error record(s)", destination, answered, failed)
 
 
 class _BatchRun:
-    """Reads the input twice: to count and check it before the model loads, then to answer it."""
+    """One run over a batch file. It checks the input before the model loads, then answers it."""
 
     def __init__(self, settings: Settings, source: Path, output: OutputFile) -> None:
         self.counts: Counter[str] = Counter()
@@ -58,6 +59,8 @@ class _BatchRun:
                 self.counts["malformed"] += 1
             else:
                 self.counts["earlier" if self._output.claim_answer(line) else "to run"] += 1
+        for line in self._malformed_lines():  # only now is it known which answers are claimed
+            self._output.check_unanswered(line)
 
     def record_malformed(self) -> None:
         for line in self._lines():
@@ -74,6 +77,10 @@ class _BatchRun:
     def _record_error(self, line: InputLine, error: RequestError) -> None:
         self._output.append(line, encode_error(line, error))
         self.counts["failed"] += 1
+
+    def _malformed_lines(self) -> Iterator[InputLine]:
+        if self.counts["malformed"]:
+            yield from (line for line in self._lines() if isinstance(line.request, RequestError))
 
     def _lines(self) -> Iterator[InputLine]:
         for line in read_input(self._source, self._settings):

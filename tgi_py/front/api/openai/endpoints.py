@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from tgi_py.errors import InvalidRequest
 from tgi_py.front.api.answer import Answer
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.decoding import decode
@@ -21,20 +22,33 @@ class Endpoint:
 
     name: str  # in logs and traces
     body_type: type[Struct]
+    input_field: str  # of the body: the one that holds the prompt
     start: Callable[[RequestContext, Any], Awaitable[Answer]]
 
     @asynccontextmanager
     async def open(self, handler: RequestHandler, body: bytes) -> AsyncIterator[Answer]:
         """Submits a request. Leaving the block cancels it. Raises `RequestError`."""
         with handler.open(self.name, traceparent="", hub_token=None) as context:
-            yield await self.start(context, decode(body, self.body_type))
+            try:
+                answer = await self.start(context, decode(body, self.body_type))
+            except InvalidRequest as error:
+                self._rename_fields(error)
+                raise
+            yield answer
 
     async def complete(self, handler: RequestHandler, body: bytes) -> Any:
         """The reply that HTTP would give without streaming."""
         async with self.open(handler, body) as answer:
             return await answer.response()
 
+    def _rename_fields(self, error: InvalidRequest) -> None:
+        """Errors about length use TGI's field names, which these callers have never seen."""
+        for tgi_name, name in (("inputs", self.input_field), ("max_new_tokens", "max_tokens")):
+            error.message = error.message.replace(f"`{tgi_name}`", f"`{name}`")
+            error.field = name if error.field == tgi_name else error.field
+        error.args = (error.message,)
 
-COMPLETIONS = Endpoint("completions", CompletionRequest, completions.start)
-CHAT = Endpoint("chat_completions", ChatRequest, chat.start)
+
+COMPLETIONS = Endpoint("completions", CompletionRequest, "prompt", completions.start)
+CHAT = Endpoint("chat_completions", ChatRequest, "messages", chat.start)
 BY_PATH = {"/v1/completions": COMPLETIONS, "/v1/chat/completions": CHAT}
