@@ -1,6 +1,7 @@
 """The rows of one step, as kernels see them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -41,6 +42,14 @@ class Batch:
     block_table: Tensor  # [all slots, max blocks]; stale beyond a slot's length
     history: Tensor  # [all slots, max tokens + 1] token ids by position
     state_table: Tensor | None = None  # [all slots] the index of each slot's recurrent state
+    # By window, the block table of the layers that have it. It is also stale for blocks that lie
+    # wholly before the window of a row's first token: those were freed, and must not be read.
+    window_tables: Mapping[int | None, Tensor] = field(default_factory=dict)
+
+    def for_window(self, window: int | None) -> "Batch":
+        """This batch with the block table of a window's layers, if they have one of their own."""
+        table = self.window_tables.get(window)
+        return self if table is None else replace(self, block_table=table)
 
 
 class SamplingField(IntEnum):

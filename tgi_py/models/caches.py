@@ -16,7 +16,7 @@ class LayerCaches:
         self._ops = ops
         self._kv_specs = {i: each for i, each in enumerate(specs) if isinstance(each, KvCacheSpec)}
         self._state_specs = {i: each for i, each in enumerate(specs) if isinstance(each, StateSpec)}
-        self.kv: dict[int, KvCache] = {}
+        self.kv: dict[int, tuple[KvCache, int | None]] = {}  # each with its window
         self.states: dict[int, tuple[Tensor, ...]] = {}
         self.block_bytes = sum(
             tensor.nbytes
@@ -27,7 +27,8 @@ class LayerCaches:
 
     def allocate_blocks(self, count: int) -> None:
         self.kv.clear()
-        self.kv.update((i, self._new_kv(spec, count)) for i, spec in self._kv_specs.items())
+        for layer, spec in self._kv_specs.items():
+            self.kv[layer] = self._new_kv(spec, count), spec.window
 
     def allocate_states(self, count: int) -> None:
         """They are uninitialised: a row that starts at position 0 ignores its state."""

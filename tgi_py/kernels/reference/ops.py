@@ -173,7 +173,10 @@ class ReferenceOps(Ops):
             if starts[row] == starts[row + 1]:
                 continue
             tokens = slice(starts[row], starts[row + 1])
-            positions = torch.arange(int(batch.row_lengths[row]), device=self.device)
+            length = int(batch.row_lengths[row])
+            # Blocks before the first token's window may have been freed.
+            first = length - (starts[row + 1] - starts[row]) + 1 - (attention.window or length)
+            positions = torch.arange(max(first, 0), length, device=self.device)
             kv = cache.read(self._cache_indices(batch, slot, positions))
             queries = q[tokens].float().unflatten(1, (-1, attention.head_size))
             out[tokens] = _attend_row(queries, kv, attention).flatten(1)

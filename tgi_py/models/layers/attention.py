@@ -38,7 +38,8 @@ class SelfAttention:
         )
 
     def __call__(self, step: ForwardContext, x: Tensor, out: Tensor) -> None:
-        ops, batch, params, cache = step.ops, step.batch, self.params, step.kv_caches[self.layer]
+        ops, params = step.ops, self.params
+        cache, batch = step.kv(self.layer)
         q_size, kv_size = params.heads * params.head_size, params.kv_heads * params.head_size
         projected, attended = step.scratch(self.scratch)
         gate, qkv = projected[:, : self.gate_size], projected[:, self.gate_size :]

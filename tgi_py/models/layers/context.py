@@ -19,13 +19,18 @@ class ForwardContext:
     batch: Batch
     buffers: Buffers
     angles: Mapping[Rope, Tensor]  # cos|sin [tokens, rotary dim], for each of the model's ropes
-    kv_caches: Mapping[int, KvCache]  # by layer
+    kv_caches: Mapping[int, tuple[KvCache, int | None]]  # by layer, with its window; see `kv`
     states: Mapping[int, tuple[Tensor, ...]]  # by layer: [all states, *shape] for each shape
     tensor_parallel: bool
 
     def scratch(self, needs: Iterable[Scratch]) -> list[Tensor]:
         """The buffers that a layer declared, with a row for each of this step's tokens."""
         return [self.buffers.view(scratch, self.batch.shape.tokens) for scratch in needs]
+
+    def kv(self, layer: int) -> tuple[KvCache, Batch]:
+        """A layer's paged cache, and the batch whose block table addresses it."""
+        cache, window = self.kv_caches[layer]
+        return cache, self.batch.for_window(window)
 
     def all_reduce(self, x: Tensor) -> None:
         """Sums `x` in place across the tensor-parallel shards, if there are several."""
