@@ -57,7 +57,7 @@ def schema_grammar(schema: Schema, field: str, *, strict: bool) -> Grammar:
     try:
         enforced = enforceable_schema(schema, strict=strict)
     except UnenforceableSchema as error:
-        raise invalid(field, f"has a schema whose {error}") from None
+        raise invalid(field, f"is not valid: {error}") from None
     return Grammar(GrammarKind.JSON_SCHEMA, msgspec.json.encode(enforced).decode())
 
 
