@@ -91,6 +91,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     grpc_port: int | None = None
     api_key: str | None = None
     admin_key: str | None = None
+    response_store_size: int = 256_000_000
     cors_allow_origin: tuple[str, ...] = ()
     cors_allow_header: tuple[str, ...] = ()
     cors_allow_method: tuple[str, ...] = ()

@@ -6,6 +6,8 @@ from tgi_py.errors import InvalidRequest, RequestError
 
 log = logging.getLogger(__name__)
 
+_TGI_PREFIX = "Input validation error: "
+
 
 class Malformed(InvalidRequest):
     """The request cannot be parsed."""
@@ -94,6 +96,13 @@ def invalid(
     return kind(f"`{field}` {problem}", field=field)
 
 
+def required(value: str | None, field: str) -> str:
+    """Returns `value`, or refuses the request if it is missing or empty."""
+    if not value:
+        raise invalid(field, "is required")
+    return value
+
+
 def to_request_error(error: Exception) -> RequestError:
     """The error to send to the client. An unexpected one is logged, and its details withheld."""
     if isinstance(error, RequestError):
@@ -104,6 +113,10 @@ def to_request_error(error: Exception) -> RequestError:
 
 def client_message(error: RequestError) -> str:
     """The error's text for the client. Validation errors get TGI's prefix, which scripts match."""
-    prefix = "Input validation error: " if error.error_type == "validation" else ""
+    return (_TGI_PREFIX if error.error_type == "validation" else "") + error_text(error)
+
+
+def error_text(error: RequestError) -> str:
+    """The error's text, without TGI's prefix."""
     # A message may quote a caller's text, and a lone surrogate cannot be sent.
-    return prefix + error.message.removeprefix(prefix).encode(errors="backslashreplace").decode()
+    return error.message.removeprefix(_TGI_PREFIX).encode(errors="backslashreplace").decode()

@@ -14,21 +14,27 @@ from tgi_py.errors import RequestError
 from tgi_py.front.api import request_id
 from tgi_py.front.api.errors import NotFound, WrongMethod
 from tgi_py.front.api.handler import RequestHandler
-from tgi_py.front.api.http import cors, openapi, platforms, status
+from tgi_py.front.api.http import cors, openapi, platforms, responses, status
 from tgi_py.front.api.http.connection import Connection
-from tgi_py.front.api.http.messages import REQUEST_HANDLER, caller_of, error_response
+from tgi_py.front.api.http.messages import (
+    ANTHROPIC_VERSION,
+    REQUEST_HANDLER,
+    caller_of,
+    error_response,
+)
 from tgi_py.front.api.http.route import Access, Route
 from tgi_py.front.api.http.routes import GROUPS
 from tgi_py.front.api.listen import BACKLOG, FLUSH_SECONDS
+from tgi_py.front.api.responses.store import ResponseStore
 
 
 @asynccontextmanager
 async def serving(request_handler: RequestHandler, sock: socket.socket) -> AsyncIterator[None]:
     """Serves on `sock` during the block."""
-    app = web.Application(
-        middlewares=[_handle_errors], client_max_size=request_handler.engine.settings.payload_limit
-    )
+    settings = request_handler.engine.settings
+    app = web.Application(middlewares=[_handle_errors], client_max_size=settings.payload_limit)
     app[REQUEST_HANDLER] = request_handler
+    app[responses.STORE] = ResponseStore(settings.response_store_size)
     app[status.STARTED] = asyncio.Event()
     app.on_response_prepare.extend([_add_request_id, cors.add_headers])
     app.add_routes(web.route(route.method, route.path, _with_auth(route)) for route in _routes())
@@ -70,7 +76,7 @@ def _with_auth(route: Route) -> Handler:
 async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
     if assigned := request_id.current():
         response.headers[request_id.HEADER] = assigned
-        if "anthropic-version" in request.headers:
+        if ANTHROPIC_VERSION in request.headers:
             response.headers["request-id"] = assigned  # where Anthropic's SDKs look for it
 
 

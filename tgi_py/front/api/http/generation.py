@@ -1,7 +1,7 @@
 """The generation routes. Each picks a dialect, and sends its response as JSON or as a stream."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
@@ -25,14 +25,17 @@ from tgi_py.front.api.openai.types import ChatRequest, CompletionRequest
 from tgi_py.front.api.tgi import generate as native
 from tgi_py.front.api.tgi.types import CompatGenerateRequest, GenerateRequest
 
+_NATIVE_FRAMING = sse.Framing(lambda error: [error_body(error)])
+_OPENAI_FRAMING = sse.Framing(lambda error: [error_body(error, openai=True)], terminator=sse.DONE)
+
 
 @dataclass(frozen=True, slots=True)
-class _StartedRequest:
+class StartedRequest:
     """A submitted request, and how to send its response."""
 
     answer: Answer
     stream: bool
-    openai: bool = False  # a stream has OpenAI's error format, and ends with [DONE]
+    framing: sse.Framing = _NATIVE_FRAMING
     wrap_in_list: bool = False
 
 
@@ -53,47 +56,47 @@ def open_context(request: web.Request, route: str) -> AbstractContextManager[Req
 async def compat_generate(request: web.Request) -> web.StreamResponse:
     """`POST /`, which streams or not according to the body."""
 
-    async def start(context: RequestContext) -> _StartedRequest:
+    async def start(context: RequestContext) -> StartedRequest:
         body = await read_json(request, CompatGenerateRequest)
         is_decoder = context.engine.info.pipeline_tag in (None, "text-generation")
         full_text = context.settings.behaviour.root_returns_full_text and is_decoder
         answer = await native.start(context, body, bool(body.stream), full_text)
-        return _StartedRequest(answer, bool(body.stream), wrap_in_list=True)
+        return StartedRequest(answer, bool(body.stream), wrap_in_list=True)
 
-    return await _respond(request, "compat_generate", start)
+    return await run_request(request, "compat_generate", start)
 
 
 async def generate(request: web.Request) -> web.StreamResponse:
-    async def start(context: RequestContext) -> _StartedRequest:
+    async def start(context: RequestContext) -> StartedRequest:
         body = await read_json(request, GenerateRequest)
-        return _StartedRequest(await native.start(context, body, stream=False), stream=False)
+        return StartedRequest(await native.start(context, body, stream=False), stream=False)
 
-    return await _respond(request, "generate", start)
+    return await run_request(request, "generate", start)
 
 
 async def generate_stream(request: web.Request) -> web.StreamResponse:
-    async def start(context: RequestContext) -> _StartedRequest:
+    async def start(context: RequestContext) -> StartedRequest:
         body = await read_json(request, GenerateRequest)
-        return _StartedRequest(await native.start(context, body, stream=True), stream=True)
+        return StartedRequest(await native.start(context, body, stream=True), stream=True)
 
-    return await _respond(request, "generate_stream", start)
+    return await run_request(request, "generate_stream", start)
 
 
 async def chat_completions(request: web.Request) -> web.StreamResponse:
-    async def start(context: RequestContext) -> _StartedRequest:
+    async def start(context: RequestContext) -> StartedRequest:
         body = await read_json(request, ChatRequest)
-        return _StartedRequest(await chat.start(context, body), bool(body.stream), openai=True)
+        return StartedRequest(await chat.start(context, body), bool(body.stream), _OPENAI_FRAMING)
 
-    return await _respond(request, "chat_completions", start)
+    return await run_request(request, "chat_completions", start)
 
 
 async def text_completions(request: web.Request) -> web.StreamResponse:
-    async def start(context: RequestContext) -> _StartedRequest:
+    async def start(context: RequestContext) -> StartedRequest:
         body = await read_json(request, CompletionRequest)
         answer = await completions.start(context, body)
-        return _StartedRequest(answer, bool(body.stream), openai=True)
+        return StartedRequest(answer, bool(body.stream), _OPENAI_FRAMING)
 
-    return await _respond(request, "completions", start)
+    return await run_request(request, "completions", start)
 
 
 async def invocations(request: web.Request) -> web.StreamResponse:
@@ -108,11 +111,12 @@ async def invocations(request: web.Request) -> web.StreamResponse:
     raise invalid("body", "must have `inputs`, `messages` or `prompt`")
 
 
-async def _respond(
-    request: web.Request, route: str, start: Callable[[RequestContext], Awaitable[_StartedRequest]]
+async def run_request(
+    request: web.Request, route: str, start: Callable[[RequestContext], Awaitable[StartedRequest]]
 ) -> web.StreamResponse:
     """Runs a request. An error after the stream has begun is sent as its last event."""
-    stream, error_event = None, b""
+    stream = None
+    last_events: Sequence[object] = ()
     try:
         with open_context(request, route) as context:
             started = await start(context)
@@ -123,13 +127,14 @@ async def _respond(
                 )
             stream = sse.EventStream(request, headers.initial_headers(context))
             try:
-                await stream.send_all(started.answer.events())
+                await stream.send_all(started.answer.events(), started.framing)
             except ConnectionError:  # the client left, and aiohttp is about to cancel this task
                 raise asyncio.CancelledError from None
     except RequestError as error:
         if stream is None or not stream.prepared:
             raise
-        error_event = sse.frame(error_body(error, started.openai))
+        last_events = started.framing.error_events(error)
+    framing = started.framing
     with suppress(ConnectionError):  # the client may disconnect right after the last event
-        await stream.write_eof(error_event + sse.DONE if started.openai else error_event)
+        await stream.write_eof(b"".join(map(framing.frame, last_events)) + framing.terminator)
     return stream

@@ -10,6 +10,7 @@ from aiohttp.http import HttpProcessingError
 
 from tgi_py.errors import Overloaded, RequestError, Unavailable
 from tgi_py.front.api import limits
+from tgi_py.front.api.anthropic import errors as anthropic_errors
 from tgi_py.front.api.decoding import decode
 from tgi_py.front.api.errors import (
     Malformed,
@@ -22,12 +23,15 @@ from tgi_py.front.api.errors import (
 from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.keys import Caller
 from tgi_py.front.api.openai.types import ErrorDetails, OpenAiError
+from tgi_py.front.api.responses.errors import error_details
+from tgi_py.front.api.responses.reply_types import ResponseError
 from tgi_py.front.api.types import ErrorResponse
 from tgi_py.front.engine.engine import Engine
 
 T = TypeVar("T")
 
 REQUEST_HANDLER = web.AppKey("request_handler", RequestHandler)
+ANTHROPIC_VERSION = "anthropic-version"  # the header that all of Anthropic's clients send
 
 
 def engine_of(request: web.Request) -> Engine:
@@ -77,11 +81,8 @@ def error_body(error: RequestError, openai: bool = False) -> ErrorResponse | Ope
 
 def error_response(request: web.BaseRequest, error: RequestError) -> web.Response:
     """The HTTP response for an error, in the format that the client's SDK can read."""
-    # On the same routes, OpenAI's SDK shows only `error.message`, and Hugging Face's clients
-    # crash unless `error` is a string.
-    agent = request.headers.get(hdrs.USER_AGENT, "")
-    is_openai_sdk = "X-Stainless-Lang" in request.headers or "OpenAI/" in agent
-    response = json_response(error_body(error, is_openai_sdk), status=error.status)
+    body, status = _error_for_client(request, error)
+    response = json_response(body, status=status)
     if isinstance(error, Overloaded | Unavailable):
         response.headers[hdrs.RETRY_AFTER] = "1"
     elif isinstance(error, Unauthorized):
@@ -89,3 +90,17 @@ def error_response(request: web.BaseRequest, error: RequestError) -> web.Respons
     elif isinstance(error, TooSlow):
         response.force_close()
     return response
+
+
+def _error_for_client(request: web.BaseRequest, error: RequestError) -> tuple[object, int]:
+    """The body and the status. The Responses and Messages APIs have 400 where TGI has 422."""
+    status = 400 if error.status == 422 else error.status
+    if request.path.startswith("/v1/messages") or ANTHROPIC_VERSION in request.headers:
+        return anthropic_errors.error_body(error), status
+    if request.path.startswith("/v1/responses"):
+        return ResponseError(error_details(error)), status
+    # On the same routes, OpenAI's SDK shows only `error.message`, and Hugging Face's clients
+    # crash unless `error` is a string.
+    agent = request.headers.get(hdrs.USER_AGENT, "")
+    is_openai_sdk = "X-Stainless-Lang" in request.headers or "OpenAI/" in agent
+    return error_body(error, is_openai_sdk), error.status

@@ -11,14 +11,13 @@ from tgi_py import __version__
 from tgi_py.front.api.http.messages import json_response
 from tgi_py.front.api.http.route import Access, Route
 from tgi_py.front.api.http.routes import GROUPS
-from tgi_py.front.api.types import ErrorResponse
 
 Json = dict[str, Any]
 
 _PARAMETER = re.compile(r"\{(\w+)[^}]*\}")
 _SECURITY: dict[Access, list[Json]] = {
     Access.OPEN: [],
-    Access.KEY: [{}, {"apiKey": []}],
+    Access.KEY: [{}, {"apiKey": []}, {"apiKeyHeader": []}],
     Access.ADMIN: [{"adminKey": []}],
 }
 
@@ -38,6 +37,7 @@ def document() -> Json:
     bearer = {"type": "http", "scheme": "bearer"}
     keys = {
         "apiKey": {**bearer, "description": "Needed if the server has `--api-key`."},
+        "apiKeyHeader": {"type": "apiKey", "in": "header", "name": "x-api-key"},
         "adminKey": {**bearer, "description": "The server's `--admin-key`."},
     }
     return {
@@ -53,7 +53,7 @@ def _operation(route: Route, schemas: Json) -> Json:
     media_type = "text/plain" if route.response_type is str else "application/json"
     by_media_type = {media_type: route.response_type, "text/event-stream": route.event_type}
     content = {media: _media(kinds, schemas) for media, kinds in by_media_type.items() if kinds}
-    failure = {"application/json": _media(ErrorResponse, schemas)}
+    failure = {"application/json": _media(route.error_type, schemas)}
     operation: Json = {
         "operationId": "_".join(re.findall(r"\w+", route.line.lower())),
         "summary": route.summary,
@@ -78,5 +78,7 @@ def _media(kinds: Any, schemas: Json) -> Json:
     alternatives, components = msgspec.json.schema_components(
         kinds if isinstance(kinds, tuple) else [kinds], ref_template="#/components/schemas/{name}"
     )
-    schemas.update(components)
+    for name, schema in components.items():
+        if schemas.setdefault(name, schema) != schema:
+            raise TypeError(f"Two structs are named {name}, and the document can hold only one")
     return {"schema": alternatives[0] if len(alternatives) == 1 else {"anyOf": alternatives}}

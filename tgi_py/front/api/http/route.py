@@ -6,6 +6,8 @@ from typing import Any
 
 from aiohttp.typedefs import Handler
 
+from tgi_py.front.api.types import ErrorResponse
+
 
 class Access(Enum):
     """The key that a route requires: none, --api-key if one is set, or --admin-key."""
@@ -28,6 +30,7 @@ class Route:
     request_type: Any = None
     response_type: Any = None
     event_type: Any = None
+    error_type: Any = ErrorResponse
     example: dict[str, Any] | None = None
 
     @property

@@ -1,8 +1,24 @@
 """The table of HTTP routes, grouped as in the API reference."""
 
-from tgi_py.front.api.http import adapters, generation, pages, platforms, status
+from typing import get_args
+
+from tgi_py.front.api.anthropic import reply_types as anthropic_replies
+from tgi_py.front.api.anthropic.reply_types import AnthropicError
+from tgi_py.front.api.anthropic.request_types import CountTokensRequest, MessagesRequest
+from tgi_py.front.api.http import (
+    adapters,
+    anthropic,
+    generation,
+    pages,
+    platforms,
+    responses,
+    status,
+)
 from tgi_py.front.api.http.route import Access, Route
 from tgi_py.front.api.openai import types as openai
+from tgi_py.front.api.responses import reply_types as response_replies
+from tgi_py.front.api.responses.reply_types import ResponseError
+from tgi_py.front.api.responses.request_types import ResponsesRequest
 from tgi_py.front.api.tgi import types as native
 from tgi_py.front.api.tgi.describe import Info
 from tgi_py.front.api.types import ErrorResponse
@@ -49,6 +65,64 @@ _OPENAI = [
         response_type=openai.Model,
     ),
     *(Route(f"POST {path}", status.not_an_encoder) for path in _ENCODER_PATHS),
+]
+
+_RESPONSES = [
+    Route(
+        "POST /v1/responses",
+        responses.create,
+        "Answer a conversation with text, reasoning, structured output or tool calls",
+        request_type=ResponsesRequest,
+        response_type=response_replies.Response,
+        event_type=response_replies.EVENT_TYPES,
+        error_type=ResponseError,
+        example={"input": "What is a token?", "max_output_tokens": 40},
+    ),
+    Route(
+        "POST /v1/responses/input_tokens",
+        responses.count_tokens,
+        "Count the tokens of a request's prompt",
+        request_type=ResponsesRequest,
+        response_type=response_replies.InputTokenCount,
+        error_type=ResponseError,
+        example={"input": "What is a token?"},
+    ),
+    Route(
+        "GET /v1/responses/{id}",
+        responses.retrieve,
+        "Get a stored response",
+        response_type=response_replies.Response,
+        error_type=ResponseError,
+    ),
+    Route(
+        "DELETE /v1/responses/{id}",
+        responses.delete,
+        "Delete a stored response",
+        response_type=response_replies.DeletedResponse,
+        error_type=ResponseError,
+    ),
+]
+
+_ANTHROPIC = [
+    Route(
+        "POST /v1/messages",
+        anthropic.create,
+        "Answer a conversation with text, thinking, structured output or tool calls",
+        request_type=MessagesRequest,
+        response_type=anthropic_replies.AnthropicMessage,
+        event_type=(*get_args(anthropic_replies.MessageEvent), AnthropicError),
+        error_type=AnthropicError,
+        example=_CHAT,
+    ),
+    Route(
+        "POST /v1/messages/count_tokens",
+        anthropic.count_tokens,
+        "Count the tokens of a request's prompt",
+        request_type=CountTokensRequest,
+        response_type=anthropic_replies.TokenCount,
+        error_type=AnthropicError,
+        example={"messages": _CHAT["messages"]},
+    ),
 ]
 
 _NATIVE = [
@@ -179,6 +253,8 @@ _PLATFORMS = [
 
 GROUPS = {
     "OpenAI": _OPENAI,
+    "OpenAI Responses": _RESPONSES,
+    "Anthropic": _ANTHROPIC,
     "Native": _NATIVE,
     "Adapters": _ADAPTERS,
     "Server": _SERVER,

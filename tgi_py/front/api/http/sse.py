@@ -3,12 +3,15 @@
 import asyncio
 import json
 import re
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 from aiohttp import web
+
+from tgi_py.errors import RequestError
 
 DONE = b"data: [DONE]\n\n"
 IDLE_SECONDS = 15.0
@@ -30,6 +33,20 @@ def frame(event: object) -> bytes:
     return b"data: %b\n\n" % data
 
 
+def named_frame(event: Any) -> bytes:
+    """As `frame`, after an `event:` line with the event's `type`."""
+    return b"event: %b\n%b" % (event.type.encode(), frame(event))
+
+
+@dataclass(frozen=True, slots=True)
+class Framing:
+    """How an API writes its stream."""
+
+    error_events: Callable[[RequestError], Sequence[object]]  # for an error once it has begun
+    frame: Callable[[Any], bytes] = frame
+    terminator: bytes = b""
+
+
 class EventStream(web.StreamResponse):
     """A response of server-sent events.
 
@@ -42,16 +59,16 @@ class EventStream(web.StreamResponse):
         self._request = request
         self._idle = True
 
-    async def send_all(self, events: AsyncGenerator[list[Any], None]) -> None:
+    async def send_all(self, events: AsyncGenerator[list[Any], None], framing: Framing) -> None:
         keep_alive = asyncio.create_task(self._send_keep_alives())
         try:
             async with aclosing(events):
                 batch = await anext(events)
                 await self.prepare(self._request)
-                await self.write(b"".join(map(frame, batch)))
+                await self.write(b"".join(map(framing.frame, batch)))
                 async for batch in events:
                     self._idle = False
-                    await self.write(b"".join(map(frame, batch)))
+                    await self.write(b"".join(map(framing.frame, batch)))
         finally:
             keep_alive.cancel()
 

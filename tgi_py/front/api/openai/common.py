@@ -45,13 +45,17 @@ def num_choices(context: RequestContext, body: types.OpenAiRequest) -> int:
 
 def reply_fields(context: RequestContext, body: types.OpenAiRequest, id_prefix: str) -> ReplyFields:
     """The id, creation time, model and fingerprint, which all chunks of a response share."""
-    model = body.model if body.model not in _BASE_MODEL_ALIASES else None
     return (
         context.new_reply_id(f"{id_prefix}-"),
         int(time.time()),
-        model or context.engine.info.model_id,
+        reply_model(context, body.model),
         f"tgi-py-{__version__}",
     )
+
+
+def reply_model(context: RequestContext, model: str | None) -> str:
+    """The `model` of a reply: the name that the request gave, or else the base model's."""
+    return model if model and model not in _BASE_MODEL_ALIASES else context.engine.info.model_id
 
 
 def usage(context: RequestContext, choices_per_prompt: int) -> types.Usage:

@@ -1,0 +1,1 @@
+"""The dialect of OpenAI's Responses API, `/v1/responses`."""
