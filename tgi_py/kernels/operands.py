@@ -5,6 +5,8 @@ from enum import Enum, auto
 
 from torch import Tensor
 
+from tgi_py.specs.routing import Routing
+
 
 class Code(Enum):
     """What a quantised weight's stored bits mean, before its scale."""
@@ -67,6 +69,15 @@ class AttentionParams:
     slopes: Tensor | None = None  # fp32 [heads]: ALiBi adds slope * (key - query position)
     paired: bool = False  # RoPE rotates (2i, 2i + 1), rather than (i, i + half)
     clip: float | None = None  # Q, K and V are clamped to this before RoPE
+
+
+@dataclass(frozen=True, slots=True)
+class RouterParams:
+    """The constants of one layer's router: its rule, and fp32 tensors of a value an expert."""
+
+    routing: Routing
+    selection_bias: Tensor | None = None
+    expert_scales: Tensor | None = None  # multiply the final weights
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tgi_py.kernels.batch import Batch, SamplingBatch
-from tgi_py.kernels.operands import AttentionParams, LoraPart, NormParams, Weight
+from tgi_py.kernels.operands import AttentionParams, LoraPart, NormParams, RouterParams, Weight
 from tgi_py.kernels.runtime import Runtime
 from tgi_py.specs.activation import Activation
 
@@ -67,8 +67,13 @@ class Ops(ABC):
         """Copies host tensors to the device. It keeps no view of them."""
 
     @abstractmethod
-    def pack_experts(self, weights: Iterable[Weight], count: int) -> Matrix:
-        """Packs `count` weights of one shape and format, one at a time, for `expert_linear`."""
+    def pack_experts(
+        self, weights: Iterable[Weight], count: int, bias: Tensor | None = None
+    ) -> Matrix:
+        """Packs `count` weights of one shape and format, one at a time, for `expert_linear`.
+
+        `bias` is [count, outputs].
+        """
 
     @abstractmethod
     def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> KvCache:
@@ -126,8 +131,13 @@ class Ops(ABC):
         """Normalises each head of x [tokens, heads * head size] in place."""
 
     @abstractmethod
-    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
-        """out = f(x); or f(gate) * up, where x is gate|up and so twice as wide as `out`."""
+    def activate(
+        self, x: Tensor, activation: Activation, out: Tensor, limit: float | None = None
+    ) -> None:
+        """out = f(x); or f(gate) * up, where x is gate|up and so twice as wide as `out`.
+
+        With a `limit`, it is f(min(gate, limit)) * (clamp(up, -limit, limit) + 1).
+        """
 
     @abstractmethod
     def sigmoid_gate(self, gate: Tensor, x: Tensor) -> None:
@@ -161,8 +171,8 @@ class Ops(ABC):
         """Causal attention over the cache. A padding token's output is undefined."""
 
     @abstractmethod
-    def route(self, logits: Tensor, renormalize: bool, experts: Tensor, weights: Tensor) -> None:
-        """Softmax over fp32 logits, then the top k into experts and weights, both [tokens, k].
+    def route(self, logits: Tensor, router: RouterParams, experts: Tensor, weights: Tensor) -> None:
+        """From fp32 logits, each token's experts, the best first, and weights: [tokens, k].
 
         The experts are valid even for a padding token whose logits are NaN.
         """
@@ -175,8 +185,11 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def moe_combine(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
-        """out[t] = the sum over j of weights[t, j] * x[t * k + j]"""
+    def moe_combine(self, x: Tensor, weights: Tensor | None, out: Tensor) -> None:
+        """out[t] = the sum over j of weights[t, j] * x[t * k + j]
+
+        Without `weights`, they are all 1. If k is 1, `out` may be `x`.
+        """
 
     @abstractmethod
     def add_gated(self, x: Tensor, gate: Tensor, out: Tensor) -> None:

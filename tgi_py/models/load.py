@@ -144,12 +144,17 @@ class _Packer:
         if isinstance(piece, Parameter):
             return self._parameter(piece)
         if isinstance(piece, ExpertStack):
-            weights = (self.reader.read(expert)[0] for expert in piece.experts)
-            if self.samples:
-                shape = piece.experts[0].outputs, len(piece.experts[0].columns)
-                return self.samples.pack_experts(weights, len(piece.experts), shape)
-            return self.ops.pack_experts(weights, len(piece.experts))
+            return self._experts(piece.experts)
         return self._matrix(piece)
+
+    def _experts(self, experts: tuple[Projection, ...]) -> Matrix:
+        weights, first = map(self.reader.weight, experts), experts[0]
+        biases = [bias for bias in map(self.reader.fused_bias, experts) if bias is not None]
+        bias = torch.stack(biases) if biases else None
+        if self.samples:
+            shape = first.outputs, len(first.columns)
+            return self.samples.pack_experts(weights, len(experts), shape, bias)
+        return self.ops.pack_experts(weights, len(experts), bias)
 
     def _matrix(self, projection: Projection) -> Matrix:
         weight, bias = self.reader.read(projection)

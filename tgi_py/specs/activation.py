@@ -10,3 +10,5 @@ class Activation(IntEnum):
     GELU = 1  # exact, through erf
     GELU_TANH = 2
     RELU = 3
+    RELU_SQUARED = 4
+    QUICK_GELU = 5  # x * sigmoid(1.702 x)

@@ -18,7 +18,7 @@ _ALIASES = {
     "num_attention_heads": ("n_head", "n_heads"),
     "num_kv_heads": ("n_head_kv",),
     "max_position_embeddings": ("n_positions", "max_seq_len", "max_sequence_length", "seq_length"),
-    "num_experts": ("num_local_experts",),
+    "num_experts": ("num_local_experts", "n_routed_experts"),
     "rope_theta": ("rotary_emb_base",),
     "partial_rotary_factor": ("rotary_pct",),
     "rope_type": ("type",),
@@ -43,6 +43,21 @@ class Config:
     def with_values(self, **values: Any) -> "Config":
         """A copy in which these keys are overridden."""
         return Config({**self.values, **values}, self.path)
+
+    def text_model(self) -> "Config":
+        """The language model's config: `text_config` in a multimodal wrapper, and else this one.
+
+        It inherits the two things that a wrapper may say of it: the RoPE flags, and a tied head.
+        """
+        if not self.has("text_config"):
+            return self
+        text = self.section("text_config")
+        if self.has("rope_scaling"):
+            text = text.with_values(rope_scaling=self.values["rope_scaling"])
+        # Either may say that it is tied. That is safe, since a head that is stored is still used.
+        if self.has(tied := "tie_word_embeddings"):
+            text = text.with_values(tie_word_embeddings=self.flag(tied) or text.flag(tied))
+        return text
 
     def has(self, key: str) -> bool:
         return self.values.get(self._stored_key(key)) is not None

@@ -25,7 +25,23 @@ class Part:
     rows: tuple[range, ...]  # in the order in which they are concatenated
     # (index, count), where the tensor stacks `count` experts along a first dimension.
     expert: tuple[int, int] | None = None
+    flat: bool = False  # that dimension is merged with the second
     suffix: str = ".weight"  # of the dense tensor's name
+
+    def tensor(self, name: str) -> str:
+        """The full name of one of the module's tensors, such as "weight" or "bias".
+
+        A stack with no suffix is itself the weight, and its other tensors are its siblings.
+        """
+        if self.suffix:
+            return f"{self.module}.{name}"
+        return self.module if name == "weight" else f"{self.module}_{name}"
+
+    def stored_shape(self, *shape: int) -> tuple[int, ...]:
+        """The shape of a whole tensor, of which this module or this one expert has `shape`."""
+        if self.expert is None:
+            return shape
+        return (self.expert[1] * shape[0], *shape[1:]) if self.flat else (self.expert[1], *shape)
 
     @property
     def width(self) -> int:

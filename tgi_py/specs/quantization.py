@@ -195,7 +195,8 @@ _READERS = {
 def _checkpoint_scheme(config: RawConfig) -> QuantScheme | None:
     """The scheme that config.json declares, or None for a dense checkpoint."""
     if not (section := config.get("quantization_config") or config.get("compression_config")):
-        return None
+        text = config.get("text_config")
+        return _checkpoint_scheme(text) if isinstance(text, Mapping) else None
     try:
         # Early bitsandbytes and GPTQ configs name no method.
         default_method = "bitsandbytes" if "load_in_8bit" in section else "gptq"

@@ -1,10 +1,12 @@
 """Checks a checkpoint's tensor names and shapes against a spec."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tgi_py.errors import Fault, Faults
+from tgi_py.specs.expert_names import as_stored
 from tgi_py.specs.layers.moe import MoE
 from tgi_py.specs.layout import shard_layout
 from tgi_py.specs.pieces import NormSource, Parameter, Piece, pieces, projections
@@ -17,7 +19,8 @@ TensorShape = tuple[int, ...]
 _IGNORED = re.compile(
     r"(^|\.)(inv_freq|cos_cached|sin_cached|position_ids|masked_bias|causal_mask|_extra_state"
     r"|(attn|attention)\.(bias|embed_positions)|decoder\.version|[qkv]_scale|kv_scale)$"
-    r"|(^|\.)(vision_tower|multi_modal_projector|v_head)\."
+    r"|(^|\.)(vision_tower|vision_model|visual|audio_tower|embed_vision|embed_audio"
+    r"|multi_modal_projector|mm_projector|v_head|mtp|mtp_layers)\."
 )
 _MAX_LISTED = 5
 
@@ -38,7 +41,7 @@ class TensorMatch:
 
 def match_tensors(spec: DecoderSpec, shapes: Mapping[str, Sequence[int]]) -> TensorMatch:
     """Adapts the spec to the checkpoint's names, and finds missing and misshapen tensors."""
-    spec = _adapt_to_checkpoint(spec, shapes.keys())
+    spec = _adapt_to_checkpoint(spec, shapes)
     layout = shard_layout(spec)
     expected: dict[str, TensorShape | None] = {}
     for piece in pieces(layout):
@@ -67,8 +70,12 @@ def match_tensors(spec: DecoderSpec, shapes: Mapping[str, Sequence[int]]) -> Ten
                 "take config.json and the weights from the same upload",
             )
         )
+    # DeepSeek and GLM keep their multi-token prediction (MTP) layers after the last real one.
+    mtp = tuple({name.partition("enorm.")[0] for name in shapes if name.endswith(".enorm.weight")})
     unexpected = tuple(
-        name for name in shapes if name not in expected and not _IGNORED.search(name)
+        name
+        for name in shapes
+        if name not in expected and not _IGNORED.search(name) and not name.startswith(mtp)
     )
     return TensorMatch(spec, used, faults, unexpected)
 
@@ -97,19 +104,18 @@ def _matrix_tensors(
     for part in projection.parts:
         size = part.outputs, projection.inputs
         quantized = spec.scheme.tensors(part.module, *size, names) if spec.scheme else {}
-        shape: TensorShape = size[::-1] if projection.transposed else size
-        if part.expert:
-            shape = (part.expert[1], *shape)
-        yield from quantized.items() or [(part.module + part.suffix, shape)]
+        shape = part.stored_shape(*(size[::-1] if projection.transposed else size))
+        yield from quantized.items() or [(part.tensor("weight"), shape)]
         if projection.bias:
-            yield f"{part.module}.bias", (part.outputs,)
+            yield part.tensor("bias"), part.stored_shape(part.outputs)
 
 
-def _adapt_to_checkpoint(spec: DecoderSpec, stored: Collection[str]) -> DecoderSpec:
+def _adapt_to_checkpoint(spec: DecoderSpec, stored: Mapping[str, Sequence[int]]) -> DecoderSpec:
     """The spec with this checkpoint's name prefix, tied weights and layout of experts."""
     names = spec.names
     marker = _first_output_module(spec) + "."
     prefixes = {name.partition(marker)[0] for name in stored if marker in name}
+    prefixes = {each for each in prefixes if not _IGNORED.search(each)}  # towers have layers too
     prefix = min(prefixes, key=lambda each: (each != names.prefix, each), default=names.prefix)
     outer = prefix.removesuffix(names.prefix)  # such as "language_model."
     modules = {name.rpartition(".")[0] for name in stored}
@@ -117,16 +123,12 @@ def _adapt_to_checkpoint(spec: DecoderSpec, stored: Collection[str]) -> DecoderS
     head = next((head for head in heads if head in modules), names.head)
     names = replace(names, prefix=prefix, head=head)
 
-    # transformers 5 can save a layer's experts as it holds them, in one tensor.
-    stacked = re.compile(r"\.\d+\.(\w+)\.experts\.gate_up_proj$")
-    if match := next(filter(None, map(stacked.search, stored)), None):
-        block, layer = match[1], match.string[: match.start(1)]
-        router = f"{block}.router" if f"{layer}{block}.router" in modules else f"{block}.gate"
-        up, down = (f"{block}.experts.gate_up_proj",), f"{block}.experts.down_proj"
-        spec = spec.map(
-            MoE,
-            lambda _, moe: moe.replace(router=router, expert=moe.expert.replace(up=up, down=down)),
-        )
+    by_layer: dict[str, dict[str, Sequence[int]]] = defaultdict(dict)
+    for name, shape in stored.items():
+        if (inside := name.removeprefix(f"{prefix}{names.layers}.")) != name:
+            layer, _, relative = inside.partition(".")
+            by_layer[layer][relative] = shape
+    spec = spec.map(MoE, lambda i, moe: as_stored(moe, spec.hidden, by_layer[str(i)]))
 
     tied = spec.tied
     if tied and prefix + names.embedding not in modules and head in modules:

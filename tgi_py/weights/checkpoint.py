@@ -88,9 +88,16 @@ class Checkpoint:
         number, info = self._tensors[name]
         return number, (info.record or 0) + info.offset
 
-    def read(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
-        """A new contiguous tensor: the whole, or ranges of its first two dimensions."""
+    def read(
+        self, name: str, rows: slice = ALL, columns: slice = ALL, *, expert: int | None = None
+    ) -> Tensor:
+        """A new contiguous tensor: the whole, or ranges of its first two dimensions.
+
+        With `expert`, the tensor is a stack, and this reads from that entry of it alone.
+        """
         number, info = self._tensors[name]
+        if expert is not None:
+            info = _entry(info, expert)
         reader, dtype = self._readers[number], self.dtype(name)
         start = _data_offset(reader, info)
         if not info.shape:
@@ -158,6 +165,13 @@ class Checkpoint:
 
     def close(self) -> None:
         self._exits.close()
+
+
+def _entry(stack: TensorInfo, index: int) -> TensorInfo:
+    """Where stack[index] lies."""
+    shape, strides = stack.shape[1:], stack.strides
+    offset = stack.offset + index * stack.width * (strides[0] if strides else math.prod(shape))
+    return TensorInfo(stack.dtype, shape, offset, strides and strides[1:], stack.record)
 
 
 def _data_offset(reader: BlockingReader, info: TensorInfo) -> int:

@@ -43,13 +43,14 @@ class WeightReader:
 
     def read(self, projection: Projection) -> tuple[Weight, Tensor | None]:
         """The weight and the bias."""
+        return self.weight(projection), self.fused_bias(projection)
+
+    def weight(self, projection: Projection) -> Weight:
         if any(self._is_prequantized(projection, part) for part in projection.parts):
-            weight = self._read_prequantized(projection)
-        elif scheme := self._load_time_scheme(projection):
-            weight = self._quantize_at_load(projection, scheme)
-        else:
-            weight = self.dense(projection)
-        return weight, self._fused_bias(projection)
+            return self._read_prequantized(projection)
+        if scheme := self._load_time_scheme(projection):
+            return self._quantize_at_load(projection, scheme)
+        return self.dense(projection)
 
     def dense(self, projection: Projection) -> Tensor:
         """The unquantised weight of a projection that is stored dense, ignoring `--quantize`."""
@@ -65,13 +66,14 @@ class WeightReader:
 
     def bias(self, part: Part) -> Tensor:
         """This shard's rows of a module's bias, in fp32. Zeros if the module has none."""
-        name = f"{part.module}.bias"
-        bias = self.checkpoint.read(name) if name in self.checkpoint else torch.zeros(part.outputs)
+        name, expert = part.tensor("bias"), part.expert[0] if part.expert else None
+        stored = name in self.checkpoint
+        bias = self.checkpoint.read(name, expert=expert) if stored else torch.zeros(part.outputs)
         if lora := self._merged_lora.get(module_key(part.module)):
             bias = lora.new_bias(bias)
         return take_rows(bias, part.rows).float()
 
-    def _fused_bias(self, projection: Projection) -> Tensor | None:
+    def fused_bias(self, projection: Projection) -> Tensor | None:
         loras = [self._merged_lora.get(module_key(part.module)) for part in projection.parts]
         # A bias that only the adapter brings goes to one rank, since the ranks are summed.
         has_lora_bias = projection.columns.start == 0 and any(
@@ -93,14 +95,14 @@ class WeightReader:
             )
         lora = self._merged_lora.get(module_key(part.module))
         # To merge an adapter, read whole rows: DoRA normalises each over all of its columns.
-        region = _slice(rows), slice(None) if lora else _slice(columns)
-        index = region[::-1] if projection.transposed else region
-        if part.expert is None:
-            weight = self.checkpoint.read(name, *index)
-        else:
-            expert = slice(part.expert[0], part.expert[0] + 1)
-            weight = self.checkpoint.read(name, expert, index[0])[0, :, index[1]]
-        weight = weight.T if projection.transposed else weight
+        region = range(rows.start, rows.stop), range(projection.inputs) if lora else columns
+        first, second = region[::-1] if projection.transposed else region
+        expert = part.expert[0] if part.expert else None
+        if part.flat and expert is not None:
+            start = expert * (projection.inputs if projection.transposed else part.outputs)
+            first, expert = range(start + first.start, start + first.stop), None
+        weight = self.checkpoint.read(name, _slice(first), _slice(second), expert=expert)
+        weight = (weight.T if projection.transposed else weight)[:: rows.step]
         if lora:
             weight = lora.rows([rows]).merge_into(weight)[:, _slice(columns)]
         return weight

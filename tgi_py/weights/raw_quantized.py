@@ -28,7 +28,7 @@ def unpack_nibbles(codes: Tensor) -> Tensor:
 
 def take_rows(tensor: Tensor, rows: Sequence[range]) -> Tensor:
     """These ranges of rows, concatenated. A single range gives a view, not a copy."""
-    runs = [tensor[run.start : run.stop] for run in rows]
+    runs = [tensor[run.start : run.stop : run.step] for run in rows]
     return runs[0] if len(runs) == 1 else torch.cat(runs)
 
 

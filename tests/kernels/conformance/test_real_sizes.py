@@ -14,8 +14,9 @@ from tests.kernels.conformance.test_attention import ROUNDED_KV, attend
 from tests.kernels.conformance.test_matrices import HALF_ADAPTERS, ROUNDED_INPUTS
 from tests.kernels.conformance.test_rowwise import make_norm
 from tests.kernels.conformance.test_sampling import FP32, sample
-from tgi_py.kernels.operands import AttentionParams, Code, LoraPart
+from tgi_py.kernels.operands import AttentionParams, Code, LoraPart, RouterParams
 from tgi_py.specs.activation import Activation
+from tgi_py.specs.routing import Routing
 
 INTERPRETED = False  # it would take many minutes, and makes no code that depends on the size
 
@@ -98,7 +99,7 @@ def test_routing_among_128_experts(conforms, aligned):
         logits, out = rig.empty(3, 128, torch.float32), rig.empty(3, 2048)
         logits.copy_(torch.randn(3, 128, generator=rig.generator))
         experts, weights = rig.ints([[-1] * 8] * 3), rig.put(torch.zeros(3, 8))
-        ops.route(logits, True, experts, weights)
+        ops.route(logits, RouterParams(Routing()), experts, weights)
         ops.moe_combine(rig.random(24, 2048), weights, out)
         return [experts, weights, out]
 

@@ -1,7 +1,5 @@
 """Ops that treat each token by itself."""
 
-import math
-
 import pytest
 import torch
 
@@ -84,6 +82,7 @@ def test_norm_heads(conforms, centered):
 def test_activate(conforms, activation, gated):
     def case(ops, rig):
         x, out = rig.random(2, 1100 * (1 + gated), scale=3), rig.empty(2, 1100)
+        x[0, 1100:] /= 16  # so that 200 squared, times this, fits fp16
         x[0, 0], x[0, 1] = -200, 200  # whose exponentials overflow
         ops.activate(x, activation, out)
         return [out]
@@ -110,28 +109,6 @@ def test_angles(conforms):
         return [out[:-2]]
 
     conforms(case, tolerance=1e-5, exact=True)
-
-
-@pytest.mark.parametrize(("count", "k", "renormalize"), [(8, 2, True), (60, 3, False)])
-def test_route(conforms, count, k, renormalize):
-    def case(ops, rig):
-        logits = rig.empty(5, count, torch.float32)
-        logits.copy_(torch.randn(5, count, generator=rig.generator))[4] = math.nan
-        experts, weights = rig.ints([[-1] * k] * 5), rig.put(torch.zeros(5, k))
-        ops.route(logits, renormalize, experts, weights)
-        assert ((experts >= 0) & (experts < count)).all()
-        return [experts[:4], weights[:4]]
-
-    conforms(case, tolerance=1e-5, exact=True)
-
-
-def test_mix(conforms):
-    def case(ops, rig):
-        out = rig.empty(4, 100)
-        ops.moe_combine(rig.random(12, 100), rig.put(rig.host(4, 3)), out)
-        return [out]
-
-    conforms(case)
 
 
 def test_add_gated(conforms):

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.kernels.conformance.rig import Rig
 from tests.support.random_llama import LLAMA_8B, MetaCheckpoint, llama, tensor_shapes
 from tgi_py import specs
-from tgi_py.kernels.operands import AttentionParams, Code, NormParams
+from tgi_py.kernels.operands import AttentionParams, Code, NormParams, RouterParams
 from tgi_py.kernels.triton.ops import TritonOps
 from tgi_py.kernels.triton.runtime import TritonRuntime
 from tgi_py.kernels.triton.tiles import architecture
@@ -20,6 +20,7 @@ from tgi_py.protocol.step import Admit, StepPlan
 from tgi_py.settings import Settings
 from tgi_py.shard.worker import ModelWorker
 from tgi_py.specs.activation import Activation
+from tgi_py.specs.routing import Routing
 
 BF16 = torch.bfloat16
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
@@ -174,7 +175,7 @@ def _multiply(rig, weight, counts):
 
 def _mixture(rig):
     ops, experts, weights = rig.ops, rig.ints([[0, 1]] * 600), rig.put(torch.ones(600, 2))
-    ops.route(rig.empty(600, 8, torch.float32), True, experts, weights)
+    ops.route(rig.empty(600, 8, torch.float32), RouterParams(Routing()), experts, weights)
     stack = ops.pack_experts([rig.host(512, 1024)] * 8, 8)
     ops.expert_linear(rig.empty(600, 1024), stack, experts, rig.empty(1200, 512))
     ops.moe_combine(rig.empty(1200, 512), weights, rig.empty(600, 512))

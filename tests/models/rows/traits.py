@@ -7,6 +7,7 @@ from tgi_py.specs.layers.attention import Attention
 from tgi_py.specs.layers.mlp import Mlp
 from tgi_py.specs.layers.moe import MoE
 from tgi_py.specs.pieces import NormKind
+from tgi_py.specs.routing import Routing
 from tgi_py.specs.spec import Wiring
 
 
@@ -31,7 +32,14 @@ def mlp_off(**fields):
 
 
 def experts_off(**fields):
-    return sublayer_off(MoE, **fields)
+    """The fields may be the mixture's own, or those of its `Routing`."""
+    routing = {name: fields.pop(name) for name in Routing.__slots__ if name in fields}
+    return lambda spec: spec.map(MoE, lambda _, moe: moe.replace(**fields).routed(**routing))
+
+
+def expert_off(**fields):
+    """Changes the `Mlp` that is each routed expert's form."""
+    return lambda spec: spec.map(MoE, lambda _, m: m.replace(expert=m.expert.replace(**fields)))
 
 
 def like_first_layer(field):

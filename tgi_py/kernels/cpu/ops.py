@@ -1,6 +1,7 @@
 """The CPU's `Ops`: each op chooses its kernel and divides its work into tasks."""
 
 from collections.abc import Iterable
+from dataclasses import astuple
 from functools import partial
 
 import torch
@@ -28,7 +29,7 @@ from tgi_py.kernels.cpu.pool import BASE_UNIT, shared_pool
 from tgi_py.kernels.cpu.runtime import CpuRuntime
 from tgi_py.kernels.cpu.storage import CpuKvCache, CpuLoraBank, CpuMatrix
 from tgi_py.kernels.cpu.target import CpuTarget, host
-from tgi_py.kernels.operands import AttentionParams, NormParams, Weight
+from tgi_py.kernels.operands import AttentionParams, NormParams, RouterParams, Weight
 from tgi_py.kernels.ops import Ops
 from tgi_py.specs.activation import Activation
 
@@ -101,8 +102,10 @@ class CpuOps(Ops):
     def pack(self, weight: Weight, bias: Tensor | None = None) -> CpuMatrix:
         return storage.pack([weight], 1, bias, self.target, self._arena)
 
-    def pack_experts(self, weights: Iterable[Weight], count: int) -> CpuMatrix:
-        return storage.pack(weights, count, None, self.target, self._arena)
+    def pack_experts(
+        self, weights: Iterable[Weight], count: int, bias: Tensor | None = None
+    ) -> CpuMatrix:
+        return storage.pack(weights, count, bias, self.target, self._arena)
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> CpuKvCache:
         return CpuKvCache(blocks, kv_heads, head_size, self.kv_dtype, self.target)
@@ -187,10 +190,13 @@ class CpuOps(Ops):
     def norm_heads(self, x: Tensor, norm: NormParams) -> None:
         self.norm(x, norm, x)
 
-    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
+    def activate(
+        self, x: Tensor, activation: Activation, out: Tensor, limit: float | None = None
+    ) -> None:
         width = out.shape[1]
         gated = x.shape[1] != width
-        self._launch(self._basics[rows.activate], *x.shape, x, activation, gated, width, out)
+        arguments = x, activation, gated, limit or 0, width, out
+        self._launch(self._basics[rows.activate], *x.shape, *arguments)
 
     def sigmoid_gate(self, gate: Tensor, x: Tensor) -> None:
         self._launch(self._basics[rows.sigmoid_gate], *x.shape, gate, x.shape[1], x)
@@ -254,12 +260,13 @@ class CpuOps(Ops):
                 scratch=partial_size,
             )
 
-    def route(self, logits: Tensor, renormalize: bool, experts: Tensor, weights: Tensor) -> None:
+    def route(self, logits: Tensor, router: RouterParams, experts: Tensor, weights: Tensor) -> None:
         tokens, count = logits.shape
-        arguments = logits, count, experts.shape[1], renormalize, experts, weights
-        self._launch(
-            self._basics[routing.route], tokens, LINE_WORDS * count, *arguments, scratch=count
+        params = routing.RouterArgs(
+            router.selection_bias, router.expert_scales, *astuple(router.routing)
         )
+        arguments = logits, count, experts.shape[1], params, experts, weights
+        self._launch(self._basics[routing.route], tokens, 4 * count, *arguments, scratch=3 * count)
 
     def expert_linear(self, x: Tensor, stack: CpuMatrix, experts: Tensor, out: Tensor) -> None:
         if not len(out):
@@ -287,8 +294,8 @@ class CpuOps(Ops):
         )
         self.gather(results, sorted_index, out)
 
-    def moe_combine(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
-        arguments = x, out.shape[1], weights, weights.shape[1], out
+    def moe_combine(self, x: Tensor, weights: Tensor | None, out: Tensor) -> None:
+        arguments = x, out.shape[1], weights, len(x) // max(len(out), 1), out
         self._launch(self._basics[rows.moe_combine], *out.shape, *arguments)
 
     def add_gated(self, x: Tensor, gate: Tensor, out: Tensor) -> None:

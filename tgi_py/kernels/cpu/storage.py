@@ -126,7 +126,7 @@ def pack(
             tables.append(weight.table.float().expand(num_panels, -1))
         orders.append(weight.columns if isinstance(weight, Quantized) else None)
 
-    bias = None if bias is None else _copy(_padded(bias, STRIP), torch.float32)
+    bias = None if bias is None else _copy(_padded(bias.view(count, -1), 1, STRIP), torch.float32)
     if isinstance(weight, Tensor):
         depth, group, scale_kind = weight.shape[1], 0, 0
     else:

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tgi_py.kernels.batch import Batch, SamplingBatch
-from tgi_py.kernels.operands import AttentionParams, NormParams, Weight
+from tgi_py.kernels.operands import AttentionParams, NormParams, RouterParams, Weight
 from tgi_py.kernels.ops import Ops
-from tgi_py.kernels.reference import sampling
+from tgi_py.kernels.reference import routing, sampling
 from tgi_py.kernels.reference.storage import PlainBank, PlainCache, PlainExperts, PlainMatrix
 from tgi_py.kernels.runtime import EagerRuntime
 from tgi_py.specs.activation import Activation
@@ -21,6 +21,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.GELU: F.gelu,
     Activation.GELU_TANH: partial(F.gelu, approximate="tanh"),
     Activation.RELU: F.relu,
+    Activation.RELU_SQUARED: lambda x: F.relu(x).square(),
+    Activation.QUICK_GELU: lambda x: x * torch.sigmoid(1.702 * x),
 }
 
 
@@ -78,8 +80,11 @@ class ReferenceOps(Ops):
     def pack(self, weight: Weight, bias: Tensor | None = None) -> PlainMatrix:
         return PlainMatrix(weight, bias, self.device)
 
-    def pack_experts(self, weights: Iterable[Weight], count: int) -> PlainExperts:
-        return PlainExperts([self.pack(weight) for weight in weights])
+    def pack_experts(
+        self, weights: Iterable[Weight], count: int, bias: Tensor | None = None
+    ) -> PlainExperts:
+        biases = [None] * count if bias is None else bias.unbind()
+        return PlainExperts([self.pack(*each) for each in zip(weights, biases, strict=True)])
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> PlainCache:
         shape = (blocks, self.block_size, 2, kv_heads)
@@ -129,10 +134,15 @@ class ReferenceOps(Ops):
     def norm_heads(self, x: Tensor, norm: NormParams) -> None:
         x.copy_(_normalize(x.unflatten(1, (-1, norm.weight.shape[-1])), norm).flatten(1))
 
-    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
+    def activate(
+        self, x: Tensor, activation: Activation, out: Tensor, limit: float | None = None
+    ) -> None:
         width = out.shape[1]
-        y = _ACTIVATIONS[activation](x[:, :width].float())
-        out.copy_(y if x.shape[1] == width else y * x[:, width:])
+        gate, up = x[:, :width].float(), x[:, width:].float()
+        if limit is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
+        y = _ACTIVATIONS[activation](gate)
+        out.copy_(y if x.shape[1] == width else y * up)
 
     def sigmoid_gate(self, gate: Tensor, x: Tensor) -> None:
         x.copy_(x * gate.float().sigmoid())
@@ -181,10 +191,10 @@ class ReferenceOps(Ops):
             queries = q[tokens].float().unflatten(1, (-1, attention.head_size))
             out[tokens] = _attend_row(queries, kv, attention).flatten(1)
 
-    def route(self, logits: Tensor, renormalize: bool, experts: Tensor, weights: Tensor) -> None:
-        probs, chosen = logits.softmax(-1).topk(experts.shape[1])
+    def route(self, logits: Tensor, router: RouterParams, experts: Tensor, weights: Tensor) -> None:
+        chosen, chosen_weights = routing.route(logits, router, experts.shape[1])
         experts.copy_(chosen)
-        weights.copy_(probs / probs.sum(-1, keepdim=True) if renormalize else probs)
+        weights.copy_(chosen_weights)
 
     def expert_linear(self, x: Tensor, stack: PlainExperts, experts: Tensor, out: Tensor) -> None:
         x = x.repeat_interleave(len(out) // len(x), dim=0)
@@ -192,8 +202,9 @@ class ReferenceOps(Ops):
             routed = experts.flatten() == expert
             out[routed] = stack.experts[expert].apply(x[routed]).to(out.dtype)
 
-    def moe_combine(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
-        out.copy_((x.unflatten(0, tuple(weights.shape)) * weights[..., None]).sum(1))
+    def moe_combine(self, x: Tensor, weights: Tensor | None, out: Tensor) -> None:
+        terms = x.float().unflatten(0, (len(out), -1))
+        out.copy_((terms if weights is None else terms * weights[..., None]).sum(1))
 
     def add_gated(self, x: Tensor, gate: Tensor, out: Tensor) -> None:
         out.copy_(out + gate.sigmoid() * x)

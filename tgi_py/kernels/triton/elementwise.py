@@ -65,6 +65,7 @@ def _activate(
     out: tl.tensor,
     out_stride: tl.tensor,
     width: tl.tensor,
+    limit: tl.tensor,
     KIND: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -72,24 +73,33 @@ def _activate(
     token = tl.program_id(0).to(tl.int64)
     i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     y = tl.load(x + token * x_stride + i, i < width, other=0).to(tl.float32)
+    if limit is not None:
+        y = tl.where(y > limit, limit, y)
     if KIND == "SILU":
         y *= tl.sigmoid(y)
     elif KIND == "GELU":
         y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
     elif KIND == "GELU_TANH":
         y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))  # (1 + tanh(z / 2)) / 2
+    elif KIND == "QUICK_GELU":
+        y *= tl.sigmoid(1.702 * y)
+    elif KIND == "RELU_SQUARED":
+        y = tl.where(y < 0, 0, y * y)
     else:
         tl.static_assert(KIND == "RELU")
         y = tl.where(y < 0, 0, y)
     if GATED:
-        y *= tl.load(x + token * x_stride + width + i, i < width, other=0).to(tl.float32)
+        up = tl.load(x + token * x_stride + width + i, i < width, other=0).to(tl.float32)
+        if limit is not None:
+            up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1
+        y *= up
     tl.store(out + token * out_stride + i, y, i < width)
 
 
-def activate(x: Tensor, activation: Activation, out: Tensor) -> None:
+def activate(x: Tensor, activation: Activation, out: Tensor, limit: float | None) -> None:
     (tokens, width), gated = out.shape, x.shape[1] != out.shape[1]
     _activate[tokens, triton.cdiv(width, _BLOCK)](
-        x, x.stride(0), out, out.stride(0), width, activation.name, gated, BLOCK=_BLOCK
+        x, x.stride(0), out, out.stride(0), width, limit, activation.name, gated, BLOCK=_BLOCK
     )
 
 

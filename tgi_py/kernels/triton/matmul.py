@@ -102,6 +102,7 @@ def _multiply(
 
     result, n = tl.trans(sums), n[None, :]
     if bias is not None:
+        bias += expert * outputs
         result += tl.load(bias + n, n < tl.where(split == 0, outputs, 0), other=0).to(tl.float32)
     if splits > 1:
         tl.store(partials + (m * splits + split) * outputs + n, result, (m >= 0) & (n < outputs))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tgi_py.kernels.batch import Batch, SamplingBatch
-from tgi_py.kernels.operands import AttentionParams, NormParams, Weight
+from tgi_py.kernels.operands import AttentionParams, NormParams, RouterParams, Weight
 from tgi_py.kernels.ops import Ops
 from tgi_py.kernels.triton import elementwise, matmul, routing, sampling
 from tgi_py.kernels.triton.attention import attend
@@ -45,8 +45,10 @@ class TritonOps(Ops):
             return DenseMatrix(weight, bias, self.device, self.dtype)
         return tile_weights([weight], 1, bias, self.runtime, self.dtype)
 
-    def pack_experts(self, weights: Iterable[Weight], count: int) -> TiledMatrix:
-        return tile_weights(weights, count, None, self.runtime, self.dtype)
+    def pack_experts(
+        self, weights: Iterable[Weight], count: int, bias: Tensor | None = None
+    ) -> TiledMatrix:
+        return tile_weights(weights, count, bias, self.runtime, self.dtype)
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> TritonKvCache:
         return TritonKvCache(blocks, kv_heads, head_size, self.kv_dtype, self.device)
@@ -99,8 +101,10 @@ class TritonOps(Ops):
     def norm_heads(self, x: Tensor, norm: NormParams) -> None:
         normalize(x, norm, x)
 
-    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
-        elementwise.activate(x, activation, out)
+    def activate(
+        self, x: Tensor, activation: Activation, out: Tensor, limit: float | None = None
+    ) -> None:
+        elementwise.activate(x, activation, out, limit)
 
     def sigmoid_gate(self, gate: Tensor, x: Tensor) -> None:
         elementwise.sigmoid_gate(gate, x)
@@ -123,13 +127,13 @@ class TritonOps(Ops):
     ) -> None:
         attend(self.runtime, q, attention, cache, batch, out)
 
-    def route(self, logits: Tensor, renormalize: bool, experts: Tensor, weights: Tensor) -> None:
-        routing.route(logits, renormalize, experts, weights)
+    def route(self, logits: Tensor, router: RouterParams, experts: Tensor, weights: Tensor) -> None:
+        routing.route(logits, router, experts, weights)
 
     def expert_linear(self, x: Tensor, stack: TiledMatrix, experts: Tensor, out: Tensor) -> None:
         matmul.multiply_experts(self.runtime, x, stack, experts, out)
 
-    def moe_combine(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
+    def moe_combine(self, x: Tensor, weights: Tensor | None, out: Tensor) -> None:
         routing.moe_combine(x, weights, out)
 
     def add_gated(self, x: Tensor, gate: Tensor, out: Tensor) -> None:

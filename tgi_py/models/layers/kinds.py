@@ -6,7 +6,7 @@ from typing import Any
 from tgi_py.models.layers.attention import SelfAttention
 from tgi_py.models.layers.base import LoadedWeights, SublayerModule
 from tgi_py.models.layers.mlp import DenseMlp
-from tgi_py.models.layers.moe import MixtureOfExperts
+from tgi_py.models.layers.moe import mixture_of_experts
 from tgi_py.specs.layers.attention import AttentionLayout
 from tgi_py.specs.layers.base import SublayerLayout
 from tgi_py.specs.layers.mlp import MlpLayout
@@ -15,7 +15,7 @@ from tgi_py.specs.layers.moe import MoELayout
 _MODULES: dict[type[SublayerLayout], Callable[[Any, LoadedWeights, int], SublayerModule]] = {
     AttentionLayout: SelfAttention,
     MlpLayout: DenseMlp,
-    MoELayout: MixtureOfExperts,
+    MoELayout: mixture_of_experts,
 }
 
 

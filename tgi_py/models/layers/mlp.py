@@ -13,7 +13,7 @@ class DenseMlp:
 
     def __init__(self, layout: MlpLayout, weights: LoadedWeights, layer: int) -> None:
         self.up_proj = weights.linear(layout.up)  # the fused gate|up, if gated. Column-parallel
-        self.activation = layout.spec.activation
+        self.activation, self.limit = layout.spec.activation, layout.spec.limit
         self.down_proj = weights.linear(layout.down)  # row-parallel
         self.scratch: tuple[Scratch, ...] = (
             Scratch("up", layout.up.outputs),
@@ -25,5 +25,5 @@ class DenseMlp:
         up, inner = step.scratch(self.scratch)
 
         self.up_proj(ops, batch, x, up)
-        ops.activate(up, self.activation, inner)
+        ops.activate(up, self.activation, inner, self.limit)
         self.down_proj(ops, batch, inner, out)

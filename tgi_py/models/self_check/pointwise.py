@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tgi_py.kernels.operands import NormParams
+from tgi_py.kernels.operands import NormParams, RouterParams
 from tgi_py.models.self_check.harness import CheckedRow, Harness, Pair
 from tgi_py.models.self_check.trace import TRACED_SLOTS
 from tgi_py.specs.activation import Activation
@@ -67,9 +67,12 @@ def norm_heads(harness: Harness, x: Tensor, like: NormParams) -> None:
     harness.expect(heads)
 
 
-def activate(harness: Harness, x: Tensor, activation: Activation, out: Tensor) -> None:
+def activate(
+    harness: Harness, x: Tensor, activation: Activation, out: Tensor, limit: float | None = None
+) -> None:
     source, result = harness.buffers(_TOKENS, x, out)
-    harness.run("activate", source, activation, result)
+    harness.fill(source, source.host * (limit or 1))
+    harness.run("activate", source, activation, result, *([limit] if limit else []))
     harness.expect(result)
 
 
@@ -89,20 +92,32 @@ def angles(harness: Harness, frequencies: Tensor, out: Tensor) -> None:
 
 
 def route(
-    harness: Harness, logits: Tensor, renormalize: bool, experts: Tensor, weights: Tensor
+    harness: Harness, logits: Tensor, like: RouterParams, experts: Tensor, weights: Tensor
 ) -> None:
     scores, topk_ids, topk_weights = harness.buffers(_TOKENS, logits, experts, weights)
-    # Evenly spaced, so that no rounding can change the order of two experts.
-    ranks = harness.noise(*scores.host.shape).argsort(1)
-    harness.fill(scores, ranks * (4 / logits.shape[1]))
-    harness.run("route", scores, renormalize, topk_ids, topk_weights)
+    # Spaced apart, so that no rounding can change the order of two experts; and unevenly, so that
+    # no two groups have equal sums.
+    count = logits.shape[1]
+    ranks = harness.noise(_TOKENS, count).argsort(1)
+    harness.fill(
+        scores, (ranks + torch.rand(ranks.shape, generator=harness.generator) / 2) * (4 / count)
+    )
+    bias, scales = (
+        None if each is None else 1 + harness.noise(count) / 4
+        for each in (like.selection_bias, like.expert_scales)
+    )
+    router = harness.pair_fields(RouterParams(like.routing, bias, scales))
+    harness.run("route", scores, router, topk_ids, topk_weights)
     harness.expect(topk_ids, "the choice of experts")
     harness.expect(topk_weights, "the experts' weights", typical=0.0)
 
 
-def moe_combine(harness: Harness, x: Tensor, weights: Tensor, out: Tensor) -> None:
-    expert_out, topk_weights, total = harness.buffers(_TOKENS, x, weights, out)
-    harness.fill(topk_weights, topk_weights.host.softmax(1))
+def moe_combine(harness: Harness, x: Tensor, weights: Tensor | None, out: Tensor) -> None:
+    expert_out, total = harness.buffers(_TOKENS, x, out)
+    topk_weights = None
+    if weights is not None:
+        [topk_weights] = harness.buffers(_TOKENS, weights)
+        harness.fill(topk_weights, topk_weights.host.sigmoid() / weights.shape[1])
     harness.run("moe_combine", expert_out, topk_weights, total)
     harness.expect(total)
 

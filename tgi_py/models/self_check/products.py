@@ -104,7 +104,9 @@ def expert_linear(
         experts.shape[1],
         len(x) // TRACED_TOKENS,
     )
-    stacks = Pair(stack.packed, harness.reference.pack_experts(stack.weights, num_experts))
+    stacks = Pair(
+        stack.packed, harness.reference.pack_experts(stack.weights, num_experts, stack.bias)
+    )
     typical = _output_magnitudes(harness, stack)
     for tokens in (2, max(_ROWS_PER_EXPERT * num_experts, _MIN_EXPERT_ROWS) // top_k):
         inputs, outputs = harness.on_device(tokens, x, out)

@@ -35,7 +35,7 @@ class MatrixSample:
     quantized: bool
     rows: Tensor  # the indices of the sampled rows
     weights: Tensor  # fp32 [experts, rows, inputs], with one expert for a plain matrix
-    bias: Tensor | None  # fp32 [rows]
+    bias: Tensor | None  # fp32 [rows], or [experts, rows]
 
 
 class MatrixSamples:
@@ -66,7 +66,9 @@ class MatrixSamples:
         self._by_matrix[id(packed)] = self._by_kind[kind]
         return packed
 
-    def pack_experts(self, weights: Iterable[Weight], count: int, shape: tuple[int, int]) -> Matrix:
+    def pack_experts(
+        self, weights: Iterable[Weight], count: int, shape: tuple[int, int], bias: Tensor | None
+    ) -> Matrix:
         """As `Ops.pack_experts`, with sampling. `shape` is one expert's outputs and inputs."""
         rows, kind = sample_indices(shape[0], _EXPERT_ROWS), None
         sampled_rows: list[Tensor] = []
@@ -75,15 +77,20 @@ class MatrixSamples:
         def sampling() -> Iterator[Weight]:
             nonlocal kind, quantized
             for weight in weights:
-                kind, quantized = (_format(weight), shape, count), not isinstance(weight, Tensor)
+                kind = _format(weight), shape, count, bias is None
+                quantized = not isinstance(weight, Tensor)
                 if kind not in self._by_kind:
                     sampled_rows.append(_dequantized_rows(weight, rows, shape[1]))
                 yield weight
 
-        packed = self._ops.pack_experts(sampling(), count)
+        packed = self._ops.pack_experts(sampling(), count, bias)
         if sampled_rows:
             self._by_kind[kind] = MatrixSample(
-                packed, quantized, rows, torch.stack(sampled_rows), None
+                packed,
+                quantized,
+                rows,
+                torch.stack(sampled_rows),
+                None if bias is None else bias[:, rows],
             )
         self._by_matrix[id(packed)] = self._by_kind[kind]
         return packed

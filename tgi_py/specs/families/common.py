@@ -25,6 +25,8 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": Activation.GELU_TANH,
     "gelu_accurate": Activation.GELU_TANH,
     "relu": Activation.RELU,
+    "relu2": Activation.RELU_SQUARED,
+    "quick_gelu": Activation.QUICK_GELU,
 }
 _LAYER_TYPE_IS_SLIDING = {"sliding_attention": True, "full_attention": False}
 

@@ -16,6 +16,7 @@ from tgi_py.specs.layers.attention import Attention
 from tgi_py.specs.layers.mlp import Mlp
 from tgi_py.specs.pieces import NormKind
 from tgi_py.specs.positions import read_rope
+from tgi_py.specs.routing import Routing
 from tgi_py.specs.spec import DecoderSpec, Names, Wiring
 
 QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
@@ -100,10 +101,7 @@ def gemma2(config: Config, period: int = 2) -> DecoderSpec:
 
 def gemma3(config: Config) -> DecoderSpec:
     """Gemma 3. If the checkpoint has a vision tower, only its text model is served."""
-    if config.has("text_config"):
-        outer, config = config, config.section("text_config")
-        if outer.has("rope_scaling"):  # set by --rope-scaling or --rope-factor
-            config = config.with_values(rope_scaling=outer.values["rope_scaling"])
+    config = config.text_model()
     config = config.with_defaults(  # multimodal uploads omit keys that have their default value
         vocab_size=262208,
         num_attention_heads=8,
@@ -214,7 +212,8 @@ def qwen_experts(base: DecoderSpec, config: Config, shared_width: int | None) ->
     """Makes every `decoder_sparse_step`-th layer an MoE, except those in `mlp_only_layers`."""
     mlp = base.first(Mlp)
     moe = read_experts(config, mlp, "moe_intermediate_size").replace(
-        renormalize=config.flag("norm_topk_prob"),
+        routing=Routing(renormalize=config.flag("norm_topk_prob")),
+        shared_gate="mlp.shared_expert_gate",
         shared=mlp.replace(width=shared_width).under("mlp.shared_expert") if shared_width else None,
     )
     step, dense = config.integer("decoder_sparse_step", 1), config.indices("mlp_only_layers")

@@ -6,10 +6,19 @@ from typing import NamedTuple
 from tgi_py.kernels.cpu.native.constants import LANES
 from tgi_py.kernels.cpu.native.language import Floats, Ints, Tile, function, inline, kernel
 from tgi_py.kernels.cpu.native.maths import copy, normal_cdf, read, sigmoid, soft_cap, write
-from tgi_py.kernels.cpu.native.vector import address_of, fma, full, maximum, reduce_sum, row
+from tgi_py.kernels.cpu.native.vector import (
+    address_of,
+    fma,
+    full,
+    maximum,
+    minimum,
+    reduce_sum,
+    row,
+)
 from tgi_py.specs.activation import Activation
 
 _SILU, _GELU, _GELU_TANH = map(int, (Activation.SILU, Activation.GELU, Activation.GELU_TANH))
+_RELU_SQUARED, _QUICK_GELU = map(int, (Activation.RELU_SQUARED, Activation.QUICK_GELU))
 
 
 class NormArgs(NamedTuple):
@@ -50,9 +59,14 @@ def add_gated(t: int, x: Floats, width: int, gate: Floats, out: Floats) -> None:
 
 @kernel
 def moe_combine(t: int, x: Floats, width: int, weights: Floats, k: int, out: Floats) -> None:
-    copy(row(x, t * k), row(out, t), width, row(weights, t)[0])
+    copy(row(x, t * k), row(out, t), width, row(weights, t)[0] if address_of(weights) else 1.0)
     for j in range(1, k):
-        _add(row(x, t * k + j), width, row(weights, t)[j], row(out, t))
+        _add(
+            row(x, t * k + j),
+            width,
+            row(weights, t)[j] if address_of(weights) else 1.0,
+            row(out, t),
+        )
 
 
 @function
@@ -98,15 +112,23 @@ def _activation(x: Tile, activation: int) -> Tile:
         return x * normal_cdf(x)
     if activation == _GELU_TANH:
         return x * sigmoid(fma(x * x, 0.044715, 1) * x * math.sqrt(8 / math.pi))
+    if activation == _QUICK_GELU:
+        return x * sigmoid(x * 1.702)
+    if activation == _RELU_SQUARED:
+        return maximum(0, x) * x
     return maximum(0, x)
 
 
 @kernel
-def activate(t: int, x: Floats, activation: int, gated: int, width: int, out: Floats) -> None:
+def activate(
+    t: int, x: Floats, activation: int, gated: int, limit: float, width: int, out: Floats
+) -> None:
     for i in range(0, width, LANES):
-        y = _activation(read(row(x, t), i, width, 0), activation)
+        y = read(row(x, t), i, width, 0)
+        y = _activation(minimum(limit, y) if limit else y, activation)
         if gated:
-            y = y * read(row(x, t) + width, i, width, 0)
+            up = read(row(x, t) + width, i, width, 0)
+            y = y * (maximum(-limit, minimum(limit, up)) + 1 if limit else up)
         write(row(out, t), i, width, y)
 
 
