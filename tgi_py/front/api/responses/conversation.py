@@ -34,6 +34,7 @@ _TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text",
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
 _TOOL_LISTS = ("additional_tools", "tool_search_output")
+_OPENAI_CIPHERTEXT = "gAAAAA"  # the start of every Fernet token
 _UNSUPPORTED_FIELDS = {
     "background": "responses are made while the caller waits",
     "conversation": "use `previous_response_id`, or send the history in `input`",
@@ -128,6 +129,8 @@ def _add_item(history: History, item: InputItem, field: str) -> None:
         if item.content is None:
             raise invalid(f"{field}.content", "is required")
         history.add_text(_ROLES[item.role], _texts(item.content, f"{field}.content"))
+    elif kind == "agent_message":
+        history.add_text("user", _agent_message_texts(item.content or "", f"{field}.content"))
     elif kind == "reasoning":
         text = "\n".join(_texts(item.content or (), f"{field}.content"))
         summary = "\n".join(_texts(item.summary or (), f"{field}.summary"))
@@ -160,6 +163,15 @@ def _texts(content: str | Sequence[InputPart], field: str) -> list[str]:
         if part.type not in _TEXT_PARTS:
             raise invalid(f"{field}[{index}].type", f"is {part.type!r}, but only text is supported")
     return [part.text or part.refusal or "" for part in content]
+
+
+def _agent_message_texts(content: str | Sequence[InputPart], field: str) -> list[str]:
+    """A message between Codex's agents, whose `encrypted_content` only OpenAI encrypts."""
+    if isinstance(content, str):
+        return [content]
+    if any((part.encrypted_content or "").startswith(_OPENAI_CIPHERTEXT) for part in content):
+        raise invalid(field, "was encrypted by OpenAI, so this server cannot read it")
+    return [part.text or part.encrypted_content or "" for part in content]
 
 
 def _result_texts(result: InputItem) -> list[str]:

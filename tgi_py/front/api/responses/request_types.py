@@ -64,6 +64,7 @@ class InputPart(Struct, omit_defaults=True):
     type: Name | None = None
     text: str | None = None
     refusal: str | None = None
+    encrypted_content: str | None = None
 
 
 class InputItem(Struct, omit_defaults=True):

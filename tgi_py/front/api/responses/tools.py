@@ -22,10 +22,16 @@ from tgi_py.front.api.responses.request_types import (
 from tgi_py.front.chat.conversation import ToolSpec
 
 _CALLABLE_TYPES = ("function", "custom")
+_DEFAULT_NAMESPACE = "functions"  # prompts name its tools without it
 _BEFORE_INPUT = re.compile(r'\s*\{\s*"input"\s*:\s*"')
-# Whole characters of a JSON string. The first half of a surrogate pair waits for what follows it.
+# Whole characters of a JSON string.
 _CHARACTERS = re.compile(
-    r'(?:[^"\\]+|\\[^u]|\\u(?![dD][89abAB])\w{4}|\\u\w{4}(?:\\u[dD][c-fC-F]\w\w|(?=[^\\]|\\[^u]|\\u\w{4})))*+'
+    r"""(?:
+        [^"\\]+ | \\[^u] | \\u(?![dD][89abAB])\w{4}
+        # The first half of a surrogate pair: with the second, or once another character follows.
+        | \\u\w{4} (?: \\u[dD][c-fC-F]\w\w | (?= [^\\] | \\[^u] | \\u\w{4} ) )
+    )*+""",
+    re.VERBOSE,
 )
 
 
@@ -40,7 +46,9 @@ class CallTarget:
 
 def qualified_name(name: str, namespace: str | None) -> str:
     """The name that the model sees. Codex's namespaces may end in underscores already."""
-    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+    if not namespace or namespace == _DEFAULT_NAMESPACE:
+        return name
+    return f"{namespace.rstrip('_')}__{name}"
 
 
 def custom_arguments(text: str) -> str:
