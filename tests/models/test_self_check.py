@@ -333,6 +333,7 @@ def skips_a_block(rows):
     [
         ("llama", "sample", without_field(SamplingField.TOP_K, 0)),
         ("llama", "sample", without_field(SamplingField.TOP_P, 1)),
+        ("llama", "sample", without_field(SamplingField.MIN_P, 0)),
         ("llama", "sample", without_field(SamplingField.TYPICAL_P, 1)),
         ("llama", "penalize", without_field(SamplingField.REPETITION, 1)),
         ("llama", "penalize", without_field(SamplingField.FREQUENCY, 0)),

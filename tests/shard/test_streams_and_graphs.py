@@ -32,6 +32,8 @@ CONFIG = llama(64, 128, 1, 4, 2, 256)
 FLAGS = {"device": "cpu", "dtype": "float32", "max_batch_size": 6, "max_active_adapters": 2}
 # So that drafts are made, and some are accepted.
 LOOPING = SamplingParams(logit_bias=((40, 14.0), (41, 13.0)))
+# Its masks depend on tokens that the device may not have returned yet.
+FILTERED = SamplingParams(logit_bias=((40, 28.0), (41, 14.0)), bad_words=((40, 40, 40),))
 
 
 def request(first, length, new_tokens, **fields):
@@ -170,6 +172,10 @@ def test_graphs_drafts_preemption_and_adapter_loads_change_no_token(cuda, folder
     serve_with_preemption(cuda, loop, expect, adapters)
     assert loop.driver.num_preemptions
     serve_adapters(cuda, loop, expect, adapters)
+    out = loop.add(filtered := request(3, 2, 24, sampling=FILTERED))
+    loop.finish()
+    expect(out, filtered)
+    assert out.tokens[:6] == [40, 40, 41] * 2
     assert loop.driver.num_planned_ahead > 50 and cuda.replays - replays > 50
     assert cuda.captures == captures
 

@@ -55,14 +55,15 @@ class Batch:
 class SamplingField(IntEnum):
     """Columns of `SamplingBatch.sampling_params`."""
 
-    TEMPERATURE = 0  # 0 is greedy, and then the next four do not count
+    TEMPERATURE = 0  # 0 is greedy, and then the next five do not count
     TOP_K = 1  # 0 is off
     TOP_P = 2
-    TYPICAL_P = 3
-    DRAW = 4  # the row's random number, uniform in [0, 1)
-    REPETITION = 5  # the three penalties
-    FREQUENCY = 6
-    PRESENCE = 7
+    MIN_P = 3  # 0 is off
+    TYPICAL_P = 4
+    DRAW = 5  # the row's random number, uniform in [0, 1)
+    REPETITION = 6  # the three penalties
+    FREQUENCY = 7
+    PRESENCE = 8
 
 
 @dataclass(frozen=True, slots=True)

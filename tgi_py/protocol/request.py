@@ -8,13 +8,14 @@ from msgspec import Struct
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a token is chosen. The defaults are greedy and change no logit.
 
-    Order: watermark, logit bias, repetition, frequency and presence, grammar,
-    temperature, top-k, top-p, typical-p.
+    Order: watermark, logit bias, repetition, frequency and presence, grammar, the token
+    filters, temperature, top-k, top-p, min-p, typical-p.
     """
 
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
+    min_p: float = 0.0  # of the likeliest token's probability
     typical_p: float = 1.0
     seed: int = 0  # u64; a draw depends on (seed, position) alone
     repetition_penalty: float = 1.0  # always counts the prompt
@@ -24,6 +25,10 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tgi_penalties: bool = False
     logit_bias: tuple[tuple[int, float], ...] = ()
     watermark: bool = False
+    # The token filters
+    allowed_token_ids: tuple[int, ...] = ()  # () allows all
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the output may not contain
+    min_tokens: int = 0  # no end token or stop string ends the output within this many
 
 
 class LogprobOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -31,8 +36,14 @@ class LogprobOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     top_n: int = 0
     prompt_logprobs: bool = False
+    prompt_top_n: int | None = None  # None: as `top_n`
+    prompt_ranks: bool = False  # each prompt token's rank in its distribution; the likeliest is 1
     # OpenAI reports logprobs before penalties and sampling filters (raw); TGI reports them after.
     raw_logprobs: bool = False
+
+    @property
+    def num_prompt_top(self) -> int:
+        return self.top_n if self.prompt_top_n is None else self.prompt_top_n
 
 
 class GrammarKind(StrEnum):
@@ -79,7 +90,8 @@ class Request(Struct, frozen=True, kw_only=True):
     sampling: SamplingParams = SamplingParams()
     logprob_options: LogprobOptions = LogprobOptions()
     stop: tuple[str, ...] = ()
-    keep_stop: bool = False  # the text ends after a stop string, rather than before it
+    stop_token_ids: tuple[int, ...] = ()  # these end the output even with `ignore_eos`
+    keep_stop: bool = False  # the text ends after a stop string or token, rather than before it
     ignore_eos: bool = False
     grammar: Grammar | None = None
     adapter: LoraRequest | None = None

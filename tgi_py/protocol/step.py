@@ -63,6 +63,7 @@ class RowResult(Struct, gc=False):
     # For the prompt tokens of this prefill chunk, in order. The prompt's first token has none.
     prompt_logprobs: list[float] | None = None
     prompt_top: list[TopTokens] | None = None
+    prompt_ranks: list[int] | None = None
 
     def extend(self, later: "RowResult") -> None:
         """Appends the output of a repeat of the same row."""

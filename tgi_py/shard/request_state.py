@@ -8,6 +8,7 @@ from tgi_py.protocol.request import FinishReason, SamplingParams
 from tgi_py.protocol.step import Admit, RowResult
 from tgi_py.shard.inputs import BatchRow
 from tgi_py.shard.sampling.grammars import GrammarMatcher
+from tgi_py.shard.sampling.token_filter import TokenFilter
 from tgi_py.shard.speculation.ngram import NgramProposer
 
 _U64 = (1 << 64) - 1
@@ -15,6 +16,7 @@ _NOT_FINITE = (
     "the model's logits are not finite: if it runs in float16, try --dtype bfloat16; "
     "if the request has a `logit_bias` or an adapter, try without"
 )
+_NOTHING_ALLOWED = "`allowed_token_ids`, `bad_words` and the grammar together allow no next token"
 
 
 def _splitmix64(x: int) -> int:
@@ -61,8 +63,11 @@ class RequestState:
         sampling = admit.sampling
         self.has_penalties = _has_penalties(sampling)
         self.penalty_start = 0 if sampling.tgi_penalties else admit.prompt_length
-        self.needs_last_token = matcher is not None or sampling.watermark  # on the host
         self._eos_token_ids = {*admit.eos_token_ids, *(matcher.eos_token_ids if matcher else ())}
+        self.filter = TokenFilter.of(admit, self._eos_token_ids)
+        self.needs_last_token = bool(  # on the host
+            matcher or sampling.watermark or (self.filter and self.filter.needs_last_token)
+        )
 
     def next_row(
         self, max_tokens: int, min_acceptance: float | None, max_drafts: int
@@ -98,6 +103,7 @@ class RequestState:
             _clamp_divisor(sampling.temperature) if random else 0.0,
             min(sampling.top_k, 1 << 24),  # it travels as an fp32
             sampling.top_p,
+            sampling.min_p,
             sampling.typical_p,
             seeded_uniform(sampling.seed, position) if random else 0.0,
             _clamp_divisor(sampling.repetition_penalty),
@@ -113,7 +119,9 @@ class RequestState:
         for index, (token, logprob) in enumerate(zip(tokens, logprobs, strict=True)):
             if index and row.drafts[index - 1] != tokens[index - 1]:
                 break
-            if self.matcher:
+            if self.filter and self.filter.allowed_nothing and math.isnan(logprob):
+                result.error = _NOTHING_ALLOWED
+            elif self.matcher:
                 self.matcher.advance([token])
                 result.error = self.matcher.error
             if not result.error and math.isnan(logprob):
@@ -154,3 +162,8 @@ class ActiveRow(NamedTuple):
     @property
     def outputs(self) -> range:
         return range(self.first_output, self.first_output + self.row.num_outputs)
+
+    @property
+    def first_position(self) -> int:
+        """The position in the sequence of the token that its first output samples."""
+        return self.row.start + self.row.num_tokens + 1 - self.row.num_outputs

@@ -42,7 +42,7 @@ class LaunchedStep:
             if top_n and sampled and result.tokens:
                 result.top = [sampled.top(first + i, top_n) for i in range(len(result.tokens))]
             if slices := self.prompt_logprobs.get(plan_index):
-                add_prompt_logprobs(result, slices, top_n)
+                add_prompt_logprobs(result, slices, request.admit.logprob_options.num_prompt_top)
             if result.tokens and self.update_proposers:
                 request.proposer.observe(request.tokens)
             else:

@@ -99,3 +99,21 @@ def test_stops_match_on_text_wherever_tokens_end(byte_level, keep):
             if ending := [len(stop) for stop in stops if text[:end].endswith(stop)]:
                 expected = text[: end if keep else end - max(ending)]
         assert "".join(deltas(run(byte_level, ids, stop=stops, keep_stop=keep))) == expected
+
+
+@pytest.mark.parametrize("finish", [FinishReason.EOS, FinishReason.LENGTH])
+@pytest.mark.parametrize(("keep_stop", "text"), [(False, " one"), (True, " one two")])
+def test_a_stop_token_ends_the_text_as_a_stop_string_does(byte_level, finish, keep_stop, text):
+    ids = scripted(byte_level, " one", " two")
+    tokens = run(byte_level, ids, finish=finish, stop_token_ids=ids[1:], keep_stop=keep_stop)
+    assert ("".join(deltas(tokens)), tokens[-1].finish) == (text, FinishReason.STOP)
+
+
+@pytest.mark.parametrize(
+    ("min_tokens", "text"), [(0, " "), (1, " one two "), (3, " one two one two")]
+)
+def test_a_stop_string_counts_only_after_min_tokens(byte_level, min_tokens, text):
+    ids = scripted(byte_level, " one", " two", " one", " two")
+    # The longer one holds back text in which the shorter has already been passed over.
+    tokens = run(byte_level, ids, stop=["one", " one three"], min_tokens=min_tokens)
+    assert "".join(deltas(tokens)) == text

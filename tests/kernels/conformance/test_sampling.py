@@ -57,6 +57,10 @@ def test_sample(conforms, vocabulary):
         {"temperature": 2.0, "top_k": 20, "top_p": 0.9, "typical_p": 0.8, "draw": 0.7},
         {"temperature": 1.0, "top_k": 10**6, "top_p": 1e-9, "draw": 0.99},
         {"temperature": 1e-30, "draw": 0.5},
+        {"temperature": 1.5, "min_p": 0.02, "draw": 0.8},
+        {"temperature": 3.0, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.7, "draw": 0.3},
+        {"temperature": 1.0, "min_p": 1.0, "draw": 0.99},
+        {"temperature": 1.0, "min_p": 1e-44, "draw": 0.5},  # a subnormal
     ]
 
     def case(ops, rig):

@@ -27,6 +27,11 @@ def logits_after(oracle, ids):
         ({"temperature": 1, "top_k": 3}, [("TopKLogitsWarper", 3)]),
         ({"temperature": 1, "top_p": 0.5}, [("TopPLogitsWarper", 0.5)]),
         ({"temperature": 1, "typical_p": 0.4}, [("TypicalLogitsWarper", 0.4)]),
+        ({"temperature": 1, "min_p": 0.3}, [("MinPLogitsWarper", 0.3)]),
+        (
+            {"temperature": 1, "top_p": 0.7, "min_p": 0.1, "typical_p": 0.8},
+            [("TopPLogitsWarper", 0.7), ("MinPLogitsWarper", 0.1), ("TypicalLogitsWarper", 0.8)],
+        ),
         (
             {"repetition_penalty": 1.7, "temperature": 1.4, "top_k": 40, "top_p": 0.8},
             [
@@ -132,6 +137,7 @@ def test_the_watermark_keeps_to_each_tokens_green_list(tiny_llama):
         {"temperature": 1, "top_k": 2**62},
         {"temperature": 1, "top_p": 1e-300},
         {"temperature": 1, "typical_p": 1e-300},
+        {"temperature": 1, "min_p": 1e-300},
         {"repetition_penalty": 1e-300},
         {"temperature": 1e-300, "repetition_penalty": 1e300},
     ],

@@ -190,8 +190,16 @@ class Engine:
         """Creates a request's generation, which counts as in flight from now on."""
         tokenizer = self.text.tokenizer
         context = request.prompt if self._continues_prompt else ()
-        detokenizer = Detokenizer(tokenizer, context, request.stop, request.keep_stop)
+        detokenizer = Detokenizer(
+            tokenizer,
+            context,
+            request.stop,
+            request.keep_stop,
+            request.stop_token_ids,
+            request.sampling.min_tokens,
+        )
         eos_token_ids = () if request.ignore_eos else tokenizer.eos_token_ids
+        eos_token_ids += request.stop_token_ids
         generation = Generation(request, max_new_tokens, eos_token_ids, detokenizer, self._retire)
         self._in_flight[generation] = None
         return generation

@@ -66,6 +66,11 @@ class Generation:
         """The likeliest tokens at each position of `prompt_logprobs`, if they were asked for."""
         return self.sequence.prompt_top
 
+    @property
+    def prompt_ranks(self) -> list[int]:
+        """The rank of each token of `prompt_logprobs`, if they were asked for."""
+        return self.sequence.prompt_ranks
+
     def __enter__(self) -> Self:
         return self
 

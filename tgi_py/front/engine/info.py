@@ -1,6 +1,7 @@
 """What is being served, and the limits that a request must keep."""
 
 import logging
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -56,9 +57,11 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
         self._check_token_ids(
             "logit_bias", [token_id for token_id, _ in request.sampling.logit_bias]
         )
+        self._check_token_ids("stop_token_ids", request.stop_token_ids)
+        self._check_token_ids("allowed_token_ids", request.sampling.allowed_token_ids)
         return num_left if requested is None else min(requested, num_left)
 
-    def _check_token_ids(self, field: str, ids: list[int]) -> None:
+    def _check_token_ids(self, field: str, ids: Sequence[int]) -> None:
         for token_id in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token_id < self.vocab_size:
                 raise InvalidRequest(

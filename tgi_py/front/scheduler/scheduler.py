@@ -97,6 +97,7 @@ class Scheduler(Generic[Owner]):
             if row.prompt_logprobs:
                 sequence.prompt_logprobs += row.prompt_logprobs
                 sequence.prompt_top += row.prompt_top or ()
+                sequence.prompt_ranks += row.prompt_ranks or ()
             sequence.tokens += row.tokens
             if row.finish or row.error:
                 self._free(run)

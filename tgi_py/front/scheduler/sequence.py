@@ -29,6 +29,7 @@ class Sequence(Generic[Owner]):
     run: "RunningSequence[Owner] | None" = None  # None unless it is running
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top: list[TopTokens] = field(default_factory=list)
+    prompt_ranks: list[int] = field(default_factory=list)
     # See `crash_blame`.
     num_crashes: int = 0  # shard crashes while it ran, with few tokens between them
     probation_end: int = 0  # the length at which those crashes stop counting against it
@@ -48,6 +49,7 @@ class Sequence(Generic[Owner]):
         if self.needs_prompt_logprobs:
             self.prompt_logprobs.clear()
             self.prompt_top.clear()
+            self.prompt_ranks.clear()
         return Admit(
             slot=slot,
             tokens=self.tokens.copy(),

@@ -11,10 +11,20 @@ class Detokenizer:
     """The streaming decoder of one sequence. Its text continues that of `prompt`.
 
     Pass no prompt if the output is a separate text, as an encoder-decoder's is. With `keep_stop`,
-    the output includes the stop string, as in TGI's API.
+    the output includes the stop string, as in TGI's API, or the text of the stop token. A stop
+    string that ends within the first `min_tokens` tokens stops nothing.
     """
 
-    __slots__ = ("_at_start", "_keep_stop", "_partial_utf8", "_stops", "_tail", "_tokenizer")
+    __slots__ = (
+        "_at_start",
+        "_keep_stop",
+        "_num_unstoppable",
+        "_partial_utf8",
+        "_stop_token_ids",
+        "_stops",
+        "_tail",
+        "_tokenizer",
+    )
 
     def __init__(
         self,
@@ -22,10 +32,14 @@ class Detokenizer:
         prompt: Sequence[int] = (),
         stop: Sequence[str] = (),
         keep_stop: bool = False,
+        stop_token_ids: Sequence[int] = (),
+        min_tokens: int = 0,
     ) -> None:
         self._tokenizer = tokenizer
         self._stops = tuple(filter(None, stop))
         self._keep_stop = keep_stop
+        self._stop_token_ids = stop_token_ids
+        self._num_unstoppable = min_tokens  # counts down, and is below 0 once a token may stop
         self._at_start = tokenizer.special_ids.issuperset(prompt)
         self._tail = ""  # the end of the text, where it may be the start of a stop string
         # A prompt of token ids may end in the middle of a character, which the output completes.
@@ -42,16 +56,21 @@ class Detokenizer:
         """Decodes the next token. After one that has a `finish`, the caller must drop the rest.
 
         `finish` is the shard's finish reason. It becomes `FinishReason.STOP` if the text completes
-        a stop string.
+        a stop string, or the token is a stop token that is not special.
         """
         tokenizer = self._tokenizer
         special = id in tokenizer.special_ids
         data = tokenizer.token_bytes(id)
+        self._num_unstoppable -= 1
+        hidden = finish is FinishReason.EOS  # also where the tokenizer does not call it special
+        if finish and not special and id in self._stop_token_ids:
+            finish, hidden = FinishReason.STOP, not self._keep_stop
         if special:
             special_text, data = data.decode(), b""
-            if finish is None and any(stop in special_text for stop in self._stops):
+            may_stop = finish is None and self._num_unstoppable < 0
+            if may_stop and any(stop in special_text for stop in self._stops):
                 finish = FinishReason.STOP
-        elif finish is FinishReason.EOS:  # an EOS id that the tokenizer does not call special
+        elif hidden:
             special_text, data, special = data.decode(errors="replace"), b"", True
         elif self._at_start:
             # SentencePiece drops the leading space of a text's first token.
@@ -80,8 +99,14 @@ class Detokenizer:
         window = self._tail + text
         num_sent = len(self._tail) if self._keep_stop else 0
         # The stop that ends first wins, so the result does not depend on where tokens end.
-        matches = [(at + len(stop), at) for stop in self._stops if (at := window.find(stop)) >= 0]
-        if matches:
+        # One that ends within the tail was passed over for `min_tokens`.
+        first_end = len(self._tail) + 1
+        matches = [
+            (at + len(stop), at)
+            for stop in self._stops
+            if (at := window.find(stop, max(first_end - len(stop), 0))) >= 0
+        ]
+        if matches and self._num_unstoppable < 0:
             end, start = min(matches)
             return window[num_sent : end if self._keep_stop else start], True
         safe_end = (

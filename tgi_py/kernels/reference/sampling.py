@@ -40,6 +40,8 @@ def sample(logits: Tensor, params: Sequence[float]) -> tuple[int, float]:
         logits[logits < logits.topk(int(params[SamplingField.TOP_K])).values[-1]] = -math.inf
     if params[SamplingField.TOP_P] < 1:
         _keep_mass(logits, -logits, params[SamplingField.TOP_P])
+    if params[SamplingField.MIN_P] > 0:
+        logits[logits < math.log(params[SamplingField.MIN_P])] = -math.inf
     if params[SamplingField.TYPICAL_P] < 1:
         surprisal = -logits.log_softmax(-1)
         entropy = (surprisal * (-surprisal).exp()).nansum()

@@ -10,6 +10,7 @@ from tgi_py.kernels.batch import SamplingBatch, SamplingField
 _NUM_FIELDS = tl.constexpr(len(SamplingField))
 _TEMPERATURE = tl.constexpr(SamplingField.TEMPERATURE.value)
 _TOP_K = tl.constexpr(SamplingField.TOP_K.value)
+_MIN_P = tl.constexpr(SamplingField.MIN_P.value)
 _TYPICAL_P = tl.constexpr(SamplingField.TYPICAL_P.value)
 _DRAW = tl.constexpr(SamplingField.DRAW.value)
 _REPETITION = tl.constexpr(SamplingField.REPETITION.value)
@@ -137,17 +138,17 @@ def _moments(
 
 
 @triton.jit
-def _keep_nearest(
+def _find_radius(
     logits: tl.tensor,
     vocab_size: tl.tensor,
     centre: tl.tensor,
     target: tl.tensor,
     by_count: tl.tensor,
     BLOCK: tl.constexpr,
-) -> None:
-    """Keeps the logits nearest to `centre` whose count, or else mass, reaches `target`.
+) -> tl.tensor:
+    """The least distance from `centre` within which the logits' count, or mass, reaches `target`.
 
-    It bisects for the distance. Each bound moves on to a distance that some logit really has, so
+    It bisects for that distance. Each bound moves on to a distance that some logit really has, so
     the search is exact, and takes about as many passes as are needed to separate two neighbours.
     """
     i = tl.arange(0, BLOCK)
@@ -170,8 +171,20 @@ def _keep_nearest(
             high = within
         else:
             low = tl.min(outer)
+    return high
+
+
+@triton.jit
+def _keep_within(
+    logits: tl.tensor,
+    vocab_size: tl.tensor,
+    centre: tl.tensor,
+    radius: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    i = tl.arange(0, BLOCK)
     for first in range(0, vocab_size, BLOCK):
-        far = tl.abs(_read(logits, first + i, vocab_size) - centre) > high
+        far = tl.abs(_read(logits, first + i, vocab_size) - centre) > radius
         tl.store(logits + first + i, -_INF, far & (first + i < vocab_size))
     tl.debug_barrier()
 
@@ -233,11 +246,16 @@ def _sample(
         total, mean = _moments(logits, vocab_size, 0.0, BLOCK)
         for field in range(_TOP_K, _TYPICAL_P + 1):
             target, by_count = tl.load(sampling_params + field), field == _TOP_K
-            if tl.where(by_count, (target > 0) & (target < vocab_size), target < 1):
+            is_on = tl.where(field == _MIN_P, target > 0, target < 1)
+            if tl.where(by_count, (target > 0) & (target < vocab_size), is_on):
                 # A surprisal is as far from the entropy as its logit is from the mean logit.
                 centre = tl.where(field == _TYPICAL_P, mean, 0.0)
-                target *= tl.where(by_count, 1.0, total)
-                _keep_nearest(logits, vocab_size, centre, target, by_count, BLOCK)
+                if field == _MIN_P:
+                    radius = tl.maximum(-tl.log(target), 0.0)
+                else:
+                    target *= tl.where(by_count, 1.0, total)
+                    radius = _find_radius(logits, vocab_size, centre, target, by_count, BLOCK)
+                _keep_within(logits, vocab_size, centre, radius, BLOCK)
                 total, mean = _moments(logits, vocab_size, 0.0, BLOCK)
         token = _draw(logits, vocab_size, tl.load(sampling_params + _DRAW) * total, BLOCK)
         logprob = tl.load(logits + token) - tl.log(total)

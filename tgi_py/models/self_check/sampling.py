@@ -22,6 +22,7 @@ class _SamplingCase(NamedTuple):
     temperature: float
     top_k: int = 0
     truncation: SamplingField | None = None
+    min_p: float = 0.0
 
 
 _CASES = (
@@ -31,6 +32,7 @@ _CASES = (
     _SamplingCase(0.0, temperature=0.75, top_k=9),
     _SamplingCase(0.8, temperature=0.75, top_k=24, truncation=SamplingField.TOP_P),
     _SamplingCase(1.0, temperature=1.0, truncation=SamplingField.TYPICAL_P),
+    _SamplingCase(0.5, temperature=1.0, min_p=0.28),  # midway between two likely tokens
 )
 
 
@@ -86,7 +88,11 @@ def _unambiguous_mass(logits: Tensor, truncation: SamplingField) -> float:
 def _unambiguous_params(logits: Tensor, candidates: Tensor, case: _SamplingCase) -> list[float]:
     """Parameters whose truncation and draw are far from any boundary, so one token is right."""
     sampling_params = _params_row(
-        {SamplingField.TEMPERATURE: case.temperature, SamplingField.TOP_K: case.top_k}
+        {
+            SamplingField.TEMPERATURE: case.temperature,
+            SamplingField.TOP_K: case.top_k,
+            SamplingField.MIN_P: case.min_p,
+        }
     )
 
     def kept() -> Tensor:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from tgi_py.kernels.runtime import Runtime
@@ -18,14 +19,28 @@ class LogprobTensors:
     chosen: Tensor  # [positions]
     top_ids: Tensor  # [positions, top_n]
     top_logprobs: Tensor  # [positions, top_n]
+    ranks: Tensor | None  # [positions], of the chosen tokens; the likeliest is 1
 
     @classmethod
-    def gather(cls, runtime: Runtime, logprobs: Tensor, tokens: Tensor, top_n: int) -> Self:
+    def gather(
+        cls,
+        runtime: Runtime,
+        logprobs: Tensor,
+        tokens: Tensor,
+        top_n: int,
+        with_ranks: bool = False,
+    ) -> Self:
         """logprobs: [positions, vocab]. tokens: [positions], the one chosen at each."""
         chosen = logprobs.gather(1, tokens.long()[:, None]).flatten()
         values, ids = logprobs.topk(min(top_n, logprobs.shape[1]))
+        ranks = None
+        if with_ranks:
+            ranks = download(runtime, (logprobs > chosen[:, None]).sum(1, dtype=torch.int32) + 1)
         return cls(
-            download(runtime, chosen), download(runtime, ids.int()), download(runtime, values)
+            download(runtime, chosen),
+            download(runtime, ids.int()),
+            download(runtime, values),
+            ranks,
         )
 
     def top(self, index: int, top_n: int) -> TopTokens:

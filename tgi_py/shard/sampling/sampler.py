@@ -1,5 +1,6 @@
 """The sampler: it turns a step's logits into tokens without waiting for the device."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -32,7 +33,8 @@ class SamplerOutput:
         """The tokens, and the logprob that each one's request asked for."""
         logprobs = self.logprobs.tolist()
         for output, (tensors, index) in self.details.items():
-            logprobs[output] = tensors.chosen[index].item()
+            if not math.isnan(logprobs[output]):  # a NaN says that nothing could be sampled
+                logprobs[output] = tensors.chosen[index].item()
         return self.tokens.tolist(), logprobs
 
     def top(self, output: int, top_n: int) -> TopTokens:
@@ -41,7 +43,7 @@ class SamplerOutput:
 
 
 class Sampler:
-    """Applies watermarks, biases, penalties and grammar masks to the logits, then samples."""
+    """Applies watermarks, biases, penalties and token masks to the logits, then samples."""
 
     def __init__(self, model_runner: ModelRunner, settings: Settings) -> None:
         self._model_runner = model_runner
@@ -76,8 +78,8 @@ class Sampler:
             self._add_biases(active, logits)
         if any(active.request.has_penalties for active in rows):
             ops.penalize(logits, batch)
-        if any(active.request.matcher for active in rows):
-            ops.apply_token_mask(logits, self._grammar_masks(rows, num_outputs))
+        if any(map(_needs_mask, rows)):
+            ops.apply_token_mask(logits, self._token_masks(rows, num_outputs))
         sample()
 
         processed_logits = logits[upload(runtime, processed_outputs)] if processed_outputs else None
@@ -101,7 +103,7 @@ class Sampler:
         first = upload(runtime, [0])
         logits[:, first] += upload_floats(runtime, [0.0])
         ops.penalize(logits, batch)
-        ops.apply_token_mask(logits, self._grammar_masks([], 1))
+        ops.apply_token_mask(logits, self._token_masks([], 1))
         sample()
         top_n = self._settings.max_top_n_tokens
         LogprobTensors.gather(runtime, logits[first].log_softmax(-1), tokens[first], top_n)
@@ -126,8 +128,8 @@ class Sampler:
         shuffled = torch.randperm(vocab_size, generator=generator).numpy()
         return shuffled[: int(vocab_size * self._settings.watermark_gamma)]
 
-    def _grammar_masks(self, rows: Sequence[ActiveRow], num_outputs: int) -> Tensor:
-        """A bit for each token, set where it is allowed. An output with no grammar allows all."""
+    def _token_masks(self, rows: Sequence[ActiveRow], num_outputs: int) -> Tensor:
+        """A bit for each token, set where it is allowed. An unconstrained output allows all."""
         masks = np.full((num_outputs, -(-self._model_runner.model.vocab_size // 32)), -1, np.int32)
         states = [
             (state, output)
@@ -138,4 +140,17 @@ class Sampler:
             )
         ]
         fill_masks(states, masks)
+        for active in rows:
+            if token_filter := active.request.filter:
+                own_masks = masks[active.outputs.start : active.outputs.stop]
+                token_filter.restrict(
+                    own_masks, active.first_position, active.request.tokens, active.row.drafts
+                )
         return upload(self._runtime, masks)
+
+
+def _needs_mask(active: ActiveRow) -> bool:
+    request = active.request
+    return bool(
+        request.matcher or (request.filter and request.filter.applies_at(active.first_position))
+    )

@@ -23,7 +23,7 @@ from tgi_py.kernels.cpu.native.vector import (
     where,
 )
 
-_TEMPERATURE, _TOP_K, _TOP_P, _TYPICAL_P, _DRAW, _REPETITION, _FREQUENCY, _PRESENCE = map(
+_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _TYPICAL_P, _DRAW, _REPETITION, _FREQUENCY, _PRESENCE = map(
     int, SamplingField
 )
 _INFINITY_BITS = 0x7F800000
@@ -188,6 +188,11 @@ def sample(
         _keep_nearest(x, width, 0, weights, params[_TOP_K])
     if params[_TOP_P] < 1:
         _keep_nearest(x, width, 0, weights, params[_TOP_P] * _exponentials(x, width, 0, weights))
+    if params[_MIN_P] > 0:
+        lowest = math.log(params[_MIN_P])  # the likeliest token's logit is now 0
+        for i in range(0, width, LANES):
+            y = read(x, i, width, 0)
+            write(x, i, width, where(y < lowest, -math.inf, y))
     if params[_TYPICAL_P] < 1:
         mass = _exponentials(x, width, 0, weights)
         centre = _mean_logit(x, width, weights, mass)
