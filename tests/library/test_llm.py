@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import logging
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,8 +22,9 @@ CRASH, FAIL = 7777, 7778
 
 
 def shards():
+    """The library's shards, and not the servers that other tests keep running from that module."""
     children = filter(is_alive, psutil.Process().children())
-    return [child for child in children if "tests.support.fake_shard" in child.cmdline()]
+    return [each for each in children if re.search(r"fake_shard \d", " ".join(each.cmdline()))]
 
 
 def running(llm):

@@ -61,6 +61,7 @@ def start(model_id, shards=1, **flags):
             tensors=tensors,
             fetch=download.fetch,
             checkpoint=download.checkpoint,
+            log_ready=download.log_ready,
         )
 
     return asyncio.run(run())

@@ -5,7 +5,7 @@ import pickle
 import re
 from pathlib import Path
 
-from tgi_py.errors import Fault, Faults, rebuild_fault
+from tgi_py.errors import Fault, Faults, first_fault, rebuild_fault
 from tgi_py.store.errors import S3Fault, S3Unreachable
 
 ROOT = Path(__file__).parents[2]
@@ -52,5 +52,5 @@ def test_a_typed_fault_keeps_its_type_across_processes_and_in_a_group():
         assert str(copy) == "S3 is down: wait. [s3-unreachable]"
     other = rebuild_fault("bad-json", "It is not JSON", "fix it")
     assert type(other) is Fault
-    assert isinstance(Faults([Faults([fault]), other]).first, S3Fault)
+    assert isinstance(first_fault(Faults([Faults([fault]), other])), S3Fault)
     assert Faults([other, fault]).first is other

@@ -28,6 +28,9 @@ def stubs(tmp_path_factory):
     outputs = [f"--python_out={out}", f"--grpc_python_out={out}"]
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT / 'proto'}"]
     subprocess.run([*protoc, *outputs, "public.proto"], check=True)
+    # Another test may have put the server's own copy of these messages in the default pool.
+    module = out / "public_pb2.py"
+    module.write_text(module.read_text().replace("pool.Default()", "pool.DescriptorPool()"))
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(out)
         return importlib.import_module("public_pb2_grpc")

@@ -224,7 +224,7 @@ def test_progress_comes_in_lines_and_ends_with_the_phase_times(
     caplog.set_level(logging.INFO)
     monkeypatch.setattr(progress, "LINE_SECONDS", 0.05)
     proxy.rate = 100e6
-    assert_starts(url, large).ready(load=1.5)
+    assert_starts(url, large).log_ready(load=1.5)
     assert any(f"Downloading {url}: " in line and "of 31.0 MB" in line for line in caplog.messages)
     assert caplog.messages[-1].startswith("Ready in ")
     assert all(word in caplog.messages[-1] for word in ("check ", "download ", "load 1.5 s"))
