@@ -53,4 +53,4 @@ def test_a_typed_fault_keeps_its_type_across_processes_and_in_a_group():
     other = rebuild_fault("bad-json", "It is not JSON", "fix it")
     assert type(other) is Fault
     assert isinstance(first_fault(Faults([Faults([fault]), other])), S3Fault)
-    assert Faults([other, fault]).first is other
+    assert first_fault(Faults([other, fault])) is other
