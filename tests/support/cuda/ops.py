@@ -53,10 +53,13 @@ def _lora(x: Tensor, table: Tensor, adapters: Tensor, out: Tensor) -> None:
         for rank, start, end, a, b, gain, shift in table[slot].tolist():
             if not 0 <= start <= end <= out.shape[1]:
                 raise IndexError("the adapter table is uninitialised or freed")
-            assert not gain and not shift, "only plain LoRA is modelled"
             if rank:
                 down, up = _floats_at(a, rank, x.shape[1]), _floats_at(b, end - start, rank)
                 out[tokens, start:end] += x[tokens] @ down.T @ up.T
+            if gain:
+                out[tokens, start:end] *= _floats_at(gain, 1, end - start)
+            if shift:
+                out[tokens, start:end] += _floats_at(shift, 1, end - start)
 
 
 def _floats_at(address: int, rows: int, columns: int) -> Tensor:
