@@ -10,6 +10,7 @@ from tests.models.compare import TOLERANCE, error_of, prompt, resaved
 from tests.support.runner import Driver
 from tgi_py.errors import Fault
 from tgi_py.protocol.request import LogprobOptions
+from tgi_py.specs.caches import PoolSizes
 
 OWN_CODE = """
 from transformers import OlmoConfig, OlmoForCausalLM
@@ -41,7 +42,7 @@ def test_caches_that_give_way_to_the_budget_are_rebuilt(tiny):
     driver = Driver(tiny("olmo")[0])
     prompts = [prompt(20), prompt(9)]
     roomy = driver.generate(prompts, 5)
-    driver.model.allocate_cache(1)
+    driver.model.allocate_cache(PoolSizes())
     assert [out.tokens for out in driver.generate(prompts, 5)] == [out.tokens for out in roomy]
 
 

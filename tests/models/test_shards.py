@@ -38,7 +38,7 @@ class Ranks:
             model.ops.all_reduce = all_reduce
 
     def __getattr__(self, name):
-        if name not in ("reserve", "allocate_cache", "admit", "forward"):
+        if name not in ("reserve", "allocate_cache", "copy_state", "admit", "forward"):
             return getattr(self.models[0], name)
 
         def on_every_rank(*arguments):

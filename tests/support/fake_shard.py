@@ -9,10 +9,12 @@ import sys
 import threading
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
+from tests.support.fake_groups import FakeGroups, FakeRow
 from tgi_py.errors import InvalidRequest
 from tgi_py.protocol.request import FinishReason
 from tgi_py.protocol.step import Admit, RowResult, StepResult
@@ -31,6 +33,8 @@ class Fake(msgspec.Struct, kw_only=True):
     token_seconds: float = 0.0
     block_size: int = 16
     blocks: int = 4096
+    window_blocks: dict[int, int] = {}
+    states: int = 0
     slots: int = 256
     max_length: int = 4096
     max_step_tokens: int = 512
@@ -75,6 +79,7 @@ class _Slot:
     salt: int
     script: list | None
     computed: int
+    written: int = 0  # the end of its last row, rejected drafts included
     table: list = field(default_factory=list)
     halted: bool = False
 
@@ -86,6 +91,7 @@ class FakeWorker:
         self.fake = fake
         self.slots = {}
         self._cache = {}
+        self._groups = FakeGroups(fake.block_size, fake.window_blocks, fake.states)
         self._pending = []
         self._drafted = 0
         self._eos_token_ids = (0,)
@@ -96,6 +102,8 @@ class FakeWorker:
             vocab_size=1 << 16,
             block_size=fake.block_size,
             blocks=fake.blocks,
+            window_blocks=fake.window_blocks,
+            states=fake.states,
             slots=fake.slots,
             max_length=min(fake.max_length, fake.blocks * fake.block_size),
             max_step_tokens=fake.max_step_tokens,
@@ -129,7 +137,7 @@ class FakeWorker:
         tokens = sum(max_tokens for _, max_tokens in plan.rows)
         assert tokens <= fake.max_step_tokens
         self._drafted = 0
-        rows = [self._run(self.slots[slot], max_tokens) for slot, max_tokens in plan.rows]
+        rows = self._run_rows(plan)
         if seconds := fake.step_seconds + fake.token_seconds * tokens:
             time.sleep(seconds)
         results = self.flush()
@@ -156,6 +164,25 @@ class FakeWorker:
 
     def evict_adapter(self, slot):
         pass
+
+    def _run_rows(self, plan):
+        slots = [self.slots[index] for index, _ in plan.rows]
+        if not (self.fake.window_blocks or self.fake.states):
+            return [self._run(slot, row[1]) for slot, row in zip(slots, plan.rows, strict=True)]
+        results, ran = [], []
+        for slot, (index, max_tokens) in zip(slots, plan.rows, strict=True):
+            start, halted = slot.computed, slot.halted
+            is_decode = start == len(slot.admit.tokens) - 1
+            results.append(self._run(slot, max_tokens))
+            if not halted:
+                end = max(slot.computed, slot.written)
+                ran.append(FakeRow(index, start, end, is_decode, partial(self._value, slot)))
+        self._groups.apply(plan)
+        self._groups.run(ran)
+        return results
+
+    def _value(self, slot, position):
+        return self._cache[self._cell(slot, position)]
 
     def _admit(self, admit):
         assert admit.slot not in self.slots and 0 <= admit.slot < self.fake.slots
@@ -226,6 +253,7 @@ class FakeWorker:
         """Samples a token, then accepts some of the drafts. The others leave rubbish behind."""
         admit, first = slot.admit, slot.computed
         self._drafted += max(0, drafts)
+        slot.written = first + drafts
         for position in range(first, first + drafts):
             self._cache[self._cell(slot, position)] = -1
         for accepted in range(1 + (state % (drafts + 1) if drafts > 0 else 0)):

@@ -158,7 +158,14 @@ class SchedulerLoop:
         self.in_flight.append(step)
         new_blocks = [(slot, self._shuffled(block)) for slot, block in plan.new_blocks]
         seconds = 60 if plan.seconds else 0  # so that the machine's speed ends no repeat
-        return self.worker.step(replace(plan, new_blocks=new_blocks, seconds=seconds))
+        plan = replace(plan, new_blocks=new_blocks, seconds=seconds)
+        # Reversed, so that a layer which took another group's table would not find its blocks.
+        last = {window: count - 1 for window, count in driver.capabilities.window_blocks.items()}
+        plan.new_window_blocks = {
+            window: [(slot, index, last[window] - block) for slot, index, block in cells]
+            for window, cells in plan.new_window_blocks.items()
+        }
+        return self.worker.step(plan)
 
     def _shuffled(self, block):
         """A fresh pool hands out 0, 1, 2..., which would hide a kernel that ignores the table."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tgi_py.kernels.batch import SHORT_ROW, BatchShape
+from tgi_py.specs.memory import CPU_STEP_TOKENS, GPU_STEP_TOKENS
 
 Replay = Callable[[], None]
 
@@ -42,14 +43,14 @@ class DevicePolicy:
 
 CPU_POLICY = DevicePolicy(
     default_max_batch_size=128,
-    default_max_step_tokens=512,  # a CPU is no faster with more, and its steps would take seconds
+    default_max_step_tokens=CPU_STEP_TOKENS,
     default_num_drafts=SHORT_ROW - 1,
     ridge_tokens=8,
     host_visible=True,
 )
 GPU_POLICY = DevicePolicy(
     default_max_batch_size=512,
-    default_max_step_tokens=8192,
+    default_max_step_tokens=GPU_STEP_TOKENS,
     default_num_drafts=3,
     ridge_tokens=128,
     host_visible=False,

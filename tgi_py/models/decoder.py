@@ -1,6 +1,7 @@
 """The decoder-only language model that serves every family, on every back end."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from tgi_py.models.layers.base import LoadedWeights
 from tgi_py.models.layers.context import ForwardContext
 from tgi_py.models.layers.rotary import Rotary
 from tgi_py.models.stack import Stack
+from tgi_py.specs.caches import CacheCosts, PoolSizes
 from tgi_py.specs.layout import Layout
 from tgi_py.specs.pieces import Piece
 from tgi_py.specs.spec import DecoderSpec
@@ -57,7 +59,16 @@ class Decoder:
 
         # By identity, so that tied weights count once.
         self.weight_bytes = sum(map(_nbytes, {id(item): item for item in loaded.values()}.values()))
-        self.block_bytes = self.caches.block_bytes
+
+    @cached_property
+    def cache_costs(self) -> CacheCosts:
+        return self.caches.costs(self.max_length)
+
+    @property
+    def block_bytes(self) -> int:
+        """One KV block of every layer."""
+        costs = self.cache_costs
+        return (costs.token_bytes + sum(costs.window_token_bytes.values())) * self.ops.block_size
 
     def with_ops(self, ops: Ops) -> "Decoder":
         """A decoder that shares these weights, but calls `ops`. The self-check traces one."""
@@ -68,12 +79,14 @@ class Decoder:
         self._buffers = Buffers(self.ops, tokens, (*self.embedding.scratch, *self.stack.scratch))
         self._hidden = self._buffers.view(self.stack.output, tokens)
         self._rotaries = {rope: Rotary(rope, self.ops, tokens, slots) for rope in self.spec.ropes}
-        self.caches.allocate_states(slots)
         if self.head:
             self.head.reserve(self.ops, outputs)
 
-    def allocate_cache(self, blocks: int) -> None:
-        self.caches.allocate_blocks(blocks)
+    def allocate_cache(self, pools: PoolSizes) -> None:
+        self.caches.allocate(pools)
+
+    def copy_state(self, source: int, target: int) -> None:
+        self.caches.copy_state(source, target)
 
     def admit(self, slot: int, prompt_length: int) -> None:
         for rotary in self._rotaries.values():

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.ops import Ops
+from tgi_py.specs.caches import CacheCosts, PoolSizes
 
 
 class LoadedModel(Protocol):
@@ -18,13 +19,19 @@ class LoadedModel(Protocol):
     rope_fixed_until: int | None  # longer prompts get RoPE frequencies of their own
     paged: bool  # has a paged KV cache, which prefix caching, speculation and LoRA need
     weight_bytes: int
-    block_bytes: int  # of one KV block, over all layers, on this shard
+
+    @property
+    def cache_costs(self) -> CacheCosts:
+        """The bytes of its KV cache and recurrent states, on this shard."""
 
     def reserve(self, tokens: int, slots: int, outputs: int) -> None:
         """Allocates the static buffers for the largest step."""
 
-    def allocate_cache(self, blocks: int) -> None:
-        """Replaces the KV cache, freeing the old one first. Recorded steps become invalid."""
+    def allocate_cache(self, pools: PoolSizes) -> None:
+        """Replaces every pool, freeing the old ones first. Recorded steps become invalid."""
+
+    def copy_state(self, source: int, target: int) -> None:
+        """Copies an entry of the state pool to another, without waiting for the device."""
 
     def admit(self, slot: int, prompt_length: int) -> None:
         """Prepares a batch slot for a new sequence, without waiting for the device."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.ops import Ops
+from tgi_py.specs.caches import CacheCosts, PoolSizes
 
 _CACHE_ARGUMENTS = ("past_key_values", "cache_params", "state")
 _DEFAULT_MAX_LENGTH = 2048  # where the config states no limit
@@ -47,14 +48,17 @@ class TransformersModel:
         limit = getattr(config, "max_position_embeddings", None) or 0
         self.max_length = limit if limit > 0 else max_total_tokens or _DEFAULT_MAX_LENGTH
         self.weight_bytes = sum(weight.nbytes for weight in module.parameters())
-        self.block_bytes = ops.block_size * _kv_values_per_token(config) * module.dtype.itemsize
+        self.cache_costs = CacheCosts(_kv_values_per_token(config) * module.dtype.itemsize)
         self.vocab_size = self._warm_up()
 
     def reserve(self, tokens: int, slots: int, outputs: int) -> None:
         """transformers allocates as it goes."""
 
-    def allocate_cache(self, blocks: int) -> None:
-        self._max_cached_tokens = blocks * self.ops.block_size
+    def allocate_cache(self, pools: PoolSizes) -> None:
+        self._max_cached_tokens = pools.blocks * self.ops.block_size
+
+    def copy_state(self, source: int, target: int) -> None:
+        """It has no state pool."""
 
     def admit(self, slot: int, prompt_length: int) -> None:
         self._sequences[slot] = _SequenceState(prompt_length)

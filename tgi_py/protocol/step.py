@@ -28,7 +28,22 @@ class Admit(Struct, kw_only=True):
     logprob_options: LogprobOptions = LogprobOptions()  # prompt logprobs need no cached tokens
     grammar: Grammar | None = None  # compiled by an earlier control call
     adapter_slot: int = NO_ADAPTER
+    # For recurrent layers, two entries of the state pool:
+    state: int = 0  # the one that the slot's rows advance
+    snapshot: int | None = None  # the one to copy into it first, if there is a prefix hit
     traceparent: str = ""
+
+
+class Snapshot(Struct, array_like=True, gc=False):
+    """An order to copy a slot's recurrent state after each row that computes token `length - 1`.
+
+    It stands until the slot is freed. The last such copy is the state after `length` tokens: a
+    prefill row is planned to end there, and a short row's state can resume after any of its tokens.
+    """
+
+    slot: int
+    length: int
+    state: int  # the entry of the state pool to copy it to
 
 
 class StepPlan(Struct, kw_only=True):
@@ -47,6 +62,9 @@ class StepPlan(Struct, kw_only=True):
     freed_slots: list[int] = []
     admits: list[Admit] = []
     new_blocks: list[tuple[int, int]] = []  # (slot, block), each appended to the slot's table
+    # By window, for the block table of the layers that have it: (slot, index, block).
+    new_window_blocks: dict[int, list[tuple[int, int, int]]] = {}
+    snapshots: list[Snapshot] = []
     rows: list[tuple[int, int]] = []
     seconds: float = 0.0
 

@@ -29,7 +29,9 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     summary: str  # for the log: what was chosen, and why
     vocab_size: int
     block_size: int  # tokens in a KV block
-    blocks: int  # in the KV cache
+    blocks: int  # in the KV pool of the layers that attend to the whole context
+    window_blocks: dict[int, int] = {}  # by window, in the pool of the layers that have it
+    states: int = 0  # in the pool of recurrent states, live or snapshots; 0 if no layer has any
     slots: int  # batch slots: the most sequences that can run at once
     max_length: int  # of one sequence; it always fits the KV cache
     max_step_tokens: int  # the token budget of a step
@@ -38,7 +40,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     prefix_caching: bool = True
     # The most unreferenced blocks that the prefix cache keeps; None lets it fill the pool.
     # Main memory becomes resident only when written, so there a cap bounds the shard's footprint.
-    max_cached_blocks: int | None = None
+    max_cached_blocks: int | None = None  # in each KV pool
+    max_cached_states: int | None = None
     # For longer prompts RoPE scaling depends on the length, which then joins the block hashes.
     rope_fixed_until: int | None = None
     adapter_slots: int = 0

@@ -1,6 +1,6 @@
 """The model's static input buffers, which one host-to-device copy fills for each step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate, chain
 from struct import pack_into
@@ -46,17 +46,27 @@ def shape_of(rows: Sequence[BatchRow]) -> BatchShape:
 class InputBuffers:
     """The device tensors that a step reads, at fixed addresses so that CUDA graphs can use them.
 
-    `history` (each slot's token ids) and `block_table` last from step to step. The rest are
-    slices of one int32 buffer, which `fill` writes whole.
+    `history` (each slot's token ids) and the block and state tables last from step to step. The
+    rest are slices of one int32 buffer, which `fill` writes whole.
     """
 
-    def __init__(self, ops: Ops, max_shape: BatchShape, num_slots: int, max_length: int) -> None:
+    def __init__(
+        self,
+        ops: Ops,
+        max_shape: BatchShape,
+        num_slots: int,
+        max_length: int,
+        windows: Iterable[int] = (),
+    ) -> None:
         self._runtime = ops.runtime
         self.history = torch.empty(num_slots, max_length + 1, dtype=torch.int32, device=ops.device)
         max_blocks = -(-max_length // ops.block_size)
         max_blocks += -max_blocks % _ALIGNMENT
         self.block_table = torch.zeros(num_slots, max_blocks, dtype=torch.int32, device=ops.device)
-        self.state_table = torch.arange(num_slots, dtype=torch.int32, device=ops.device)
+        self.window_tables: dict[int | None, Tensor] = {
+            window: torch.zeros_like(self.block_table) for window in windows
+        }
+        self.state_table = torch.zeros(num_slots, dtype=torch.int32, device=ops.device)
 
         # name: (length, the value of its padding)
         fields = {
@@ -138,7 +148,7 @@ class InputBuffers:
             upload(self._runtime, self._host, out=self._device_buffer)
 
     def write(self, table: Tensor, cells: Sequence[tuple[int, int, int]]) -> None:
-        """Sets (slot, column, value) cells of `history` or `block_table`."""
+        """Sets (slot, column, value) cells of `history` or of a block table."""
         if cells:
             slots, columns, values = upload(self._runtime, cells).unbind(1)
             table[slots, columns] = values
@@ -157,6 +167,7 @@ class InputBuffers:
             block_table=self.block_table,
             history=self.history,
             state_table=self.state_table,
+            window_tables=self.window_tables,
         )
 
     def output_batch(self, shape: BatchShape) -> tuple[Tensor, Batch]:

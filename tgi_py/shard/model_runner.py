@@ -10,7 +10,7 @@ from torch import Tensor
 from tgi_py.kernels.batch import BatchShape, SamplingBatch
 from tgi_py.kernels.runtime import Replay
 from tgi_py.models.model import LoadedModel
-from tgi_py.protocol.step import NO_ADAPTER, StepPlan
+from tgi_py.protocol.step import NO_ADAPTER, Admit, Snapshot, StepPlan
 from tgi_py.shard.inputs import BatchRow, InputBuffers, shape_of
 from tgi_py.shard.transfer import upload
 
@@ -50,7 +50,8 @@ class ModelRunner:
         self.model = model
         self.ops = model.ops
         self._runtime = model.ops.runtime
-        self.inputs = InputBuffers(self.ops, max_shape, num_slots, max_length)
+        windows = model.cache_costs.window_token_bytes
+        self.inputs = InputBuffers(self.ops, max_shape, num_slots, max_length, windows)
         device, max_outputs = self.ops.device, max_shape.outputs
         self.logits = torch.empty(max_outputs if is_leader else 0, model.vocab_size, device=device)
         self.tokens = torch.zeros(max_outputs, dtype=torch.int32, device=device)
@@ -59,17 +60,22 @@ class ModelRunner:
         self._max_shape = max_shape
         self._is_leader = is_leader
         self._num_blocks = [0] * num_slots  # in each slot's row of the block table
+        self._is_recurrent = model.cache_costs.state_bytes > 0
+        self._snapshots: dict[int, list[Snapshot]] = {}  # by slot, the orders that still stand
+        self._live_states = [0] * num_slots  # the host's copy of the state table
         self._warm_captures: dict[BatchShape, Replay] = {}
         self._lazy_captures = lru_cache(_MAX_LAZY_CAPTURES)(self._capture)
         self.output_views = cache(self._make_output_views)
 
     def update_tables(self, plan: StepPlan) -> None:
-        """Writes a plan's new requests into the token history, and its blocks into the table."""
+        """Writes a plan's new requests into the token history, and its blocks into the tables."""
         for admit in plan.admits:
             history = self.inputs.history[admit.slot, : len(admit.tokens)]
             upload(self._runtime, admit.tokens, out=history)
             self.model.admit(admit.slot, admit.prompt_length)
             self._num_blocks[admit.slot] = 0
+            if self._is_recurrent:
+                self._admit_state(admit)
         cells = []
         for slot, block in plan.new_blocks:
             # Blocks granted for drafts may reach past the longest sequence.
@@ -77,6 +83,10 @@ class ModelRunner:
                 cells.append((slot, self._num_blocks[slot], block))
                 self._num_blocks[slot] += 1
         self.inputs.write(self.inputs.block_table, cells)
+        for window, cells in plan.new_window_blocks.items():
+            self.inputs.write(self.inputs.window_tables[window], cells)
+        for snapshot in plan.snapshots:
+            self._snapshots[snapshot.slot].append(snapshot)
 
     def run(
         self,
@@ -97,6 +107,8 @@ class ModelRunner:
             (self._warm_captures.get(bucket) or self._lazy_captures(bucket))()
         else:
             self._forward(shape._replace(tokens=self._runtime.padded_tokens(shape.tokens)))
+        if self._is_recurrent:
+            self._take_snapshots(rows)
         return shape.outputs
 
     def append_sampled(self, num_outputs: int) -> None:
@@ -128,6 +140,25 @@ class ModelRunner:
         self._warm_captures.clear()
         self._lazy_captures.cache_clear()
         self._runtime.drop_captures()
+
+    def _admit_state(self, admit: Admit) -> None:
+        slot = admit.slot
+        self._snapshots[slot], self._live_states[slot] = [], admit.state
+        upload(self._runtime, [admit.state], out=self.inputs.state_table[slot : slot + 1])
+        if admit.snapshot is not None and admit.snapshot != admit.state:
+            self.model.copy_state(admit.snapshot, admit.state)
+
+    def _take_snapshots(self, rows: Sequence[BatchRow]) -> None:
+        """Copies the states of the rows that reached a snapshot's length.
+
+        An order outlasts its first copy, since that row's drafts may be rejected.
+        """
+        for row in rows:
+            if orders := self._snapshots[row.slot]:
+                orders[:] = [order for order in orders if order.length > row.start]
+                for order in orders:
+                    if order.length <= row.start + row.num_tokens:
+                        self.model.copy_state(self._live_states[row.slot], order.state)
 
     def _make_output_views(self, num_outputs: int) -> OutputViews:
         ops, batch = self.ops, self.inputs.sampling_batch(num_outputs)

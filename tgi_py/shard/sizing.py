@@ -1,13 +1,13 @@
-"""How many slots, tokens and KV blocks a shard takes on, from its flags, device and memory."""
+"""How many slots, tokens and bytes of cache a shard takes on, from its flags, device and memory."""
 
 import logging
 from dataclasses import dataclass
 from typing import Self
 
-from tgi_py.errors import Fault
 from tgi_py.kernels.batch import BatchShape
 from tgi_py.models.model import LoadedModel
 from tgi_py.settings import Settings
+from tgi_py.shard.pools import PoolPlanner
 from tgi_py.shard.speculation.ngram import MAX_DRAFTS
 from tgi_py.shard.speculation.policy import MAX_DRAFTING_TOKENS
 from tgi_py.system.memory import available_memory
@@ -23,6 +23,7 @@ _HOST_FRACTION, _MAX_HOST_FRACTION = 0.5, 0.9
 _DEVICE_RESERVE = 256 * _MIB
 _MAX_ADAPTER_SLOTS = 1024
 _MAX_CACHED_TOKENS_ON_HOST = 32_768
+_MAX_CACHED_STATE_BYTES_ON_HOST, _MIN_CACHED_STATES_ON_HOST = 2048 * _MIB, 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,39 +68,19 @@ def max_sequence_length(model: LoadedModel, settings: Settings, num_blocks: int)
     return min(num_blocks * model.ops.block_size, *filter(None, bounds))
 
 
-def spare_memory(model: LoadedModel, settings: Settings, local_size: int, logits_bytes: int) -> int:
-    """The bytes that the KV pool and the adapters may take. `local_size` shards share the host."""
+def spare_memory(
+    model: LoadedModel, planner: PoolPlanner, local_size: int, logits_bytes: int
+) -> int:
+    """The bytes that the caches and the adapters may take. `local_size` shards share the host."""
     free = model.ops.runtime.free_memory()
     if free is not None:
         # Computing logprobs takes up to three copies of the logits.
         return max(0, free - _DEVICE_RESERVE - 3 * logits_bytes)
-    free = available_memory() // local_size
+    free, settings = available_memory() // local_size, planner.settings
     num_tokens = settings.max_batch_total_tokens or settings.max_total_tokens or model.max_length
-    kv_bytes = (num_tokens // model.ops.block_size + 1) * model.block_bytes
+    kv_bytes = planner.sequence_bytes(num_tokens + 1)
     needed = int(kv_bytes / max(1 - settings.adapter_memory_fraction, 0.01)) + _MIB
     return int(min(max(free * _HOST_FRACTION, needed), free * _MAX_HOST_FRACTION))
-
-
-def num_kv_blocks(model: LoadedModel, settings: Settings, num_slots: int, max_blocks: int) -> int:
-    """The size of the KV pool, where memory allows `max_blocks`. Raises `Fault`."""
-    size = model.ops.block_size
-    min_blocks = -(-min(settings.max_total_tokens or size, model.max_length) // size)
-    if max_blocks < min_blocks:
-        raise Fault(
-            "kv-cache-too-small",
-            f"The weights leave room for a KV cache of {max_blocks * size:,} tokens, and one "
-            f"request needs {min_blocks * size:,} ({min_blocks * model.block_bytes // _MIB:,} MiB)",
-            "lower --max-total-tokens, or use --quantize, --kv-cache-dtype or --num-shard",
-        )
-    if not (requested_tokens := settings.max_batch_total_tokens):
-        return min(max_blocks, num_slots * -(-model.max_length // size))
-    if requested_tokens > max_blocks * size:
-        log.warning(
-            "--max-batch-total-tokens %d is lowered to the %d that memory allows",
-            requested_tokens,
-            max_blocks * size,
-        )
-    return min(max_blocks, -(-requested_tokens // size))
 
 
 def max_cached_blocks(model: LoadedModel, max_length: int) -> int | None:
@@ -107,3 +88,11 @@ def max_cached_blocks(model: LoadedModel, max_length: int) -> int | None:
     if not model.ops.runtime.policy.host_visible:
         return None
     return max(_MAX_CACHED_TOKENS_ON_HOST, max_length) // model.ops.block_size
+
+
+def max_cached_states(model: LoadedModel) -> int | None:
+    """As `max_cached_blocks`, for snapshots of recurrent states."""
+    state_bytes = model.cache_costs.state_bytes
+    if not (state_bytes and model.ops.runtime.policy.host_visible):
+        return None
+    return max(_MIN_CACHED_STATES_ON_HOST, _MAX_CACHED_STATE_BYTES_ON_HOST // state_bytes)

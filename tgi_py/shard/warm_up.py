@@ -1,7 +1,7 @@
-"""Warm-up: compiles kernels, captures CUDA graphs, and gives the memory left to the KV pool.
+"""Warm-up: compiles kernels, captures CUDA graphs, and gives the memory left to the caches.
 
-Every step shape runs twice. A profiling pass on a pool of one block shows how much memory the
-kernels and graphs leave. Then the real pool is allocated, and the graphs are captured on it.
+Every step shape runs twice. A profiling pass on pools of one block shows how much memory the
+kernels and graphs leave. Then the real pools are allocated, and the graphs are captured on them.
 """
 
 from collections.abc import Callable
@@ -12,10 +12,12 @@ from tgi_py.models.model import LoadedModel
 from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.worker import LoadProgress
 from tgi_py.shard.model_runner import ModelRunner
+from tgi_py.shard.pools import PoolPlanner
 from tgi_py.shard.sampling.sampler import Sampler
-from tgi_py.shard.sizing import BatchLimits, max_sequence_length, num_kv_blocks, spare_memory
+from tgi_py.shard.sizing import BatchLimits, max_sequence_length, spare_memory
 from tgi_py.shard.tensor_parallel import TensorParallelGroup
 from tgi_py.shard.transfer import reserve_staging
+from tgi_py.specs.caches import PoolSizes
 
 OnProgress = Callable[[LoadProgress], None]
 
@@ -26,7 +28,8 @@ class WarmedModel:
 
     model_runner: ModelRunner
     sampler: Sampler
-    num_blocks: int
+    pools: PoolSizes
+    num_slots: int
     max_length: int
     adapter_bytes: int
 
@@ -43,35 +46,53 @@ def warm_up(
     shapes = runtime.warm_up_shapes(limits.num_slots, limits.max_step_tokens, 1 + limits.max_drafts)
     shapes = [shape for shape in shapes if limits.num_adapter_slots or not shape.adapters]
 
+    planner = PoolPlanner(
+        costs=model.cache_costs,
+        settings=settings,
+        block_size=model.ops.block_size,
+        max_length=model.max_length,
+        num_slots=limits.num_slots,
+        max_step_tokens=limits.max_step_tokens,
+    )
+
     # The input buffers are allocated before the pool, so an estimate of it bounds their length.
-    estimate = spare_memory(model, settings, load.local_size, 0) // model.block_bytes
+    estimate = planner.plan(spare_memory(model, planner, load.local_size, 0)).blocks
     max_length = max_sequence_length(model, settings, group.all_reduce_min(max(estimate, 1)))
     model_runner = ModelRunner(
         model, limits.max_shape(shapes), limits.num_slots, max_length, group.is_leader
     )
     sampler = Sampler(model_runner, settings)
 
-    model.allocate_cache(1)
+    model.allocate_cache(PoolSizes())
     _run_shapes(model_runner, shapes, on_progress, "warming up kernels")
     if shapes:
         model_runner.warm_up_matmuls()
     _warm_up_other_ops(model_runner, sampler, group)
 
-    spare = spare_memory(model, settings, load.local_size, model_runner.logits.nbytes)
+    spare = spare_memory(model, planner, load.local_size, model_runner.logits.nbytes)
     adapter_bytes = int(spare * settings.adapter_memory_fraction) if limits.num_adapter_slots else 0
-    max_blocks = group.all_reduce_min((spare - adapter_bytes) // model.block_bytes)
-    num_blocks = num_kv_blocks(model, settings, limits.num_slots, max_blocks)
+    pools = _smallest_of_ranks(planner.plan(spare - adapter_bytes), group)
+    planner.check(pools)
 
-    model_runner.drop_captures()  # they hold the addresses of the profiling pool
-    model.allocate_cache(num_blocks)
+    model_runner.drop_captures()  # they hold the addresses of the profiling pools
+    model.allocate_cache(pools)
     _run_shapes(model_runner, shapes, on_progress, "recording steps")
     _reserve_staging(model_runner, max_length)
     return WarmedModel(
         model_runner,
         sampler,
-        num_blocks,
-        min(max_length, num_blocks * model.ops.block_size),
+        pools,
+        planner.usable_slots(pools),
+        min(max_length, pools.blocks * model.ops.block_size),
         group.all_reduce_min(adapter_bytes),
+    )
+
+
+def _smallest_of_ranks(pools: PoolSizes, group: TensorParallelGroup) -> PoolSizes:
+    return PoolSizes(
+        group.all_reduce_min(pools.blocks),
+        {window: group.all_reduce_min(count) for window, count in pools.window_blocks.items()},
+        group.all_reduce_min(pools.states),
     )
 
 

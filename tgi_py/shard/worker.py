@@ -6,7 +6,6 @@ import time
 
 import torch
 
-from tgi_py.models.decoder import Decoder
 from tgi_py.models.load import load_model
 from tgi_py.models.model import LoadedModel
 from tgi_py.protocol.load import LoadRequest
@@ -16,7 +15,7 @@ from tgi_py.protocol.worker import Capabilities, LoadProgress
 from tgi_py.shard.executor import FollowerExecutor, LeaderExecutor
 from tgi_py.shard.lora import LoraLoader
 from tgi_py.shard.sampling.grammars import GrammarCompiler
-from tgi_py.shard.sizing import BatchLimits, max_cached_blocks
+from tgi_py.shard.sizing import BatchLimits, max_cached_blocks, max_cached_states
 from tgi_py.shard.speculation.policy import DraftPolicy
 from tgi_py.shard.tensor_parallel import TensorParallelGroup
 from tgi_py.shard.warm_up import OnProgress, warm_up
@@ -70,16 +69,18 @@ class ModelWorker:
             summary=model.summary,
             vocab_size=model.vocab_size,
             block_size=ops.block_size,
-            blocks=warmed.num_blocks,
-            slots=limits.num_slots,
+            blocks=warmed.pools.blocks,
+            window_blocks=dict(warmed.pools.window_blocks),
+            states=warmed.pools.states,
+            slots=warmed.num_slots,
             max_length=warmed.max_length,
             max_step_tokens=limits.max_step_tokens,
             max_drafts=limits.max_drafts,
             # A follower runs each plan exactly once, so only a lone shard may take extra steps.
             max_extra_steps=policy.max_extra_steps if load.world_size == 1 else 0,
-            # A prefix hit would skip tokens that a recurrent state has not seen.
-            prefix_caching=model.paged and not (isinstance(model, Decoder) and model.caches.states),
+            prefix_caching=model.paged,
             max_cached_blocks=max_cached_blocks(model, warmed.max_length),
+            max_cached_states=max_cached_states(model),
             rope_fixed_until=model.rope_fixed_until,
             adapter_slots=limits.num_adapter_slots,
             adapter_bytes=warmed.adapter_bytes,

@@ -1,7 +1,10 @@
 """What a layer keeps from one step to the next, on one shard."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Self
 
 from tgi_py.specs.dtypes import FLOAT_BYTES
 
@@ -37,3 +40,56 @@ class StateSpec:
 
 
 CacheSpec = KvCacheSpec | StateSpec
+
+
+@dataclass(frozen=True, slots=True)
+class CacheCosts:
+    """The bytes that a model's layers keep, summed by cache group."""
+
+    token_bytes: int  # for a token, in the layers that attend to the whole context
+    window_token_bytes: Mapping[int, int] = field(default_factory=dict)  # in those of each window
+    state_bytes: int = 0  # for a sequence
+
+    @classmethod
+    def of(
+        cls,
+        specs: Iterable[CacheSpec | None],
+        token_bytes: Callable[[KvCacheSpec], int],
+        max_length: int,
+    ) -> Self:
+        """A window that no sequence can outgrow counts as the whole context."""
+        full, state, windows = 0, 0, Counter[int]()
+        for spec in filter(None, specs):
+            if isinstance(spec, StateSpec):
+                state += spec.nbytes
+            elif spec.window and spec.window < max_length:
+                windows[spec.window] += token_bytes(spec)
+            else:
+                full += token_bytes(spec)
+        return cls(full, dict(windows), state)
+
+    def sequence_bytes(self, length: int, max_step_tokens: int, block_size: int = 1) -> int:
+        """The most that a running sequence of `length` tokens holds."""
+        length += -length % block_size
+        window_bytes = sum(
+            min(length, max_window_tokens(window, max_step_tokens, block_size)) * cost
+            for window, cost in self.window_token_bytes.items()
+        )
+        return length * self.token_bytes + window_bytes + self.state_bytes
+
+
+def max_window_tokens(window: int, row_tokens: int, block_size: int) -> int:
+    """The most that a sequence holds of a window's pool while a row runs, in whole blocks.
+
+    That is the row, the window before it, and a partly used block at each end.
+    """
+    return (-(-window // block_size) + -(-row_tokens // block_size) + 2) * block_size
+
+
+@dataclass(frozen=True, slots=True)
+class PoolSizes:
+    """The size of each cache group's pool. The defaults are the least that a step can run on."""
+
+    blocks: int = 1  # of the full group, and of any window that is not listed
+    window_blocks: Mapping[int, int] = field(default_factory=dict)
+    states: int = 1

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tgi_py.specs.caches import KvCacheSpec
+from tgi_py.specs.caches import CacheCosts
 from tgi_py.specs.dtypes import FLOAT_BYTES, ModelDtypes
 from tgi_py.specs.layout import Layout, shard_layout
 from tgi_py.specs.pieces import NormSource, Parameter, pieces, projections
@@ -11,6 +11,9 @@ from tgi_py.specs.projection import Projection
 from tgi_py.specs.spec import DecoderSpec
 
 _FP32_BYTES = 4  # norms, biases and small parameters are fp32
+# The defaults of --max-batch-prefill-tokens. A windowed layer holds a step's tokens too.
+CPU_STEP_TOKENS = 512  # a CPU is no faster with more, and its steps would take seconds
+GPU_STEP_TOKENS = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +21,12 @@ class ModelMemory:
     """The bytes that a model takes on each tensor-parallel rank."""
 
     weights: tuple[int, ...]
-    kv_per_token: tuple[int, ...]
+    caches: tuple[CacheCosts, ...]
+
+    @property
+    def kv_per_token(self) -> tuple[int, ...]:
+        """For a token that is still within every window."""
+        return tuple(c.token_bytes + sum(c.window_token_bytes.values()) for c in self.caches)
 
 
 def estimate_memory(spec: DecoderSpec, dtypes: ModelDtypes, num_shards: int = 1) -> ModelMemory:
@@ -26,13 +34,12 @@ def estimate_memory(spec: DecoderSpec, dtypes: ModelDtypes, num_shards: int = 1)
     layouts = [shard_layout(spec, rank, num_shards) for rank in range(num_shards)]
     return ModelMemory(
         weights=tuple(_weight_bytes(spec, layout, dense_bytes) for layout in layouts),
-        kv_per_token=tuple(_kv_token_bytes(layout, dtypes.kv_cache) for layout in layouts),
+        caches=tuple(_cache_costs(spec, layout, dtypes.kv_cache) for layout in layouts),
     )
 
 
-def _kv_token_bytes(layout: Layout, dtype: str) -> int:
-    caches = layout.stack.caches
-    return sum(cache.token_bytes(dtype) for cache in caches if isinstance(cache, KvCacheSpec))
+def _cache_costs(spec: DecoderSpec, layout: Layout, dtype: str) -> CacheCosts:
+    return CacheCosts.of(layout.stack.caches, lambda kv: kv.token_bytes(dtype), spec.max_length)
 
 
 def _weight_bytes(spec: DecoderSpec, layout: Layout, dense_bytes: int) -> int:

@@ -61,7 +61,7 @@ class Rig:
             if not self.tick():
                 break
         assert not self.scheduler.waiting and not self.scheduler.running
-        assert self.scheduler.kv_cache.pool.num_referenced == 0
+        assert self.scheduler.kv_cache.usage == 0
         assert not self.worker.slots
 
     def crash(self):
@@ -71,18 +71,38 @@ class Rig:
         return culprit and culprit.owner
 
     def audit(self):
-        """No block is lost, and none that may still be written is shared."""
-        running, pool = self.scheduler.running, self.scheduler.kv_cache.pool
-        ref_counts = Counter(block for run in running for block in run.kv.blocks)
-        assert ref_counts == pool._ref_counts
-        assert sorted([*ref_counts, *pool._free, *pool._evictable]) == list(
-            range(pool._num_ever_used)
-        )
+        """No block or state is lost, and none that may still be written is shared."""
+        running, cache = self.scheduler.running, self.scheduler.kv_cache
+        size = self.worker.fake.block_size
+        ref_counts = audit_pool(cache.pool, [block for run in running for block in run.kv.blocks])
         assert len({run.slot for run in running}) == len(running)
         for run in running:
-            assert run.kv.capacity == len(run.kv.blocks) * self.worker.fake.block_size
-            unwritten = run.kv.blocks[run.num_scheduled // self.worker.fake.block_size :]
+            assert run.kv.capacity <= len(run.kv.blocks) * size
+            num_generated = 0 if run.num_prompt_left else len(run.sequence.tokens) - 1
+            unwritten = run.kv.blocks[max(run.num_scheduled, num_generated) // size :]
             assert all(ref_counts[block] == 1 for block in unwritten)
+        for index, group in enumerate(cache.windows):
+            audit_pool(group.pool, [b for run in running for b in run.kv.windows[index].blocks])
+        if cache.states:
+            entries = list(cache.states.unwritten)
+            for held in (run.kv.states for run in running):
+                entries += [held.live, held.latest, *(order.state for order in held.ordered)]
+            ref_counts = audit_pool(cache.states.pool, [e for e in entries if e is not None])
+            assert set(ref_counts.values()) <= {1}
+
+    def run(self, prompt, new=4, **options):
+        """Runs one request to its end."""
+        job = self.add(prompt, new, **options)
+        self.finish()
+        return job
 
     def prompt_tokens(self):
         return sum(step.num_prefill_tokens for step in self.steps)
+
+
+def audit_pool(pool, references):
+    ref_counts = Counter(references)
+    assert ref_counts == pool._ref_counts
+    blocks = [*ref_counts, *pool._free, *pool._evictable, *pool._expendable]
+    assert sorted(blocks) == list(range(pool._num_ever_used))
+    return ref_counts

@@ -6,23 +6,38 @@ import pytest
 
 from tests.front.scheduler.rig import Rig
 from tests.support.fake_shard import FIRST_ID, continuation
+from tgi_py.specs.caches import max_window_tokens
 
 END = FIRST_ID
 
 
-def storm(seed, depth):
+def cache_groups(rng, kinds, size, step_tokens, slots):
+    """Window and state pools, from the least that a shard allocates to roomy ones."""
+    windows = rng.sample([1, 5, 16, 17], rng.randint(1, 2)) if "window" in kinds else []
+    return {
+        "window_blocks": {
+            window: max_window_tokens(window, step_tokens, size) // size + rng.choice([0, 3, 50])
+            for window in windows
+        },
+        "states": slots + rng.choice([0, 2, 40]) if "state" in kinds else 0,
+    }
+
+
+def storm(seed, depth, kinds):
     rng = random.Random(seed)
     size = rng.choice([1, 2, 4, 16])
+    slots, step_tokens = rng.randint(1, 8), rng.choice([3, 16, 64])
     rig = Rig(
         depth,
         block_size=size,
         blocks=-(-rng.choice([64, 96, 400]) // size),
-        slots=rng.randint(1, 8),
-        max_step_tokens=rng.choice([3, 16, 64]),
+        slots=slots,
+        max_step_tokens=step_tokens,
         max_drafts=rng.choice([0, 3]),
         max_extra_steps=rng.choice([0, 5]),
         prefix_caching=rng.random() < 0.8,
         rope_fixed_until=rng.choice([None, 20]),
+        **cache_groups(rng, kinds, size, step_tokens, slots),
     )
     prefixes = [[rng.randrange(9) for _ in range(32)] for _ in range(3)]
     jobs, cancelled = [], set()
@@ -50,11 +65,13 @@ def expected(sequence, rope_fixed_until):
     return tokens[: tokens.index(END) + 1] if sequence.eos_token_ids and END in tokens else tokens
 
 
+@pytest.mark.parametrize("kinds", ["full", "window", "state", "window and state"])
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 200), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("depth", [1, 2, 3])
-def test_every_request_gets_its_own_tokens_at_any_depth(depth):
+def test_every_request_gets_its_own_tokens_at_any_depth(depth, seeds, kinds):
     preempted = shared = 0
-    for seed in range(80):
-        rig, jobs, cancelled = storm(seed, depth)
+    for seed in seeds:
+        rig, jobs, cancelled = storm(seed, depth, kinds)
         for job in jobs:
             sequence = job.sequence
             expected_tokens = expected(sequence, rig.worker.fake.rope_fixed_until)
@@ -67,7 +84,7 @@ def test_every_request_gets_its_own_tokens_at_any_depth(depth):
                 assert sequence.prompt_logprobs == [-at / 8 for at in positions], seed
         preempted += sum(step.preempted for step in rig.steps)
         shared += sum(sum(job.num_cached_tokens) for job in jobs)
-    assert preempted > 50 and shared > 1000  # the storms reach what they are meant to test
+    assert preempted > 20 and shared > 400  # the storms reach what they are meant to test
 
 
 @pytest.mark.parametrize("seed", range(5))

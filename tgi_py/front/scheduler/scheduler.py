@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Generic
 
-from tgi_py.front.scheduler.cache.manager import KVCacheManager
+from tgi_py.front.scheduler.cache.manager import CacheManager
 from tgi_py.front.scheduler.crash_blame import is_suspect, record_crash
 from tgi_py.front.scheduler.prefill_budget import PrefillBudget
 from tgi_py.front.scheduler.sequence import Owner, RunningSequence, Sequence
@@ -48,8 +48,9 @@ class Scheduler(Generic[Owner]):
     def reset(self, capabilities: Capabilities) -> None:
         """Adopts newly loaded shards, whose slots and blocks are all empty. The queue is kept."""
         self.capabilities = capabilities
-        self.kv_cache = KVCacheManager(capabilities)
+        self.kv_cache = CacheManager(capabilities)
         self.running: list[RunningSequence[Owner]] = []  # oldest first
+        self._prefilling: list[RunningSequence[Owner]] = []  # those with prefill left
         num_slots = min(capabilities.slots, capabilities.max_step_tokens)
         self._free_slots = list(reversed(range(num_slots)))
         self._freed_since_last_plan: list[int] = []
@@ -72,6 +73,7 @@ class Scheduler(Generic[Owner]):
     def plan(self) -> ScheduledStep[Owner] | None:
         """The next step, or None if there is nothing to tell the shards."""
         step: ScheduledStep[Owner] = ScheduledStep(StepPlan())
+        self.kv_cache.begin_plan()
         if self.waiting and is_suspect(self.waiting[0]):
             self._isolate_suspects()
         self._schedule_decodes(step)
@@ -140,7 +142,8 @@ class Scheduler(Generic[Owner]):
             if run.num_prompt_left or length + run.min_in_flight >= sequence.max_length:
                 continue
             max_kv_length = length + run.max_in_flight + tokens_per_row - 1
-            if max_kv_length > run.kv.capacity and not self._grow(step, run, max_kv_length):
+            has_room = max_kv_length <= run.kv.capacity
+            if not (has_room or self._grow(step, run, length - 1, max_kv_length)):
                 break
             run.min_in_flight += 1
             run.max_in_flight += tokens_per_row
@@ -156,95 +159,110 @@ class Scheduler(Generic[Owner]):
         limits, num_running = self.capabilities, len(self.running)
         extra_steps = 0 if self.waiting else limits.max_extra_steps
         num_tokens = min(1 + limits.max_drafts + extra_steps, limits.max_step_tokens // num_running)
-        if self.running[-1].num_prompt_left or not self.kv_cache.can_grow(num_running, num_tokens):
+        if self._prefilling or not self.kv_cache.can_grow(num_running, num_tokens):
             return 1
         if self.waiting:  # half of the budget is left for prefill
             return max(1, min(num_tokens, limits.max_step_tokens // 2 // num_running))
         return num_tokens
 
     def _grow(
-        self, step: ScheduledStep[Owner], run: RunningSequence[Owner], num_tokens: int
+        self, step: ScheduledStep[Owner], run: RunningSequence[Owner], start: int, end: int
     ) -> bool:
-        """Allocates KV for `num_tokens` in all, preempting the newest sequences if it must.
+        """Makes room for a row within [start, end), preempting the newest sequences if it must.
 
         Returns False if `run` itself was preempted.
         """
-        num_tokens = min(num_tokens, run.sequence.max_length)
-        while (new_blocks := self.kv_cache.grow(run.kv, num_tokens)) is None:
+        end = min(end, run.sequence.max_length)
+        while not self.kv_cache.grow(step.plan, run.sequence, run.kv, start, end):
             victim = self.running[-1]
             self._free(victim)
             self.waiting.appendleft(victim.sequence)
             step.preempted += 1
             if victim is run:
                 return False
-        step.plan.new_blocks += [(run.slot, block) for block in new_blocks]
         return True
 
     def _schedule_prefills(self, step: ScheduledStep[Owner]) -> None:
-        """Fills the rest of the step's budget with chunks of prompts.
+        """Fills the rest of the step's budget with chunks of prompts, oldest first.
 
-        Only the newest sequence is ever left in mid-prefill. So when one is admitted, all
-        earlier prompts are in the prefix cache, and requests that arrive together compute their
-        common prefix once.
+        A sequence is admitted only when all earlier prompts are scheduled, to their end or to a
+        snapshot that is due. They are then in the prefix cache, so requests that arrive together
+        compute their common prefix once.
         """
         has_decodes = bool(step.rows)
         budget = self.capabilities.max_step_tokens - step.num_tokens
+        unfinished = self._prefilling[::-1]
         while budget > 0:
-            run = self.running[-1] if self.running else None
-            if not run or not run.num_prompt_left:
-                run = None if step.preempted else self._admit(step)
-            if not run:
+            run = unfinished.pop() if unfinished else self._admit(step)
+            if not run or run.sequence.run is not run:  # an older one has just preempted it
                 return
             if has_decodes:
-                max_chunk = self._prefill_budget.max_tokens(run.num_scheduled)
-                budget = min(budget, max_chunk - step.num_prefill_tokens)
+                max_tokens = self._prefill_budget.max_tokens(run.num_scheduled)
+                budget = min(budget, max_tokens - step.num_prefill_tokens)
+            max_chunk = self.kv_cache.max_chunk(run.kv, run.num_scheduled)
             # An admitted sequence always gets a row, so no crash is blamed on one that never ran.
-            num_tokens = max(1, min(budget, run.num_prompt_left))
+            num_tokens = max(1, min(budget, run.num_prompt_left, max_chunk))
+            if not self._schedule_chunk(step, run, num_tokens):
+                return
             budget -= num_tokens
-            run.num_scheduled += num_tokens
-            run.num_prompt_left -= num_tokens
-            # Only the last chunk samples a token.
-            run.min_in_flight = run.max_in_flight = 0 if run.num_prompt_left else 1
-            step.plan.rows.append((run.slot, num_tokens))
-            step.rows.append((run, run.max_in_flight))
-            step.num_tokens += num_tokens
-            step.num_prefill_tokens += num_tokens
-            self.kv_cache.publish(run.sequence, run.kv, run.num_scheduled)
+
+    def _schedule_chunk(
+        self, step: ScheduledStep[Owner], run: RunningSequence[Owner], num_tokens: int
+    ) -> bool:
+        """Gives a prefill row its tokens. Returns False if a window's pool has no room for them.
+
+        The row then waits for the others to free blocks, and preempts only if none of them runs.
+        """
+        start, end = run.num_scheduled, run.num_scheduled + num_tokens
+        if not self.kv_cache.grow(step.plan, run.sequence, run.kv, start, end) and (
+            step.rows or not self._grow(step, run, start, end)
+        ):
+            return False
+        run.num_scheduled = end
+        run.num_prompt_left -= num_tokens
+        if not run.num_prompt_left:  # only the last chunk samples a token
+            run.min_in_flight = run.max_in_flight = 1
+            self._prefilling.remove(run)
+        step.plan.rows.append((run.slot, num_tokens))
+        step.rows.append((run, run.max_in_flight))
+        step.num_tokens += num_tokens
+        step.num_prefill_tokens += num_tokens
+        self.kv_cache.publish_chunk(step.plan, run.sequence, run.kv, end)
+        return True
 
     def _admit(self, step: ScheduledStep[Owner]) -> RunningSequence[Owner] | None:
         """Gives the first waiting sequence a slot and KV for the tokens that it has, if it can."""
-        if not self.waiting or not self._free_slots:
+        if not self.waiting or not self._free_slots or step.preempted:
             return None
         sequence = self.waiting[0]
         if self.running and (is_suspect(sequence) or is_suspect(self.running[-1].sequence)):
             return None
-        length = len(sequence.tokens)
         hit = self.kv_cache.longest_prefix_hit(sequence)
-        kv = self.kv_cache.allocate(hit, length, num_running=len(self.running))
-        if kv is None:
+        if not self.kv_cache.can_admit(sequence, hit, len(self.running)):
             return None
 
         self.waiting.popleft()
+        slot, next_waiting = self._free_slots.pop(), self.waiting[0] if self.waiting else None
         sequence.run = run = RunningSequence(
             sequence,
-            self._free_slots.pop(),
-            kv,
+            slot,
+            self.kv_cache.admit(step.plan, slot, sequence, hit, next_waiting),
             num_scheduled=hit.num_tokens,
-            num_prompt_left=length - hit.num_tokens,
+            num_prompt_left=len(sequence.tokens) - hit.num_tokens,
         )
         self.running.append(run)
+        self._prefilling.append(run)
         step.admitted.append(sequence)
-        step.plan.admits.append(sequence.admit(run.slot, hit.num_tokens))
-        step.plan.new_blocks += [(run.slot, block) for block in kv.blocks]
         return run
 
     def _free(self, run: RunningSequence[Owner]) -> None:
         """Frees a slot and its KV at once. Plans run in order, so the next one may reuse them."""
         sequence = run.sequence
-        if not run.num_prompt_left:
-            num_computed = len(sequence.tokens) - 1  # the newest token has no KV yet
-            self.kv_cache.publish(sequence, run.kv, num_computed)
-        self.kv_cache.free(run.kv)
+        num_computed = len(sequence.tokens) - 1  # the newest token has no KV yet
+        if run.num_prompt_left:
+            num_computed = run.num_scheduled
+            self._prefilling.remove(run)
+        self.kv_cache.free(sequence, run.kv, num_computed)
         self.running.remove(run)
         self._free_slots.append(run.slot)
         self._freed_since_last_plan.append(run.slot)

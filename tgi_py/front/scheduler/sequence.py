@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 from msgspec.structs import replace
 
-from tgi_py.front.scheduler.cache.allocation import KVAllocation
+from tgi_py.front.scheduler.cache.allocation import Allocation
 from tgi_py.protocol.request import Request, TopTokens
 from tgi_py.protocol.step import NO_ADAPTER, Admit
 
@@ -79,7 +79,7 @@ class RunningSequence(Generic[Owner]):
 
     sequence: Sequence[Owner]
     slot: int
-    kv: KVAllocation
+    kv: Allocation
     num_scheduled: int  # prefill tokens that are cached or in a plan
     num_prompt_left: int  # prefill tokens that are in no plan yet
     # Bounds on the tokens that its rows in flight will generate.

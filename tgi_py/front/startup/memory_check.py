@@ -13,6 +13,7 @@ from tgi_py.errors import Fault
 from tgi_py.settings import Settings
 from tgi_py.specs import DecoderSpec
 from tgi_py.specs.dtypes import FLOAT_BYTES
+from tgi_py.specs.memory import CPU_STEP_TOKENS, GPU_STEP_TOKENS
 from tgi_py.specs.quantization import quant_scheme_of
 from tgi_py.store.files import format_bytes
 from tgi_py.system.devices import Gpu
@@ -71,7 +72,7 @@ class MemoryCheck:
         raise Fault("does-not-fit", problem, remedy)
 
     def _model_bytes(self) -> int:
-        """The weights and the smallest usable KV cache, on the shard that has most."""
+        """The weights and one sequence's KV cache and state, on the shard that has most."""
         settings, spec, gpu = self.settings, self.spec, self.gpus[0] if self.gpus else None
         dtypes = specs.choose_dtypes(settings, self.stored_dtype, gpu, fallback=spec is None)
         if spec is None:
@@ -79,7 +80,9 @@ class MemoryCheck:
             return self.checkpoint_bytes * served // stored
         memory = specs.estimate_memory(spec, dtypes, self.num_shards)
         num_tokens = min(settings.max_total_tokens or _MIN_CONTEXT_TOKENS, spec.max_length)
-        return max(memory.weights) + max(memory.kv_per_token) * num_tokens
+        step = settings.max_batch_prefill_tokens or (GPU_STEP_TOKENS if gpu else CPU_STEP_TOKENS)
+        cache_bytes = max(costs.sequence_bytes(num_tokens, step) for costs in memory.caches)
+        return max(memory.weights) + cache_bytes
 
     def _flags_that_fit(self) -> Iterator[str]:
         options: dict[str, dict[str, Any]] = {

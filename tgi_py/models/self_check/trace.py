@@ -11,6 +11,7 @@ from tgi_py.kernels.batch import Batch, BatchShape
 from tgi_py.kernels.ops import LoraBank, Ops
 from tgi_py.models.decoder import Decoder
 from tgi_py.models.self_check.samples import MatrixSample, MatrixSamples
+from tgi_py.specs.caches import PoolSizes
 
 # More than one of each, so that every buffer has its true row stride.
 TRACED_TOKENS = 2
@@ -84,7 +85,7 @@ def trace(model: Decoder, samples: MatrixSamples, max_adapter_rank: int | None) 
             linear.bank = cast(LoraBank, BankShape(widths, max_adapter_rank))
     tokens = TRACED_TOKENS
     traced_model.reserve(tokens, TRACED_SLOTS, tokens)
-    traced_model.allocate_cache(1)
+    traced_model.allocate_cache(PoolSizes())
     index = torch.zeros(tokens, dtype=torch.int32)
     batch = Batch(BatchShape(tokens, 1, 1, tokens, 0, tokens, adapters=True), *[index] * 8)
     traced_model.forward(batch)

@@ -1,1 +1,1 @@
-"""Bookkeeping of the paged KV cache, with prefix caching."""
+"""Bookkeeping of the paged KV cache and of recurrent states, with prefix caching."""

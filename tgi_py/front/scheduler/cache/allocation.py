@@ -1,6 +1,9 @@
-"""What the KV cache manager hands to the scheduler."""
+"""What the cache manager hands to the scheduler."""
 
 from dataclasses import dataclass
+
+from tgi_py.front.scheduler.cache.state import HeldStates
+from tgi_py.front.scheduler.cache.window import HeldWindow
 
 
 @dataclass(frozen=True, slots=True)
@@ -11,13 +14,22 @@ class PrefixHit:
     """
 
     num_tokens: int
-    blocks: list[int]
+    blocks: list[int]  # of the full group
+    # Where the sequence branches from all cached ones. It exceeds `num_tokens` if a window's
+    # blocks or a state's snapshot are missing there.
+    num_matched: int
 
 
 @dataclass(slots=True, eq=False)
-class KVAllocation:
-    """The KV cache that one running sequence references. Only the manager changes it."""
+class Allocation:
+    """All that one running sequence references, in every group. Only the manager changes it."""
 
-    blocks: list[int]  # the block table
-    capacity: int  # the tokens that fit; stored, since every decode row compares with it
+    slot: int
+    blocks: list[int]  # the full group's block table
+    windows: list[HeldWindow]  # one for each window group
+    states: HeldStates | None
+    resume_points: list[int]  # lengths at which a later prompt is likely to branch, ascending
     num_published: int  # leading blocks that came from the prefix cache, or were offered to it
+    # Rows that end within this many tokens need no call of `grow`. It is stored, since every
+    # decode row compares with it.
+    capacity: int = 0
