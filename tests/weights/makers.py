@@ -120,9 +120,33 @@ def block_fp8(folder):
     return save(folder, new_model(), convert, json.loads(config.to_json_string(use_diff=False)))
 
 
+def modelopt(folder):
+    """As NVIDIA uploads it, with the settings in a file of their own."""
+    package = "modelopt.torch.quantization"
+    for name in ("modelopt", "modelopt.torch", package, f"{package}.qtensor"):
+        sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
+    unused = [f"{package}.config", f"{package}.backends.utils", "modelopt.torch.utils"]
+    unused += [f"{package}.utils.shared_input", "modelopt.torch.utils.network"]
+    sys.modules.update((name, mock.MagicMock()) for name in unused)  # imported, but never called
+    quantizer = importlib.import_module(f"{package}.qtensor.nvfp4_tensor").NVFP4QTensor
+    overall = quantizer.get_weights_scaling_factor_2(torch.tensor([0.7]))
+
+    def convert(linear):
+        codes, scales, _ = quantizer.quantize(linear.weight, 16, None, overall)
+        weight = codes.dequantize(scale=scales, double_scale=overall, block_sizes={-1: 16})
+        stored = {"weight": codes._quantized_data, "weight_scale": scales}
+        return stored | {"weight_scale_2": overall.clone(), "input_scale": torch.ones(())}, weight
+
+    weights = save(folder, new_model(), convert, {})
+    settings = {"quantization": {"quant_algo": "NVFP4", "exclude_modules": ["lm_head"]}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+    return weights
+
+
 def compressed(folder, **weights):
     from compressed_tensors import ModelCompressor, quantization
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.compressors.nvfp4 import base as nvfp4
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model, arguments = new_model(), quantization.QuantizationArgs(**weights)
     scheme = quantization.QuantizationScheme(targets=["Linear"], weights=arguments)
@@ -133,18 +157,24 @@ def compressed(folder, **weights):
         rows, groups = (*shape, 1)[:2]
         blocks = linear.weight.unflatten(1, (groups, -1)).unflatten(0, (rows, -1))
         ends = blocks.amin((1, 3)).view(shape), blocks.amax((1, 3)).view(shape)
+        overall = getattr(linear, "weight_global_scale", None)
+        if overall is not None:  # the same for all, as it is for modules that a server fuses
+            overall.data = generate_gparam(torch.tensor(-0.7), torch.tensor(0.7))
         linear.weight_scale.data, linear.weight_zero_point.data = calculate_qparams(
-            *ends, arguments
+            *ends, arguments, global_scale=overall
         )
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)
     compressor.update_config(folder)
-    compressor.decompress_model(model)
+    unpack = partial(nvfp4.unpack_fp4_from_uint8, dtype=torch.float32)  # by default, to bf16
+    with mock.patch.object(nvfp4, "unpack_fp4_from_uint8", unpack):
+        compressor.decompress_model(model)
     return {name: linear.weight.data for name, linear in linears(model).items()}
 
 
 _4BIT = {"load_in_4bit": True}
+_FP4 = {"num_bits": 4, "type": "float"}
 _GROUPS = {"strategy": "group", "group_size": 32}
 FORMATS = {
     "gptq": partial(gptq, bits=4, group=32, act_order=False, sym=True),
@@ -160,10 +190,15 @@ FORMATS = {
     "bitsandbytes-nf4": partial(bitsandbytes, **_4BIT, bnb_4bit_quant_type="nf4"),
     "bitsandbytes-nested": partial(bitsandbytes, **_4BIT, bnb_4bit_use_double_quant=True),
     "fp8-blocks": block_fp8,
+    "modelopt-nvfp4": modelopt,
     "compressed-int4": partial(compressed, num_bits=4, **_GROUPS),
     "compressed-int4-asymmetric": partial(compressed, num_bits=4, symmetric=False, **_GROUPS),
     "compressed-int8": partial(compressed, num_bits=8, strategy="channel"),
     "compressed-int8-asymmetric": partial(compressed, num_bits=8, symmetric=False, **_GROUPS),
+    "compressed-nvfp4": partial(
+        compressed, **_FP4, strategy="tensor_group", group_size=16, scale_dtype=torch.float8_e4m3fn
+    ),
+    "compressed-mxfp4": partial(compressed, **_FP4, **_GROUPS, scale_dtype=torch.uint8),
     "compressed-fp8": partial(compressed, type="float", strategy="tensor"),
     "compressed-fp8-rows": partial(compressed, type="float", strategy="channel"),
     "compressed-fp8-blocks": partial(

@@ -17,11 +17,11 @@ def _load(folder):
     return prepare_load(folder)[0]
 
 
-def reader_of(folder, config=None, **flags):
+def reader_of(folder, changes=None, **flags):
     load = _load(folder)
-    config = json.loads((folder / "config.json").read_text()) | (config or {})
+    config = json.loads((folder / "config.json").read_text()) | (changes or {})
     settings = Settings(**flags)
-    scheme = quant_scheme_of(config, settings)
+    scheme = quant_scheme_of(config, settings) if changes or flags else load.spec.scheme
     return WeightReader(open_checkpoint(load.checkpoint), scheme, settings, ReferenceOps())
 
 

@@ -14,6 +14,7 @@ from tests.weights.reading import projection, reader_of
 from tgi_py.errors import Fault
 from tgi_py.kernels.operands import Quantized
 from tgi_py.protocol.request import LogprobOptions
+from tgi_py.specs.projection import Part
 from tgi_py.weights.formats import StoredModule, read_stored
 from tgi_py.weights.raw_quantized import dequantize
 
@@ -62,7 +63,16 @@ def test_weights_are_their_makers_whole_sliced_and_fused(made, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["gptq-act-order", "gptq-8", "awq", "bitsandbytes-nested", "compressed-fp8-blocks"]
+    "name",
+    [
+        "gptq-act-order",
+        "gptq-8",
+        "awq",
+        "bitsandbytes-nested",
+        "compressed-fp8-blocks",
+        "modelopt-nvfp4",
+        "compressed-mxfp4",
+    ],
 )
 def test_logprobs_are_those_of_the_makers_weights(made, name, caplog):
     folder, expected = made(name)
@@ -106,7 +116,7 @@ def test_gptq_v2_stores_zero_points_as_they_are(made, tmp_path):
 def test_act_order_gives_each_shard_and_expert_one_small_shape(made):
     folder, expected = made("gptq-act-order")
     reader = reader_of(folder)
-    stored = read_stored(StoredModule(reader.checkpoint, reader.scheme, DOWN, 128, 192))
+    stored = read_stored(StoredModule(reader.checkpoint, reader.scheme, Part(DOWN, 128, ()), 192))
     halves = [stored.cut(half, uniform=True) for half in (range(96), range(96, 192))]
     assert halves[0].codes.shape == halves[1].codes.shape == (128, (96 + 3 * 16) // 2)
     assert_same(halves[1], expected["weights"][DOWN][:, 96:])
@@ -133,6 +143,8 @@ def test_modules_in_different_orders_are_still_fused_rightly(made, tmp_path):
         ("bitsandbytes-nf4", "weight.quant_state.bitsandbytes__nf4", lambda t: t[1:]),
         ("compressed-int4", "weight_packed", lambda t: t[:, 1:].clone()),
         ("compressed-fp8-rows", "weight_scale", lambda t: t[1:]),
+        ("compressed-mxfp4", "weight_scale", lambda t: t[1:]),
+        ("compressed-nvfp4", "weight_global_scale", lambda t: t * 0),
     ],
 )
 def test_a_tensor_that_does_not_fit_is_named(made, tmp_path, name, suffix, damage):

@@ -60,8 +60,9 @@ def _oriented(expert: Mlp, hidden: int, shapes: Mapping[str, Sequence[int]]) -> 
     """A stack's orientation, from its shapes. If both fit, or neither, the family's stays."""
     outputs = expert.width * (2 if expert.gated and len(expert.up) == 1 else 1)
     stored = [tuple(shapes.get(name, ()))[1:] for name in (expert.up[0], expert.down)]
-    plain = stored == [(outputs, hidden), (hidden, expert.width)]
-    transposed = stored == [(hidden, outputs), (expert.width, hidden)]
+    # A byte of NVFP4 holds two inputs.
+    fitting = [[(outputs, hidden // n), (hidden, expert.width // n)] for n in (1, 2)]
+    plain, transposed = stored in fitting, [shape[::-1] for shape in stored] in fitting
     if plain == transposed:
         return expert
     return expert.replace(stacking=Stacking.OUTPUTS_FIRST if plain else Stacking.INPUTS_FIRST)

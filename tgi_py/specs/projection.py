@@ -3,6 +3,7 @@
 `specs.layers` builds these descriptions, and `weights.linear` reads the tensors that they name.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -28,14 +29,18 @@ class Part:
     flat: bool = False  # that dimension is merged with the second
     suffix: str = ".weight"  # of the dense tensor's name
 
-    def tensor(self, name: str) -> str:
-        """The full name of one of the module's tensors, such as "weight" or "bias".
+    def tensor(self, name: str, stored: Container[str] = ()) -> str:
+        """The full name of one of the module's tensors, such as "weight" or "weight_scale".
 
-        A stack with no suffix is itself the weight, and its other tensors are its siblings.
+        A stack with no suffix is itself the weight, and its other tensors are its siblings:
+        "down_proj_weight_scale", or "down_proj_scale" if that is among the `stored` names.
         """
         if self.suffix:
             return f"{self.module}.{name}"
-        return self.module if name == "weight" else f"{self.module}_{name}"
+        if name == "weight":
+            return self.module
+        short = f"{self.module}_{name.removeprefix('weight_')}"
+        return short if short in stored else f"{self.module}_{name}"
 
     def stored_shape(self, *shape: int) -> tuple[int, ...]:
         """The shape of a whole tensor, of which this module or this one expert has `shape`."""

@@ -1,21 +1,27 @@
 """How a model's weights are quantised: by its checkpoint, or by `--quantize` at load."""
 
-from collections.abc import Collection, Container, Mapping
+import re
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, NoReturn
 
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
-from tgi_py.specs.projection import Role
+from tgi_py.specs.projection import Part, Role
 
 RawConfig = Mapping[str, Any]
 Shapes = dict[str, tuple[int, ...] | None]
 
-_SUPPORTED_FORMATS = "GPTQ, AWQ, bitsandbytes, fp8 or compressed-tensors"
+_SUPPORTED_FORMATS = "GPTQ, AWQ, bitsandbytes, fp8, MXFP4, NVFP4 or compressed-tensors"
 
 # Tensors that a quantised module may also have. Calibration's scales for activations are among
 # them: they are accepted, but never applied.
-_IGNORED_TENSORS = ("bias", "input_scale", "input_zero_point", "input_scale_ub", "weight_format")
+_OPTIONAL_TENSORS = (
+    "g_idx", "weight_g_idx", "weight_zero_point", "weight_shape", "weight_format", "bias",
+    "input_scale", "input_global_scale", "input_zero_point",
+    "input_scale_ub", "activation_scale",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +35,9 @@ class QuantScheme:
     stored: bool = False  # the checkpoint is quantised already
     row_group: int = 1  # outputs that share a scale, in formats scaled by block
     zero_offset: int = 0  # GPTQ's first version stores each zero point minus one
+    # For the memory estimate: patterns of the modules that the checkpoint stores another way, and
+    # their bits per weight, or None if they are dense. Loading goes by the tensors instead.
+    exceptions: tuple[tuple[str, float | None], ...] = ()
 
     def for_role(self, role: Role) -> "QuantScheme | None":
         """The scheme for one kind of matrix. None leaves it dense."""
@@ -39,40 +48,42 @@ class QuantScheme:
         # The LM head keeps 8 bits, because its errors go straight into the logits.
         return AT_LOAD["int8"] if role is Role.HEAD else self
 
-    def bits(self, role: Role) -> float | None:
+    def bits(self, role: Role, module: str = "") -> float | None:
         """Bits per weight in memory, scales included. None if the matrix stays dense."""
+        for pattern, bits in self.exceptions:
+            if _matches(pattern, re.sub(r"experts\.\d+", "experts.0", module)):
+                return bits
         if (scheme := self.for_role(role)) is None:
             return None
         code_bits = 4 if scheme.code_bits <= 4 else 8
         return code_bits + (scheme.scale_bits / scheme.group if scheme.group else 0)
 
-    def tensors(self, module: str, outputs: int, inputs: int, names: Container[str]) -> Shapes:
+    def tensors(self, part: Part, inputs: int, names: Container[str]) -> Shapes:
         """The names and shapes of a quantised module's tensors. Empty for a dense module.
 
         A shape is None if the config does not determine it; `weights.formats` checks those.
         """
-        shapes = self._required_tensors(module, outputs, inputs, names) if self.stored else {}
-        if shapes:
-            optional = (
-                "g_idx",
-                "weight_g_idx",
-                "weight_zero_point",
-                "weight_shape",
-                *_IGNORED_TENSORS,
-            )
-            shapes |= {name: None for name in optional if f"{module}.{name}" in names}
-        return {f"{module}.{name}": shape for name, shape in shapes.items()}
 
-    def _required_tensors(
-        self, module: str, outputs: int, inputs: int, names: Container[str]
-    ) -> Shapes:
         def has(*suffixes: str) -> bool:
-            return any(f"{module}.{suffix}" in names for suffix in suffixes)
+            return any(part.tensor(suffix, names) in names for suffix in suffixes)
 
+        shapes = self._required_tensors(part.outputs, inputs, has) if self.stored else {}
+        if shapes and part.expert:
+            shapes = dict.fromkeys(shapes)
+        if shapes:
+            shapes |= dict.fromkeys(filter(has, _OPTIONAL_TENSORS))
+        return {part.tensor(suffix, names): shape for suffix, shape in shapes.items()}
+
+    def _required_tensors(self, outputs: int, inputs: int, has: Callable[..., bool]) -> Shapes:
         if has("qweight", "qzeros"):
             return dict.fromkeys(("qweight", "qzeros", "scales"))
+        if has("blocks"):
+            return dict.fromkeys(("blocks", "scales"))
         if has("weight_packed"):
-            return dict.fromkeys(("weight_packed", "weight_scale"))
+            overall = filter(has, ["weight_global_scale"])
+            return dict.fromkeys(("weight_packed", "weight_scale", *overall))
+        if has("weight_scale_2"):
+            return dict.fromkeys(("weight", "weight_scale", "weight_scale_2"))
         for scale in ("weight_scale", "weight_scale_inv"):
             if has(scale):
                 return {"weight": (outputs, inputs), scale: None}
@@ -88,7 +99,7 @@ class QuantScheme:
 
     def check(self, names: Collection[str]) -> None:
         """Raises `Fault` if the checkpoint should be quantised, but has no quantised tensor."""
-        suffixes = (".qweight", ".weight_packed", "_scale", "_scale_inv", ".SCB", ".absmax")
+        suffixes = (".qweight", "_packed", "_scale", "_scale_inv", "_blocks", ".SCB", ".absmax")
         if self.stored and not any(name.endswith(suffixes) for name in names):
             raise Fault(
                 "quantization-mismatch",
@@ -112,6 +123,26 @@ AT_LOAD = {
 }
 
 
+@lru_cache(maxsize=4096)
+def _matches(pattern: str, module: str) -> bool:
+    return re.search(pattern, module) is not None
+
+
+def _pattern(modules: Iterable[str]) -> str:
+    """One regular expression for a config's list of modules: names, globs or "re:" expressions.
+
+    What comes before "layers." is dropped, since a wrapper's prefix is not known yet.
+    """
+
+    def translate(entry: str) -> str:
+        if entry.startswith("re:"):
+            return f"^(?:{entry.removeprefix('re:')})"
+        glob = re.sub(r"^(model\.|language_model\.)+(?=layers\.)", "", entry)
+        return rf"(^|\.){'.*'.join(map(re.escape, glob.split('*')))}($|\.)"
+
+    return re.compile("|".join(map(translate, modules)) or "$^").pattern
+
+
 def _refuse(what: str) -> NoReturn:
     raise Fault(
         "quantization-unsupported",
@@ -122,6 +153,9 @@ def _refuse(what: str) -> NoReturn:
 
 def _group_size(size: Any) -> int | None:
     return size if isinstance(size, int) and size > 0 else None
+
+
+_COMPRESSED_KINDS = ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack")
 
 
 def _gptq(config: RawConfig) -> QuantScheme:
@@ -155,10 +189,30 @@ def _bitsandbytes(config: RawConfig) -> QuantScheme:
 
 
 def _fp8(config: RawConfig) -> QuantScheme:
-    if config.get("fmt", "e4m3") != "e4m3":
+    if config.get("fmt", "e4m3") not in ("e4m3", "float8_e4m3fn"):
         _refuse(f"fp8 in the format {config['fmt']}")
     rows, group = config.get("weight_block_size") or (1, None)
     return QuantScheme("fp8", 8, group, 32, stored=True, row_group=rows)
+
+
+def _mxfp4(config: RawConfig) -> QuantScheme:
+    return QuantScheme("mxfp4", 4, 32, stored=True)
+
+
+def _modelopt(config: RawConfig) -> QuantScheme | None:
+    """NVIDIA's Model Optimizer: NVFP4, fp8, or a mix of the two."""
+    if not (algorithm := config.get("quant_algo")):
+        return None  # it calibrated only the KV cache
+    layers = config.get("quantized_layers") or {}
+    by_module = {name: str(layer.get("quant_algo")).upper() for name, layer in layers.items()}
+    algorithms = {str(algorithm).upper(), *by_module.values()} - {"MIXED_PRECISION"}
+    fp8 = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN"}
+    if others := algorithms - fp8 - {"NVFP4", "W4A16_NVFP4"}:
+        _refuse(f"ModelOpt's {min(others)}")
+    if algorithms and algorithms <= fp8:
+        return QuantScheme("fp8", 8, stored=True)
+    wide = _pattern(name for name, each in by_module.items() if each in fp8)
+    return QuantScheme("nvfp4", 4, 16, stored=True, exceptions=((wide, 8),))
 
 
 def _compressed_tensors(config: RawConfig) -> QuantScheme:
@@ -169,7 +223,7 @@ def _compressed_tensors(config: RawConfig) -> QuantScheme:
     schemes = []
     for group in (config.get("config_groups") or {}).values():
         layout = group.get("format") or config.get("format")
-        if layout not in [f"{kind}-quantized" for kind in ("pack", "int", "float", "naive")]:
+        if layout not in [f"{kind}-quantized" for kind in _COMPRESSED_KINDS]:
             _refuse(f"compressed-tensors' format '{layout}'")
         weights = group.get("weights") or {}
         if (bits := weights.get("num_bits", 8)) not in (4, 8):
@@ -182,13 +236,15 @@ def _compressed_tensors(config: RawConfig) -> QuantScheme:
 
 
 # By `quant_method`.
-_READERS = {
+_READERS: dict[str, Callable[[RawConfig], QuantScheme | None]] = {
     "gptq": _gptq,
     "awq": _awq,
     "bitsandbytes": _bitsandbytes,
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
+    "mxfp4": _mxfp4,
+    "modelopt": _modelopt,
 }
 
 
@@ -203,10 +259,16 @@ def _checkpoint_scheme(config: RawConfig) -> QuantScheme | None:
         method = str(section.get("quant_method", default_method)).lower()
         if "quant_method" not in section and "mode" in section:
             method = "mlx"
+        if method == "modelopt" or ("quant_method" not in section and "quant_algo" in section):
+            # Its own file, hf_quant_config.json, has the settings one level down.
+            method, section = "modelopt", section.get("quantization", section)
         if method not in _READERS:
             _refuse(f"The checkpoint's quantisation, '{method}',")
-        return _READERS[method](section)
-    except (AttributeError, TypeError, ValueError):
+        scheme = _READERS[method](section)
+        keys = ("modules_to_not_convert", "ignore", "exclude_modules")
+        dense = _pattern(module for key in keys for module in section.get(key) or ())
+        return scheme and replace(scheme, exceptions=((dense, None), *scheme.exceptions))
+    except (AttributeError, TypeError, ValueError, re.error):
         _refuse(f"The malformed quantization_config {section!r:.200}")
 
 

@@ -10,7 +10,7 @@ from tgi_py.specs.expert_names import as_stored
 from tgi_py.specs.layers.moe import MoE
 from tgi_py.specs.layout import shard_layout
 from tgi_py.specs.pieces import NormSource, Parameter, Piece, pieces, projections
-from tgi_py.specs.projection import Projection
+from tgi_py.specs.projection import Part, Projection
 from tgi_py.specs.spec import DecoderSpec
 
 TensorShape = tuple[int, ...]
@@ -103,7 +103,7 @@ def _matrix_tensors(
 ) -> Iterator[tuple[str, TensorShape | None]]:
     for part in projection.parts:
         size = part.outputs, projection.inputs
-        quantized = spec.scheme.tensors(part.module, *size, names) if spec.scheme else {}
+        quantized = spec.scheme.tensors(part, projection.inputs, names) if spec.scheme else {}
         shape = part.stored_shape(*(size[::-1] if projection.transposed else size))
         yield from quantized.items() or [(part.tensor("weight"), shape)]
         if projection.bias:
@@ -133,7 +133,11 @@ def _adapt_to_checkpoint(spec: DecoderSpec, stored: Mapping[str, Sequence[int]])
     tied = spec.tied
     if tied and prefix + names.embedding not in modules and head in modules:
         names = replace(names, embedding_in_head=True)
-    elif tied and spec.scheme and spec.scheme.tensors(head, spec.vocab_size, spec.hidden, stored):
+    elif (
+        tied
+        and spec.scheme
+        and spec.scheme.tensors(Part(head, spec.vocab_size, ()), spec.hidden, stored)
+    ):
         tied = False  # a quantised head is no longer the embedding
     return replace(spec, names=names, tied=tied)
 

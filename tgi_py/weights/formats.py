@@ -1,4 +1,4 @@
-"""Readers for quantised checkpoints: GPTQ, AWQ, compressed-tensors, fp8 and bitsandbytes.
+"""Readers for quantised checkpoints: GPTQ, AWQ, compressed-tensors, fp8, FP4 and bitsandbytes.
 
 Each repacks one module as a `RawQuantized`. No weight changes its value.
 """
@@ -12,12 +12,16 @@ from torch import Tensor
 
 from tgi_py.errors import Fault
 from tgi_py.kernels.operands import Code
+from tgi_py.specs.projection import Part
 from tgi_py.specs.quantization import QuantScheme
 from tgi_py.weights.checkpoint import Checkpoint
 from tgi_py.weights.raw_quantized import RawQuantized, pack_nibbles, unpack_nibbles
 
 # The nibble that holds each of the eight outputs in a 32-bit word.
 _AWQ_NIBBLE_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
+# The value of each FP4 (e2m1) code, whose top bit is the sign.
+_FP4 = tuple(sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+_MXFP4_GROUP, _NVFP4_GROUP = 32, 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,24 +30,44 @@ class StoredModule:
 
     checkpoint: Checkpoint
     scheme: QuantScheme
-    name: str
-    outputs: int
+    part: Part
     inputs: int
+    transposed: bool = False  # it is an expert in a stack of [experts, inputs, outputs]
+
+    @property
+    def outputs(self) -> int:
+        return self.part.outputs
 
     def __contains__(self, suffix: str) -> bool:
-        return f"{self.name}.{suffix}" in self.checkpoint
+        return self._name(suffix) in self.checkpoint
 
     def __getitem__(self, suffix: str) -> Tensor:
-        return self.checkpoint.read(f"{self.name}.{suffix}")
+        """The tensor. Of a stack, this expert's entry, unless all experts share one value."""
+        name, shape = self._name(suffix), self.checkpoint.shape(self._name(suffix))
+        if self.part.expert is None or shape in ((), (1,)):
+            return self.checkpoint.read(name)
+        index, count = self.part.expert
+        self.expect(shape[0] == count, suffix)
+        return self.checkpoint.read(name, expert=index)
+
+    def _name(self, suffix: str) -> str:
+        return self.part.tensor(suffix, self.checkpoint)
+
+    def dtype(self, suffix: str) -> torch.dtype:
+        return self.checkpoint.dtype(self._name(suffix))
 
     def optional(self, suffix: str) -> Tensor | None:
-        name = f"{self.name}.{suffix}"
-        return self.checkpoint.read(name) if name in self.checkpoint else None
+        return self[suffix] if suffix in self else None  # noqa: SIM401
+
+    def outputs_first(self, suffix: str) -> Tensor:
+        """A tensor that is stored in the weight's orientation, with a row for each output."""
+        values = self[suffix]
+        return values.T.contiguous() if self.transposed and values.ndim == 2 else values
 
     def expect(self, is_valid: bool, suffix: str) -> None:
         """Raises `Fault`, naming the tensor with this suffix, unless `is_valid`."""
         if not is_valid:
-            name = f"{self.name}.{suffix}"
+            name = self._name(suffix)
             raise Fault(
                 "quantization-layout",
                 f"{name} ({self.checkpoint.dtype(name)}, {list(self.checkpoint.shape(name))}) "
@@ -169,12 +193,17 @@ def _broadcast_to_rows(module: StoredModule, values: Tensor) -> Tensor:
 
 def _scaled_bytes(module: StoredModule) -> RawQuantized:
     """fp8 or int8 values with their scales. Despite its name, `weight_scale_inv` multiplies."""
-    weight = module["weight"]
+    weight = module.outputs_first("weight")
     module.expect(weight.dtype in (torch.int8, torch.float8_e4m3fn), "weight")
+    module.expect(weight.shape == (module.outputs, module.inputs), "weight")
     suffix = "weight_scale" if "weight_scale" in module else "weight_scale_inv"
-    scales = _broadcast_to_rows(module, module[suffix])
+    scales = module.outputs_first(suffix)
+    if module.transposed and module.scheme.row_group == 1 and scales.shape == (1, module.outputs):
+        scales = scales.T  # FBGEMM leaves the scales of `down_proj` untransposed
+    if scales.dtype == torch.uint8:
+        scales = _powers_of_two(scales)
     module.expect(scales.is_floating_point(), suffix)
-    scales = scales.float() if scales.itemsize == 1 else scales
+    scales = _broadcast_to_rows(module, scales.float() if scales.itemsize == 1 else scales)
     group = module.group_size(scales, suffix)
     index = module.group_index("weight_g_idx", group)
     codes = weight.view(torch.uint8)
@@ -185,6 +214,50 @@ def _scaled_bytes(module: StoredModule) -> RawQuantized:
     zeros = (_broadcast_to_rows(module, zero_points).int() + 128).to(torch.uint8)
     module.expect(zeros.shape == scales.shape, "weight_zero_point")
     return _from_unsigned(codes ^ 128, 8, zeros, scales, group, index)
+
+
+def _powers_of_two(exponents: Tensor) -> Tensor:
+    """2 ** (byte - 127), the format E8M0, in bf16: it has the same exponent field."""
+    return (exponents.view(torch.uint8).to(torch.int16) << 7).view(torch.bfloat16)
+
+
+def _check_fp4(
+    module: StoredModule, codes: Tensor, scales: Tensor, names: tuple[str, str], group: int
+) -> None:
+    """Checks FP4 codes, two to a byte, and their one-byte scales."""
+    is_valid = codes.shape == (module.outputs, module.inputs / 2)
+    module.expect(is_valid and codes.dtype == torch.uint8, names[0])
+    is_valid = scales.shape == (module.outputs, module.inputs / group)
+    module.expect(is_valid and scales.itemsize == 1, names[1])
+
+
+def _mxfp4(module: StoredModule, names: tuple[str, str]) -> RawQuantized:
+    """FP4 codes, with a power of two for each 32. They are never stored transposed."""
+    codes, scales = module[names[0]], module[names[1]]
+    codes = codes.flatten(1) if codes.ndim == 3 else codes
+    _check_fp4(module, codes, scales, names, _MXFP4_GROUP)
+    table = torch.tensor(_FP4)
+    return RawQuantized(Code.TABLE4, codes, _powers_of_two(scales), _MXFP4_GROUP, table=table)
+
+
+def _nvfp4(module: StoredModule) -> RawQuantized:
+    """FP4 codes, an fp8 scale for each 16, and a global scale, which goes into the table.
+
+    ModelOpt's global scale multiplies, and compressed-tensors' divides.
+    """
+    is_modelopt = "weight_scale_2" in module
+    names = "weight" if is_modelopt else "weight_packed", "weight_scale"
+    codes, scales = map(module.outputs_first, names)
+    _check_fp4(module, codes, scales, names, _NVFP4_GROUP)
+    suffix = "weight_scale_2" if is_modelopt else "weight_global_scale"
+    factors = module[suffix].float().flatten() ** (1 if is_modelopt else -1)
+    module.expect(len(factors) in (1, 2) and bool(factors.isfinite().all()), suffix)
+    # A stack's gate and up may each have a factor. The smaller moves into its rows' scales.
+    largest = factors.max().clamp(min=torch.finfo().tiny)
+    by_row = (factors / largest).repeat_interleave(module.outputs // len(factors))[:, None]
+    scales = (scales.view(torch.float8_e4m3fn).float() * by_row).half()
+    table = torch.tensor(_FP4) * largest
+    return RawQuantized(Code.TABLE4, codes, scales, _NVFP4_GROUP, table=table)
 
 
 def _bitsandbytes8(module: StoredModule) -> RawQuantized:
@@ -222,6 +295,12 @@ def read_stored(module: StoredModule) -> RawQuantized:
     """Reads a module in the format that its tensors show, as a checkpoint may mix several."""
     if "qweight" in module:
         return _awq(module) if module.scheme.name == "awq" else _gptq(module)
+    if "blocks" in module:
+        return _mxfp4(module, ("blocks", "scales"))
+    if "weight_scale_2" in module or "weight_global_scale" in module:
+        return _nvfp4(module)
+    if "weight_packed" in module and module.dtype("weight_packed") == torch.uint8:
+        return _mxfp4(module, ("weight_packed", "weight_scale"))
     if "weight_packed" in module:
         return _compressed_tensors(module)
     if "SCB" in module:

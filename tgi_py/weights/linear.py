@@ -135,8 +135,7 @@ class WeightReader:
         return replace(weight, integer_math=scheme.name in _INTEGER_SCHEMES)
 
     def _is_prequantized(self, projection: Projection, part: Part) -> bool:
-        shape = part.outputs, projection.inputs
-        return bool(self.scheme and self.scheme.tensors(part.module, *shape, self.checkpoint))
+        return bool(self.scheme and self.scheme.tensors(part, projection.inputs, self.checkpoint))
 
     def _read_prequantized(self, projection: Projection) -> Weight:
         weights = [self._read_prequantized_part(projection, part) for part in projection.parts]
@@ -150,14 +149,14 @@ class WeightReader:
         if not self._is_prequantized(projection, part):
             return self.dense(replace(projection, parts=(part,)))
         assert self.scheme is not None
-        if part.expert is not None:
+        if part.flat:
             raise Fault(
                 "quantization-unsupported",
-                f"{part.module} stacks quantised experts in one tensor, which is not supported",
+                f"{part.module} joins quantised experts in one matrix, which is not supported",
                 "use the 16-bit model with --quantize int4 or int8",
             )
-        shape = part.outputs, projection.inputs
-        module = StoredModule(self.checkpoint, self.scheme, part.module, *shape)
+        transposed = projection.transposed and part.expert is not None
+        module = StoredModule(self.checkpoint, self.scheme, part, projection.inputs, transposed)
         uniform = ".experts." in part.module and len(projection.columns) < projection.inputs
         return read_stored(module).rows(part.rows).cut(projection.columns, uniform=uniform)
 

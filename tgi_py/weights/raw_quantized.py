@@ -130,11 +130,30 @@ def _equal(first: Tensor | None, second: Tensor | None) -> bool:
     return first is second if first is None or second is None else torch.equal(first, second)
 
 
+def _on_one_table(parts: Sequence[Quantized]) -> Sequence[Quantized]:
+    """Gives the largest table to parts whose tables differ only by a factor, as NVFP4's may.
+
+    The factor moves into a part's scales, which rounds them.
+    """
+    tables = [part.table for part in parts if part.table is not None]
+    if len(tables) < len(parts):
+        return parts
+    table = max(tables, key=lambda each: float(each.max()))
+    factors = [each.max() / table.max() for each in tables]
+    if not all(torch.allclose(f * table, t, atol=0) for f, t in zip(factors, tables, strict=True)):
+        return parts
+    return [
+        replace(part, table=table, scales=(part.scales.float() * factor).to(part.scales.dtype))
+        for part, factor in zip(parts, factors, strict=True)
+    ]
+
+
 def stack(parts: Sequence[Quantized]) -> Quantized | None:
     """Concatenates the parts' rows. None if they differ in code, group, act-order or table."""
-    first = parts[0]
     if len(parts) == 1:
-        return first
+        return parts[0]
+    parts = _on_one_table(parts)
+    first = parts[0]
     if not all(
         (part.code, part.group) == (first.code, first.group)
         and _equal(part.columns, first.columns)

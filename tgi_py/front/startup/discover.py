@@ -37,7 +37,11 @@ from tgi_py.system.tasks import gather_or_cancel
 log = logging.getLogger(__name__)
 
 # Early GPTQ and AWQ checkpoints keep their quantization_config in these files.
-_QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_QUANTIZATION_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 # These mean that the mirror is incomplete. Any other fault may mean that it is damaged.
 _NOT_MIRRORED = (S3WrongPrefix, RevisionNotFound, LinksLost, FileMissing)
 
