@@ -55,5 +55,6 @@ def _weight_bytes(spec: DecoderSpec, layout: Layout, dense_bytes: int) -> int:
 
 
 def _matrix_bytes(spec: DecoderSpec, matrix: Projection, dense_bytes: int) -> float:
-    bits = (spec.scheme and spec.scheme.bits(matrix.role)) or 8 * dense_bytes
+    module = matrix.parts[0].module
+    bits = (spec.scheme and spec.scheme.bits(matrix.role, module)) or 8 * dense_bytes
     return matrix.outputs * (len(matrix.columns) * bits / 8 + _FP32_BYTES * matrix.bias)
