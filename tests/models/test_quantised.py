@@ -17,6 +17,9 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "desc_act": True
 
 # Matrices that `--quantize` leaves alone: norms, routers, learned positions and OPT's projections.
 NEVER_QUANTIZED = r"norm|gate\.|router|wpe|embed_positions|project_(in|out)"
+# And in a recurrent mixer, its convolution and what gives the time steps.
+TIME_STEPS = r"in_proj_(a|b|ba)\.|A_log|x_proj|dt_proj"
+NEVER_QUANTIZED += rf"|conv1d|conv\.conv|{TIME_STEPS}"
 
 
 def int8_round_trip(weight):
@@ -92,7 +95,8 @@ def as_gptq(source, folder, transposed):
             if (
                 weight.dim() == 2
                 and re.search(r"\.\d+\.", name)
-                and not re.search(r"norm|gate\.", name)
+                and not re.search(rf"norm|gate\.|{TIME_STEPS}", name)
+                and not any(size % 8 for size in weight.shape)
             ):
                 module, shape = name.removesuffix(".weight"), weight.shape
                 stored, values = random_gptq(module, *(shape[::-1] if transposed else shape))
@@ -106,7 +110,9 @@ def as_gptq(source, folder, transposed):
 
 
 # Granite stacks its experts in one tensor, which GPTQ has no form for.
-@pytest.mark.parametrize("row", [row for row in ROWS if row != "granitemoe"])
+@pytest.mark.parametrize(
+    "row", [row for row in ROWS if row not in ("granitemoe", "granitemoehybrid")]
+)
 def test_from_a_checkpoint(tiny, tmp_path, row):
     family, changes, _ = ROWS[row]
     folder, oracle = as_gptq(tiny(family, **changes)[0], tmp_path, family == "gpt2")

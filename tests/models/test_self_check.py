@@ -243,7 +243,8 @@ WRITES = {"norm_heads": 0, "rope_store": 0, "scale_logits": 0, "penalize": 0, "a
 WRITES |= {"add": 1, "lookup": 2, "sample": 2, "add_norm": 3}  # any other writes its last argument
 USERS = dict.fromkeys(["route", "expert_linear", "moe_combine", "add_gated"], "qwen2_moe")
 USERS |= {"add": "gpt2", "norm_heads": "qwen3", "scale_logits": "gemma2"}
-USERS |= {"sigmoid_gate": "qwen3_next"}
+USERS |= {"sigmoid_gate": "qwen3_next", "linear_attention": "qwen3_next"}
+USERS |= dict.fromkeys(["causal_conv", "selective_scan"], "mamba")
 
 
 def do_nothing(ops, op):
@@ -277,7 +278,7 @@ def test_a_wrong_kernel_is_named(tiny, op, corrupt):
     if family not in FAMILIES:
         pytest.skip("no family calls it")
     corrupt(ops, op)
-    assert f"The {op} kernel " in failure(Checked(tiny(family)[0], ops))
+    assert f"The {op} kernel " in failure(Checked(folder_of(tiny, family), ops))
 
 
 def short_vocabulary(sample):

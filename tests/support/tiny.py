@@ -99,18 +99,24 @@ def randomize(model, seed=0):
     """Weights under which every branch, norm and bias moves logits that are far from flat."""
     generator = torch.Generator().manual_seed(seed)
     gemma = model.config.model_type.startswith("gemma")
+    adds_one = gemma or model.config.model_type.startswith(("qwen3_5", "qwen3_next"))  # to norms
     tables = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)}
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
         if id(weight) in tables or weight is model.get_output_embeddings().weight:
             noise *= (1.2 if gemma else 2.4) * weight.shape[1] ** -0.5
+        elif name.endswith("A_log"):  # slow decays, so that a state holds many tokens
+            noise -= 3
         elif name.endswith("bias"):
             noise *= 0.3
         elif weight.dim() == 1 or "norm" in name:
-            noise = 0.3 * noise + (0 if gemma else 1)
+            noise = 0.3 * noise + (0 if adds_one and "linear_attn" not in name else 1)
         else:
             noise *= 1.3 * weight.shape[-1] ** -0.5
         weight.data.copy_(noise)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
+            buffer.copy_(0.3 * torch.randn(buffer.shape, generator=generator))
     return model.eval()
 
 

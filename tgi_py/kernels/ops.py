@@ -6,7 +6,7 @@ buffers that it is given and never reads a value on the host, so a step can be c
 On the CPU back end, no token's result depends on what else is in the step.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tgi_py.kernels.batch import Batch, SamplingBatch
 from tgi_py.kernels.operands import AttentionParams, LoraPart, NormParams, RouterParams, Weight
+from tgi_py.kernels.recurrent import RecurrentOps
 from tgi_py.kernels.runtime import Runtime
 from tgi_py.specs.activation import Activation
 
@@ -50,7 +51,7 @@ class LoraBank(Protocol):
     def clear(self, adapter_slot: int) -> None: ...
 
 
-class Ops(ABC):
+class Ops(RecurrentOps):
     """A back end: its storage layouts and kernels. `kernels.reference` states the arithmetic."""
 
     name: str

@@ -8,13 +8,17 @@ from typing import Any, TypeVar
 
 from tgi_py.specs.layers.attention import Attention
 from tgi_py.specs.layers.base import Sublayer
+from tgi_py.specs.layers.delta_rule import DeltaRule
+from tgi_py.specs.layers.mamba import Mamba
+from tgi_py.specs.layers.mamba2 import Mamba2
 from tgi_py.specs.layers.mlp import Mlp
 from tgi_py.specs.layers.moe import MoE
+from tgi_py.specs.layers.short_conv import ShortConv
 from tgi_py.specs.pieces import NormKind
 from tgi_py.specs.positions import Rope
 from tgi_py.specs.quantization import QuantScheme
 
-Mixer = Attention
+Mixer = DeltaRule | Mamba2 | Mamba | ShortConv | Attention
 FeedForward = Mlp | MoE
 
 Kind = TypeVar("Kind", bound=Sublayer)

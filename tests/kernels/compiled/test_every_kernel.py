@@ -12,6 +12,7 @@ pytest.importorskip("triton")
 
 from tests.kernels.conformance import test_matrices as matrices
 from tests.kernels.conformance import test_real_sizes as real
+from tests.kernels.conformance import test_recurrent as recurrent
 from tests.kernels.conformance import test_rowwise as rowwise
 from tests.kernels.conformance import test_sampling as sampling
 from tests.kernels.conformance.back_ends import Compiled, compare
@@ -36,6 +37,7 @@ FOR_SM_90 = [
     partial(sampling.test_sample, vocabulary=9001),
     partial(real.test_penalties_and_masks, vocabulary=50_257),
     sampling.test_write_tokens,
+    recurrent.test_every_recurrent_kernel_briefly,
 ]
 
 

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.kernels.conformance import test_recurrent as recurrent
 from tests.kernels.conformance.rig import Rig
 from tests.support.random_llama import LLAMA_8B, MetaCheckpoint, llama, tensor_shapes
 from tgi_py import specs
@@ -181,12 +182,21 @@ def _mixture(rig):
     ops.moe_combine(rig.empty(1200, 512), weights, rig.empty(600, 512))
 
 
+def _recur(rig, *heads):
+    """Each recurrent kernel on a short row and a long one."""
+    steps = recurrent.FEW_STEPS[:1]
+    cases = [recurrent.convolve(8192, 4, False, steps), recurrent.select(5120, 16, steps)]
+    for case in cases + [recurrent.attend(*each, steps=steps) for each in heads]:
+        case(rig.ops, rig)
+
+
 def beyond_llama(gpu):
     """The kernels that Llama leaves out, and the tiles that take the most shared memory."""
     rig = _rig(gpu)
     _attend(rig, AttentionParams(16, 8, 256, 0.06, window=4096, cap=50.0))
     _multiply(rig, rig.quantized(Code.INT4, 512, 1024, 128, zeros=True), [1, 300])
     _mixture(rig)
+    _recur(rig, recurrent.REAL_HEADS["qwen3.5"])
     rig.ops.sigmoid_gate(rig.empty(2, 4096), rig.empty(2, 4096))
 
 
@@ -201,6 +211,11 @@ def every_attention(gpu):
         _attend(rig, AttentionParams(32, 8, 128, 0.1, **traits))
     _attend(rig, AttentionParams(48, 1, 128, 0.1, paired=True, clip=8.0))
     _attend(rig, AttentionParams(71, 1, 6, 0.1), rotary=6)
+
+
+def every_scan(gpu):
+    for dtype in (torch.float16, BF16, torch.float32):
+        _recur(_rig(gpu, dtype), *recurrent.REAL_HEADS.values())
 
 
 def every_matrix(gpu):

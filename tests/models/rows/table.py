@@ -3,8 +3,9 @@
 A row is `name: (family, changes to its tiny config, ways to switch off one of its traits)`.
 """
 
-from tests.models.rows import classic
+from tests.models.rows import classic, recurrent
 
 ROWS = {
     **classic.ROWS,
+    **recurrent.ROWS,
 }

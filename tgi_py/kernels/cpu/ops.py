@@ -26,6 +26,7 @@ from tgi_py.kernels.cpu.native.constants import (
     TILE_ROWS,
 )
 from tgi_py.kernels.cpu.pool import BASE_UNIT, shared_pool
+from tgi_py.kernels.cpu.recurrent import CpuRecurrentOps
 from tgi_py.kernels.cpu.runtime import CpuRuntime
 from tgi_py.kernels.cpu.storage import CpuKvCache, CpuLoraBank, CpuMatrix
 from tgi_py.kernels.cpu.target import CpuTarget, host
@@ -80,7 +81,7 @@ def _tile_rows(matrix: CpuMatrix) -> int:
     return INTEGER_ROWS if matrix.unit.method == "integer" else TILE_ROWS
 
 
-class CpuOps(Ops):
+class CpuOps(CpuRecurrentOps, Ops):
     """`Ops` on compiled CPU kernels, with fp32 activations."""
 
     name = "cpu"

@@ -11,7 +11,7 @@ from torch import Tensor
 from tgi_py.kernels.batch import Batch, SamplingBatch
 from tgi_py.kernels.operands import AttentionParams, NormParams, RouterParams, Weight
 from tgi_py.kernels.ops import Ops
-from tgi_py.kernels.reference import routing, sampling
+from tgi_py.kernels.reference import recurrent, routing, sampling
 from tgi_py.kernels.reference.storage import PlainBank, PlainCache, PlainExperts, PlainMatrix
 from tgi_py.kernels.runtime import EagerRuntime
 from tgi_py.specs.activation import Activation
@@ -62,6 +62,9 @@ class ReferenceOps(Ops):
     """`Ops` in plain torch, on any device."""
 
     name = "reference"
+    causal_conv = staticmethod(recurrent.causal_conv)
+    linear_attention = staticmethod(recurrent.linear_attention)
+    selective_scan = staticmethod(recurrent.selective_scan)
 
     def __init__(
         self,

@@ -8,7 +8,15 @@ from torch import Tensor
 from tgi_py.kernels.batch import Batch, SamplingBatch
 from tgi_py.kernels.operands import AttentionParams, NormParams, RouterParams, Weight
 from tgi_py.kernels.ops import Ops
-from tgi_py.kernels.triton import elementwise, matmul, routing, sampling
+from tgi_py.kernels.triton import (
+    conv,
+    elementwise,
+    linear_attention,
+    matmul,
+    routing,
+    sampling,
+    selective_scan,
+)
 from tgi_py.kernels.triton.attention import attend
 from tgi_py.kernels.triton.cache import TritonKvCache, rope_store
 from tgi_py.kernels.triton.lora import Bank, lora
@@ -25,6 +33,9 @@ class TritonOps(Ops):
     name = "triton"
     runtime: TritonRuntime
     block_size = BLOCK_SIZE
+    causal_conv = staticmethod(conv.causal_conv)
+    linear_attention = staticmethod(linear_attention.linear_attention)
+    selective_scan = staticmethod(selective_scan.selective_scan)
 
     def __init__(
         self,

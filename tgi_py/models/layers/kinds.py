@@ -5,15 +5,27 @@ from typing import Any
 
 from tgi_py.models.layers.attention import SelfAttention
 from tgi_py.models.layers.base import LoadedWeights, SublayerModule
+from tgi_py.models.layers.conv import ShortConvMixer
+from tgi_py.models.layers.delta_rule import DeltaRuleMixer
+from tgi_py.models.layers.mamba import MambaMixer
+from tgi_py.models.layers.mamba2 import Mamba2Mixer
 from tgi_py.models.layers.mlp import DenseMlp
 from tgi_py.models.layers.moe import mixture_of_experts
 from tgi_py.specs.layers.attention import AttentionLayout
 from tgi_py.specs.layers.base import SublayerLayout
+from tgi_py.specs.layers.delta_rule import DeltaRuleLayout
+from tgi_py.specs.layers.mamba import MambaLayout
+from tgi_py.specs.layers.mamba2 import Mamba2Layout
 from tgi_py.specs.layers.mlp import MlpLayout
 from tgi_py.specs.layers.moe import MoELayout
+from tgi_py.specs.layers.short_conv import ShortConvLayout
 
 _MODULES: dict[type[SublayerLayout], Callable[[Any, LoadedWeights, int], SublayerModule]] = {
     AttentionLayout: SelfAttention,
+    DeltaRuleLayout: DeltaRuleMixer,
+    Mamba2Layout: Mamba2Mixer,
+    MambaLayout: MambaMixer,
+    ShortConvLayout: ShortConvMixer,
     MlpLayout: DenseMlp,
     MoELayout: mixture_of_experts,
 }

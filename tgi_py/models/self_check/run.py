@@ -10,7 +10,7 @@ import torch
 from tgi_py.errors import Fault
 from tgi_py.kernels.ops import Ops
 from tgi_py.models.decoder import Decoder
-from tgi_py.models.self_check import attention, pointwise, products, sampling
+from tgi_py.models.self_check import attention, pointwise, products, recurrent, sampling
 from tgi_py.models.self_check.harness import Harness, Mismatch
 from tgi_py.models.self_check.samples import MatrixSamples
 from tgi_py.models.self_check.trace import OpCall, trace
@@ -43,6 +43,9 @@ _CHECK_FUNCTIONS: tuple[Callable[..., None], ...] = (
     products.lora,
     attention.rope_store,
     attention.attend,
+    recurrent.causal_conv,
+    recurrent.linear_attention,
+    recurrent.selective_scan,
     sampling.penalize,
     sampling.apply_token_mask,
     sampling.sample,

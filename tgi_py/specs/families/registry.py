@@ -9,7 +9,7 @@ from typing import Any
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
 from tgi_py.specs.config import Config
-from tgi_py.specs.families import gpt_like, llama_like
+from tgi_py.specs.families import gpt_like, llama_like, recurrent
 from tgi_py.specs.layers.attention import Attention
 from tgi_py.specs.quantization import quant_scheme_of
 from tgi_py.specs.spec import DecoderSpec
@@ -34,6 +34,15 @@ FAMILIES: dict[str, Callable[[Config], DecoderSpec]] = {
     "cohere": llama_like.cohere,
     "cohere2": llama_like.cohere2,
     "starcoder2": llama_like.starcoder2,
+    "qwen3_5": recurrent.qwen3_5,
+    "qwen3_5_text": recurrent.qwen3_5,
+    "qwen3_5_moe": recurrent.qwen3_5_moe,
+    "qwen3_5_moe_text": recurrent.qwen3_5_moe,
+    "qwen3_next": recurrent.qwen3_next,
+    "nemotron_h": recurrent.nemotron_h,
+    "granitemoehybrid": recurrent.granite_hybrid,
+    "lfm2": recurrent.lfm2,
+    "lfm2_moe": recurrent.lfm2_moe,
     "falcon": gpt_like.falcon,
     "gpt_bigcode": gpt_like.gpt_bigcode,
     "gpt2": gpt_like.gpt2,
@@ -64,8 +73,8 @@ def spec_from_config(config: Mapping[str, Any], settings: Settings) -> DecoderSp
         )
     if scaling:
         spec = replace(spec, max_length=max(rope.max_length for rope in spec.ropes))
-    # ALiBi has no position table, so it does not limit the length.
-    if any(attention.slopes for attention in spec.every(Attention)):
+    # Neither ALiBi nor a model without attention has a last position.
+    if all(attention.slopes for attention in spec.every(Attention)):
         spec = replace(spec, max_length=max(spec.max_length, settings.max_total_tokens or 0))
     return replace(spec, family=family, scheme=quant_scheme_of(config, settings))
 
