@@ -27,9 +27,12 @@ HOMEMADE = {
 }
 
 
-@pytest.mark.parametrize("family", ["olmo", "mamba"])
-def test_a_causal_model_in_chunks_and_beside_another(tiny, family):
-    assert error_of(*tiny(family)) < TOLERANCE
+BAMBA = {"mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 16, "attn_layer_indices": [1]}
+
+
+@pytest.mark.parametrize(("family", "changes"), [("olmo", {}), ("bamba", BAMBA)])
+def test_a_causal_model_in_chunks_and_beside_another(tiny, family, changes):
+    assert error_of(*tiny(family, **changes)) < TOLERANCE
 
 
 def test_it_says_what_it_cannot_do(tiny, caplog):

@@ -29,8 +29,7 @@ def test_logprobs_are_those_of_transformers(tiny, row, kernels):
     folder, oracle = tiny(family, **changes)
     driver, prompts = start(folder, kernels=kernels), [prompt(37), prompt(3)]
     assert distance(oracle, prompts, generate_scored(driver, prompts)) < TOLERANCE
-    if driver.capabilities.prefix_caching:
-        assert error_after_prefix_hit_and_preemption(driver, oracle) < TOLERANCE
+    assert error_after_prefix_hit_and_preemption(driver, oracle) < TOLERANCE
 
 
 @pytest.mark.parametrize("row", ROWS)

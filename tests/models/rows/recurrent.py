@@ -120,8 +120,6 @@ ROWS = {
         LFM2 | EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
         [experts_off(scoring=Scoring.SOFTMAX), experts_off(selection_bias=None)],
     ),
-}
-PURE_ROWS = {
     "mamba": (
         "mamba",
         {"use_bias": True},
