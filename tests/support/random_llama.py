@@ -66,8 +66,8 @@ class MetaCheckpoint:
     def position(self, name):
         return name
 
-    def read(self, name, *slices):
-        return self._tensors[name][slices]
+    def read(self, name, *slices, expert=None):
+        return self._tensors[name][slices if expert is None else (expert, *slices)]
 
 
 def write_model(folder, config, dtype=torch.bfloat16):
