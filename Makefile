@@ -26,7 +26,7 @@ endef
 .PHONY: lint format proto
 
 serve: install
-	$(BIN)/tgi-py serve --model-id $(MODEL) --hostname 127.0.0.1 --port $(PORT) $(FLAGS)
+	$(BIN)/tgi-py serve $(MODEL) --hostname 127.0.0.1 --port $(PORT) $(FLAGS)
 
 install: $(VENV)/.installed
 dev: $(VENV)/.dev

@@ -2,9 +2,11 @@ from itertools import pairwise
 
 import pytest
 
+from tgi_py.cli import main
 from tgi_py.cli.launch import read_launch, sagemaker_variables
 from tgi_py.cli.parser import Parser
 from tgi_py.errors import Fault
+from tgi_py.library.flags import read_keywords
 from tgi_py.settings import Settings
 from tgi_py.settings.flags import FLAGS, GROUPS, FlagReader
 from tgi_py.settings.notices import ineffective_flags, unread_flags
@@ -100,6 +102,70 @@ def test_values_are_read_as_their_users_mean_them(line, variables, field, value)
     assert getattr(launch(line, **variables).settings, field) == value
 
 
+VLLM = """--model m --host ::1 --max-model-len 32K -tp 2 --gpu-memory-utilization 0.9 -q awq_marlin
+    --dtype half --kv-cache-dtype fp8_e4m3 --max-num-seqs 8 --max-num-batched-tokens 2k
+    --no-enable-prefix-caching --enforce-eager --download-dir /c --max-logprobs 7 --max-loras 3
+    --lora-modules a=/p b=/q --max-lora-rank 16 --served-model-name x y --generation-config vllm
+    --allowed-origins ["https://a.example"] --otlp-traces-endpoint c:4317"""
+OURS = """--model-id m --hostname ::1 --max-total-tokens 32768 --num-shard 2 --quantize awq
+    --cuda-memory-fraction 0.9 --dtype float16 --kv-cache-dtype fp8_e4m3fn --max-batch-size 8
+    --max-batch-prefill-tokens 2000 --prefix-caching false --cuda-graphs 0 --max-top-n-tokens 7
+    --huggingface-hub-cache /c --max-active-adapters 3 --lora-adapters a=/p,b=/q --mode openai
+    --max-adapter-rank 16 --served-model-name x,y --generation-config none
+    --cors-allow-origin https://a.example --otlp-endpoint c:4317"""
+
+
+def test_vllms_spellings_give_the_same_settings():
+    assert (launch(VLLM).settings, launch(VLLM).notices) == (launch(OURS).settings, [])
+    assert launch("--dtype auto --max-model-len -1 --enable-prefix-caching").settings == Settings()
+
+
+def test_vllms_flags_that_are_not_needed_get_a_notice_and_have_no_variable():
+    found = launch("--enable-auto-tool-choice --tool-call-parser hermes", SEED="1")
+    assert [notice.split()[0] for notice in found.notices] == [
+        "--enable-auto-tool-choice",
+        "--tool-call-parser",
+    ]
+
+
+def test_vllms_spellings_are_keywords_of_the_library():
+    given = {"max_model_len": 99, "dtype": "auto", "enable_prefix_caching": False}
+    settings = read_keywords(given | {"tensor_parallel_size": 1, "enforce_eager": False}).settings
+    ours = "--max-total-tokens 99 --prefix-caching false --num-shard 1 --log-level warn"
+    assert settings == launch(ours, mode="openai").settings
+    with pytest.raises(Fault, match="max_model_len and max_total_tokens are one setting"):
+        read_keywords(given | {"max_total_tokens": 5})
+
+
+@pytest.mark.parametrize(
+    ("line", "variables", "model", "mode"),
+    [
+        ("m", {"MODEL_ID": "other"}, "m", "openai"),
+        ("--port 1 m --served-model-name x y", {}, "m", "openai"),
+        ("m --mode tgi", {}, "m", "tgi"),
+        ("m", {"TGI_MODE": "lorax"}, "m", "lorax"),
+        ("--model-id m", {}, "m", "tgi"),
+        ("", {"MODEL_ID": "m"}, "m", "tgi"),
+        ("serve", {"HF_MODEL_ID": "m"}, "m", "tgi"),
+    ],
+)
+def test_the_model_as_an_argument_selects_the_openai_mode(
+    monkeypatch, line, variables, model, mode
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(main.logs, "configure", lambda settings: None)
+    monkeypatch.setattr("tgi_py.cli.serve.serve", lambda settings: settings)
+    settings = main._dispatch(["serve", *line.split()])()
+    assert (settings.model_id, settings.mode) == (model, mode)
+    assert (settings.max_best_of >= 8) == (mode == "openai")
+
+
+def test_the_model_cannot_be_named_twice():
+    with pytest.raises(Fault, match="The argument 'a' and --model-id both name the model"):
+        main._dispatch(["serve", "a", "--model-id", "b"])
+
+
 def test_lorax_has_its_defaults():
     settings = launch("--max-concurrent-requests 5", mode="lorax").settings
     assert (settings.otlp_service_name, settings.max_concurrent_requests) == ("lorax.router", 5)
@@ -163,6 +229,9 @@ def test_a_flag_that_this_command_does_not_read_gets_a_notice(command, idle):
         ("--max-totl-tokens 5", "no flag --max-totl-tokens: try --max-total-tokens"),
         ("--model_id=m", "no flag --model_id: try --model-id"),
         ("gpt2", "did not expect the word 'gpt2'"),
+        ("--served-model-name x m", "put the model before the flags"),
+        ("--served-model-name a --lora-adapters a=/p", "both have the name a"),
+        ("--max-model-len 8 --max-total-tokens 9", "are one setting"),
         ("--port", "expected one argument"),
         ("--port 65536", "--port cannot be '65536': use a whole number from 0 to 65535"),
         ("--max-best-of 0", "from 1"),

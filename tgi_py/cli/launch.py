@@ -28,6 +28,13 @@ def read_launch(args: ParsedArgs, variables: Variables, mode: str = "tgi") -> Co
     ignored += [(name, reason) for name, reason in IGNORED_VARIABLES.items() if name in variables]
     notices += [f"{name} has no effect: {reason}" for name, reason in ignored if name]
 
+    if model := args.get("MODEL"):
+        if others := [name for name in ("--model-id", "--model") if args.get(name)]:
+            problem = f"The argument {model!r} and {others[0]} both name the model"
+            faults.append(Fault("flags-conflict", problem, "give only one"))
+        args = {**args, "--model-id": [model], "--model": None}
+    if mode == "tgi" and (model or args.get("--model")):  # vLLM's ways to name the model
+        mode = "openai"
     values: dict[str, Any] = {"mode": mode}
     if "HF_MODEL_ID" in variables:
         values["port"] = SAGEMAKER_PORT
@@ -36,6 +43,10 @@ def read_launch(args: ParsedArgs, variables: Variables, mode: str = "tgi") -> Co
             values |= _read(flag, args, variables)
         except Fault as fault:
             faults.append(fault)
+    for name in ("--served-model-name", "--lora-modules"):
+        if "model_id" not in values and len(args.get(name) or ()) > 1:
+            problem = f"{name} took every word after it, and no model is named"
+            faults.append(Fault("bad-flag", problem, "put the model before the flags"))
     return configure(values, faults, notices)
 
 
@@ -89,8 +100,10 @@ def _read(flag: Flag, args: ParsedArgs, variables: Variables) -> dict[str, Any]:
     """`{field: value}` for a flag that was given, or else `{}`. Raises `Fault`."""
     by_name = {}
     for name, texts in _raw_values(flag, args, variables).items():
-        parsed = [flag.kind.read(name, text) for text in texts]
-        by_name[name] = sum(parsed, ()) if flag.kind.repeats else parsed[-1]
+        kind = flag.kind_of(name)
+        parsed = [kind.read(name, text) for text in texts]
+        if (value := sum(parsed, ()) if kind.repeats else parsed[-1]) is not None:
+            by_name[name] = value
     if len(set(by_name.values())) > 1:
         raise Fault("flags-conflict", f"{' and '.join(by_name)} are one setting", "give only one")
     return {flag.field: by_name.popitem()[1]} if by_name else {}

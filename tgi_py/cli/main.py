@@ -92,7 +92,7 @@ def _dispatch(args: Sequence[str]) -> Job:
             command, remedy = command.partition("=")[0], "begin with one, as in `tgi-py serve`"
         raise Fault("unknown-command", f"{command} is not a command of tgi-py", remedy)
     prepare = {
-        "serve": _serve,
+        "serve": lambda parser, args: _serve(_with_model(parser), args),
         "batch": _batch,
         "download": _download,
         "doctor": _doctor,
@@ -105,7 +105,15 @@ def _dispatch(args: Sequence[str]) -> Job:
 
 def _parser(command: str, prog: str | None = None) -> Parser:
     operands = {"batch": "IN OUT ", "convert": "SRC DST ", "bench": "URL "}.get(command, "")
+    if command in ("serve", "download", "doctor") and not prog:
+        operands = "[MODEL] "
     return Parser(prog or f"tgi-py {command}", f"{operands}[flags]", f"{COMMANDS[command]}.")
+
+
+def _with_model(parser: Parser) -> Parser:
+    summary = "As --model-id, and makes `openai` the default --mode"
+    parser.add_argument("MODEL", nargs="?", help=summary)
+    return parser
 
 
 def _add_version(parser: Parser) -> None:
@@ -127,9 +135,11 @@ def _configure(
     return config
 
 
-def _configure_command(reader: FlagReader, args: Mapping[str, Any]) -> Configuration:
+def _configure_command(
+    reader: FlagReader, args: Mapping[str, Any], mode: str = "tgi"
+) -> Configuration:
     """As `_configure`, and warns of each flag that this command does not use."""
-    config = _configure(args)
+    config = _configure(args, mode=mode)
     # Variables get no notice, since all commands share one environment.
     for notice in unread_flags(reader, [name for name, value in args.items() if value]):
         log.warning("%s", notice)
@@ -140,7 +150,10 @@ def _serve(parser: Parser, args: Sequence[str], mode: str = "tgi") -> Job:
     _add_version(parser)
     parser.add_flags(GROUPS)
     variables = sagemaker_variables(os.environ) if list(args) == ["serve"] else os.environ
-    config = _configure(parser.read(args, ignored=["serve"]), variables, mode)
+    parsed = parser.read(args, ignored=["serve"])
+    if parsed.get("MODEL") == "serve":  # the word that SageMaker starts a container with
+        del parsed["MODEL"]
+    config = _configure(parsed, variables, mode)
     if config.download_only:
         return _download_job(config)
     from tgi_py.cli.serve import serve
@@ -153,14 +166,14 @@ def _batch(parser: Parser, args: Sequence[str]) -> Job:
     parser.add_argument("OUT", type=Path, help="The results; if it exists, the run resumes")
     parser.add_flags([group for group in GROUPS if group != "Serving"])
     parsed = parser.read(args)
-    settings = _configure_command(FlagReader.OFFLINE, parsed).settings
+    settings = _configure_command(FlagReader.OFFLINE, parsed, "openai").settings
     from tgi_py.library.batch.run import run_batch
 
     return lambda: run_batch(settings, parsed["IN"], parsed["OUT"])
 
 
 def _download(parser: Parser, args: Sequence[str]) -> Job:
-    parser.add_flags(["Model", "Telemetry"])
+    _with_model(parser).add_flags(["Model", "Telemetry"])
     return _download_job(_configure_command(FlagReader.DOWNLOAD, parser.read(args)))
 
 
@@ -174,7 +187,7 @@ def _download_job(config: Configuration) -> Job:
 def _doctor(parser: Parser, args: Sequence[str]) -> Job:
     parser.add_argument("--deep", action="store_true", help="Also hash every file")
     parser.add_argument("--json", action="store_true", help="Report in JSON, for scripts")
-    parser.add_flags(GROUPS)
+    _with_model(parser).add_flags(GROUPS)
     parsed = parser.read(args)
     settings = _configure(parsed).settings
     from tgi_py.cli.doctor import doctor
@@ -188,7 +201,7 @@ def _convert(parser: Parser, args: Sequence[str]) -> Job:
     parser.add_value("--max-shard-bytes", BYTES, 5 << 30, "The size of a file, and so of memory")
     parser.add_flags(["Model"])
     parsed = parser.read(args)
-    if parsed["--model-id"]:
+    if parsed["--model-id"] or parsed["--model"]:
         parser.error("SRC takes the place of --model-id")
     destination = Path(FOLDER.read("DST", parsed["DST"]))
     settings = _configure_command(

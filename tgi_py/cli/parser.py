@@ -89,14 +89,20 @@ def _describe(flag: Flag) -> str:
 
 
 def _add(group: Any, flag: Flag, help: str) -> None:
-    kind = flag.kind
-    options: dict[str, Any] = {"action": "append_const", "const": "true"}
-    if kind.nargs != 0:
-        shown = kind.metavar if len(kind.metavar) <= _MAX_METAVAR_LENGTH else "NAME"
-        options = {"action": "append", "nargs": kind.nargs, "metavar": shown}
-        options["const"] = "true" if kind.nargs else None
     name, *others = flag.spellings
     short = [other for other in others if not other.startswith("--")]
-    group.add_argument(*short, name, dest=name, help=help, **options)
-    for old in (other for other in others if other not in short):
-        group.add_argument(old, dest=old, help=argparse.SUPPRESS, **options)
+    group.add_argument(*short, name, dest=name, help=help, **_options(flag.kind))
+    for alias in (other for other in others if other not in short):
+        options = _options(flag.kind_of(alias))
+        group.add_argument(alias, dest=alias, help=argparse.SUPPRESS, **options)
+
+
+def _options(kind: ValueType) -> dict[str, Any]:
+    """The arguments with which argparse gathers a flag's values into one list of strings."""
+    if kind.nargs == 0:
+        return {"action": "append_const", "const": "true"}
+    shown = kind.metavar if len(kind.metavar) <= _MAX_METAVAR_LENGTH else "NAME"
+    if kind.nargs == "+":
+        return {"action": "extend", "nargs": "+", "metavar": shown.removesuffix(",...")}
+    const = "true" if kind.nargs else None
+    return {"action": "append", "nargs": kind.nargs, "metavar": shown, "const": const}

@@ -7,14 +7,21 @@ from tgi_py.settings.flags import GROUPS, Flag
 from tgi_py.settings.modes import MODES
 from tgi_py.settings.retired import IGNORED, IGNORED_VARIABLES, REFUSED
 
-_LORAX_DEFAULTS = MODES["lorax"].defaults
 _INTRODUCTION = """\
 <!-- Generated: python -m tgi_py.cli.reference > docs/configuration.md -->
 # Configuration
 
 `tgi-py serve`, `text-generation-launcher` and `lorax-launcher` take the flags on this page, as do
 `tgi-py batch`, `download`, `doctor`, `convert` and `shard`, and the [library](library.md).
-`lorax-launcher` starts with `--mode lorax`.
+vLLM's spellings of these flags work too, and are listed with them.
+
+`--mode` decides the defaults below that name a mode, and [some conventions](api.md#modes):
+
+| Started with | Mode |
+|---|---|
+| `tgi-py serve MODEL`, `--model MODEL`, `tgi-py batch`, `LLM(...)` | `openai` |
+| `tgi-py serve --model-id MODEL`, `text-generation-launcher` | `tgi` |
+| `lorax-launcher` | `lorax` |
 
 - Each flag has a variable, such as `MAX_BEST_OF` for `--max-best-of`. The flag wins.
 - An empty variable counts as unset. A switch's variable takes `true` or `false`.
@@ -43,12 +50,13 @@ def reference() -> str:
 
 def _row(flag: Flag) -> tuple[str, str, str]:
     default, meaning, shown = default_of(flag), f"{flag.help}.", flag.kind.metavar
-    if flag.field in _LORAX_DEFAULTS:
-        default += f"; LoRAX: {_LORAX_DEFAULTS[flag.field]}"
+    for name, mode in MODES.items():
+        if flag.field in mode.defaults:
+            default += f"; {name}: {mode.defaults[flag.field]}"
     if "|" in shown:
         meaning, shown = f"{meaning} One of {_code(shown.split('|'))}.", ""
-    if flag.also:
-        meaning += f" Also {_code(flag.also)}."
+    if aliases := [*flag.variants, *flag.also]:
+        meaning += f" Also {_code(aliases)}."
     if not flag.own_variable:
         meaning += f" `{flag.field.upper()}` is not read."
     return _code([f"--{flag.name} {shown}".strip()]), default, meaning

@@ -35,6 +35,21 @@ class SharedFields(TypedDict, total=False):
     adapter_source: Literal["hub", "s3", "local"] | None
     merged_adapters: Mapping[str, Any] | None
     api_token: str | None
+    min_p: float | None
+    typical_p: float | None
+    min_tokens: int | None
+    stop_token_ids: Sequence[int] | None
+    include_stop_str_in_output: bool | None
+    bad_words: Sequence[str] | None
+    allowed_token_ids: Sequence[int] | None
+    prompt_logprobs: int | None
+    truncate_prompt_tokens: int | None
+    structured_outputs: Mapping[str, Any] | None
+    guided_json: Mapping[str, Any] | str | None
+    guided_regex: str | None
+    guided_choice: Sequence[str] | None
+    guided_grammar: str | None
+    guided_whitespace_pattern: str | None
 
 
 class CompletionFields(SharedFields, total=False):
@@ -43,6 +58,7 @@ class CompletionFields(SharedFields, total=False):
     echo: bool | None
     logprobs: int | None
     suffix: str | None
+    add_special_tokens: bool | None
 
 
 class ChatFields(SharedFields, total=False):

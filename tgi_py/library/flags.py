@@ -11,7 +11,7 @@ from tgi_py.settings.notices import unread_flags
 from tgi_py.settings.retired import IGNORED, REFUSED
 
 # A library says nothing unless something is wrong.
-_DEFAULTS = {"mode": "tgi", "log_level": "warn"}
+_DEFAULTS = {"mode": "openai", "log_level": "warn"}
 _FLAGS = {name: flag for flag in FLAGS for name in flag.spellings if name.startswith("--")}
 _IGNORED = {f"--{flag.name}": flag.help for flag in IGNORED}
 _REFUSED = {f"--{flag.name}": flag.help for flag in REFUSED}
@@ -25,6 +25,7 @@ def read_keywords(keywords: Mapping[str, object]) -> Configuration:
     """
     values: dict[str, Any] = dict(_DEFAULTS)
     faults, notices, given = [], [], []
+    keyword_of: dict[str, str] = {}  # by field
     for keyword, value in keywords.items():
         name = f"--{keyword.replace('_', '-')}"
         try:
@@ -38,7 +39,14 @@ def read_keywords(keywords: Mapping[str, object]) -> Configuration:
             if name in _IGNORED:
                 notices.append(f"{keyword} has no effect: {_IGNORED[name]}")
                 continue
-            values[_FLAGS[name].field] = _FLAGS[name].kind.convert(keyword, value)
+            flag = _FLAGS[name]
+            if (parsed := flag.kind_of(name).convert(keyword, value)) is None:
+                continue
+            earlier = keyword_of.setdefault(flag.field, keyword)
+            if earlier != keyword and values[flag.field] != parsed:
+                problem = f"{earlier} and {keyword} are one setting"
+                raise Fault("flags-conflict", problem, "give only one")
+            values[flag.field] = parsed
             given.append(name)
         except Fault as fault:
             faults.append(fault)
@@ -46,6 +54,6 @@ def read_keywords(keywords: Mapping[str, object]) -> Configuration:
 
 
 def _unknown(keyword: str) -> Fault:
-    near = get_close_matches(keyword, [flag.field for flag in FLAGS], 1, 0.7)
+    near = get_close_matches(keyword, [name[2:].replace("-", "_") for name in _FLAGS], 1, 0.7)
     remedy = f"try {near[0]}" if near else "the keywords are the flags of `tgi-py serve --help`"
     return Fault("unknown-flag", f"There is no setting {keyword}", remedy)

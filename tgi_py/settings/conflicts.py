@@ -36,5 +36,8 @@ def _conflicts(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     cache = values.get("kv_cache_dtype", "fp8")
     if values.get("quantize") == "fp8-kv" and not cache.startswith("fp8"):
         yield f"{as_flag('quantize')} contradicts {as_flag('kv_cache_dtype')}", "give only one"
+    adapters = {entry.partition("=")[0] for entry in values.get("lora_adapters", ())}
+    for name in sorted(adapters.intersection(values.get("served_model_name", ()))):
+        yield f"--served-model-name and --lora-adapters both have the name {name}", "rename one"
     if "admin_key" in values and values["admin_key"] == values.get("api_key"):
         yield "--admin-key is the same as --api-key", "choose one that callers lack"

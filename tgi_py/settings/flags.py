@@ -1,7 +1,7 @@
 """The table of supported flags, from which --help and docs/configuration.md are generated."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from tgi_py.settings.modes import MODES
@@ -14,6 +14,7 @@ from tgi_py.settings.values import (
     COUNT,
     FOLDER,
     FRACTION,
+    JSON_LIST,
     LOG_LEVEL,
     PORT,
     SWITCH,
@@ -22,7 +23,10 @@ from tgi_py.settings.values import (
     integer,
     list_of,
     number,
+    or_auto,
+    switch_to,
     text,
+    with_suffixes,
 )
 
 
@@ -94,6 +98,7 @@ class Flag(NamedTuple):
     help: str
     auto: str = ""  # describes the default, if the value in `Settings` does not
     also: tuple[str, ...] = ()  # aliases: other flags, and other environment variables
+    variants: Mapping[str, ValueType] = {}  # aliases whose value is written in another way
     own_variable: bool = True  # whether the environment variable of its own name is read
     read_by: FlagReader | None = None  # None stands for its group's readers
     requires: tuple[Requirement, ...] = ()
@@ -104,7 +109,11 @@ class Flag(NamedTuple):
 
     @property
     def spellings(self) -> list[str]:
-        return [f"--{self.name}", *(other for other in self.also if other.startswith("-"))]
+        aliases = (other for other in self.also if other.startswith("-"))
+        return [f"--{self.name}", *aliases, *self.variants]
+
+    def kind_of(self, spelling: str) -> ValueType:
+        return self.variants.get(spelling, self.kind)
 
     @property
     def variables(self) -> list[str]:
@@ -120,15 +129,23 @@ def _group(read_by: FlagReader, *flags: Flag) -> tuple[Flag, ...]:
 _SOURCE = choice("hub", "s3", "local", refused={"pbase": "pbase is Predibase's hosted service"})
 _DTYPE = choice(
     *("float16", "bfloat16", "float32"),
-    aliases={"b-float16": "bfloat16", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"},
+    aliases={"b-float16": "bfloat16", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+    | {"half": "float16", "float": "float32"},
 )
 _QUANTIZE = choice(
     *("int8", "int4", "eetq", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4", "fp8"),
     *("gptq", "marlin", "awq", "compressed-tensors", "fp8-kv"),
-    aliases={"fp8_kv": "fp8-kv"},
+    aliases={"fp8_kv": "fp8-kv", "awq_marlin": "awq", "gptq_marlin": "gptq"},
     refused={"hqq": "there are no kernels for HQQ", "exl2": "there are no kernels for EXL2"},
 )
-_KV_DTYPE = choice("auto", "int8", "fp8_e4m3fn", "fp8_e5m2", aliases={"fp8": "fp8_e4m3fn"})
+_KV_DTYPE = choice(
+    "auto",
+    "int8",
+    "fp8_e4m3fn",
+    "fp8_e5m2",
+    aliases=dict.fromkeys(("fp8", "fp8_e4m3"), "fp8_e4m3fn"),
+)
+_WORDS = list_of(text("NAME"))._replace(nargs="+")  # with spaces between them, as vLLM takes them
 _POSITIVE = number("X", "a number above 0", lambda value: value > 0)
 _SECONDS = number("SECONDS", "a number of seconds, 0 or more", lambda value: value >= 0)
 _FRACTION_BELOW_ONE = number("FRACTION", "a number from 0 to below 1", lambda value: 0 <= value < 1)
@@ -137,16 +154,23 @@ _FRACTION_BELOW_ONE = number("FRACTION", "a number from 0 to below 1", lambda va
 MODEL = _group(
     _FILES,
     Flag("model-id", text("ID"), "A Hub id, a folder, or s3://bucket/prefix",
-         also=("HF_MODEL_ID",), read_by=_LOCATION),
+         also=("--model", "HF_MODEL_ID"), read_by=_LOCATION),
     Flag("revision", text("REVISION"), "A branch, tag or commit", "main",
          also=("HF_MODEL_REVISION",), read_by=_LOCATION),
     Flag("source", _SOURCE, "Where to look for an id that is neither a folder nor an s3:// URL",
          read_by=_LOCATION),
     Flag("huggingface-hub-cache", FOLDER, "Where downloads are kept", "the Hub's cache",
-         read_by=_ALL),
+         also=("--download-dir",), read_by=_ALL),
     Flag("weights-cache-override", text("FOLDER"), "Take the weights from this folder",
          read_by=_FILES_OF_EACH_HOST),
     Flag("tokenizer-config-path", text("FILE"), "Use this tokenizer_config.json and its template"),
+    Flag("chat-template", text("FILE"), "Use this Jinja chat template: a file, or the text itself",
+         "the model's", own_variable=False, also=("TGI_CHAT_TEMPLATE",)),
+    Flag("generation-config", choice("auto", "none", aliases={"vllm": "none"}),
+         "With auto, sampled requests take their defaults from generation_config.json",
+         own_variable=False, also=("TGI_GENERATION_CONFIG",), read_by=_ENGINE),
+    Flag("served-model-name", _WORDS, "The model's name in the API; further names are aliases",
+         "--model-id", read_by=_ENGINE),
     Flag("s3-mirror", BUCKET, "Read from this mirror of the Hub, and upload missing files to it"),
     Flag("no-cache", SWITCH, "Stream the weights to memory, and write nothing to disk",
          read_by=_LOCATION),
@@ -159,28 +183,30 @@ COMPUTE = _group(
          read_by=_EACH_HOST),
     Flag("kernels", choice("auto", "reference", "triton"),
          "The kernel backend; reference is plain torch, and slow"),
-    Flag("dtype", _DTYPE, "The data type of the weights", "the checkpoint's"),
+    Flag("dtype", or_auto(_DTYPE), "The data type of the weights", "the checkpoint's"),
     Flag("quantize", _QUANTIZE, "Quantize the weights at load, or name the checkpoint's format",
-         "the checkpoint's", also=("HF_MODEL_QUANTIZE",)),
+         "the checkpoint's", also=("--quantization", "-q", "HF_MODEL_QUANTIZE")),
     Flag("kv-cache-dtype", _KV_DTYPE, "Quantize the KV cache to 8 bits", "16 bits"),
     Flag("rope-scaling", choice("linear", "dynamic"), "RoPE scaling, to extend the context",
          "the model's"),
     Flag("rope-factor", _POSITIVE, "The RoPE scaling factor", "the model's"),
     Flag("threads", integer(1, 1024), "CPU threads for each shard", "the usable cores"),
     Flag("cuda-graphs", BATCH_SIZES, "Batch sizes to capture as CUDA graphs; 0 is off",
-         "a range of sizes", requires=(_GPU, _GRAPHS)),
+         "a range of sizes", variants={"--enforce-eager": switch_to(())}, requires=(_GPU, _GRAPHS)),
     Flag("cuda-memory-fraction", FRACTION, "The fraction of each GPU's memory to use",
-         requires=(_GPU,)),
+         also=("--gpu-memory-utilization",), requires=(_GPU,)),
     Flag("speculate", integer(0, 15),
          "Maximum draft tokens per step for n-gram speculative decoding; 0 is off", "adaptive"),
-    Flag("prefix-caching", BOOLEAN, "Prefix caching: reuse the KV cache of shared prompt prefixes"),
+    Flag("prefix-caching", BOOLEAN, "Prefix caching: reuse the KV cache of shared prompt prefixes",
+         also=("--enable-prefix-caching",),
+         variants={"--no-enable-prefix-caching": switch_to(False)}),
     Flag("watermark-gamma", FRACTION, "The fraction of the vocabulary that a watermark favours"),
     Flag("watermark-delta", _POSITIVE, "The bias that a watermark adds to the favoured logits"),
 )
 SHARDS = _group(
     _EACH_HOST,
     Flag("num-shard", integer(1, 1024), "Tensor parallel shards on this host",
-         "one for each visible GPU", also=("SM_NUM_GPUS",)),
+         "one for each visible GPU", also=("--tensor-parallel-size", "-tp", "SM_NUM_GPUS")),
     Flag("sharded", BOOLEAN, "true requires tensor parallelism; false means one shard"),
     Flag("world-size", integer(1, 1024), "The tensor parallel size across all hosts",
          "--num-shard", read_by=_ENGINE, requires=(_HOSTS,)),
@@ -198,23 +224,28 @@ LIMITS = _group(
     _ENGINE,
     Flag("max-concurrent-requests", COUNT, "Requests beyond this many get 429"),
     Flag("max-total-tokens", integer(2), "Tokens in one prompt and its output",
-         "what the model and memory allow"),
+         "what the model and memory allow",
+         variants={"--max-model-len": or_auto(with_suffixes(integer(2)), "-1")}),
     Flag("max-input-tokens", COUNT, "Tokens in one prompt", "one less than the total",
          also=("--max-input-length", "MAX_INPUT_LENGTH")),
     Flag("max-batch-prefill-tokens", COUNT,
-         "The token budget of a step; longer prompts use chunked prefill", "depends on the device"),
+         "The token budget of a step; longer prompts use chunked prefill", "depends on the device",
+         variants={"--max-num-batched-tokens": with_suffixes(COUNT)}),
     Flag("max-batch-total-tokens", COUNT, "Tokens in the KV cache", "what memory allows"),
-    Flag("max-batch-size", COUNT, "Sequences in the running batch", "depends on the device"),
+    Flag("max-batch-size", COUNT, "Sequences in the running batch", "depends on the device",
+         also=("--max-num-seqs",)),
     Flag("max-best-of", COUNT, "The largest `best_of` or `n`"),
     Flag("max-stop-sequences", integer(0), "Stop strings in a request"),
-    Flag("max-top-n-tokens", integer(0), "The largest `top_n_tokens`"),
+    Flag("max-top-n-tokens", integer(0), "The most alternatives that a request may ask for a token",
+         also=("--max-logprobs",)),
     Flag("max-client-batch-size", COUNT, "Prompts in one request"),
     Flag("payload-limit", BYTES, "The size of a request's body"),
     Flag("disable-grammar-support", SWITCH, "Refuse structured output and tool calling"),
 )
 ADAPTERS = _group(
     _FILES,
-    Flag("lora-adapters", list_of(text("ID[=PATH][@REVISION]")), "LoRA adapters to load at start"),
+    Flag("lora-adapters", list_of(text("ID[=PATH][@REVISION]")), "LoRA adapters to load at start",
+         variants={"--lora-modules": _WORDS}),
     Flag("adapter-id", text("ID"), "The adapter for requests that name none"),
     Flag("merge-adapter-weights", SWITCH, "Merge that adapter into the model, and load no other"),
     Flag("adapter-source", _SOURCE, "Where to look for adapters"),
@@ -225,16 +256,18 @@ ADAPTERS = _group(
          "--adapter-source", requires=(_PRELOADED,)),
     Flag("allow-adapters-from", list_of(text("PLACE")),
          "Where requests may load adapters from: hub, hub:ORG, s3://bucket/prefix or a folder",
-         "nowhere; LoRAX: the Hub and --adapter-source", requires=(_LORA,)),
-    Flag("max-active-adapters", COUNT, "Adapters on the device at once", requires=(_LORA,)),
+         "nowhere; lorax: the Hub and --adapter-source", requires=(_LORA,)),
+    Flag("max-active-adapters", COUNT, "Adapters on the device at once", also=("--max-loras",),
+         requires=(_LORA,)),
     Flag("adapter-memory-fraction", _FRACTION_BELOW_ONE,
          "The fraction of memory reserved for adapters", requires=(_LORA,)),
-    Flag("max-adapter-rank", COUNT, "The largest rank of an adapter", requires=(_LORA,)),
+    Flag("max-adapter-rank", COUNT, "The largest rank of an adapter", also=("--max-lora-rank",),
+         requires=(_LORA,)),
     Flag("max-adapter-bytes", BYTES, "The largest size of an adapter"),
 )
 SERVING = _group(
     FlagReader.NONE,
-    Flag("hostname", text("ADDRESS"), "The address to listen on"),
+    Flag("hostname", text("ADDRESS"), "The address to listen on", also=("--host",)),
     Flag("port", PORT, "The HTTP port; 0 takes a free one", also=("-p", "AIP_HTTP_PORT")),
     Flag("grpc-port", PORT, "The gRPC port", "no gRPC"),
     Flag("api-key", text("KEY"), "Callers must send this as a Bearer token, or in `x-api-key`"),
@@ -242,7 +275,7 @@ SERVING = _group(
     Flag("response-store-size", integer(0, 2**63 - 1, "BYTES"),
          "Memory for the responses that `previous_response_id` may name; 0 keeps none"),
     Flag("cors-allow-origin", list_of(text("ORIGIN")), "Origins that browsers may call from",
-         "any"),
+         "any", variants={"--allowed-origins": JSON_LIST}),
     Flag("cors-allow-header", list_of(text("HEADER")), "Headers that browsers may send"),
     Flag("cors-allow-method", list_of(text("METHOD")), "Methods that browsers may use"),
     Flag("cors-expose-header", list_of(text("HEADER")), "Headers that browsers may read"),
@@ -250,6 +283,7 @@ SERVING = _group(
     Flag("graceful-termination-timeout", _SECONDS, "How long to drain requests after SIGTERM",
          also=("-g",), read_by=FlagReader.SHARD),
     Flag("mode", choice(*MODES), "Whose defaults and conventions to follow where they differ",
+         "tgi; openai with MODEL as an argument",
          also=("TGI_MODE",), own_variable=False, read_by=_ENGINE),
     Flag("download-only", SWITCH, "Fetch the model and exit, as `tgi-py download` does"),
 )
@@ -258,7 +292,7 @@ TELEMETRY = _group(
     Flag("json-output", SWITCH, "Log in JSON, with trace ids"),
     Flag("log-level", LOG_LEVEL, "The minimum level to log"),
     Flag("otlp-endpoint", ADDRESS, "Send spans to this OpenTelemetry collector",
-         read_by=_FILES_OF_EACH_HOST, requires=(_TRACING_ON,)),
+         also=("--otlp-traces-endpoint",), read_by=_FILES_OF_EACH_HOST, requires=(_TRACING_ON,)),
     Flag("otlp-service-name", text("NAME"), "The service name in spans",
          also=("OTEL_SERVICE_NAME",), read_by=_FILES_OF_EACH_HOST, requires=(_COLLECTOR,)),
     Flag("env", SWITCH, "Log the versions and the hardware", also=("-e",), own_variable=False),

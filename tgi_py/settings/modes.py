@@ -49,6 +49,7 @@ MODES = {
     ),
     "openai": Mode(
         defaults={
+            "generation_config": "auto",
             "max_concurrent_requests": 1024,
             "max_best_of": 128,
             "max_stop_sequences": 32,

@@ -1,4 +1,4 @@
-"""Flags and variables of TGI and LoRAX that are ignored or refused. Their `help` says why."""
+"""Flags of TGI, LoRAX and vLLM that are ignored or refused. Their `help` says why."""
 
 from tgi_py.settings.flags import Flag
 from tgi_py.settings.values import BOOLEAN, SWITCH, text
@@ -12,6 +12,23 @@ _MEMORY = "memory is measured at start; see --cuda-memory-fraction"
 _SPECULATION = "n-gram speculative decoding is on by default, and adaptive; see --speculate"
 _NO_STATISTICS = "no usage statistics or crash reports are ever sent"
 _NO_TUNNEL = "no ngrok tunnel is built in, so run ngrok beside the server"
+_NO_PARSERS = "tool calls and reasoning are read in the notation of the model's chat template"
+
+# vLLM reads no variable for a flag, and names such as SEED belong to other programs.
+_OF_VLLM = (
+    Flag("enable-auto-tool-choice", SWITCH, _NO_PARSERS),
+    Flag("tool-call-parser", _VALUE, _NO_PARSERS),
+    Flag("reasoning-parser", _VALUE, _NO_PARSERS),
+    Flag("enable-lora", SWITCH, "adapters are always available"),
+    Flag("enable-chunked-prefill", SWITCH, _CHUNKS),
+    Flag("enable-tokenizer-info-endpoint", SWITCH, "/tokenizer_info is always served"),
+    Flag("enable-prompt-tokens-details", SWITCH, "usage always counts the cached tokens"),
+    Flag("guided-decoding-backend", _VALUE, "grammars always run on llguidance"),
+    Flag("disable-log-requests", SWITCH, "prompts are never logged; see --log-level"),
+    Flag("swap-space", _VALUE, "a preempted request is computed again, not swapped out"),
+    Flag("block-size", _VALUE, "the kernels set the size of a KV block"),
+    Flag("seed", _VALUE, "each request has its own `seed`"),
+)
 
 # Accepted, with a notice.
 IGNORED = (
@@ -40,6 +57,7 @@ IGNORED = (
     Flag("adapter-cycle-time-s", _VALUE, "adapters are swapped as their requests finish"),
     Flag("speculative-tokens", _VALUE, _SPECULATION),
     Flag("speculation-max-batch-size", _VALUE, _SPECULATION),
+    *(flag._replace(own_variable=False) for flag in _OF_VLLM),
 )
 IGNORED_VARIABLES = {
     "ATTENTION": _KERNELS,

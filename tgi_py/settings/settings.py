@@ -28,6 +28,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     huggingface_hub_cache: str | None = None
     weights_cache_override: str | None = None
     tokenizer_config_path: str | None = None
+    chat_template: str | None = None  # a path, or Jinja
+    generation_config: Literal["auto", "none"] = "none"
+    served_model_name: tuple[str, ...] = ()
     s3_mirror: str | None = None
     no_cache: bool = False
     trust_remote_code: bool = False

@@ -1,8 +1,10 @@
 """The types of value that a flag takes. A parser's `ValueError` says what was expected."""
 
+import json
 import logging
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from numbers import Real
@@ -25,7 +27,7 @@ LOG_LEVELS = {
 class ValueType(NamedTuple):
     """Parses and checks the values of one type of flag."""
 
-    parse: Callable[[str], Any]
+    parse: Callable[[str], Any]  # it gives None for a text that means "as if left out"
     metavar: str  # stands for the value in help
     nargs: int | str | None = None  # as in argparse
     repeats: bool = False  # it parses to a tuple, and repeating the flag extends that
@@ -123,6 +125,38 @@ def choice(
     return ValueType(parse, "|".join(names))
 
 
+def or_auto(kind: ValueType, *words: str) -> ValueType:
+    """`kind`, or `auto` or one of `words`, which are the same as leaving the flag out."""
+    return kind._replace(
+        parse=lambda text: None if text.lower() in ("auto", *words) else kind.parse(text)
+    )
+
+
+def switch_to(value: object) -> ValueType:
+    """A switch that stands for one value of another flag."""
+    return ValueType(lambda text: value if _boolean(text) else None, "", nargs=0)
+
+
+def with_suffixes(kind: ValueType) -> ValueType:
+    """A whole number as vLLM reads one: `32k` is 32,000, and `32K` is 32,768."""
+    factors = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+
+    def parse(text: str) -> Any:
+        match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", text)
+        return kind.parse(str(round(float(match[1]) * factors[match[2]])) if match else text)
+
+    return kind._replace(parse=parse)
+
+
+def _json_list(text: str) -> tuple[str, ...]:
+    """A list in JSON, as vLLM takes its origins, or with commas."""
+    try:
+        items = json.loads(text) if text.startswith("[") else text.split(",")
+    except ValueError:
+        raise ValueError('use a list such as ["https://app.example"]') from None
+    return tuple(_text(str(item)).strip() for item in items)
+
+
 def _log_level(text: str) -> str:
     """Also accepts TGI's filters, such as `info,text_generation_router=debug`: `info` is used."""
     bare = [part.strip() for part in text.split(",") if "=" not in part]
@@ -161,6 +195,7 @@ PORT = integer(0, 65535, "PORT")
 FRACTION = number("FRACTION", "a number above 0 and at most 1", lambda value: 0 < value <= 1)
 LOG_LEVEL = ValueType(_log_level, "debug|info|warn|error|off")
 BATCH_SIZES = ValueType(_batch_sizes, "N,...", repeats=True)
+JSON_LIST = ValueType(_json_list, "LIST", repeats=True)
 FOLDER = ValueType(_folder, "FOLDER")
 BUCKET = ValueType(_bucket, "s3://BUCKET")
 ADDRESS = ValueType(_address, "URL")

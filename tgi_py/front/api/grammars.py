@@ -46,19 +46,35 @@ def to_grammar(spec: Format | None, field: str) -> Grammar | None:
     if spec.type == "regex":
         if not isinstance(spec.value, str):
             raise invalid(f"{field}.value", "must be a string that holds a regular expression")
-        return Grammar(GrammarKind.REGEX, _ascii_digits(spec.value))
+        return regex_grammar(spec.value)
     # Only OpenAI's form can say that a schema is not strict. The others promise the whole of it.
     strict = not (spec.json_schema and spec.json_schema.schema and not spec.json_schema.strict)
     return schema_grammar(_extract_schema(spec, field), field, strict=strict)
 
 
-def schema_grammar(schema: Schema, field: str, *, strict: bool) -> Grammar:
-    """The grammar of JSON that fits `schema`. Errors name `field`."""
+def schema_grammar(
+    schema: Schema, field: str, *, strict: bool, whitespace: str | None = None
+) -> Grammar:
+    """The grammar of JSON that fits `schema`. Errors name `field`.
+
+    `whitespace` is a regular expression for what may lie between JSON's tokens; "" allows nothing.
+    """
     try:
         enforced = enforceable_schema(schema, strict=strict)
     except UnenforceableSchema as error:
         raise invalid(field, f"is not valid: {error}") from None
-    return Grammar(GrammarKind.JSON_SCHEMA, msgspec.json.encode(enforced).decode())
+    if whitespace is None:
+        return Grammar(GrammarKind.JSON_SCHEMA, msgspec.json.encode(enforced).decode())
+    # In Lark, since the shard gives a bare schema its own whitespace.
+    enforced["x-guidance"] = {
+        "whitespace_flexible": False,
+        "whitespace_pattern": whitespace or None,
+    }
+    return Grammar(GrammarKind.LARK, f"start: %json {msgspec.json.encode(enforced).decode()}")
+
+
+def regex_grammar(pattern: str) -> Grammar:
+    return Grammar(GrammarKind.REGEX, _ascii_digits(pattern))
 
 
 def check_size(value: object, field: str) -> None:

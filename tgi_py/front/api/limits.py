@@ -6,7 +6,11 @@ from msgspec import Meta
 
 MAX_JSON_DEPTH = 64  # of a body, and of a schema that is sent as a string
 MAX_GRAMMAR_BYTES = 200_000
+MAX_GRAMMAR_RULES = 500  # in Lark or GBNF
 MAX_STOP_LENGTH = 1000
+MAX_STOP_TOKEN_IDS = 256
+MAX_BAD_WORDS = 256
+MAX_BAD_WORD_LENGTH = 100
 MAX_NAME_LENGTH = 1000
 MAX_REQUEST_ID_LENGTH = 200
 MAX_MESSAGES = 4096
@@ -32,3 +36,4 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 PositiveFloat = Annotated[float, Meta(gt=0)]
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
+BadWord = Annotated[str, Meta(max_length=MAX_BAD_WORD_LENGTH)]

@@ -16,12 +16,32 @@ _NUM_SEEDS = 2**64
 _MIN_FACTOR, _MAX_FACTOR = 1e-5, 1e5
 
 
-def to_sampling(params: CommonParameters, temperature: float) -> SamplingParams:
-    """The sampling fields that all dialects share. A temperature near 0 means greedy."""
+def to_sampling(
+    context: RequestContext,
+    params: CommonParameters,
+    *,
+    samples: bool,
+    top_k: int | None,
+    top_p: float | None,
+    min_p: float | None = None,
+    typical_p: float | None = None,
+) -> SamplingParams:
+    """The sampling fields that all dialects share, with the model's defaults for those unset.
+
+    It is greedy unless `samples` is set, and also at a temperature near 0.
+    """
+    defaults = context.engine.sampling_defaults
+    temperature = defaults.temperature if params.temperature is None else params.temperature
     if params.seed is not None and not -_NUM_SEEDS // 2 <= params.seed < _NUM_SEEDS:
         raise invalid("seed", "must fit in 64 bits")
     return SamplingParams(
-        temperature=min(temperature, _MAX_FACTOR) if temperature >= _MIN_FACTOR else 0.0,
+        temperature=min(temperature, _MAX_FACTOR)
+        if samples and temperature >= _MIN_FACTOR
+        else 0.0,
+        top_k=max(defaults.top_k if top_k is None else top_k, 0),
+        top_p=_clamp_probability_mass(defaults.top_p if top_p is None else top_p),
+        min_p=defaults.min_p if min_p is None else min_p,
+        typical_p=_clamp_probability_mass(typical_p),
         seed=random.getrandbits(64) if params.seed is None else params.seed % _NUM_SEEDS,
         repetition_penalty=min(max(params.repetition_penalty or 1.0, _MIN_FACTOR), _MAX_FACTOR),
         frequency_penalty=params.frequency_penalty or 0.0,
@@ -29,7 +49,7 @@ def to_sampling(params: CommonParameters, temperature: float) -> SamplingParams:
     )
 
 
-def clamp_probability_mass(mass: float | None) -> float:
+def _clamp_probability_mass(mass: float | None) -> float:
     """`top_p` or `typical_p`, kept above 0 so that at least one token survives the filter."""
     return 1.0 if mass is None else max(mass, _MIN_FACTOR)
 

@@ -11,6 +11,7 @@ from tgi_py.errors import Fault, InvalidRequest, Overloaded, RequestError, Unava
 from tgi_py.front.engine.generation import Generation
 from tgi_py.front.engine.info import EngineInfo, length_limits
 from tgi_py.front.engine.prompt_encoder import PromptEncoder
+from tgi_py.front.engine.sampling_defaults import read_sampling_defaults
 from tgi_py.front.engine.step_loop import StepLoop
 from tgi_py.front.engine.supervisor import SHUTTING_DOWN, Supervisor
 from tgi_py.front.lora.registry import LoraLease, LoraRegistry
@@ -95,8 +96,11 @@ class Engine:
         self.settings = settings = model.settings
         self.text = text
         max_input_tokens, max_total_tokens = length_limits(settings, capabilities)
+        self.sampling_defaults = read_sampling_defaults(model.files, settings)
+        names = (*settings.served_model_name, settings.model_id)
         self.info = EngineInfo(
-            model_id=settings.model_id,
+            model_id=names[0],
+            model_names=names,
             model_sha=model.commit,
             pipeline_tag=model.pipeline_tag,
             dtype=capabilities.dtype,

@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 class EngineInfo(Struct, frozen=True, kw_only=True):
     """The served model and its length limits, as `/info` reports them."""
 
-    model_id: str
+    model_id: str  # the first --served-model-name, or else --model-id
+    model_names: tuple[str, ...]  # every name by which a request may ask for it
     model_sha: str | None
     pipeline_tag: str | None
     dtype: str

@@ -144,6 +144,7 @@ class Relay(ShardBase):
             huggingface_hub_cache=host_settings.huggingface_hub_cache,
             weights_cache_override=host_settings.weights_cache_override,
             tokenizer_config_path=None,
+            chat_template=None,
         )
         model, download = await preflight(settings, load.world_size, len(self._local.processes))
         try:

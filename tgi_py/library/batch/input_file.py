@@ -101,6 +101,8 @@ def _model_identity(settings: Settings) -> tuple[object, ...]:
         settings.revision or "main",
         settings.adapter_id,
         settings.mode,
+        settings.generation_config,
+        settings.chat_template,
         settings.dtype,
         settings.quantize,
         settings.kv_cache_dtype,

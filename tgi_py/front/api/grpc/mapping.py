@@ -1,6 +1,6 @@
 """Converts between protobuf messages and the dialects' structs, which have the same field names."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, TypeVar
 
 from google.protobuf.descriptor import Descriptor
@@ -14,20 +14,20 @@ from tgi_py.front.api.tgi.types import GenerateRequest
 M = TypeVar("M", bound=Message)
 
 
-def generate_request(message: pb.GenerateRequest, base_model: str) -> GenerateRequest:
+def generate_request(message: pb.GenerateRequest, base_names: Container[str]) -> GenerateRequest:
     fields = _to_builtins(message)
-    overrides = {"details": True, "adapter_id": _adapter_id(message.model, base_model)}
+    overrides = {"details": True, "adapter_id": _adapter_id(message.model, base_names)}
     fields["parameters"] = fields.get("parameters", {}) | overrides
     return convert(fields, GenerateRequest)
 
 
-def chat_request(message: pb.ChatRequest, base_model: str) -> ChatRequest:
+def chat_request(message: pb.ChatRequest, base_names: Container[str]) -> ChatRequest:
     fields = _to_builtins(message)
     for index, tool in enumerate(tools := fields.get("tools", [])):
         schema = tool.get("parameters", "{}")
         tool["parameters"] = decode_object(schema, f"tools[{index}].parameters")
     fields["tools"] = [{"function": tool} for tool in tools]
-    fields["adapter_id"] = _adapter_id(message.model, base_model)
+    fields["adapter_id"] = _adapter_id(message.model, base_names)
     fields["stream_options"] = {"include_usage": True}
     return convert(fields, ChatRequest)
 
@@ -37,10 +37,10 @@ def to_message(value: object, kind: type[M]) -> M:
     return kind(**_pick_fields(value, kind.DESCRIPTOR))  # type: ignore[arg-type]
 
 
-def _adapter_id(model: str, base_model: str) -> str:
+def _adapter_id(model: str, base_names: Container[str]) -> str:
     # TGI's HTTP clients put arbitrary names in `model`, but gRPC has no such legacy clients. So
     # here any name but the base model's is an adapter.
-    return "" if model == base_model else model
+    return "" if model in base_names else model
 
 
 def _to_builtins(value: Any) -> Any:

@@ -28,11 +28,11 @@ class TextGeneration(TextGenerationBase):
     def __init__(self, handler: RequestHandler) -> None:
         self._handler = handler
         self._engine = handler.engine
-        self._model_id = handler.engine.info.model_id
+        self._names = handler.engine.info.model_names
 
     async def Generate(self, stream: Stream[pb.GenerateRequest, pb.GenerateResponse]) -> None:
         with self._open(stream, "generate") as context:
-            body = generate_request(await _receive(stream), self._model_id)
+            body = generate_request(await _receive(stream), self._names)
             answer = await generate.start(context, body, stream=False)
             await _send(stream, to_message(await answer.response(), pb.GenerateResponse))
 
@@ -40,18 +40,18 @@ class TextGeneration(TextGenerationBase):
         self, stream: Stream[pb.GenerateRequest, pb.GenerateStreamResponse]
     ) -> None:
         with self._open(stream, "generate_stream") as context:
-            body = generate_request(await _receive(stream), self._model_id)
+            body = generate_request(await _receive(stream), self._names)
             answer = await generate.start(context, body, stream=True)
             await _send_events(stream, answer, pb.GenerateStreamResponse)
 
     async def Chat(self, stream: Stream[pb.ChatRequest, pb.ChatResponse]) -> None:
         with self._open(stream, "chat_completions") as context:
-            answer = await chat.start(context, chat_request(await _receive(stream), self._model_id))
+            answer = await chat.start(context, chat_request(await _receive(stream), self._names))
             await _send(stream, to_message(await answer.response(), pb.ChatResponse))
 
     async def ChatStream(self, stream: Stream[pb.ChatRequest, pb.ChatStreamResponse]) -> None:
         with self._open(stream, "chat_completions") as context:
-            answer = await chat.start(context, chat_request(await _receive(stream), self._model_id))
+            answer = await chat.start(context, chat_request(await _receive(stream), self._names))
             await _send_events(stream, answer, pb.ChatStreamResponse)
 
     async def Tokenize(self, stream: Stream[pb.TokenizeRequest, pb.TokenizeResponse]) -> None:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from tgi_py.errors import RequestError
 from tgi_py.front.api.answer import Answer
 from tgi_py.front.api.context import RequestContext
+from tgi_py.front.api.decoding import decode
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.http import headers, sse
 from tgi_py.front.api.http.messages import (
@@ -18,6 +19,7 @@ from tgi_py.front.api.http.messages import (
     caller_of,
     error_body,
     json_response,
+    read_body,
     read_json,
 )
 from tgi_py.front.api.openai import chat, completions
@@ -101,7 +103,7 @@ async def text_completions(request: web.Request) -> web.StreamResponse:
 
 async def invocations(request: web.Request) -> web.StreamResponse:
     """SageMaker's single route, which dispatches on the keys of the body."""
-    keys = await read_json(request, _Invocation)
+    keys = decode(await read_body(request), _Invocation)
     if keys.inputs is not None:
         return await compat_generate(request)
     if keys.messages is not None:

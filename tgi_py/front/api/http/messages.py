@@ -26,6 +26,7 @@ from tgi_py.front.api.openai.types import ErrorDetails, OpenAiError
 from tgi_py.front.api.responses.errors import error_details
 from tgi_py.front.api.responses.reply_types import ResponseError
 from tgi_py.front.api.types import ErrorResponse
+from tgi_py.front.api.unknown_fields import log_unknown_fields
 from tgi_py.front.engine.engine import Engine
 
 T = TypeVar("T")
@@ -45,6 +46,14 @@ def caller_of(request: web.Request) -> Caller:
 
 async def read_json(request: web.Request, kind: type[T]) -> T:
     """Reads and validates the body, within the size and time limits. Raises `RequestError`."""
+    data = await read_body(request)
+    body = decode(data, kind)
+    log_unknown_fields(data, kind)
+    return body
+
+
+async def read_body(request: web.Request) -> bytes:
+    """The unparsed body, for a route that takes several kinds. It may be read more than once."""
     # Browsers send form and text bodies without a preflight, so accepting them would bypass CORS.
     if hdrs.CONTENT_TYPE in request.headers and not request.content_type.endswith("json"):
         raise WrongMediaType("Send the body with `Content-Type: application/json`")
@@ -53,14 +62,13 @@ async def read_json(request: web.Request, kind: type[T]) -> T:
         raise TooLarge(too_large)
     try:
         async with asyncio.timeout(limits.BODY_SECONDS):
-            data = await request.read()
+            return await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise TooLarge(too_large) from None
     except TimeoutError:
         raise TooSlow(f"The body must arrive within {limits.BODY_SECONDS} s") from None
     except (web.RequestPayloadError, HttpProcessingError):
         raise Malformed("The body is not in the encoding that its headers name") from None
-    return decode(data, kind)
 
 
 def json_response(

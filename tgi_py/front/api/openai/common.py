@@ -1,6 +1,7 @@
 """What the OpenAI routes share: sampling fields, response metadata, usage and the model list."""
 
 import time
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -8,8 +9,7 @@ from tgi_py import __version__
 from tgi_py.front.api import parameters
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import invalid
-from tgi_py.front.api.grammars import to_grammar
-from tgi_py.front.api.openai import types
+from tgi_py.front.api.openai import structured_outputs, types
 from tgi_py.front.engine.engine import Engine
 from tgi_py.protocol.request import FinishReason, Request
 
@@ -21,20 +21,37 @@ _BASE_MODEL_ALIASES = ("tgi", "dummy")  # what Hugging Face's clients send for t
 def to_request(
     context: RequestContext, body: types.OpenAiRequest, default_temperature: float
 ) -> Request:
-    """A `Request` that still lacks its prompt, `max_new_tokens` and logprob options."""
-    temperature = default_temperature if body.temperature is None else body.temperature
+    """A `Request` that still lacks its prompt, `max_new_tokens` and logprob options.
+
+    With a `default_temperature` of 0, a request that gives no temperature is greedy.
+    """
+    for field in ("prompt_logprobs", "truncate_prompt_tokens"):
+        if isinstance(body, types.ChatRequest) and getattr(body, field) is not None:
+            raise invalid(field, "is supported only on /v1/completions")
+    sampling = parameters.to_sampling(
+        context,
+        body,
+        samples=body.temperature is not None or default_temperature > 0,
+        top_k=body.top_k,
+        top_p=body.top_p,
+        min_p=body.min_p,
+        typical_p=body.typical_p,
+    )
     sampling = replace(
-        parameters.to_sampling(body, temperature),
-        top_k=max(body.top_k or 0, 0),
-        top_p=parameters.clamp_probability_mass(body.top_p),
+        sampling,
         logit_bias=_biases(body.logit_bias) if body.logit_bias else (),
+        allowed_token_ids=tuple(dict.fromkeys(body.allowed_token_ids or ())),
+        bad_words=_bad_words(context, body.bad_words or ()),
+        min_tokens=_min_tokens(body),
     )
     return Request(
         prompt=[],
         sampling=sampling,
         stop=parameters.to_stops(body.stop, context.settings),
+        stop_token_ids=tuple(body.stop_token_ids or ()),
+        keep_stop=bool(body.include_stop_str_in_output),
         ignore_eos=bool(body.ignore_eos or body.ignore_eos_token),
-        grammar=to_grammar(body.response_format, "response_format"),
+        grammar=structured_outputs.to_grammar(body),
         adapter=parameters.to_adapter(context, body, _adapter_name(context.engine, body)),
     )
 
@@ -77,19 +94,21 @@ def finish_reason(finish: FinishReason | None) -> types.OpenAiFinishReason:
 
 def models(engine: Engine, with_adapters: bool) -> types.ModelList:
     base, created = engine.info.model_id, 0  # as in TGI: nothing says when a model was made
-    adapters = engine.adapters.names() if with_adapters else []
-    listed = [types.Model(name, created, base, parent=base) for name in adapters]
-    return types.ModelList([types.Model(base, created, base), *listed])
+    parents: dict[str, str | None] = dict.fromkeys(engine.settings.served_model_name or [base])
+    parents |= dict.fromkeys(engine.adapters.names() if with_adapters else [], base)
+    length = engine.info.max_total_tokens
+    listed = [types.Model(name, created, base, length, parent) for name, parent in parents.items()]
+    return types.ModelList(listed)
 
 
 def _adapter_name(engine: Engine, body: types.OpenAiRequest) -> str:
     """The adapter that `model` names, or "" for the base model.
 
-    TGI's clients put arbitrary names in `model`, so in TGI mode an unknown name means the base
-    model, unless `adapter_source` is given. In LoRAX mode it is loaded on demand.
+    TGI's clients put arbitrary names in `model`, so an unknown name means the base model, unless
+    `adapter_source` is given. In LoRAX mode it is loaded on demand.
     """
     name = body.model or ""
-    if name in ("", *_BASE_MODEL_ALIASES, engine.info.model_id):
+    if name in ("", *_BASE_MODEL_ALIASES, *engine.info.model_names):
         return ""
     loads_on_demand = engine.settings.behaviour.model_field_loads_adapters or body.adapter_source
     return name if loads_on_demand or engine.adapters.knows(name) else ""
@@ -101,3 +120,20 @@ def _biases(logit_bias: dict[str, float] | list[float]) -> tuple[tuple[int, floa
     if not all(key.isdecimal() and len(key) < 10 for key in logit_bias):
         raise invalid("logit_bias", "must have token ids as keys")
     return tuple({int(key): bias for key, bias in logit_bias.items()}.items())
+
+
+def _bad_words(context: RequestContext, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+    """Each word's tokens, both at the start of a text and after a space."""
+    if not all(word.strip() for word in words):
+        raise invalid("bad_words", "cannot hold an empty or blank word")
+    spellings = (space + word.lstrip() for word in words for space in ("", " "))
+    encoded = (context.tokenizer.encode(text, add_special_tokens=False) for text in spellings)
+    return tuple(dict.fromkeys(tuple(ids) for ids in encoded if ids))
+
+
+def _min_tokens(body: types.OpenAiRequest) -> int:
+    field = "max_completion_tokens" if getattr(body, "max_completion_tokens", 0) else "max_tokens"
+    min_tokens, max_tokens = body.min_tokens or 0, getattr(body, field, None)
+    if max_tokens is not None and min_tokens > max_tokens:
+        raise invalid("min_tokens", f"must be <= `{field}`, {max_tokens}. Given: {min_tokens}")
+    return min_tokens

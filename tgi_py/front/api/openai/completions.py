@@ -10,8 +10,9 @@ from tgi_py.front.api import parameters
 from tgi_py.front.api.answer import TokenStream, collect, merge, text_of
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import BatchTooLarge, SuffixError, invalid
-from tgi_py.front.api.openai import common, types
+from tgi_py.front.api.openai import common, prompt_options, structured_outputs, types
 from tgi_py.front.api.openai.types import Completion, CompletionChoice
+from tgi_py.front.text.tokenizer import Tokenizer
 from tgi_py.protocol.request import LogprobOptions, OutputToken, TopTokens
 
 Prompt = str | list[int]
@@ -21,29 +22,37 @@ async def start(context: RequestContext, body: types.CompletionRequest) -> "Comp
     """Validates a request, and submits one sequence for each choice of each prompt."""
     if body.suffix:
         raise invalid("suffix", "is not supported", SuffixError)
-    if body.max_tokens == 0 and not body.echo:
-        raise invalid("max_tokens", "must be strictly positive, unless `echo` is set")
+    if body.max_tokens == 0 and not body.echo and body.prompt_logprobs is None:
+        problem = "must be strictly positive, unless `echo` or `prompt_logprobs` is set"
+        raise invalid("max_tokens", problem)
     prompts = _prompts(body, context.settings.max_client_batch_size)
     num_choices = common.num_choices(context, body)
     top_n = parameters.check_limit(
         body.logprobs or 0, "logprobs", context.settings, "max_top_n_tokens"
     )
     greedy = context.settings.behaviour.greedy_completions and num_choices == 1
-    logprob_options = LogprobOptions(
-        top_n=top_n, prompt_logprobs=bool(body.echo), raw_logprobs=True
-    )
+    logprob_options = LogprobOptions()
+    if body.logprobs is not None:
+        logprob_options = LogprobOptions(
+            top_n=top_n, prompt_logprobs=bool(body.echo), raw_logprobs=True
+        )
     shared = replace(
         common.to_request(context, body, default_temperature=0.0 if greedy else 1.0),
         max_new_tokens=body.max_tokens,
-        logprob_options=LogprobOptions() if body.logprobs is None else logprob_options,
+        logprob_options=prompt_options.with_prompt_logprobs(context, body, logprob_options),
     )
+    max_prompt_tokens = prompt_options.max_prompt_tokens(context, body, body.max_tokens)
+    add_special_tokens = body.add_special_tokens is not False
     requests = []
-    for prompt in prompts:
-        ids = await context.encode(prompt) if isinstance(prompt, str) else prompt
+    for index, ids in enumerate(prompts):
+        if isinstance(ids, str):
+            ids = await context.encode(ids, add_special_tokens=add_special_tokens)
+        if max_prompt_tokens and len(ids) > max_prompt_tokens:
+            # `echo` then shows what the model saw.
+            ids = prompts[index] = context.tokenizer.truncate(ids, max_prompt_tokens)
         requests += parameters.with_distinct_seeds(replace(shared, prompt=ids), num_choices)
-    return CompletionAnswer(
-        context, body, prompts, await context.submit(requests, "response_format")
-    )
+    streams = await context.submit(requests, structured_outputs.grammar_field(body))
+    return CompletionAnswer(context, body, prompts, streams)
 
 
 def _prompts(body: types.CompletionRequest, max_prompts: int) -> list[Prompt]:
@@ -120,6 +129,7 @@ class CompletionAnswer:
             prompt + text_of(tokens),
             None if self._body.logprobs is None else self._logprobs(index, tokens, bool(echoes)),
             common.finish_reason(self._context.generations[index].finish) if is_last else None,
+            prompt_options.prompt_logprobs(self._context, self._body, index),
         )
 
     def _logprobs(
@@ -135,7 +145,7 @@ class CompletionAnswer:
 
         result = types.CompletionLogprobs([], [], [], [])
         for token_id, logprob, top in entries:
-            result.tokens.append(tokenizer.token_text(token_id))
+            result.tokens.append(_token_name(tokenizer, token_id))
             result.token_logprobs.append(logprob)
             result.text_offset.append(self._offsets[index])
             if token_id not in tokenizer.special_ids:
@@ -144,10 +154,24 @@ class CompletionAnswer:
                 result.top_logprobs.append(None)
                 continue
             top_logprobs: dict[str, float] = {}
-            for other, score in [*(top or ()), (token_id, logprob)]:
-                top_logprobs.setdefault(tokenizer.token_text(other), score)
+            for other, score in dict(
+                [*(top or ())[: self._body.logprobs], (token_id, logprob)]
+            ).items():
+                name = _token_name(tokenizer, other)
+                # Two tokens can have one text, such as a space and its byte in SentencePiece.
+                is_taken = name in top_logprobs or (name == result.tokens[-1] and other != token_id)
+                top_logprobs[f"token_id:{other}" if is_taken else name] = score
             result.top_logprobs.append(top_logprobs)
         return result
+
+
+def _token_name(tokenizer: Tokenizer, token_id: int) -> str:
+    """A token's text, or as OpenAI writes one that is only part of a character."""
+    data = tokenizer.token_bytes(token_id)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 def _count_leading_bytes(utf8: bytes) -> int:

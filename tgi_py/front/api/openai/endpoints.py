@@ -14,6 +14,7 @@ from tgi_py.front.api.decoding import decode
 from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.openai import chat, completions
 from tgi_py.front.api.openai.types import ChatRequest, CompletionRequest
+from tgi_py.front.api.unknown_fields import log_unknown_fields
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +31,9 @@ class Endpoint:
         """Submits a request. Leaving the block cancels it. Raises `RequestError`."""
         with handler.open(self.name, traceparent="", hub_token=None) as context:
             try:
-                answer = await self.start(context, decode(body, self.body_type))
+                request = decode(body, self.body_type)
+                log_unknown_fields(body, self.body_type)
+                answer = await self.start(context, request)
             except InvalidRequest as error:
                 self._rename_fields(error)
                 raise

@@ -15,6 +15,10 @@ from tgi_py.front.api.types import CommonParameters
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 BiasMap = Annotated[dict[str, Bias], Meta(max_length=limits.MAX_LOGIT_BIASES)]
 ToolName = Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_.:/ -]{1,128}$")]
+Choices = Annotated[list[str], Meta(min_length=1)]
+Truncation = Annotated[
+    int, Meta(ge=-1, le=2**31 - 1, description="Keep the last N tokens; -1 keeps as many as fit.")
+]
 OpenAiFinishReason = Literal["stop", "length", "tool_calls"]
 
 
@@ -22,6 +26,21 @@ class StreamOptions(Struct):
     """Options for streaming. `include_usage` adds a last chunk with the token counts."""
 
     include_usage: bool | None = None
+
+
+class StructuredOutputs(Struct, kw_only=True):
+    """vLLM's way to constrain the output. Give one of the first five fields.
+
+    `grammar` is in GBNF or in Lark. The last two fields set the whitespace of JSON.
+    """
+
+    json: Schema | str | None = None
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    whitespace_pattern: Name | None = None
+    disable_any_whitespace: bool | None = None
 
 
 class OpenAiRequest(CommonParameters, kw_only=True):
@@ -38,6 +57,23 @@ class OpenAiRequest(CommonParameters, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
+    # vLLM's extensions
+    min_p: Fraction | None = None
+    typical_p: Fraction | None = None
+    min_tokens: Count | None = None
+    stop_token_ids: Annotated[list[Count], Meta(max_length=limits.MAX_STOP_TOKEN_IDS)] | None = None
+    include_stop_str_in_output: bool | None = None
+    bad_words: Annotated[list[limits.BadWord], Meta(max_length=limits.MAX_BAD_WORDS)] | None = None
+    allowed_token_ids: Annotated[list[Count], Meta(min_length=1)] | None = None
+    prompt_logprobs: Annotated[Count, Meta(description="The number of top logprobs.")] | None = None
+    truncate_prompt_tokens: Truncation | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: Name | None = None
+
 
 class CompletionRequest(OpenAiRequest, kw_only=True):
     """One or more prompts to continue. With `echo` and `logprobs`, the prompts are scored too."""
@@ -50,6 +86,7 @@ class CompletionRequest(OpenAiRequest, kw_only=True):
     echo: bool | None = None
     logprobs: Annotated[Count, Meta(description="The number of top logprobs.")] | None = None
     suffix: str | None = None
+    add_special_tokens: Annotated[bool, Meta(description="Such as BOS. On if unset.")] | None = None
 
 
 class FunctionDefinition(Struct):
@@ -144,6 +181,18 @@ class Usage(Struct):
     prompt_tokens_details: PromptTokensDetails
 
 
+class PromptLogprob(Struct, gc=False):
+    """A token at one position of the prompt. The likeliest has the rank 1."""
+
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+# For each position but the first: the prompt's own token, then the likeliest ones, by token id.
+PromptLogprobs = list[dict[str, PromptLogprob] | None]
+
+
 class TopLogprob(Struct, gc=False):
     """One of the most likely tokens at a position. `bytes` is its UTF-8 encoding."""
 
@@ -218,7 +267,10 @@ class ChatChunkChoice(Struct, gc=False):
 
 
 class CompletionLogprobs(Struct):
-    """Log probabilities, as parallel lists. A prompt's first token has none."""
+    """Log probabilities, as parallel lists. A prompt's first token has none.
+
+    A token that is only part of a character is written as its bytes, after `bytes:`.
+    """
 
     tokens: list[str]
     token_logprobs: list[float | None]
@@ -226,13 +278,14 @@ class CompletionLogprobs(Struct):
     text_offset: list[int]
 
 
-class CompletionChoice(Struct, gc=False):
+class CompletionChoice(Struct, omit_defaults=True, gc=False):
     """One completion of one prompt, or the next part of it in a stream."""
 
     index: int
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: OpenAiFinishReason | None
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 class Reply(Struct, tag_field="object", omit_defaults=True, gc=False):
@@ -253,6 +306,7 @@ class ChatCompletion(Reply, tag="chat.completion"):
 
     choices: list[ChatChoice]
     usage: Usage
+    prompt_logprobs: PromptLogprobs | None = None
 
     @property
     def text(self) -> str:
@@ -290,6 +344,7 @@ class Model(Struct, tag_field="object", tag="model"):
     id: str
     created: int
     owned_by: str
+    max_model_len: Annotated[int, Meta(description="Tokens in a prompt and its output.")]
     parent: Annotated[str, Meta(description="An adapter's base model.")] | None = None
 
 

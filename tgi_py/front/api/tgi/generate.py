@@ -16,7 +16,6 @@ from tgi_py.front.api.tgi import types
 from tgi_py.front.api.tgi.types import GenerateParameters, GenerateRequest
 from tgi_py.front.engine.generation import Generation
 from tgi_py.protocol.request import LogprobOptions, OutputToken, Request, SamplingParams
-from tgi_py.settings.modes import Mode
 
 
 async def start(
@@ -28,7 +27,7 @@ async def start(
     params = body.parameters or GenerateParameters(
         do_sample=settings.behaviour.samples_without_parameters
     )
-    sampling = _sampling(params, settings.behaviour)
+    sampling = _sampling(context, params)
     best_of = parameters.check_limit(params.best_of or 1, "best_of", settings, "max_best_of")
     if best_of > 1:
         _check_best_of(params, sampling, stream)
@@ -63,21 +62,18 @@ async def start(
     return GenerateAnswer(context, params, streams, body.inputs if full_text else "")
 
 
-def _sampling(params: GenerateParameters, mode: Mode) -> SamplingParams:
-    temperature = 1.0 if params.temperature is None else params.temperature
-    top_p, typical_p = (
-        parameters.clamp_probability_mass(params.top_p),
-        parameters.clamp_probability_mass(params.typical_p),
+def _sampling(context: RequestContext, params: GenerateParameters) -> SamplingParams:
+    is_warped = {params.temperature, params.top_p, params.typical_p} - {None, 1.0}
+    sampling = parameters.to_sampling(
+        context,
+        params,
+        samples=bool(params.do_sample or params.top_k or is_warped),
+        top_k=params.top_k,
+        top_p=params.top_p,
+        typical_p=params.typical_p,
     )
-    samples = params.do_sample or temperature != 1 or params.top_k or min(top_p, typical_p) < 1
-    return replace(
-        parameters.to_sampling(params, temperature if samples else 0.0),
-        top_k=params.top_k or 0,
-        top_p=top_p,
-        typical_p=typical_p,
-        watermark=bool(params.watermark),
-        tgi_penalties=mode.tgi_penalties,
-    )
+    tgi_penalties = context.settings.behaviour.tgi_penalties
+    return replace(sampling, watermark=bool(params.watermark), tgi_penalties=tgi_penalties)
 
 
 def _check_best_of(params: GenerateParameters, sampling: SamplingParams, stream: bool) -> None:
