@@ -86,7 +86,7 @@ def test_after_a_kill_it_runs_only_what_is_missing(smollm, run, source, out):
     lines = [line(str(index), max_tokens=1 + index % 9) for index in range(120)]
     whole = texts(run(*lines))
     out.unlink()
-    flags = ("--model-id", smollm, "--max-concurrent-requests", 4, source, out)
+    flags = ("--model-id", smollm, "--mode", "tgi", "--max-concurrent-requests", 4, source, out)
     with Command("batch", *flags, fake=Fake(step_seconds=0.05)) as command:
         wait_for(lambda: out.exists() and out.read_text().count("\n") >= 10)
         command.process.kill()

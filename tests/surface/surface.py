@@ -37,7 +37,8 @@ def command_line():
         yield f"command {command}"
         with redirect_stdout(io.StringIO()) as text, suppress(SystemExit):
             main._dispatch([command, "--help"])
-        own = set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", text.getvalue(), re.MULTILINE)) - shared
+        own = set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", text.getvalue(), re.MULTILINE))
+        own -= set() if command == "bench" else shared  # it is a client, and has none of them
         yield from (f"command {command} {name}" for name in own)
     for flag in (*FLAGS, *IGNORED):
         yield from (f"flag {name}" for name in flag.spellings)
