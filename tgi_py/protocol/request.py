@@ -52,6 +52,7 @@ class GrammarKind(StrEnum):
     JSON_SCHEMA = "json_schema"
     REGEX = "regex"
     LARK = "lark"  # llguidance's dialect
+    TURN = "turn"  # a `TurnGrammar`, as JSON
 
 
 class Grammar(Struct, frozen=True):

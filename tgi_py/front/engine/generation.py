@@ -71,6 +71,11 @@ class Generation:
         """The rank of each token of `prompt_logprobs`, if they were asked for."""
         return self.sequence.prompt_ranks
 
+    @property
+    def stop_string(self) -> str | None:
+        """The stop string that ended the text, if one did."""
+        return self._detokenizer.stop_matcher.matched
+
     def __enter__(self) -> Self:
         return self
 
@@ -96,6 +101,14 @@ class Generation:
     def cancel(self) -> None:
         if not self.ended:
             self.end(Cancelled("the request was cancelled"))
+
+    def stop_after(self, num_tokens: int) -> None:
+        """Ends it at a stop string that the reader has found. Later tokens do not count."""
+        self.generated, self.finish = num_tokens, FinishReason.STOP
+        if not self.ended:
+            self.end()
+        self.error = None
+        self._unread.clear()
 
     # Only the engine calls the methods below.
 

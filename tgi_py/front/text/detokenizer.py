@@ -3,6 +3,7 @@
 from codecs import utf_8_decode
 from collections.abc import Sequence
 
+from tgi_py.front.text.stops import StopMatcher
 from tgi_py.front.text.tokenizer import Tokenizer
 from tgi_py.protocol.request import FinishReason, OutputToken, TopTokens
 
@@ -22,8 +23,8 @@ class Detokenizer:
         "_partial_utf8",
         "_stop_token_ids",
         "_stops",
-        "_tail",
         "_tokenizer",
+        "stop_matcher",
     )
 
     def __init__(
@@ -41,7 +42,7 @@ class Detokenizer:
         self._stop_token_ids = stop_token_ids
         self._num_unstoppable = min_tokens  # counts down, and is below 0 once a token may stop
         self._at_start = tokenizer.special_ids.issuperset(prompt)
-        self._tail = ""  # the end of the text, where it may be the start of a stop string
+        self.stop_matcher = StopMatcher(self._stops, keep_stop)
         # A prompt of token ids may end in the middle of a character, which the output completes.
         last = b"".join(map(tokenizer.token_bytes, prompt[-3:]))
         self._partial_utf8 = last[utf_8_decode(last, "replace", False)[1] :]
@@ -83,42 +84,10 @@ class Detokenizer:
         self._partial_utf8 = data[num_decoded:]
         delta = text
         if self._stops:
-            delta, stopped = self._match_stops(text, last=finish is not None)
-            if stopped:
+            delta = self.stop_matcher.feed(text, finish is not None, self._num_unstoppable < 0)
+            if self.stop_matcher.matched:
                 finish = FinishReason.STOP
                 text = delta if self._keep_stop else text
         return OutputToken(
             id, logprob, special_text if special else text, delta, special, top, finish
         )
-
-    def _match_stops(self, text: str, last: bool) -> tuple[str, bool]:
-        """Returns the text that can be sent now, and whether a stop string was completed.
-
-        Unless `keep_stop` is set, text that may be the start of a stop string is held back.
-        """
-        window = self._tail + text
-        num_sent = len(self._tail) if self._keep_stop else 0
-        # The stop that ends first wins, so the result does not depend on where tokens end.
-        # One that ends within the tail was passed over for `min_tokens`.
-        first_end = len(self._tail) + 1
-        matches = [
-            (at + len(stop), at)
-            for stop in self._stops
-            if (at := window.find(stop, max(first_end - len(stop), 0))) >= 0
-        ]
-        if matches and self._num_unstoppable < 0:
-            end, start = min(matches)
-            return window[num_sent : end if self._keep_stop else start], True
-        safe_end = (
-            len(window) if last else min(_partial_match_start(window, stop) for stop in self._stops)
-        )
-        self._tail = window[safe_end:]
-        return (text if self._keep_stop else window[:safe_end]), False
-
-
-def _partial_match_start(text: str, stop: str) -> int:
-    """Where the longest suffix of `text` that is a prefix of `stop` starts, or `len(text)`."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return at if at >= 0 else len(text)

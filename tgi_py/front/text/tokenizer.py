@@ -63,6 +63,7 @@ class Tokenizer:
         self.vocab_size: int = inner.get_vocab_size()
 
         added = inner.get_added_tokens_decoder()
+        self.added_tokens = {token.content: index for index, token in added.items()}
         named = (inner.token_to_id(text) for text in special_tokens(config))
         self.special_ids = frozenset(
             [index for index, token in added.items() if token.special]
@@ -88,6 +89,14 @@ class Tokenizer:
             [text], add_special_tokens=add_special_tokens
         )[0].ids
         return ids if truncate is None else self.truncate(ids, truncate)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """The ids of a text that follows other text: SentencePiece puts no space before it."""
+        anchor = self.encode("\n", add_special_tokens=False)
+        ids = self.encode("\n" + text, add_special_tokens=False)
+        if ids[: len(anchor)] == anchor:
+            return ids[len(anchor) :]
+        return self.encode(text, add_special_tokens=False)
 
     def truncate(self, ids: list[int], length: int) -> list[int]:
         """Drops tokens from the left until `length` remain, but keeps a leading BOS."""

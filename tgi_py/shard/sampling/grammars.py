@@ -1,5 +1,6 @@
 """Constrained decoding with llguidance: compiling grammars, and each request's token masks."""
 
+import json
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,6 +12,8 @@ from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_pa
 
 from tgi_py.errors import InvalidRequest
 from tgi_py.protocol.request import Grammar, GrammarKind
+from tgi_py.protocol.turn_grammar import ANSWER, TurnGrammar
+from tgi_py.shard.sampling.thinking_budget import BudgetTracker
 from tgi_py.system.memory import usable_cores
 
 _MAX_CACHED_GRAMMARS = 256
@@ -24,40 +27,58 @@ def _first_line(message: str) -> str:
     return message.strip().split("\n")[0][:300]
 
 
+# A position in a grammar: a matcher for each of its alternatives that the output still fits.
+State = list[LLMatcher]
+
+
 class GrammarMatcher:
     """One request's position in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, eos_token_ids: Sequence[int]) -> None:
-        self._matcher = matcher
+    def __init__(
+        self, state: State, eos_token_ids: Sequence[int], budget: BudgetTracker | None = None
+    ) -> None:
+        self._state = state
         self.eos_token_ids = eos_token_ids
+        self._budget = budget
 
     @property
     def error(self) -> str | None:
-        if not self._matcher.is_error():
+        if not all(matcher.is_error() for matcher in self._state):
             return None
-        return f"the grammar cannot go on: {_first_line(self._matcher.get_error())}"
+        return f"the grammar cannot go on: {_first_line(self._state[0].get_error())}"
 
     def advance(self, tokens: list[int]) -> None:
         # A matcher that is complete allows an end token, but fails if it is given one.
-        self._matcher.consume_tokens([token for token in tokens if token not in self.eos_token_ids])
+        for token in (token for token in tokens if token not in self.eos_token_ids):
+            self._state = _consume(self._state, token)
+            if self._budget:
+                self._budget.advance(self._state[0])
 
     def allowed_prefix(self, drafts: list[int]) -> list[int]:
         """The leading drafts that the grammar allows."""
         end = next(
             (i for i, token in enumerate(drafts) if token in self.eos_token_ids), len(drafts)
         )
-        return drafts[: self._matcher.validate_tokens(drafts[:end])]
+        if self._budget:
+            end = self._budget.max_drafts(end)
+        return drafts[: max(matcher.validate_tokens(drafts[:end]) for matcher in self._state)]
 
-    def states(self, drafts: Sequence[int]) -> list[LLMatcher]:
+    def states(self, drafts: Sequence[int]) -> list[State]:
         """The current state, and the state after each draft.
 
         Drafts are consumed by copies, since one that breaks a matcher must not fail the request.
         """
-        states = [self._matcher]
+        if self._budget and (forced := self._budget.forced_token()):
+            return [forced]
+        states = [self._state]
         for token in drafts:
-            states.append(states[-1].deep_copy())
-            states[-1].consume_token(token)
+            states.append(_consume([matcher.deep_copy() for matcher in states[-1]], token))
         return states
+
+
+def _consume(state: State, token: int) -> State:
+    """Drops the alternatives that refuse the token, unless all do."""
+    return [matcher for matcher in state if matcher.consume_token(token)] or state
 
 
 @cache
@@ -65,13 +86,17 @@ def _thread_pool() -> LLExecutor:
     return LLExecutor(min(usable_cores(), _MAX_THREADS))
 
 
-def fill_masks(states: list[tuple[LLMatcher, int]], masks: np.ndarray) -> None:
+def fill_masks(states: list[tuple[State, int]], masks: np.ndarray) -> None:
     """For each (state, row), writes the bitmask of the allowed tokens into that row of `masks`."""
-    if len(states) >= _MIN_PARALLEL_MASKS:
-        fill_next_token_bitmask_par(_thread_pool(), states, masks)
+    firsts = [(state[0], row) for state, row in states]
+    if len(firsts) >= _MIN_PARALLEL_MASKS:
+        fill_next_token_bitmask_par(_thread_pool(), firsts, masks)
     else:
-        for state, row in states:
-            fill_next_token_bitmask(state, masks, row)
+        for matcher, row in firsts:
+            fill_next_token_bitmask(matcher, masks, row)
+    for state, row in states:
+        for matcher in state[1:]:
+            masks[row] |= np.frombuffer(matcher.compute_bitmask(), np.int32)
 
 
 class GrammarCompiler:
@@ -83,11 +108,26 @@ class GrammarCompiler:
         self._eos_token_ids = list(eos_token_ids)
         self._lock = threading.Lock()
         self._indexed_tokenizer: LLTokenizer | None = None
-        self.compile = lru_cache(_MAX_CACHED_GRAMMARS)(self._compile)
+        self._compile_one = lru_cache(_MAX_CACHED_GRAMMARS)(self._compile)
+
+    def compile(self, grammar: Grammar) -> State:
+        """The grammar's first state, which the caller must not advance. Raises `InvalidRequest`."""
+        if grammar.kind is not GrammarKind.TURN:
+            return [self._compile_one(grammar, None)]
+        turn = TurnGrammar.from_grammar(grammar)
+        alternatives = ((turn.with_calls, None), (turn.with_answer, turn.answer))
+        return [
+            self._compile_one(Grammar(GrammarKind.LARK, text), answer)
+            for text, answer in alternatives
+            if text
+        ]
 
     def matcher(self, grammar: Grammar, generated: list[int]) -> GrammarMatcher:
         """A new matcher that has consumed the tokens which a resumed request already has."""
-        matcher = GrammarMatcher(self.compile(grammar).deep_copy(), self._tokenizer().eos_tokens)
+        state = [matcher.deep_copy() for matcher in self.compile(grammar)]
+        budget = grammar.kind is GrammarKind.TURN and TurnGrammar.from_grammar(grammar).budget
+        tracker = BudgetTracker(budget, state[0], self._only_token) if budget else None
+        matcher = GrammarMatcher(state, self._tokenizer().eos_tokens, tracker)
         matcher.advance(generated)
         return matcher
 
@@ -95,6 +135,11 @@ class GrammarCompiler:
         """Does the first grammar's set-up early. It holds the GIL for tenths of a second."""
         with suppress(InvalidRequest):
             self._tokenizer()
+
+    def _only_token(self, token: int) -> State:
+        return [
+            self._compile_one(Grammar(GrammarKind.LARK, f"start: <[{token}]>"), None).deep_copy()
+        ]
 
     def _tokenizer(self) -> LLTokenizer:
         with self._lock:
@@ -110,11 +155,12 @@ class GrammarCompiler:
                     ) from None
             return self._indexed_tokenizer
 
-    def _compile(self, grammar: Grammar) -> LLMatcher:
+    def _compile(self, grammar: Grammar, answer: Grammar | None) -> LLMatcher:
         tokenizer = self._tokenizer()
         try:
             limits = LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(tokenizer, _to_llguidance(grammar), log_level=0, limits=limits)
+            source = _with_answer(grammar.text, answer) if answer else _to_llguidance(grammar)
+            matcher = LLMatcher(tokenizer, source, log_level=0, limits=limits)
             problem = matcher.get_error()
             if not problem:
                 matcher.compute_bitmask()  # some errors appear only with the first mask
@@ -136,5 +182,14 @@ def _to_llguidance(grammar: Grammar) -> str:
             )
         case GrammarKind.REGEX:
             return LLMatcher.grammar_from_regex(grammar.text)
-        case GrammarKind.LARK:
+        case _:
             return LLMatcher.grammar_from_lark(grammar.text)
+
+
+def _with_answer(lark: str, answer: Grammar) -> str:
+    """A Lark grammar, with another that it refers to as `@answer`."""
+    if answer.kind is GrammarKind.LARK:
+        inner = {"lark_grammar": answer.text}
+    else:
+        [inner] = json.loads(_to_llguidance(answer))["grammars"]
+    return json.dumps({"grammars": [{"lark_grammar": lark}, inner | {"name": ANSWER}]})
