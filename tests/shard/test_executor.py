@@ -2,38 +2,13 @@
 
 import pytest
 
+from tests.support.overlap import Event, as_a_gpu
 from tests.support.runner import Driver
 from tgi_py.protocol.request import Grammar, GrammarKind, LogprobOptions, SamplingParams
 from tgi_py.protocol.step import Admit, StepPlan
 from tgi_py.shard.worker_thread import WorkerThread
 
 PROMPTS = [[5, 80, 81], list(range(10, 50)), [7], [9] * 20]
-
-
-class Event:
-    """A device event that completes only when it is waited for."""
-
-    waited = False
-
-    def query(self):
-        return self.waited
-
-    def synchronize(self):
-        self.waited = True
-
-
-def as_a_gpu(model):
-    """Makes the CPU's runtime keep a step in flight, and pad decode steps to buckets."""
-
-    def pad(shape):
-        if shape.long_tokens:
-            return None
-        rows = 1 << (shape.rows - 1).bit_length()
-        tokens = rows * shape.short_tokens
-        return shape._replace(tokens=tokens, rows=rows, short_rows=rows, outputs=tokens)
-
-    model.ops.runtime.record_event = Event
-    model.ops.runtime.bucket = pad
 
 
 @pytest.mark.parametrize("speculate", [0, 3])

@@ -6,9 +6,11 @@ driver = Driver(folder, kernels="reference")
 `Driver.generate` runs one batch to its end. A `SchedulerLoop` lets a test act between steps.
 """
 
+import math
 import random
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -148,6 +150,14 @@ class SchedulerLoop:
     def finish(self):
         while self.step():
             pass
+
+    def crash(self):
+        """As a restart of the shards: results in flight are lost, and so is every state."""
+        self.worker.flush()
+        self.in_flight.clear()
+        for tensor in chain.from_iterable(self.driver.model.caches.states.values()):
+            tensor.fill_(math.nan)
+        assert self._scheduler.requeue_after_crash() is None
 
     def _send(self, step):
         driver, plan = self.driver, step.plan

@@ -127,14 +127,13 @@ class PoolPlanner:
             budget * min(1 - _WINDOW_SHARE, full_share), self._max_blocks * full_block_bytes
         )
         full_bytes = max(full_bytes, self._blocks(self._required_length) * full_block_bytes)
-        affordable = int(budget - full_bytes) // (sum(costs.window_token_bytes.values()) * size)
 
-        limits = {}
-        for window in costs.window_token_bytes:
-            least = max_window_tokens(window, self.max_step_tokens, size) // size
-            useful = least + self._num_sequences * max_window_tokens(window, 0, size) // size
-            limits[window] = max(least, min(useful, affordable))
-        return limits
+        windows = costs.window_token_bytes
+        least = {w: max_window_tokens(w, self.max_step_tokens, size) for w in windows}
+        spare_bytes = int(budget - full_bytes) - sum(least[w] * windows[w] for w in windows)
+        affordable = max(spare_bytes, 0) // sum(windows.values())  # more tokens, for each window
+        useful = {w: self._num_sequences * max_window_tokens(w, 0, size) for w in windows}
+        return {w: (least[w] + min(useful[w], affordable)) // size for w in windows}
 
     def _kv_bytes(self, pools: PoolSizes) -> int:
         windows = self.costs.window_token_bytes.items()

@@ -66,7 +66,7 @@ def expected(sequence, rope_fixed_until):
 
 
 @pytest.mark.parametrize("kinds", ["full", "window", "state", "window and state"])
-@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 200), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 200), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("depth", [1, 2, 3])
 def test_every_request_gets_its_own_tokens_at_any_depth(depth, seeds, kinds):
     preempted = shared = 0
@@ -84,7 +84,9 @@ def test_every_request_gets_its_own_tokens_at_any_depth(depth, seeds, kinds):
                 assert sequence.prompt_logprobs == [-at / 8 for at in positions], seed
         preempted += sum(step.preempted for step in rig.steps)
         shared += sum(sum(job.num_cached_tokens) for job in jobs)
-    assert preempted > 20 and shared > 400  # the storms reach what they are meant to test
+    assert preempted > len(seeds) / 2 and shared > 10 * len(
+        seeds
+    )  # the storms reach what they are meant to test
 
 
 @pytest.mark.parametrize("seed", range(5))

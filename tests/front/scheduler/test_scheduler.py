@@ -5,38 +5,21 @@ from msgspec.structs import replace
 
 from tests.front.scheduler.rig import Rig
 from tests.support.fake_shard import continuation
-from tgi_py.front.scheduler.cache.block_pool import BlockPool
 from tgi_py.front.scheduler.prefill_budget import PrefillBudget
-
-
-def run(rig, prompt, new=4, **options):
-    job = rig.add(prompt, new, **options)
-    rig.finish()
-    return job
 
 
 def test_freed_blocks_are_reused_before_untouched_ones():
     rig = Rig(prefix_caching=False)
     for start in range(20):
-        run(rig, list(range(start, start + 40)))
+        rig.run(list(range(start, start + 40)))
     assert {block for step in rig.steps for _, block in step.plan.new_blocks} == {0, 1, 2}
-
-
-def test_the_prefix_cache_keeps_a_bounded_number_of_unreferenced_blocks():
-    pool = BlockPool(num_blocks=100, max_cached_blocks=3)
-    for key in range(50):
-        block = pool.allocate()
-        assert block <= 3
-        pool.publish(block, bytes([key]))
-        pool.release([block])
-    assert [key for key in range(50) if pool.find_cached([bytes([key])])] == [47, 48, 49]
 
 
 @pytest.mark.parametrize(("max_cached_blocks", "num_hit"), [(None, 64), (2, 32), (0, 0)])
 def test_the_shard_sets_the_cap_on_cached_blocks(max_cached_blocks, num_hit):
     rig, prompt = Rig(), list(range(70))
     rig.scheduler.reset(replace(rig.worker.capabilities, max_cached_blocks=max_cached_blocks))
-    assert [run(rig, prompt).num_cached_tokens for _ in range(2)] == [[0], [num_hit]]
+    assert [rig.run(prompt).num_cached_tokens for _ in range(2)] == [[0], [num_hit]]
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
@@ -51,28 +34,28 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
 def test_the_next_turn_finds_the_prompt_and_the_answer():
     rig = Rig()
     prompt = list(range(20))
-    answer = run(rig, prompt, 29).tokens
-    assert run(rig, [*prompt, *answer, 1, 2]).num_cached_tokens == [48]
+    answer = rig.run(prompt, 29).tokens
+    assert rig.run([*prompt, *answer, 1, 2]).num_cached_tokens == [48]
 
 
 def test_the_least_recently_used_prefix_goes_first():
     rig = Rig(blocks=5)
     first, second, third = ([token] * 33 for token in (1, 2, 3))
     for prompt in (first, second, first, third):
-        run(rig, prompt)
-    assert run(rig, first).num_cached_tokens == [32]
-    assert run(rig, second).num_cached_tokens == [0]
+        rig.run(prompt)
+    assert rig.run(first).num_cached_tokens == [32]
+    assert rig.run(second).num_cached_tokens == [0]
 
 
 def test_a_prefix_is_not_shared_across_adapters_or_their_versions():
     rig, prompt = Rig(), list(range(40))
     keys = [b"one", b"two", b"one"]
-    assert [run(rig, prompt, adapter=0, key=key).num_cached_tokens for key in keys] == [
+    assert [rig.run(prompt, adapter=0, key=key).num_cached_tokens for key in keys] == [
         [0],
         [0],
         [32],
     ]
-    assert run(rig, prompt).num_cached_tokens == [0]
+    assert rig.run(prompt).num_cached_tokens == [0]
 
 
 def test_a_cancelled_request_is_dropped_by_the_next_plan():
@@ -88,13 +71,13 @@ def test_a_cancelled_request_is_dropped_by_the_next_plan():
 
 def test_a_decode_row_has_room_for_drafts():
     rig = Rig(max_drafts=4)
-    assert run(rig, [1, 2, 3], 100).tokens == continuation([1, 2, 3], 100)
+    assert rig.run([1, 2, 3], 100).tokens == continuation([1, 2, 3], 100)
     assert len(rig.steps) < 60
 
 
 def test_a_lone_prompt_takes_whole_steps():
     rig = Rig()
-    run(rig, [1] * 2048, 1)
+    rig.run([1] * 2048, 1)
     assert [step.num_prefill_tokens for step in rig.steps if step.rows] == [512] * 4
 
 

@@ -262,6 +262,7 @@ class Scheduler(Generic[Owner]):
         if run.num_prompt_left:
             num_computed = run.num_scheduled
             self._prefilling.remove(run)
+            self.kv_cache.publish_interrupted(sequence, run.kv, num_computed)
         self.kv_cache.free(sequence, run.kv, num_computed)
         self.running.remove(run)
         self._free_slots.append(run.slot)

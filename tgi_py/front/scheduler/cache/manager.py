@@ -13,6 +13,8 @@ from tgi_py.protocol.worker import Capabilities
 # generation prompt opens a `<think>`, which its template leaves out of the history. Counting back
 # from the end also serves clients that render the template themselves.
 GENERATION_PROMPT_TOKENS = 8
+# A long prompt is often a document and a question about it, and the next has another question.
+DOCUMENT_TOKENS, QUESTION_TOKENS = 1024, 256
 
 
 class CacheManager:
@@ -173,6 +175,12 @@ class CacheManager:
         if self.states and kv.states:
             self.states.free(kv.states)
 
+    def publish_interrupted(self, sequence: Sequence[Owner], kv: Allocation, end: int) -> None:
+        """Keeps the state of a prefill that is about to be freed at `end`, for a retry to hit."""
+        num_blocks, rest = divmod(end, self._block_size)
+        if self.states and kv.states and self._prefix_caching and num_blocks and not rest:
+            self.states.pool.publish(kv.states.live, sequence.block_hashes[num_blocks - 1])
+
     def _publish(self, sequence: Sequence[Owner], kv: Allocation, num_computed: int) -> None:
         self._publish_blocks(sequence, kv, num_computed)
         if self.states and kv.states:
@@ -203,6 +211,8 @@ class CacheManager:
             num_prompt_tokens - GENERATION_PROMPT_TOKENS,  # for the chat's next turn
             num_prompt_tokens - 1,  # for the same prompt again, or a longer one
         ]
+        if num_prompt_tokens - hit.num_tokens >= DOCUMENT_TOKENS:
+            lengths.append(num_prompt_tokens - QUESTION_TOKENS)
         points = {length - length % self._block_size for length in lengths}
         return sorted(point for point in points if point >= max(hit.num_tokens, 1))
 
