@@ -6,11 +6,12 @@ import pytest
 import torch
 from transformers import AutoModelForSeq2SeqLM
 
-from tests.models.compare import TOLERANCE, error_of, prompt, resaved
+from tests.models.compare import TOLERANCE, distance, error_of, generate_scored, prompt, resaved
 from tests.support.runner import Driver
 from tgi_py.errors import Fault
 from tgi_py.protocol.request import LogprobOptions
-from tgi_py.specs.caches import PoolSizes
+from tgi_py.specs import FAMILIES
+from tgi_py.specs.caches import CacheCosts, PoolSizes
 
 OWN_CODE = """
 from transformers import OlmoConfig, OlmoForCausalLM
@@ -33,6 +34,59 @@ BAMBA = {"mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 16, "attn_
 @pytest.mark.parametrize(("family", "changes"), [("olmo", {}), ("bamba", BAMBA)])
 def test_a_causal_model_in_chunks_and_beside_another(tiny, family, changes):
     assert error_of(*tiny(family, **changes)) < TOLERANCE
+
+
+def recorded(folder, oracle):
+    """A driver, its oracle, and a list of each forward pass's tokens and rows of logits."""
+    driver, passes = Driver(folder), []
+
+    def record(module, arguments, keywords, output):
+        passes.append((keywords["input_ids"].shape[1], output.logits.shape[1]))
+
+    driver.model._module.register_forward_hook(record, with_kwargs=True)
+    return driver, oracle, passes
+
+
+@pytest.fixture
+def recurrent(tiny, monkeypatch):
+    monkeypatch.delitem(FAMILIES, "mamba")
+    return recorded(*tiny("mamba"))
+
+
+def test_each_token_runs_once_and_a_chunk_makes_one_row_of_logits(tiny):
+    driver, _, passes = recorded(*tiny("olmo"))
+    driver.generate([prompt(20)], 3, chunk=8)
+    assert passes[:5] == [(8, 1), (8, 1), (4, 1), (1, 1), (1, 1)]
+
+
+def test_a_recurrent_prefill_runs_once_and_makes_one_row_of_logits(recurrent):
+    driver, oracle, passes = recurrent
+    outs = driver.generate([prompt(50)], 3, chunk=8, logprob_options=LogprobOptions(top_n=5))
+    assert passes[:3] == [(50, 1), (1, 1), (1, 1)]
+    assert distance(oracle, [prompt(50)], outs, prompt_logprobs=False) < TOLERANCE
+
+    passes.clear()  # and so does one that resumes after a preemption
+    resumed = {"tokens": prompt(50) + outs[0].tokens[:2]}
+    [rest] = driver.generate([prompt(50)], 3, chunk=17, each=[resumed])
+    assert (passes[0], rest.tokens) == ((52, 1), outs[0].tokens[2:])
+
+
+def test_a_recurrent_prompt_that_is_scored_runs_each_token_once(recurrent):
+    driver, oracle, passes = recurrent
+    assert distance(oracle, [prompt(30)], generate_scored(driver, [prompt(30)], 1)) < TOLERANCE
+    assert sum(tokens for tokens, _ in passes) == 30
+
+
+def test_a_config_whose_layers_differ(tiny, monkeypatch):
+    monkeypatch.delitem(FAMILIES, "gemma4_text", raising=False)
+    sizes = {"head_dim": 16, "global_head_dim": 32, "hidden_size_per_layer_input": 0}
+    folder, oracle = tiny(
+        "gemma4_text", layer_types=["sliding_attention", "full_attention"], **sizes
+    )
+    assert oracle.config.is_heterogeneous
+    driver = Driver(folder)
+    assert driver.model.cache_costs == CacheCosts(2 * 2 * (16 + 32) * 4)
+    assert distance(oracle, [prompt(20)], generate_scored(driver, [prompt(20)])) < TOLERANCE
 
 
 def test_it_says_what_it_cannot_do(tiny, caplog):

@@ -17,6 +17,7 @@ from tgi_py.models.layers.base import LoadedWeights
 from tgi_py.models.layers.context import ForwardContext
 from tgi_py.models.layers.rotary import Rotary
 from tgi_py.models.stack import Stack
+from tgi_py.protocol.step import Admit
 from tgi_py.specs.caches import CacheCosts, PoolSizes
 from tgi_py.specs.layout import Layout
 from tgi_py.specs.pieces import Piece
@@ -88,9 +89,9 @@ class Decoder:
     def copy_state(self, source: int, target: int) -> None:
         self.caches.copy_state(source, target)
 
-    def admit(self, slot: int, prompt_length: int) -> None:
+    def admit(self, admit: Admit) -> None:
         for rotary in self._rotaries.values():
-            rotary.admit(slot, prompt_length)
+            rotary.admit(admit.slot, admit.prompt_length)
 
     def forward(self, batch: Batch) -> None:
         step = ForwardContext(

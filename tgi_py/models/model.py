@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.ops import Ops
+from tgi_py.protocol.step import Admit
 from tgi_py.specs.caches import CacheCosts, PoolSizes
 
 
@@ -33,7 +34,7 @@ class LoadedModel(Protocol):
     def copy_state(self, source: int, target: int) -> None:
         """Copies an entry of the state pool to another, without waiting for the device."""
 
-    def admit(self, slot: int, prompt_length: int) -> None:
+    def admit(self, admit: Admit) -> None:
         """Prepares a batch slot for a new sequence, without waiting for the device."""
 
     def forward(self, batch: Batch) -> None:

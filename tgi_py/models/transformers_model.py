@@ -10,9 +10,12 @@ from torch import Tensor
 
 from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.ops import Ops
+from tgi_py.protocol.step import Admit
 from tgi_py.specs.caches import CacheCosts, PoolSizes
 
-_CACHE_ARGUMENTS = ("past_key_values", "cache_params", "state")
+# What `forward` calls its cache: first in recent transformers, then in older code.
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
+_PLAIN_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 _DEFAULT_MAX_LENGTH = 2048  # where the config states no limit
 
 
@@ -21,6 +24,8 @@ class _SequenceState:
     """What transformers has cached for the sequence in one batch slot."""
 
     prompt_length: int
+    prefill_length: int  # the prompt, and what was generated before a preemption
+    scored: bool = False  # its prompt's logprobs are wanted, and so every position's logits
     num_cached: int = 0  # the tokens that `cache` covers
     cache: Any = None
     encoder_output: Any = None
@@ -40,11 +45,16 @@ class TransformersModel:
         self._module = module
         arguments = inspect.signature(module.forward).parameters
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in arguments), None)
+        self._arguments = set(arguments)
+        self._unknown = torch.tensor(math.nan, device=ops.device)  # for logits that are not made
         self._sequences: dict[int, _SequenceState] = {}  # by slot, least recently used first
         self._max_cached_tokens = 0  # over all sequences
         self._logits: list[Tensor] = []  # of the last step's tokens
 
         config = module.config.get_text_config(decoder=True)
+        # A recurrent state can take a whole prompt or one more token, but not always a chunk.
+        kinds = set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYER_TYPES
+        self._is_recurrent = getattr(module, "_is_stateful", False) or bool(kinds)
         limit = getattr(config, "max_position_embeddings", None) or 0
         self.max_length = limit if limit > 0 else max_total_tokens or _DEFAULT_MAX_LENGTH
         self.weight_bytes = sum(weight.nbytes for weight in module.parameters())
@@ -60,8 +70,9 @@ class TransformersModel:
     def copy_state(self, source: int, target: int) -> None:
         """It has no state pool."""
 
-    def admit(self, slot: int, prompt_length: int) -> None:
-        self._sequences[slot] = _SequenceState(prompt_length)
+    def admit(self, admit: Admit) -> None:
+        scored = admit.logprob_options.prompt_logprobs
+        self._sequences[admit.slot] = _SequenceState(admit.prompt_length, len(admit.tokens), scored)
 
     def forward(self, batch: Batch) -> None:
         self._logits.clear()
@@ -96,38 +107,56 @@ class TransformersModel:
 
         Returns the width of the logits.
         """
-        sequence = _SequenceState(prompt_length=2)
+        sequence = _SequenceState(prompt_length=2, prefill_length=2)
         ids = torch.ones(3, dtype=torch.int32, device=self.ops.device)
         self._advance(sequence, ids[:2], 2)
         return len(self._advance(sequence, ids, 1)[0])
 
     @torch.no_grad()
     def _advance(self, sequence: _SequenceState, ids: Tensor, count: int) -> list[Tensor]:
-        """The logits of the last `count` of `ids`. What is not cached is computed again."""
-        # A recurrent state can take a whole prompt or one more token, but no chunked prefill.
-        recurrent = getattr(self._module, "_is_stateful", False)
-        if (
-            sequence.cache is None
-            or sequence.num_cached + count != len(ids)
-            or (recurrent and count > 1)
-        ):
-            sequence.drop_cache()
-        ids = ids.long()[None]
+        """The logits of the last `count` of `ids`, or NaN for those that nobody will read."""
+        scored = sequence.scored and len(ids) - count < sequence.prompt_length - 1
         if self._module.config.is_encoder_decoder:
-            logits = (
-                self._run_encoder_decoder(sequence, ids)
-                if ids.shape[1] >= sequence.prompt_length
-                else []
-            )
-            # The encoder's tokens have no logits.
-            unknown = torch.tensor(math.nan, device=ids.device)
-            logits = [unknown] * (count - len(logits)) + logits
+            logits = self._advance_encoder_decoder(sequence, ids.long()[None], count)
         else:
-            masked = self._cache_argument == "past_key_values"
-            mask = {"attention_mask": torch.ones_like(ids)} if masked else {}
-            logits = self._run(sequence, input_ids=ids[:, sequence.num_cached :], **mask)
+            logits = self._advance_causal(sequence, ids.long()[None], count, scored)
+        return [self._unknown] * (count - len(logits)) + logits[-count:]
+
+    def _advance_causal(
+        self, sequence: _SequenceState, ids: Tensor, count: int, scored: bool
+    ) -> list[Tensor]:
+        """Runs what is not cached. A model that takes no chunks waits for its prefill's last."""
+        length = ids.shape[1]
+        takes_chunks = self._cache_argument is not None and not self._is_recurrent
+        if not (takes_chunks or scored or length >= sequence.prefill_length):
+            return []
+        if sequence.cache is None or (length - sequence.num_cached > count and not takes_chunks):
+            sequence.drop_cache()
+        # A recurrent prompt that is scored cannot wait, so its later chunks go token by token.
+        singly = sequence.num_cached and not takes_chunks
+        logits = []
+        for end in range(sequence.num_cached + 1, length + 1) if singly else [length]:
+            optional = {  # as `generate` passes them
+                "position_ids": torch.arange(sequence.num_cached, end, device=ids.device)[None],
+                "logits_to_keep": count if scored else 1,
+            }
+            inputs = {name: value for name, value in optional.items() if name in self._arguments}
+            if self._cache_argument == "past_key_values":
+                inputs["attention_mask"] = torch.ones_like(ids[:, :end])
+            logits += self._run(sequence, input_ids=ids[:, sequence.num_cached : end], **inputs)
+            sequence.num_cached = end
+        return logits
+
+    def _advance_encoder_decoder(
+        self, sequence: _SequenceState, ids: Tensor, count: int
+    ) -> list[Tensor]:
+        """The encoder's tokens have no logits, and it waits for the whole prompt."""
+        if sequence.cache is None or sequence.num_cached + count != ids.shape[1]:
+            sequence.drop_cache()
+        is_whole = ids.shape[1] >= sequence.prompt_length
+        logits = self._run_encoder_decoder(sequence, ids) if is_whole else []
         sequence.num_cached = ids.shape[1]
-        return logits[-count:]
+        return logits
 
     def _run_encoder_decoder(self, sequence: _SequenceState, ids: Tensor) -> list[Tensor]:
         """Encodes the prompt once, and decodes. The start token replaces the prompt's last."""
@@ -152,11 +181,17 @@ class TransformersModel:
 
 def _kv_values_per_token(config: Any) -> int:
     """An estimate of how many values one token adds to the cache."""
+    if getattr(config, "is_heterogeneous", False):  # then only a layer's own config has its sizes
+        return sum(map(_layer_kv_values, config.per_layer_config))
+    return _size(config, "num_hidden_layers", 32) * _layer_kv_values(config)
 
-    def size(name: str, default: int) -> int:
-        value = getattr(config, name, None)
-        return value if isinstance(value, int) and value > 0 else default
 
-    heads = size("num_attention_heads", 1)
-    head_size = size("head_dim", size("hidden_size", 1024) // heads)
-    return 2 * size("num_hidden_layers", 32) * size("num_key_value_heads", heads) * head_size
+def _layer_kv_values(config: Any) -> int:
+    heads = _size(config, "num_attention_heads", 1)
+    head_size = _size(config, "head_dim", _size(config, "hidden_size", 1024) // heads)
+    return 2 * _size(config, "num_key_value_heads", heads) * head_size
+
+
+def _size(config: Any, name: str, default: int) -> int:
+    value = getattr(config, name, None)
+    return value if isinstance(value, int) and value > 0 else default

@@ -72,7 +72,7 @@ class ModelRunner:
         for admit in plan.admits:
             history = self.inputs.history[admit.slot, : len(admit.tokens)]
             upload(self._runtime, admit.tokens, out=history)
-            self.model.admit(admit.slot, admit.prompt_length)
+            self.model.admit(admit)
             self._num_blocks[admit.slot] = 0
             if self._is_recurrent:
                 self._admit_state(admit)
