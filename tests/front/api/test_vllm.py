@@ -235,6 +235,18 @@ def test_alternatives_that_are_parts_of_a_character_stay_apart(server, tokenizer
     assert (len(top), top[token]) == (20, choice["logprobs"]["token_logprobs"][0])
 
 
+def test_the_routes_of_a_remote_tokenizer(server, tokenizer):
+    text = "é😀 a<|im_end|>"
+    ids = tokenizer.encode(text).ids
+    reply = server.post("/tokenize", {"prompt": text, "add_special_tokens": False})
+    assert reply.json == {"count": len(ids), "max_model_len": 256, "tokens": ids}
+    assert server.post("/detokenize", {"tokens": ids}).json == {"prompt": text}
+    refusal = server.post("/detokenize", {"tokens": [10**6]})
+    assert (refusal.status, "`tokens` has the token id" in refusal.json["error"]) == (422, True)
+    info = server.get("/tokenizer_info").json
+    assert (info["eos_token"], info["chat_template"]) == ("<|im_end|>", TEMPLATE)
+
+
 def test_the_served_names(server):
     listed = server.get("/v1/models").json["data"]
     assert [(each["id"], each["max_model_len"]) for each in listed] == [

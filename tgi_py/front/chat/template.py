@@ -40,7 +40,7 @@ class ChatTemplate:
     def __init__(self, files: Files) -> None:
         """Raises `Fault`."""
         config = tokenizer_config(files)
-        self._tokens = named_tokens(config)
+        self.tokens = named_tokens(config)  # `bos_token` and the like
         self._sources = _find_sources(files, config)
         self._compiled: dict[str, Template] = {}
         self._sandbox = ImmutableSandboxedEnvironment(
@@ -52,6 +52,14 @@ class ChatTemplate:
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(self._sources)
+
+    @property
+    def default_source(self) -> str | None:
+        return self._sources.get("default")
+
+    def check(self) -> None:
+        """Compiles the default template now. Raises `TemplateError`."""
+        self._compile("default")
 
     @cached_property
     def uses_tools(self) -> bool:
@@ -83,7 +91,7 @@ class ChatTemplate:
             last["content"] = (last.get("content") or "") + _CONTINUE_HERE
         inputs = {"messages": chat, "tools": tools or None, "add_generation_prompt": not continued}
         text = _render_bounded(
-            template, {"documents": None, **self._tokens, **(variables or {}), **inputs}
+            template, {"documents": None, **self.tokens, **(variables or {}), **inputs}
         )
         if not continued:
             return text
@@ -101,7 +109,7 @@ class ChatTemplate:
         if not self._sources:
             raise TemplateError(
                 "this model has no chat template: send a plain prompt, "
-                "or start the server with --tokenizer-config-path"
+                "or start the server with --chat-template"
             )
         if name not in self._sources:
             raise TemplateError(f"no chat template is named {name!r}, only {', '.join(self.names)}")

@@ -54,15 +54,15 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
                 f"Given: {num_prompt_tokens}",
                 field="inputs",
             )
-        self._check_token_ids("prompt", request.prompt)
-        self._check_token_ids(
+        self.check_token_ids("prompt", request.prompt)
+        self.check_token_ids(
             "logit_bias", [token_id for token_id, _ in request.sampling.logit_bias]
         )
-        self._check_token_ids("stop_token_ids", request.stop_token_ids)
-        self._check_token_ids("allowed_token_ids", request.sampling.allowed_token_ids)
+        self.check_token_ids("stop_token_ids", request.stop_token_ids)
+        self.check_token_ids("allowed_token_ids", request.sampling.allowed_token_ids)
         return num_left if requested is None else min(requested, num_left)
 
-    def _check_token_ids(self, field: str, ids: Sequence[int]) -> None:
+    def check_token_ids(self, field: str, ids: Sequence[int]) -> None:
         for token_id in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token_id < self.vocab_size:
                 raise InvalidRequest(

@@ -3,7 +3,6 @@
 import logging
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,9 +10,10 @@ from msgspec.structs import replace
 from tgi_py.errors import Fault, first_fault
 from tgi_py.front.startup.faults import FaultList
 from tgi_py.front.startup.model import ModelStorage
+from tgi_py.front.startup.overrides import override_files
 from tgi_py.front.text.files import OPTIONAL_FILES, TEMPLATE_FOLDER, VOCABULARIES
 from tgi_py.settings import Settings
-from tgi_py.store.documents import parse_json, plain_json, plain_text
+from tgi_py.store.documents import plain_json, plain_text
 from tgi_py.store.errors import (
     FileMissing,
     FolderNotFound,
@@ -27,7 +27,6 @@ from tgi_py.store.location import HubRepo, LocalFolder, Location, locate
 from tgi_py.store.names import ADAPTER, ADAPTER_CONFIG, CONFIG, INDEX, MODEL
 from tgi_py.store.open_repo import open_repo
 from tgi_py.store.repo import Repo
-from tgi_py.store.sources.disk import unreadable
 from tgi_py.store.sources.mirror import Mirror
 from tgi_py.store.sources.ranged_reads import gather_faults
 from tgi_py.store.verify import check_tail
@@ -84,10 +83,8 @@ async def discover(settings: Settings, exits: AsyncExitStack) -> Discovery:
     discovery = await _discover_source(settings, exits)
     if discovery.repo and is_adapter(discovery.repo):
         discovery = await _discover_base_model(discovery, discovery.repo, exits)
-    if settings.tokenizer_config_path:
-        with discovery.faults.collect():
-            path = Path(settings.tokenizer_config_path).expanduser()
-            _override_tokenizer_config(discovery.files, path)
+    with discovery.faults.collect():
+        override_files(discovery.files, settings)
     return discovery
 
 
@@ -260,15 +257,3 @@ async def _read_weight_headers(discovery: Discovery, repo: Repo, exits: AsyncExi
         discovery.weights = discovery.weights or await find_weights(repo)
         discovery.weights_repo = repo
         await gather_faults(check_tail(repo, file) for file in discovery.weights.files)
-
-
-def _override_tokenizer_config(files: dict[str, bytes], path: Path) -> None:
-    try:
-        data = plain_json(path.read_bytes(), str(path))
-    except OSError as error:
-        raise unreadable(path, error) from None
-    files["tokenizer_config.json"] = data
-    # These would win over the template that the operator has just given.
-    if "chat_template" in parse_json(data, str(path)):
-        for name in [name for name in files if "chat_template" in name]:
-            del files[name]

@@ -1,19 +1,45 @@
-"""Applies the flag that replaces a model's own chat template."""
+"""Applies the flags that replace a model's own tokenizer config and chat template."""
 
+import os
 from pathlib import Path
 
+from tgi_py.errors import Fault, TemplateError
+from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.settings import Settings
-from tgi_py.store.documents import plain_text
+from tgi_py.store.documents import parse_json, plain_json, plain_text
 from tgi_py.store.sources.disk import unreadable
 
 
 def override_files(files: dict[str, bytes], settings: Settings) -> None:
     """Changes a model's small files in place. Raises `Fault`."""
+    if path := settings.tokenizer_config_path:
+        data = files["tokenizer_config.json"] = plain_json(_read(path), path)
+        if "chat_template" in parse_json(data, path):
+            _remove_templates(files)
     if template := settings.chat_template:
-        is_inline = "{{" in template or "{%" in template
-        data = template.encode() if is_inline else plain_text(_read(template), template)
+        given = _chat_template_file(template)
         _remove_templates(files)
-        files["chat_template.jinja"] = data
+        files |= given
+
+
+def _chat_template_file(given: str) -> dict[str, bytes]:
+    """The template of --chat-template, as a model's file. It must compile."""
+    remedy = "give a file with a Jinja template, or the template's text"
+    if "{{" in given or "{%" in given:
+        data = given.encode(errors="replace")
+    elif os.path.exists(os.path.expanduser(given)):
+        data = plain_text(_read(given), given)
+    else:
+        raise Fault("bad-flag", f"--chat-template names {given}, which does not exist", remedy)
+    # Such a template, or a tokenizer_config.json given by mistake, would drop every message.
+    if b"messages" not in data or data.lstrip().startswith((b'{"', b"{\n", b"{\r")):
+        raise Fault("bad-flag", "--chat-template is not a template that renders `messages`", remedy)
+    file = {"chat_template.jinja": data}
+    try:
+        ChatTemplate(file).check()
+    except TemplateError as error:
+        raise Fault("bad-flag", f"With --chat-template, {error.message}", remedy) from None
+    return file
 
 
 def _remove_templates(files: dict[str, bytes]) -> None:

@@ -11,7 +11,6 @@ from tgi_py import specs
 from tgi_py.front.startup.discover import Discovery, discover
 from tgi_py.front.startup.memory_check import MemoryCheck, MemoryEstimate
 from tgi_py.front.startup.model import ResolvedModel
-from tgi_py.front.startup.overrides import override_files
 from tgi_py.settings import Settings
 from tgi_py.specs import DecoderSpec
 from tgi_py.specs.families.registry import model_type
@@ -64,8 +63,6 @@ async def inspect_model(
 ) -> Inspection:
     """Runs each check that the faults before it leave possible. It raises no `Fault`."""
     discovery = await discover(settings, exits)
-    with discovery.faults.collect():
-        override_files(discovery.files, settings)
     return await asyncio.to_thread(_run_checks, discovery, num_shards, num_local_shards)
 
 

@@ -13,6 +13,7 @@ from tgi_py.front.api.http import (
     platforms,
     responses,
     status,
+    tokenizer,
 )
 from tgi_py.front.api.http.route import Access, Route
 from tgi_py.front.api.openai import types as openai
@@ -153,11 +154,25 @@ _NATIVE = [
     ),
     Route(
         "POST /tokenize",
-        status.tokenize,
-        "Split a prompt into tokens",
-        request_type=native.GenerateRequest,
-        response_type=list[native.SimpleToken],
+        tokenizer.tokenize,
+        "Split a prompt into tokens: `inputs` gets TGI's reply, and `prompt` vLLM's",
+        request_type=(native.GenerateRequest, tokenizer.TokenizePromptRequest),
+        response_type=(list[native.SimpleToken], tokenizer.TokenIds),
         example={"inputs": "Hello, world"},
+    ),
+    Route(
+        "POST /detokenize",
+        tokenizer.detokenize,
+        "Turn token ids into text",
+        request_type=tokenizer.DetokenizeRequest,
+        response_type=tokenizer.DetokenizeResponse,
+        example={"tokens": [100, 200]},
+    ),
+    Route(
+        "GET /tokenizer_info",
+        tokenizer.tokenizer_info,
+        "The special tokens and the chat template",
+        response_type=tokenizer.TokenizerInfo,
     ),
     Route(
         "POST /chat_tokenize",

@@ -1,4 +1,4 @@
-"""The routes that describe the server, and those that only tokenise."""
+"""The routes that describe the server, and the one that shows a chat's prompt."""
 
 import asyncio
 
@@ -60,11 +60,6 @@ async def metrics(request: web.Request) -> web.Response:
     if request.headers.get(hdrs.ACCEPT) == "application/json":
         return json_response(recorded.as_json())
     return web.Response(body=recorded.render().encode(), headers={hdrs.CONTENT_TYPE: CONTENT_TYPE})
-
-
-async def tokenize(request: web.Request) -> web.Response:
-    body = await read_json(request, GenerateRequest)
-    return json_response(await describe.tokenize(engine_of(request), body.inputs))
 
 
 async def chat_tokenize(request: web.Request) -> web.Response:

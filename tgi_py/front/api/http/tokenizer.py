@@ -1,0 +1,101 @@
+"""`/tokenize`, and the other routes through which a client uses the tokenizer, as in vLLM."""
+
+import asyncio
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from tgi_py.front.api.decoding import decode
+from tgi_py.front.api.http.messages import engine_of, json_response, read_body, read_json
+from tgi_py.front.api.limits import Count, Name
+from tgi_py.front.api.tgi import describe
+from tgi_py.front.api.tgi.types import GenerateRequest
+from tgi_py.front.engine.engine import Engine
+
+
+class TokenizePromptRequest(Struct):
+    """A text to tokenise, in vLLM's form."""
+
+    prompt: str
+    model: Name | None = None
+    add_special_tokens: Annotated[bool, Meta(description="Such as BOS. On if unset.")] | None = None
+
+
+class TokenIds(Struct):
+    """The reply to vLLM's form of `/tokenize`."""
+
+    count: int
+    max_model_len: int
+    tokens: list[int]
+
+
+class DetokenizeRequest(Struct):
+    """Token ids to turn into text."""
+
+    tokens: list[Count]
+    model: Name | None = None
+
+
+class DetokenizeResponse(Struct):
+    """The text of some token ids, with that of special tokens."""
+
+    prompt: str
+
+
+class TokenizerInfo(Struct):
+    """The texts of the model's special tokens, and its chat template. Null where it has none."""
+
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    unk_token: str | None
+    chat_template: str | None
+    model_max_length: int
+
+
+class _Form(Struct):
+    """The keys that show whose form a `/tokenize` body has."""
+
+    inputs: object = None
+    prompt: object = None
+
+
+async def tokenize(request: web.Request) -> web.Response:
+    """Answers in TGI's form or in vLLM's, as it was asked."""
+    engine, form = engine_of(request), decode(await read_body(request), _Form)
+    if form.inputs is None and form.prompt is not None:
+        body = await read_json(request, TokenizePromptRequest)
+        return _ids(
+            engine, await engine.text.encode(body.prompt, body.add_special_tokens is not False)
+        )
+    inputs = (await read_json(request, GenerateRequest)).inputs
+    return json_response(await describe.tokenize(engine, inputs))
+
+
+async def detokenize(request: web.Request) -> web.Response:
+    engine, ids = engine_of(request), (await read_json(request, DetokenizeRequest)).tokens
+    engine.info.check_token_ids("tokens", ids)
+    text = await asyncio.to_thread(engine.text.tokenizer.decode, ids, skip_special_tokens=False)
+    return json_response(DetokenizeResponse(text))
+
+
+async def tokenizer_info(request: web.Request) -> web.Response:
+    engine = engine_of(request)
+    tokenizer, template = engine.text.tokenizer, engine.text.template
+    # GPT-2's files name no end token, and lm-eval cannot score a text without one.
+    first_eos = next(map(tokenizer.token_text, tokenizer.eos_token_ids), None)
+    return json_response(
+        TokenizerInfo(
+            bos_token=template.tokens.get("bos_token"),
+            eos_token=template.tokens.get("eos_token", first_eos),
+            pad_token=template.tokens.get("pad_token"),
+            unk_token=template.tokens.get("unk_token"),
+            chat_template=template.default_source,
+            model_max_length=engine.info.max_total_tokens,
+        )
+    )
+
+
+def _ids(engine: Engine, ids: list[int]) -> web.Response:
+    return json_response(TokenIds(len(ids), engine.info.max_total_tokens, ids))
