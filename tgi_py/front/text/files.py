@@ -17,6 +17,8 @@ VOCABULARIES = (
     ("tokenizer.model",),
     ("spiece.model",),
     ("vocab.json", "merges.txt"),
+    ("tiktoken.model",),  # Kimi's
+    ("qwen.tiktoken",),  # the first Qwen's
 )
 # Each is used if it is there, as is every `.jinja` file in TEMPLATE_FOLDER.
 OPTIONAL_FILES = (

@@ -1,5 +1,6 @@
 """Tokenizers for models that ship no tokenizer.json."""
 
+import base64
 import struct
 from collections.abc import Mapping
 from enum import IntEnum
@@ -26,6 +27,22 @@ SPACE = "▁"
 _QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# Nor does a tiktoken file. Kimi's pattern keeps Han apart, and splits other words at capitals.
+_UPPER, _LOWER = (
+    rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+)
+_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_KIMI_SPLIT = (
+    rf"[\p{{Han}}]+|{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# The first Qwen lists these, which follow its vocabulary, only in its code.
+_QWEN_SPECIAL = (
+    "<|endoftext|>",
+    "<|im_start|>",
+    "<|im_end|>",
+    *(f"<|extra_{i}|>" for i in range(205)),
 )
 
 
@@ -57,9 +74,7 @@ def from_merges(files: Files, config: Mapping[str, Any]) -> Tokenizer:
     prefix = bool(config.get("add_prefix_space"))
     if str(config.get("tokenizer_class")).startswith("Qwen2"):
         tokenizer.normalizer = normalizers.NFC()
-        split = pre_tokenizers.Split(Regex(_QWEN_SPLIT), "isolated")
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=prefix, use_regex=False)
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+        tokenizer.pre_tokenizer = _split_to_bytes(_QWEN_SPLIT, prefix)
     else:
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
     tokenizer.decoder = decoders.ByteLevel()
@@ -68,6 +83,45 @@ def from_merges(files: Files, config: Mapping[str, Any]) -> Tokenizer:
     add_tokens(tokenizer, files, config)
     _add_bos_eos(tokenizer, {"bos_token": "<|endoftext|>", "eos_token": "<|endoftext|>"}, config)
     return tokenizer
+
+
+def from_tiktoken(name: str, files: Files, config: Mapping[str, Any]) -> Tokenizer:
+    """Byte-level BPE, from a file whose lines are a token in base64 and its rank.
+
+    tiktoken merges the pair whose concatenation ranks first, so every split of a token into two
+    others is a merge.
+    """
+    # A byte is written as itself if it is printable, and otherwise as a character from 256 on.
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    unprintable = (byte for byte in range(256) if chr(byte) not in alphabet)
+    written = {byte: 256 + index for index, byte in enumerate(unprintable)}
+    ids = {
+        base64.b64decode(token, validate=True).decode("latin-1").translate(written): int(rank)
+        for token, rank in (line.split() for line in files[name].splitlines() if line.strip())
+    }
+    if not ids.keys() >= set(alphabet):
+        raise ValueError("it lacks a token for some bytes")
+    ranked = sorted(
+        (rank, ids[text[:split]], text[:split], text[split:])
+        for text, rank in ids.items()
+        for split in range(1, len(text))
+        if text[:split] in ids and text[split:] in ids
+    )
+    merges = [(left, right) for _, _, left, right in ranked]
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=True))
+    is_qwen = name == "qwen.tiktoken"
+    tokenizer.pre_tokenizer = _split_to_bytes(_QWEN_SPLIT if is_qwen else _KIMI_SPLIT, False)
+    tokenizer.decoder = decoders.ByteLevel()
+    if is_qwen:
+        tokenizer.normalizer = normalizers.NFC()
+        tokenizer.add_special_tokens(list(_QWEN_SPECIAL))
+    add_tokens(tokenizer, files, config)
+    return tokenizer
+
+
+def _split_to_bytes(pattern: str, add_prefix_space: bool) -> pre_tokenizers.PreTokenizer:
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=False)
+    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), to_bytes])
 
 
 def from_sentencepiece(model: bytes, files: Files, config: Mapping[str, Any]) -> Tokenizer:

@@ -192,6 +192,8 @@ def _build(files: Files, config: Mapping[str, Any]) -> tuple[tokenizers.Tokenize
 
         if names[0] == "vocab.json":
             return legacy.from_merges(files, config), False
+        if "tiktoken" in names[0]:
+            return legacy.from_tiktoken(names[0], files, config), False
         return legacy.from_sentencepiece(files[names[0]], files, config), False
     except Fault:
         raise
