@@ -35,7 +35,7 @@ from tgi_py.specs.quantization import AT_LOAD
 from tgi_py.system import devices
 
 BF16, FP16 = torch.bfloat16, torch.float16
-STORAGE = {"pack", "pack_experts", "new_cache", "new_lora_bank"}
+STORAGE = {"pack", "pack_experts", "pack_heads", "new_cache", "new_latent_cache", "new_lora_bank"}
 KERNELS = sorted(Ops.__abstractmethods__ - STORAGE)
 MARGIN = 0.5  # right kernels must stay within this share of the error that is allowed
 
@@ -239,12 +239,21 @@ def storage_of(argument):
 
 # Wrong kernels
 
-WRITES = {"norm_heads": 0, "rope_store": 0, "scale_logits": 0, "penalize": 0, "apply_token_mask": 0}
+WRITES = {
+    "norm_heads": 0,
+    "rope_store": 0,
+    "latent_store": 0,
+    "scale_logits": 0,
+    "penalize": 0,
+    "apply_token_mask": 0,
+}
 WRITES |= {"add": 1, "lookup": 2, "sample": 2, "add_norm": 3}  # any other writes its last argument
 USERS = dict.fromkeys(["route", "expert_linear", "moe_combine", "add_gated"], "qwen2_moe")
 USERS |= {"add": "gpt2", "norm_heads": "qwen3", "scale_logits": "gemma2"}
 USERS |= {"sigmoid_gate": "qwen3_next", "linear_attention": "qwen3_next"}
 USERS |= dict.fromkeys(["causal_conv", "selective_scan"], "mamba")
+USERS |= dict.fromkeys(["head_linear", "latent_store", "latent_attend"], "minicpm3")
+USERS |= {"rescale": "gemma4_unified", "sum_squares": "olmo2", "norm_slice": "olmo2"}
 
 
 def do_nothing(ops, op):
@@ -278,7 +287,8 @@ def test_a_wrong_kernel_is_named(tiny, op, corrupt):
     if family not in FAMILIES:
         pytest.skip("no family calls it")
     corrupt(ops, op)
-    assert f"The {op} kernel " in failure(Checked(folder_of(tiny, family), ops))
+    shards = 2 if family == "olmo2" else 1  # only a norm that spans shards needs its two ops
+    assert f"The {op} kernel " in failure(Checked(folder_of(tiny, family), ops, world_size=shards))
 
 
 def short_vocabulary(sample):

@@ -5,6 +5,7 @@ expected = oracle_logprobs(load_oracle(folder), ids)
 """
 
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -99,7 +100,7 @@ def randomize(model, seed=0):
     """Weights under which every branch, norm and bias moves logits that are far from flat."""
     generator = torch.Generator().manual_seed(seed)
     gemma = model.config.model_type.startswith("gemma")
-    adds_one = gemma or model.config.model_type.startswith(("qwen3_5", "qwen3_next"))  # to norms
+    adds_one = re.match("gemma(?!4)|qwen3_5|qwen3_next", model.config.model_type)  # to its norms
     tables = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)}
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
@@ -117,6 +118,8 @@ def randomize(model, seed=0):
     for name, buffer in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.copy_(0.3 * torch.randn(buffer.shape, generator=generator))
+        elif name.endswith("layer_scalar"):
+            buffer.uniform_(0.4, 0.9, generator=generator)
     return model.eval()
 
 

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from torch import Tensor
 
+from tgi_py.specs.positions import QueryScaling
 from tgi_py.specs.routing import Routing
 
 
@@ -69,6 +70,9 @@ class AttentionParams:
     slopes: Tensor | None = None  # fp32 [heads]: ALiBi adds slope * (key - query position)
     paired: bool = False  # RoPE rotates (2i, 2i + 1), rather than (i, i + half)
     clip: float | None = None  # Q, K and V are clamped to this before RoPE
+    chunked: bool = False  # the window does not slide: it starts at a multiple of its size
+    sinks: Tensor | None = None  # fp32 [heads]: one more score in each softmax, with no value
+    query_scaling: QueryScaling | None = None  # applied by `rope_store`
 
 
 @dataclass(frozen=True, slots=True)

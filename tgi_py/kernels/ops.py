@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tgi_py.kernels.batch import Batch, SamplingBatch
+from tgi_py.kernels.latent import LatentOps
 from tgi_py.kernels.operands import AttentionParams, LoraPart, NormParams, RouterParams, Weight
 from tgi_py.kernels.recurrent import RecurrentOps
 from tgi_py.kernels.runtime import Runtime
@@ -51,7 +52,7 @@ class LoraBank(Protocol):
     def clear(self, adapter_slot: int) -> None: ...
 
 
-class Ops(RecurrentOps):
+class Ops(LatentOps, RecurrentOps):
     """A back end: its storage layouts and kernels. `kernels.reference` states the arithmetic."""
 
     name: str
@@ -132,6 +133,18 @@ class Ops(RecurrentOps):
         """Normalises each head of x [tokens, heads * head size] in place."""
 
     @abstractmethod
+    def sum_squares(self, x: Tensor, scale: float, out: Tensor) -> None:
+        """out [tokens, 1], in fp32, = scale * the sum of each row's squares."""
+
+    @abstractmethod
+    def norm_slice(self, mean_squares: Tensor, norm: NormParams, x: Tensor) -> None:
+        """An RMS norm in place, of a slice of wider rows. `mean_squares` are theirs, in fp32."""
+
+    @abstractmethod
+    def rescale(self, factor: Tensor, x: Tensor) -> None:
+        """x *= factor, which is fp32 [1]."""
+
+    @abstractmethod
     def activate(
         self, x: Tensor, activation: Activation, out: Tensor, limit: float | None = None
     ) -> None:
@@ -163,6 +176,7 @@ class Ops(RecurrentOps):
         """Rotates the first 2n dimensions of each Q and K head, and stores K and V.
 
         qkv is Q|K|V. Q is changed in place; K's and V's columns are undefined afterwards.
+        A layer that reads another's cache passes Q alone, and nothing is stored.
         """
 
     @abstractmethod

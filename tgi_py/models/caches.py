@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from tgi_py.kernels.ops import KvCache, Ops
-from tgi_py.specs.caches import CacheCosts, CacheSpec, KvCacheSpec, PoolSizes, StateSpec
+from tgi_py.specs.caches import (
+    CacheCosts,
+    CacheSpec,
+    KvCacheSpec,
+    LatentCacheSpec,
+    PoolSizes,
+    StateSpec,
+)
 
 
 class LayerCaches:
@@ -52,6 +59,8 @@ class LayerCaches:
             stacked[:, target].copy_(stacked[:, source])
 
     def _new_kv(self, spec: KvCacheSpec, blocks: int) -> KvCache:
+        if isinstance(spec, LatentCacheSpec):
+            return self._ops.new_latent_cache(blocks, spec.latent_size, spec.rotary_size)
         return self._ops.new_cache(blocks, spec.kv_heads, spec.head_size)
 
     def _new_states(self, *shape: int) -> Tensor:

@@ -6,12 +6,13 @@ from torch import Tensor
 from tgi_py.models.buffers import Scratch
 from tgi_py.models.layers.base import LoadedWeights
 from tgi_py.models.layers.context import ForwardContext
+from tgi_py.models.layers.per_layer_input import PerLayerEmbedding
 from tgi_py.specs.layout import Layout
 from tgi_py.specs.spec import DecoderSpec
 
 
 class Embedding:
-    """The token embedding, then any projection, learned positions and norm."""
+    """The token embedding, then any projection, learned positions, norm and per-layer inputs."""
 
     def __init__(self, spec: DecoderSpec, layout: Layout, weights: LoadedWeights) -> None:
         self.table = weights.matrix(layout.embedding)
@@ -19,16 +20,19 @@ class Embedding:
         self.project_in = weights.linear(layout.project_in) if layout.project_in else None
         self.positions = weights.matrix(layout.positions) if layout.positions else None
         self.norm = weights.optional_norm(layout.embedding_norm)
-        self.scratch = (
+        per_layer = layout.per_layer_embedding
+        self.per_layer = PerLayerEmbedding(spec, per_layer, weights) if per_layer else None
+        self._own = (
             Scratch("ids", 1, torch.int32),
             Scratch("embedded", spec.embedding_width or 0),
             Scratch("out", spec.hidden),
         )
+        self.scratch = (*self._own, *(self.per_layer.scratch if self.per_layer else ()))
 
     def __call__(self, step: ForwardContext, out: Tensor) -> None:
         """out: [tokens, hidden]"""
         ops, batch = step.ops, step.batch
-        ids, unprojected, positions = step.scratch(self.scratch)
+        ids, unprojected, positions = step.scratch(self._own)
         ids = ids.view(-1)
 
         ops.read_tokens(batch, ids)
@@ -40,3 +44,5 @@ class Embedding:
             ops.add(positions, out)
         if self.norm:
             ops.norm(out, self.norm, out)
+        if self.per_layer:
+            self.per_layer(step, ids, out)

@@ -21,12 +21,21 @@ from tgi_py.models.self_check.samples import MatrixSamples
 from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.worker import LoadProgress
 from tgi_py.specs.layout import Layout, shard_layout
-from tgi_py.specs.pieces import ExpertStack, NormKind, NormSource, Parameter, Piece, pieces
+from tgi_py.specs.pieces import (
+    ExpertStack,
+    HeadStack,
+    NormKind,
+    NormSource,
+    Parameter,
+    Piece,
+    pieces,
+)
 from tgi_py.specs.projection import Projection
 from tgi_py.specs.spec import DecoderSpec
 from tgi_py.specs.tensors import tensors_of
 from tgi_py.weights.checkpoint import Checkpoint, open_checkpoint
 from tgi_py.weights.linear import WeightReader
+from tgi_py.weights.raw_quantized import dequantize
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +92,8 @@ def load_decoder(
     """
     reader = WeightReader(checkpoint, spec.scheme, load.settings, ops, load.merged_adapter)
     layout = shard_layout(spec, load.rank, load.world_size)
-    packer = _Packer(spec, layout, reader, ops, samples)
+    dequantized_dtype = getattr(torch, load.settings.dtype or "float16")
+    packer = _Packer(spec, layout, reader, ops, samples, dequantized_dtype)
 
     queue = sorted(pieces(layout), key=packer.download_order)
     loaded: dict[Piece, Any] = {}
@@ -104,6 +114,7 @@ class _Packer:
     reader: WeightReader
     ops: Ops
     samples: MatrixSamples | None  # for the self-check, if there is to be one
+    dequantized_dtype: torch.dtype  # of a quantised weight that an op needs dense
 
     def download_order(self, piece: Piece) -> list[Any]:
         """A sort key: where the piece's last tensor is. A tied head follows the embedding."""
@@ -145,7 +156,16 @@ class _Packer:
             return self._parameter(piece)
         if isinstance(piece, ExpertStack):
             return self._experts(piece.experts)
+        if isinstance(piece, HeadStack):
+            return self._heads(piece)
         return self._matrix(piece)
+
+    def _heads(self, stack: HeadStack) -> Matrix:
+        weight = self.reader.weight(stack.projection)
+        if not isinstance(weight, Tensor):
+            weight = dequantize(weight, stack.projection.inputs).to(self.dequantized_dtype)
+        heads = weight.unflatten(0, (stack.heads, -1))
+        return (self.samples or self.ops).pack_heads(heads.mT if stack.transposed else heads)
 
     def _experts(self, experts: tuple[Projection, ...]) -> Matrix:
         weights, first = map(self.reader.weight, experts), experts[0]

@@ -17,8 +17,12 @@ class Stack:
             DecoderLayer(spec, layer, weights, index) for index, layer in enumerate(layout.layers)
         ]
         self.input = Scratch("residual", spec.hidden)
-        normed_residual = spec.wiring in (Wiring.NORMED_RESIDUAL, Wiring.POST_NORM)
-        self._normed = self.input if normed_residual else Scratch("normed", spec.hidden)
+        reads_residual = spec.wiring in (
+            Wiring.NORMED_RESIDUAL,
+            Wiring.POST_NORM,
+            Wiring.OUTPUT_NORM,
+        )
+        self._normed = self.input if reads_residual else Scratch("normed", spec.hidden)
         self.output = self._normed if self.layers[-1].exit_norm else self.input
         self.scratch = (
             self.input,

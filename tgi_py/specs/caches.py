@@ -21,11 +21,27 @@ class KvCacheSpec:
 
     def token_bytes(self, dtype: str) -> int:
         """One token's keys and values. In an int16 or 8-bit cache each has a scale too."""
-        if dtype in FLOAT_BYTES:
-            head_bytes = self.head_size * FLOAT_BYTES[dtype]
-        else:
-            head_bytes = self.head_size * (2 if dtype == "int16" else 1) + _FP32_BYTES
-        return 2 * self.kv_heads * head_bytes
+        return 2 * self.kv_heads * _vector_bytes(self.head_size, dtype)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LatentCacheSpec(KvCacheSpec):
+    """Latent attention's cache. Its one head, a latent and then a rotary key, is the value too."""
+
+    rotary_size: int
+
+    @property
+    def latent_size(self) -> int:
+        return self.head_size - self.rotary_size
+
+    def token_bytes(self, dtype: str) -> int:
+        return _vector_bytes(self.latent_size, dtype) + _vector_bytes(self.rotary_size, dtype)
+
+
+def _vector_bytes(size: int, dtype: str) -> int:
+    if dtype in FLOAT_BYTES:
+        return size * FLOAT_BYTES[dtype]
+    return size * (2 if dtype == "int16" else 1) + _FP32_BYTES
 
 
 @dataclass(frozen=True, slots=True)

@@ -108,6 +108,12 @@ class Config:
 
         return tuple(self._read(key, None, is_valid, f"a list of {count} numbers above 0"))
 
+    def flags(self, key: str, count: int) -> tuple[bool, ...]:
+        def is_valid(value: Any) -> bool:
+            return _is_list(value, count) and all(item in (0, 1) for item in value)
+
+        return tuple(map(bool, self._read(key, None, is_valid, f"a list of {count}, each 0 or 1")))
+
     def indices(self, key: str) -> frozenset[int]:
         def is_valid(value: Any) -> bool:
             return isinstance(value, list) and all(isinstance(item, int) for item in value)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from tgi_py.specs.caches import CacheSpec
 from tgi_py.specs.layers.base import LayerSite, SublayerLayout
-from tgi_py.specs.pieces import NormSource
+from tgi_py.specs.per_layer_input import PerLayerEmbeddingLayout, PerLayerInputLayout
+from tgi_py.specs.pieces import NormSource, Parameter
 from tgi_py.specs.projection import Part, Projection, Role
 from tgi_py.specs.spec import DecoderSpec, LayerSpec, Wiring
 from tgi_py.specs.tensor_parallel import TensorParallelSplit
@@ -21,6 +22,8 @@ class LayerLayout:
     mlp_norm: NormSource | None  # of the second sublayer's input
     second: SublayerLayout | None
     output_norms: tuple[NormSource, ...]  # of each sublayer, or empty
+    per_layer_input: PerLayerInputLayout | None
+    scale: Parameter | None  # multiplies the residual stream, after all else
     # The residual add is fused with the norm that follows it, so a layer ends with the next
     # layer's input norm, and the last layer with the model's final norm.
     exit_norm: NormSource | None
@@ -47,6 +50,7 @@ class Layout:
     project_in: Projection | None
     positions: Projection | None
     embedding_norm: NormSource | None
+    per_layer_embedding: PerLayerEmbeddingLayout | None
     stack: StackLayout
     project_out: Projection | None  # this and the head are on rank 0 alone
     head: Projection | None  # if tied, its weight is not loaded, but LoRA needs its name
@@ -57,7 +61,7 @@ def shard_layout(spec: DecoderSpec, rank: int = 0, shards: int = 1) -> Layout:
     split = TensorParallelSplit(rank, shards, (spec.scheme and spec.scheme.group) or 1)
     names, prefix = spec.names, spec.names.prefix
     site = LayerSite(prefix, spec.hidden, spec.norm, spec.eps, spec.transposed, split)
-    width = spec.embedding_width or spec.hidden
+    width, per_layer = spec.embedding_width or spec.hidden, spec.per_layer_input
 
     positions = project_in = project_out = head = None
     if names.positions:
@@ -78,6 +82,9 @@ def shard_layout(spec: DecoderSpec, rank: int = 0, shards: int = 1) -> Layout:
         project_in=project_in,
         positions=positions,
         embedding_norm=site.norm(names.embedding_norm) if names.embedding_norm else None,
+        per_layer_embedding=per_layer.embedding_layout(site, len(spec.layers))
+        if per_layer
+        else None,
         stack=_stack_layout(spec, site),
         project_out=project_out,
         head=head,
@@ -94,7 +101,8 @@ def _stack_layout(spec: DecoderSpec, model: LayerSite) -> StackLayout:
         norms = [None, *(site.norm(names.mlp_norm) for site in sites)]
     else:
         final_norm = model.norm(names.final_norm) if names.final_norm else None
-        norms = [*(site.norm(names.input_norm) for site in sites), final_norm]
+        normed = spec.wiring is not Wiring.OUTPUT_NORM
+        norms = [*(site.norm(names.input_norm) if normed else None for site in sites), final_norm]
     layers = (
         _layer_layout(spec, *each) for each in zip(spec.layers, sites, norms[1:], strict=True)
     )
@@ -106,12 +114,18 @@ def _layer_layout(
 ) -> LayerLayout:
     names = spec.names
     first, *rest = (sublayer.layout(site) for sublayer in layer.sublayers)
-    by_wiring = {Wiring.PARALLEL: None, Wiring.POST_NORM: names.input_norm}
+    by_wiring = {
+        Wiring.PARALLEL: None,
+        Wiring.OUTPUT_NORM: None,
+        Wiring.POST_NORM: names.input_norm,
+    }
     mlp_norm = by_wiring.get(spec.wiring, names.mlp_norm)
     return LayerLayout(
         first=first,
         mlp_norm=site.norm(mlp_norm) if mlp_norm and rest else None,
         second=rest[0] if rest else None,
         output_norms=tuple(map(site.norm, names.output_norms or ())),
+        per_layer_input=spec.per_layer_input.layer_layout(site) if spec.per_layer_input else None,
+        scale=site.parameter(names.layer_scale, 1) if names.layer_scale else None,
         exit_norm=exit_norm,
     )

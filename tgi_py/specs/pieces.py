@@ -54,8 +54,17 @@ class ExpertStack:
     experts: tuple[Projection, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class HeadStack:
+    """A projection whose rows are a matrix for each head. It is loaded dense, however stored."""
+
+    projection: Projection
+    heads: int
+    transposed: bool  # each head's matrix is applied from its outputs to its inputs
+
+
 # What the loader reads and packs as one unit.
-Piece = Projection | NormSource | Parameter | ExpertStack
+Piece = Projection | NormSource | Parameter | ExpertStack | HeadStack
 
 
 def pieces(node: object) -> Iterator[Piece]:
@@ -74,4 +83,6 @@ def projections(piece: Piece) -> tuple[Projection, ...]:
     """The matrices in a piece: one for each expert in a stack, and none in a norm or parameter."""
     if isinstance(piece, Projection):
         return (piece,)
+    if isinstance(piece, HeadStack):
+        return (piece.projection,)
     return piece.experts if isinstance(piece, ExpertStack) else ()

@@ -25,6 +25,7 @@ class Rope:
     fixed_until: int | None = None  # prompts up to this length share one set of frequencies
     dynamic_factor: float | None = None  # dynamic NTK: theta grows with longer prompts
     long_divisors: tuple[float, ...] | None = None  # longrope: the divisors for longer prompts
+    rotating_pairs: int | None = None  # proportional RoPE: the later pairs have a frequency of 0
 
     @property
     def pairs(self) -> int:
@@ -38,7 +39,21 @@ class Rope:
             if self.dynamic_factor is not None:
                 stretch = 1 + self.dynamic_factor * (prompt_length / self.fixed_until - 1)
                 theta *= stretch ** (self.pairs / max(self.pairs - 1, 1))
-        return [theta ** (-i / self.pairs) / divisor for i, divisor in enumerate(divisors)]
+        rotating = divisors[: self.rotating_pairs]
+        frequencies = [theta ** (-i / self.pairs) / divisor for i, divisor in enumerate(rotating)]
+        return frequencies + [0.0] * (self.pairs - len(rotating))
+
+
+@dataclass(frozen=True, slots=True)
+class QueryScaling:
+    """Llama 4's attention temperature, which sharpens attention as the context grows.
+
+    A query is multiplied by 1 + beta * ln(1 + (position + offset) // period).
+    """
+
+    beta: float
+    period: int
+    offset: int = 0
 
 
 def read_rope(config: Config, head_size: int, layer_type: str | None = None) -> Rope:
@@ -55,14 +70,30 @@ def read_rope(config: Config, head_size: int, layer_type: str | None = None) -> 
         key = "rotary_dim" if config.has("rotary_dim") else "partial_rotary_factor"
         raise config.bad(key, f"a value that rotates 2 to {head_size} dimensions of a head")
     base = Rope(theta, (1.0,) * (width // 2), config.integer("max_position_embeddings", 2048))
+    if options.values.get("rope_type") == "proportional":  # its pairs span the whole head
+        base = replace(base, divisors=(1.0,) * (head_size // 2), rotating_pairs=base.pairs)
 
-    if config.section("rope_scaling").values:
-        options = config.section("rope_scaling")
+    options = scaling_options(config, options)
     original_length = options.integer(
         "original_max_position_embeddings", base.max_length, minimum=2
     )
     original_length = config.integer("original_max_position_embeddings", original_length, minimum=2)
     return options.choice("rope_type", _SCALINGS, "default")(base, options, original_length)
+
+
+def scaling_options(config: Config, rope_parameters: Config) -> Config:
+    """Where the RoPE's scaling is described: `rope_scaling` if it is set, which the flags do."""
+    scaling = config.section("rope_scaling")
+    return scaling if scaling.values else rope_parameters
+
+
+def yarn_mscale(factor: float, mscale: float) -> float:
+    """How much YaRN sharpens attention, when it stretches the context by `factor`."""
+    return 1 + 0.1 * mscale * math.log(max(factor, 1))
+
+
+def _proportional(base: Rope, options: Config, original_length: int) -> Rope:
+    return replace(base, divisors=(options.number("factor", 1.0),) * base.pairs)
 
 
 def _linear(base: Rope, options: Config, original_length: int) -> Rope:
@@ -97,9 +128,6 @@ def _yarn(base: Rope, options: Config, original_length: int) -> Rope:
     def pair_with_rotations(rotations: float) -> float:
         return base.pairs * math.log(original_length / (rotations * math.tau), base.theta)
 
-    def amplitude_for(mscale: float) -> float:
-        return 1 + 0.1 * mscale * math.log(max(factor, 1))
-
     low = pair_with_rotations(options.optional_number("beta_fast") or 32)
     high = pair_with_rotations(options.optional_number("beta_slow") or 1)
     if options.flag("truncate", True):
@@ -110,9 +138,9 @@ def _yarn(base: Rope, options: Config, original_length: int) -> Rope:
         options.optional_number("mscale_all_dim"),
     )
     amplitude = (
-        amplitude_for(mscale) / amplitude_for(mscale_all_dim)
+        yarn_mscale(factor, mscale) / yarn_mscale(factor, mscale_all_dim)
         if mscale and mscale_all_dim
-        else amplitude_for(1)
+        else yarn_mscale(factor, 1)
     )
     return replace(
         base,
@@ -136,6 +164,7 @@ def _longrope(base: Rope, options: Config, original_length: int) -> Rope:
 
 _SCALINGS: dict[str, Callable[[Rope, Config, int], Rope]] = {
     "default": lambda base, options, original_length: base,
+    "proportional": _proportional,
     "linear": _linear,
     "dynamic": _dynamic,
     "llama3": _llama3,

@@ -9,16 +9,18 @@ from typing import Any, TypeVar
 from tgi_py.specs.layers.attention import Attention
 from tgi_py.specs.layers.base import Sublayer
 from tgi_py.specs.layers.delta_rule import DeltaRule
+from tgi_py.specs.layers.latent_attention import LatentAttention
 from tgi_py.specs.layers.mamba import Mamba
 from tgi_py.specs.layers.mamba2 import Mamba2
 from tgi_py.specs.layers.mlp import Mlp
 from tgi_py.specs.layers.moe import MoE
 from tgi_py.specs.layers.short_conv import ShortConv
+from tgi_py.specs.per_layer_input import PerLayerInput
 from tgi_py.specs.pieces import NormKind
 from tgi_py.specs.positions import Rope
 from tgi_py.specs.quantization import QuantScheme
 
-Mixer = DeltaRule | Mamba2 | Mamba | ShortConv | Attention
+Mixer = DeltaRule | Mamba2 | Mamba | ShortConv | LatentAttention | Attention
 FeedForward = Mlp | MoE
 
 Kind = TypeVar("Kind", bound=Sublayer)
@@ -29,6 +31,7 @@ class Wiring(Enum):
 
     SEQUENTIAL = auto()  # x += mixer(norm(x)); x += ffn(norm(x))
     SANDWICH = auto()  # likewise, with each sublayer's output normalised too
+    OUTPUT_NORM = auto()  # x += norm(mixer(x)); x += norm(ffn(x))
     PARALLEL = auto()  # x += mixer(norm(x)) + ffn(the same input)
     PARALLEL_TWO_NORMS = auto()  # likewise, with a norm for each
     NORMED_RESIDUAL = auto()  # x = norm(x); x += mixer(x); then likewise the ffn
@@ -54,6 +57,7 @@ class Names:
     input_norm: str = "input_layernorm"  # of a layer's first sublayer
     mlp_norm: str = "post_attention_layernorm"  # of its second
     output_norms: tuple[str, str] | None = None  # after each sublayer, for sandwich norms
+    layer_scale: str | None = None  # a tensor of one value, which multiplies the layer's result
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +90,7 @@ class DecoderSpec:
     norm: NormKind = NormKind.RMS
     wiring: Wiring = Wiring.SEQUENTIAL
     residual_scale: float = 1.0
+    per_layer_input: PerLayerInput | None = None
 
     position_offset: int = 0  # unused first rows of the learned position embeddings
     embedding_width: int | None = None  # if it is not `hidden`, as in OPT-350M

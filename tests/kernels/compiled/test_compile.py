@@ -64,7 +64,7 @@ def test_products_use_tensor_cores_and_do_not_spill(reports, capability):
     spill_checks = 0
     for kernel in kernels_of(reports[capability]):
         constants, uses = kernel["constants"], set(kernel["uses"])
-        if kernel["name"] in ("_attend", "_multiply"):
+        if kernel["name"] in ("_attend", "_latent_attend", "_multiply"):
             assert "cp.async" in uses and uses & {"mma.sync", "wgmma.mma_async"}, kernel
         if kernel["name"] == "_multiply":
             assert kernel["spilled"] == 0, kernel
@@ -100,7 +100,9 @@ def test_decode_is_one_replay_that_is_queued_before_the_last_step_is_awaited(rep
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", ["every_attention", "every_matrix", "every_small_kernel"])
+@pytest.mark.parametrize(
+    "scenario", ["every_attention", "every_wide_head", "every_matrix", "every_small_kernel"]
+)
 @pytest.mark.parametrize("capability", SCENARIOS)
 def test_every_variant_compiles_soundly_within_shared_memory(capability, scenario):
     check_code(kernels_of(compile_for(capability, [scenario])), capability)

@@ -10,6 +10,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from tests.kernels.conformance import test_latent as latent
 from tests.kernels.conformance import test_matrices as matrices
 from tests.kernels.conformance import test_real_sizes as real
 from tests.kernels.conformance import test_recurrent as recurrent
@@ -32,6 +33,8 @@ FOR_SM_90 = [
     partial(real.test_add_norm, width=4096, centered=False, aligned=True),
     partial(real.test_activate_and_gather, aligned=True),
     rowwise.test_sigmoid_gate,
+    partial(rowwise.test_a_norm_in_two_slices, width=1100),
+    partial(latent.test_heads_and_their_sizes, heads=20, size=40, rotary=6),
     real.test_tokens_and_angles_of_a_prompt,
     partial(real.test_draws_reach_the_whole_vocabulary, vocabulary=32_000),
     partial(sampling.test_sample, vocabulary=9001),

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tgi_py.kernels.operands import AttentionParams
+from tgi_py.specs.positions import QueryScaling
 
 # (slot, tokens before, new tokens)
 DECODE = [(2, 0, 1), (0, 63, 1), (3, 64, 1), (1, 300, 1)]
@@ -15,12 +16,13 @@ PLAIN = AttentionParams(heads=4, kv_heads=2, head_size=64, scale=0.125)
 ROUNDED_KV = 2e-3  # a key may round either way after RoPE
 
 
-def attend(rows, attention, rotary=0, alibi=False, padding=2):
+def attend(rows, attention, rotary=0, alibi=False, sinks=False, padding=2):
     """Stores each row's earlier tokens in one step, then stores and attends in another."""
 
     def case(ops, rig):
         slopes = rig.put(0.5 ** torch.arange(1.0, attention.heads + 1)) if alibi else None
-        layer = replace(attention, slopes=slopes)
+        sink_scores = rig.put(2 + 2 * rig.host(attention.heads)) if sinks else None
+        layer = replace(attention, slopes=slopes, sinks=sink_scores)
         width = layer.heads * layer.head_size
         table = rig.block_table(4, max(before + new for _, before, new in rows))
         cache = rig.cache(table, layer.kv_heads, layer.head_size)
@@ -62,6 +64,36 @@ def test_heads_and_their_sizes(conforms, heads, kv_heads, head_size):
 def test_sliding_window(conforms, window):
     attention = AttentionParams(2, 1, 32, 0.2, window=window)
     conforms(attend([(1, 3, 1), (2, 330, 3), (0, 190, 80)], attention))
+
+
+@pytest.mark.parametrize("chunk", [1, 50, 128])
+def test_chunks(conforms, chunk):
+    attention = AttentionParams(2, 1, 32, 0.2, window=chunk, chunked=True)
+    conforms(attend([(1, 3, 1), (2, 298, 4), (0, 190, 120)], attention))
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_sinks(conforms, window):
+    rows = [(3, 0, 1), (1, 300, 2), (0, 0, 37), (2, 200, 20)]
+    conforms(attend(rows, AttentionParams(6, 2, 32, 0.2, window=window), sinks=True))
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_query_scaling(conforms, offset):
+    attention = AttentionParams(2, 1, 32, 0.1, query_scaling=QueryScaling(0.5, 4, offset))
+    conforms(attend([(1, 70, 3), (0, 0, 9)], attention, 32), tolerance=ROUNDED_KV)
+
+
+def test_queries_alone_are_rotated_and_nothing_is_stored(conforms):
+    def case(ops, rig):
+        table, theta = rig.block_table(1, 9), rig.host(9, 32)
+        cache, q = rig.cache(table, 2, 64), rig.random(9, 4 * 64)
+        angles = rig.put(torch.cat([theta.cos(), theta.sin()], 1))
+        ops.rope_store(q, PLAIN, angles, cache, rig.batch([(0, 0, 9)], table, padding=0))
+        assert all((t.view(torch.uint8) == 255).all() for t in cache.tensors)
+        return [q]
+
+    conforms(case)
 
 
 def test_soft_cap(conforms):

@@ -10,10 +10,12 @@ import math
 import pytest
 import torch
 
+from tests.kernels.conformance import test_latent as latent
 from tests.kernels.conformance.test_attention import ROUNDED_KV, attend
 from tests.kernels.conformance.test_matrices import HALF_ADAPTERS, ROUNDED_INPUTS
 from tests.kernels.conformance.test_rowwise import make_norm
 from tests.kernels.conformance.test_sampling import FP32, sample
+from tgi_py.kernels.latent import LatentParams
 from tgi_py.kernels.operands import AttentionParams, Code, LoraPart, RouterParams
 from tgi_py.specs.activation import Activation
 from tgi_py.specs.routing import Routing
@@ -148,6 +150,28 @@ def test_decode_in_a_padded_graph(conforms, name, rows):
     context = 2100 if (name, rows) == ("llama", 64) else 520
     case = attend([(2, context, 1), (0, 70, 1)], layer, layer.head_size, padding=rows - 2)
     conforms(case, tolerance=ROUNDED_KV)
+
+
+def test_heads_of_512(conforms):
+    """Gemma 4's layers with full attention."""
+    layer = AttentionParams(8, 1, 512, 512**-0.5)
+    conforms(attend([(2, 200, 1), (0, 130, 12)], layer, 512), tolerance=ROUNDED_KV)
+    conforms(attend([(2, 200, 1)], layer, 512, padding=600), tolerance=ROUNDED_KV)
+
+
+def test_sinks_of_gpt_oss(conforms):
+    layer = AttentionParams(16, 2, 64, 0.125, window=128)
+    conforms(attend([(2, 300, 1), (0, 200, 70)], layer, 64, sinks=True), tolerance=ROUNDED_KV)
+
+
+@pytest.mark.parametrize(
+    ("heads", "rows", "padding"),
+    [(16, [(2, 200, 1), (0, 130, 9)], 2), (20, [(2, 140, 2)], 600), (128, [(2, 140, 1)], 2)],
+    ids=["deepseek-v2-lite", "glm-4.7-flash", "deepseek-v3"],
+)
+def test_latent_attention(conforms, heads, rows, padding):
+    layer = LatentParams(heads, 512, 64, 576**-0.5, paired=True)
+    conforms(latent.attend(rows, layer, padding), tolerance=ROUNDED_KV)
 
 
 def test_a_whole_layer_of_llama_8b(conforms):

@@ -77,6 +77,27 @@ def test_norm_heads(conforms, centered):
     conforms(case)
 
 
+@pytest.mark.parametrize("width", [48, 1100])
+def test_a_norm_in_two_slices(conforms, width):
+    def case(ops, rig):
+        x = rig.random(3, width, scale=300)  # whose squares overflow fp16
+        squares = rig.empty(3, 1, torch.float32)
+        ops.sum_squares(x, 0.5 / width, squares)
+        ops.norm_slice(squares, make_norm(rig, width, centered=False), x)
+        return [squares, x]
+
+    conforms(case)
+
+
+def test_rescale(conforms):
+    def case(ops, rig):
+        x = rig.random(3, 100)
+        ops.rescale(rig.put([0.3]), x)
+        return [x]
+
+    conforms(case)
+
+
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("activation", Activation, ids=lambda a: a.name)
 def test_activate(conforms, activation, gated):

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from tests.kernels.conformance.rig import Rig
+from tests.kernels.conformance.test_latent import new_cache
 from tgi_py.kernels.cpu.ops import CpuOps
+from tgi_py.kernels.latent import LatentParams
 from tgi_py.kernels.operands import AttentionParams, Code
 
 WEIGHTS = {
@@ -60,8 +62,12 @@ def attended(attention, kv_dtype, threads, cuts, neighbours=0):
         (AttentionParams(4, 1, 24, 0.3, window=70), torch.int16),
         (AttentionParams(2, 2, 80, 0.3, window=300, cap=3.0), torch.float32),
         (AttentionParams(7, 1, 16, 0.3, window=5, slopes=torch.linspace(0, 1, 7)), torch.int8),
+        (
+            AttentionParams(4, 2, 16, 0.3, window=270, chunked=True, sinks=torch.ones(4)),
+            torch.int16,
+        ),
     ],
-    ids=["grouped", "narrow", "window", "alibi"],
+    ids=["grouped", "narrow", "window", "alibi", "chunks-sinks"],
 )
 def test_attention(attention, kv_dtype):
     whole = attended(attention, kv_dtype, 1, [])
@@ -73,6 +79,34 @@ def test_attention(attention, kv_dtype):
         (2, [1, 31, 255, 257, 300, 512, 598], 7),
     ]:
         assert torch.equal(attended(attention, kv_dtype, threads, cuts, neighbours), whole)
+
+
+@pytest.mark.parametrize("heads", [5, 16])
+def test_latent_attention(heads):
+    latent = LatentParams(heads, 40, 8, 0.2)
+
+    def attend(threads, cuts, neighbours=0):
+        ops, rig = back_end(threads, torch.int16)
+        widths = [heads * 24, heads * 8, 48, 8]  # the queries' two parts, kv and the angles
+        tokens, table = rig.host(600, sum(widths)), rig.block_table(8, 600)
+        cache, results = new_cache(rig, table, latent), []
+        key_up = ops.pack_heads(rig.host(heads, 40, 24, scale=0.2))
+        for step, (start, end) in enumerate(zip([0, *cuts], [*cuts, 600], strict=True)):
+            rows = [(1 + n, step, 1) for n in range(neighbours)] + [(0, start, end - start)]
+            batch = rig.batch(rows, table, padding=0)
+            inputs = torch.cat([rig.host(neighbours, sum(widths)), tokens[start:end]])
+            q_plain, q_rotary, kv, angles = inputs.split(widths, dim=1)
+            q_latent, out = (rig.empty(len(inputs), heads * 40) for _ in range(2))
+            ops.head_linear(q_plain, key_up, q_latent)
+            ops.latent_store(q_rotary, kv, latent, angles, cache, batch)
+            ops.latent_attend(q_latent, q_rotary, latent, cache, batch, out)
+            results.append(out[neighbours:])
+        return torch.cat(results)
+
+    whole = attend(1, [])
+    assert whole.isfinite().all()
+    for case in [(2, [250, *range(251, 270), 599]), (3, range(5, 600, 37)), (2, [1, 255, 598], 7)]:
+        assert torch.equal(attend(*case), whole)
 
 
 @pytest.mark.parametrize("stale", [torch.nan, torch.inf, -3e38])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.kernels.conformance import test_latent as latent
 from tests.kernels.conformance.rig import Rig
 from tgi_py.errors import Fault
 from tgi_py.kernels.cpu import storage
@@ -11,6 +12,7 @@ from tgi_py.kernels.cpu.native import linear
 from tgi_py.kernels.cpu.ops import CpuOps
 from tgi_py.kernels.cpu.pool import BASE_UNIT
 from tgi_py.kernels.cpu.target import CpuTarget, host
+from tgi_py.kernels.latent import LatentParams
 from tgi_py.kernels.operands import AttentionParams, Code, LoraPart, NormParams
 from tgi_py.kernels.reference.ops import ReferenceOps
 from tgi_py.specs.activation import Activation
@@ -52,6 +54,19 @@ def test_compiles(unit, target):
 @pytest.mark.parametrize("unit", [UNITS[1], UNITS[3]], ids=lambda unit: unit.label)
 def test_the_other_integer_instructions_compile(unit, target):
     assert object_code(unit, target)[18] == ELF_MACHINES[X86]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [AVX2, NEON], ids=lambda target: target.tiling.isa)
+def test_latent_attention_compiles(target):
+    assert object_code(storage.latent_unit(torch.int16), target)[18] == ELF_MACHINES[target.triple]
+
+
+@pytest.mark.slow
+def test_latent_attention_on_avx2_is_the_references():
+    case = latent.attend([(1, 300, 1), (0, 20, 40)], LatentParams(5, 72, 8, 0.1))
+    actual, expected = (case(o, Rig(o, torch.float16)) for o in (runnable(AVX2), ReferenceOps()))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=5e-4)
 
 
 def test_an_old_processor_is_refused_with_a_remedy():

@@ -6,10 +6,12 @@ from unittest.mock import patch
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.kernels.conformance import test_latent as latent
 from tests.kernels.conformance import test_recurrent as recurrent
 from tests.kernels.conformance.rig import Rig
 from tests.support.random_llama import LLAMA_8B, MetaCheckpoint, llama, tensor_shapes
 from tgi_py import specs
+from tgi_py.kernels.latent import LatentParams
 from tgi_py.kernels.operands import AttentionParams, Code, NormParams, RouterParams
 from tgi_py.kernels.triton.ops import TritonOps
 from tgi_py.kernels.triton.runtime import TritonRuntime
@@ -168,6 +170,10 @@ def _attend(rig, attention, rotary=64):
     ops.attend(qkv[:, :width], attention, cache, batch, rig.empty(203, width))
 
 
+def _attend_latents(rig, heads):
+    latent.attend([(0, 9, 1), (1, 0, 200)], LatentParams(heads, 512, 64, 0.1))(rig.ops, rig)
+
+
 def _multiply(rig, weight, counts):
     matrix = rig.ops.pack(weight, rig.host(512))
     for tokens in counts:
@@ -197,6 +203,10 @@ def beyond_llama(gpu):
     _multiply(rig, rig.quantized(Code.INT4, 512, 1024, 128, zeros=True), [1, 300])
     _mixture(rig)
     _recur(rig, recurrent.REAL_HEADS["qwen3.5"])
+    _attend_latents(rig, 16)
+    x, squares = rig.empty(2, 3072), rig.empty(2, 1, torch.float32)
+    rig.ops.sum_squares(x, 1.0, squares)
+    rig.ops.norm_slice(squares, NormParams(rig.put(torch.ones(3072)), None, 1e-5), x)
     rig.ops.sigmoid_gate(rig.empty(2, 4096), rig.empty(2, 4096))
 
 
@@ -209,6 +219,8 @@ def every_attention(gpu):
     rig = _rig(gpu)
     for traits in ({"window": 4096}, {"cap": 50.0}, {"slopes": rig.put(torch.ones(32))}):
         _attend(rig, AttentionParams(32, 8, 128, 0.1, **traits))
+    _attend(rig, AttentionParams(40, 8, 128, 0.1, window=8192, chunked=True))
+    _attend(rig, AttentionParams(64, 8, 64, 0.1, window=128, sinks=rig.put(torch.ones(64))))
     _attend(rig, AttentionParams(48, 1, 128, 0.1, paired=True, clip=8.0))
     _attend(rig, AttentionParams(71, 1, 6, 0.1), rotary=6)
 
@@ -216,6 +228,15 @@ def every_attention(gpu):
 def every_scan(gpu):
     for dtype in (torch.float16, BF16, torch.float32):
         _recur(_rig(gpu, dtype), *recurrent.REAL_HEADS.values())
+
+
+def every_wide_head(gpu):
+    """Gemma 4's heads of 512, and latents."""
+    byte_types = torch.int8, torch.float8_e4m3fn
+    for dtype, kv_dtype in [(BF16, None), (torch.float32, None), *product([BF16], byte_types)]:
+        rig = _rig(gpu, dtype, kv_dtype)
+        _attend(rig, AttentionParams(32, 1, 512, 1.0))
+        _attend_latents(rig, 128)
 
 
 def every_matrix(gpu):

@@ -3,9 +3,10 @@
 A row is `name: (family, changes to its tiny config, ways to switch off one of its traits)`.
 """
 
-from tests.models.rows import classic, recurrent
+from tests.models.rows import attention, classic, recurrent
 
 ROWS = {
     **classic.ROWS,
+    **attention.ROWS,
     **recurrent.ROWS,
 }

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from tgi_py.kernels.batch import Batch, SamplingBatch
 from tgi_py.kernels.cpu import storage
+from tgi_py.kernels.cpu.context_splits import ContextSplits, token_args
+from tgi_py.kernels.cpu.latent import CpuLatentOps
 from tgi_py.kernels.cpu.launcher import Launcher
 from tgi_py.kernels.cpu.library import load
 from tgi_py.kernels.cpu.memory import Arena
 from tgi_py.kernels.cpu.native import attention as paged_attention
 from tgi_py.kernels.cpu.native import linear, lora, rope, routing, rows, sampling
-from tgi_py.kernels.cpu.native.cache import LayerArgs, TokenArgs
+from tgi_py.kernels.cpu.native.cache import NO_WINDOW, LayerArgs
 from tgi_py.kernels.cpu.native.constants import (
     BLOCK,
     INPUT_GROUP,
@@ -39,8 +41,6 @@ from tgi_py.specs.activation import Activation
 _BAND_BYTES = 320 << 10
 _MIN_BAND_TILES = 8
 _CHUNK_QUERIES = 96  # queries that share one pass over a KV head
-_MIN_TASKS_PER_THREAD = 4  # with fewer, attention splits the context too
-_NO_WINDOW = 2**31 - 1
 
 
 def _norm_args(norm: NormParams) -> rows.NormArgs:
@@ -61,14 +61,12 @@ def _layer_args(attention: AttentionParams, cache: CpuKvCache) -> LayerArgs:
         size,
         size + -size % BLOCK,
         attention.scale,
-        min(attention.window or _NO_WINDOW, _NO_WINDOW),
+        min(attention.window or NO_WINDOW, NO_WINDOW),
         attention.cap or 0,
         attention.slopes,
+        attention.chunked,
+        attention.sinks,
     )
-
-
-def _token_args(count: int, batch: Batch) -> TokenArgs:
-    return TokenArgs(count, batch.slots, batch.positions, batch.block_table)
 
 
 def _sampling_args(batch: SamplingBatch) -> sampling.SamplingArgs:
@@ -81,7 +79,7 @@ def _tile_rows(matrix: CpuMatrix) -> int:
     return INTEGER_ROWS if matrix.unit.method == "integer" else TILE_ROWS
 
 
-class CpuOps(CpuRecurrentOps, Ops):
+class CpuOps(CpuLatentOps, CpuRecurrentOps, Ops):
     """`Ops` on compiled CPU kernels, with fp32 activations."""
 
     name = "cpu"
@@ -191,6 +189,15 @@ class CpuOps(CpuRecurrentOps, Ops):
     def norm_heads(self, x: Tensor, norm: NormParams) -> None:
         self.norm(x, norm, x)
 
+    def sum_squares(self, x: Tensor, scale: float, out: Tensor) -> None:
+        self._launch(self._basics[rows.sum_squares], *x.shape, x, x.shape[1], scale, out)
+
+    def norm_slice(self, mean_squares: Tensor, norm: NormParams, x: Tensor) -> None:
+        self._launch(self._basics[rows.norm_slice], *x.shape, mean_squares, _norm_args(norm), x)
+
+    def rescale(self, factor: Tensor, x: Tensor) -> None:
+        self._launch(self._basics[rows.rescale], *x.shape, factor, x.shape[1], x)
+
     def activate(
         self, x: Tensor, activation: Activation, out: Tensor, limit: float | None = None
     ) -> None:
@@ -217,12 +224,14 @@ class CpuOps(CpuRecurrentOps, Ops):
     ) -> None:
         (count, width), layer = qkv.shape, _layer_args(attention, cache)
         n = 0 if angles is None else angles.shape[1] // 2
+        kv_heads = (width // layer.size - attention.heads) // 2
+        scaling = astuple(attention.query_scaling) if attention.query_scaling else (0, 1, 0)
         self._launch(
             cache.library[rope.rope_store],
             count,
             4 * width,
-            *(qkv, layer, _token_args(count, batch), attention.clip or 0),
-            *(angles, n, attention.paired, cache.max_value),
+            *(qkv, layer, token_args(count, batch), attention.clip or 0),
+            *(angles, n, attention.paired, rope.ScalingArgs(*scaling), kv_heads, cache.max_value),
             scratch=layer.padded,
         )
 
@@ -230,36 +239,18 @@ class CpuOps(CpuRecurrentOps, Ops):
         self, q: Tensor, attention: AttentionParams, cache: CpuKvCache, batch: Batch, out: Tensor
     ) -> None:
         count, layer = q.shape[0], _layer_args(attention, cache)
-        tokens, partial_size = _token_args(count, batch), layer.padded + LINE_WORDS
-        chunk = max(_CHUNK_QUERIES // layer.group, 1)
-        chunks = max(batch.shape.rows, -(-count // chunk))
-        splits, partials = 1, None
-        if self.threads > 1 and chunks * layer.kv_heads < _MIN_TASKS_PER_THREAD * self.threads:
-            splits = 2 * self.threads
-            segments = -(-batch.block_table.shape[1] * BLOCK // SEGMENT)
-            partials = self._launch.workspace(
-                "partials", count * attention.heads, segments * partial_size
-            )
+        chunk, partial_size = max(_CHUNK_QUERIES // layer.group, 1), layer.padded + LINE_WORDS
+        tasks = max(batch.shape.rows, -(-count // chunk)) * layer.kv_heads
+        splits = ContextSplits(self._launch, self.threads, tasks, layer, batch, count)
         self._launch(
             cache.library[paged_attention.attend],
-            layer.kv_heads * count * splits,
+            layer.kv_heads * count * splits.count,
             SEGMENT * layer.size,
-            *(q, layer, tokens, chunk, splits, partials, out),
+            *(q, layer, splits.tokens, chunk, splits.count, splits.saved, out),
             scratch=TILE_ROWS * (SEGMENT + LINE_WORDS + partial_size)
             + 2 * chunk * layer.group * partial_size,
         )
-        if partials is not None:
-            merge = cache.library[paged_attention.merge]
-            self._launch(
-                merge,
-                len(partials),
-                4 * partial_size,
-                layer,
-                tokens,
-                partials,
-                out,
-                scratch=partial_size,
-            )
+        splits.merge(cache.library, out)
 
     def route(self, logits: Tensor, router: RouterParams, experts: Tensor, weights: Tensor) -> None:
         tokens, count = logits.shape

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tgi_py.kernels.cpu.library import CompilationUnit, Library, load
 from tgi_py.kernels.cpu.memory import Arena, lazy_zeros
-from tgi_py.kernels.cpu.native import attention, linear, lora, rope, tiles
+from tgi_py.kernels.cpu.native import attention, latent, linear, lora, partials, rope, tiles
 from tgi_py.kernels.cpu.native.constants import BLOCK, INPUT_GROUP, RANK_TILE, STRIP
 from tgi_py.kernels.cpu.target import CpuTarget
 from tgi_py.kernels.operands import Code, LoraPart, Quantized, Weight
@@ -36,7 +36,11 @@ def dense_unit(dtype: torch.dtype) -> CompilationUnit:
 
 
 def attention_unit(dtype: torch.dtype) -> CompilationUnit:
-    return CompilationUnit("attention", (attention, rope), _KINDS[dtype])
+    return CompilationUnit("attention", (attention, partials, rope), _KINDS[dtype])
+
+
+def latent_unit(dtype: torch.dtype) -> CompilationUnit:
+    return CompilationUnit("latent", (latent, partials), _KINDS[dtype])
 
 
 def lora_unit(dtype: torch.dtype) -> CompilationUnit:
@@ -144,6 +148,15 @@ def pack(
     return CpuMatrix(unit, load(unit, target), panels, columns, count)
 
 
+def is_scaled(dtype: torch.dtype) -> bool:
+    """Whether a cache of this type keeps scales beside its values."""
+    return dtype.itemsize == 1 or not dtype.is_floating_point
+
+
+def max_value(dtype: torch.dtype) -> float:
+    return float((torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max)
+
+
 class CpuKvCache:
     """One layer's KV cache, in the layout that `native.cache` describes."""
 
@@ -154,9 +167,8 @@ class CpuKvCache:
             dtype = torch.float16
         self.library = load(attention_unit(dtype), target)
         self.blocks = lazy_zeros((blocks, kv_heads, 2, BLOCK * head_size), dtype)
-        scaled = dtype.itemsize == 1 or not dtype.is_floating_point
-        self.scales = torch.empty(blocks, kv_heads, 2, BLOCK) if scaled else None
-        self.max_value = float((torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max)
+        self.scales = torch.empty(blocks, kv_heads, 2, BLOCK) if is_scaled(dtype) else None
+        self.max_value = max_value(dtype)
 
     @property
     def tensors(self) -> Sequence[Tensor]:

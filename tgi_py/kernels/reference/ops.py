@@ -12,6 +12,8 @@ from tgi_py.kernels.batch import Batch, SamplingBatch
 from tgi_py.kernels.operands import AttentionParams, NormParams, RouterParams, Weight
 from tgi_py.kernels.ops import Ops
 from tgi_py.kernels.reference import recurrent, routing, sampling
+from tgi_py.kernels.reference.attention import attend_row, cache_indices, rotate
+from tgi_py.kernels.reference.latent import ReferenceLatentOps
 from tgi_py.kernels.reference.storage import PlainBank, PlainCache, PlainExperts, PlainMatrix
 from tgi_py.kernels.runtime import EagerRuntime
 from tgi_py.specs.activation import Activation
@@ -34,31 +36,7 @@ def _normalize(x: Tensor, norm: NormParams) -> Tensor:
     return x if norm.bias is None else x + norm.bias
 
 
-def _rotate(heads: Tensor, angles: Tensor, paired: bool) -> None:
-    cos, sin = angles[:, None].chunk(2, dim=-1)
-    rotated = heads[..., : angles.shape[1]]
-    a, b = (rotated[..., 0::2], rotated[..., 1::2]) if paired else rotated.chunk(2, dim=-1)
-    a[:], b[:] = a * cos - b * sin, b * cos + a * sin
-
-
-def _attend_row(q: Tensor, kv: Tensor, attention: AttentionParams) -> Tensor:
-    """Attention for one row.
-
-    q [new tokens, heads, size] belongs to the last tokens of kv [tokens, 2, KV heads, size].
-    """
-    k, v = kv.repeat_interleave(attention.heads // attention.kv_heads, dim=2).unbind(1)
-    scores = torch.einsum("qhd,khd->hqk", q, k) * attention.scale
-    if attention.cap is not None:
-        scores = attention.cap * (scores / attention.cap).tanh()
-    positions = torch.arange(len(kv), device=q.device)
-    distance = positions[-len(q) :, None] - positions
-    if attention.slopes is not None:
-        scores = scores - attention.slopes[:, None, None] * distance
-    masked = (distance < 0) | (distance >= (attention.window or len(kv)))
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(masked, -math.inf).softmax(-1), v)
-
-
-class ReferenceOps(Ops):
+class ReferenceOps(ReferenceLatentOps, Ops):
     """`Ops` in plain torch, on any device."""
 
     name = "reference"
@@ -90,10 +68,8 @@ class ReferenceOps(Ops):
         return PlainExperts([self.pack(*each) for each in zip(weights, biases, strict=True)])
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> PlainCache:
-        shape = (blocks, self.block_size, 2, kv_heads)
-        values = torch.empty(*shape, head_size, dtype=self.kv_dtype, device=self.device)
-        scaled = self.kv_dtype.itemsize == 1
-        return PlainCache(values, torch.empty(*shape, 1, device=self.device) if scaled else None)
+        shape = (blocks, self.block_size, 2, kv_heads, head_size)
+        return PlainCache.empty(shape, self.kv_dtype, self.device)
 
     def new_lora_bank(
         self, adapter_slots: int, inputs: int, outputs: int, max_rank: int
@@ -137,6 +113,15 @@ class ReferenceOps(Ops):
     def norm_heads(self, x: Tensor, norm: NormParams) -> None:
         x.copy_(_normalize(x.unflatten(1, (-1, norm.weight.shape[-1])), norm).flatten(1))
 
+    def sum_squares(self, x: Tensor, scale: float, out: Tensor) -> None:
+        out.copy_(x.float().square().sum(1, keepdim=True) * scale)
+
+    def norm_slice(self, mean_squares: Tensor, norm: NormParams, x: Tensor) -> None:
+        x.copy_(x * (mean_squares + norm.eps).rsqrt() * norm.weight)
+
+    def rescale(self, factor: Tensor, x: Tensor) -> None:
+        x.copy_(x * factor)
+
     def activate(
         self, x: Tensor, activation: Activation, out: Tensor, limit: float | None = None
     ) -> None:
@@ -155,11 +140,6 @@ class ReferenceOps(Ops):
         theta = batch.positions[:, None].float() * rows[:, :-1]
         out.copy_(torch.cat([theta.cos(), theta.sin()], dim=1) * rows[:, -1:])
 
-    def _cache_indices(self, batch: Batch, slots: Tensor | int, positions: Tensor) -> Tensor:
-        """Each token's index in the cache, with the blocks laid end to end."""
-        blocks = batch.block_table[slots, positions // self.block_size].long()
-        return blocks * self.block_size + positions % self.block_size
-
     def rope_store(
         self,
         qkv: Tensor,
@@ -172,10 +152,15 @@ class ReferenceOps(Ops):
         if attention.clip is not None:
             heads.clamp_(-attention.clip, attention.clip)
         if angles is not None:
-            _rotate(heads[:, : attention.heads + attention.kv_heads], angles, attention.paired)
+            rotate(heads[:, : attention.heads + attention.kv_heads], angles, attention.paired)
+        if scaling := attention.query_scaling:
+            periods = (batch.positions + scaling.offset) // scaling.period
+            heads[:, : attention.heads] *= 1 + scaling.beta * periods[:, None, None].log1p()
         qkv.copy_(heads.flatten(1))
+        if heads.shape[1] == attention.heads:
+            return
         real = batch.slots >= 0
-        indices = self._cache_indices(batch, batch.slots[real], batch.positions[real])
+        indices = cache_indices(batch, self.block_size, batch.slots[real], batch.positions[real])
         cache.write(indices, heads[real, attention.heads :].unflatten(1, (2, attention.kv_heads)))
 
     def attend(
@@ -190,9 +175,9 @@ class ReferenceOps(Ops):
             # Blocks before the first token's window may have been freed.
             first = length - (starts[row + 1] - starts[row]) + 1 - (attention.window or length)
             positions = torch.arange(max(first, 0), length, device=self.device)
-            kv = cache.read(self._cache_indices(batch, slot, positions))
+            kv = cache.read(cache_indices(batch, self.block_size, slot, positions))
             queries = q[tokens].float().unflatten(1, (-1, attention.head_size))
-            out[tokens] = _attend_row(queries, kv, attention).flatten(1)
+            out[tokens] = attend_row(queries, kv, positions, attention).flatten(1)
 
     def route(self, logits: Tensor, router: RouterParams, experts: Tensor, weights: Tensor) -> None:
         chosen, chosen_weights = routing.route(logits, router, experts.shape[1])

@@ -82,10 +82,20 @@ class PlainExperts:
 
 @dataclass(frozen=True)
 class PlainCache:
-    """One layer's keys and values, as [blocks, block size, 2, KV heads, head size]."""
+    """One layer's keys and values, as [blocks, block size, 2, KV heads, head size].
+
+    It may hold vectors of any other shape for each token, such as latents.
+    """
 
     values: Tensor
     scales: Tensor | None  # of an 8-bit cache: fp32, with a last dimension of 1
+
+    @classmethod
+    def empty(
+        cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    ) -> "PlainCache":
+        scales = torch.empty(*shape[:-1], 1, device=device) if dtype.itemsize == 1 else None
+        return cls(torch.empty(shape, dtype=dtype, device=device), scales)
 
     @property
     def tensors(self) -> Sequence[Tensor]:

@@ -5,7 +5,6 @@ group) pairs, so one `tl.dot` serves every head that shares those keys. When dec
 few to fill the GPU, each one's context is split among programs, and a second kernel merges them.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,12 +14,13 @@ from tgi_py.kernels.operands import AttentionParams
 from tgi_py.kernels.triton.cache import TritonKvCache, from_bytes
 from tgi_py.kernels.triton.rows import row_groups
 from tgi_py.kernels.triton.runtime import TritonRuntime
+from tgi_py.kernels.triton.splits import LOG2_E, LOWEST, ContextSplits
 from tgi_py.kernels.triton.tiles import BLOCK_SIZE
 
-_MAX_SPLITS = 64
-_LOG2_E = tl.constexpr(1.4426950408889634)
-# Not -inf, which would give NaN when a query sees no key of its first tile.
-_LOWEST = tl.constexpr(-1e30)
+
+@triton.jit
+def _first_visible(position: tl.tensor, window: tl.tensor, CHUNKED: tl.constexpr) -> tl.tensor:
+    return position - position % window if CHUNKED else tl.maximum(position - window + 1, 0)
 
 
 @triton.jit
@@ -76,8 +76,8 @@ def _attend_range(
             scores = tl.where(visible, scores, float("-inf"))
 
         new_max = tl.maximum(max_score, tl.max(scores, 1))
-        weights = tl.exp2(scores * (scale * _LOG2_E) - (new_max * (scale * _LOG2_E))[:, None])
-        rescale = tl.exp2((max_score - new_max) * (scale * _LOG2_E))
+        weights = tl.exp2(scores * (scale * LOG2_E) - (new_max * (scale * LOG2_E))[:, None])
+        rescale = tl.exp2((max_score - new_max) * (scale * LOG2_E))
         total = total * rescale + tl.sum(weights, 1)
         if FORMAT is not None:
             weights *= tl.load(scales + v_index + n, written, other=0)[None, :]
@@ -109,6 +109,8 @@ def _attend(
     cap: tl.tensor,
     window: tl.tensor,
     slopes: tl.tensor,
+    sinks: tl.tensor,
+    CHUNKED: tl.constexpr,
     SHORT: tl.constexpr,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -140,13 +142,20 @@ def _attend(
     queries = (tile, num_computed + token, head, slopes)
     pool = (values, scales, pages, kv_head)
     total = tl.zeros([BLOCK_M], tl.float32)
-    state = (tl.zeros([BLOCK_M, BLOCK_D], tl.float32), total + _LOWEST, total)
+    max_score = total + LOWEST
+    if sinks is not None:  # a score of weight 1 whose value is 0, which the first split holds
+        max_score = tl.where(split == 0, tl.load(sinks + head) / scale, max_score)
+        total += tl.where(split == 0, 1.0, 0.0)
+    state = (tl.zeros([BLOCK_M, BLOCK_D], tl.float32), max_score, total)
 
     earliest = num_computed + first_pair // GROUP
     end = num_computed + tl.minimum((first_pair + BLOCK_M - 1) // GROUP + 1, count)
     start = 0
     if window is not None:
-        start = tl.maximum(earliest - window + 1, 0) // BLOCK_N * BLOCK_N
+        start = _first_visible(earliest, window, CHUNKED) // BLOCK_N * BLOCK_N
+        shared = _first_visible(end - 1, window, CHUNKED)  # no query's window starts later
+        if CHUNKED:  # each query's window reaches back to the start of its chunk
+            window = ((num_computed + token) % window + 1)[:, None]
     if SHORT:
         split_size = tl.cdiv(tl.cdiv(end - start, BLOCK_N), splits) * BLOCK_N
         start += split * split_size
@@ -156,7 +165,7 @@ def _attend(
         diagonal = (earliest + 1) // BLOCK_N * BLOCK_N
         unmasked = start
         if window is not None:
-            unmasked = tl.minimum(tl.cdiv(tl.maximum(end - window, 0), BLOCK_N) * BLOCK_N, diagonal)
+            unmasked = tl.minimum(tl.cdiv(shared, BLOCK_N) * BLOCK_N, diagonal)
             state = _attend_range(
                 state, queries, pool, scale, cap, window, start, unmasked,
                 True, KV_HEADS, SIZE, FORMAT, PAGE, BLOCK_N,
@@ -177,38 +186,11 @@ def _attend(
         partial = ((row * row_tokens + token) * (KV_HEADS * GROUP) + head) * splits + split
         tl.store(partials + partial[:, None] * SIZE + d, result, valid)
         tl.store(
-            partial_lse + partial, max_score * (scale * _LOG2_E) + tl.log2(total), token < count
+            partial_lse + partial, max_score * (scale * LOG2_E) + tl.log2(total), token < count
         )
     else:
         out_offsets = (first_token + token).to(tl.int64) * out_stride + head * SIZE
         tl.store(out + out_offsets[:, None] + d, result, valid)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def _merge(
-    partials: tl.tensor,
-    partial_lse: tl.tensor,
-    splits: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    row_starts: tl.tensor,
-    SIZE: tl.constexpr,
-    BLOCK_S: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-) -> None:
-    """Combines the splits' results for one head of one token, by their log-sum-exp."""
-    head, token, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    out_row = tl.load(row_starts + row) + token
-    if out_row >= tl.load(row_starts + row + 1):
-        return
-    split, d = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_D)
-    partial = ((row * tl.num_programs(1) + token) * tl.num_programs(0) + head) * splits + split
-    lse = tl.load(partial_lse + partial, split < splits, other=float("-inf"))
-    weights = tl.exp2(lse - tl.max(lse))
-    valid = (split < splits)[:, None] & (d < SIZE)[None, :]
-    results = tl.load(partials + partial[:, None] * SIZE + d[None, :], valid, other=0)
-    merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + out_row.to(tl.int64) * out_stride + head * SIZE + d, merged, d < SIZE)
 
 
 def attend(
@@ -224,13 +206,8 @@ def attend(
     for rows in row_groups(batch.shape):
         tile = runtime.tiles.attention_tile(size, group, q.dtype, rows.short)
         tiles = triton.cdiv(rows.max_tokens * group, tile.rows)
-        splits = runtime.splits(tiles * kv_heads * rows.num_rows, _MAX_SPLITS if rows.short else 1)
-        partials = partial_lse = None
-        if rows.short:
-            count = rows.num_rows * rows.max_tokens * heads * splits if splits > 1 else 1
-            partials = torch.empty(count, size, device=q.device)
-            partial_lse = torch.empty(count, device=q.device)
-        _attend[tiles, kv_heads * splits, rows.num_rows](
+        splits = ContextSplits(runtime, rows, tiles * kv_heads, heads, size)
+        _attend[tiles, kv_heads * splits.count, rows.num_rows](
             q,
             q.stride(0),
             out,
@@ -244,13 +221,15 @@ def attend(
             batch.row_lengths,
             rows.first,
             rows.max_tokens,
-            partials,
-            partial_lse,
-            splits,
+            splits.partials,
+            splits.partial_lse,
+            splits.count,
             float(attention.scale),
             None if attention.cap is None else float(attention.cap),
             attention.window,
             attention.slopes,
+            attention.sinks,
+            CHUNKED=attention.chunked,
             SHORT=rows.short,
             GROUP=group,
             KV_HEADS=kv_heads,
@@ -263,15 +242,4 @@ def attend(
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
-        if splits > 1:
-            _merge[heads, rows.max_tokens, rows.num_rows](
-                partials,
-                partial_lse,
-                splits,
-                out,
-                out.stride(0),
-                batch.row_starts,
-                SIZE=size,
-                BLOCK_S=_MAX_SPLITS,
-                BLOCK_D=padded_size,
-            )
+        splits.merge(batch, out)

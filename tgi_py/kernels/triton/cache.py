@@ -24,7 +24,7 @@ class ByteFormat(NamedTuple):
 
 
 # Converted by bit arithmetic, since sm_80 has no instructions for fp8.
-_BYTE_FORMATS = {
+BYTE_FORMATS = {
     torch.int8: ByteFormat("int8", 127.0, 128.0),
     torch.float8_e4m3fn: ByteFormat("e4m3", 448.0, 256.0),
     torch.float8_e5m2: ByteFormat("e5m2", 57344.0, 32768.0),
@@ -40,7 +40,7 @@ class TritonKvCache:
     def __init__(
         self, blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self.format = _BYTE_FORMATS.get(dtype, ByteFormat())
+        self.format = BYTE_FORMATS.get(dtype, ByteFormat())
         shape = (blocks, 2 * kv_heads, BLOCK_SIZE)
         stored = torch.uint8 if self.format.name else dtype
         self.values = torch.empty(*shape, head_size, dtype=stored, device=device)
@@ -52,7 +52,7 @@ class TritonKvCache:
 
 
 @triton.jit
-def _to_bytes(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+def to_bytes(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     if FORMAT == "int8":
         codes = tl.floor(x + 128.5).to(tl.int32)
     else:
@@ -99,6 +99,7 @@ def _rope_store(
     block_table: tl.tensor,
     table_stride: tl.tensor,
     clip: tl.tensor,
+    SCALING: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -140,6 +141,10 @@ def _rope_store(
         )
         x = tl.where(rotated, x * cos + other * tl.where(is_first, -sin, sin), x)
 
+    if SCALING is not None:
+        periods = (position + SCALING[2]) // SCALING[1]
+        x = tl.where(head < HEADS, x * (1 + SCALING[0] * tl.log(1.0 + periods)), x)
+
     tl.debug_barrier()  # Q changes in place, and other threads read it
     tl.store(row + d, x, (head < HEADS) & (d < SIZE))
 
@@ -148,7 +153,7 @@ def _rope_store(
     if scales is not None:
         scale = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-30) / MAX_VALUE
         tl.store(scales + index, scale * UNIT, is_kv)
-        x = _to_bytes(tl.clamp(x / scale, -MAX_VALUE, MAX_VALUE), FORMAT)
+        x = to_bytes(tl.clamp(x / scale, -MAX_VALUE, MAX_VALUE), FORMAT)
     tl.store(values + index * SIZE + d, x, is_kv & (d < SIZE))
 
 
@@ -159,9 +164,8 @@ def rope_store(
     cache: TritonKvCache,
     batch: Batch,
 ) -> None:
-    _rope_store[
-        len(qkv), triton.cdiv(attention.heads + 2 * attention.kv_heads, _HEADS_PER_PROGRAM)
-    ](
+    all_heads, scaling = qkv.shape[1] // attention.head_size, attention.query_scaling
+    _rope_store[len(qkv), triton.cdiv(all_heads, _HEADS_PER_PROGRAM)](
         qkv,
         qkv.stride(0),
         angles,
@@ -173,8 +177,9 @@ def rope_store(
         batch.block_table,
         batch.block_table.stride(0),
         None if attention.clip is None else float(attention.clip),
+        SCALING=scaling and (scaling.beta, scaling.period, scaling.offset),
         HEADS=attention.heads,
-        KV_HEADS=attention.kv_heads,
+        KV_HEADS=(all_heads - attention.heads) // 2,
         SIZE=attention.head_size,
         ROTARY_PAIRS=0 if angles is None else angles.shape[1] // 2,
         PAIRED=attention.paired,

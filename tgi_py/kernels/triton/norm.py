@@ -49,7 +49,6 @@ def normalize(
 ) -> None:
     """Normalises each row, or each head where the weight is narrower than `x`."""
     width = norm.weight.shape[-1]
-    block = triton.next_power_of_2(width)
     _norm[len(x), x.shape[1] // width](
         x,
         x.stride(0),
@@ -63,7 +62,63 @@ def normalize(
         out,
         out.stride(0),
         CENTERED=norm.centered,
-        WIDTH=width,
-        BLOCK=block,
-        num_warps=min(16, max(1, block // 512)),
+        **_row_sizes(width),
     )
+
+
+@triton.jit
+def _sum_squares(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    y = tl.load(x + token * x_stride + i, i < WIDTH, other=0).to(tl.float32)
+    tl.store(out + token * out_stride, tl.sum(y * y) * scale)
+
+
+@triton.jit
+def _norm_slice(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    mean_squares: tl.tensor,
+    squares_stride: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    y = tl.load(x + token * x_stride + i, i < WIDTH, other=0).to(tl.float32)
+    y *= tl.rsqrt(tl.load(mean_squares + token * squares_stride) + eps)
+    y *= tl.load(weight + i, i < WIDTH, other=0)
+    tl.debug_barrier()  # the results overwrite what other threads may read
+    tl.store(x + token * x_stride + i, y, i < WIDTH)
+
+
+def sum_squares(x: Tensor, scale: float, out: Tensor) -> None:
+    _sum_squares[(len(x),)](
+        x, x.stride(0), float(scale), out, out.stride(0), **_row_sizes(x.shape[1])
+    )
+
+
+def norm_slice(mean_squares: Tensor, norm: NormParams, x: Tensor) -> None:
+    _norm_slice[(len(x),)](
+        x,
+        x.stride(0),
+        mean_squares,
+        mean_squares.stride(0),
+        norm.weight,
+        float(norm.eps),
+        **_row_sizes(x.shape[1]),
+    )
+
+
+def _row_sizes(width: int) -> dict[str, int]:
+    """The launch sizes of a kernel whose programs each hold a row of this width."""
+    block = triton.next_power_of_2(width)
+    return {"WIDTH": width, "BLOCK": block, "num_warps": min(16, max(1, block // 512))}

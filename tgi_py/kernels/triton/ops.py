@@ -19,15 +19,16 @@ from tgi_py.kernels.triton import (
 )
 from tgi_py.kernels.triton.attention import attend
 from tgi_py.kernels.triton.cache import TritonKvCache, rope_store
+from tgi_py.kernels.triton.latent import TritonLatentOps
 from tgi_py.kernels.triton.lora import Bank, lora
-from tgi_py.kernels.triton.norm import normalize
+from tgi_py.kernels.triton.norm import norm_slice, normalize, sum_squares
 from tgi_py.kernels.triton.runtime import TritonRuntime
 from tgi_py.kernels.triton.tiles import BLOCK_SIZE, FUSED_TOKENS
 from tgi_py.kernels.triton.weights import DenseMatrix, TiledMatrix, tile_weights
 from tgi_py.specs.activation import Activation
 
 
-class TritonOps(Ops):
+class TritonOps(TritonLatentOps, Ops):
     """`Ops` on Triton's kernels, with cuBLAS for dense matmuls."""
 
     name = "triton"
@@ -111,6 +112,15 @@ class TritonOps(Ops):
 
     def norm_heads(self, x: Tensor, norm: NormParams) -> None:
         normalize(x, norm, x)
+
+    def sum_squares(self, x: Tensor, scale: float, out: Tensor) -> None:
+        sum_squares(x, scale, out)
+
+    def norm_slice(self, mean_squares: Tensor, norm: NormParams, x: Tensor) -> None:
+        norm_slice(mean_squares, norm, x)
+
+    def rescale(self, factor: Tensor, x: Tensor) -> None:
+        x.mul_(factor)
 
     def activate(
         self, x: Tensor, activation: Activation, out: Tensor, limit: float | None = None

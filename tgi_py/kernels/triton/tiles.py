@@ -24,6 +24,7 @@ class TileConfig(NamedTuple):
 
 # fp32 has no tensor cores to feed, and larger tiles of it take minutes to compile.
 _FP32 = TileConfig(16, 32, 4, 1)
+_FP32_WIDE = TileConfig(16, 16, 8, 1)  # for attention with heads of more than 256
 
 
 @dataclass(frozen=True)
@@ -34,17 +35,23 @@ class Architecture:
     thread_columns: int  # neighbouring weights that one thread feeds to a tensor core
     prefill: Mapping[int, TileConfig]  # by the largest head size that the tile serves
     decode: Mapping[int, TileConfig]
+    latent: TileConfig  # of latent attention, whose heads are 512 + 64 wide
     matmul: tuple[TileConfig, ...]  # in order of rows
 
     def attention_tile(
         self, head_size: int, group: int, dtype: torch.dtype, short: bool
     ) -> TileConfig:
         if dtype is torch.float32:
-            return _FP32
+            return _FP32 if head_size <= 256 else _FP32_WIDE
         table = self.decode if short else self.prefill
         tile = table[min((size for size in table if size >= head_size), default=max(table))]
         # A group's heads share a tile, so that their keys are read once.
         return tile._replace(rows=max(tile.rows, min(triton.next_power_of_2(group), 32)))
+
+    def latent_tile(self, heads: int, dtype: torch.dtype, short: bool) -> TileConfig:
+        if dtype is torch.float32:
+            return _FP32_WIDE
+        return self.latent._replace(rows=16) if short and heads <= 16 else self.latent
 
     def matmul_tile(self, rows: int, dtype: torch.dtype) -> TileConfig:
         if dtype is torch.float32:
@@ -59,8 +66,14 @@ SM_80 = Architecture(
         64: TileConfig(128, 64, 4, 3),
         128: TileConfig(128, 32, 8, 3),
         256: TileConfig(64, 32, 4, 2),
+        512: TileConfig(32, 32, 8, 2),
     },
-    decode={128: TileConfig(16, 64, 4, 3), 256: TileConfig(16, 32, 4, 3)},
+    decode={
+        128: TileConfig(16, 64, 4, 3),
+        256: TileConfig(16, 32, 4, 3),
+        512: TileConfig(16, 32, 8, 2),
+    },
+    latent=TileConfig(32, 32, 8, 3),
     matmul=(TileConfig(16, 64, 4, 4), TileConfig(64, 64, 4, 3)),
 )
 SM_89 = Architecture(
@@ -70,8 +83,14 @@ SM_89 = Architecture(
         64: TileConfig(128, 64, 4, 3),
         128: TileConfig(128, 32, 8, 3),
         256: TileConfig(64, 32, 4, 2),
+        512: TileConfig(32, 16, 8, 2),
     },
-    decode={128: TileConfig(16, 64, 4, 3), 256: TileConfig(16, 32, 4, 3)},
+    decode={
+        128: TileConfig(16, 64, 4, 3),
+        256: TileConfig(16, 32, 4, 3),
+        512: TileConfig(16, 16, 8, 2),
+    },
+    latent=TileConfig(32, 16, 8, 3),
     matmul=(TileConfig(16, 64, 4, 4), TileConfig(64, 64, 4, 2)),
 )
 SM_90 = Architecture(
@@ -81,8 +100,14 @@ SM_90 = Architecture(
         64: TileConfig(128, 64, 8, 3),
         128: TileConfig(128, 64, 8, 3),
         256: TileConfig(128, 32, 8, 3),
+        512: TileConfig(32, 32, 8, 3),
     },
-    decode={128: TileConfig(16, 64, 4, 3), 256: TileConfig(16, 32, 4, 3)},
+    decode={
+        128: TileConfig(16, 64, 4, 3),
+        256: TileConfig(16, 32, 4, 3),
+        512: TileConfig(16, 32, 8, 3),
+    },
+    latent=TileConfig(32, 32, 8, 3),
     matmul=(TileConfig(16, 64, 4, 4), TileConfig(64, 128, 8, 3)),
 )
 

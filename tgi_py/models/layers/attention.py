@@ -7,6 +7,7 @@ from tgi_py.kernels.operands import AttentionParams
 from tgi_py.models.buffers import Scratch
 from tgi_py.models.layers.base import LoadedWeights
 from tgi_py.models.layers.context import ForwardContext
+from tgi_py.models.layers.qkv_norms import qkv_norms
 from tgi_py.specs.layers.attention import AttentionLayout
 
 
@@ -16,10 +17,11 @@ class SelfAttention:
     def __init__(self, layout: AttentionLayout, weights: LoadedWeights, layer: int) -> None:
         spec, heads = layout.spec, layout.heads
         slopes = spec.slopes and spec.slopes[heads.start : heads.stop]
-        self.layer, self.rope = layer, spec.rope
+        self.cache_layer = layer if spec.kv_source is None else spec.kv_source
+        self.rope = spec.rope
         self.qkv_proj = weights.linear(layout.qkv)  # column-parallel: split by head
         self.gate_size = len(heads) * spec.head_size if spec.output_gate else 0
-        self.qk_norms = tuple(map(weights.norm, layout.qk_norms))
+        self.norms = qkv_norms(layout, weights)
         self.out_proj = weights.linear(layout.out)  # row-parallel
         self.params = AttentionParams(
             heads=len(heads),
@@ -31,26 +33,30 @@ class SelfAttention:
             slopes=torch.tensor(slopes, device=weights.device) if slopes else None,
             paired=spec.paired_rope,
             clip=spec.clip,
+            chunked=spec.chunked,
+            sinks=weights.parameter(layout.sinks) if layout.sinks else None,
+            query_scaling=spec.query_scaling,
         )
-        self.scratch: tuple[Scratch, ...] = (
+        self._own = (
             Scratch("qkv", layout.qkv.outputs),
             Scratch("attended", len(heads) * spec.head_size),
+        )
+        self.scratch: tuple[Scratch, ...] = (
+            *self._own,
+            *(self.norms.scratch if self.norms else ()),
         )
 
     def __call__(self, step: ForwardContext, x: Tensor, out: Tensor) -> None:
         ops, params = step.ops, self.params
-        cache, batch = step.kv(self.layer)
-        q_size, kv_size = params.heads * params.head_size, params.kv_heads * params.head_size
-        projected, attended = step.scratch(self.scratch)
+        cache, batch = step.kv(self.cache_layer)
+        projected, attended = step.scratch(self._own)
         gate, qkv = projected[:, : self.gate_size], projected[:, self.gate_size :]
-        q = qkv[:, :q_size]
+        q = qkv[:, : params.heads * params.head_size]
         angles = step.angles[self.rope] if self.rope else None
 
         self.qkv_proj(ops, batch, x, projected)
-        if self.qk_norms:
-            q_norm, k_norm = self.qk_norms
-            ops.norm_heads(q, q_norm)
-            ops.norm_heads(qkv[:, q_size : q_size + kv_size], k_norm)
+        if self.norms:
+            self.norms(step, qkv)
         ops.rope_store(qkv, params, angles, cache, batch)  # rotates Q and K; caches K and V
         ops.attend(q, params, cache, batch, attended)
         if self.gate_size:

@@ -12,7 +12,7 @@ from tgi_py.kernels.ops import Matrix
 from tgi_py.models.buffers import Scratch
 from tgi_py.models.layers.context import ForwardContext
 from tgi_py.models.layers.linear import Linear
-from tgi_py.specs.pieces import ExpertStack, NormSource, Parameter, Piece
+from tgi_py.specs.pieces import ExpertStack, HeadStack, NormSource, Parameter, Piece
 from tgi_py.specs.projection import Projection
 
 
@@ -29,7 +29,7 @@ class LoadedWeights:
         self.linears.append(Linear(projection, self.pieces[projection]))
         return self.linears[-1]
 
-    def matrix(self, source: Projection | ExpertStack) -> Matrix:
+    def matrix(self, source: Projection | ExpertStack | HeadStack) -> Matrix:
         matrix: Matrix = self.pieces[source]
         return matrix
 

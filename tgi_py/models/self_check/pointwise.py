@@ -67,6 +67,25 @@ def norm_heads(harness: Harness, x: Tensor, like: NormParams) -> None:
     harness.expect(heads)
 
 
+def sum_squares(harness: Harness, x: Tensor, scale: float, out: Tensor) -> None:
+    source, sums = harness.buffers(_TOKENS, x, out)
+    harness.run("sum_squares", source, scale, sums)
+    harness.expect(sums, typical=0.0)
+
+
+def norm_slice(harness: Harness, mean_squares: Tensor, like: NormParams, x: Tensor) -> None:
+    squares, normed = harness.buffers(_TOKENS, mean_squares, x)
+    harness.fill(squares, 2 + squares.host.square())
+    harness.run("norm_slice", squares, _random_norm(harness, like), normed)
+    harness.expect(normed)
+
+
+def rescale(harness: Harness, factor: Tensor, x: Tensor) -> None:
+    [scaled] = harness.buffers(_TOKENS, x)
+    harness.run("rescale", harness.pair(torch.tensor([0.3])), scaled)
+    harness.expect(scaled)
+
+
 def activate(
     harness: Harness, x: Tensor, activation: Activation, out: Tensor, limit: float | None = None
 ) -> None:

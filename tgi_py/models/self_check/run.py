@@ -10,7 +10,7 @@ import torch
 from tgi_py.errors import Fault
 from tgi_py.kernels.ops import Ops
 from tgi_py.models.decoder import Decoder
-from tgi_py.models.self_check import attention, pointwise, products, recurrent, sampling
+from tgi_py.models.self_check import attention, latent, pointwise, products, recurrent, sampling
 from tgi_py.models.self_check.harness import Harness, Mismatch
 from tgi_py.models.self_check.samples import MatrixSamples
 from tgi_py.models.self_check.trace import OpCall, trace
@@ -30,6 +30,9 @@ _CHECK_FUNCTIONS: tuple[Callable[..., None], ...] = (
     pointwise.norm,
     pointwise.add_norm,
     pointwise.norm_heads,
+    pointwise.sum_squares,
+    pointwise.norm_slice,
+    pointwise.rescale,
     pointwise.activate,
     pointwise.sigmoid_gate,
     pointwise.angles,
@@ -43,6 +46,9 @@ _CHECK_FUNCTIONS: tuple[Callable[..., None], ...] = (
     products.lora,
     attention.rope_store,
     attention.attend,
+    latent.head_linear,
+    latent.latent_store,
+    latent.latent_attend,
     recurrent.causal_conv,
     recurrent.linear_attention,
     recurrent.selective_scan,

@@ -95,6 +95,15 @@ class MatrixSamples:
         self._by_matrix[id(packed)] = self._by_kind[kind]
         return packed
 
+    def pack_heads(self, weights: Tensor) -> Matrix:
+        """As `Ops.pack_heads`, and samples the stack if it is the first of its shape."""
+        packed, kind = self._ops.pack_heads(weights), ("heads", weights.shape)
+        if kind not in self._by_kind:
+            rows = sample_indices(weights.shape[1], _EXPERT_ROWS)
+            self._by_kind[kind] = MatrixSample(packed, False, rows, weights[:, rows].float(), None)
+        self._by_matrix[id(packed)] = self._by_kind[kind]
+        return packed
+
 
 def _format(weight: Weight) -> Hashable:
     if isinstance(weight, Tensor):

@@ -16,6 +16,7 @@ from tgi_py.specs.caches import PoolSizes
 # More than one of each, so that every buffer has its true row stride.
 TRACED_TOKENS = 2
 TRACED_SLOTS = 3
+_ALIGNMENT = 256  # elements; neither Triton nor cuBLAS tells offsets apart beyond this
 
 
 class OpCall(NamedTuple):
@@ -52,8 +53,10 @@ class _TracingOps:
         self.calls: list[OpCall] = []
         self._samples = samples
 
-    def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> _FakeCache:
+    def new_cache(self, *sizes: int) -> _FakeCache:
         return _FakeCache()
+
+    new_latent_cache = new_cache
 
     def all_reduce(self, x: Tensor) -> None:
         """Left out: it is NCCL's, and each rank checks itself before it joins the others."""
@@ -70,6 +73,10 @@ class _TracingOps:
                 assert self.calls[-1].op == "rope_store"
                 qkv, _, angles = self.calls[-1].arguments
                 kept += [qkv, angles]
+            elif op == "latent_attend":  # likewise
+                assert self.calls[-1].op == "latent_store"
+                _, kv, _, angles = self.calls[-1].arguments
+                kept += [kv, angles]
             self.calls.append(OpCall(op, tuple(kept)))
 
         return record
@@ -105,7 +112,8 @@ def _signature(call: OpCall) -> Hashable:
 
 def _describe(argument: Any) -> Hashable:
     if isinstance(argument, Tensor):
-        return argument.shape, argument.stride(), argument.storage_offset(), argument.dtype
+        alignment = argument.storage_offset() % _ALIGNMENT
+        return argument.shape, argument.stride(), alignment, argument.dtype
     if is_dataclass(argument) and not isinstance(argument, MatrixSample):
         return tuple(_describe(getattr(argument, field.name)) for field in fields(argument))
     return cast(Hashable, argument)

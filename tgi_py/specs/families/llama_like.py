@@ -20,6 +20,10 @@ from tgi_py.specs.routing import Routing
 from tgi_py.specs.spec import DecoderSpec, Names, Wiring
 
 QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+SANDWICH_NAMES = Names(
+    mlp_norm="pre_feedforward_layernorm",
+    output_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
+)
 
 
 def llama(config: Config) -> DecoderSpec:
@@ -87,10 +91,7 @@ def gemma2(config: Config, period: int = 2) -> DecoderSpec:
     return replace(
         base,
         wiring=Wiring.SANDWICH,
-        names=Names(
-            mlp_norm="pre_feedforward_layernorm",
-            output_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
-        ),
+        names=SANDWICH_NAMES,
         logit_cap=config.optional_number("final_logit_softcapping"),
     ).update(
         Attention,

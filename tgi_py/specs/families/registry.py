@@ -9,7 +9,14 @@ from typing import Any
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
 from tgi_py.specs.config import Config
-from tgi_py.specs.families import gpt_like, llama_like, recurrent
+from tgi_py.specs.families import (
+    attention_variants,
+    gemma4,
+    gpt_like,
+    latent,
+    llama_like,
+    recurrent,
+)
 from tgi_py.specs.layers.attention import Attention
 from tgi_py.specs.quantization import quant_scheme_of
 from tgi_py.specs.spec import DecoderSpec
@@ -46,6 +53,24 @@ FAMILIES: dict[str, Callable[[Config], DecoderSpec]] = {
     "mamba": recurrent.mamba,
     "falcon_mamba": recurrent.falcon_mamba,
     "mamba2": recurrent.mamba2,
+    "gemma4_text": gemma4.gemma4,
+    "gemma4": gemma4.gemma4,
+    "gemma4_unified_text": gemma4.gemma4_unified,
+    "gemma4_unified": gemma4.gemma4_unified,
+    "gpt_oss": attention_variants.gpt_oss,
+    "olmo2": attention_variants.olmo2,
+    "olmo3": attention_variants.olmo3,
+    "minimax_m2": attention_variants.minimax_m2,
+    "smollm3": attention_variants.smollm3,
+    "ministral3": attention_variants.ministral3,
+    "llama4_text": attention_variants.llama4,
+    "llama4": attention_variants.llama4,
+    "deepseek_v2": latent.deepseek_v2,
+    "deepseek_v3": latent.deepseek_v3,
+    "kimi_k2": latent.deepseek_v3,
+    "kimi_k25": latent.deepseek_v3,
+    "glm4_moe_lite": latent.glm4_moe_lite,
+    "minicpm3": latent.minicpm3,
     "falcon": gpt_like.falcon,
     "gpt_bigcode": gpt_like.gpt_bigcode,
     "gpt2": gpt_like.gpt2,
@@ -60,14 +85,21 @@ FAMILIES: dict[str, Callable[[Config], DecoderSpec]] = {
     "phi-msft": gpt_like.phi_msft,
 }
 
+# Multimodal wrappers whose text model may be of any family, each with its default one.
+_WRAPPERS = {"mistral3": "mistral"}
+
 
 def spec_from_config(config: Mapping[str, Any], settings: Settings) -> DecoderSpec | None:
     """The spec that a config and the flags describe. None if only transformers can run it."""
-    family = model_type(config)
-    if family not in FAMILIES:
+    family = text_family = model_type(config)
+    values = Config(config)
+    if family in _WRAPPERS:
+        values = values.text_model()
+        text_family = model_type({"model_type": _WRAPPERS[family], **values.values})
+    if text_family not in FAMILIES:
         return None
     scaling = _rope_scaling_from_flags(settings)
-    spec = FAMILIES[family](Config({**config, "rope_scaling": scaling} if scaling else config))
+    spec = FAMILIES[text_family](values.with_values(rope_scaling=scaling) if scaling else values)
     if scaling and not spec.ropes:
         raise Fault(
             "bad-rope-flags",
@@ -77,7 +109,7 @@ def spec_from_config(config: Mapping[str, Any], settings: Settings) -> DecoderSp
     if scaling:
         spec = replace(spec, max_length=max(rope.max_length for rope in spec.ropes))
     # Neither ALiBi nor a model without attention has a last position.
-    if all(attention.slopes for attention in spec.every(Attention)):
+    if not spec.ropes and all(attention.slopes for attention in spec.every(Attention)):
         spec = replace(spec, max_length=max(spec.max_length, settings.max_total_tokens or 0))
     return replace(spec, family=family, scheme=quant_scheme_of(config, settings))
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from tgi_py.specs.caches import KvCacheSpec
 from tgi_py.specs.layers.base import LayerSite, Sublayer, SublayerLayout, head_rows
-from tgi_py.specs.pieces import NormSource
-from tgi_py.specs.positions import Rope
+from tgi_py.specs.pieces import NormSource, Parameter
+from tgi_py.specs.positions import QueryScaling, Rope
 from tgi_py.specs.projection import Part, Projection
 
 
@@ -17,14 +17,18 @@ class Attention(Sublayer, frozen=True, kw_only=True):
     head_size: int
     scale: float  # of the scores
     window: int | None = None  # of sliding-window attention
+    chunked: bool = False  # the window does not slide: it starts at a multiple of its size
     cap: float | None = None  # soft cap of the scores
+    sinks: str | None = None  # a tensor with one more score for each head, which has no value
+    kv_source: int | None = None  # an earlier layer whose cache it reads: it has no K or V
     clip: float | None = None  # Q, K and V are clamped to this magnitude
 
     rope: Rope | None = None
     paired_rope: bool = False  # GPT-J style: rotates (2i, 2i + 1), not (i, i + half)
     slopes: tuple[float, ...] | None = None  # ALiBi's
+    query_scaling: QueryScaling | None = None
 
-    # Three modules, or one fused module.
+    # Three modules, or one fused module. K and V may name the same one.
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     interleaved: bool = False  # a fused QKV has each KV group's Q, K and V together, not Q|K|V
     qkv_bias: bool = False
@@ -32,6 +36,9 @@ class Attention(Sublayer, frozen=True, kw_only=True):
     output_gate: bool = False
     qk_norms: tuple[str, str] | None = None
     qk_norm_per_head: bool = False  # each head has weights of its own
+    qk_norm_whole: bool = False  # one RMS norm spans all heads of Q, and one those of K
+    bare_qk_norm: bool = False  # each head of Q and K has an RMS norm with no weights
+    bare_v_norm: bool = False  # likewise V
     out: str = "self_attn.o_proj"
     out_bias: bool = False
 
@@ -42,13 +49,18 @@ class Attention(Sublayer, frozen=True, kw_only=True):
     def layout(self, site: LayerSite) -> "AttentionLayout":
         """Splits it by head."""
         heads, kv_heads = site.split.heads(self.heads, self.kv_heads, self.head_size)
+        parts, norms = self._qkv_parts(site, heads, kv_heads), self._qk_norms(site, heads, kv_heads)
+        if self.kv_source is not None:
+            parts, norms = [self._q_part(site, heads)], norms[:1]
         out = site.part(self.out, site.hidden, range(site.hidden))
         return AttentionLayout(
             self,
             heads,
             kv_heads,
-            qkv=site.column_parallel(self._qkv_parts(site, heads, kv_heads), self.qkv_bias),
-            qk_norms=self._qk_norms(site, heads, kv_heads),
+            site.eps,
+            qkv=site.column_parallel(parts, self.qkv_bias),
+            qk_norms=norms,
+            sinks=site.parameter(self.sinks, self.heads, rows=(heads,)) if self.sinks else None,
             out=site.row_parallel(
                 out, self.heads * self.head_size, head_rows(heads, self.head_size), self.out_bias
             ),
@@ -83,13 +95,18 @@ class Attention(Sublayer, frozen=True, kw_only=True):
     def _qk_norms(self, site: LayerSite, heads: range, kv_heads: range) -> tuple[NormSource, ...]:
         if self.qk_norms is None:
             return ()
-        q, k = self.qk_norms
+        (q, k), size = self.qk_norms, self.head_size
+        if self.qk_norm_whole:
+            return (
+                site.norm(q, self.heads * size, rows=head_rows(heads, size)),
+                site.norm(k, self.kv_heads * size, rows=head_rows(kv_heads, size)),
+            )
         if self.qk_norm_per_head:
             return (
-                site.norm(q, self.heads, self.head_size, rows=heads),
-                site.norm(k, self.kv_heads, self.head_size, rows=kv_heads),
+                site.norm(q, self.heads, size, rows=heads),
+                site.norm(k, self.kv_heads, size, rows=kv_heads),
             )
-        return site.norm(q, self.head_size), site.norm(k, self.head_size)
+        return site.norm(q, size), site.norm(k, size)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,10 +116,14 @@ class AttentionLayout(SublayerLayout):
     spec: Attention
     heads: range
     kv_heads: range
-    qkv: Projection
-    qk_norms: tuple[NormSource, ...]  # Q's and K's, or empty
+    eps: float  # of the norms that have no weights
+    qkv: Projection  # gate|Q|K|V, or those of them that the layer has
+    qk_norms: tuple[NormSource, ...]  # Q's and K's, Q's alone, or empty
+    sinks: Parameter | None
     out: Projection
 
     @property
-    def cache(self) -> KvCacheSpec:
+    def cache(self) -> KvCacheSpec | None:
+        if self.spec.kv_source is not None:
+            return None
         return KvCacheSpec(len(self.kv_heads), self.spec.head_size, self.spec.window)

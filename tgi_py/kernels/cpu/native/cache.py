@@ -22,6 +22,8 @@ from tgi_py.kernels.cpu.native.vector import (
     row,
 )
 
+NO_WINDOW = 2**31 - 1
+
 # Bounds on 16-bit operands, which keep every sum of products under 2**31.
 INT16_MAX = 32767
 MAX_NORM = 46000  # the Euclidean norm of a query or a key
@@ -42,6 +44,8 @@ class LayerArgs(NamedTuple):
     window: int
     cap: float
     slopes: Floats
+    chunked: int
+    sinks: Floats
 
 
 class TokenArgs(NamedTuple):
@@ -62,6 +66,17 @@ def block_data(layer: LayerArgs, block: int, kv_head: int, keys: int) -> Bytes:
 @inline
 def block_scales(layer: LayerArgs, block: int, kv_head: int, keys: int) -> Floats:
     return row(layer.scales, block) + (2 * kv_head + keys) * BLOCK
+
+
+@inline
+def window_at(layer: LayerArgs, position: int) -> int:
+    """The most positions that a token here sees, itself included."""
+    return position % layer.window + 1 if layer.chunked else layer.window
+
+
+@inline
+def first_visible(layer: LayerArgs, position: int) -> int:
+    return max(position - window_at(layer, position) + 1, 0)
 
 
 @inline

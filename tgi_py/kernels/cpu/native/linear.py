@@ -11,6 +11,7 @@ from tgi_py.kernels.cpu.native.constants import (
     PREFETCH_BYTES,
     STRIP,
     TILE_PANELS,
+    TILE_ROWS,
 )
 from tgi_py.kernels.cpu.native.language import (
     Const,
@@ -172,6 +173,25 @@ def expert_linear(
             row(x, first), rows, matrix, strip, _plan_prefetch(matrix, tile_index, num_tiles), sums
         )
         _write_out(sums, rows, matrix.outputs - column, row(out, first) + column)
+
+
+@kernel
+def head_linear(
+    task: int, sums: Scratch, x: Floats, tokens: int, matrix: MatrixArgs, out: Floats
+) -> None:
+    """Each head of x times its own dense matrix. A task is one strip of one head."""
+    strips = (matrix.outputs + STRIP - 1) // STRIP
+    head, column = task // strips, task % strips * STRIP
+    x, out = x + head * matrix.depth, out + head * matrix.outputs + column
+    num_tiles = (tokens + TILE_ROWS - 1) // TILE_ROWS
+    for tile_index in range(num_tiles):
+        first = tile_index * TILE_ROWS
+        rows, prefetching = (
+            min(TILE_ROWS, tokens - first),
+            _plan_prefetch(matrix, tile_index, num_tiles),
+        )
+        _multiply(row(x, first), rows, matrix, task, prefetching, sums)
+        _write_out(sums, rows, matrix.outputs - column, row(out, first))
 
 
 @kernel

@@ -1,5 +1,8 @@
 """RoPE on queries and keys, and the write to the KV cache. A task is one token."""
 
+import math
+from typing import NamedTuple
+
 from tgi_py.kernels.cpu.native.cache import (
     MAX_VALUE,
     LayerArgs,
@@ -11,7 +14,7 @@ from tgi_py.kernels.cpu.native.cache import (
 )
 from tgi_py.kernels.cpu.native.constants import BLOCK, KIND, LANES
 from tgi_py.kernels.cpu.native.language import Bytes, Floats, Scratch, Tile, inline, kernel
-from tgi_py.kernels.cpu.native.maths import read, write
+from tgi_py.kernels.cpu.native.maths import copy, read, write
 from tgi_py.kernels.cpu.native.vector import (
     absolute,
     address_of,
@@ -27,8 +30,16 @@ from tgi_py.kernels.cpu.native.vector import (
 )
 
 
+class ScalingArgs(NamedTuple):
+    """`QueryScaling`, as a kernel's argument. A `beta` of 0 is off."""
+
+    beta: float
+    period: int
+    offset: int
+
+
 @inline
-def _rotate(x: Floats, angles: Floats, n: int, paired: int) -> None:
+def rotate(x: Floats, angles: Floats, n: int, paired: int) -> None:
     if paired:
         for i in range(n):
             a, b, cos, sin = x[2 * i], x[2 * i + 1], angles[i], angles[n + i]
@@ -50,7 +61,7 @@ def _round_float(x: Tile, mantissa: int, min_normal: float) -> Tile:
 
 
 @inline
-def _from_fp32(x: Tile) -> Tile:
+def from_fp32(x: Tile) -> Tile:
     """fp32 values as KIND: the inverse of `to_fp32`."""
     if KIND == "i8" or KIND == "i16":
         return convert(convert(round_nearest(x), "i32"), KIND)
@@ -103,22 +114,27 @@ def rope_store(
     angles: Floats,
     n: int,
     paired: int,
+    scaling: ScalingArgs,
+    kv_heads: int,
     max_value: float,
 ) -> None:
-    """`Ops.rope_store`. `max_value` is the largest value that the cache can hold."""
+    """`Ops.rope_store`. `kv_heads` are those in `qkv`; the cache holds up to `max_value`."""
     x, size, heads = row(qkv, t), layer.size, layer.kv_heads * layer.group
     if clip:
-        width = (heads + 2 * layer.kv_heads) * size
+        width = (heads + 2 * kv_heads) * size
         for i in range(0, width, LANES):
             write(x, i, width, maximum(-clip, minimum(clip, read(x, i, width, 0))))
-    for head in range(heads + layer.kv_heads):
-        _rotate(x + head * size, row(angles, t), n, paired)
+    for head in range(heads + kv_heads):
+        rotate(x + head * size, row(angles, t), n, paired)
+    if scaling.beta:
+        periods = (tokens.positions[t] + scaling.offset) // scaling.period
+        copy(x, x, heads * size, 1 + scaling.beta * math.log(1.0 + periods))
     if tokens.slots[t] < 0:
         return
 
     block = row(tokens.block_table, tokens.slots[t])[tokens.positions[t] // BLOCK]
     offset, converted = tokens.positions[t] % BLOCK, cast(scratch, KIND)
-    for head in range(2 * layer.kv_heads):
+    for head in range(2 * kv_heads):
         source, scale = x + (heads + head) * size, 1.0
         kv_head, keys = head % layer.kv_heads, head < layer.kv_heads
         if address_of(layer.scales):
@@ -126,5 +142,5 @@ def rope_store(
             block_scales(layer, block, kv_head, keys)[offset] = scale
         for i in range(0, size, LANES):
             y = read(source, i, size, 0) * (1 / scale)
-            store(converted + i, _from_fp32(maximum(-max_value, minimum(max_value, y))))
+            store(converted + i, from_fp32(maximum(-max_value, minimum(max_value, y))))
         _write_head(converted, size, keys, offset, block_data(layer, block, kv_head, keys))

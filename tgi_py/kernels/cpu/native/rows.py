@@ -69,6 +69,15 @@ def moe_combine(t: int, x: Floats, width: int, weights: Floats, k: int, out: Flo
         )
 
 
+@inline
+def _sum_squares(x: Floats, width: int, mean: float) -> float:
+    squares = full(0, "f32", 1, LANES)
+    for i in range(0, width, LANES):
+        y = read(x, i, width, mean) - mean
+        squares = fma(y, y, squares)
+    return reduce_sum(squares)
+
+
 @function
 def _normalize(x: Floats, norm: NormArgs, head: int, out: Floats) -> None:
     width, mean = norm.width, 0.0
@@ -77,11 +86,7 @@ def _normalize(x: Floats, norm: NormArgs, head: int, out: Floats) -> None:
         for i in range(0, width, LANES):
             sums += read(x, i, width, 0)
         mean = reduce_sum(sums) / width
-    squares = full(0, "f32", 1, LANES)
-    for i in range(0, width, LANES):
-        y = read(x, i, width, mean) - mean
-        squares = fma(y, y, squares)
-    scale = 1 / math.sqrt(reduce_sum(squares) / width + norm.eps)
+    scale = 1 / math.sqrt(_sum_squares(x, width, mean) / width + norm.eps)
     for i in range(0, width, LANES):
         y = (read(x, i, width, 0) - mean) * scale * read(row(norm.weight, head), i, width, 0)
         if address_of(norm.bias):
@@ -102,6 +107,24 @@ def add_norm(
 ) -> None:
     _add(row(x, t), params.width, scale, row(residual, t))
     _normalize(row(residual, t), params, 0, row(out, t))
+
+
+@kernel
+def sum_squares(t: int, x: Floats, width: int, scale: float, out: Floats) -> None:
+    row(out, t)[0] = _sum_squares(row(x, t), width, 0.0) * scale
+
+
+@kernel
+def norm_slice(t: int, mean_squares: Floats, norm: NormArgs, x: Floats) -> None:
+    scale = 1 / math.sqrt(row(mean_squares, t)[0] + norm.eps)
+    for i in range(0, norm.width, LANES):
+        y = read(row(x, t), i, norm.width, 0) * scale * read(norm.weight, i, norm.width, 0)
+        write(row(x, t), i, norm.width, y)
+
+
+@kernel
+def rescale(t: int, factor: Floats, width: int, x: Floats) -> None:
+    copy(row(x, t), row(x, t), width, factor[0])
 
 
 @inline

@@ -14,6 +14,7 @@ from tgi_py.kernels.cpu.native.cache import (
     block_data,
     block_scales,
     int16_scale,
+    window_at,
 )
 from tgi_py.kernels.cpu.native.constants import (
     BLOCK,
@@ -236,9 +237,9 @@ def _mask_scores(
     """Caps, biases and masks a query's scores. Returns the largest."""
     position = tile.position + query // layer.group
     head = tile.kv_head * layer.group + query % layer.group
-    maxima = full(-math.inf, "f32", 1, BLOCK)
+    window, maxima = window_at(layer, position), full(-math.inf, "f32", 1, BLOCK)
     first_masked = first  # blocks before this one are wholly visible to the query, and need no mask
-    if not (layer.cap or address_of(layer.slopes)) and position - first * BLOCK < layer.window:
+    if not (layer.cap or address_of(layer.slopes)) and position - first * BLOCK < window:
         first_masked = max(first, min(end, (position + 1) // BLOCK))
     for b in range(first, first_masked):
         maxima = maximum(load(scores + b * BLOCK, 1, BLOCK), maxima)
@@ -249,8 +250,8 @@ def _mask_scores(
             y = soft_cap(y, layer.cap * LOG2_E)
         if address_of(layer.slopes):
             y = fma(convert(distance, "f32"), layer.slopes[head] * -LOG2_E, y)
-        if not BLOCK - 1 <= position - b * BLOCK < layer.window:
-            y = where((distance >= 0) & (distance < layer.window), y, -math.inf)
+        if not BLOCK - 1 <= position - b * BLOCK < window:
+            y = where((distance >= 0) & (distance < window), y, -math.inf)
         store(scores + b * BLOCK, y)
         maxima = maximum(y, maxima)
     return max(reduce_max(maxima), -1e30)
