@@ -38,6 +38,7 @@ from tgi_py.kernels.cpu.native.vector import (
 )
 
 CONV_CHANNELS = 512  # in a task, so that its part of the ring stays in the L1 cache
+_CONV_TILE = 32
 # A head's matrix is stored in blocks of this many columns, and perhaps a last of half as many. A
 # block stays in the L1 cache while SPAN tokens go through it.
 COLUMNS = 32
@@ -154,31 +155,42 @@ def _set_base(log: Floats, state: StateArgs, position: int) -> None:
     _scalars(log, state)[_BASE] = position % _BASE_MODULUS
 
 
+@inline
+def _convolve(
+    x: Floats, conv: ConvArgs, ring: Floats, own: int, taps: int, i: int, out: Floats, width: Const
+) -> None:
+    """One token's `width` channels from i on. Its input goes to row `own` of the ring."""
+    prefetch(row(x, 2) + i, 1, width)
+    y = load(x + i, 1, width)
+    if conv.gated:
+        y = y * load(x + 2 * conv.channels + i, 1, width)
+    store(row(ring, own) + i, y)
+    y, at = y * load(row(conv.weight, conv.taps - 1) + i, 1, width), own
+    for back in range(1, taps):
+        at = at - 1 if at else conv.ring_size - 1
+        weight = load(row(conv.weight, conv.taps - 1 - back) + i, 1, width)
+        y = fma(load(row(ring, at) + i, 1, width), weight, y)
+    if address_of(conv.bias):
+        y += load(conv.bias + i, 1, width)
+    store(out + i, y * (load(x + conv.channels + i, 1, width) if conv.gated else sigmoid(y)))
+
+
 @kernel
 def causal_conv(
     task: int, x: Floats, conv: ConvArgs, rings: Floats, rows: RowArgs, out: Floats
 ) -> None:
     r, first = task % rows.count, task // rows.count * CONV_CHANNELS
-    stop, end = min(first + CONV_CHANNELS, conv.channels), rows.starts[r + 1]
-    ring = strided(_entry(rings, rows, r), conv.channels)
+    count, end = min(CONV_CHANNELS, conv.channels - first), rows.starts[r + 1]
+    whole = first + count - count % _CONV_TILE
+    # The task's channels have a ring of their own, whose rows lie together.
+    ring = strided(_entry(rings, rows, r) + first * (conv.ring_size - 1), count)
     for t in range(rows.starts[r], end):
-        position, inputs = rows.lengths[r] - end + t, row(x, t)
+        position = rows.lengths[r] - end + t
         own, taps = position % conv.ring_size, min(conv.taps, position + 1)
-        for i in range(first, stop, LANES):
-            prefetch(row(inputs, 1) + i, 1, LANES)
-            y = read(inputs, i, stop, 0)
-            if conv.gated:
-                y = y * read(inputs + 2 * conv.channels, i, stop, 0)
-            write(row(ring, own), i, stop, y)
-            y, at = y * read(row(conv.weight, conv.taps - 1), i, stop, 0), own
-            for back in range(1, taps):
-                at = at - 1 if at else conv.ring_size - 1
-                weight = read(row(conv.weight, conv.taps - 1 - back), i, stop, 0)
-                y = fma(read(row(ring, at), i, stop, 0), weight, y)
-            if address_of(conv.bias):
-                y += read(conv.bias, i, stop, 0)
-            gate = read(inputs + conv.channels, i, stop, 0) if conv.gated else sigmoid(y)
-            write(row(out, t), i, stop, y * gate)
+        for i in range(first, whole, _CONV_TILE):
+            _convolve(row(x, t), conv, ring, own, taps, i, row(out, t), _CONV_TILE)
+        for i in range(whole, first + count):
+            _convolve(row(x, t), conv, ring, own, taps, i, row(out, t), 1)
 
 
 @function
@@ -241,7 +253,8 @@ def _scan_block(
         update = load(previous + size + column, 1, width)
         y = recalled = full(0, "f32", 1, width)
         for i in range(size):
-            prefetch(source + i * width, 1, width, _PREFETCH_BYTES)
+            if j == 1:
+                prefetch(source + i * width, 1, width, _PREFETCH_BYTES)
             cells = fma(update, previous[i], load(source + i * width, 1, width) * decay)
             store(target + i * width, cells)
             y = fma(cells, query[i], y)
