@@ -3,6 +3,7 @@
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from tgi_py.cli.bench.client import Client, tokens_per_second
@@ -16,15 +17,24 @@ def add_model_options(parser: ArgumentParser) -> None:
 
 def add_options(parser: ArgumentParser, seconds: int) -> None:
     add_model_options(parser)
+    add_round_options(parser, seconds)
+
+
+def add_round_options(parser: ArgumentParser, seconds: int) -> None:
     parser.add_argument("--rounds", type=int, default=3, help="the most for a row")
     parser.add_argument("--seconds", type=float, default=seconds, help="then a row begins no more")
 
 
 def model_name(options: Namespace) -> str:
+    """`options.model` is a size of SmolLM2, or the folder of a model that the benchmark made."""
+    if isinstance(options.model, Path):
+        return options.model.name
     return f"SmolLM2-{options.model}-Instruct"
 
 
 def model_id(options: Namespace) -> str:
+    if isinstance(options.model, Path):
+        return str(options.model)
     return f"HuggingFaceTB/{model_name(options)}"
 
 

@@ -19,6 +19,7 @@ GOALS = {
     "int8": {"one": 1.7, "prompt": 1.8, "crowd": 2.3},
     "int4": {"one": 1.9, "prompt": 1.4, "crowd": 2.0},
 }
+COLUMNS = ["Weights", "Row", "tgi-py", "llama.cpp", "-fa", "Rounds", "Ratio", "Goal", "Met"]
 
 
 class Workload(NamedTuple):
@@ -59,10 +60,15 @@ WORKLOADS = (
 
 
 async def compare(
-    options: argparse.Namespace, weights: str, work: Workload, client: Client, table: Table
+    options: argparse.Namespace,
+    weights: str,
+    work: Workload,
+    client: Client,
+    table: Table,
+    goals: Rates,
 ) -> None:
     """The first round tries the peer with flash attention on and off; later ones, its better."""
-    rows = [row for row in work.rows if row in options.rows and row in GOALS[weights]]
+    rows = [row for row in work.rows if row in options.rows and row in goals]
     if not rows:
         return
     async with AsyncExitStack() as stack:
@@ -90,18 +96,16 @@ async def compare(
         flash = contenders(row)[0]
         we, they = rate("ours", row), rate(flash, row)
         figures = [f"{we:.0f}", f"{they:.0f}", flash, len(samples["ours"])]
-        table.add([weights, row, *figures, *verdict(we / they, GOALS[weights][row])])
+        table.add([weights, row, *figures, *verdict(we / they, goals[row])])
 
 
 async def run(options: argparse.Namespace) -> None:
     print(f"{model_name(options)}, tokens/s\n")
-    table = Table(
-        ["Weights", "Row", "tgi-py", "llama.cpp", "-fa", "Rounds", "Ratio", "Goal", "Met"]
-    )
+    table = Table(COLUMNS)
     for weights in options.weights:
         async with ours(options, weights) as client:
             for work in WORKLOADS:
-                await compare(options, weights, work, client, table)
+                await compare(options, weights, work, client, table, GOALS[weights])
 
 
 if __name__ == "__main__":
