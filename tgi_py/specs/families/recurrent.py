@@ -190,6 +190,8 @@ def lfm2_moe(config: Config) -> DecoderSpec:
 
 
 def mamba(config: Config) -> DecoderSpec:
+    if config.has("ssm_cfg") and not config.has("model_type"):
+        return _first_mamba(config)
     hidden = config.integer("hidden_size")
     is_auto = config.values.get("time_step_rank") in (None, "auto")
     mixer = Mamba(
@@ -220,6 +222,28 @@ def mamba2(config: Config) -> DecoderSpec:
         step_limits=_step_limits(config),
     )
     return _only(mixer, config, tied=False)
+
+
+def _first_mamba(config: Config) -> DecoderSpec:
+    """The form that the `mamba_ssm` package saves, as in state-spaces/mamba-130m."""
+    config.refuse("d_intermediate", "attn_layer_idx")
+    if not config.flag("rms_norm", True):
+        raise config.bad("rms_norm", "true")
+    options = config.section("ssm_cfg")
+    options.choice("layer", {"Mamba1": None}, "Mamba1")
+    vocab_size = config.integer("vocab_size")
+    config = config.with_values(
+        model_type="mamba",
+        vocab_size=vocab_size + -vocab_size % config.integer("pad_vocab_size_multiple", 8),
+        state_size=options.integer("d_state", 16),
+        conv_kernel=options.integer("d_conv", 4),
+        time_step_rank=options.values.get("dt_rank"),
+        expand=options.integer("expand", 2),
+        use_conv_bias=options.flag("conv_bias", True),
+        use_bias=options.flag("bias"),
+        tie_word_embeddings=config.flag("tie_embeddings", True),
+    )
+    return replace(mamba(config), names=replace(_BACKBONE, embedding="embedding"))
 
 
 def _with_mixer(
