@@ -43,6 +43,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --editable '.[dev]'
+	@# The tests read only trl's chat templates, which need none of its dependencies.
+	$(PIP) --no-deps trl
 	@touch $@ $(VENV)/.installed
 
 .tools/clients/.installed: tests/front/api/old-clients.txt

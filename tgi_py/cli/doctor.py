@@ -11,6 +11,8 @@ import msgspec
 from msgspec import Struct
 
 from tgi_py.errors import Fault, TemplateError
+from tgi_py.front.chat.conversation import ChatMessage, Conversation
+from tgi_py.front.chat.format import ChatFormat
 from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.lora import peft_config
 from tgi_py.front.lora.cache import tensor_locations
@@ -34,7 +36,7 @@ from tgi_py.system.memory import usable_cores
 log = logging.getLogger(__name__)
 
 _GREETING = "Hello there"
-_CHAT = [{"role": "user", "content": _GREETING}]
+_CHAT = Conversation(messages=(ChatMessage("user", _GREETING),))
 
 
 class Finding(Struct):
@@ -56,6 +58,7 @@ class DoctorReport(Struct, kw_only=True):
     layout: str | None
     commit: str | None
     family: str | None
+    chat_notation: str | None  # how the model writes tool calls and reasoning
     weight_files: list[str] | None
     weight_bytes: int | None
     dtype: str | None
@@ -88,7 +91,7 @@ async def examine(settings: Settings, *, deep: bool = False) -> DoctorReport:
         async with AsyncExitStack() as exits:
             inspection = await inspect_model(settings, exits, num_shards, num_local_shards)
             discovery = inspection.discovery
-            _check_tokenizer_and_template(discovery)
+            chat_notation = _check_tokenizer_and_template(discovery)
             _check_adapters(inspection, await resolve_adapters(discovery, exits))
             if discovery.weights_repo and discovery.weights:
                 with discovery.faults.collect():
@@ -108,6 +111,7 @@ async def examine(settings: Settings, *, deep: bool = False) -> DoctorReport:
         layout=listing.layout if listing else None,
         commit=listing.commit if listing else None,
         family=inspection.spec.family if inspection.spec else None,
+        chat_notation=chat_notation,
         weight_files=[file.name for file in weights.files] if weights else None,
         weight_bytes=weights.size if weights else None,
         dtype=inspection.stored_dtype,
@@ -144,20 +148,26 @@ def _capture_warnings() -> Iterator[list[str]]:
         logger.handlers, logger.propagate = saved
 
 
-def _check_tokenizer_and_template(discovery: Discovery) -> None:
-    """Loads the tokenizer, and renders a one-message chat through the template."""
+def _check_tokenizer_and_template(discovery: Discovery) -> str | None:
+    """Loads the tokenizer, renders a one-message chat, and describes the model's notation."""
+    tokenizer = None
     if any(all(name in discovery.files for name in names) for names in VOCABULARIES):
         with discovery.faults.collect():
-            Tokenizer(discovery.files)
+            tokenizer = Tokenizer(discovery.files)
     with discovery.faults.collect():
         template = ChatTemplate(discovery.files)
+        if not (tokenizer and template.names):
+            return None
+        chat_format = ChatFormat(template, tokenizer)
         try:
-            if template.names and _GREETING not in (text := template.render(_CHAT)):
+            if _GREETING not in (text := chat_format.render(_CHAT).text):
                 log.warning(
                     "The chat template leaves out the user's message: it gives %.200r", text
                 )
+            return chat_format.notation.describe()
         except TemplateError as error:
             log.warning("Plain prompts will be served, but a chat fails: %s", error)
+    return None
 
 
 def _check_adapters(inspection: Inspection, adapters: list[ResolvedAdapter]) -> None:
@@ -236,6 +246,7 @@ def _format_report(report: DoctorReport) -> str:
         "Found": report.layout and f"{report.location} ({report.layout})",
         "Commit": report.commit,
         "Family": report.family,
+        "Chat": report.chat_notation,
     }
     if report.weight_files:
         size, names = format_bytes(report.weight_bytes or 0), join_names(report.weight_files, 2)

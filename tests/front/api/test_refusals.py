@@ -71,7 +71,6 @@ def test_a_bad_native_parameter_is_named(faked, path, parameters, field):
         (CHAT, {"response_format": MISPLACED}, "json_schema.schema", "validation"),
         (CHAT, {"tool_choice": "required"}, "tool_choice", "tool_error"),
         (CHAT, {"tools": [TOOL], "tool_choice": "g"}, "tool_choice", "tool_error"),
-        (CHAT, {"tools": [TOOL], "response_format": {"type": "json"}}, "tools", "tool_error"),
         (CHAT, {"response_format": NOPE}, "not valid", "validation"),
         (COMPLETIONS, {"prompt": []}, "prompt", "validation"),
         (COMPLETIONS, {"prompt": [1, "a"]}, "prompt", "validation"),

@@ -1,13 +1,13 @@
+"""Tools on models whose templates know none, so that calls are in the JSON fallback."""
+
 import json
 
 import jsonschema
-import openai
 import pytest
 
+from tests.front.api.chat_client import answer, calls_of
 from tests.front.api.scripts import ask
 from tests.support.scripted import Prefer, serve_scripted
-from tgi_py.front.api.openai.tools import AllowedTools, parse_tool_calls
-from tgi_py.front.api.openai.types import FunctionDefinition
 
 WEATHER = {
     "type": "object",
@@ -28,17 +28,40 @@ CALL_PIECES = [
     *('[{"name": "get_', 'weather", "arguments": {"city": "', "Pa}", 'r\\"', "is\\\\"),
     *('", "unit": "', 'C"}}', ', {"name": "get_time", "arguments": {}}', "]"),
 ]
-# Calls that the grammar forbids. The model prefers them, so CALLS proves that it was applied.
-NOTATIONS = {
-    "hermes": ["<tool_call>", '\n{"name": "get_weather", "arguments": {"unit": "K"}}'],
-    "mistral": ["[TOOL_CALLS]", ' [{"name": "get_weather", "arguments": {"city": 1}}]'],
-    "pythonic": ["[get_weather(", "town='Oslo')]"],
+TIME = '{"name": "get_time", "arguments": {'
+# What models write when they are asked for a JSON list.
+HABITS = {
+    "hermes": ["<tool_call>", "\n" + TIME, "} }", "\n</tool_call>"],
+    "mistral": ["[TOOL_CALLS]", " [" + TIME, "}}]"],
+    "fenced": [
+        '```json\n[\n  {\n    "name": "get_time",\n    "arguments": {}',
+        "\n  }\n]",
+        "\n```",
+    ],
+    "llama": ['{"type": "function", "name": "get_time", "parameters": {}}'],
+}
+WORDS = {
+    "markup": ["<img src=x ", 'onerror="document.title=1">', " is **markup**"],
+    "mention": ["I could use", " get_time, but", " I will not."],
+    "code": ["```python\n", "def get_time():\n", "    pass\n```"],
+    "object": ['{"name": "Ada",', ' "arguments": {}}'],
 }
 SCRIPTS = {
     "weather": CALL_PIECES,
-    "markup": ["<img src=x ", 'onerror="document.title=1">', " is **markup**"],
-    "mention": ["I could use", " get_time, but", " I will not."],
-    **{name: Prefer(pieces, CALL_PIECES) for name, pieces in NOTATIONS.items()},
+    "sentence": ["Let me look.", "\n\n", *CALL_PIECES],
+    "greeting": ["<think>", "Only a greeting, so no get_time.", "</think>", "Hello!"],
+    # The model prefers a unit that the schema lacks, so "F" proves that the grammar held it.
+    "kelvin": Prefer(
+        ['[{"name": "get_weather", "arguments": {"unit": "K"'],
+        ['[{"name": "get_weather", "arguments": {"unit": "F"', ', "city": "Rome"}}]'],
+    ),
+    "format": ['{"name": ', '"Grace"}'],
+    **HABITS,
+    **WORDS,
+}
+PERSON = {
+    "type": "json_schema",
+    "json_schema": {"schema": {"properties": {"name": {"type": "string"}}, "required": ["name"]}},
 }
 
 
@@ -49,85 +72,80 @@ def scripted(tmp_path_factory):
         yield server
 
 
-def answer(server, messages, **options):
-    """The only choice, once the stream is seen to join up to the same."""
-    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="-", max_retries=0)
-    asked = {"model": "tgi", "messages": messages, "tools": TOOLS, "temperature": 0, **options}
-    whole = client.chat.completions.create(**asked)
-    type(whole).model_validate(whole.to_dict())
-    with client.chat.completions.stream(**asked) as stream:
-        joined = stream.until_done().current_completion_snapshot.choices[0]
-    [choice] = whole.choices
-    assert calls_of(joined) == calls_of(choice)
-    assert joined.message.content == choice.message.content
-    assert joined.finish_reason == choice.finish_reason
-    return choice
-
-
-def calls_of(choice):
-    functions = [call.function for call in choice.message.tool_calls or ()]
-    return [{"name": f.name, "arguments": json.loads(f.arguments)} for f in functions]
-
-
 def test_a_named_tool_is_called_with_valid_arguments(real):
     named = {"type": "function", "function": {"name": "get_weather"}}
-    choice = answer(real, ask("the weather in Oslo"), tool_choice=named)
+    choice = answer(real, "the weather in Oslo", tools=TOOLS, tool_choice=named)
     [call] = calls_of(choice)
     assert (call["name"], choice.finish_reason) == ("get_weather", "tool_calls")
     jsonschema.validate(call["arguments"], WEATHER | {"additionalProperties": False})
 
 
 def test_a_tool_with_no_parameters_by_its_bare_name(real):
-    choice = answer(real, ask("hello"), tool_choice="get_time")
+    choice = answer(real, "hello", tools=TOOLS, tool_choice="get_time")
     assert calls_of(choice) == [{"name": "get_time", "arguments": {}}]
 
 
-def test_a_schema_that_cannot_be_enforced_is_blamed_on_tools(real):
-    function = {"name": "f", "parameters": {"properties": {"a": {"type": "nope"}}}}
-    asked = {"messages": ask("hi"), "tools": [{"function": function}], "tool_choice": "f"}
-    reply = real.post("/v1/chat/completions", asked)
-    assert (reply.status, "`tools` is not valid" in reply.json["error"]) == (422, True)
+def test_a_strict_schema_that_cannot_be_enforced_is_blamed_on_its_tool(scripted):
+    parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    function = {"name": "f", "parameters": parameters}
+    asked = {"messages": ask("mention"), "tools": [{"function": function}]}
+    assert scripted.post("/v1/chat/completions", asked).status == 200
+    function["strict"] = True
+    reply = scripted.post("/v1/chat/completions", asked)
+    assert reply.status == 422
+    assert "strict tool 'f', whose `uniqueItems`" in reply.json["error"]
 
 
 @pytest.mark.parametrize("parallel", [True, False])
 def test_required_calls_some_tool(real, parallel):
-    choice = answer(real, ask("hello"), tool_choice="required", parallel_tool_calls=parallel)
+    options = {"tool_choice": "required", "parallel_tool_calls": parallel}
+    choice = answer(real, "hello", tools=TOOLS, **options)
     assert choice.finish_reason == "tool_calls"
     assert 1 <= len(calls_of(choice)) <= (8 if parallel else 1)
 
 
 def test_a_tool_that_is_not_needed_leaves_plain_content(real):
     question = [{"role": "user", "content": "What is the capital of France?"}]
-    choice = answer(real, question, max_tokens=10)
+    choice = answer(real, question, tools=TOOLS, max_tokens=10)
     assert choice.message.content
     assert choice.message.tool_calls is None
 
 
 @pytest.mark.parametrize("tool_choice", ["auto", "required"])
 def test_parallel_calls_have_ids_of_their_own(scripted, tool_choice):
-    choice = answer(scripted, ask("weather"), tool_choice=tool_choice)
+    choice = answer(scripted, "weather", tools=TOOLS, tool_choice=tool_choice)
     assert (calls_of(choice), choice.message.content) == (CALLS, None)
     assert len({call.id for call in choice.message.tool_calls}) == 2
 
 
-@pytest.mark.parametrize("notation", NOTATIONS)
-def test_auto_holds_a_call_in_the_models_own_notation_to_the_grammar(scripted, notation):
-    unconstrained = answer(scripted, ask(notation), tool_choice="none")
-    assert unconstrained.message.content.endswith(NOTATIONS[notation][-1])
-    choice = answer(scripted, ask(notation), tool_choice="auto")
-    assert (calls_of(choice), choice.message.content) == (CALLS, None)
+def test_a_call_after_a_sentence(scripted):
+    choice = answer(scripted, "sentence", tools=TOOLS)
+    assert (choice.message.content, calls_of(choice)) == ("Let me look.", CALLS)
+
+
+def test_a_tool_that_is_named_in_reasoning_is_not_called(scripted):
+    message = answer(scripted, "greeting", tools=TOOLS).message
+    assert (message.content, message.tool_calls) == ("Hello!", None)
+    assert message.reasoning_content == "Only a greeting, so no get_time."
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_a_call_in_the_models_own_wrapping(scripted, habit):
+    choice = answer(scripted, habit, tools=TOOLS)
+    assert (calls_of(choice), choice.message.content) == (CALLS[1:], None)
     assert choice.finish_reason == "tool_calls"
 
 
+def test_auto_holds_a_call_to_the_schema_in_any_order_of_keys(scripted):
+    free = answer(scripted, "kelvin", tools=TOOLS, tool_choice="none")
+    assert free.message.content.endswith('"K"')
+    [call] = calls_of(answer(scripted, "kelvin", tools=TOOLS))
+    assert call["arguments"] == {"unit": "F", "city": "Rome"}
+
+
 def test_auto_stops_after_one_call_unless_parallel_calls_are_allowed(scripted):
-    choice = answer(scripted, ask("weather"), tool_choice="auto", parallel_tool_calls=False)
+    choice = answer(scripted, "weather", tools=TOOLS, parallel_tool_calls=False)
     assert (calls_of(choice), choice.finish_reason) == (CALLS[:1], "tool_calls")
-
-
-def test_arguments_end_at_their_own_closing_brace():
-    calls = [{"name": "a", "arguments": {"b": 'Pa}r"is\\', "days": {"first": 1}}}, *CALLS]
-    parsed = [call.function for call in parse_tool_calls(json.dumps(calls))]
-    assert [{"name": f.name, "arguments": json.loads(f.arguments)} for f in parsed] == calls
 
 
 def test_arguments_stream_in_pieces(scripted):
@@ -135,35 +153,53 @@ def test_arguments_stream_in_pieces(scripted):
     *chunks, _ = scripted.stream("/v1/chat/completions", asked)
     parts = [part for c in chunks for part in c["choices"][0]["delta"].get("tool_calls", ())]
     assert [part["function"]["arguments"] for part in parts] == [
-        *('{"city": "', *CALL_PIECES[2:6], 'C"}', "{}")
+        *("", '{"city": "', *CALL_PIECES[2:6], 'C"}', "", "{}")
     ]
     assert [part["index"] for part in parts if "id" in part] == [0, 1]
 
 
 @pytest.mark.parametrize(
-    ("cue", "tool_choice"), [("markup", "auto"), ("mention", "auto"), ("weather", "none")]
+    ("cue", "tool_choice"), [*((c, "auto") for c in WORDS), ("weather", "none")]
 )
 def test_other_text_stays_content(scripted, cue, tool_choice):
-    choice = answer(scripted, ask(cue), tool_choice=tool_choice)
+    choice = answer(scripted, cue, tools=TOOLS, tool_choice=tool_choice)
     assert (choice.message.content, calls_of(choice)) == ("".join(SCRIPTS[cue]), [])
 
 
-@pytest.mark.parametrize(
-    ("opening", "is_call"),
-    [
-        ('<tool_call>\n{"name": "get_time",', True),
-        ('[TOOL_CALLS] [{"name": "get_time"', True),
-        ('<|python_tag|>{"type": "function", "name": "get_time"', True),
-        ("[get_time(", True),
-        ('```json\n{"name": "get_time"', True),
-        ("\n", None),
-        ('{"name": "get_timer"', None),
-        ("I could use get_time, but", False),
-        ("```python\n" + "print(1)\n" * 9, False),
-    ],
-)
-def test_a_call_is_known_in_any_notation(opening, is_call):
-    assert AllowedTools([FunctionDefinition("get_time")], False, 1).is_call(opening) is is_call
+@pytest.mark.parametrize(("cue", "content"), [("format", '{"name": "Grace"}'), ("weather", None)])
+def test_tools_with_a_format_give_a_call_or_an_answer_that_fits(scripted, cue, content):
+    choice = answer(scripted, cue, tools=TOOLS, response_format=PERSON)
+    assert (choice.message.content, calls_of(choice)) == (content, [] if content else CALLS)
+
+
+def test_a_stop_string_does_not_break_a_call(scripted):
+    choice = answer(scripted, "sentence", tools=TOOLS, stop=["city", ".!"])
+    assert (choice.message.content, calls_of(choice)) == ("Let me look.", CALLS)
+
+
+def test_a_call_that_is_cut_short_says_so(scripted):
+    asked = {"messages": ask("weather"), "tools": TOOLS, "max_tokens": 3}
+    [choice] = scripted.post("/v1/chat/completions", asked).json["choices"]
+    assert choice["message"]["tool_calls"][0]["function"]["arguments"] == '{"city": "Pa}'
+    assert choice["finish_reason"] == "length"
+
+
+def test_allowed_tools_limit_the_calls(scripted):
+    allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "get_weather"}}]}
+    tool_choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    assert calls_of(answer(scripted, "kelvin", tools=TOOLS, tool_choice=tool_choice))
+    assert not calls_of(answer(scripted, "llama", tools=TOOLS, tool_choice=tool_choice))
+
+
+def test_the_older_functions(scripted):
+    asked = {"messages": ask("weather"), "functions": [tool["function"] for tool in TOOLS]}
+    [choice] = scripted.post("/v1/chat/completions", asked).json["choices"]
+    call = choice["message"]["function_call"]
+    assert {**call, "arguments": json.loads(call["arguments"])} == CALLS[0]
+    assert choice["finish_reason"] == "function_call"
+    asked["messages"] += [choice["message"], {"role": "function", "name": "f", "content": "Warm"}]
+    text = scripted.post("/chat_tokenize", asked).json["templated_text"]
+    assert text.index(json.dumps(CALLS[:1])) < text.index("returned: Warm")
 
 
 def test_past_calls_reach_a_template_that_knows_no_tools(scripted):
@@ -177,3 +213,35 @@ def test_past_calls_reach_a_template_that_knows_no_tools(scripted):
     text = scripted.post("/chat_tokenize", asked).json["templated_text"]
     assert 'assistant\n[{"name": "get_time", "arguments": {}}]' in text
     assert text.index("returned: noon") < text.index("The time now") < text.index("Use them.")
+
+
+@pytest.mark.parametrize(
+    ("message", "field"),
+    [
+        ({"role": "usr", "content": "Hello"}, "messages[1].role"),
+        ({"role": "user", "contnet": "Hello"}, "messages[1].content"),
+        ({"role": "assistant", "content": None, "toolcalls": []}, "messages[1].content"),
+        ({"role": "tool", "output": "noon"}, "messages[1].content"),
+        (
+            {"role": "user", "content": [{"type": "text", "txt": "Hi"}]},
+            "messages[1].content[0].text",
+        ),
+    ],
+)
+def test_a_message_that_would_be_lost_is_refused(scripted, message, field):
+    reply = scripted.post("/v1/chat/completions", {"messages": [*ask("mention"), message]})
+    assert (reply.status, f"`{field}`" in reply.json["error"]) == (422, True)
+
+
+@pytest.mark.parametrize(
+    ("length", "fields", "words"),
+    [
+        (5000, {}, "`messages` may have at most 4095"),
+        (4000, {"max_completion_tokens": 500}, "`max_completion_tokens` asks for 500 more"),
+    ],
+)
+def test_a_chat_that_is_too_long(scripted, length, fields, words):
+    asked = {"messages": [{"role": "user", "content": "a" * length}], **fields}
+    error = scripted.post("/v1/chat/completions", asked, {"User-Agent": "OpenAI/"}).json["error"]
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "messages")
+    assert words in error["message"]

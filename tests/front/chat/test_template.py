@@ -47,7 +47,8 @@ def test_ids_equal_those_of_transformers(model, request):
         expected = oracle.apply_chat_template(
             chat, tools, add_generation_prompt=not continued, continue_final_message=continued
         )["input_ids"]
-        ids = tokenizer.encode(template.render(chat, tools=tools), add_special_tokens=False)
+        text = template.render(chat, tools=tools, continue_final_message=continued)
+        ids = tokenizer.encode(text, add_special_tokens=False)
         assert ids == expected
         assert model == "smollm" or ids.count(1) == 1
 
@@ -77,7 +78,7 @@ def test_named_templates_are_found_wherever_they_are_saved(files):
     template = ChatTemplate(
         {name: text.replace("NAMED", json.dumps(named)).encode() for name, text in files.items()}
     )
-    assert template.uses_tools
+    assert "tools" in template.variables
     assert template.render(HELLO) == template.render(HELLO, tools=TOOLS, name="default") == "plain"
     assert "weather" in template.render(HELLO, tools=TOOLS)
     with pytest.raises(TemplateError, match="default"):
@@ -91,7 +92,7 @@ def test_a_template_that_is_no_text_is_a_fault(saved):
 
 
 def test_a_mention_of_tools_is_not_a_use():
-    assert not template_of("You have no tools. {{ messages }}").uses_tools
+    assert template_of("You have no tools. {{ messages }}").variables == {"messages"}
 
 
 def test_variables_cannot_replace_the_messages():
@@ -111,7 +112,7 @@ def test_a_model_without_a_template_says_so():
         ("ok\n{% if %}", "broken at line 2"),
         ("{{ messages[0].content + 1 }}", "failed on these messages"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
-        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages[0].update(role=1) }}", "unsafe"),
         ("{% for _ in range(99999) %}{{ 'x' * 9999 }}{% endfor %}", "renders to over"),
     ],
 )

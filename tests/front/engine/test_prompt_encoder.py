@@ -1,6 +1,7 @@
 import asyncio
 import threading
 
+from tgi_py.front.chat.conversation import ChatMessage, Conversation
 from tgi_py.front.engine.prompt_encoder import (
     HUGE_TEXT_CHARACTERS,
     MAX_CONCURRENT_HUGE_TEXTS,
@@ -25,8 +26,9 @@ async def test_huge_prompts_hold_up_neither_the_loop_nor_a_chat(smollm, monkeypa
         async with asyncio.timeout(30):
             while len(started) < MAX_CONCURRENT_HUGE_TEXTS:
                 await asyncio.sleep(0.01)
-            chat = await prompts.render([{"role": "user", "content": "word " * 1000}])
-            assert await prompts.encode(chat) == real(chat)
+            conversation = Conversation(messages=(ChatMessage("user", "word " * 1000),))
+            chat = await asyncio.to_thread(prompts.chat_format.render, conversation)
+            assert await prompts.encode_chat(chat) == real(chat.text)
         assert len(started) == MAX_CONCURRENT_HUGE_TEXTS
     finally:
         release.set()

@@ -73,12 +73,6 @@ class RequestContext:
         self.generations += started
         return [self._token_stream(generation) for generation in started]
 
-    async def replace(self, index: int, request: Request, grammar_field: str) -> TokenStream:
-        """Cancels the sequence at `index`, and submits `request` in its place."""
-        self.generations[index].cancel()
-        [self.generations[index]] = await self._start([request], grammar_field)
-        return self._token_stream(self.generations[index])
-
     def close(self, error: BaseException | None = None) -> None:
         """Cancels the sequences that are still running."""
         self._validation.end(error)

@@ -64,6 +64,12 @@ class ToolError(InvalidRequest):
     error_type = "tool_error"
 
 
+class ContextLengthExceeded(InvalidRequest):
+    """A chat does not fit in the model's context. Agents shorten their history on this code."""
+
+    code = "context_length_exceeded"
+
+
 class SuffixError(InvalidRequest):
     """A completion has a `suffix`: fill-in-the-middle is not supported."""
 

@@ -60,6 +60,7 @@ def _announce(engine: Engine, settings: Settings, listeners: listen.Listeners) -
         log.info("gRPC is at %s", listen.address(listeners.grpc))
     log.info("Serving %s at %s (open it in a browser, or see /docs)", engine.info.model_id, url)
     if engine.text.template.names:
+        log.info("%s", engine.text.chat_format.notation.describe())
         path = "/v1/chat/completions"
         body = '{"messages":[{"role":"user","content":"Why is the sky blue?"}],"stream":true}'
     else:

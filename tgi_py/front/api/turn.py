@@ -1,32 +1,26 @@
-"""The entry point of every chat dialect: a `Conversation` goes in, and events come out.
+"""The entry point of every chat dialect: a `Conversation` goes in, and events come out."""
 
-turns = await turn.start(context, conversation, request)
-async with aclosing(turns.events()) as batches:   # or: [reply] = await turns.collect()
-    async for choice_index, events in batches: ...
-"""
-
-from collections.abc import AsyncGenerator
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from tgi_py.errors import InvalidRequest
 from tgi_py.front.api import parameters
 from tgi_py.front.api.answer import TokenStream, merge
 from tgi_py.front.api.context import RequestContext
-from tgi_py.front.api.openai import chat, prompt, tools, types
-from tgi_py.front.chat.conversation import ChatMessage, Conversation
-from tgi_py.front.chat.events import (
-    CallArguments,
-    CallStart,
-    End,
-    Event,
-    Logprobs,
-    Text,
-    to_message,
-)
+from tgi_py.front.api.errors import ContextLengthExceeded, ToolError, invalid
+from tgi_py.front.api.grammars import check_size
+from tgi_py.front.api.turn_reader import ParsingTurnReader, TurnReader
+from tgi_py.front.chat.conversation import ChatMessage, Conversation, FieldNames
+from tgi_py.front.chat.events import End, Event, to_message
+from tgi_py.front.chat.format import PreparedTurn, Prompt, callable_tools
+from tgi_py.front.chat.parser import TurnParser
 from tgi_py.front.engine.engine import Engine
-from tgi_py.protocol.request import FinishReason, OutputToken, Request
+from tgi_py.front.engine.info import EngineInfo
+from tgi_py.protocol.request import Request
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +33,11 @@ class FinishedTurn:
 
 
 async def start(
-    context: RequestContext, conversation: Conversation, request: Request, num_choices: int = 1
+    context: RequestContext,
+    conversation: Conversation,
+    request: Request,
+    num_choices: int = 1,
+    max_prompt_tokens: int | None = None,
 ) -> "Turns":
     """Validates a conversation, renders its prompt, and submits one sequence for each choice.
 
@@ -47,44 +45,83 @@ async def start(
     Its `grammar` is the format of the answer, which binds neither reasoning nor calls. Its
     `raw_logprobs` option asks for `Logprobs` events. Raises `RequestError`.
     """
-    body = _to_body(conversation)
-    allowed = tools.allowed_tools(body)
-    if allowed and allowed.required:
-        request = replace(request, grammar=allowed.grammar())
-    text = await prompt.render(context.engine, body, allowed)
-    request = replace(request, prompt=await context.encode(text, add_special_tokens=False))
-    requests = parameters.with_distinct_seeds(request, num_choices)
-    field = "tools" if allowed else conversation.field_names.output_format
-    answer = chat.ChatAnswer(context, body, await context.submit(requests, field), allowed)
-    return Turns(context, answer._streams, answer._parsers)
+    engine, names = context.engine, conversation.field_names
+    _check_tools(conversation)
+    chat_format = engine.text.chat_format
+
+    def prepare() -> tuple[Prompt, PreparedTurn]:
+        prompt = chat_format.render(conversation)
+        return prompt, chat_format.prepare(conversation, prompt, request.grammar)
+
+    # Always on a thread: a template can be slow on any input.
+    prompt, turn = await asyncio.to_thread(prepare)
+    plan = turn.plan
+    if context.settings.disable_grammar_support and (
+        plan.tools or (turn.grammar and not plan.answer)
+    ):
+        subject = "`tools`" if plan.tools else "A limit on this model's reasoning"
+        raise InvalidRequest(
+            f"{subject} cannot be used: the server has --disable-grammar-support",
+            field="tools" if plan.tools else None,
+        )
+    context.num_prompt_characters += len(prompt.text)
+    ids = await engine.text.encode_chat(prompt)
+    # Reasoning that stayed in the text would break its format, and wrapped text is unreadable.
+    is_parsed = plan.needs_parser and bool(
+        conversation.reasoning.set_apart or turn.grammar or plan.notation.wraps_text
+    )
+    submitted = replace(
+        request,
+        prompt=context.tokenizer.truncate(ids, max_prompt_tokens) if max_prompt_tokens else ids,
+        grammar=turn.grammar,
+        stop=() if is_parsed else request.stop,
+    )
+    try:
+        streams = await context.submit(
+            parameters.with_distinct_seeds(submitted, num_choices),
+            "tools" if plan.tools else names.output_format,
+        )
+    except InvalidRequest as error:
+        if error.field in ("inputs", "max_new_tokens") and ids:
+            raise _too_long(engine.info, submitted, names) from None
+        raise
+    readers = [
+        ParsingTurnReader(generation, TurnParser(turn.patterns), request.stop)
+        if is_parsed
+        else TurnReader(generation)
+        for generation in context.generations
+    ]
+    return Turns(streams, readers, len(submitted.prompt))
+
+
+async def render(engine: Engine, conversation: Conversation) -> Prompt:
+    """The prompt that `start` would submit. Raises `RequestError`."""
+    _check_tools(conversation)
+    return await asyncio.to_thread(engine.text.chat_format.render, conversation)
 
 
 async def count_prompt_tokens(engine: Engine, conversation: Conversation) -> int:
-    """The length of the prompt that `start` would submit. Raises `RequestError`."""
-    body = _to_body(conversation)
-    text = await prompt.render(engine, body, tools.allowed_tools(body))
-    return len(await engine.text.encode(text, add_special_tokens=False))
+    return len(await engine.text.encode_chat(await render(engine, conversation)))
 
 
 class Turns:
     """The assistant's pending turn, for each choice. Call one of its two methods."""
 
     def __init__(
-        self,
-        context: RequestContext,
-        streams: list[TokenStream],
-        parsers: dict[int, tools.ToolCallParser],
+        self, streams: Sequence[TokenStream], readers: Sequence[TurnReader], prompt_tokens: int
     ) -> None:
-        self._context = context
         self._streams = streams
-        self._parsers = parsers
-        self.prompt_tokens = len(context.generations[0].request.prompt)
+        self._readers = readers
+        self.prompt_tokens = prompt_tokens
 
     async def events(self) -> AsyncGenerator[tuple[int, list[Event]], None]:
         """Yields a choice's index with all its events that are ready. Close it if you leave."""
+        readers, ended = self._readers, set()
         async with aclosing(merge(self._streams)) as batches:
             async for index, tokens in batches:
-                if events := [event for token in tokens for event in self._read(index, token)]:
+                if index not in ended and (events := readers[index].read(tokens)):
+                    if type(events[-1]) is End:  # after a stop string, tokens may be on their way
+                        ended.add(index)
                     yield index, events
 
     async def collect(self) -> list[FinishedTurn]:
@@ -99,52 +136,41 @@ class Turns:
             if isinstance(end := events[-1], End)
         ]
 
-    def _read(self, index: int, token: OutputToken) -> list[Event]:
-        generation = self._context.generations[index]
-        events: list[Event] = []
-        if generation.request.logprob_options.raw_logprobs:
-            events.append(Logprobs(token))
-        if index in self._parsers:
-            for call in self._parsers[index].feed(token.delta):
-                if call.id:
-                    events.append(CallStart(call.index or 0, call.id, call.function.name or ""))
-                events.append(CallArguments(call.index or 0, call.function.arguments))
-        elif token.delta:
-            events.append(Text(token.delta))
-        if token.finish:
-            end = End(
-                "length", self.prompt_tokens, generation.cached_tokens, generation.generated, 0
-            )
-            if token.finish is FinishReason.EOS:
-                end.reason = "tool_calls" if index in self._parsers else "stop"
-            elif token.finish is FinishReason.STOP:
-                end.reason = "stop_sequence"
-            events.append(end)
-        return events
+
+def _check_tools(conversation: Conversation) -> None:
+    if conversation.tool_choice == "none":
+        return
+    names = {tool.name for tool in conversation.tools}
+    if not names and (conversation.tool_choice == "required" or conversation.allowed_tools):
+        raise invalid("tool_choice", "needs `tools`", ToolError)
+    check_size(conversation.tools, "tools")
+    if len(names) < len(conversation.tools):
+        raise invalid("tools", "must all have different names", ToolError)
+    for name in conversation.allowed_tools or ():
+        if name not in names:
+            problem = f"names {name[:128]!r}, which is not among `tools`"
+            raise invalid("tool_choice", problem, ToolError)
+    tools = callable_tools(conversation)
+    if not tools and conversation.tool_choice == "required":
+        raise invalid("tool_choice", "requires a call, but allows no tool", ToolError)
+    for tool in tools:
+        if (tool.parameters or {}).get("type", "object") != "object":
+            raise invalid("tools", f"must give {tool.name} an object as parameters", ToolError)
 
 
-def _to_body(conversation: Conversation) -> types.ChatRequest:
-    allowed = conversation.allowed_tools
-    return types.ChatRequest(
-        messages=[
-            types.Message(
-                m.role,
-                m.content if isinstance(m.content, str) else "\n".join(m.content),
-                m.name,
-                [
-                    types.PastToolCall(types.PastFunction(c.name, c.arguments), c.id)
-                    for c in m.calls
-                ],
-                m.call_id,
-            )
-            for m in conversation.messages
-        ],
-        tools=[
-            types.Tool(types.FunctionDefinition(tool.name, tool.description, tool.parameters))
-            for tool in conversation.tools
-            if allowed is None or tool.name in allowed
-        ],
-        tool_choice=conversation.tool_choice,
-        tool_prompt=conversation.tool_prompt,
-        parallel_tool_calls=conversation.parallel_calls,
+def _too_long(info: EngineInfo, request: Request, names: FieldNames) -> ContextLengthExceeded:
+    """The engine's refusal, in the caller's terms and in the words that OpenAI's clients match."""
+    num_tokens = len(request.prompt)
+    if num_tokens > info.max_input_tokens:
+        problem = (
+            f"`{names.messages}` may have at most {info.max_input_tokens}. Given: {num_tokens}"
+        )
+    else:
+        problem = (
+            f"`{names.messages}` has {num_tokens}, and `{names.max_tokens}` asks for "
+            f"{request.max_new_tokens} more"
+        )
+    return ContextLengthExceeded(
+        f"This model's maximum context length is {info.max_total_tokens} tokens: {problem}",
+        field=names.messages,
     )

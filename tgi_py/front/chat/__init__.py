@@ -1,1 +1,4 @@
-"""Chat templates, which turn a conversation into the model's prompt."""
+"""The chat layer: a conversation becomes a prompt and a grammar, and the output becomes events.
+
+`format.ChatFormat` ties it together for one model. It knows no API dialect.
+"""

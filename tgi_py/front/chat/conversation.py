@@ -4,7 +4,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-Role = Literal["system", "user", "assistant", "tool"]  # OpenAI's `developer` is `system`
+# One of ROLES, or one that the model's template names. OpenAI's `developer` is `system`.
+Role = str
+ROLES = ("system", "user", "assistant", "tool")
 
 
 class Call(Struct, frozen=True):

@@ -23,7 +23,7 @@ from tgi_py.front.text.files import (
 )
 
 MAX_CHARACTERS = 1 << 25  # of a rendered chat: far beyond any context
-# Appended to a final assistant message, to find where to cut the rendered text so that the model
+# Appended to the final message, to find where to cut the rendered text so that the model
 # continues it. Whether the trailing space survives shows whether the template trims content.
 _CONTINUE_HERE = "\ue000continue\ue000 "
 
@@ -41,9 +41,10 @@ class ChatTemplate:
         """Raises `Fault`."""
         config = tokenizer_config(files)
         self.tokens = named_tokens(config)  # `bos_token` and the like
+        self.response_template: object = config.get("response_template")
         self._sources = _find_sources(files, config)
         self._compiled: dict[str, Template] = {}
-        self._sandbox = ImmutableSandboxedEnvironment(
+        self._sandbox = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
         )
         self._sandbox.filters["tojson"] = _to_json
@@ -61,14 +62,18 @@ class ChatTemplate:
         """Compiles the default template now. Raises `TemplateError`."""
         self._compile("default")
 
+    @property
+    def source(self) -> str:
+        """The text of the template that a chat with tools gets."""
+        return self._sources.get(self._template_name(tools=True), "")
+
     @cached_property
-    def uses_tools(self) -> bool:
-        """Whether the template renders `tools`. If not, the caller puts them in a message."""
+    def variables(self) -> set[str]:
+        """The variables that `source` reads."""
         try:
-            tree = self._sandbox.parse(self._sources.get(self._template_name(tools=True), ""))
-            return "tools" in meta.find_undeclared_variables(tree)
+            return meta.find_undeclared_variables(self._sandbox.parse(self.source))
         except TemplateSyntaxError:
-            return False  # `render` reports it
+            return set()  # `render` reports it
 
     def render(
         self,
@@ -77,27 +82,36 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         name: str | None = None,
         variables: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        arguments_as_text: bool = False,
     ) -> str:
-        """The prompt for the assistant's next turn, or for the rest of its final message.
+        """The text that `apply_chat_template` gives for messages in OpenAI's form.
 
-        Messages are in OpenAI's form, with content as a string. Encode the result with
-        `add_special_tokens=False`. Raises `TemplateError`.
+        Calls' arguments are JSON text, which is parsed unless `arguments_as_text` is set. Encode
+        the result with `add_special_tokens=False`. Raises `TemplateError`.
         """
         template = self._compile(name or self._template_name(tools=bool(tools)))
-        chat = [_with_parsed_arguments(message) for message in messages]
-        last = chat[-1] if chat else {}
-        continued = last.get("role") == "assistant" and not last.get("tool_calls")
-        if continued:
-            last["content"] = (last.get("content") or "") + _CONTINUE_HERE
-        inputs = {"messages": chat, "tools": tools or None, "add_generation_prompt": not continued}
-        text = _render_bounded(
-            template, {"documents": None, **self.tokens, **(variables or {}), **inputs}
-        )
-        if not continued:
+        chat = [
+            dict(each) if arguments_as_text else _with_parsed_arguments(each) for each in messages
+        ]
+        if continue_final_message:
+            chat[-1]["content"] = _with_suffix(chat[-1].get("content") or "", _CONTINUE_HERE)
+        defaults: dict[str, Any] = {"documents": None, **self.tokens}
+        if "functions" in self.variables and "tools" not in self.variables:  # FireFunction's
+            functions = _to_json([tool["function"] for tool in tools or ()], indent=2)
+            defaults |= {"functions": functions, "datetime": time.strftime("%b %d %Y")}
+        inputs = {
+            "messages": chat,
+            "tools": tools or None,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+        }
+        text = _render_bounded(template, {**defaults, **(variables or {}), **inputs})
+        if not continue_final_message:
             return text
         head, marker, rest = text.rpartition(_CONTINUE_HERE.rstrip())
         if not marker:
-            raise TemplateError("the chat template leaves out the final assistant message")
+            raise TemplateError("the chat template leaves out the final message")
         return head if rest.startswith(" ") else head.rstrip()
 
     def _template_name(self, tools: bool) -> str:
@@ -120,6 +134,14 @@ class ChatTemplate:
                 f"the model's chat template is broken at line {error.lineno}: {error.message}"
             ) from None
         return self._compiled[name]
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """transformers' sandbox, except that a list can be a queue, as in Kimi K2's templates."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_queue_method = type(obj) is list and attr in ("append", "pop")
+        return is_queue_method or super().is_safe_attribute(obj, attr, value)
 
 
 class _GenerationBlock(Extension):
@@ -161,6 +183,12 @@ def _with_parsed_arguments(message: Message) -> dict[str, Any]:
     if calls := copy.get("tool_calls"):
         copy["tool_calls"] = [_parse_call(call) for call in calls]
     return copy
+
+
+def _with_suffix(content: str | list[Any], suffix: str) -> str | list[Any]:
+    if isinstance(content, str):
+        return content + suffix
+    return [*content[:-1], content[-1] | {"text": content[-1].get("text", "") + suffix}]
 
 
 def _parse_call(call: Any) -> Any:

@@ -1,12 +1,13 @@
-"""Tokenizes prompts and renders chat templates, without blocking the event loop."""
+"""Tokenizes prompts without blocking the event loop."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from tgi_py.front.chat.template import ChatTemplate, Message
+from tgi_py.front.chat.format import ChatFormat, Prompt
+from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.text.files import Files
 from tgi_py.front.text.tokenizer import Tokenizer, TokenSpan
 from tgi_py.telemetry import tracing
@@ -23,12 +24,13 @@ _huge_text_pool = ThreadPoolExecutor(MAX_CONCURRENT_HUGE_TEXTS, "tokenize")
 
 
 class PromptEncoder:
-    """The model's tokenizer and chat template, behind async methods that use threads if needed."""
+    """The model's tokenizer and chat format. The async methods use threads if needed."""
 
     def __init__(self, files: Files) -> None:
         """Parsing the tokenizer is slow, so call this on a thread. Raises `Fault`."""
         self.tokenizer = Tokenizer(files)
         self.template = ChatTemplate(files)
+        self.chat_format = ChatFormat(self.template, self.tokenizer)
 
     async def encode(
         self, text: str, add_special_tokens: bool = True, truncate: int | None = None
@@ -47,9 +49,37 @@ class PromptEncoder:
         )
         return await _tokenize(locate, text)
 
-    async def render(self, messages: Sequence[Message], **options: Any) -> str:
-        """`ChatTemplate.render`, always on a thread: a template can be slow on any input."""
-        return await asyncio.to_thread(self.template.render, messages, **options)
+    async def encode_chat(self, prompt: Prompt) -> list[int]:
+        """The ids of a rendered chat, which has its special tokens already."""
+
+        def encode(_: str) -> list[int]:
+            first, *rest = prompt.pieces
+            ids = self.tokenizer.encode(first, add_special_tokens=False)
+            for piece in rest:
+                ids += self.tokenizer.encode_continuation(piece)
+            return ids
+
+        return await _tokenize(encode, prompt.text)
+
+    async def tokenize_chat(self, prompt: Prompt, in_bytes: bool) -> list[TokenSpan]:
+        """Like `encode_chat`, but each token comes with its position in the prompt's text."""
+        spans: list[TokenSpan] = []
+        offset = 0
+        for index, piece in enumerate(prompt.pieces):
+            anchor = "\n" if index else ""  # as in `encode_continuation`
+            shift = offset - len(anchor)
+            located = await self.tokenize(anchor + piece, False, in_bytes)
+            spans += (
+                [
+                    s._replace(start=s.start + shift, stop=s.stop + shift)
+                    for s in located
+                    if s.stop > 1
+                ]
+                if index
+                else located
+            )
+            offset += len(piece.encode() if in_bytes else piece)
+        return spans
 
 
 async def _tokenize(function: Callable[[str], T], text: str) -> T:

@@ -81,8 +81,9 @@ def json_response(
 def error_body(error: RequestError, openai: bool = False) -> ErrorResponse | OpenAiError:
     """An error in TGI's format, or in OpenAI's."""
     if openai:
+        code = getattr(error, "code", None)
         return OpenAiError(
-            ErrorDetails(client_message(error), error.error_type, error.field, error.status)
+            ErrorDetails(client_message(error), error.error_type, error.field, error.status, code)
         )
     return ErrorResponse(client_message(error), error.error_type)
 

@@ -5,13 +5,20 @@ import asyncio
 from aiohttp import hdrs, web
 
 from tgi_py.errors import Unavailable
+from tgi_py.front.api import turn
 from tgi_py.front.api.errors import NotFound, Unsupported
 from tgi_py.front.api.http.generation import open_context
 from tgi_py.front.api.http.messages import caller_of, engine_of, json_response, read_json
-from tgi_py.front.api.openai import common, prompt, tools
+from tgi_py.front.api.openai import common
+from tgi_py.front.api.openai.conversation import to_conversation
 from tgi_py.front.api.openai.types import ChatRequest, ModelList
 from tgi_py.front.api.tgi import describe, generate
-from tgi_py.front.api.tgi.types import ChatTokenizeResponse, GenerateParameters, GenerateRequest
+from tgi_py.front.api.tgi.types import (
+    ChatTokenizeResponse,
+    GenerateParameters,
+    GenerateRequest,
+    SimpleToken,
+)
 from tgi_py.telemetry.metrics import CONTENT_TYPE
 
 STARTED = web.AppKey("started", asyncio.Event)
@@ -64,9 +71,10 @@ async def metrics(request: web.Request) -> web.Response:
 
 async def chat_tokenize(request: web.Request) -> web.Response:
     engine, body = engine_of(request), await read_json(request, ChatRequest)
-    text = await prompt.render(engine, body, tools.allowed_tools(body))
-    tokens = await describe.tokenize(engine, text, add_special_tokens=False)
-    return json_response(ChatTokenizeResponse(tokens, text))
+    prompt = await turn.render(engine, to_conversation(body, engine.settings))
+    spans = await engine.text.tokenize_chat(prompt, engine.settings.behaviour.offsets_in_bytes)
+    tokens = await asyncio.to_thread(lambda: [SimpleToken(*span) for span in spans])
+    return json_response(ChatTokenizeResponse(tokens, prompt.text))
 
 
 async def not_an_encoder(request: web.Request) -> web.Response:

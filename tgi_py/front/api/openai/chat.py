@@ -1,17 +1,18 @@
-"""`/v1/chat/completions`: maps a chat to the engine, and tokens to messages and tool calls."""
+"""`/v1/chat/completions`: maps a chat to the chat layer, and its events to messages and chunks."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from msgspec.structs import replace
 
-from tgi_py.front.api import parameters
-from tgi_py.front.api.answer import TokenStream, collect, merge, text_of
+from tgi_py.front.api import parameters, turn
 from tgi_py.front.api.context import RequestContext
-from tgi_py.front.api.errors import invalid
-from tgi_py.front.api.openai import common, prompt, tools, types
-from tgi_py.front.api.openai.types import ChatChunkChoice, ChatCompletionChunk, Delta
-from tgi_py.protocol.request import FinishReason, LogprobOptions, OutputToken
+from tgi_py.front.api.openai import common, prompt_options, types
+from tgi_py.front.api.openai.conversation import to_conversation
+from tgi_py.front.api.openai.logprobs import chat_logprob
+from tgi_py.front.api.openai.types import ChatChunkChoice, ChatCompletionChunk, Delta, Function
+from tgi_py.front.chat.events import CallArguments, CallStart, End, Event, Logprobs, Reasoning, Text
+from tgi_py.protocol.request import FinishReason, LogprobOptions
 
 
 async def start(context: RequestContext, body: types.ChatRequest) -> "ChatAnswer":
@@ -20,124 +21,132 @@ async def start(context: RequestContext, body: types.ChatRequest) -> "ChatAnswer
     num_choices = common.num_choices(context, body)
     top_n = body.top_logprobs or 0
     parameters.check_limit(top_n, "top_logprobs", context.settings, "max_top_n_tokens")
-    allowed = tools.allowed_tools(body)
-    # Checked up front: with `auto`, the grammar is first needed when the stream has begun.
-    if allowed and context.settings.disable_grammar_support:
-        raise invalid("tools", "cannot be used: the server has --disable-grammar-support")
-    if allowed and allowed.required:
-        request = replace(request, grammar=allowed.grammar())
-    text = await prompt.render(context.engine, body, allowed)
-    logprob_options = LogprobOptions(top_n=top_n, raw_logprobs=True)
+    options = LogprobOptions(top_n=top_n, raw_logprobs=True) if body.logprobs else LogprobOptions()
+    max_tokens = body.max_completion_tokens or body.max_tokens
     request = replace(
         request,
-        prompt=await context.encode(text, add_special_tokens=False),
-        max_new_tokens=body.max_completion_tokens or body.max_tokens,
-        logprob_options=logprob_options if body.logprobs else LogprobOptions(),
+        max_new_tokens=max_tokens,
+        logprob_options=prompt_options.with_prompt_logprobs(context, body, options),
     )
-    requests = parameters.with_distinct_seeds(request, num_choices)
-    streams = await context.submit(requests, "tools" if allowed else "response_format")
-    return ChatAnswer(context, body, streams, allowed)
+    conversation = to_conversation(body, context.settings)
+    max_prompt_tokens = prompt_options.max_prompt_tokens(context, body, max_tokens)
+    turns = await turn.start(context, conversation, request, num_choices, max_prompt_tokens)
+    return ChatAnswer(context, body, turns)
 
 
 class ChatAnswer:
     """The `Answer` of a chat completion."""
 
-    def __init__(
-        self,
-        context: RequestContext,
-        body: types.ChatRequest,
-        streams: list[TokenStream],
-        allowed: tools.AllowedTools | None,
-    ) -> None:
+    def __init__(self, context: RequestContext, body: types.ChatRequest, turns: turn.Turns) -> None:
         self._context = context
         self._body = body
+        self._turns = turns
         self._reply_fields = common.reply_fields(context, body, "chatcmpl")
-        self._streams = streams
-        self._parsers: dict[int, tools.ToolCallParser] = {}  # of the choices that are tool calls
-        if allowed and allowed.required:
-            self._parsers = {index: tools.ToolCallParser() for index in range(len(streams))}
-        elif allowed:
-            self._streams = [
-                self._detect_tool_call(*choice, allowed) for choice in enumerate(streams)
-            ]
+        self._shows_reasoning = body.include_reasoning is not False
+        self._num_reasoning_tokens = 0
+        self._started: set[int] = set()  # the choices that have had a chunk
+        self._calling: set[int] = set()  # those that have started a call
 
     async def response(self) -> types.ChatCompletion:
         choices = []
-        for index, tokens in enumerate(await collect(self._streams)):
-            message = types.OutputMessage("assistant", text_of(tokens))
-            if index in self._parsers:
-                calls = tools.parse_tool_calls(text_of(tokens))
-                message = types.OutputMessage("assistant", None, calls or None)
-            reason = self._finish_reason(index, tokens[-1])
-            choices.append(types.ChatChoice(index, message, self._logprobs(tokens), reason))
-        return types.ChatCompletion(*self._reply_fields, choices, self._usage())
+        for index, finished in enumerate(await self._turns.collect()):
+            said = finished.message
+            reasoning = said.reasoning if self._shows_reasoning and said.reasoning else None
+            content = said.content or (None if said.calls else "")
+            message = types.OutputMessage("assistant", content, None, reasoning, reasoning)
+            calls = [
+                types.ToolCall(
+                    id=call.id,
+                    type="function",
+                    function=Function(name=call.name, arguments=call.arguments),
+                )
+                for call in said.calls
+            ]
+            if calls and self._body.functions:
+                message.function_call = calls[0].function
+            elif calls:
+                message.tool_calls = calls
+            logprobs = self._logprobs(finished.events)
+            choices.append(types.ChatChoice(index, message, logprobs, self._finish(finished.end)))
+        prompt_logprobs = prompt_options.prompt_logprobs(self._context, self._body)
+        return types.ChatCompletion(*self._reply_fields, choices, self._usage(), prompt_logprobs)
 
     async def events(self) -> AsyncGenerator[list[ChatCompletionChunk], None]:
-        reply_fields, parsers, logprobs = self._reply_fields, self._parsers, self._body.logprobs
-        started: set[int] = set()
-        async with aclosing(merge(self._streams)) as batches:
-            async for index, tokens in batches:
-                chunks = []
-                for token in tokens:
-                    if index in parsers:
-                        delta = Delta(tool_calls=parsers[index].feed(token.delta) or None)
-                    else:
-                        delta = Delta(None, token.delta)
-                    if index not in started:
-                        started.add(index)
-                        delta.role = "assistant"
-                    token_logprobs = self._logprobs([token]) if logprobs else None
-                    reason = self._finish_reason(index, token) if token.finish else None
-                    choice = ChatChunkChoice(index, delta, token_logprobs, reason)
-                    chunks.append(ChatCompletionChunk(*reply_fields, [choice]))
-                yield chunks
+        reply_fields = self._reply_fields
+        async with aclosing(self._turns.events()) as batches:
+            async for index, events in batches:
+                if choices := self._chunk_choices(index, events):
+                    if index not in self._started:
+                        self._started.add(index)
+                        choices[0].delta.role = "assistant"
+                    yield [ChatCompletionChunk(*reply_fields, [choice]) for choice in choices]
         if common.wants_usage_chunk(self._body):
             yield [ChatCompletionChunk(*reply_fields, [], self._usage())]
 
-    async def _detect_tool_call(
-        self, index: int, stream: TokenStream, allowed: tools.AllowedTools
-    ) -> AsyncIterator[list[OutputToken]]:
-        """Implements `tool_choice: auto` for one choice.
+    def _chunk_choices(self, index: int, events: list[Event]) -> list[ChatChunkChoice]:
+        """One for each delta. A token's logprob goes with its first delta, or else alone."""
+        choices: list[ChatChunkChoice] = []
+        awaits_delta = False  # the last choice has only a logprob so far
+        for event in events:
+            if type(event) is Text and not awaits_delta:  # by far the most frequent
+                choices.append(ChatChunkChoice(index, Delta(None, event.text), None, None))
+            elif isinstance(event, Logprobs):
+                choices.append(ChatChunkChoice(index, Delta(), self._logprobs([event]), None))
+                awaits_delta = True
+            elif isinstance(event, End):
+                # Unless it was an end token, the last token's own chunk says why it was the last.
+                was_cut = event.reason in ("length", "stop_sequence")
+                if not (awaits_delta or (choices and was_cut)):
+                    choices.append(ChatChunkChoice(index, Delta(), None, None))
+                if choices[-1].delta.content is None and index not in self._calling:
+                    choices[-1].delta.content = ""
+                choices[-1].finish_reason = self._finish(event)
+            elif delta := self._delta(index, event):
+                logprobs = choices.pop().logprobs if awaits_delta else None
+                choices.append(ChatChunkChoice(index, delta, logprobs, None))
+                awaits_delta = False
+        return choices
 
-        The model starts unconstrained, and its tokens are buffered until it is clear whether they
-        open a tool call, in whatever format it was trained on. If they do, the sequence restarts
-        under the tool grammar, and prefix caching saves a second prefill.
-        """
-        buffered: list[OutputToken] = []
-        is_call = None
-        batches = aiter(stream)
-        while is_call is None and (tokens := await anext(batches, None)):
-            buffered += tokens
-            is_call = allowed.is_call("".join(token.text for token in buffered))
-        if is_call:
-            request = replace(self._context.generations[index].request, grammar=allowed.grammar())
-            self._parsers[index] = tools.ToolCallParser()
-            batches = aiter(await self._context.replace(index, request, "tools"))
-        else:
-            yield buffered
-        async for tokens in batches:
-            yield tokens
+    def _delta(
+        self, index: int, event: Text | Reasoning | CallStart | CallArguments
+    ) -> Delta | None:
+        match event:
+            case Text(text):
+                return Delta(None, text)
+            case Reasoning(text):
+                return Delta(None, None, None, text, text) if self._shows_reasoning else None
+            case CallStart(position, call_id, name):
+                self._calling.add(index)
+                function = Function(name=name, arguments="")
+                call = types.ToolCall(
+                    index=position, id=call_id, type="function", function=function
+                )
+            case CallArguments(position, text):
+                call = types.ToolCall(index=position, function=Function(arguments=text))
+        return (
+            Delta(function_call=call.function) if self._body.functions else Delta(tool_calls=[call])
+        )
 
-    def _finish_reason(self, index: int, last: OutputToken) -> types.OpenAiFinishReason:
-        called = index in self._parsers and last.finish is FinishReason.EOS
-        return "tool_calls" if called else common.finish_reason(last.finish)
+    def _finish(self, end: End) -> types.OpenAiFinishReason:
+        """A choice's finish reason. It also counts the choice's reasoning, for `_usage`."""
+        self._num_reasoning_tokens += end.reasoning_tokens
+        if end.reason == "tool_calls":
+            return "function_call" if self._body.functions else "tool_calls"
+        return "length" if end.reason == "length" else "stop"
 
     def _usage(self) -> types.Usage:
-        return common.usage(self._context, len(self._streams))
+        usage = common.usage(self._context, len(self._context.generations))
+        usage.completion_tokens_details = types.CompletionTokensDetails(self._num_reasoning_tokens)
+        return usage
 
-    def _logprobs(self, tokens: list[OutputToken]) -> types.ChatLogprobs | None:
+    def _logprobs(self, events: list[Event]) -> types.ChatLogprobs | None:
         if not self._body.logprobs:
             return None
-        content = [
-            types.ChatLogprob(
-                *self._logprob_fields(token.id, token.logprob),
-                [types.TopLogprob(*self._logprob_fields(*other)) for other in token.top or ()],
-            )
-            for token in tokens
-            if not (token.special and token.finish is FinishReason.EOS)
-        ]
-        return types.ChatLogprobs(content)
-
-    def _logprob_fields(self, token_id: int, logprob: float) -> tuple[str, float, list[int]]:
-        tokenizer = self._context.tokenizer
-        return tokenizer.token_text(token_id), logprob, list(tokenizer.token_bytes(token_id))
+        tokens = (event.token for event in events if isinstance(event, Logprobs))
+        return types.ChatLogprobs(
+            [
+                chat_logprob(self._context.tokenizer, token)
+                for token in tokens
+                if not (token.special and token.finish is FinishReason.EOS)
+            ]
+        )

@@ -25,9 +25,6 @@ def to_request(
 
     With a `default_temperature` of 0, a request that gives no temperature is greedy.
     """
-    for field in ("prompt_logprobs", "truncate_prompt_tokens"):
-        if isinstance(body, types.ChatRequest) and getattr(body, field) is not None:
-            raise invalid(field, "is supported only on /v1/completions")
     sampling = parameters.to_sampling(
         context,
         body,

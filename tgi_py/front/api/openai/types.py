@@ -5,7 +5,7 @@ The structs' docstrings appear in the OpenAPI document.
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, to_builtins
+from msgspec import UNSET, Meta, Struct, UnsetType, to_builtins
 
 from tgi_py.front.api import limits
 from tgi_py.front.api.grammars import Schema
@@ -19,7 +19,7 @@ Choices = Annotated[list[str], Meta(min_length=1)]
 Truncation = Annotated[
     int, Meta(ge=-1, le=2**31 - 1, description="Keep the last N tokens; -1 keeps as many as fit.")
 ]
-OpenAiFinishReason = Literal["stop", "length", "tool_calls"]
+OpenAiFinishReason = Literal["stop", "length", "tool_calls", "function_call"]
 
 
 class StreamOptions(Struct):
@@ -96,6 +96,7 @@ class FunctionDefinition(Struct):
     description: str | None = None
     parameters: Schema | None = None
     arguments: Annotated[Schema, Meta(description="TGI's name for `parameters`.")] | None = None
+    strict: Annotated[bool, Meta(description="Enforce all of the schema, or refuse.")] | None = None
 
 
 class Tool(Struct):
@@ -111,10 +112,24 @@ class FunctionName(Struct):
     name: str
 
 
-class NamedToolChoice(Struct):
-    """Forces one call to the named function."""
+class NamedTool(Struct):
+    """One of the tools in `tools`."""
 
     function: FunctionName
+
+
+class AllowedTools(Struct):
+    """The tools that the model may call, and whether it must."""
+
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool]
+
+
+class ToolChoice(Struct):
+    """Forces one call to the named `function`, or limits the model to `allowed_tools`."""
+
+    function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
 
 
 class PastFunction(Struct):
@@ -134,18 +149,23 @@ class PastToolCall(Struct):
 class ContentPart(Struct):
     """One part of a message's content."""
 
-    type: Annotated[str, Meta(description="Only `text` is supported.")]
+    type: Annotated[str, Meta(description="`text` or `refusal`.")]
     text: str | None = None
+    refusal: str | None = None
 
 
 class Message(Struct):
     """One message of the conversation. The role `developer` is treated as `system`."""
 
     role: Name
-    content: str | list[ContentPart] | None = None
+    content: str | list[ContentPart] | UnsetType | None = UNSET
     name: Name | None = None
     tool_calls: list[PastToolCall] | None = None
     tool_call_id: Name | None = None
+    reasoning_content: Annotated[Any, Meta(description="Earlier reasoning, as text.")] = None
+    reasoning: Annotated[Any, Meta(description="vLLM's name for `reasoning_content`.")] = None
+    refusal: str | None = None
+    function_call: Annotated[PastFunction, Meta(description="For `functions`.")] | None = None
 
 
 class ChatRequest(OpenAiRequest, kw_only=True):
@@ -159,11 +179,27 @@ class ChatRequest(OpenAiRequest, kw_only=True):
     tools: Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)] | None = None
     tool_choice: (
         Annotated[str, Meta(description="`auto`, `none`, `required` or a tool's name.")]
-        | NamedToolChoice
+        | ToolChoice
         | None
     ) = None
     tool_prompt: Annotated[str, Meta(description="Instructions for tool calls.")] | None = None
     parallel_tool_calls: bool | None = None
+    functions: (
+        Annotated[
+            list[FunctionDefinition],
+            Meta(max_length=limits.MAX_TOOLS, description="The older form of `tools`."),
+        ]
+        | None
+    ) = None
+    function_call: str | FunctionName | None = None
+    reasoning_effort: Annotated[Name, Meta(description="`none` turns thinking off.")] | None = None
+    thinking_token_budget: Annotated[Count, Meta(description="Tokens to think for.")] | None = None
+    include_reasoning: bool | None = None
+    chat_template_kwargs: (
+        Annotated[dict[str, Any], Meta(description="Variables for the chat template.")] | None
+    ) = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
 
 class PromptTokensDetails(Struct):
@@ -172,13 +208,20 @@ class PromptTokensDetails(Struct):
     cached_tokens: int
 
 
-class Usage(Struct):
+class CompletionTokensDetails(Struct):
+    """How many of the generated tokens were reasoning, if that is set apart from `content`."""
+
+    reasoning_tokens: int
+
+
+class Usage(Struct, omit_defaults=True):
     """The token counts of a request. A prompt counts once, however many choices it has."""
 
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails | None = None
 
 
 class PromptLogprob(Struct, gc=False):
@@ -233,11 +276,17 @@ class ToolCall(Struct, kw_only=True, omit_defaults=True):
 
 
 class OutputMessage(Struct, omit_defaults=True):
-    """The assistant's message. `content` is null if it calls tools."""
+    """The assistant's message. `content` is null if it only calls tools.
+
+    `reasoning_content` and `reasoning` are the same text, under the two names that clients read.
+    """
 
     role: Literal["assistant"]
     content: str | None
     tool_calls: list[ToolCall] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    function_call: Function | None = None
 
 
 class ChatChoice(Struct):
@@ -255,6 +304,9 @@ class Delta(Struct, omit_defaults=True, gc=False):
     role: Literal["assistant"] | None = None
     content: str | None = None
     tool_calls: list[ToolCall] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    function_call: Function | None = None
 
 
 class ChatChunkChoice(Struct, gc=False):
@@ -354,13 +406,14 @@ class ModelList(Struct, tag_field="object", tag="list"):
     data: list[Model]
 
 
-class ErrorDetails(Struct):
+class ErrorDetails(Struct, omit_defaults=True):
     """What went wrong. `param` is the request field at fault, if there is one."""
 
     message: str
     type: str
     param: str | None
     http_status_code: int
+    code: str | None = None
 
 
 class OpenAiError(Struct):

@@ -1,0 +1,132 @@
+"""The grammar of a whole turn: free reasoning, free text or a format, and constrained calls."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tgi_py.errors import InvalidRequest
+from tgi_py.front.chat.argument_rules import ArgumentRules
+from tgi_py.front.chat.lark import LarkBuilder
+from tgi_py.front.chat.markers import MASKED_TOKEN, Trigger, closing_trigger, escape, pattern
+from tgi_py.front.chat.notation import CallMarkers
+from tgi_py.front.chat.plan import CallableTool, Start, TurnPlan
+from tgi_py.protocol.request import Grammar
+from tgi_py.protocol.turn_grammar import (
+    ANSWER,
+    REASONING_CLOSED,
+    REASONING_OPENED,
+    ThinkingBudget,
+    TurnGrammar,
+)
+
+
+def turn_grammar(plan: TurnPlan, budget: ThinkingBudget | None) -> Grammar | None:
+    """None if the turn is free. Raises `InvalidRequest` for a strict tool."""
+    if not (plan.tools or budget or (plan.answer and plan.needs_parser)):
+        return plan.answer
+    may_answer = plan.answer and not plan.must_call
+    return TurnGrammar(
+        with_calls=_TurnRules(plan).with_calls() if plan.tools or not plan.answer else "",
+        with_answer=_TurnRules(plan).with_answer() if may_answer else "",
+        answer=plan.answer if may_answer else None,
+        budget=budget,
+    ).to_grammar()
+
+
+class _TurnRules:
+    """Builds one of a turn's grammars."""
+
+    def __init__(self, plan: TurnPlan) -> None:
+        self._plan = plan
+        self._lark = LarkBuilder(plan.controls)
+        self._mask = plan.controls.mask
+        self._arguments: dict[str, str] = {}
+
+    def with_answer(self) -> str:
+        """Reasoning, and then text in the request's format."""
+        gap = r"/\n{1,2}/?" if self._plan.thinking else ""
+        closer = self._lark.marker(self._mask(self._plan.notation.text_close).strip())
+        body = f"{gap} {self._text_open()} @{ANSWER} {f'({closer})?' if closer else ''}"
+        return self._lark.text(f"{self._reasoning()} {body}")
+
+    def with_calls(self) -> str:
+        """Reasoning, and then calls, free text, or both."""
+        plan, lark = self._plan, self._lark
+        self._arguments = {tool.name: self._argument_rule(tool) for tool in plan.tools}
+        all_markers = plan.notation.calls if plan.tools else ()
+        options = []
+        if not plan.has_free_text or (plan.notation.wraps_text and plan.start is not Start.IN_TEXT):
+            for markers in all_markers:
+                options.append(self._calls(markers, self._head(" " + markers.first.lstrip())))
+        if plan.has_free_text:
+            options.append(f"{self._text_open()} ({' | '.join(self._after_text(all_markers))})")
+        return lark.text(f"{self._reasoning()} ({' | '.join(options)})")
+
+    def _after_text(self, all_markers: tuple[CallMarkers, ...]) -> list[str]:
+        """Free text alone, and free text before each kind of call."""
+        plan, lark = self._plan, self._lark
+        triggers = list(map(plan.call_trigger, all_markers))
+        # Text may not have the opener of reasoning either, or the turn would have two readings.
+        reserved = "".join(trigger.core for trigger in triggers if trigger.is_token)
+        if plan.thinking and (token := MASKED_TOKEN.search(self._mask(plan.thinking.open))):
+            reserved += "" if plan.notation.wraps_text else token[0]
+        options = [lark.free_text(reserved)]
+        for markers, trigger in zip(all_markers, triggers, strict=True):
+            head = partial(self._head_after_text, trigger, reserved)
+            text_follows = plan.notation.text_after_calls and trigger.is_token
+            options.append(self._calls(markers, head, options[0] if text_follows else ""))
+        return options
+
+    def _head_after_text(self, trigger: Trigger, reserved: str, name: str) -> str:
+        text = self._lark.rule(self._lark.until(trigger, name, reserved))
+        return f"{text} {self._lark.marker(trigger.rest, name)}"
+
+    def _reasoning(self) -> str:
+        plan, lark = self._plan, self._lark
+        if not plan.thinking:
+            return ""
+        trigger = closing_trigger(self._mask(plan.thinking.close))
+        closed = lark.rule(lark.until(trigger), f'capture="{REASONING_CLOSED}"')
+        rest = f"{closed} {lark.marker(trigger.rest.rstrip())}"
+        if plan.start is Start.IN_REASONING:
+            return rest
+        opener = " " + self._mask(plan.thinking.open).strip()
+        if MASKED_TOKEN.search(opener):
+            body = lark.marker(opener)
+        else:  # lazy, so that it wins over free text
+            body = lark.rule(f"/{pattern(opener)}/", "lazy")
+        opened = lark.rule(body, f'capture="{REASONING_OPENED}"')
+        return f"({opened} {rest})?"
+
+    def _text_open(self) -> str:
+        plan = self._plan
+        if not plan.notation.wraps_text or plan.start is Start.IN_TEXT:
+            return ""
+        openers = (self._mask(opener) for opener in plan.notation.text_opens)
+        return f"({' | '.join(self._lark.marker(opener, exact_end=True) for opener in openers)})"
+
+    def _calls(self, markers: CallMarkers, head: Callable[[str], str], ending: str = "") -> str:
+        """One call or more. `head` gives the first one's head, from a pattern for its name."""
+        further = ""
+        if markers.next and self._plan.max_calls > 1:
+            further = f"{self._call(self._head(markers.next))}{{0,{self._plan.max_calls - 1}}}"
+        last = self._mask(markers.last)
+        closer = self._lark.marker(last.rstrip() if ending else last)
+        return f"{self._call(head)} {further} {closer} {ending}"
+
+    def _call(self, head: Callable[[str], str]) -> str:
+        options = (f"{head(escape(name))} {rule}" for name, rule in self._arguments.items())
+        return self._lark.rule("\n | ".join(options))
+
+    def _head(self, marker: str) -> Callable[[str], str]:
+        masked = self._mask(marker)
+        return lambda name: self._lark.marker(masked, name)
+
+    def _argument_rule(self, tool: CallableTool) -> str:
+        rules = ArgumentRules(self._lark, self._plan.notation.arguments, tool.schema, tool.strict)
+        if tool.strict and rules.unenforced:
+            raise InvalidRequest(
+                f"`tools` has the strict tool {tool.name!r}, whose `{rules.unenforced[0]}` cannot "
+                "be enforced in this model's notation for arguments",
+                field="tools",
+            )
+        return self._lark.rule(rules.start)
