@@ -232,8 +232,8 @@ def _latent_attend(
         tl.store(partials + partial[:, None] * LATENT + d, result, real & (d < LATENT))
         tl.store(partial_lse + partial, max_score + tl.log2(total), token < count)
     else:
-        out += (index * out_stride + head * LATENT)[:, None]
-        tl.store(out + d, result, real & (d < LATENT))
+        out_offsets = (index * out_stride + head * LATENT)[:, None]
+        tl.store(out + out_offsets + d, result, real & (d < LATENT))
 
 
 def _sizes(latent: LatentParams, cache: TritonLatentCache) -> dict[str, int | str | None]:
