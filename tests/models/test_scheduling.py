@@ -10,6 +10,7 @@ from tests.models.rows.table import ROWS
 from tests.support.overlap import as_a_gpu
 from tests.support.runner import SchedulerLoop
 from tgi_py.protocol.request import LogprobOptions, Request, SamplingParams
+from tgi_py.specs import choose_dtypes, estimate_memory
 
 QUICK_ROWS = {"gemma3", "qwen3_5", "mamba2"}  # windows; a hybrid; no attention
 NEW_TOKENS = 40
@@ -49,6 +50,8 @@ def test_an_answer_is_the_same_alone_batched_chunked_cached_preempted_and_drafte
     folder, oracle = tiny(family, **changes)
     driver = start(folder, **FLAGS)
     assert driver.capabilities.block_size == 32
+    dtypes = choose_dtypes(driver.load.settings, driver.load.stored_dtype)
+    assert estimate_memory(driver.load.spec, dtypes).caches == (driver.model.cache_costs,)
 
     first = prompt(132)
     [answer], _ = in_turn(SchedulerLoop(driver, **PLAIN), [first])
