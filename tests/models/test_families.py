@@ -18,7 +18,9 @@ from tgi_py.specs import FAMILIES
 
 def test_every_family_has_a_row():
     tested = {FAMILIES[family] for family, _, _ in ROWS.values()}
-    assert tested | {FAMILIES["phi-msft"]} == set(FAMILIES.values())  # it is in test_spellings
+    # These are in test_spellings, test_own_code and test_qwen_vl.
+    others = ("phi-msft", "baichuan", "qwen", "solar", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe")
+    assert tested | {FAMILIES[family] for family in others} == set(FAMILIES.values())
 
 
 # Without a GPU, "auto" is the CPU back end.

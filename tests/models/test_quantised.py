@@ -36,6 +36,8 @@ def int8_oracle(source, folder, transposed):
     def round_trip(name, weight):
         if weight.dim() < 2 or re.search(NEVER_QUANTIZED, name):
             return weight
+        if name.endswith("experts.mlp.w2"):  # DBRX's [experts * inputs, outputs]
+            return int8_round_trip(weight.view(4, -1, weight.shape[1]).mT).mT.flatten(0, 1)
         if transposed and re.search(r"\.\d+\.", name):
             return int8_round_trip(weight.T).T.contiguous()
         return int8_round_trip(weight).contiguous()
@@ -109,9 +111,9 @@ def as_gptq(source, folder, transposed):
     return folder / "gptq", load_oracle(resaved(source, folder / "dense", tensors=lambda _: dense))
 
 
-# Granite stacks its experts in one tensor, which GPTQ has no form for.
+# Granite and DBRX stack their experts in one tensor, which GPTQ has no form for.
 @pytest.mark.parametrize(
-    "row", [row for row in ROWS if row not in ("granitemoe", "granitemoehybrid")]
+    "row", [row for row in ROWS if row not in ("granitemoe", "granitemoehybrid", "dbrx")]
 )
 def test_from_a_checkpoint(tiny, tmp_path, row):
     family, changes, _ = ROWS[row]

@@ -196,7 +196,7 @@ class Ops(LatentOps, RecurrentOps):
     def expert_linear(self, x: Tensor, stack: Any, experts: Tensor, out: Tensor) -> None:
         """out[t * k + j] = expert experts[t, j] applied to x[t], or to x[t * k + j].
 
-        x has a row for each token, or one for each row of `out`.
+        x has a row for each token, or one for each row of `out`. A token's experts all differ.
         """
 
     @abstractmethod

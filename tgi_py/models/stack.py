@@ -1,5 +1,7 @@
 """A run of decoder layers: all of a model between its embedding and its head."""
 
+from torch import Tensor
+
 from tgi_py.models.buffers import Scratch
 from tgi_py.models.layers.base import LoadedWeights
 from tgi_py.models.layers.context import ForwardContext
@@ -24,9 +26,14 @@ class Stack:
         )
         self._normed = self.input if reads_residual else Scratch("normed", spec.hidden)
         self.output = self._normed if self.layers[-1].exit_norm else self.input
+        self.skips = spec.skips
+        self._saved = {
+            skip.source: Scratch(f"skip_{skip.source}", spec.hidden) for skip in spec.skips
+        }
         self.scratch = (
             self.input,
             self._normed,
+            *self._saved.values(),
             *(scratch for layer in self.layers for scratch in layer.scratch),
         )
 
@@ -34,5 +41,22 @@ class Stack:
         residual, normed = step.scratch((self.input, self._normed))
         if self.entry_norm:
             step.ops.norm(residual, self.entry_norm, normed)
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
+            if self.skips:
+                self._skip(step, index, residual, normed)
             layer(step, residual, normed)
+
+    def _skip(self, step: ForwardContext, index: int, residual: Tensor, normed: Tensor) -> None:
+        """Saves layer `index`'s input for later layers, and mixes earlier layers' inputs into it."""
+        ops, saved = (
+            step.ops,
+            dict(zip(self._saved, step.scratch(self._saved.values()), strict=True)),
+        )
+        if index in saved:
+            ops.moe_combine(residual, None, saved[index])  # a sum of one term: a copy
+        for skip in self.skips:
+            if skip.target == index:
+                input_norm = self.layers[index - 1].exit_norm if index else self.entry_norm
+                assert input_norm is not None
+                ops.add(residual, residual, -skip.weight)
+                ops.add_norm(saved[skip.source], residual, input_norm, normed, skip.weight)

@@ -74,7 +74,7 @@ def shard_layout(spec: DecoderSpec, rank: int = 0, shards: int = 1) -> Layout:
         project_out = site.replicated("project_out", width, spec.hidden, Role.SMALL)
     if rank == 0:
         head = Projection.whole(names.head, spec.vocab_size, width, Role.HEAD)
-        head = replace(head, bias=spec.head_bias)
+        head = replace(head, bias=spec.head_bias, unit_rows=spec.unit_head)
     embedding = names.head if names.embedding_in_head else prefix + names.embedding
     role = Role.HEAD if spec.tied else Role.EMBEDDING
     return Layout(

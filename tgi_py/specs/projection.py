@@ -66,6 +66,7 @@ class Projection:
     bias: bool = False  # this shard adds the modules' ".bias"; for a partial sum, only one does
     transposed: bool = False  # dense weights are stored as [inputs, outputs]
     role: Role = Role.BODY
+    unit_rows: bool = False  # each row is scaled to length 1 as it loads; needs all the columns
 
     @classmethod
     def whole(cls, module: str, outputs: int, inputs: int, role: Role) -> "Projection":

@@ -72,6 +72,15 @@ class LayerSpec:
         return tuple(each for each in (self.mixer, self.feed_forward) if each is not None)
 
 
+@dataclass(frozen=True, slots=True)
+class Skip:
+    """Solar's skip connection: a layer's input x becomes (1 - weight) * x + weight * earlier."""
+
+    source: int  # `earlier` is this layer's input, before any skip into it
+    target: int
+    weight: float
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DecoderSpec:
     """A decoder-only model's architecture, as its family reads it from config.json."""
@@ -90,12 +99,14 @@ class DecoderSpec:
     norm: NormKind = NormKind.RMS
     wiring: Wiring = Wiring.SEQUENTIAL
     residual_scale: float = 1.0
+    skips: tuple[Skip, ...] = ()  # in the order in which they are mixed in
     per_layer_input: PerLayerInput | None = None
 
     position_offset: int = 0  # unused first rows of the learned position embeddings
     embedding_width: int | None = None  # if it is not `hidden`, as in OPT-350M
     embedding_scale: float = 1.0
     head_bias: bool = False
+    unit_head: bool = False  # each row of the LM head is scaled to length 1, as in Baichuan 2
     logit_scale: float = 1.0
     logit_cap: float | None = None  # soft cap of the logits
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tgi_py.errors import Fault
@@ -105,6 +106,8 @@ class WeightReader:
         weight = (weight.T if projection.transposed else weight)[:: rows.step]
         if lora:
             weight = lora.rows([rows]).merge_into(weight)[:, _slice(columns)]
+        if projection.unit_rows:
+            weight = F.normalize(weight.float()).to(self._dtype or weight.dtype)
         return weight
 
     def _row_chunks(self, projection: Projection, columns: range) -> Iterator[Tensor]:
@@ -149,10 +152,10 @@ class WeightReader:
         if not self._is_prequantized(projection, part):
             return self.dense(replace(projection, parts=(part,)))
         assert self.scheme is not None
-        if part.flat:
+        if part.flat or projection.unit_rows:
             raise Fault(
                 "quantization-unsupported",
-                f"{part.module} joins quantised experts in one matrix, which is not supported",
+                f"{part.module} is stored quantised, which is not supported for this module",
                 "use the 16-bit model with --quantize int4 or int8",
             )
         transposed = projection.transposed and part.expert is not None

@@ -263,28 +263,33 @@ class CpuOps(CpuLatentOps, CpuRecurrentOps, Ops):
     def expert_linear(self, x: Tensor, stack: CpuMatrix, experts: Tensor, out: Tensor) -> None:
         if not len(out):
             return
-        (count, outputs), inputs, workspace = out.shape, x.shape[1], self._launch.workspace
-        sorted_index, row_experts = workspace("positions", 2, count, torch.int32)
+        (count, outputs), (tokens, k), workspace = out.shape, experts.shape, self._launch.workspace
+        sources, row_experts = workspace("positions", 2, count, torch.int32)
         runs = workspace("runs", min(stack.experts, count), 3, torch.int32)
-        arguments = experts, experts.shape[1], count, stack.experts, sorted_index, row_experts, runs
+        arguments = experts, k, count, stack.experts, sources, row_experts, runs
         self._launch(self._basics[routing.sort_rows], 1, 1, *arguments, scratch=stack.experts)
-        grouped, results = workspace("grouped", count, inputs), workspace("results", count, outputs)
-        scatter = self._basics[routing.scatter]
-        self._launch(scatter, count, inputs, x, count // len(x), sorted_index, inputs, grouped)
+
+        def by_expert(x: Tensor) -> Tensor:
+            width = x.shape[1]
+            grouped, gather = (
+                workspace("grouped", count, width),
+                self._basics[routing.gather_sorted],
+            )
+            self._launch(gather, count, width, x, count // len(x), sources, width, grouped)
+            return grouped
+
+        if stack.columns is None:  # so a token is quantised once, and not for each of its experts
+            x = by_expert(self._inputs(x, stack))
+        else:
+            x = self._inputs(by_expert(x), stack, row_experts)
         self._launch(
             stack.library[linear.expert_linear],
             len(runs) * -(-outputs // STRIP),
-            STRIP * inputs,
-            *(
-                self._inputs(grouped, stack, row_experts),
-                runs,
-                _tile_rows(stack),
-                stack.panels,
-                results,
-            ),
-            scratch=TILE_ROWS * STRIP,
+            STRIP * stack.panels.depth,
+            *(x, linear.ExpertRows(runs, sources, _tile_rows(stack), tokens), stack.panels, out),
+            scratch=tokens * STRIP,
+            commit=stack.library[linear.expert_commit],
         )
-        self.gather(results, sorted_index, out)
 
     def moe_combine(self, x: Tensor, weights: Tensor | None, out: Tensor) -> None:
         arguments = x, out.shape[1], weights, len(x) // max(len(out), 1), out

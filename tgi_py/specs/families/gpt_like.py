@@ -45,11 +45,14 @@ def gpt2(config: Config) -> DecoderSpec:
     projections = _Projections(("attn.c_attn",), "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
     base = _gpt(config.with_defaults(max_position_embeddings=1024), _GPT2, projections)
     scale = base.first(Attention).scale if config.flag("scale_attn_weights", True) else 1.0
+    if config.values.get("attention_head_type") == "multiquery":  # SantaCoder, as first uploaded
+        base = base.update(Attention, kv_heads=1, qkv=("attn.q_attn", "attn.kv_attn"))
     divisors = count(1) if config.flag("scale_attn_by_inverse_layer_idx") else repeat(1)
     return replace(base, transposed=True).by_layer(Attention, scale=(scale / n for n in divisors))
 
 
 def gpt_bigcode(config: Config) -> DecoderSpec:
+    config = config.with_values(attention_head_type=None)  # conversions of SantaCoder keep it
     base = replace(gpt2(config), transposed=False).update(Attention, interleaved=True)
     return base.update(Attention, kv_heads=1) if config.flag("multi_query", True) else base
 

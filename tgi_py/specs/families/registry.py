@@ -15,6 +15,9 @@ from tgi_py.specs.families import (
     gpt_like,
     latent,
     llama_like,
+    mixtures,
+    own_code,
+    qwen_vl,
     recurrent,
 )
 from tgi_py.specs.layers.attention import Attention
@@ -79,6 +82,16 @@ FAMILIES: dict[str, Callable[[Config], DecoderSpec]] = {
     "opt": gpt_like.opt,
     "bloom": gpt_like.bloom,
     "mpt": gpt_like.mpt,
+    "glm4_moe": mixtures.glm4_moe,
+    "dbrx": mixtures.dbrx,
+    "phimoe": mixtures.phimoe,
+    "qwen2_vl": qwen_vl.qwen2_vl,
+    "qwen2_5_vl": qwen_vl.qwen2_vl,
+    "qwen3_vl": qwen_vl.qwen3_vl,
+    "qwen3_vl_moe": qwen_vl.qwen3_vl_moe,
+    "baichuan": own_code.baichuan,
+    "qwen": own_code.qwen,
+    "solar": own_code.solar,
     # The model types of early uploads, which came with their own modelling code.
     "RefinedWeb": gpt_like.falcon,
     "RefinedWebModel": gpt_like.falcon,

@@ -28,7 +28,7 @@ class Attention(Sublayer, frozen=True, kw_only=True):
     slopes: tuple[float, ...] | None = None  # ALiBi's
     query_scaling: QueryScaling | None = None
 
-    # Three modules, or one fused module. K and V may name the same one.
+    # Three modules, of which K and V may name the same one; or Q and K|V; or one fused module.
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     interleaved: bool = False  # a fused QKV has each KV group's Q, K and V together, not Q|K|V
     qkv_bias: bool = False
@@ -69,9 +69,15 @@ class Attention(Sublayer, frozen=True, kw_only=True):
     def _qkv_parts(self, site: LayerSite, heads: range, kv_heads: range) -> list[Part]:
         """This shard's rows of any gate, Q, K and V in that order, from their modules or one."""
         size = self.head_size
-        if len(self.qkv) > 1:
-            kv_rows = head_rows(kv_heads, size)
-            kv = (site.part(name, self.kv_heads * size, kv_rows) for name in self.qkv[1:])
+        kv_rows, kv_width = head_rows(kv_heads, size), self.kv_heads * size
+        if len(self.qkv) == 2:
+            v_rows = range(kv_width + kv_rows.start, kv_width + kv_rows.stop)
+            return [
+                self._q_part(site, heads),
+                site.part(self.qkv[1], 2 * kv_width, kv_rows, v_rows),
+            ]
+        if len(self.qkv) == 3:
+            kv = (site.part(name, kv_width, kv_rows) for name in self.qkv[1:])
             return [self._q_part(site, heads), *kv]
         # `order` lists this shard's heads by their positions in the fused module.
         if self.interleaved:

@@ -158,21 +158,44 @@ def commit(
     _write_out(sums, rows, matrix.outputs - strip * STRIP, row(out, first) + strip * STRIP)
 
 
+class ExpertRows(NamedTuple):
+    """How `routing.sort_rows` ordered a mixture's rows."""
+
+    runs: Ints
+    sources: Ints
+    tile: int  # rows in a tile
+    longest: int  # the most rows that one expert can have
+
+
 @kernel
 def expert_linear(
-    task: int, sums: Scratch, x: Floats, runs: Ints, tile_rows: int, matrix: MatrixArgs, out: Floats
+    task: int, sums: Scratch, x: Floats, order: ExpertRows, matrix: MatrixArgs, out: Floats
 ) -> None:
-    """Rows are in the order of `routing.sort_rows`. A task is one strip of one expert."""
+    """The first phase of one strip of one expert. It leaves all its rows' results in scratch."""
     strips = (matrix.outputs + STRIP - 1) // STRIP
-    run, column = row(runs, task // strips), task % strips * STRIP
-    num_tiles = (run[2] - run[1] + tile_rows - 1) // tile_rows
-    for tile_index in range(num_tiles):
-        first, strip = run[1] + tile_index * tile_rows, run[0] * strips + task % strips
-        rows = min(tile_rows, run[2] - first)
+    run = row(order.runs, task // strips)
+    # A thread that lost the race for this task may read `runs` while a later op rewrites it.
+    strip, start, rows = run[0] * strips + task % strips, run[1], run[2]
+    rows = min(rows - start, order.longest)
+    num_tiles = (rows + order.tile - 1) // order.tile
+    for tile in range(num_tiles):
+        first, end = rows * tile // num_tiles, rows * (tile + 1) // num_tiles
+        prefetching = _plan_prefetch(matrix, tile, num_tiles)
         _multiply(
-            row(x, first), rows, matrix, strip, _plan_prefetch(matrix, tile_index, num_tiles), sums
+            row(x, start + first), end - first, matrix, strip, prefetching, sums + first * STRIP
         )
-        _write_out(sums, rows, matrix.outputs - column, row(out, first) + column)
+
+
+@kernel
+def expert_commit(
+    task: int, sums: Scratch, x: Floats, order: ExpertRows, matrix: MatrixArgs, out: Floats
+) -> None:
+    """The second phase: copies each row from scratch to its place before the sort."""
+    strips = (matrix.outputs + STRIP - 1) // STRIP
+    run, column = row(order.runs, task // strips), task % strips * STRIP
+    for i in range(run[2] - run[1]):
+        target = row(out, order.sources[run[1] + i]) + column
+        _write_out(sums + i * STRIP, 1, matrix.outputs - column, target)
 
 
 @kernel

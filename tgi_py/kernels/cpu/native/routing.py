@@ -137,11 +137,11 @@ def sort_rows(
     k: int,
     rows: int,
     num_experts: int,
-    sorted_index: Ints,
+    sources: Ints,
     row_experts: Ints,
     runs: Ints,
 ) -> None:
-    """A counting sort by expert: each row's `sorted_index`, and each sorted row's expert.
+    """A counting sort by expert: each sorted row's first index in `sources`, and its expert.
 
     Each row of `runs` is an expert in use, with the start and end of its sorted rows. The remaining
     runs are empty.
@@ -162,11 +162,13 @@ def sort_rows(
         row(runs, unused)[1] = row(runs, unused)[2] = 0
     for r in range(rows):
         e = row(experts, r // k)[r % k]
-        sorted_index[r], row_experts[starts[e]] = starts[e], e
+        sources[starts[e]], row_experts[starts[e]] = r, e
         starts[e] += 1
 
 
 @kernel
-def scatter(r: int, x: Floats, repeats: int, sorted_index: Ints, width: int, out: Floats) -> None:
-    """Copies a row to its sorted position. Each row of x is used `repeats` times."""
-    copy(row(x, r // repeats), row(out, sorted_index[r]), width, 1)
+def gather_sorted(i: int, x: Floats, repeats: int, sources: Ints, width: int, out: Floats) -> None:
+    """Fetches a sorted row, bit for bit, as it may be quantised. A row of x serves `repeats`."""
+    source = row(x, sources[i] // repeats)
+    for j in range(0, width, LANES):
+        write(row(out, i), j, width, read(source, j, width, 0))

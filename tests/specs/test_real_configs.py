@@ -1,0 +1,64 @@
+"""Published configs: how many run on our kernels, and that we expect the tensors they have."""
+
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+from transformers.core_model_loading import revert_weight_conversion
+
+from tests.support.server import ROOT
+from tgi_py.settings import Settings
+from tgi_py.specs import FAMILIES, match_tensors, spec_from_config
+
+CONFIGS = {
+    path.stem: json.loads(path.read_bytes())
+    for path in sorted((ROOT.parent / "shared/data/configs").glob("*.json"))
+}
+NATIVE = [name for name, config in CONFIGS.items() if config.get("model_type") in FAMILIES]
+ALWAYS = ("Qwen--Qwen3.5-27B", "openai--gpt-oss-20b", "dbrx_132b", "phimoe")
+
+pytestmark = pytest.mark.skipif(not CONFIGS, reason="the collection of configs is not here")
+
+
+def test_most_are_native():
+    specs = [spec_from_config(config, Settings()) for config in CONFIGS.values()]
+    assert sum(spec is not None for spec in specs) == len(NATIVE) >= 88
+
+
+def unquantised(config):
+    """Without `quantization_config` and `auto_map`, at any depth."""
+    return {
+        key: unquantised(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in ("quantization_config", "auto_map")
+    }
+
+
+def saved_shapes(values):
+    """The tensors that transformers would save for this config."""
+    family = values["model_type"]
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip("transformers lacks this family")
+    config = transformers.CONFIG_MAPPING[family].from_dict(copy.deepcopy(values))
+    multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if multimodal
+        else transformers.AutoModelForCausalLM
+    )
+    with torch.device("meta"):
+        model = auto.from_config(config)
+    tensors = revert_weight_conversion(model, model.state_dict())
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in ALWAYS else pytest.mark.slow) for n in NATIVE]
+)
+def test_tensor_names_and_shapes_are_those_of_transformers(name):
+    config = unquantised(CONFIGS[name])
+    match = match_tensors(spec_from_config(config, Settings()), saved_shapes(config))
+    assert [fault.problem for fault in match.faults] == []
+    assert match.unexpected == ()
