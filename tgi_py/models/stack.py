@@ -47,11 +47,9 @@ class Stack:
             layer(step, residual, normed)
 
     def _skip(self, step: ForwardContext, index: int, residual: Tensor, normed: Tensor) -> None:
-        """Saves layer `index`'s input for later layers, and mixes earlier layers' inputs into it."""
-        ops, saved = (
-            step.ops,
-            dict(zip(self._saved, step.scratch(self._saved.values()), strict=True)),
-        )
+        """Saves this layer's input for later layers, and mixes earlier layers' inputs into it."""
+        ops = step.ops
+        saved = dict(zip(self._saved, step.scratch(self._saved.values()), strict=True))
         if index in saved:
             ops.moe_combine(residual, None, saved[index])  # a sum of one term: a copy
         for skip in self.skips:
