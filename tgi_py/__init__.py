@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tgi_py.errors import Fault, InvalidRequest, RequestError
-    from tgi_py.front.api.openai.types import ChatCompletion, ChatCompletionChunk, Completion
+    from tgi_py.front.api.openai.types import (
+        ChatCompletion,
+        ChatCompletionChunk,
+        Completion,
+        OutputMessage,
+        ToolCall,
+    )
     from tgi_py.library.async_llm import AsyncLLM
     from tgi_py.library.llm import LLM
 
@@ -23,7 +29,9 @@ __all__ = [
     "Completion",
     "Fault",
     "InvalidRequest",
+    "OutputMessage",
     "RequestError",
+    "ToolCall",
     "__version__",
 ]
 
@@ -31,7 +39,8 @@ _MODULES = {
     "LLM": "library.llm",
     "AsyncLLM": "library.async_llm",
     **dict.fromkeys(
-        ("ChatCompletion", "ChatCompletionChunk", "Completion"), "front.api.openai.types"
+        ("ChatCompletion", "ChatCompletionChunk", "Completion", "OutputMessage", "ToolCall"),
+        "front.api.openai.types",
     ),
     **dict.fromkeys(("Fault", "InvalidRequest", "RequestError"), "errors"),
 }

@@ -5,8 +5,9 @@ import re
 
 import pytest
 
+from tests.support import agent_model
 from tests.support.server import ROOT, Command, serve
-from tgi_py import LLM
+from tgi_py import LLM, OutputMessage, ToolCall
 
 PROMPTS = ["The capital of France is", [504, 3151, 314], "猫 means", "def fibonacci(n):"]
 CHAT = [{"role": "user", "content": "Name a colour."}]
@@ -53,6 +54,23 @@ def test_the_library(smollm, served):
     assert stable([reply.to_dict() for reply in replies]) == served[0]
     assert stable([chunk.to_dict() for chunk in chunks]) == served[1]
     assert "".join(chunk.text for chunk in chunks) == replies[-3].text != ""
+
+
+def test_a_tool_loop_with_reasoning(tmp_path):
+    tools = [{"function": {"name": "get_weather", "parameters": agent_model.CITY}}]
+    messages = [{"role": "user", "content": "Say think"}]
+    with LLM(agent_model.write(tmp_path), kernels="reference", max_batch_size=2) as llm:
+        [first], chunks = llm.chat(messages, tools=tools), list(llm.stream(messages, tools=tools))
+        [brief] = llm.chat(messages, thinking_token_budget=1)
+        [call], said = first.tool_calls, first.choices[0].message
+        messages += [said, {"role": "tool", "tool_call_id": call.id, "content": agent_model.RESULT}]
+        [second] = llm.chat(messages, tools=tools)
+    assert isinstance(call, ToolCall) and isinstance(said, OutputMessage)
+    assert (first.reasoning, first.text) == (agent_model.THOUGHT, agent_model.PROSE)
+    assert "".join(chunk.reasoning for chunk in chunks) == first.reasoning
+    arguments = "".join(part.function.arguments for chunk in chunks for part in chunk.tool_calls)
+    assert json.loads(arguments) == json.loads(call.function.arguments) == agent_model.ARGUMENTS
+    assert (brief.reasoning, second.text, second.tool_calls) == ("I need", agent_model.ANSWER, [])
 
 
 def test_a_batch_file(smollm, served, tmp_path):

@@ -71,3 +71,11 @@ class ChatFields(SharedFields, total=False):
     tool_choice: str | Mapping[str, Any] | None
     tool_prompt: str | None
     parallel_tool_calls: bool | None
+    functions: Sequence[Mapping[str, Any]] | None
+    function_call: str | Mapping[str, Any] | None
+    reasoning_effort: str | None
+    thinking_token_budget: int | None
+    include_reasoning: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None

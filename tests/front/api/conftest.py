@@ -6,6 +6,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
 from tests.front.api.scripts import POISON, SCRIPTS
+from tests.support import agent_model
 from tests.support.fake_shard import Fake
 from tests.support.server import serve
 
@@ -45,6 +46,16 @@ def lorax(smollm, adapters):
     """Real weights, as LoRAX."""
     flags = ["--mode", "lorax", "--allow-adapters-from", adapters]
     with serve(smollm, "--max-total-tokens", 256, *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """A scripted model that thinks and calls tools, in the openai mode and behind a key."""
+    model = agent_model.write(tmp_path_factory.mktemp("agent"))
+    flags = ["--mode", "openai", "--api-key", "secret", "--kernels", "reference"]
+    with serve(model, *flags, "--max-batch-size", 8, grpc=True) as server:
+        server.key = {"Authorization": "Bearer secret"}
         yield server
 
 

@@ -8,6 +8,7 @@ SCRIPTS = {
     "separator": "a\u2028b\x85c",
     "markup": '<img src=x onerror="document.title=1"> is **markup**',
     "greeting": "Hello there, how are you?",
+    "doomed": "It was poison all along",  # fails once it has begun
 }
 POISON = " poison"  # a prompt with it fails
 

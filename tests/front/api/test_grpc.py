@@ -15,6 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from tests.front.api.scripts import ask
+from tests.support import agent_model
 from tests.support.server import ROOT, wait_for
 
 KEY = [("authorization", "Bearer the-api-secret")]
@@ -103,6 +104,76 @@ def test_tools_and_grammars(client, pb):
     shaped = {"grammar": {"type": "json", "value": schema}}
     text = client.Generate(pb.GenerateRequest(inputs="JSON:", parameters=shaped)).generated_text
     assert json.loads(text) == {"on": 1}
+
+
+@pytest.fixture
+def ask_agent(agent, stubs, pb):
+    """Gives the whole reply, once the stream is seen to join up to the same."""
+    tools = [pb.Tool(name="get_weather", parameters=json.dumps(agent_model.CITY), strict=True)]
+    key = [("authorization", "Bearer secret")]
+
+    def said(messages):
+        calls = [call.function for message in messages for call in message.tool_calls]
+        return (
+            "".join(message.reasoning_content for message in messages),
+            "".join(message.content for message in messages),
+            "".join(call.name + call.arguments for call in calls),
+        )
+
+    def chat(messages, tools=tools, **fields):
+        request = pb.ChatRequest(messages=messages, tools=tools, **fields)
+        whole = client.Chat(request, metadata=key)
+        *chunks, last = client.ChatStream(request, metadata=key)
+        assert said([each.choices[0].delta for each in chunks]) == said([whole.choices[0].message])
+        assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason
+        assert last.usage.completion_tokens_details == whole.usage.completion_tokens_details
+        return whole
+
+    with channel_to(agent) as channel:
+        client = stubs.TextGenerationStub(channel)
+        yield chat
+
+
+def test_a_tool_loop_with_reasoning(ask_agent, pb):
+    first = ask_agent(ask("think"))
+    said, [call] = first.choices[0].message, first.choices[0].message.tool_calls
+    assert (said.reasoning_content, said.content) == (agent_model.THOUGHT, agent_model.PROSE)
+    assert json.loads(call.function.arguments) == agent_model.ARGUMENTS
+    assert first.usage.completion_tokens_details.reasoning_tokens == len(agent_model.THINKING)
+
+    result = pb.Message(role="tool", tool_call_id=call.id, content=agent_model.RESULT)
+    second = ask_agent([*ask("think"), said, result])
+    assert second.choices[0].message.content == agent_model.ANSWER
+    said.ClearField("reasoning_content")
+    assert ask_agent([*ask("think"), said, result]).usage.prompt_tokens < second.usage.prompt_tokens
+    result.content = ""
+    assert ask_agent([*ask("think"), said, result]).choices[0].finish_reason == "tool_calls"
+
+
+def test_the_fields_that_steer_reasoning_and_tools(ask_agent, pb):
+    def reasoning(**fields):
+        return ask_agent(ask("think"), **fields).choices[0].message.reasoning_content
+
+    def prompt_tokens(**fields):
+        return ask_agent(ask("answer"), **fields).usage.prompt_tokens
+
+    assert reasoning(thinking_token_budget=1) == "I need"
+    assert reasoning(thinking_token_budget=0) == reasoning(include_reasoning=False) == ""
+    without_thinking = prompt_tokens(chat_template_kwargs='{"enable_thinking": false}')
+    assert without_thinking == prompt_tokens(reasoning_effort="none") > prompt_tokens()
+    assert prompt_tokens(tool_prompt="Be brief.") > prompt_tokens()
+    with fails(Code.INVALID_ARGUMENT, "chat_template_kwargs"):
+        prompt_tokens(chat_template_kwargs="[]")
+    unique = json.dumps({"properties": {"a": {"type": "array", "uniqueItems": True}}})
+    with fails(Code.INVALID_ARGUMENT, "uniqueItems"):
+        prompt_tokens(tools=[pb.Tool(name="f", parameters=unique, strict=True)])
+
+
+def test_the_requests_id_is_echoed_and_logged(real, client, pb):
+    request = pb.ChatRequest(messages=ask("hello"), max_tokens=1, model="first")
+    reply, call = client.Chat.with_call(request, metadata=[("x-request-id", "order-9")])
+    assert ("x-request-id", "order-9") in call.initial_metadata()
+    wait_for(lambda: f"request_id=order-9 adapter=first reply_id={reply.id}" in real.log, 10)
 
 
 def test_tokenize_and_info(client, pb, tokenizer):

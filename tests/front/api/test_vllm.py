@@ -135,7 +135,7 @@ def test_only_openais_form_without_strict_takes_a_schema_that_is_enforced_in_par
         assert (reply.status, "`uniqueItems` at #" in reply.json["error"]) == (422, True)
 
 
-@pytest.mark.parametrize("route", [COMPLETIONS])
+@both_routes
 def test_prompt_logprobs_are_those_of_transformers(server, smollm, tokenizer, route):
     prompt = "The capital of France is Rome."
     ids = tokenizer.encode(prompt).ids
@@ -157,7 +157,7 @@ def test_prompt_logprobs_are_those_of_transformers(server, smollm, tokenizer, ro
                 assert entry["decoded_token"] == tokenizer.decode([int(key)])
 
 
-@pytest.mark.parametrize("route", [COMPLETIONS])
+@both_routes
 def test_a_prompt_is_truncated_from_the_left(server, tokenizer, route):
     long = "word " * 400 + "\n" + COUNTING
     length = len(tokenizer.encode(COUNTING).ids)
@@ -193,7 +193,7 @@ def test_a_bad_field_is_named(server, route, fields, message):
     assert (reply.status, message in reply.json["error"]) == (422, True), reply.text
 
 
-@pytest.mark.parametrize("route", [COMPLETIONS])
+@both_routes
 def test_a_grammar_that_the_shard_refuses_is_named_and_the_longest_is_served(server, route):
     assert "`guided_regex` is not valid" in post(server, route, guided_regex="(").json["error"]
     chain = "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(498)) + 'r498 ::= "b"\nroot ::= r0'
@@ -240,6 +240,8 @@ def test_the_routes_of_a_remote_tokenizer(server, tokenizer):
     ids = tokenizer.encode(text).ids
     reply = server.post("/tokenize", {"prompt": text, "add_special_tokens": False})
     assert reply.json == {"count": len(ids), "max_model_len": 256, "tokens": ids}
+    chat = {"messages": [{"role": "user", "content": COUNTING}]}
+    assert server.post("/tokenize", chat).json["tokens"] == tokenizer.encode(COUNTING).ids
     assert server.post("/detokenize", {"tokens": ids}).json == {"prompt": text}
     refusal = server.post("/detokenize", {"tokens": [10**6]})
     assert (refusal.status, "`tokens` has the token id" in refusal.json["error"]) == (422, True)

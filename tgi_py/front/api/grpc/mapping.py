@@ -27,6 +27,10 @@ def chat_request(message: pb.ChatRequest, base_names: Container[str]) -> ChatReq
         schema = tool.get("parameters", "{}")
         tool["parameters"] = decode_object(schema, f"tools[{index}].parameters")
     fields["tools"] = [{"function": tool} for tool in tools]
+    for each in fields.get("messages", []):
+        each.setdefault("content", "")  # protobuf cannot tell an empty string from none
+    if kwargs := message.chat_template_kwargs:
+        fields["chat_template_kwargs"] = decode_object(kwargs, "chat_template_kwargs")
     fields["adapter_id"] = _adapter_id(message.model, base_names)
     fields["stream_options"] = {"include_usage": True}
     return convert(fields, ChatRequest)

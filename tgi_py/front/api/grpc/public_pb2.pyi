@@ -7,6 +7,7 @@ It shares the engine, the limits and the key with HTTP, and a field means what t
 the same name means there. Metadata:
   authorization: Bearer KEY   the server's --api-key; without one, a private adapter's token
   traceparent                 joins the call's spans to the caller's trace
+  x-request-id                names the call in the log and the trace, and is echoed
 
 A deadline or a cancellation stops the generation. Other statuses:
   INVALID_ARGUMENT      a bad field, which the message names
@@ -415,6 +416,11 @@ class ChatRequest(google.protobuf.message.Message):
     ADAPTER_SOURCE_FIELD_NUMBER: builtins.int
     API_TOKEN_FIELD_NUMBER: builtins.int
     MERGED_ADAPTERS_FIELD_NUMBER: builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: builtins.int
+    THINKING_TOKEN_BUDGET_FIELD_NUMBER: builtins.int
+    INCLUDE_REASONING_FIELD_NUMBER: builtins.int
+    CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: builtins.int
+    TOOL_PROMPT_FIELD_NUMBER: builtins.int
     model: builtins.str
     """an adapter; empty or the model's own id for none"""
     max_tokens: builtins.int
@@ -441,6 +447,16 @@ class ChatRequest(google.protobuf.message.Message):
     """"hub", "s3" or "local" """
     api_token: builtins.str
     """for a private adapter on the Hub"""
+    reasoning_effort: builtins.str
+    """such as "low" or "high"; "none" turns thinking off"""
+    thinking_token_budget: builtins.int
+    """the reasoning is closed after this many tokens"""
+    include_reasoning: builtins.bool
+    """true sets it apart in any mode; false leaves it out"""
+    chat_template_kwargs: builtins.str
+    """variables for the chat template, as a JSON object"""
+    tool_prompt: builtins.str
+    """instructions for tool calls"""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
         """a last one from the assistant is continued"""
@@ -455,7 +471,7 @@ class ChatRequest(google.protobuf.message.Message):
 
     @property
     def response_format(self) -> global___Format:
-        """not with tools"""
+        """binds the text, and neither reasoning nor calls"""
 
     @property
     def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]: ...
@@ -489,9 +505,16 @@ class ChatRequest(google.protobuf.message.Message):
         adapter_source: builtins.str = ...,
         api_token: builtins.str = ...,
         merged_adapters: global___MergedAdapters | None = ...,
+        reasoning_effort: builtins.str = ...,
+        thinking_token_budget: builtins.int | None = ...,
+        include_reasoning: builtins.bool | None = ...,
+        chat_template_kwargs: builtins.str = ...,
+        tool_prompt: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_p", b"_top_p", "max_tokens", b"max_tokens", "merged_adapters", b"merged_adapters", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "repetition_penalty", b"repetition_penalty", "response_format", b"response_format", "seed", b"seed", "temperature", b"temperature", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_tokens", b"_max_tokens", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_p", b"_top_p", "adapter_source", b"adapter_source", "api_token", b"api_token", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "merged_adapters", b"merged_adapters", "messages", b"messages", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "response_format", b"response_format", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "tool_choice", b"tool_choice", "tools", b"tools", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_include_reasoning", b"_include_reasoning", "_max_tokens", b"_max_tokens", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_thinking_token_budget", b"_thinking_token_budget", "_top_p", b"_top_p", "include_reasoning", b"include_reasoning", "max_tokens", b"max_tokens", "merged_adapters", b"merged_adapters", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "repetition_penalty", b"repetition_penalty", "response_format", b"response_format", "seed", b"seed", "temperature", b"temperature", "thinking_token_budget", b"thinking_token_budget", "top_p", b"top_p"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_include_reasoning", b"_include_reasoning", "_max_tokens", b"_max_tokens", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_thinking_token_budget", b"_thinking_token_budget", "_top_p", b"_top_p", "adapter_source", b"adapter_source", "api_token", b"api_token", "chat_template_kwargs", b"chat_template_kwargs", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_reasoning", b"include_reasoning", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "merged_adapters", b"merged_adapters", "messages", b"messages", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "reasoning_effort", b"reasoning_effort", "repetition_penalty", b"repetition_penalty", "response_format", b"response_format", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice", "tool_prompt", b"tool_prompt", "tools", b"tools", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_include_reasoning", b"_include_reasoning"]) -> typing.Literal["include_reasoning"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
     @typing.overload
@@ -504,6 +527,8 @@ class ChatRequest(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_temperature", b"_temperature"]) -> typing.Literal["temperature"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_thinking_token_budget", b"_thinking_token_budget"]) -> typing.Literal["thinking_token_budget"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_top_p", b"_top_p"]) -> typing.Literal["top_p"] | None: ...
 
@@ -518,12 +543,15 @@ class Message(google.protobuf.message.Message):
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
+    REASONING_CONTENT_FIELD_NUMBER: builtins.int
     role: builtins.str
     """"system", "user", "assistant" or "tool" """
     content: builtins.str
     tool_call_id: builtins.str
     """the call that a "tool" message answers"""
     name: builtins.str
+    reasoning_content: builtins.str
+    """the assistant's, without its markers"""
     @property
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
         """the assistant's"""
@@ -536,8 +564,9 @@ class Message(google.protobuf.message.Message):
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
         tool_call_id: builtins.str = ...,
         name: builtins.str = ...,
+        reasoning_content: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "reasoning_content", b"reasoning_content", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___Message = Message
 
@@ -548,18 +577,22 @@ class Tool(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     DESCRIPTION_FIELD_NUMBER: builtins.int
     PARAMETERS_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
     name: builtins.str
     description: builtins.str
     parameters: builtins.str
     """the JSON schema of an object, as JSON"""
+    strict: builtins.bool
+    """enforce all of the schema, or refuse the request"""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         description: builtins.str = ...,
         parameters: builtins.str = ...,
+        strict: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict"]) -> None: ...
 
 global___Tool = Tool
 
@@ -662,15 +695,31 @@ class Usage(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens"]) -> None: ...
 
+    @typing.final
+    class CompletionDetails(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        REASONING_TOKENS_FIELD_NUMBER: builtins.int
+        reasoning_tokens: builtins.int
+        def __init__(
+            self,
+            *,
+            reasoning_tokens: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["reasoning_tokens", b"reasoning_tokens"]) -> None: ...
+
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
     TOTAL_TOKENS_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_DETAILS_FIELD_NUMBER: builtins.int
+    COMPLETION_TOKENS_DETAILS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     completion_tokens: builtins.int
     total_tokens: builtins.int
     @property
     def prompt_tokens_details(self) -> global___Usage.PromptDetails: ...
+    @property
+    def completion_tokens_details(self) -> global___Usage.CompletionDetails: ...
     def __init__(
         self,
         *,
@@ -678,9 +727,10 @@ class Usage(google.protobuf.message.Message):
         completion_tokens: builtins.int = ...,
         total_tokens: builtins.int = ...,
         prompt_tokens_details: global___Usage.PromptDetails | None = ...,
+        completion_tokens_details: global___Usage.CompletionDetails | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["prompt_tokens_details", b"prompt_tokens_details"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "prompt_tokens_details", b"prompt_tokens_details", "total_tokens", b"total_tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["completion_tokens_details", b"completion_tokens_details", "prompt_tokens_details", b"prompt_tokens_details"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["completion_tokens", b"completion_tokens", "completion_tokens_details", b"completion_tokens_details", "prompt_tokens", b"prompt_tokens", "prompt_tokens_details", b"prompt_tokens_details", "total_tokens", b"total_tokens"]) -> None: ...
 
 global___Usage = Usage
 

@@ -155,8 +155,8 @@ _NATIVE = [
     Route(
         "POST /tokenize",
         tokenizer.tokenize,
-        "Split a prompt into tokens: `inputs` gets TGI's reply, and `prompt` vLLM's",
-        request_type=(native.GenerateRequest, tokenizer.TokenizePromptRequest),
+        "Split a prompt into tokens: `inputs` gets TGI's reply, `prompt` or `messages` vLLM's",
+        request_type=(native.GenerateRequest, tokenizer.TokenizePromptRequest, openai.ChatRequest),
         response_type=(list[native.SimpleToken], tokenizer.TokenIds),
         example={"inputs": "Hello, world"},
     ),

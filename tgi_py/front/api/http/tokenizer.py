@@ -6,12 +6,14 @@ from typing import Annotated
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from tgi_py.front.api import turn
 from tgi_py.front.api.decoding import decode
 from tgi_py.front.api.http.messages import engine_of, json_response, read_body, read_json
 from tgi_py.front.api.limits import Count, Name
+from tgi_py.front.api.openai.conversation import to_conversation
+from tgi_py.front.api.openai.types import ChatRequest
 from tgi_py.front.api.tgi import describe
 from tgi_py.front.api.tgi.types import GenerateRequest
-from tgi_py.front.engine.engine import Engine
 
 
 class TokenizePromptRequest(Struct):
@@ -59,6 +61,7 @@ class _Form(Struct):
 
     inputs: object = None
     prompt: object = None
+    messages: object = None
 
 
 async def tokenize(request: web.Request) -> web.Response:
@@ -66,11 +69,14 @@ async def tokenize(request: web.Request) -> web.Response:
     engine, form = engine_of(request), decode(await read_body(request), _Form)
     if form.inputs is None and form.prompt is not None:
         body = await read_json(request, TokenizePromptRequest)
-        return _ids(
-            engine, await engine.text.encode(body.prompt, body.add_special_tokens is not False)
-        )
-    inputs = (await read_json(request, GenerateRequest)).inputs
-    return json_response(await describe.tokenize(engine, inputs))
+        ids = await engine.text.encode(body.prompt, body.add_special_tokens is not False)
+    elif form.inputs is None and form.messages is not None:
+        conversation = to_conversation(await read_json(request, ChatRequest), engine.settings)
+        ids = await engine.text.encode_chat(await turn.render(engine, conversation))
+    else:
+        inputs = (await read_json(request, GenerateRequest)).inputs
+        return json_response(await describe.tokenize(engine, inputs))
+    return json_response(TokenIds(len(ids), engine.info.max_total_tokens, ids))
 
 
 async def detokenize(request: web.Request) -> web.Response:
@@ -95,7 +101,3 @@ async def tokenizer_info(request: web.Request) -> web.Response:
             model_max_length=engine.info.max_total_tokens,
         )
     )
-
-
-def _ids(engine: Engine, ids: list[int]) -> web.Response:
-    return json_response(TokenIds(len(ids), engine.info.max_total_tokens, ids))

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import UNSET
 
 from tgi_py.front.api.errors import ToolError, invalid
-from tgi_py.front.api.openai import types
+from tgi_py.front.api.openai import structured_outputs, types
 from tgi_py.front.chat.conversation import (
     Call,
     ChatMessage,
@@ -66,7 +66,8 @@ def to_conversation(body: types.ChatRequest, settings: Settings) -> Conversation
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
         field_names=FieldNames(
-            max_tokens="max_completion_tokens" if body.max_completion_tokens else "max_tokens"
+            max_tokens="max_completion_tokens" if body.max_completion_tokens else "max_tokens",
+            output_format=structured_outputs.grammar_field(body),
         ),
     )
 

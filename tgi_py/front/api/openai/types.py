@@ -365,6 +365,16 @@ class ChatCompletion(Reply, tag="chat.completion"):
         """The first choice's content, which is empty if it only calls tools."""
         return self.choices[0].message.content or ""
 
+    @property
+    def reasoning(self) -> str:
+        """The first choice's reasoning, if it is set apart from the content."""
+        return self.choices[0].message.reasoning_content or ""
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The first choice's calls."""
+        return self.choices[0].message.tool_calls or []
+
 
 class ChatCompletionChunk(Reply, tag="chat.completion.chunk"):
     """One event of a streamed chat completion. The chunk with `usage` has no choices."""
@@ -376,6 +386,16 @@ class ChatCompletionChunk(Reply, tag="chat.completion.chunk"):
     def text(self) -> str:
         """The content that this chunk adds to its choice."""
         return (self.choices[0].delta.content or "") if self.choices else ""
+
+    @property
+    def reasoning(self) -> str:
+        """The reasoning that this chunk adds to its choice."""
+        return (self.choices[0].delta.reasoning_content or "") if self.choices else ""
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The parts of calls that this chunk adds. Those with one `index` join to one call."""
+        return (self.choices[0].delta.tool_calls or []) if self.choices else []
 
 
 class Completion(Reply, tag="text_completion"):
