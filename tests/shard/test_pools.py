@@ -61,10 +61,11 @@ def test_windows_let_gemma_3_hold_more_and_longer_sequences():
 def test_states_bound_the_slots_and_leave_room_for_snapshots(caplog):
     plan = planner("hybrid", max_batch_size=128)
     pools = plan.plan(4 * GIB)
-    assert (pools.states, plan.usable_slots(pools)) == (43, 33)
-    with caplog.at_level(logging.WARNING):
+    assert (pools.states, plan.usable_slots(pools)) == (43, 32)
+    with caplog.at_level(logging.INFO):
         plan.check(pools)
-    assert "--max-batch-size 128 is lowered to the 33" in caplog.text and "48.0 MiB" in caplog.text
+    assert "--max-batch-size 128 is lowered to 32" in caplog.text
+    assert "43 recurrent states of 48.0 MiB" in caplog.text
 
 
 @pytest.mark.parametrize(("prefix_caching", "states"), [(True, 256), (False, 128)])
@@ -72,3 +73,35 @@ def test_ample_memory_gives_every_slot_a_state(prefix_caching, states):
     plan = planner("hybrid", prefix_caching=prefix_caching)
     pools = plan.plan(60 * GIB)
     assert (pools.states, plan.usable_slots(pools)) == (states, 128)
+
+
+@pytest.mark.parametrize(("states", "slots"), [(1, 1), (2, 1), (3, 2), (8, 6), (300, 128)])
+def test_the_flag_sets_the_states_and_any_two_leave_one_for_a_snapshot(caplog, states, slots):
+    plan = planner("hybrid", state_cache_size=states)
+    pools = plan.plan(16 * GIB)
+    plan.check(pools)
+    assert (pools.states, plan.usable_slots(pools)) == (states, slots)
+    assert 16 * GIB - 64 * MIB < used_bytes("hybrid", pools) <= 16 * GIB
+    assert ("no room for a snapshot" in caplog.text) == (states == 1)
+
+
+@pytest.mark.parametrize("model", ["hybrid", "no attention"])
+def test_more_states_than_fit_are_refused_with_the_flag(model):
+    plan = planner(model, state_cache_size=100)
+    with pytest.raises(Fault, match=r"4,800 MiB of recurrent state.*--state-cache-size"):
+        plan.check(plan.plan(4 * GIB))
+
+
+def test_the_flag_gets_a_notice_on_a_model_without_states(caplog):
+    plan = planner("plain", state_cache_size=100)
+    plan.check(plan.plan(GIB))
+    assert "--state-cache-size has no effect" in caplog.text
+
+
+@pytest.mark.parametrize("model", ["hybrid", "no attention"])
+@pytest.mark.parametrize(("asked", "states"), [(None, 5), (40, 40)])
+def test_the_memory_wanted_for_a_long_context_has_room_for_snapshots(model, asked, states):
+    plan = planner(model, max_total_tokens=131_072, state_cache_size=asked)
+    pools = plan.plan(plan.wanted_bytes(131_072))
+    plan.check(pools)
+    assert pools.states == states

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tgi_py.front.lora.registry import LoraRegistry
 from tgi_py.protocol.request import LogprobOptions, LoraRequest
+from tgi_py.protocol.step import NO_ADAPTER
 from tgi_py.settings import Settings
 from tgi_py.specs import spec_from_config
 from tgi_py.specs.layout import shard_layout
@@ -76,8 +77,8 @@ class _Shards:
             loader.evict(slot)
 
 
-def generate(driver, lora_requests, prompts, loaders=None):
-    """One batch on a `Driver`, with an adapter or None for each prompt.
+def load_adapters(driver, lora_requests, loaders=None):
+    """Returns the adapter slot of each `LoraRequest` or None, once a `Driver` holds them all.
 
     `loaders` has each rank's `LoraLoader`, where there are several.
     """
@@ -88,7 +89,13 @@ def generate(driver, lora_requests, prompts, loaders=None):
         await registry.start(driver.capabilities)
         leases = [await registry.acquire(request) for request in lora_requests]
         await registry.close()
-        return [{"adapter_slot": lease.slot} if lease else {} for lease in leases]
+        return [lease.slot if lease else NO_ADAPTER for lease in leases]
 
-    options, each = LogprobOptions(top_n=5, prompt_logprobs=True), asyncio.run(run())
+    return asyncio.run(run())
+
+
+def generate(driver, lora_requests, prompts, loaders=None):
+    """One batch on a `Driver`, with an adapter or None for each prompt."""
+    each = [{"adapter_slot": slot} for slot in load_adapters(driver, lora_requests, loaders)]
+    options = LogprobOptions(top_n=5, prompt_logprobs=True)
     return driver.generate(prompts, 3, chunk=13 * len(prompts), logprob_options=options, each=each)

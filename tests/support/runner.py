@@ -115,6 +115,7 @@ class SchedulerLoop:
         self.in_flight = deque()
         capabilities = replace(driver.capabilities, **limits)
         self._scheduler = Scheduler(capabilities)
+        self._sequences = {}  # by the id of their `Generated`
         size = min(capabilities.blocks, _SHUFFLED_BLOCKS)
         self._block_order = random.Random(0).sample(range(size), size)
         self._num_shuffled = capabilities.blocks // size * size
@@ -134,7 +135,11 @@ class SchedulerLoop:
         # The scheduler gathers these itself, and starts them again after a preemption.
         out.prompt_logprobs, out.prompt_top = sequence.prompt_logprobs, sequence.prompt_top
         self._scheduler.add(sequence)
+        self._sequences[id(out)] = sequence
         return out
+
+    def cancel(self, out):
+        self._scheduler.remove(self._sequences[id(out)])
 
     def step(self):
         """Sends the next plan, or with none waits for those in flight. False once idle."""
@@ -152,12 +157,16 @@ class SchedulerLoop:
             pass
 
     def crash(self):
-        """As a restart of the shards: results in flight are lost, and so is every state."""
+        """As a restart of the shards: results in flight are lost, and so is every state.
+
+        Returns the `Generated` of the request that was blamed and dropped, if one was.
+        """
         self.worker.flush()
         self.in_flight.clear()
         for tensor in chain.from_iterable(self.driver.model.caches.states.values()):
             tensor.fill_(math.nan)
-        assert self._scheduler.requeue_after_crash() is None
+        culprit = self._scheduler.requeue_after_crash()
+        return culprit and culprit.owner
 
     def _send(self, step):
         driver, plan = self.driver, step.plan

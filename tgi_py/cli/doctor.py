@@ -67,6 +67,10 @@ class DoctorReport(Struct, kw_only=True):
     shards: int
     memory_needed: int | None
     memory_available: int | None
+    # What the caches take on a shard.
+    kv_bytes_per_token: int | None  # in the layers that attend to the whole context
+    window_bytes_per_token: dict[int, int] | None  # by window, in the layers that have it
+    state_bytes: int | None  # for a sequence, or a snapshot
     warnings: list[str]
     faults: list[Finding]
 
@@ -103,6 +107,7 @@ async def examine(settings: Settings, *, deep: bool = False) -> DoctorReport:
                     with discovery.faults.collect():
                         await _check_hashes(discovery.weights_repo, discovery.weights)
     listing, weights = discovery.repo and discovery.repo.listing, discovery.weights
+    caches = inspection.memory.caches if inspection.memory else None
     return DoctorReport(
         ok=not discovery.faults,
         model_id=discovery.settings.model_id,
@@ -120,6 +125,9 @@ async def examine(settings: Settings, *, deep: bool = False) -> DoctorReport:
         shards=num_shards,
         memory_needed=inspection.memory.needed if inspection.memory else None,
         memory_available=inspection.memory.available if inspection.memory else None,
+        kv_bytes_per_token=caches.token_bytes if caches else None,
+        window_bytes_per_token=dict(caches.window_token_bytes) if caches else None,
+        state_bytes=caches.state_bytes if caches else None,
         warnings=warnings,
         faults=[Finding(fault.code, fault.problem, fault.remedy) for fault in discovery.faults],
     )
@@ -239,6 +247,15 @@ def _describe_device(settings: Settings, inspection: Inspection) -> str:
     return f"CPU, {usable_cores()} cores" + (f". {obstacle}" if obstacle else "")
 
 
+def _describe_caches(report: DoctorReport) -> Iterator[str]:
+    if report.kv_bytes_per_token:
+        yield f"{format_bytes(report.kv_bytes_per_token)} a token"
+    for window, cost in (report.window_bytes_per_token or {}).items():
+        yield f"{format_bytes(cost)} for each of a sequence's last {window:,} tokens"
+    if report.state_bytes:
+        yield f"{format_bytes(report.state_bytes)} of recurrent state a sequence"
+
+
 def _format_report(report: DoctorReport) -> str:
     rows = {
         "Model": report.model_id,
@@ -261,6 +278,7 @@ def _format_report(report: DoctorReport) -> str:
             format_bytes(report.memory_available),
         )
         rows["Memory"] = f"{verdict}: it needs {needed} of {available}"
+    rows["Cache"] = ", plus ".join(_describe_caches(report))
     lines = [f"{label:9}{value}" for label, value in rows.items() if value]
     lines += [f"\nWarning: {warning}" for warning in report.warnings]
     for fault in report.faults:

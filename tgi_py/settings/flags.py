@@ -234,6 +234,9 @@ LIMITS = _group(
     Flag("max-batch-total-tokens", COUNT, "Tokens in the KV cache", "what memory allows"),
     Flag("max-batch-size", COUNT, "Sequences in the running batch", "depends on the device",
          also=("--max-num-seqs",)),
+    Flag("state-cache-size", COUNT,
+         "Recurrent states that a hybrid or Mamba model keeps: one for each running sequence, and "
+         "the rest as snapshots for prefix caching", "what memory allows"),
     Flag("max-best-of", COUNT, "The largest `best_of` or `n`"),
     Flag("max-stop-sequences", integer(0), "Stop strings in a request"),
     Flag("max-top-n-tokens", integer(0), "The most alternatives that a request may ask for a token",

@@ -71,6 +71,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_batch_prefill_tokens: int | None = None
     max_batch_total_tokens: int | None = None
     max_batch_size: int | None = None
+    state_cache_size: int | None = None
     payload_limit: int = 2_000_000
     disable_grammar_support: bool = False
 

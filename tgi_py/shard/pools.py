@@ -1,6 +1,7 @@
 """Divides a shard's memory among the pools of its cache groups: full, window and state."""
 
 import logging
+import math
 from bisect import bisect_right
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ _MIB = 1 << 20
 _MIN_CACHED_SEQUENCES = 64
 _STATE_SHARE = 1 / 2  # the most of the memory that states take, beside a KV cache
 _SNAPSHOT_SHARE = 1 / 4  # of a state pool that is too small for the slots, kept for snapshots
+# The states that let one chat hit at every turn: its own, its prompt's two, and its answer's two.
+_STATES_FOR_ONE_CHAT = 5
 # The most of the KV memory that windows take, if that is scarce. A larger share would favour
 # sequences shorter than the window, and a smaller one long sequences.
 _WINDOW_SHARE = 2 / 3
@@ -38,6 +41,15 @@ class PoolPlanner:
         """The least memory in which one sequence of this length can run."""
         return self.costs.sequence_bytes(length, self.max_step_tokens, self.block_size)
 
+    def wanted_bytes(self, length: int) -> int:
+        """The memory in which one sequence of this length can run, and keep its snapshots."""
+        default = _STATES_FOR_ONE_CHAT if self.settings.prefix_caching else 1
+        # Unless a flag sets their number, states get only a share of what the sequence leaves.
+        num_others = (default - 1) / self._state_share
+        if self.settings.state_cache_size:
+            num_others = self.settings.state_cache_size - 1
+        return self.sequence_bytes(length) + math.ceil(num_others * self.costs.state_bytes)
+
     def plan(self, budget: int) -> PoolSizes:
         """The best pools within `budget`. They may be too small to serve: see `check`."""
         num_states = self._num_states(budget - self.sequence_bytes(self._required_length))
@@ -55,12 +67,17 @@ class PoolPlanner:
         """Raises `Fault` if the pools cannot hold one request, and logs the flags they lower."""
         num_tokens, required = pools.blocks * self.block_size, self._required_length
         if pools.blocks < min(self._blocks(required), self._max_blocks):
+            takers, remedy = "The weights", "lower --max-total-tokens"
+            if pools.states:
+                state_mib = pools.states * self.costs.state_bytes // _MIB
+                takers += f" and {state_mib:,} MiB of recurrent state"
+                remedy += " or --state-cache-size" if self.settings.state_cache_size else ""
             raise Fault(
                 "kv-cache-too-small",
-                f"The weights leave room for a KV cache of {num_tokens:,} tokens, and one "
+                f"{takers} leave room for a KV cache of {num_tokens:,} tokens, and one "
                 f"request needs {self._blocks(required) * self.block_size:,} "
                 f"({self.sequence_bytes(required) // _MIB:,} MiB)",
-                "lower --max-total-tokens, or use --quantize, --kv-cache-dtype or --num-shard",
+                f"{remedy}, or use --quantize, --kv-cache-dtype or --num-shard",
             )
         if (requested := self.settings.max_batch_total_tokens or 0) > num_tokens:
             log.warning(
@@ -68,22 +85,42 @@ class PoolPlanner:
                 requested,
                 num_tokens,
             )
-        if (num_slots := self.usable_slots(pools)) < self.num_slots:
-            log.log(
-                logging.WARNING if self.settings.max_batch_size else logging.INFO,
-                "--max-batch-size %d is lowered to the %d that memory allows, since each "
-                "sequence has %.1f MiB of recurrent state",
-                self.num_slots,
-                num_slots,
-                self.costs.state_bytes / _MIB,
-            )
+        if pools.states:
+            self._log_states(pools)
+        elif self.settings.state_cache_size:
+            log.warning("--state-cache-size has no effect: no recurrent layer runs on our kernels")
 
     def usable_slots(self, pools: PoolSizes) -> int:
         """How many sequences may run at once. Each needs a state, if the model has any."""
         if not self.costs.state_bytes:
             return self.num_slots
-        num_snapshots = int(pools.states * _SNAPSHOT_SHARE) if self.settings.prefix_caching else 0
-        return min(self.num_slots, pools.states - num_snapshots)
+        share = _SNAPSHOT_SHARE if self.settings.prefix_caching else 0
+        return min(self.num_slots, max(pools.states - math.ceil(pools.states * share), 1))
+
+    def _log_states(self, pools: PoolSizes) -> None:
+        settings, num_slots = self.settings, self.usable_slots(pools)
+        log.info(
+            "The state cache holds %d recurrent states of %.1f MiB; up to %d sequences run at once",
+            pools.states,
+            self.costs.state_bytes / _MIB,
+            num_slots,
+        )
+        if settings.max_batch_size and num_slots < settings.max_batch_size:
+            log.warning(
+                "--max-batch-size %d is lowered to %d, since each sequence needs a recurrent "
+                "state: raise --state-cache-size if memory allows",
+                settings.max_batch_size,
+                num_slots,
+            )
+        if settings.prefix_caching and pools.states == 1:
+            log.warning(
+                "The state cache has no room for a snapshot, so each turn of a chat is computed "
+                "from its start: raise --state-cache-size, or lower --max-total-tokens"
+            )
+
+    @property
+    def _state_share(self) -> float:
+        return _STATE_SHARE if self.costs.token_bytes or self.costs.window_token_bytes else 1
 
     @property
     def _required_length(self) -> int:
@@ -110,8 +147,8 @@ class PoolPlanner:
         costs = self.costs
         if not costs.state_bytes:
             return 0
-        share = _STATE_SHARE if costs.token_bytes or costs.window_token_bytes else 1
-        return min(self._num_sequences, 1 + int(max(spare_bytes, 0) * share) // costs.state_bytes)
+        affordable = 1 + int(max(spare_bytes, 0) * self._state_share) // costs.state_bytes
+        return self.settings.state_cache_size or min(self._num_sequences, affordable)
 
     def _window_limits(self, budget: int) -> dict[int, int]:
         """By window, the most blocks for its pool: never too few for a sequence of any length."""

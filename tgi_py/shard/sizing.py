@@ -78,21 +78,23 @@ def spare_memory(
         return max(0, free - _DEVICE_RESERVE - 3 * logits_bytes)
     free, settings = available_memory() // local_size, planner.settings
     num_tokens = settings.max_batch_total_tokens or settings.max_total_tokens or model.max_length
-    kv_bytes = planner.sequence_bytes(num_tokens + 1)
-    needed = int(kv_bytes / max(1 - settings.adapter_memory_fraction, 0.01)) + _MIB
+    cache_bytes = planner.wanted_bytes(num_tokens + 1)
+    needed = int(cache_bytes / max(1 - settings.adapter_memory_fraction, 0.01)) + _MIB
     return int(min(max(free * _HOST_FRACTION, needed), free * _MAX_HOST_FRACTION))
 
 
 def max_cached_blocks(model: LoadedModel, max_length: int) -> int | None:
     """The cap on unreferenced blocks in the prefix cache. Only a pool in host memory has one."""
-    if not model.ops.runtime.policy.host_visible:
+    costs = model.cache_costs
+    has_only_states = costs.state_bytes and not (costs.token_bytes or costs.window_token_bytes)
+    if has_only_states or not model.ops.runtime.policy.host_visible:
         return None
     return max(_MAX_CACHED_TOKENS_ON_HOST, max_length) // model.ops.block_size
 
 
-def max_cached_states(model: LoadedModel) -> int | None:
-    """As `max_cached_blocks`, for snapshots of recurrent states."""
+def max_cached_states(model: LoadedModel, settings: Settings) -> int | None:
+    """As `max_cached_blocks`, for snapshots. A pool whose size was asked for has no cap."""
     state_bytes = model.cache_costs.state_bytes
-    if not (state_bytes and model.ops.runtime.policy.host_visible):
+    if settings.state_cache_size or not (state_bytes and model.ops.runtime.policy.host_visible):
         return None
     return max(_MIN_CACHED_STATES_ON_HOST, _MAX_CACHED_STATE_BYTES_ON_HOST // state_bytes)

@@ -80,7 +80,7 @@ class ModelWorker:
             max_extra_steps=policy.max_extra_steps if load.world_size == 1 else 0,
             prefix_caching=model.paged,
             max_cached_blocks=max_cached_blocks(model, warmed.max_length),
-            max_cached_states=max_cached_states(model),
+            max_cached_states=max_cached_states(model, load.settings),
             rope_fixed_until=model.rope_fixed_until,
             adapter_slots=limits.num_adapter_slots,
             adapter_bytes=warmed.adapter_bytes,

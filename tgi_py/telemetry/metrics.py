@@ -71,6 +71,9 @@ class Metrics:
         self.kv_cache_usage = Gauge("Share of the KV cache held by running requests, from 0 to 1")
         self.prefix_cache_query_tokens = Counter("Prompt tokens looked up in the prefix cache")
         self.prefix_cache_hit_tokens = Counter("Prompt tokens found there")
+        self.prefix_cache_recomputed_tokens = Counter(
+            "Tokens seen before, but computed again for lack of a state snapshot or a window's KV"
+        )
         self.preemption_count = Counter("Requests sent back to the queue for lack of KV cache")
         self.speculation_drafted_tokens = Counter("Tokens drafted")
         self.speculation_accepted_tokens = Counter("Drafts accepted")

@@ -1,5 +1,6 @@
 """A scheduler wired straight to a fake shard, with its invariants checked at every plan."""
 
+import random
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
@@ -106,3 +107,23 @@ def audit_pool(pool, references):
     blocks = [*ref_counts, *pool._free, *pool._evictable, *pool._expendable]
     assert sorted(blocks) == list(range(pool._num_ever_used))
     return ref_counts
+
+
+def share_of_turns_hit(rig, num_chats):
+    """Runs chats side by side, whose template drops the generation prompt and the reasoning."""
+    rng, hits = random.Random(0), []
+
+    def ask(history, turn):
+        prompt = history + rng.choices(range(99), k=40)
+        return rig.add([*prompt, 7, 7], rng.randint(30, 150)), prompt, turn
+
+    chats = [ask(rng.choices(range(99), k=60), 0) for _ in range(num_chats)]
+    while chats:
+        rig.tick()
+        for job, prompt, turn in [chat for chat in chats if chat[0].ended]:
+            chats.remove((job, prompt, turn))
+            if turn:  # within two blocks of the last prompt's end
+                hits.append(job.num_cached_tokens[0] >= len(prompt) - 50 - 32)
+            if turn < 3:
+                chats.append(ask(prompt + job.tokens[-10:], turn + 1))
+    return sum(hits) / len(hits)

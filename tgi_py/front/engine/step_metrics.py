@@ -25,6 +25,7 @@ class StepMetrics:
         """Call it before `Generation.mark_admitted`, or first admissions are not counted."""
         metrics = self._metrics
         metrics.preemption_count.add(step.preempted)
+        metrics.prefix_cache_recomputed_tokens.add(step.num_recomputed_tokens)
         if step.rows:
             metrics.batch_inference_count.add(1, _method(step))
             metrics.batch_concat_duration.observe(seconds, _method(step))

@@ -32,6 +32,7 @@ class ScheduledStep(Generic[Owner]):
     num_tokens: int = 0
     num_prefill_tokens: int = 0
     preempted: int = 0
+    num_recomputed_tokens: int = 0  # past the hits: cached, but for a snapshot or a window's blocks
 
 
 class Scheduler(Generic[Owner]):
@@ -253,6 +254,7 @@ class Scheduler(Generic[Owner]):
         self.running.append(run)
         self._prefilling.append(run)
         step.admitted.append(sequence)
+        step.num_recomputed_tokens += hit.num_matched - hit.num_tokens
         return run
 
     def _free(self, run: RunningSequence[Owner]) -> None:

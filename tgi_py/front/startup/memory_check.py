@@ -12,6 +12,7 @@ from tgi_py import specs
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
 from tgi_py.specs import DecoderSpec
+from tgi_py.specs.caches import CacheCosts
 from tgi_py.specs.dtypes import FLOAT_BYTES
 from tgi_py.specs.memory import CPU_STEP_TOKENS, GPU_STEP_TOKENS
 from tgi_py.specs.quantization import quant_scheme_of
@@ -29,6 +30,7 @@ class MemoryEstimate:
 
     needed: int
     available: int
+    caches: CacheCosts | None  # on the shard that keeps most; None if transformers runs the model
 
     @property
     def fits(self) -> bool:
@@ -49,11 +51,12 @@ class MemoryCheck:
     num_local_shards: int  # on this host
 
     def estimate(self) -> MemoryEstimate:
-        needed = self._model_bytes() + _WORKING_BYTES
+        model_bytes, caches = self._model_memory()
+        needed = model_bytes + _WORKING_BYTES
         if not self.gpus:
-            return MemoryEstimate(needed * self.num_local_shards, available_memory())
+            return MemoryEstimate(needed * self.num_local_shards, available_memory(), caches)
         smallest = min(gpu.memory for gpu in self.gpus)
-        return MemoryEstimate(needed, int(smallest * self.settings.cuda_memory_fraction))
+        return MemoryEstimate(needed, int(smallest * self.settings.cuda_memory_fraction), caches)
 
     def require_fit(self, estimate: MemoryEstimate) -> None:
         """Raises a `Fault` that names the flags which would help, unless the estimate fits."""
@@ -71,18 +74,19 @@ class MemoryCheck:
         problem = f"{self.settings.model_id} needs {format_bytes(estimate.needed)}, and {supply}"
         raise Fault("does-not-fit", problem, remedy)
 
-    def _model_bytes(self) -> int:
-        """The weights and one sequence's KV cache and state, on the shard that has most."""
+    def _model_memory(self) -> tuple[int, CacheCosts | None]:
+        """The weights, one sequence's KV and the states, in bytes on the shard that has most."""
         settings, spec, gpu = self.settings, self.spec, self.gpus[0] if self.gpus else None
         dtypes = specs.choose_dtypes(settings, self.stored_dtype, gpu, fallback=spec is None)
         if spec is None:
             served, stored = FLOAT_BYTES[dtypes.weights], FLOAT_BYTES[self.stored_dtype]
-            return self.checkpoint_bytes * served // stored
+            return self.checkpoint_bytes * served // stored, None
         memory = specs.estimate_memory(spec, dtypes, self.num_shards)
         num_tokens = min(settings.max_total_tokens or _MIN_CONTEXT_TOKENS, spec.max_length)
         step = settings.max_batch_prefill_tokens or (GPU_STEP_TOKENS if gpu else CPU_STEP_TOKENS)
-        cache_bytes = max(costs.sequence_bytes(num_tokens, step) for costs in memory.caches)
-        return max(memory.weights) + cache_bytes
+        costs = max(memory.caches, key=lambda costs: costs.sequence_bytes(num_tokens, step))
+        other_states = ((settings.state_cache_size or 1) - 1) * costs.state_bytes
+        return max(memory.weights) + costs.sequence_bytes(num_tokens, step) + other_states, costs
 
     def _flags_that_fit(self) -> Iterator[str]:
         options: dict[str, dict[str, Any]] = {
@@ -90,6 +94,7 @@ class MemoryCheck:
             "--quantize int8": {"quantize": "int8"},
             "--quantize int4": {"quantize": "int4"},
             "a lower --max-total-tokens": {"max_total_tokens": None},
+            "a lower --state-cache-size": {"state_cache_size": None},
         }
         if (num_gpus := len(self.gpus)) > self.num_shards:
             options[f"--num-shard {num_gpus}"] = {"num_shards": num_gpus}

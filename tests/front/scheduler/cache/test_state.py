@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from tests.front.scheduler.rig import Rig
+from tests.front.scheduler.rig import Rig, share_of_turns_hit
 from tests.support.fake_shard import continuation
 
 PROMPT = list(range(100))  # in blocks of 16
@@ -48,6 +48,16 @@ def test_an_answer_that_a_stop_string_cut_is_hit_despite_the_rows_that_ran_on(ri
 
 def test_a_branch_is_hit_once_it_has_been_seen(rig):
     assert [hit(rig, [*PROMPT[:50], *[own] * 50]) for own in (1, 2, 3)] == [0, 0, 48]
+
+
+def test_tokens_that_lacked_only_a_snapshot_are_counted(rig):
+    for own in (1, 2, 3):
+        hit(rig, [*PROMPT[:50], *[own] * 50])
+    assert [step.num_recomputed_tokens for step in rig.steps if step.admitted] == [0, 48, 0]
+
+
+def test_a_chats_snapshot_does_not_age_while_its_answer_is_written():
+    assert share_of_turns_hit(Rig(states=32, slots=24), num_chats=8) > 0.9
 
 
 def test_another_question_about_a_long_document_hits_at_once(rig):

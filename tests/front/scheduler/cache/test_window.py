@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from tests.front.scheduler.rig import Rig
+from tests.front.scheduler.rig import Rig, share_of_turns_hit
 from tests.support.fake_shard import continuation
 from tests.support.random_llama import llama
 from tgi_py.settings import Settings
@@ -43,6 +43,10 @@ def test_a_prompts_end_outlives_the_blocks_that_a_long_answer_frees():
     rig = small_rig(spare_blocks=4)
     rig.run(PROMPT, 300)
     assert rig.run([*PROMPT[:-5], *[7] * 20]).num_cached_tokens == [384]
+
+
+def test_a_chats_window_does_not_age_while_its_answer_is_written():
+    assert share_of_turns_hit(Rig(window_blocks={64: 128}, slots=24), num_chats=11) > 0.9
 
 
 def test_a_hit_needs_the_window_before_it_and_a_branch_then_keeps_that():

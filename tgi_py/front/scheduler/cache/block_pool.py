@@ -64,6 +64,13 @@ class BlockPool:
             self._expendable.pop(block, None)
             self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
 
+    def touch(self, hashes: Iterable[bytes]) -> None:
+        """Makes the evictable blocks with these hashes the last to be evicted."""
+        for block_hash in hashes:
+            block = self._block_by_hash.get(block_hash)
+            if block is not None and block in self._evictable:
+                self._evictable.move_to_end(block)
+
     def allocate(self) -> int:
         """A block with one reference. The caller has checked `num_available`."""
         if self._free:

@@ -131,6 +131,7 @@ class CacheManager:
         size, length = self._block_size, self._num_blocks(end)
         if kv.windows or kv.states:
             self._publish(sequence, kv, start)
+            self._keep_next_turn(sequence, kv)
         for group, held in zip(self.windows, kv.windows, strict=True):
             group.slide(held, start // size, [point // size for point in kv.resume_points])
             if length - held.end > group.pool.num_available:
@@ -174,6 +175,7 @@ class CacheManager:
             group.pool.release(held.blocks)
         if self.states and kv.states:
             self.states.free(kv.states)
+        self._keep_next_turn(sequence, kv)
 
     def publish_interrupted(self, sequence: Sequence[Owner], kv: Allocation, end: int) -> None:
         """Keeps the state of a prefill that is about to be freed at `end`, for a retry to hit."""
@@ -196,6 +198,19 @@ class CacheManager:
                 for group, held in zip(self.windows, kv.windows, strict=True):
                     group.pool.publish(held.blocks[index - held.first], hashes[index])
             kv.num_published = num_full
+
+    def _keep_next_turn(self, sequence: Sequence[Owner], kv: Allocation) -> None:
+        """Marks as just used what the chat's next turn will hit, before the generation prompt.
+
+        Otherwise it would age for as long as the answer takes, and a busy server would evict it.
+        A reference would be safer still, but could keep another sequence from running.
+        """
+        length = (len(sequence.request.prompt) - GENERATION_PROMPT_TOKENS) // self._block_size
+        if 0 < length <= kv.num_published:
+            for group in self.windows:
+                group.touch(sequence.block_hashes, length)
+            if self.states:
+                self.states.pool.touch([sequence.block_hashes[length - 1]])
 
     def _resume_points(
         self, sequence: Sequence[Owner], hit: PrefixHit, next_waiting: Sequence[Owner] | None

@@ -49,6 +49,10 @@ class WindowGroup:
         blocks = self.pool.find_cached(hashes[i] for i in reversed(range(first, length)))
         return HeldWindow(first, blocks[::-1]) if len(blocks) == length - first else None
 
+    def touch(self, hashes: list[bytes], length: int) -> None:
+        """Makes the blocks that a hit of `length` needs the last to be evicted."""
+        self.pool.touch(hashes[max(length - self._reach, 0) : length])
+
     def has_room(self, hit: HeldWindow, length: int, num_spare: int) -> bool:
         """Whether a hit can be referenced and grown to `length`."""
         num_needed = self.pool.count_evictable(hit.blocks) + length - hit.end
