@@ -65,7 +65,7 @@ def workloads(tokens: int) -> list[Workload]:
     function = {"name": "note", "parameters": PARAMETERS}
     chat = {"messages": messages, "stream": True, "tools": [{"function": function}]}
     responses = {"input": messages, "stream": True, "tools": [{"type": "function", **function}]}
-    anthropic = chat | {"max_tokens": tokens, "thinking": {"type": "adaptive"}}
+    anthropic = chat | {"max_tokens": 2 * tokens, "thinking": {"type": "adaptive"}}
     anthropic["tools"] = [{"name": "note", "input_schema": PARAMETERS}]
     return [
         Workload("/generate_stream", plain, b"data: {", tokens),
