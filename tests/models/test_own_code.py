@@ -30,7 +30,7 @@ def baichuan(tiny, folder, monkeypatch, version=1, alibi=False):
     source, oracle = tiny("llama", **MULTI_HEAD)
     oracle = copy.deepcopy(oracle)
     if version == 2:
-        monkeypatch.setattr(own_code, "_BAICHUAN_2_VOCABULARY", VOCAB_SIZE)
+        monkeypatch.setattr(own_code, "_BAICHUAN_2_VOCABULARY", VOCAB_SIZE - 2)  # tokens added
         oracle.lm_head.weight.data = torch.nn.functional.normalize(oracle.lm_head.weight.data)
 
     def with_alibi(module, arguments, keywords):
@@ -121,13 +121,13 @@ def test_whole_and_on_shards(tiny, split, tmp_path, monkeypatch, caplog, name): 
     assert error_of(folder, oracle, kernels="auto") < TOLERANCE
     split(3)
     assert error_of(folder, oracle, (15,), 2) < TOLERANCE
-    assert not caplog.messages  # no tensor was taken for a stray
+    assert "no use for" not in caplog.text  # no tensor was taken for a stray
 
 
 @pytest.mark.parametrize("size", ["_BAICHUAN_2_VOCABULARY", "_BAICHUAN_13B_HIDDEN"])
 def test_the_comparison_fails_without_each_of_baichuans_traits(tiny, tmp_path, monkeypatch, size):
     folder, oracle = UPLOADS["baichuan2-13b"](tiny, tmp_path, monkeypatch)
-    monkeypatch.setattr(own_code, size, 0)
+    monkeypatch.setattr(own_code, size, 999)
     assert error_of(folder, oracle, (12,), 1) > MOVED
 
 

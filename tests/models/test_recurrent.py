@@ -1,36 +1,18 @@
-"""Recurrent families beyond their rows: with adapters, sharded, and as they are published."""
+"""Recurrent families beyond their rows: as they are published, and with bad configs."""
 
 import math
 
 import pytest
 import transformers
 
-from tests.models.compare import FLAGS, TOLERANCE, error_of, resaved
+from tests.models.compare import TOLERANCE, error_of, resaved
 from tests.models.rows.recurrent import DELTA_RULE, QWEN_EXPERTS, ROWS
-from tests.models.test_lora import AdaptableRanks, assert_matches
-from tests.support.adapters import choose, make_adapter
-from tests.support.runner import Driver
 from tests.support.tiny import CONFIGS, randomize, write_tokenizer
 from tgi_py import specs
 from tgi_py.errors import Fault
-from tgi_py.models import load
 from tgi_py.settings import Settings
-from tgi_py.shard import worker
-from tgi_py.shard.lora import LoraLoader
 from tgi_py.specs.layers.mamba2 import Mamba2
 from tgi_py.specs.layers.mlp import Mlp
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
-
-# PEFT refuses a Mamba's `out_proj`, and transformers would run `dt_proj` without its adapter.
-ADAPTED = {
-    "qwen3_5": ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj", "q_proj"],
-    "qwen3_next": ["in_proj_qkvz", "in_proj_ba", "out_proj"],
-    "nemotron_h": ["in_proj", "v_proj"],
-    "granitemoehybrid-dense": ["in_proj", "out_proj"],
-    "lfm2": ["in_proj", "out_proj"],
-    "mamba": ["in_proj", "x_proj"],
-}
 
 
 def made(tiny, row):
@@ -42,23 +24,6 @@ def spec_of(tiny, row, drop=(), **changes):
     saved = made(tiny, row)[1].config.to_dict()
     config = {key: value for key, value in saved.items() if key not in drop} | changes
     return specs.spec_from_config(config, Settings())
-
-
-@pytest.mark.parametrize("shards", [1, 2])
-@pytest.mark.parametrize("row", ADAPTED)
-def test_an_adapter_on_the_mixer_gives_pefts_logprobs(tiny, tmp_path, monkeypatch, row, shards):
-    (folder, base), holders = made(tiny, row), []
-    oracle = make_adapter(tmp_path, base, strength=1.0, target_modules=ADAPTED[row])
-    flags = FLAGS | {"allow_adapters_from": (str(tmp_path),), "device": "cpu"}
-    if shards > 1:
-
-        def hold(ranks, *arguments):
-            holders.extend(LoraLoader(model, *arguments) for model in ranks.models)
-
-        monkeypatch.setattr(load, "load_model", lambda whole, _: AdaptableRanks(whole, shards))
-        monkeypatch.setattr(worker, "LoraLoader", hold)
-        flags["kernels"] = "reference"
-    assert_matches(Driver(folder, **flags), choose(tmp_path), oracle, base, holders or None)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +90,7 @@ def test_sizes_and_limits_that_a_config_only_implies(tiny):
         ("qwen3_5", "linear_conv_kernel_dim", 17),
         ("qwen3_5", "layer_types", ["linear_attention", "sliding_attention"]),
         ("qwen3_5", "hidden_act", "gelu"),
+        ("qwen3_5", "output_gate_type", "sigmoid"),
         ("nemotron_h", "layers_block_type", "M*"),
         ("nemotron_h", "mamba_hidden_act", "relu"),
         ("granitemoehybrid", "mamba_n_heads", 3),

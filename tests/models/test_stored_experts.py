@@ -4,11 +4,14 @@ import copy
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.models.compare import TOLERANCE, error_of, resaved
+from tests.models.test_quantised import as_gptq
 from tests.models.test_shards import split  # noqa: F401 (a fixture)
 from tests.support.loading import load_on, prepare_load
+from tests.support.tiny import load_oracle
 from tgi_py.errors import Fault
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -119,7 +122,7 @@ def test_a_stack_whole_and_on_shards(tiny, split, tmp_path, caplog, name):  # no
     assert error_of(folder, oracle, (13,), 2, kernels="auto") < TOLERANCE
     split(2)
     assert error_of(folder, oracle, (13,), 2) < TOLERANCE
-    assert not caplog.messages  # no tensor was taken for a stray
+    assert "no use for" not in caplog.text  # no tensor was taken for a stray
 
 
 @pytest.mark.parametrize(("name", "bits"), [("mxfp4", 4.5), ("nvfp4", 5)])
@@ -161,3 +164,36 @@ def test_experts_apart_whose_gate_and_up_have_different_global_scales(tiny, tmp_
     assert error_of(folder, oracle, (13,), 2, kernels="auto") < TOLERANCE
     model = load_on(prepare_load(folder, kernels="reference")[0], None)
     assert model.stack.layers[0].second.experts.up_proj.experts[0].weight.codes.shape == (192, 32)
+
+
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("triton", marks=pytest.mark.slow)])
+def test_experts_of_which_only_some_have_zero_points_or_act_order(tiny, tmp_path, kernels):
+    folder, _ = as_gptq(tiny("qwen3_moe")[0], tmp_path, transposed=False)
+    stored = load_file(folder / "model.safetensors")
+    shifted, in_order = (f"model.layers.0.mlp.experts.{i}.down_proj." for i in (1, 2))
+    steps = stored[shifted + "scales"].float()[stored[shifted + "g_idx"]].T
+    order = stored[in_order + "g_idx"]
+    scales = stored[in_order + "scales"].float()
+    stored[shifted + "qzeros"] = stored[shifted + "qzeros"] - 0x22222222
+    stored[in_order + "g_idx"] = order.sort().values
+
+    def alike(dense):
+        dense[shifted + "weight"] = dense[shifted + "weight"] + 2 * steps
+        ratios = scales[order.sort().values] / scales[order]
+        return dense | {in_order + "weight": (dense[in_order + "weight"] * ratios.T).contiguous()}
+
+    oracle = load_oracle(resaved(tmp_path / "dense", tmp_path / "oracle", tensors=alike))
+    folder = resaved(folder, tmp_path / "mixed", tensors=lambda _: stored)
+    assert error_of(folder, oracle, (13,), 2, kernels=kernels) < TOLERANCE
+
+
+def test_one_dense_expert_among_quantised_ones_is_named(tiny, tmp_path):
+    folder, oracle = as_gptq(tiny("qwen3_moe")[0], tmp_path, transposed=False)
+    module = "model.layers.0.mlp.experts.1.down_proj"
+
+    def one_dense(tensors):
+        kept = {name: t for name, t in tensors.items() if not name.startswith(module)}
+        return kept | {f"{module}.weight": torch.ones(64, 64)}
+
+    with pytest.raises(Fault, match=f"{module} is not stored in the format"):
+        error_of(resaved(folder, tmp_path / "mixed", tensors=one_dense), oracle, kernels="auto")

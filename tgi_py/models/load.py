@@ -1,7 +1,7 @@
 """Builds a shard's model from a checkpoint whose bytes may still be arriving."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tgi_py.errors import Fault, FileChanged, first_fault
-from tgi_py.kernels.operands import NormParams
+from tgi_py.kernels.operands import NormParams, Weight
 from tgi_py.kernels.ops import Matrix, Ops
 from tgi_py.kernels.select import choose_ops
 from tgi_py.models.decoder import Decoder
@@ -34,6 +34,7 @@ from tgi_py.specs.projection import Projection
 from tgi_py.specs.spec import DecoderSpec
 from tgi_py.specs.tensors import tensors_of
 from tgi_py.weights.checkpoint import Checkpoint, open_checkpoint
+from tgi_py.weights.experts import pack_alike
 from tgi_py.weights.linear import WeightReader
 from tgi_py.weights.raw_quantized import dequantize
 
@@ -168,13 +169,16 @@ class _Packer:
         return (self.samples or self.ops).pack_heads(heads.mT if stack.transposed else heads)
 
     def _experts(self, experts: tuple[Projection, ...]) -> Matrix:
-        weights, first = map(self.reader.weight, experts), experts[0]
         biases = [bias for bias in map(self.reader.fused_bias, experts) if bias is not None]
         bias = torch.stack(biases) if biases else None
-        if self.samples:
-            shape = first.outputs, len(first.columns)
-            return self.samples.pack_experts(weights, len(experts), shape, bias)
-        return self.ops.pack_experts(weights, len(experts), bias)
+
+        def pack(weights: Iterator[Weight]) -> Matrix:
+            if self.samples:
+                shape = experts[0].outputs, len(experts[0].columns)
+                return self.samples.pack_experts(weights, len(experts), shape, bias)
+            return self.ops.pack_experts(weights, len(experts), bias)
+
+        return pack_alike(experts, self.reader.weight, pack)
 
     def _matrix(self, projection: Projection) -> Matrix:
         weight, bias = self.reader.read(projection)

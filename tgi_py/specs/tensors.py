@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tgi_py.errors import Fault, Faults
 from tgi_py.specs.expert_names import as_stored
+from tgi_py.specs.layers.attention import Attention
 from tgi_py.specs.layers.moe import MoE
 from tgi_py.specs.layout import shard_layout
 from tgi_py.specs.pieces import NormSource, Parameter, Piece, pieces, projections
@@ -15,12 +16,16 @@ from tgi_py.specs.spec import DecoderSpec
 
 TensorShape = tuple[int, ...]
 
+# The modules of a multimodal model that text never passes through.
+TOWERS = re.compile(
+    r"(^|\.)(vision_tower|vision_model|visual|audio_tower|embed_vision|embed_audio"
+    r"|multi_modal_projector|mm_projector)\."
+)
 # Buffers that old versions of transformers saved, and parts that text generation never runs.
 _IGNORED = re.compile(
     r"(^|\.)(inv_freq|cos_cached|sin_cached|position_ids|masked_bias|causal_mask|_extra_state"
     r"|(attn|attention)\.(bias|embed_positions)|decoder\.version|[qkv]_scale|kv_scale)$"
-    r"|(^|\.)(vision_tower|vision_model|visual|audio_tower|embed_vision|embed_audio"
-    r"|multi_modal_projector|mm_projector|v_head|mtp|mtp_layers)\."
+    rf"|(^|\.)(v_head|mtp|mtp_layers)\.|{TOWERS.pattern}"
 )
 _MAX_LISTED = 5
 
@@ -72,12 +77,21 @@ def match_tensors(spec: DecoderSpec, shapes: Mapping[str, Sequence[int]]) -> Ten
         )
     # DeepSeek and GLM keep their multi-token prediction (MTP) layers after the last real one.
     mtp = tuple({name.partition("enorm.")[0] for name in shapes if name.endswith(".enorm.weight")})
+    skipped = (*mtp, *(f"{module}." for module in unused_modules(spec)))
     unexpected = tuple(
         name
         for name in shapes
-        if name not in expected and not _IGNORED.search(name) and not name.startswith(mtp)
+        if name not in expected and not _IGNORED.search(name) and not name.startswith(skipped)
     )
     return TensorMatch(spec, used, faults, unexpected)
+
+
+def unused_modules(spec: DecoderSpec) -> Iterator[str]:
+    """The K and V modules of layers that read another's cache. Some uploads hold them anyway."""
+    for index, layer in enumerate(spec.layers):
+        if isinstance(mixer := layer.mixer, Attention) and mixer.kv_source is not None:
+            for name in (*mixer.qkv[1:], *(mixer.qk_norms or ())[1:]):
+                yield f"{spec.names.prefix}{spec.names.layers}.{index}.{name}"
 
 
 def tensors_of(

@@ -148,6 +148,14 @@ def _on_one_table(parts: Sequence[Quantized]) -> Sequence[Quantized]:
     ]
 
 
+def explicit_zeros(weight: Quantized) -> Tensor:
+    """The weight's zero points, also if it leaves them at their default."""
+    if weight.zeros is not None:
+        return weight.zeros
+    default = _INT4_ZERO_POINT if weight.code is Code.INT4 else 0
+    return torch.full(weight.scales.shape, default, dtype=torch.uint8)
+
+
 def stack(parts: Sequence[Quantized]) -> Quantized | None:
     """Concatenates the parts' rows. None if they differ in code, group, act-order or table."""
     if len(parts) == 1:
@@ -163,9 +171,7 @@ def stack(parts: Sequence[Quantized]) -> Quantized | None:
         return None
     zeros = None
     if any(part.zeros is not None for part in parts):
-        default_zero = _INT4_ZERO_POINT if first.code is Code.INT4 else 0
-        full = torch.full((), default_zero, dtype=torch.uint8)
-        zeros = torch.cat([full.expand_as(p.scales) if p.zeros is None else p.zeros for p in parts])
+        zeros = torch.cat([explicit_zeros(part) for part in parts])
     codes, scales = torch.cat([p.codes for p in parts]), torch.cat([p.scales for p in parts])
     return replace(first, codes=codes, scales=scales, zeros=zeros)
 

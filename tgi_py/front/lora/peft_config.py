@@ -12,8 +12,8 @@ from tgi_py.errors import Fault
 from tgi_py.protocol.lora_payload import LoraTarget, TensorLocation, module_key
 from tgi_py.specs import DecoderSpec
 from tgi_py.specs.layout import shard_layout
-from tgi_py.specs.pieces import pieces
-from tgi_py.specs.projection import Projection
+from tgi_py.specs.pieces import ExpertStack, HeadStack, pieces, projections
+from tgi_py.specs.tensors import TOWERS, unused_modules
 
 Rank = Annotated[int, msgspec.Meta(gt=0)]
 
@@ -39,7 +39,6 @@ _FIELDS = {
     "base_layer.weight": "weight",
     "weight": "weight",
 }
-_UNUSED_MODULES = regex.compile(r"(^|\.)(vision_tower|multi_modal_projector)\.")
 _PATTERN_SECONDS = 5
 
 
@@ -143,9 +142,9 @@ class _ModuleOptions:
 
 
 class LoraTargets:
-    """The modules of one model that adapters can change."""
+    """The modules of one model that adapters can change. `merging` is into its weights."""
 
-    def __init__(self, spec: DecoderSpec, max_rank: int) -> None:
+    def __init__(self, spec: DecoderSpec, max_rank: int, merging: bool = False) -> None:
         layout = shard_layout(spec)
         assert layout.head is not None
         self._max_rank = max_rank
@@ -153,10 +152,18 @@ class LoraTargets:
             module_key(table.parts[0].module) for table in (layout.head, layout.embedding)
         )
         self._shapes = {
-            module_key(part.module): (part.outputs, piece.inputs)
+            module_key(part.module): (part.outputs, projection.inputs)
             for piece in pieces(layout)
-            if isinstance(piece, Projection) and piece is not layout.positions
-            for part in piece.parts
+            if not isinstance(piece, ExpertStack) and piece is not layout.positions
+            for projection in projections(piece)
+            for part in projection.parts
+        }
+        self._unused = set(map(module_key, unused_modules(spec)))
+        # Latent attention applies these head by head, which the LoRA kernels cannot follow.
+        self._merge_only = {
+            module_key(piece.projection.parts[0].module)
+            for piece in pieces(layout)
+            if isinstance(piece, HeadStack) and not merging
         }
 
     def targets(
@@ -170,7 +177,7 @@ class LoraTargets:
         for module, fields in _by_module(tensors).items():
             if not options.applies_to(module):
                 fields = {name: fields[name] for name in ("bias", "weight") if name in fields}
-            if not fields:
+            if not fields or module_key(module) in self._unused:
                 continue
             if (key := module_key(module)) in targets:
                 _mismatch(f"The adapter changes {key} in more than one stack of layers")
@@ -185,6 +192,12 @@ class LoraTargets:
         key, target = module_key(module), LoraTarget(**fields)  # type: ignore[arg-type]
         if ".experts" in module:
             unsupported(f"changes routed experts ({module})")
+        if key in self._merge_only:
+            raise Fault(
+                "adapter-unsupported",
+                f"The adapter changes {module}, which works only when merged into the weights",
+                "serve it with --adapter-id and --merge-adapter-weights",
+            )
         if key not in self._shapes and not target.a:
             unsupported(f"trains {module}, apart from the linear layers")
         if key not in self._shapes or (key == self._embedding and target.a):
@@ -218,7 +231,7 @@ class LoraTargets:
 def _by_module(tensors: Mapping[str, TensorLocation]) -> dict[str, dict[str, TensorLocation]]:
     modules: dict[str, dict[str, TensorLocation]] = {}
     for name, info in tensors.items():
-        if _UNUSED_MODULES.search(name):
+        if TOWERS.search(name):
             continue
         # Some trainers leave the adapter's name in.
         match = len(name) < 300 and _TENSOR.fullmatch(name.replace(".default.", "."))

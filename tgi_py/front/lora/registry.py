@@ -218,13 +218,13 @@ class LoraRegistry:
         return info
 
 
-def lora_targets(spec: DecoderSpec, max_rank: int) -> LoraTargets:
+def lora_targets(spec: DecoderSpec, max_rank: int, merging: bool = False) -> LoraTargets:
     """The modules that adapters may change.
 
     An adapter names the embedding and the head apart, even if the checkpoint saved them as one.
     """
     names = replace(spec.names, embedding_in_head=False)
-    return LoraTargets(replace(spec, names=names), max_rank)
+    return LoraTargets(replace(spec, names=names), max_rank, merging)
 
 
 async def merged_adapter(settings: Settings, spec: DecoderSpec | None) -> bytes:
@@ -240,7 +240,7 @@ async def merged_adapter(settings: Settings, spec: DecoderSpec | None) -> bytes:
     if spec.scheme and spec.scheme.stored:
         problem = f"An adapter cannot be merged into {spec.scheme.name} weights"
         raise Fault("bad-adapter-flags", problem, remedy)
-    targets = lora_targets(spec, max_rank=spec.hidden)
+    targets = lora_targets(spec, max_rank=spec.hidden, merging=True)
     async with aclosing(LoraCache(settings, targets)) as cache:
         version = await cache.find(
             _parse_source(settings, settings.adapter_id, settings.adapter_source)

@@ -12,14 +12,14 @@ from tgi_py.specs.spec import DecoderSpec, Names, Skip
 
 # Baichuan's four models share a `model_type` and differ in their code, so sizes tell them apart.
 _BAICHUAN_13B_HIDDEN = 5120
-_BAICHUAN_2_VOCABULARY = 125696
+_BAICHUAN_2_VOCABULARY = 125696  # version 1 has 64,000, and a fine-tune may add tokens
 
 
 def baichuan(config: Config) -> DecoderSpec:
     """Baichuan 1 and 2. The 7B has RoPE and the 13B ALiBi; version 2 normalises its head's rows."""
     config = config.with_defaults(max_position_embeddings=config.integer("model_max_length", 4096))
     base = read_shape(config, grouped=False).update(Attention, qkv=("self_attn.W_pack",))
-    base = replace(base, unit_head=base.vocab_size == _BAICHUAN_2_VOCABULARY)
+    base = replace(base, unit_head=base.vocab_size >= _BAICHUAN_2_VOCABULARY)
     if base.hidden == _BAICHUAN_13B_HIDDEN:
         return base.update(Attention, slopes=alibi_slopes(base.first(Attention).heads))
     return with_rope(base, config)

@@ -54,6 +54,7 @@ def qwen3_5(config: Config, interleaved: bool = False) -> DecoderSpec:
         head_dim=256, partial_rotary_factor=0.25, max_position_embeddings=32768
     )
     config.choice("hidden_act", _SILU, "silu")
+    config.choice("output_gate_type", _SILU, "silu")  # of the delta rule; no tensor shows it
     base = with_bias(with_rope(read_shape(config), config), attention_bias(config))
     base = base.update(Attention, qk_norms=QK_NORMS, output_gate=True)
     heads, key_heads = _heads(config, ("linear_num_value_heads", 32), ("linear_num_key_heads", 16))
