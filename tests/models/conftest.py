@@ -18,19 +18,3 @@ def tiny(tmp_path_factory):
         return made[key]
 
     return make
-
-
-@pytest.fixture(autouse=True)
-def _rows_that_the_int8_oracle_rounds_wrongly(request):
-    """It rounds `kv_b_proj` and experts' biases, and transposed stacks along their outputs."""
-    rows = [
-        "gemma4",
-        "gpt_oss",
-        "deepseek_v2",
-        "deepseek_v3",
-        "glm4_moe_lite",
-        "minicpm3",
-        "llama4",
-    ]
-    if request.node.name in [f"test_quantised_at_load[{row}]" for row in rows]:
-        request.applymarker(pytest.mark.xfail)

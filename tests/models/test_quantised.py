@@ -16,10 +16,15 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "desc_act": True
 
 
 # Matrices that `--quantize` leaves alone: norms, routers, learned positions and OPT's projections.
-NEVER_QUANTIZED = r"norm|gate\.|router|wpe|embed_positions|project_(in|out)"
+NEVER_QUANTIZED = r"norm|(?<!input_)gate\.|router|wpe|embed_positions|project_(in|out)"
 # And in a recurrent mixer, its convolution and what gives the time steps.
 TIME_STEPS = r"in_proj_(a|b|ba)\.|A_log|x_proj|dt_proj"
 NEVER_QUANTIZED += rf"|conv1d|conv\.conv|{TIME_STEPS}"
+# And latent attention's matrices for each head, and the biases of stacked experts.
+NEVER_QUANTIZED += r"|kv_b_proj|_bias$"
+
+# By family, the matrices that are stored as [inputs, outputs].
+INPUTS_FIRST = {"gpt2": r"\.\d+\.", "gpt_oss": r"\.experts\.", "llama4_text": r"\.experts\."}
 
 
 def int8_round_trip(weight):
@@ -30,7 +35,7 @@ def int8_round_trip(weight):
     return (codes * scales).flatten(-2)[..., : weight.shape[-1]]
 
 
-def int8_oracle(source, folder, transposed):
+def int8_oracle(source, folder, family):
     """transformers' model of the weights that `--quantize int8` should give, dequantised."""
 
     def round_trip(name, weight):
@@ -38,8 +43,8 @@ def int8_oracle(source, folder, transposed):
             return weight
         if name.endswith("experts.mlp.w2"):  # DBRX's [experts * inputs, outputs]
             return int8_round_trip(weight.view(4, -1, weight.shape[1]).mT).mT.flatten(0, 1)
-        if transposed and re.search(r"\.\d+\.", name):
-            return int8_round_trip(weight.T).T.contiguous()
+        if re.search(INPUTS_FIRST.get(family, "$^"), name):
+            return int8_round_trip(weight.mT).mT.contiguous()
         return int8_round_trip(weight).contiguous()
 
     def round_all(tensors):
@@ -53,7 +58,7 @@ def test_quantised_at_load(tiny, tmp_path, row):
     """On the reference kernels, which round no activation, so the usual tolerance holds."""
     family, changes, _ = ROWS[row]
     folder, unquantised = tiny(family, **changes)
-    oracle, prompts = int8_oracle(folder, tmp_path, family == "gpt2"), [prompt(13)]
+    oracle, prompts = int8_oracle(folder, tmp_path, family), [prompt(13)]
     outs = serve(folder, prompts, 2, quantize="int8")
     assert distance(oracle, prompts, outs) < TOLERANCE < distance(unquantised, prompts, outs)
 
@@ -64,7 +69,7 @@ def test_quantised_at_load_with_integer_math(tiny, tmp_path, row):
     send a token to another expert. So this bounds only the median; tests/kernels has the rest."""
     family, changes, _ = ROWS[row]
     folder, ids = tiny(family, **changes)[0], prompt(13)
-    oracle = int8_oracle(folder, tmp_path, family == "gpt2")
+    oracle = int8_oracle(folder, tmp_path, family)
     [out] = serve(folder, [ids], 1, kernels="auto", quantize="int8")
     expected = oracle_logprobs(oracle, ids)[range(12), ids[1:]]
     assert (torch.tensor(out.prompt_logprobs) - expected).abs().median() < 0.15

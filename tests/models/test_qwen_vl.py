@@ -35,9 +35,8 @@ def wrapper(family, folder):
 @pytest.mark.parametrize("family", WRAPPERS)
 def test_logprobs_are_those_of_transformers(tmp_path, caplog, family):
     oracle = wrapper(family, tmp_path)
-    caplog.clear()
     assert error_of(tmp_path, oracle, kernels="auto") < TOLERANCE
-    assert not caplog.messages  # the tower's tensors are not taken for strays
+    assert "no use for" not in caplog.text  # the tower's tensors are not taken for strays
 
 
 def test_the_first_uploads_flat_config(tmp_path):

@@ -38,10 +38,15 @@ def unquantised(config):
 
 def saved_shapes(values):
     """The tensors that transformers would save for this config."""
+    values = copy.deepcopy(values)
+    if values["model_type"] == "kimi_k2":  # its uploads bring DeepSeek-V3's code
+        values["model_type"] = "deepseek_v3"
     family = values["model_type"]
+    if family == "dbrx":  # transformers takes the activation only as an object
+        values["ffn_config"]["ffn_act_fn"] = {"name": "silu"}
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip("transformers lacks this family")
-    config = transformers.CONFIG_MAPPING[family].from_dict(copy.deepcopy(values))
+    config = transformers.CONFIG_MAPPING[family].from_dict(values)
     multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     auto = (
         transformers.AutoModelForImageTextToText

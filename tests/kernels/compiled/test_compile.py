@@ -52,6 +52,12 @@ def check_code(kernels, capability):
         assert not kernel["frozen"], kernel
 
 
+def check_steps(steps):
+    for name, step in steps.items():
+        assert step["compiled"] == [], name
+        assert set(step["events"]) <= {"replay", "event", "wait"}, name
+
+
 @pytest.mark.parametrize("capability", SCENARIOS)
 def test_every_kernel_compiles_soundly_within_shared_memory(reports, capability):
     kernels = kernels_of(reports[capability])
@@ -78,9 +84,7 @@ def test_products_use_tensor_cores_and_do_not_spill(reports, capability):
 
 @pytest.mark.parametrize("scenario", ["llama_8b", "mixtral_int4"])
 def test_no_step_compiles_captures_or_blocks_on_a_copy(reports, scenario):
-    for name, step in reports[90][scenario]["steps"].items():
-        assert step["compiled"] == [], name
-        assert set(step["events"]) <= {"replay", "event", "wait"}, name
+    check_steps(reports[90][scenario]["steps"])
 
 
 def test_a_prompt_goes_through_all_32_layers(reports):
@@ -101,8 +105,16 @@ def test_decode_is_one_replay_that_is_queued_before_the_last_step_is_awaited(rep
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "scenario", ["every_attention", "every_wide_head", "every_matrix", "every_small_kernel"]
+    "kind", ["attention", "wide_head", "scan", "mixture", "matrix", "small_kernel"]
 )
 @pytest.mark.parametrize("capability", SCENARIOS)
-def test_every_variant_compiles_soundly_within_shared_memory(capability, scenario):
-    check_code(kernels_of(compile_for(capability, [scenario])), capability)
+def test_every_variant_compiles_soundly_within_shared_memory(capability, kind):
+    check_code(kernels_of(compile_for(capability, [f"every_{kind}"])), capability)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", ["qwen3_5", "gemma4", "deepseek_v3"])
+def test_the_warm_up_covers_other_kinds_of_layer(scenario):
+    report = compile_for(90, [scenario])
+    check_code(kernels_of(report), 90)
+    check_steps(report[scenario]["steps"])

@@ -23,11 +23,26 @@ from tgi_py.protocol.step import Admit, StepPlan
 from tgi_py.settings import Settings
 from tgi_py.shard.worker import ModelWorker
 from tgi_py.specs.activation import Activation
-from tgi_py.specs.routing import Routing
+from tgi_py.specs.routing import Routing, Scoring
 
 BF16 = torch.bfloat16
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
 MIXTRAL = llama(4096, 14336, 1, 32, 8, 32000, **EXPERTS)
+# One layer of each kind. What a config leaves out has the family's real size by default.
+QWEN3_5 = llama(5120, 17408, 2, 24, 4, 32000, model_type="qwen3_5_text") | {
+    "full_attention_interval": 2,
+    "linear_num_value_heads": 48,
+}
+GEMMA4 = llama(5376, 21504, 2, 32, 16, 32000, model_type="gemma4_text") | {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 4,
+}
+DEEPSEEK_V3 = llama(7168, 18432, 1, 128, 128, 32000, model_type="deepseek_v3") | {
+    "first_k_dense_replace": 0,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+}
 
 
 class AbsentGpu(TritonRuntime):
@@ -153,6 +168,18 @@ def one_layer_of_llama_8b(gpu):
     return serve(gpu, LLAMA_8B | {"num_hidden_layers": 1}, BF16)
 
 
+def qwen3_5(gpu):
+    return serve(gpu, QWEN3_5, BF16)
+
+
+def gemma4(gpu):
+    return serve(gpu, GEMMA4, BF16)
+
+
+def deepseek_v3(gpu):
+    return serve(gpu, DEEPSEEK_V3, BF16)
+
+
 def mixtral_int4(gpu):
     return serve(gpu, MIXTRAL, torch.float8_e4m3fn, quantize="int4")
 
@@ -237,6 +264,26 @@ def every_wide_head(gpu):
         rig = _rig(gpu, dtype, kv_dtype)
         _attend(rig, AttentionParams(32, 1, 512, 1.0))
         _attend_latents(rig, 128)
+
+
+def every_mixture(gpu):
+    """Today's routers, and stacks of experts in the formats that they are published in."""
+    rig, grouped = _rig(gpu), Routing(Scoring.SIGMOID, groups=8, chosen_groups=4)
+    cases = [  # experts, top-k, routing; and an expert's code, outputs, inputs and group
+        (256, 8, grouped, Code.FP8, 4096, 7168, 128),  # DeepSeek-V3
+        (384, 8, Routing(Scoring.SIGMOID), Code.INT4, 4096, 7168, 32),  # Kimi K2.5
+        (512, 22, Routing(Scoring.SIGMOID), Code.TABLE4, 1024, 2688, 16),  # Nemotron 3 Super
+        (128, 4, Routing(), Code.TABLE4, 5760, 2880, 32),  # gpt-oss
+    ]
+    for (count, top_k, routing, *matrix), tokens in product(cases, (1, 600)):
+        ops, (_, outputs, inputs, _) = rig.ops, matrix
+        experts, weights = rig.ints([[0] * top_k] * tokens), rig.put(torch.ones(tokens, top_k))
+        router = RouterParams(routing, rig.put(torch.ones(count)))
+        ops.route(rig.empty(tokens, count, torch.float32), router, experts, weights)
+        stack = ops.pack_experts([rig.quantized(*matrix)] * 2, 2, rig.host(2, outputs))
+        results = rig.empty(tokens * top_k, outputs)
+        ops.expert_linear(rig.empty(tokens, inputs), stack, experts, results)
+        ops.moe_combine(results, weights, rig.empty(tokens, outputs))
 
 
 def every_matrix(gpu):

@@ -23,6 +23,7 @@ GLM = {
     "attention_bias": True,
 }
 DBRX = {
+    "d_model": 64,  # transformers sizes the experts before it reads `hidden_size`
     "attn_config": {"kv_n_heads": 2, "clip_qkv": 1.5, "rope_theta": 300.0},
     "ffn_config": {"ffn_hidden_size": 96, "moe_num_experts": 4, "moe_top_k": 2},
     "rope_parameters": {"rope_type": "default", "rope_theta": 300.0},  # transformers reads this
