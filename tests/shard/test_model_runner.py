@@ -1,4 +1,7 @@
-"""Window tables and state snapshots on the CUDA stand-in: graphs, streams and steps in flight."""
+"""Window tables and state snapshots on the CUDA stand-in: graphs, streams and steps in flight.
+
+The kernels' arithmetic is the reference's, since Triton's interpreter would take minutes here.
+"""
 
 from functools import partial
 
@@ -14,26 +17,22 @@ from tests.support.cuda.ops import QuickOps
 from tests.support.runner import Driver, SchedulerLoop
 from tests.support.tiny import make_tiny
 from tgi_py.kernels.reference.ops import ReferenceOps
-from tgi_py.kernels.triton.ops import TritonOps
-from tgi_py.kernels.triton.runtime import CudaRuntime
-from tgi_py.protocol.request import Request, SamplingParams
+from tgi_py.protocol.request import LogprobOptions, Request, SamplingParams
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it replaces torch.cuda")
 
 FLAGS = {"device": "cpu", "dtype": "float32", "max_batch_size": 2, "max_active_adapters": 1}
 FLAGS |= {"max_batch_total_tokens": 512, "max_batch_prefill_tokens": 64, "speculate": 3}
-LOOPING = SamplingParams(logit_bias=((40, 14.0), (41, 13.0)))  # so that there are drafts
+# Mostly one token, so that there are drafts. The raw logprobs still show a wrong state.
+LOOPING = SamplingParams(temperature=1, seed=1, logit_bias=((40, 62.0), (41, 60.0)))
+RAW = LogprobOptions(raw_logprobs=True)
 
 
 def quick_ops(cuda):
     ops, on_host = QuickOps(cuda, (2,)), ReferenceOps()
-    for name in ("causal_conv", "linear_attention"):
+    for name in ("causal_conv", "linear_attention", "sigmoid_gate"):
         setattr(ops, name, partial(cuda.launch, getattr(on_host, name)))
     return ops
-
-
-def triton_ops(cuda):
-    return TritonOps(CudaRuntime(cuda.device, 1.0), torch.float32, torch.float32, (2,))
 
 
 def chat(driver, **limits):
@@ -41,24 +40,26 @@ def chat(driver, **limits):
     loop, first = SchedulerLoop(driver, **limits), prompt(122)
 
     def add(ids, count):
-        return loop.add(Request(prompt=ids, max_new_tokens=count, sampling=LOOPING))
+        fields = {"sampling": LOOPING, "logprob_options": RAW}
+        return loop.add(Request(prompt=ids, max_new_tokens=count, **fields))
 
-    outs = [add(first, 10)]
+    outs = [add(first, 16)]
     loop.finish()
     outs += [add(first + outs[0].tokens + prompt(3), 3), add(first, 3)]
     loop.finish()
     return outs
 
 
-@pytest.mark.parametrize("make_ops", [quick_ops, pytest.param(triton_ops, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("row", [pytest.param("gemma3", marks=pytest.mark.slow), "mamba2"])
-def test_prefix_hits_give_the_references_answers(tmp_path, row, make_ops):
+@pytest.mark.parametrize(
+    "row", ["qwen3_5", *(pytest.param(row, marks=pytest.mark.slow) for row in ("gemma3", "mamba2"))]
+)
+def test_prefix_hits_give_the_references_answers(tmp_path, row):
     family, changes, _ = ROWS[row]
     folder = make_tiny(tmp_path, family, **changes)
     reference = Driver(folder, kernels="reference", **FLAGS)
     expected = chat(reference, prefix_caching=False, max_drafts=0)
     with FakeCuda() as cuda:
-        driver = Driver(folder, ops=make_ops(cuda), **FLAGS)
+        driver = Driver(folder, ops=quick_ops(cuda), **FLAGS)
         outs = chat(driver)
         assert cuda.replays and driver.num_planned_ahead and driver.num_accepted_drafts
     assert driver.num_cached_tokens == 128 + 64

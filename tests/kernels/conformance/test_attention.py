@@ -36,6 +36,9 @@ def attend(rows, attention, rotary=0, alibi=False, sinks=False, padding=2):
 
         earlier = sorted(((s, 0, before) for s, before, _ in rows if before), key=lambda r: r[2])
         store(rig.batch(earlier, table))
+        for slot, before, _ in rows if layer.window else ():
+            # The scheduler frees the blocks before the window. Block 0 stays NaN.
+            table[slot, : max(before - layer.window + 1, 0) // ops.block_size] = 0
         batch = rig.batch(rows, table, padding=padding)
         q, out = store(batch), rig.empty(batch.shape.tokens, width)
         ops.attend(q, layer, cache, batch, out)
