@@ -30,7 +30,7 @@ def test_no_dependency_may_move_to_an_untested_major_version():
     """The test tools hold some back, so a plain install could otherwise get what no test saw."""
     requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     unbounded = [requirement for requirement in requirements if "<" not in requirement]
-    assert unbounded == ["regex>=2024"]  # numbered by date
+    assert [name.split(">")[0] for name in unbounded] == ["certifi", "regex"]  # numbered by date
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])

@@ -12,6 +12,7 @@ from tests.support.tiny import make_tiny
 from tgi_py.store.sources import ranged_reads
 
 OURS = ("HF_", "HUGGING", "TRANSFORMERS_", "AWS_", "S3_", "R2_", "PREDIBASE_")
+NETWORK = ("_PROXY", "_CA_BUNDLE")
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +20,9 @@ def cache(tmp_path, monkeypatch):
     """An empty cache, no credentials, and a Hub and an S3 that refuse the connection."""
     for name in [name for name in os.environ if name.startswith(OURS)]:
         monkeypatch.delenv(name)
+    for name in [name for name in os.environ if name.upper().endswith(NETWORK)]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     for name in ("HF_ENDPOINT", "AWS_ENDPOINT_URL"):
         monkeypatch.setenv(name, "http://127.0.0.1:1")
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "HF_TOKEN_PATH"):

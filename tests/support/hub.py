@@ -1,4 +1,7 @@
-"""A Hub on the loopback, with the real one's routes, redirects and refusals.
+"""A Hub on the loopback, with the real one's routes, redirects, signed links and refusals.
+
+As on the real one, a link that was asked for with a `Range` serves only that range, a link expires,
+its query must come back byte for byte, and only the Hub, not its CDN, counts requests.
 
 with fake_hub() as hub:
     hub.add("org/name", folder, token="hf_x")  # private; `gated=True` for a gated one
@@ -6,9 +9,12 @@ with fake_hub() as hub:
 """
 
 import hashlib
+import math
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import quote
 
 from aiohttp import web
 
@@ -43,6 +49,11 @@ def _refuse(status, code):
     raise status(headers={"X-Error-Code": code})
 
 
+def _redirect(status, location, headers=None):
+    """aiohttp's own redirects would rewrite the escapes in `location`."""
+    return web.Response(status=status, headers={"Location": location, **(headers or {})})
+
+
 class FakeHub:
     """The fake Hub's state, which a test may change while it runs, and its routes."""
 
@@ -50,10 +61,22 @@ class FakeHub:
         self.url = self.cdn = ""
         self.repos = {}
         self.requests = []  # (method, path)
-        self.lacks = set()  # as a mirror may: "blobs", "tree", "ranges"
-        self.failures = []  # statuses that the next requests for large files get
+        self.lacks = set()  # as a mirror may: "blobs", "tree", "ranges", "cdn-ranges" (403)
+        self.failures = []  # statuses that the next requests for large files get; None passes
         self.served = {}  # file name: what is sent instead of its content
         self.down = False
+        self.links = {}  # the query of each link that has not expired: the Range it is signed for
+        self.link_uses = math.inf  # the requests that the CDN serves before all links expire
+        self.ranges_end = math.inf  # a range that starts past this byte gets 403
+        self.cdn_requests = []  # the Range of each
+        self.renamed = {}  # old id: new id
+        self.errors = {"api": [], "resolvers": []}  # (status, headers) for the next requests
+        self._limited_until = {}
+        self.refused = 0  # requests that met the rate limit
+
+    def rate_limit(self, bucket, seconds):
+        """Spends the quota of "api" or "resolvers", until its window ends in so many seconds."""
+        self._limited_until[bucket] = time.monotonic() + seconds
 
     def add(self, repo_id, folder, *, revision="main", token=None, gated=False):
         """Commits a folder, and returns the commit."""
@@ -69,6 +92,27 @@ class FakeHub:
         """The names of the files that were asked for."""
         paths = (path for method, path in self.requests if method == "GET" and "/resolve/" in path)
         return {path.split("/", 5)[5] for path in paths}
+
+    @web.middleware
+    async def _gate(self, request, handler):
+        """What the Hub does before it looks at a repository."""
+        if request.path.startswith("/cdn/"):
+            return await handler(request)
+        bucket = "api" if request.path.startswith("/api/models/") else "resolvers"
+        if (left := self._limited_until.get(bucket, 0) - time.monotonic()) > 0:
+            self.refused += 1
+            headers = {
+                "RateLimit": f'"{bucket}";r=0;t={math.ceil(left)}',
+                "RateLimit-Policy": f'"fixed window";"{bucket}";q=3000;w=300',
+            }
+            return web.Response(status=429, headers=headers)
+        if self.errors[bucket]:
+            status, headers = self.errors[bucket].pop(0)
+            return web.Response(status=status, headers=headers)
+        for old, new in self.renamed.items():
+            if f"/{old}/" in f"{request.path}/":
+                return _redirect(307, request.raw_path.replace(old, new, 1))
+        return await handler(request)
 
     def _find(self, request, *, content=False):
         self.requests.append((request.method, request.path))
@@ -110,17 +154,30 @@ class FakeHub:
             _refuse(web.HTTPNotFound, "EntryNotFound")
         data, entry = files[name]
         headers = {"X-Repo-Commit": commit}
+        path = quote("{org}/{name}/".format(**request.match_info) + f"{commit}/{name}")
         if lfs := entry.get("lfs"):
             headers |= {"X-Linked-Etag": f'"{lfs["oid"]}"', "X-Linked-Size": str(len(data))}
-            repo_id = "{org}/{name}".format(**request.match_info)
-            raise web.HTTPFound(f"{self.cdn}/cdn/{repo_id}/{commit}/{name}", headers=headers)
+            query = f"filename=UTF-8%27%27x%3B&Signature={time.monotonic_ns()}%7E"
+            self.links[query] = request.headers.get("Range")
+            return _redirect(302, f"{self.cdn}/cdn/{path}?{query}", headers)
+        if not request.path.startswith("/api/resolve-cache/"):
+            return _redirect(307, f"/api/resolve-cache/models/{path}", headers)
         return self._content(request, name, data, headers | {"ETag": f'"{entry["oid"]}"'})
 
     async def _deliver(self, request):
         if "Authorization" in request.headers:
             raise web.HTTPBadRequest(text="the token reached the CDN")
-        if self.failures:
-            return web.Response(status=self.failures.pop(0))
+        asked, query = request.headers.get("Range"), request.raw_path.partition("?")[2]
+        if query not in self.links:
+            raise web.HTTPForbidden(text="Auth failed: expired or altered")
+        unserved = "cdn-ranges" in self.lacks or (request.http_range.start or 0) > self.ranges_end
+        if self.links[query] not in (None, asked) or (asked and unserved):
+            raise web.HTTPForbidden(text="Auth failed: invalid range")
+        self.cdn_requests.append(asked)
+        if len(self.cdn_requests) % self.link_uses == 0:
+            self.links.clear()
+        if self.failures and (status := self.failures.pop(0)):
+            return web.Response(status=status)
         route = request.match_info
         files = self.repos[f"{route['org']}/{route['name']}"].commits[route["commit"]]
         return self._content(request, route["file"], files[route["file"]][0], {})
@@ -133,8 +190,10 @@ class FakeHub:
         headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(data)}"
         return web.Response(status=206, body=data[start:end], headers=headers)
 
-    async def _start(self):
-        app = web.Application()
+    async def _start(self, tls):
+        app = web.Application(middlewares=[self._gate])
+        cached = "/api/resolve-cache/models/{org}/{name}/{revision}/{file:.+}"
+        app.router.add_get(cached, self._resolve)
         app.router.add_get("/api/models/{org}/{name}", self._info)
         app.router.add_get("/api/models/{org}/{name}/revision/{revision}", self._info)
         app.router.add_get("/api/models/{org}/{name}/tree/{revision}", self._tree)
@@ -143,16 +202,18 @@ class FakeHub:
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
         await runner.setup()
         for _ in range(2):  # the second port is another origin, as the CDN is
-            await web.TCPSite(runner, "127.0.0.1", 0).start()
-        self.url, self.cdn = (f"http://127.0.0.1:{port}" for _, port in runner.addresses)
+            await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
+        scheme = "https" if tls else "http"
+        self.url, self.cdn = (f"{scheme}://127.0.0.1:{port}" for _, port in runner.addresses)
         return runner
 
 
 @contextmanager
-def fake_hub():
+def fake_hub(tls=None):
+    """`tls` is a server's `SSLContext`."""
     hub = FakeHub()
     with background_loop() as run:
-        runner = run(hub._start())
+        runner = run(hub._start(tls))
         try:
             yield hub
         finally:

@@ -1,4 +1,4 @@
-"""A TCP proxy on the loopback that cuts, stalls and throttles what a server sends."""
+"""Proxies on the loopback: one cuts, stalls and throttles replies, and one is an HTTPS_PROXY."""
 
 import asyncio
 import math
@@ -97,6 +97,36 @@ def proxy_to(url, **fields):
     with background_loop() as run:
         server = run(asyncio.start_server(proxy._serve, "127.0.0.1", 0))
         proxy.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        try:
+            yield proxy
+        finally:
+            server.get_loop().call_soon_threadsafe(server.close)
+
+
+@dataclass
+class ConnectProxy:
+    """A running HTTPS_PROXY, which tunnels only to the servers that it was given."""
+
+    allowed: set  # each as host:port
+    address: str = ""  # host:port, with no scheme
+    tunnels: list = field(default_factory=list)
+
+    async def _serve(self, from_client, to_client):
+        method, target, *_ = (await from_client.readuntil(b"\r\n\r\n")).decode().split()
+        if method != "CONNECT" or target not in self.allowed:
+            to_client.write(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
+            return to_client.close()
+        self.tunnels.append(target)
+        to_client.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
+        await Proxy(f"tcp://{target}")._serve(from_client, to_client)
+
+
+@contextmanager
+def connect_proxy(*urls):
+    proxy = ConnectProxy({urlsplit(url).netloc for url in urls})
+    with background_loop() as run:
+        server = run(asyncio.start_server(proxy._serve, "127.0.0.1", 0))
+        proxy.address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
         try:
             yield proxy
         finally:

@@ -39,6 +39,18 @@ class Unreadable(TypedFault):
     code = "unreadable"
 
 
+class ReadFailed(TypedFault):
+    """Several attempts in a row to read a file made no progress."""
+
+    code = "read-failed"
+
+
+class HashMismatch(TypedFault):
+    """A file's content is not what its hash or checksums say."""
+
+    code = "hash-mismatch"
+
+
 class Offline(TypedFault):
     """HF_HUB_OFFLINE is set, so the Hub was not asked."""
 
@@ -53,6 +65,24 @@ class HubUnreachable(HubFault):
     """The Hub did not answer, or answered with a temporary error."""
 
     code = "hub-unreachable"
+
+
+class HubRateLimited(HubUnreachable):
+    """The Hub's rate limit lasts longer than is worth waiting for."""
+
+    code = "hub-rate-limited"
+
+
+class HubUntrusted(HubUnreachable):
+    """The certificate of the Hub or its CDN is not trusted, or is for another host."""
+
+    code = "hub-certificate"
+
+
+class HubRefused(HubFault):
+    """The Hub refused for a reason that it states, such as a spent download allowance."""
+
+    code = "hub-refused"
 
 
 class RepoNotFound(HubFault):
@@ -81,6 +111,24 @@ class S3Unreachable(S3Fault):
     """The endpoint did not answer, or answered with a temporary error."""
 
     code = "s3-unreachable"
+
+
+class S3CredentialsUnreachable(S3Unreachable):
+    """STS or the container's credential endpoint did not answer."""
+
+    code = "s3-credentials-unreachable"
+
+
+class S3Untrusted(S3Unreachable):
+    """The certificate of S3 or STS is not trusted, or is for another host."""
+
+    code = "s3-certificate"
+
+
+class S3RoleDenied(S3Fault):
+    """STS or IAM Identity Center would not give credentials for the role."""
+
+    code = "s3-role-denied"
 
 
 class S3BadSettings(S3Fault):

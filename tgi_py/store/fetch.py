@@ -2,21 +2,20 @@
 
 import asyncio
 import logging
-import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tgi_py.errors import Fault
-from tgi_py.store.cache.partial import data_path
-from tgi_py.store.cache.snapshot import CacheSnapshot
+from tgi_py.store.cache.snapshot import CacheSnapshot, check_disk
 from tgi_py.store.files import RepoFile, format_bytes
+from tgi_py.store.hashing import check_hash
 from tgi_py.store.manifest import CheckpointManifest, WeightFile
 from tgi_py.store.progress import ProgressCounter, show_progress
 from tgi_py.store.repo import Repo
 from tgi_py.store.sources.ranged_reads import CONNECTIONS, gather_faults
-from tgi_py.store.verify import check_hash, check_path, is_zip
+from tgi_py.store.verify import check_path, is_zip
 from tgi_py.store.weight_files import WeightIndex
 from tgi_py.system.tasks import gather_or_cancel
 
@@ -167,20 +166,3 @@ async def fetch_checkpoint(repo: Repo, weights: WeightIndex) -> bytes:
     await fetch.begin()
     await fetch.finish()
     return fetch.manifest.encode()
-
-
-def check_disk(snapshot: CacheSnapshot, files: list[RepoFile]) -> None:
-    """Raises a `Fault` if the cache's disk has no room for what is left to download."""
-    needed = sum(file.size for file in files)
-    for file in files:
-        with suppress(OSError):
-            needed -= data_path(snapshot.blob(file)).stat().st_blocks * 512
-    free = shutil.disk_usage(snapshot.anchor).free
-    if needed > free:
-        raise Fault(
-            "disk-too-small",
-            f"The download needs {format_bytes(needed)}, "
-            f"and {snapshot.root} has {format_bytes(free)} free",
-            "free some, pass --huggingface-hub-cache with a folder on a larger disk, or pass "
-            "--no-cache to load straight into memory",
-        )

@@ -60,6 +60,13 @@ class TransientError(Exception):
     """A failed read that is worth retrying."""
 
 
+class Throttled(Exception):
+    """A read that the source asks to have repeated later. It does not count as a failure."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+
 class Source(Protocol):
     """A place to read files from: the Hub, a bucket or a disk."""
 
@@ -71,7 +78,7 @@ class Source(Protocol):
         """The full path or URL of a key, for messages."""
 
     def read(self, file: RepoFile, start: int, end: int) -> AsyncGenerator[bytes, None]:
-        """Makes one attempt, which may end early. Raises `TransientError` or `Fault`."""
+        """Makes one attempt, which may end early. Raises `TransientError`, `Throttled`, `Fault`."""
 
     async def close(self) -> None: ...
 

@@ -4,6 +4,7 @@ import asyncio
 import difflib
 import logging
 import os
+from pathlib import Path
 from posixpath import basename, dirname
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from tgi_py.settings import Settings
 from tgi_py.store.cache.roots import cache_roots, is_offline
 from tgi_py.store.cache.snapshot import CacheSnapshot, folder_name
 from tgi_py.store.errors import FolderNotFound, HubFault, Offline, S3Unreachable
-from tgi_py.store.files import Listing, join_names
+from tgi_py.store.files import Listing, is_safe_name, join_names
 from tgi_py.store.location import HubRepo, LocalFolder, Location
 from tgi_py.store.open_s3 import S3ClientPool, open_s3, s3_cache_name
 from tgi_py.store.repo import Repo
@@ -135,11 +136,30 @@ async def _open_hub(
             f"({join_names(map(str, roots))})",
             f"unset it, or run `tgi-py download --model-id {repo_id}` where the Hub is in reach",
         )
-    from tgi_py.store.sources import hub
+    from tgi_py.store.cache.whole_file import WholeFileFallback
+    from tgi_py.store.sources import hub, hub_errors, hub_library, hub_listing
 
-    cached = caller is None and any(os.path.isdir(root / name / "refs") for root in roots)
+    cached = caller is None and any(_has_revision(root / name, revision) for root in roots)
     timeout = HUB_TIMEOUT_SECONDS_IF_CACHED if cached else max(HUB_TIMEOUT_SECONDS, stall_seconds())
+    patience = hub_errors.REQUEST_PATIENCE_SECONDS if caller else hub_errors.START_PATIENCE_SECONDS
     token = caller.token if caller else await asyncio.to_thread(hub.operator_token)
-    listing = await asyncio.to_thread(hub.list_repo, repo_id, revision, token, timeout)
-    snapshot = CacheSnapshot(settings, name, listing.commit or "")
-    return Repo(settings, listing, hub.Hub(token), snapshot, revision)
+    listing = await hub_listing.list_repo(
+        repo_id, revision, token, timeout, 0 if cached else patience
+    )
+    commit = listing.commit or ""
+    snapshot = CacheSnapshot(settings, name, commit)
+    repo = Repo(settings, listing, hub.Hub(token, patience), snapshot, revision)
+    if not settings.no_cache:
+        fetcher = hub_library.LibraryFetcher(hub.endpoint(), repo_id, commit, token)
+        repo.whole_file = WholeFileFallback(fetcher, snapshot, repo.stamps)
+    return repo
+
+
+def _has_revision(folder: Path, revision: str) -> bool:
+    """Whether a cache seems able to serve this revision, so that the Hub is not worth a wait."""
+    if not is_safe_name(revision):
+        return False
+    if os.path.isfile(folder / "refs" / revision):
+        return True
+    is_pinned = os.path.isdir(folder / "snapshots" / revision)
+    return is_pinned and not any(folder.glob("blobs/*.incomplete"))

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from posixpath import join
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from msgspec.structs import replace
 
@@ -33,6 +33,9 @@ from tgi_py.store.formats.sniff import sniff, wrong_hash
 from tgi_py.store.sources.disk import Disk
 from tgi_py.store.sources.ranged_reads import read_range
 
+if TYPE_CHECKING:
+    from tgi_py.store.cache.whole_file import WholeFileFallback
+
 log = logging.getLogger(__name__)
 
 MAX_SMALL_BYTES = 256 << 20
@@ -51,6 +54,7 @@ class Repo:
     revision: str = "main"
     # Set for a mirror: opens the Hub's copy of a file that turns out to be damaged.
     fallback: FallbackOpener | None = None
+    whole_file: "WholeFileFallback | None" = None  # set for the Hub, if there is a cache
     small: dict[str, bytes] = field(default_factory=dict)  # each file that was read whole
 
     def __post_init__(self) -> None:
@@ -93,6 +97,20 @@ class Repo:
         copy = self.trusted_copy(file)
         return (Disk(), replace(file, key=str(copy))) if copy else (self.source, file)
 
+    async def read_range(self, file: RepoFile, start: int, end: int) -> bytes:
+        """Part of a file, from `nearest`. If that fails, the whole file may be fetched instead."""
+        try:
+            return bytes(await read_range(*self.nearest(file), start, end))
+        except Fault as fault:
+            await self._fetch_whole(file, fault)
+        return bytes(await read_range(*self.nearest(file), start, end))
+
+    async def _fetch_whole(self, file: RepoFile, fault: Fault) -> None:
+        """Puts a verified copy in the cache by other means, or raises the fault."""
+        if not (self.whole_file and self.whole_file.may_survive(fault)):
+            raise fault
+        await self.whole_file.fetch(file, fault)
+
     async def read_json(self, name: str) -> dict[str, Any]:
         data = await self.read(name)
         return parse_json(data, self.where(self.listing.files[name]))
@@ -130,7 +148,13 @@ class Repo:
         return _hashed(file, data).matches if file.digest else self.stamps.passed(path, file.blob)
 
     async def _read_source(self, file: RepoFile) -> bytes:
-        data = bytes(await read_range(self.source, file, 0, file.size))
+        try:
+            return self._verified(file, bytes(await read_range(self.source, file, 0, file.size)))
+        except Fault as fault:
+            await self._fetch_whole(file, fault)
+        return self._verified(file, bytes(await read_range(*self.nearest(file), 0, file.size)))
+
+    def _verified(self, file: RepoFile, data: bytes) -> bytes:
         hasher, where = _hashed(file, data), self.where(file)
         if not hasher.matches and file.digest and self._is_edited(file, data):
             log.warning("%s differs from the Hub's, and is used as it was edited", where)

@@ -3,20 +3,20 @@
 import asyncio
 import logging
 import os
-from contextlib import aclosing
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from tgi_py.errors import Fault
-from tgi_py.store.files import Hasher, RepoFile, Source
-from tgi_py.store.formats.sniff import HEAD_BYTES, sniff, wrong_hash
+from tgi_py.store.errors import HashMismatch
+from tgi_py.store.files import RepoFile
+from tgi_py.store.formats.sniff import HEAD_BYTES, sniff
 from tgi_py.store.formats.tensors import TensorInfo
 from tgi_py.store.formats.torch_bin import find_damaged_record
+from tgi_py.store.hashing import check_hash
 from tgi_py.store.progress import ProgressCounter
 from tgi_py.store.repo import Repo
 from tgi_py.store.sources.disk import Disk, unreadable
-from tgi_py.store.sources.ranged_reads import read_in_order, read_range, split_range
+from tgi_py.store.sources.ranged_reads import read_range, split_range
 
 log = logging.getLogger(__name__)
 
@@ -28,44 +28,13 @@ def is_zip(tensors: dict[str, TensorInfo]) -> bool:
     return any(info.record is not None for info in tensors.values())
 
 
-async def check_hash(
-    source: Source, file: RepoFile, remedy: str, progress: ProgressCounter
-) -> None:
-    hasher = Hasher(file)
-    if source.address:
-        async with aclosing(read_in_order(source, file)) as stream:
-            async for data in stream:
-                await asyncio.to_thread(hasher.update, data)
-                progress.done += len(data)
-    else:  # strictly in order, since a seek discards a FUSE mount's prefetch
-        await _hash_path(Path(file.key), hasher, progress)
-    if not hasher.matches:
-        raise wrong_hash(source.where(file.key), hasher.hexdigest, file, remedy)
-
-
-async def _hash_path(path: Path, hasher: Hasher, progress: ProgressCounter) -> None:
-    buffer = memoryview(bytearray(4 << 20))
-    try:
-        with path.open("rb", buffering=0) as file:
-
-            def step() -> int:
-                count = file.readinto(buffer)
-                hasher.update(buffer[:count])
-                return count
-
-            while count := await asyncio.to_thread(step):
-                progress.done += count
-    except OSError as error:
-        raise unreadable(path, error) from None
-
-
 async def check_zip(path: Path, where: str, remedy: str) -> None:
     try:
         problem = await asyncio.to_thread(find_damaged_record, path)
     except OSError as error:
         raise unreadable(path, error) from None
     if problem:
-        raise Fault("hash-mismatch", f"{where} is damaged ({problem})", remedy)
+        raise HashMismatch(f"{where} is damaged ({problem})", remedy)
 
 
 async def check_path(

@@ -24,7 +24,7 @@ from tgi_py.store.formats.tensors import (
 from tgi_py.store.formats.torch_bin import ZIP_MAGIC, read_torch
 from tgi_py.store.names import ADAPTER, INDEX, MODEL, WeightNames
 from tgi_py.store.repo import Repo
-from tgi_py.store.sources.ranged_reads import each_fault, gather_faults, read_range
+from tgi_py.store.sources.ranged_reads import each_fault, gather_faults
 
 __all__ = ["ADAPTER", "MODEL", "WeightIndex", "find_weights"]
 
@@ -220,13 +220,12 @@ def _apply_index(
 
 
 async def _read_header(repo: Repo, file: RepoFile) -> dict[str, TensorInfo]:
-    source, readable = repo.nearest(file)
     where, remedy, sparse = repo.where(file), repo.listing.remedy, SparseFile(file.size)
 
     async def read_more(start: int, end: int) -> bytes:
         start = max(0, min(start, file.size - _MIN_READ_BYTES))
         end = min(file.size, max(end, start + _MIN_READ_BYTES))
-        sparse.ranges.append((start, bytes(await read_range(source, readable, start, end))))
+        sparse.ranges.append((start, await repo.read_range(file, start, end)))
         return sparse.ranges[-1][1]
 
     head = await read_more(0, 0)

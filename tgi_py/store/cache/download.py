@@ -105,6 +105,9 @@ class Download:
             try:
                 await self._fetch(repo.source, self.file, semaphore)
             except Fault as fault:
+                if repo.whole_file and repo.whole_file.may_survive(fault):
+                    await repo.whole_file.fetch_locked(self.file, fault)
+                    return
                 if repo.fallback is None or not self.file.digest:
                     raise
                 log.warning("%s, so that file comes from the Hub", fault.problem)

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -9,8 +10,9 @@ from pathlib import Path
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
 from tgi_py.store.cache.atomic import temporary_path, write_atomically
+from tgi_py.store.cache.partial import data_path
 from tgi_py.store.cache.roots import cache_roots, configured_roots, nearest_existing
-from tgi_py.store.files import RepoFile, is_safe_name
+from tgi_py.store.files import RepoFile, format_bytes, is_safe_name
 
 
 def folder_name(repo_id: str) -> str:
@@ -101,3 +103,20 @@ class CacheSnapshot:
             with suppress(OSError):
                 if not ref.exists() or ref.read_bytes() != self._commit.encode():
                     write_atomically(ref, self._commit.encode())
+
+
+def check_disk(snapshot: CacheSnapshot, files: list[RepoFile], *, resumes: bool = True) -> None:
+    """Raises a `Fault` if the cache's disk has no room for what is left to download."""
+    needed = sum(file.size for file in files)
+    for file in files if resumes else ():
+        with suppress(OSError):
+            needed -= data_path(snapshot.blob(file)).stat().st_blocks * 512
+    free = shutil.disk_usage(snapshot.anchor).free
+    if needed > free:
+        raise Fault(
+            "disk-too-small",
+            f"The download needs {format_bytes(needed)}, "
+            f"and {snapshot.root} has {format_bytes(free)} free",
+            "free some, pass --huggingface-hub-cache with a folder on a larger disk, or pass "
+            "--no-cache to load straight into memory",
+        )

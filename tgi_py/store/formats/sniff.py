@@ -3,6 +3,7 @@
 import re
 
 from tgi_py.errors import Fault
+from tgi_py.store.errors import HashMismatch
 from tgi_py.store.files import RepoFile, format_bytes
 
 HEAD_BYTES = 512
@@ -53,8 +54,7 @@ def wrong_size(where: str, size: int, expected: int, remedy: str) -> Fault:
 
 
 def wrong_hash(where: str, actual: str, file: RepoFile, remedy: str) -> Fault:
-    return Fault(
-        "hash-mismatch",
+    return HashMismatch(
         f"{where} is damaged: its hash is {actual}, where {file.digest} was expected",
         remedy,
     )

@@ -106,10 +106,8 @@ class DownloadingReader(FileReader):
         partial, complete = _stat(data_path(self._path)), _stat(self._path)
         if self._descriptor is not None:
             opened = os.fstat(self._descriptor)
-            if not any(
-                file_stat and os.path.samestat(file_stat, opened)
-                for file_stat in (partial, complete)
-            ):
+            current = complete or partial
+            if not (current and os.path.samestat(current, opened)):
                 raise self._changed()
         if complete:
             self._complete = True

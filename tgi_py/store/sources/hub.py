@@ -1,29 +1,33 @@
-"""The Hub as a source: huggingface_hub lists a repository, and ranged GETs read its files."""
+"""The Hub as a source: each file is resolved to a signed link once, and read from it in ranges."""
 
+import asyncio
 import os
 import re
-from collections.abc import AsyncGenerator, Mapping
-from typing import Any
-from urllib.parse import quote, urlsplit
-from urllib.request import getproxies, proxy_bypass
+import string
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from urllib.parse import quote, urljoin
 
 import aiohttp
+from yarl import URL
 
 from tgi_py import __version__
-from tgi_py.errors import Fault
-from tgi_py.store.errors import (
-    BadToken,
-    FileMissing,
-    HubUnreachable,
-    RepoGated,
-    RepoNotFound,
-    RevisionNotFound,
+from tgi_py.store.errors import FileMissing
+from tgi_py.store.files import HubAddress, RepoFile, Throttled, TransientError
+from tgi_py.store.sources.hub_errors import (
+    START_PATIENCE_SECONDS,
+    HubReply,
+    RateLimit,
+    refusal,
+    untrusted,
 )
-from tgi_py.store.files import DIGEST, HubAddress, Listing, RepoFile, TransientError, is_safe_name
-from tgi_py.store.sources.ranged_reads import is_valid_header_value
+from tgi_py.store.sources.network import certificate_problem, proxy_for, tls_context
 
 _TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_API_TOKEN")
-_HUB_PATH = re.compile(r"/(?P<repo>.+?)/resolve/")
+_HUB_PATH = re.compile(r"/(?P<repo>.+?)/resolve/(?P<commit>[^/]+)/")
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MAX_REDIRECTS = 10
+_MAX_ERROR_BYTES = 4096
 
 
 def endpoint() -> str:
@@ -46,13 +50,19 @@ def file_url(repo_id: str, commit: str, name: str) -> str:
 
 
 class Hub:
-    """The `Source` for the Hugging Face Hub. Its keys are URLs."""
+    """The `Source` for the Hugging Face Hub. Its keys are URLs.
 
-    def __init__(self, token: str | None) -> None:
+    The Hub signs a link for the `Range` of the request that asked for it, and only a link asked for
+    with none serves every range. The Hub also limits requests, which its CDN does not.
+    """
+
+    def __init__(self, token: str | None, patience: float = START_PATIENCE_SECONDS) -> None:
+        """`patience` is the most seconds to wait for the rate limit at a stretch."""
         self.address = HubAddress(token)
         self._session: aiohttp.ClientSession | None = None
-        # Where each file was redirected to. The Hub limits requests; its CDN does not.
-        self._redirects: dict[str, Any] = {}
+        self._rate_limit = RateLimit(token, patience)
+        self._links: dict[str, URL] = {}  # by key, where the content is
+        self._resolving = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     def where(self, key: str) -> str:
         return key
@@ -62,24 +72,11 @@ class Hub:
             await self._session.close()
 
     async def read(self, file: RepoFile, start: int, end: int) -> AsyncGenerator[bytes, None]:
-        self._session = self._session or aiohttp.ClientSession(
-            headers={"User-Agent": f"tgi-py/{__version__}", "Accept-Encoding": "identity"},
-            timeout=aiohttp.ClientTimeout(sock_connect=10),
-            read_bufsize=1 << 20,
-        )
-        url, token = self._redirects.get(file.key, file.key), self.address.token
-        headers = {"Range": f"bytes={start}-{end - 1}"}
-        if token and file.key not in self._redirects:
-            headers["Authorization"] = f"Bearer {token}"
         try:
-            async with self._session.get(url, headers=headers, proxy=_proxy(url)) as reply:
-                if reply.status not in (200, 206):
-                    self._redirects.pop(file.key, None)
-                    if url != file.key or _is_transient(reply.status):
-                        raise TransientError(f"it answered {reply.status}")
-                    raise self._refusal(file, reply.status, reply.headers)
-                if reply.url.origin() != (reply.history or (reply,))[0].url.origin():
-                    self._redirects[file.key] = reply.url
+            async with await self._open(file, start, end) as reply:
+                stated = reply.headers.get("Content-Range", "")
+                if reply.status == 206 and not stated.startswith(f"bytes {start}-"):
+                    raise TransientError("it sent another range than the one asked for")
                 skip = start if reply.status == 200 else 0  # a mirror that ignores Range
                 async for chunk in reply.content.iter_any():
                     yield chunk[skip:]
@@ -88,123 +85,110 @@ class Hub:
                     if start >= end and reply.status == 200:
                         return
         except aiohttp.ClientError as error:
+            if problem := certificate_problem(error):
+                raise untrusted(getattr(error, "host", endpoint()), problem) from None
             raise TransientError(type(error).__name__) from None
 
-    def _refusal(self, file: RepoFile, status: int, headers: Mapping[str, str]) -> Fault:
-        match = _HUB_PATH.match(file.key.removeprefix(endpoint()))
-        if match and status in (401, 403):
-            return _fault_for_status(match["repo"], "", self.address.token, status, headers)
-        return FileMissing(
-            f"{file.key} is listed, but the Hub answers {status} for it",
-            "check HF_ENDPOINT, since a mirror may hold only some of a repository's files",
+    async def _open(self, file: RepoFile, start: int, end: int) -> aiohttp.ClientResponse:
+        """A reply that holds these bytes: just them, or the whole file."""
+        async with self._resolving[file.key]:
+            if file.key not in self._links:
+                self._links[file.key], content = await self._resolve(file)
+                if content and start == 0:
+                    return content
+                if content:
+                    content.close()
+            link = self._links[file.key]
+        url = link
+        for _ in range(_MAX_REDIRECTS):
+            reply = await self._get(file, url, {"Range": f"bytes={start}-{end - 1}"})
+            if reply.status in (200, 206):
+                return reply
+            if target := _redirect_target(reply):
+                url = target
+                continue
+            # A link lasts an hour, and then gets 403. Another part may have renewed it already.
+            if reply.status != 429 and self._links.get(file.key) is link:
+                del self._links[file.key]
+            raise await self._failure(file, reply)
+        raise TransientError("it redirects in a loop")
+
+    async def _resolve(self, file: RepoFile) -> tuple[URL, aiohttp.ClientResponse | None]:
+        """Follows the Hub's redirects, with no `Range`, up to the link that leaves it.
+
+        A small file is served by the Hub itself, and then the reply is returned too.
+        """
+        url = URL(file.key)
+        for _ in range(_MAX_REDIRECTS):
+            reply = await self._get(file, url, {})
+            if reply.status == 200:
+                return url, reply
+            if (target := _redirect_target(reply)) is None:
+                raise await self._failure(file, reply)
+            if not _is_hub(file, target):
+                return target, None
+            url = target
+        raise TransientError("it redirects in a loop")
+
+    async def _get(
+        self, file: RepoFile, url: URL, headers: dict[str, str]
+    ) -> aiohttp.ClientResponse:
+        if _is_hub(file, url) and (seconds := self._rate_limit.remaining):
+            raise Throttled(seconds)
+        self._session = self._session or aiohttp.ClientSession(
+            headers={"User-Agent": f"tgi-py/{__version__}", "Accept-Encoding": "identity"},
+            timeout=aiohttp.ClientTimeout(sock_connect=10),
+            read_bufsize=1 << 20,
         )
-
-
-def _proxy(url: object) -> str | None:
-    """The proxy for a URL. aiohttp's `trust_env` is avoided: it also sends ~/.netrc's logins."""
-    address = urlsplit(str(url))
-    return None if proxy_bypass(address.netloc) else getproxies().get(address.scheme)
-
-
-def _is_transient(status: int) -> bool:
-    return status >= 500 or status in (408, 429)
-
-
-def list_repo(repo_id: str, revision: str, token: str | None, timeout: float) -> Listing:
-    """Lists a repository, and checks that this token may read it. Blocks."""
-    from huggingface_hub import HfApi, errors
-
-    if token and not is_valid_header_value(token):
-        raise BadToken(
-            f"The token given for {repo_id} holds a newline or another stray character",
-            "copy it again, without any quotation marks",
+        if self.address.token and url.origin() == URL(file.key).origin():
+            headers = headers | {"Authorization": f"Bearer {self.address.token}"}
+        reply = await self._session.get(
+            url,
+            headers=headers,
+            allow_redirects=False,
+            proxy=proxy_for(str(url)),
+            ssl=await asyncio.to_thread(tls_context) if url.scheme == "https" else True,
         )
-    api = HfApi(endpoint(), token or False, "tgi-py", __version__)
+        if reply.status in (200, 206):
+            self._rate_limit.passed()
+        return reply
+
+    async def _failure(self, file: RepoFile, response: aiohttp.ClientResponse) -> Exception:
+        """The error to raise for a reply that is neither content nor a redirect."""
+        async with response:
+            body = await response.content.read(_MAX_ERROR_BYTES)
+        reply, token = HubReply(response.status, response.headers, body), self.address.token
+        from_hub = _is_hub(file, response.url)
+        if reply.status == 429 and (from_hub or reply.retry_after() is not None):
+            return Throttled(self._rate_limit.hit(str(response.url.origin()), reply))
+        if from_hub and reply.status == 404:
+            return FileMissing(
+                f"{file.key} is listed, but the Hub answers 404 for it",
+                "check HF_ENDPOINT, since a mirror may hold only some of a repository's files",
+            )
+        explained = reply.status == 401 or "X-Error-Code" in reply.headers or reply.message(token)
+        is_final = reply.status == 402 or (from_hub and explained and not reply.is_transient)
+        if is_final and (match := _HUB_PATH.match(file.key.removeprefix(endpoint()))):
+            return refusal(endpoint(), match["repo"], match["commit"], token, reply)
+        return TransientError(f"{response.url.host} answered {reply.status}")
+
+
+def _is_hub(file: RepoFile, url: URL) -> bool:
+    """Whether a URL is the Hub's and not a link's. A mirror may redirect to the Hub itself."""
+    key = URL(file.key)
+    tail = key.path[key.path.find("/resolve/") :]
+    return url.origin() == key.origin() or url.path.endswith(tail)
+
+
+def _redirect_target(reply: aiohttp.ClientResponse) -> URL | None:
+    """Where a redirect leads. Its escapes are kept as they are, since they are signed."""
+    if reply.status not in _REDIRECTS or "Location" not in reply.headers:
+        return None
+    reply.release()
     try:
-        info = api.model_info(repo_id, revision=revision, files_metadata=True, timeout=timeout)
-        if not info.sha or not DIGEST.fullmatch(info.sha):
-            raise ValueError("its answer names no commit")
-        entries = _entries(api, repo_id, info, timeout)
-        if info.gated:  # anyone may list a gated repository, so try to read a file
-            name = next((name for name, _, _ in entries if name.endswith("config.json")), None)
-            _head(api, file_url(repo_id, info.sha, name or entries[0][0]), timeout)
-    except errors.HfHubHTTPError as error:
-        status, headers = error.response.status_code, error.response.headers
-        if _is_transient(status):
-            raise _unreachable(repo_id, f"it answered {status}") from None
-        raise _fault_for_status(repo_id, revision, token, status, headers) from None
-    except Exception as error:  # the HTTP library under huggingface_hub differs by version
-        reason = type(error).__name__ if token and token in str(error) else str(error)
-        raise _unreachable(repo_id, reason or type(error).__name__) from None
-    files = {
-        name: RepoFile(name=name, size=size, key=file_url(repo_id, info.sha, name), blob=blob)
-        for name, size, blob in entries
-        if is_safe_name(name) and DIGEST.fullmatch(blob) and size >= 0
-    }
-    return Listing(
-        title=repo_id,
-        layout=f"repository on {endpoint()}",
-        files=files,
-        remedy="try another --revision, or ask the repository's owner to fix it",
-        commit=info.sha,
-        pipeline_tag=info.pipeline_tag,
-    )
-
-
-def _entries(api: Any, repo_id: str, info: Any, timeout: float) -> list[tuple[str, int, str]]:
-    """(name, size, hash) of each file, by the first of three ways that the endpoint offers."""
-    from huggingface_hub import errors
-
-    def entry(name: str, item: Any) -> tuple[str, int, str]:
-        return name, int(item.size), str(item.lfs.sha256 if item.lfs else item.blob_id)
-
-    siblings = info.siblings or []
-    if siblings and all(item.size is not None and item.blob_id for item in siblings):
-        return [entry(item.rfilename, item) for item in siblings]
-    try:
-        tree = api.list_repo_tree(repo_id, revision=info.sha, recursive=True)
-        return [entry(item.path, item) for item in tree if hasattr(item, "blob_id")]
-    except errors.HfHubHTTPError as error:
-        if error.response.status_code not in (403, 404, 405, 501):
-            raise
-    names = [item.rfilename for item in siblings]
-    heads = {name: _head(api, file_url(repo_id, info.sha, name), timeout) for name in names}
-    return [(name, head.size or 0, head.etag or "") for name, head in heads.items()]
-
-
-def _head(api: Any, url: str, timeout: float) -> Any:
-    return api.get_hf_file_metadata(url=url, timeout=timeout)
-
-
-def _unreachable(repo_id: str, reason: str) -> Fault:
-    return HubUnreachable(
-        f"{endpoint()} could not be reached for {repo_id} ({reason[:200]})",
-        "check the network, HF_ENDPOINT and HTTPS_PROXY, or pass a folder as --model-id",
-    )
-
-
-def _fault_for_status(
-    repo_id: str, revision: str, token: str | None, status: int, headers: Mapping[str, str]
-) -> Fault:
-    """Turns the Hub's refusal into a fault with a remedy."""
-    code = headers.get("X-Error-Code")
-    credentials = "with the token given" if token else "without a token"
-    if code == "GatedRepo":
-        return RepoGated(
-            f"{repo_id} is gated, and cannot be read {credentials}",
-            f"accept its terms at {endpoint()}/{repo_id}, and give that account's token (HF_TOKEN)",
-        )
-    if code == "RevisionNotFound":
-        return RevisionNotFound(
-            f"{repo_id} has no branch, tag or commit {revision!r}",
-            f"choose --revision among those at {endpoint()}/{repo_id}/tree/main",
-        )
-    if token and status == 401 and code != "RepoNotFound":
-        return BadToken(
-            f"{endpoint()} rejects the token given for {repo_id}",
-            f"make a new one at {endpoint()}/settings/tokens, or unset HF_TOKEN for a public model",
-        )
-    return RepoNotFound(
-        f"{endpoint()} shows no repository {repo_id} {credentials} (it answered {status})",
-        "check the spelling; a private one needs a token (HF_TOKEN), and a folder must exist",
-    )
+        location = quote(reply.headers["Location"], string.punctuation, errors="surrogateescape")
+        target = URL(urljoin(str(reply.url), location), encoded=True)
+        target.origin()
+    except ValueError:
+        raise TransientError("it redirects to something that is not a URL") from None
+    return target

@@ -11,7 +11,8 @@ from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
 from tgi_py.errors import Fault, Faults
-from tgi_py.store.files import RepoFile, Source, TransientError
+from tgi_py.store.errors import ReadFailed
+from tgi_py.store.files import RepoFile, Source, Throttled, TransientError
 from tgi_py.system.tasks import cancel_and_wait, gather_or_cancel
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,11 @@ def stall_seconds() -> float:
         if 0 < seconds < math.inf:
             return seconds
     return STALL_SECONDS
+
+
+def backoff_seconds(failures: int) -> float:
+    """How long to wait after this many failures in a row."""
+    return FIRST_BACKOFF_SECONDS * 2.0 ** (failures - 1) * random.uniform(0.5, 1.5)
 
 
 def is_valid_header_value(credential: str) -> bool:
@@ -68,6 +74,9 @@ async def read_range_into(source: Source, file: RepoFile, start: int, out: memor
                         last_progress, failures = done, 0
                         deadline.reschedule(loop.time() + timeout_seconds)
             reason = "the data ended early"
+        except Throttled as throttled:
+            await asyncio.sleep(throttled.seconds)
+            continue
         except TransientError as error:
             reason = str(error)
         except TimeoutError:
@@ -76,14 +85,13 @@ async def read_range_into(source: Source, file: RepoFile, start: int, out: memor
             return
         failures += 1
         if failures == MAX_ATTEMPTS:
-            raise Fault(
-                "read-failed",
+            raise ReadFailed(
                 f"Reading {source.where(file.key)} failed {MAX_ATTEMPTS} times at byte "
                 f"{start + done:,} ({reason})",
                 "check the network or the mount and start again; a download resumes",
             )
         log.debug("Reading %s again: %s", file.name, reason)
-        await asyncio.sleep(FIRST_BACKOFF_SECONDS * 2 ** (failures - 1) * random.uniform(0.5, 1.5))
+        await asyncio.sleep(backoff_seconds(failures))
 
 
 async def read_in_order(source: Source, file: RepoFile) -> AsyncGenerator[bytearray, None]:

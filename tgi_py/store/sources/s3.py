@@ -1,40 +1,48 @@
-"""An S3 bucket as a source, with boto's errors turned into faults that name a remedy."""
+"""An S3 bucket as a source."""
 
 import asyncio
 import hashlib
+import logging
 import os
 import posixpath
+import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import AsyncExitStack, contextmanager
-from functools import lru_cache
 from typing import Any, Self
 
-import aioboto3
-import aiohttp
 from aiobotocore.config import AioConfig
 from botocore import UNSIGNED
 from botocore import exceptions as boto
 
-from tgi_py.errors import Fault, FileChanged
+from tgi_py.errors import Fault
 from tgi_py.store.cache.roots import is_on
-from tgi_py.store.errors import (
-    S3AccessDenied,
-    S3BadSettings,
-    S3NoBucket,
-    S3NoCredentials,
-    S3Refused,
-    S3UnknownKey,
-    S3Unreachable,
-    S3WrongSecret,
-)
+from tgi_py.store.errors import S3CredentialsUnreachable, S3Unreachable
 from tgi_py.store.files import Children, RepoFile, S3Address, TransientError
-from tgi_py.store.sources.ranged_reads import CONNECTIONS, is_valid_header_value, stall_seconds
+from tgi_py.store.sources.aws_session import aws_session
+from tgi_py.store.sources.network import tls_context
+from tgi_py.store.sources.ranged_reads import (
+    CONNECTIONS,
+    backoff_seconds,
+    is_valid_header_value,
+    stall_seconds,
+)
+from tgi_py.store.sources.s3_errors import (
+    BOTO_ERRORS,
+    bad_settings,
+    changed,
+    is_about_credentials,
+    refusal,
+    setup_fault,
+    status_of,
+    transient_reason,
+)
+
+log = logging.getLogger(__name__)
 
 PAGE_SIZE = 1000
 MAX_LISTED = 100_000  # names in one folder
+CREDENTIAL_PATIENCE_SECONDS = 30.0
 
-_NETWORK = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError)
-_NETWORK_BELOW_BOTO = (aiohttp.ClientError, ConnectionError, TimeoutError)
 _CREDENTIAL_SOURCES = {
     "env": "AWS_ACCESS_KEY_ID",
     "shared-credentials-file": "the AWS credentials file",
@@ -44,13 +52,43 @@ _CREDENTIAL_SOURCES = {
 }
 
 
-@lru_cache(maxsize=1)
-def _session(environment: tuple[tuple[str, str], ...]) -> aioboto3.Session:
-    """A session is slow to create and caches its credentials, so it is reused.
+async def _credentials(session: Any) -> Any:
+    """The session's credentials, fetched now. None if there are none, or none are wanted.
 
-    `environment` is the cache key: a change in the AWS variables makes a new session.
+    On a new node, the agent that serves a pod's credentials can start after the pod.
     """
-    return aioboto3.Session(region_name=dict(environment).get("AWS_REGION") or None)
+    deadline, failures = time.monotonic() + CREDENTIAL_PATIENCE_SECONDS, 0
+    while not is_on("AWS_NO_SIGN_REQUEST"):
+        try:
+            if credentials := await session.get_credentials():
+                await credentials.get_frozen_credentials()  # a role is assumed on first use
+            return credentials
+        except BOTO_ERRORS as error:
+            if (reason := transient_reason(error)) is None:
+                raise
+        if time.monotonic() >= deadline:
+            raise S3CredentialsUnreachable(
+                f"AWS credentials could not be fetched for {CREDENTIAL_PATIENCE_SECONDS:g} s "
+                f"({reason})",
+                "check the way to STS, or the agent behind AWS_CONTAINER_CREDENTIALS_FULL_URI",
+            )
+        if not failures:
+            log.warning("AWS credentials could not be fetched (%s); trying again", reason)
+        failures += 1
+        await asyncio.sleep(backoff_seconds(min(failures, 4)))
+    return None
+
+
+def _requester_pays() -> bool:
+    """AWS has no variable for this, so it is GDAL's, whose value is the header's."""
+    payer = os.environ.get("AWS_REQUEST_PAYER", "").strip()
+    if payer not in ("", "requester"):
+        raise bad_settings(f"AWS_REQUEST_PAYER is {payer!r}, and its only value is 'requester'")
+    return bool(payer)
+
+
+def _accept_charges(request: Any, **_: object) -> None:
+    request.headers["x-amz-request-payer"] = "requester"
 
 
 def _endpoint() -> str | None:
@@ -78,11 +116,15 @@ class Bucket:
         exits = AsyncExitStack()
         for variable in ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN"):
             if not is_valid_header_value(os.environ.get(variable, "")):
-                raise _bad_settings(f"{variable} holds a newline or another stray character")
+                raise bad_settings(f"{variable} holds a newline or another stray character")
+        requester_pays = _requester_pays()
         try:
             variables = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
-            session = await asyncio.to_thread(_session, tuple(variables))
-            credentials = None if is_on("AWS_NO_SIGN_REQUEST") else await session.get_credentials()
+            session = await asyncio.to_thread(aws_session, tuple(variables))
+            # Loading the CAs takes long enough to stall running streams.
+            bundle = os.environ.get("AWS_CA_BUNDLE") or os.environ.get("REQUESTS_CA_BUNDLE")
+            await asyncio.to_thread(tls_context, bundle)
+            credentials = await _credentials(session)
             config = AioConfig(
                 signature_version=None if credentials else UNSIGNED,
                 max_pool_connections=4 * CONNECTIONS,
@@ -95,8 +137,11 @@ class Bucket:
             )
             opening = session.client("s3", endpoint_url=_endpoint(), config=config)
             client = await exits.enter_async_context(opening)
-        except (boto.BotoCoreError, boto.ClientError, ValueError) as error:
-            raise _bad_settings(error) from None
+        # OSError: a token file is missing. RuntimeError: the credentials came already expired.
+        except (*BOTO_ERRORS, ValueError, OSError, RuntimeError) as error:
+            raise setup_fault(error) or bad_settings(error) from None
+        if requester_pays:
+            client.meta.events.register("before-sign.s3", _accept_charges)
         credential_source = (
             _CREDENTIAL_SOURCES.get(credentials.method, credentials.method) if credentials else None
         )
@@ -151,7 +196,7 @@ class Bucket:
                 head = await self.client.head_object(Bucket=self.name, Key=key)
             except boto.ClientError as error:
                 # Without the right to list, AWS denies a missing key.
-                if _status(error) in (403, 404):
+                if status_of(error) in (403, 404) and not is_about_credentials(error):
                     return None
                 raise
         return _file(key, head["ContentLength"], head.get("ETag", ""))
@@ -164,7 +209,7 @@ class Bucket:
             )
             async with reply["Body"] as response:
                 if file.version and reply.get("ETag", file.version) != file.version:
-                    raise self._changed(file.key)
+                    raise changed(self.where(file.key))
                 if start and not reply.get("ContentRange", "").startswith(f"bytes {start}-"):
                     raise TransientError("the server ignored the range that was asked for")
                 async for chunk in response.content.iter_any():
@@ -182,14 +227,12 @@ class Bucket:
         try:
             yield
             return
-        except boto.ClientError as error:
-            if _status(error) < 500 and _status(error) not in (408, 429):
-                raise self._refusal(error, action, key) from None
-            reason = f"it answered {_status(error)} {error.response['Error'].get('Code')}"
-        except _NETWORK + _NETWORK_BELOW_BOTO as error:
-            reason = type(error).__name__
-        except boto.BotoCoreError as error:
-            raise _bad_settings(error) from None
+        except BOTO_ERRORS as error:
+            if (reason := transient_reason(error)) is None:
+                where, is_signed = self.where(key), self._credential_source is not None
+                raise setup_fault(error) or refusal(
+                    error, action, self.name, where, self.context, is_signed=is_signed
+                ) from None
         if retryable:
             raise TransientError(reason)
         raise S3Unreachable(
@@ -197,63 +240,8 @@ class Bucket:
             "check the network, and AWS_ENDPOINT_URL if the store is not AWS",
         )
 
-    def _refusal(self, error: boto.ClientError, action: str, key: str) -> Fault:
-        code, what = error.response["Error"].get("Code"), f"{self.where(key)} ({self.context})"
-        if code == "NoSuchBucket":
-            return S3NoBucket(
-                f"There is no bucket {self.name!r}, so nothing at {what}",
-                "check its name and the endpoint; with --source s3 the bucket is "
-                "PREDIBASE_MODEL_BUCKET, else the id's first part",
-            )
-        if code in ("PreconditionFailed", "NoSuchKey", "InvalidRange"):
-            return self._changed(key)
-        if code == "SignatureDoesNotMatch":
-            return S3WrongSecret(
-                f"The secret key does not match the access key, for {what}",
-                "check AWS_SECRET_ACCESS_KEY, or the profile, for a typo or a stray newline",
-            )
-        if code in ("InvalidAccessKeyId", "ExpiredToken", "InvalidToken", "InvalidTokenId"):
-            return S3UnknownKey(
-                f"The access key is unknown or has expired ({code}), for {what}",
-                "renew the credentials, and check that they belong to this endpoint",
-            )
-        if _status(error) in (401, 403) and not self._credential_source:
-            return S3NoCredentials(
-                f"No AWS credentials were found, and the public may not {action} {what}",
-                "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or attach a role",
-            )
-        if code in ("AccessDenied", "403"):
-            permission = {"list": "s3:ListBucket", "read": "s3:GetObject"}.get(
-                action, "s3:PutObject"
-            )
-            return S3AccessDenied(
-                f"The credentials are valid but may not {action} {what}",
-                f"grant them {permission} there",
-            )
-        return S3Refused(
-            f"S3 refused to {action} {what} with {code} ({error.response['Error'].get('Message')})",
-            "check the endpoint, AWS_REGION, this machine's clock and the object's storage class",
-        )
-
-    def _changed(self, key: str) -> Fault:
-        return FileChanged(
-            f"{self.where(key)} was replaced or deleted while it was being read",
-            "start again once the upload has finished",
-        )
-
-
-def _status(error: boto.ClientError) -> int:
-    return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
-
 
 def _file(key: str, size: int, etag: str) -> RepoFile:
     identity = hashlib.sha1(f"{key}\0{size}\0{etag}".encode()).hexdigest()
     name = posixpath.basename(key)
     return RepoFile(name=name, size=size, key=key, blob=f"etag-{identity}", version=etag)
-
-
-def _bad_settings(error: Exception | str) -> Fault:
-    return S3BadSettings(
-        f"The AWS settings cannot be used ({error})",
-        "check AWS_PROFILE, AWS_ENDPOINT_URL and the other AWS_ variables",
-    )
