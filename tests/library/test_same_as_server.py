@@ -87,7 +87,7 @@ def test_a_batch_file(smollm, served, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("index", [0, 1])
+@pytest.mark.parametrize("index", [0, 1, 2])
 def test_the_manuals_examples_run(smollm, capsys, index):
     page = (ROOT / "docs" / "library.md").read_text()
     code = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[index]

@@ -160,7 +160,7 @@ async def test_a_model_that_thinks_and_calls_in_its_own_notation(agent, run, loo
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    call = ['[{"name": "get_weather", "arguments": {"city": "Tr', 'omsø"}}]']
+    call = ['[{"name": "get_weather", "arguments": {"city": "Os', 'lo"}}]']
     scripts = {"call": call, "answer": [ANSWER]}
     with serve_scripted(tmp_path_factory.mktemp("plain"), scripts) as server:
         yield server
@@ -169,7 +169,7 @@ def plain(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("loop", LOOPS)
 async def test_a_model_whose_template_knows_no_tools(plain, run, loop):
-    assert await run(loop, plain, "Say call", RESULT) == ([ARGUMENTS["city"]], ANSWER)
+    assert await run(loop, plain, "Say call", RESULT) == (["Oslo"], ANSWER)
 
 
 @pytest.fixture(scope="module")

@@ -62,15 +62,21 @@ class EventStream(web.StreamResponse):
     async def send_all(self, events: AsyncGenerator[list[Any], None], framing: Framing) -> None:
         keep_alive = asyncio.create_task(self._send_keep_alives())
         try:
-            async with aclosing(events):
-                batch = await anext(events)
-                await self.prepare(self._request)
-                await self.write(b"".join(map(framing.frame, batch)))
-                async for batch in events:
-                    self._idle = False
-                    await self.write(b"".join(map(framing.frame, batch)))
+            # In a task of its own, or each token would resume all of the handler's coroutines.
+            await asyncio.create_task(self._send_events(events, framing.frame))
         finally:
             keep_alive.cancel()
+
+    async def _send_events(
+        self, events: AsyncGenerator[list[Any], None], frame: Callable[[Any], bytes]
+    ) -> None:
+        async with aclosing(events):
+            batch = await anext(events)
+            await self.prepare(self._request)
+            await self.write(b"".join(map(frame, batch)))
+            async for batch in events:
+                self._idle = False
+                await self.write(b"".join(map(frame, batch)))
 
     async def _send_keep_alives(self) -> None:
         """Sends an SSE comment whenever the stream is idle, since proxies close silent ones."""
