@@ -1,7 +1,9 @@
 # docker build -f Containerfile -t tgi-py .                             NVIDIA driver 580 or later
 # docker build -f Containerfile -t tgi-py:cuda12 --build-arg CUDA=12 .  NVIDIA driver 525 or later
 # docker build -f Containerfile -t tgi-py:cpu --target cpu .            CPUs alone
+# Add --build-arg RUN_AS=root for SageMaker, where only root may read the weights.
 ARG BASE=python:3.11-slim-bookworm
+ARG RUN_AS=1000:1000
 
 FROM ${BASE} AS source
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/src/constraints.txt
@@ -49,7 +51,8 @@ ENTRYPOINT ["text-generation-launcher"]
 
 FROM runtime AS cpu
 COPY --from=build-cpu /opt/tgi-py /opt/tgi-py
-USER 1000:1000
+ARG RUN_AS
+USER ${RUN_AS}
 
 FROM runtime AS cuda
 # Triton compiles its launchers in C.
@@ -60,4 +63,5 @@ COPY --from=build-cuda /opt/tgi-py /opt/tgi-py
 # Some Kubernetes hosts mount the driver under /usr/local/nvidia.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
-USER 1000:1000
+ARG RUN_AS
+USER ${RUN_AS}

@@ -95,3 +95,4 @@ def test_sagemaker_starts_lorax_launcher_by_variables(smollm):
         wait_for(lambda: "Connected" in command.log or command.process.poll() is not None)
         metrics = subprocess.check_output(["curl", "-s", f"http://127.0.0.1:{port}/metrics"])
     assert b"\nlorax_queue_length 0\n" in metrics
+    assert "for at most 20 s" in command.log  # the drain, which SageMaker cuts off at 30 s

@@ -175,10 +175,28 @@ def test_sagemakers_variables():
     variables = {"HF_MODEL_ID": "m", "HF_MODEL_REVISION": "r", "SM_NUM_GPUS": "4", "PORT": "80"}
     variables |= {"HF_MODEL_QUANTIZE": "awq", "HF_MODEL_TRUST_REMOTE_CODE": "True"}
     assert launch(**sagemaker_variables(variables)).settings == Settings(
-        model_id="m", revision="r", num_shard=4, quantize="awq", trust_remote_code=True, port=8080
+        model_id="m",
+        revision="r",
+        num_shard=4,
+        quantize="awq",
+        trust_remote_code=True,
+        port=8080,
+        graceful_termination_timeout=20,
     )
+    variables["GRACEFUL_TERMINATION_TIMEOUT"] = "5"
+    assert launch(**sagemaker_variables(variables)).settings.graceful_termination_timeout == 5
     with pytest.raises(Fault, match="HF_MODEL_ID is not set"):
         sagemaker_variables({})
+
+
+def test_vertexs_model_is_served_or_refused_but_never_swapped_for_the_default():
+    assert launch(AIP_STORAGE_URI="/models/m").settings.model_id == "/models/m"
+    assert launch(AIP_STORAGE_URI="").settings == Settings()  # as it is with no artifacts
+    with pytest.raises(Fault, match=r"gs://bucket/m.*MODEL_ID.*vertex-storage"):
+        launch(AIP_STORAGE_URI="gs://bucket/m")
+    named = launch(AIP_STORAGE_URI="gs://bucket/m", MODEL_ID="org/name")
+    assert named.settings.model_id == "org/name"
+    assert any("AIP_STORAGE_URI has no effect" in notice for notice in named.notices)
 
 
 def test_an_idle_variable_gets_a_notice():

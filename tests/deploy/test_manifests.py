@@ -13,6 +13,7 @@ from tgi_py.cli.launch import read_launch
 from tgi_py.front.api.http.route import Access
 from tgi_py.front.api.http.routes import GROUPS
 from tgi_py.settings.flags import FLAGS
+from tgi_py.store.sources.disk import unreadable
 from tgi_py.telemetry.metrics import Metrics
 
 ROOT = Path(__file__).parents[2]
@@ -112,3 +113,13 @@ def test_the_image_names_files_and_a_command_that_exist():
         assert all((ROOT / source).exists() for source in shlex.split(line)[:-1])
     (command,) = json.loads(re.search(r"^ENTRYPOINT (.*)", text, re.MULTILINE)[1])
     assert f"\n{command} = " in (ROOT / "pyproject.toml").read_text()
+
+
+def test_each_image_runs_as_user_1000_unless_it_is_built_for_sagemaker():
+    header, *stages = (ROOT / "Containerfile").read_text().split("\nFROM ")
+    assert "\nARG RUN_AS=1000:1000" in header
+    images = [stage for stage in stages if stage.startswith("runtime ")]
+    assert len(images) == 2
+    assert all(stage.endswith("\nARG RUN_AS\nUSER ${RUN_AS}\n") for stage in images)
+    denial = unreadable("/opt/ml/model/config.json", PermissionError(13, "Permission denied"))
+    assert "--build-arg RUN_AS=root" in denial.remedy

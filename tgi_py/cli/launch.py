@@ -11,6 +11,8 @@ from tgi_py.settings.retired import IGNORED, IGNORED_VARIABLES, REFUSED
 from tgi_py.settings.values import PORT, SWITCH
 
 SAGEMAKER_PORT = 8080
+# SageMaker kills the container 30 s after SIGTERM, and the shards need a few of those to stop.
+SAGEMAKER_DRAIN_SECONDS = 20
 
 ParsedArgs = Mapping[str, Any]  # the result of `Parser.read`
 Variables = Mapping[str, str]
@@ -47,7 +49,29 @@ def read_launch(args: ParsedArgs, variables: Variables, mode: str = "tgi") -> Co
         if "model_id" not in values and len(args.get(name) or ()) > 1:
             problem = f"{name} took every word after it, and no model is named"
             faults.append(Fault("bad-flag", problem, "put the model before the flags"))
+    if artifacts := variables.get("AIP_STORAGE_URI"):
+        if "model_id" in values:
+            if values["model_id"] != artifacts:
+                notices.append("AIP_STORAGE_URI has no effect: the model is named otherwise")
+        elif artifacts.startswith("gs://"):
+            faults.append(_cloud_storage_fault(artifacts))
+        else:
+            values["model_id"] = artifacts
     return configure(values, faults, notices)
+
+
+def _cloud_storage_fault(uri: str) -> Fault:
+    return Fault(
+        "vertex-storage",
+        f"Vertex AI gives the model as AIP_STORAGE_URI={uri}, and Cloud Storage cannot be read",
+        "set MODEL_ID to a Hub id, an s3:// address or a folder that you have copied it to",
+    )
+
+
+def sagemaker_defaults(variables: Variables) -> Variables:
+    """The environment, with a drain that ends before SageMaker's SIGKILL unless one is set."""
+    name = "GRACEFUL_TERMINATION_TIMEOUT"
+    return {**variables, name: variables.get(name) or str(SAGEMAKER_DRAIN_SECONDS)}
 
 
 def sagemaker_variables(variables: Variables) -> Variables:
@@ -55,7 +79,8 @@ def sagemaker_variables(variables: Variables) -> Variables:
     if not (variables.get("HF_MODEL_ID") or variables.get("MODEL_ID")):
         problem = "The lone word `serve` is SageMaker's way to start, and HF_MODEL_ID is not set"
         raise Fault("bad-flag", problem, "set it to a Hub id, or to /opt/ml/model")
-    return {**variables, "PORT": variables.get("SAGEMAKER_BIND_TO_PORT") or str(SAGEMAKER_PORT)}
+    port = variables.get("SAGEMAKER_BIND_TO_PORT") or str(SAGEMAKER_PORT)
+    return sagemaker_defaults({**variables, "PORT": port})
 
 
 def _drop_platform_variables(variables: Variables) -> tuple[Variables, list[str]]:

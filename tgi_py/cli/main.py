@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tgi_py import __version__
-from tgi_py.cli.launch import read_launch, sagemaker_variables
+from tgi_py.cli.launch import read_launch, sagemaker_defaults, sagemaker_variables
 from tgi_py.cli.parser import Parser, suggest
 from tgi_py.errors import Fault, Faults
 from tgi_py.front.startup.configure import Configuration
@@ -153,6 +153,7 @@ def _serve(parser: Parser, args: Sequence[str], mode: str = "tgi") -> Job:
     parsed = parser.read(args, ignored=["serve"])
     if parsed.get("MODEL") == "serve":  # the word that SageMaker starts a container with
         del parsed["MODEL"]
+        variables = sagemaker_defaults(variables)
     config = _configure(parsed, variables, mode)
     if config.download_only:
         return _download_job(config)

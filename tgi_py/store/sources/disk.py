@@ -46,10 +46,10 @@ class Disk:
 
 
 def unreadable(path: object, error: OSError) -> Fault:
-    return Unreadable(
-        f"{path} cannot be read by user {os.getuid()} ({error.strerror})",
-        "check its permissions and its mount (a FUSE mount needs --allow-other for other users)",
-    )
+    remedy = "check its permissions and its mount (FUSE needs --allow-other for other users)"
+    if isinstance(error, PermissionError) and str(path).startswith("/opt/ml/"):
+        remedy = "SageMaker needs an image that runs as root, so build with --build-arg RUN_AS=root"
+    return Unreadable(f"{path} cannot be read by user {os.getuid()} ({error.strerror})", remedy)
 
 
 def _read(path: str, start: int, count: int) -> bytes:
