@@ -21,6 +21,8 @@ from tgi_py.telemetry import tracing
 StepStream = Stream[pb.Plan, pb.Result]
 
 _ADAPTER_CHUNK_BYTES = 128 << 10
+# Well below the size of the shard's own cache, in which a chat turn's grammar takes two places.
+_MAX_KNOWN_GRAMMARS = 32
 
 
 class ConnectionLost(Fault):
@@ -65,6 +67,7 @@ class ShardClient:
         self._channels = connect(), connect()
         self._stub, self._adapter_stub = map(ShardStub, self._channels)
         self._metadata = metadata or {}
+        self._compiled: dict[Grammar, None] = {}  # the least recently used first
 
     async def load(
         self, load: LoadRequest, on_progress: Callable[[LoadProgress], None]
@@ -91,9 +94,16 @@ class ShardClient:
                 yield stream
 
     async def compile_grammar(self, grammar: Grammar) -> None:
-        with receiving_errors(self.name):
-            request = pb.Grammar(packed=pack(grammar))
-            await self._stub.CompileGrammar(request, metadata=self._metadata)
+        """An agent sends the same tools every time, so a recent grammar is not sent again."""
+        compiled = self._compiled
+        if grammar not in compiled:
+            with receiving_errors(self.name):
+                request = pb.Grammar(packed=pack(grammar))
+                await self._stub.CompileGrammar(request, metadata=self._metadata)
+        compiled.pop(grammar, None)
+        compiled[grammar] = None
+        if len(compiled) > _MAX_KNOWN_GRAMMARS:
+            del compiled[next(iter(compiled))]
 
     async def load_adapter(self, slot: int, payload: bytes) -> int:
         """Sends an adapter into an adapter slot, and returns the bytes that it uses there."""
