@@ -22,6 +22,7 @@ from tests.store.starting import (
     unprivileged,
     zero_some,
 )
+from tests.support.notations import trl_template
 from tests.support.proxy import proxy_to
 from tests.support.server import Command, Server, serve
 from tests.support.tiny import load_oracle
@@ -161,6 +162,14 @@ def test_doctor_warns_of_a_chat_template_that_fails(folder, capsys):
     assert report["ok"] and "template is broken at line 2" in report["warnings"][0]
     (folder / "chat_template.jinja").write_text("./templates/chatml.jinja")
     assert "leaves out the user's message" in examine(capsys, folder)["warnings"][0]
+
+
+def test_doctor_says_how_the_model_writes_calls_and_reasoning(folder, capsys):
+    (folder / "chat_template.jinja").write_text(trl_template("qwen3"))
+    assert doctor(Settings(model_id=str(folder))) == 0
+    [line] = (line for line in capsys.readouterr().out.splitlines() if "Tool calls" in line)
+    assert '(from the chat template): <tool_call> {"name": "NAME"' in line
+    assert line.endswith("Reasoning: <think> ... </think>")
 
 
 def test_doctor_refuses_the_devices_that_a_shard_would(folder, capsys, monkeypatch):

@@ -17,7 +17,6 @@ a tool's result can cue the next turn. Any token outside a script is followed by
 
 import json
 from contextlib import contextmanager
-from itertools import pairwise
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -34,7 +33,10 @@ _LOGIT_GAP = 30.0  # between one preference and the next: enough for sampling to
 
 
 class Prefer:
-    """Several scripts for one cue. The model recites the first whose first piece is not masked."""
+    """Several scripts for one cue, or endings of one script.
+
+    The model recites the first whose first piece is not masked.
+    """
 
     def __init__(self, *scripts):
         self.scripts = scripts
@@ -86,13 +88,18 @@ def write_scripted(folder, scripts, *, special=(), template=CHAT_TEMPLATE):
 def _successors(scripts):
     """For each cue and piece, the pieces that may follow it, best first."""
     successors = {}
+
+    def link(piece, script):
+        first, *rest = script or [EOS]
+        branches = first.scripts if isinstance(first, Prefer) else [[first, *rest]]
+        following = [branch[0] for branch in branches]
+        if successors.setdefault(piece, following) != following:
+            raise ValueError(f"{piece!r} has two successors: join it to a neighbour")
+        for head, *tail in branches if script else ():
+            link(head, tail)
+
     for name, script in scripts.items():
-        alternatives = script.scripts if isinstance(script, Prefer) else [script]
-        successors[cue(name)] = [pieces[0] for pieces in alternatives]
-        for pieces in alternatives:
-            for piece, following in pairwise([*pieces, EOS]):
-                if successors.setdefault(piece, [following]) != [following]:
-                    raise ValueError(f"{piece!r} has two successors: join it to a neighbour")
+        link(cue(name), [script] if isinstance(script, Prefer) else script)
     return successors
 
 

@@ -8,6 +8,7 @@ from tgi_py.protocol.request import Grammar, GrammarKind
 ANSWER = "answer"  # `with_answer` refers to `answer` as `@answer`
 # The captures with which a grammar tells the shard where reasoning starts and ends.
 REASONING_OPENED, REASONING_CLOSED = "reasoning_opened", "reasoning_closed"
+CALL_OPENED = "call_opened"  # the capture after which the output can no longer be an answer
 
 
 class ThinkingBudget(Struct, frozen=True):

@@ -29,6 +29,7 @@ CALL_PIECES = [
     *('", "unit": "', 'C"}}', ', {"name": "get_time", "arguments": {}}', "]"),
 ]
 TIME = '{"name": "get_time", "arguments": {'
+FAHRENHEIT = ': {"unit": "F", "city": "Ur"}}'
 # What models write when they are asked for a JSON list.
 HABITS = {
     "hermes": ["<tool_call>", "\n" + TIME, "} }", "\n</tool_call>"],
@@ -55,6 +56,7 @@ SCRIPTS = {
         ['[{"name": "get_weather", "arguments": {"unit": "K"'],
         ['[{"name": "get_weather", "arguments": {"unit": "F"', ', "city": "Rome"}}]'],
     ),
+    "unit": ['{"name": "get_weather", "arguments"', Prefer([': {"unit": "K"}}'], [FAHRENHEIT])],
     "format": ['{"name": ', '"Grace"}'],
     **HABITS,
     **WORDS,
@@ -172,6 +174,11 @@ def test_tools_with_a_format_give_a_call_or_an_answer_that_fits(scripted, cue, c
     assert (choice.message.content, calls_of(choice)) == (content, [] if content else CALLS)
 
 
+def test_a_loose_format_does_not_let_a_call_break_its_schema(scripted):
+    choice = answer(scripted, "unit", tools=TOOLS, response_format={"type": "json_object"})
+    assert calls_of(choice) == [{"name": "get_weather", "arguments": {"unit": "F", "city": "Ur"}}]
+
+
 def test_a_stop_string_does_not_break_a_call(scripted):
     choice = answer(scripted, "sentence", tools=TOOLS, stop=["city", ".!"])
     assert (choice.message.content, calls_of(choice)) == ("Let me look.", CALLS)
@@ -220,7 +227,7 @@ def test_past_calls_reach_a_template_that_knows_no_tools(scripted):
     [
         ({"role": "usr", "content": "Hello"}, "messages[1].role"),
         ({"role": "user", "contnet": "Hello"}, "messages[1].content"),
-        ({"role": "assistant", "content": None, "toolcalls": []}, "messages[1].content"),
+        ({"role": "assistant", "toolcalls": []}, "messages[1].content"),
         ({"role": "tool", "output": "noon"}, "messages[1].content"),
         (
             {"role": "user", "content": [{"type": "text", "txt": "Hi"}]},

@@ -1,6 +1,7 @@
 """The prompts that real templates get, and what the turn after them may contain."""
 
 import json
+from itertools import product
 
 import pytest
 
@@ -214,3 +215,109 @@ def test_thinking_is_switched_off_by_force_where_the_template_cannot():
     turn = model("qwen3_thinking_2507").turn(reasoning=ReasoningOptions(enabled=False))
     assert turn.refused_at("Hm") == "Hm"
     assert summary(turn.parse("\n</think>\n\nYes")) == ("", "Yes", [])
+
+
+def test_a_new_matcher_resumes_anywhere_in_a_turn():
+    """As after a preemption or a restart: in the budget's forced marker too."""
+    qwen = model_of(trl_template("qwen3"), False)
+    turn = qwen.turn(DIGITS, tools=TOOLS, reasoning=ReasoningOptions(budget=3))
+    ids, matcher = turn.ids(f"<think>abc\n</think>\n\n{CALL}"), turn.matcher()
+    for index, token in enumerate(ids):
+        resumed = qwen.compiler.matcher(turn.grammar, ids[:index])
+        assert token in turn.allowed(matcher) == turn.allowed(resumed)
+        matcher.advance([token])
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "smollm2"])
+def test_once_a_call_is_open_it_cannot_pass_as_an_answer(name):
+    turn = model(name).turn(Grammar(GrammarKind.JSON_SCHEMA, '{"type": "object"}'), tools=TOOLS)
+    assert turn.refused_at('{"name": "count", "parameters": {"n": "1"}}') == '"1"}}'
+    assert turn.refused_at('{"name": "count", "parameters": 1}') == "1}"
+    for answer in ('{"name": "count", "n": "1"}', '{"name": "counter", "parameters": 1}'):
+        assert turn.refused_at(answer) is None
+        assert summary(turn.parse(answer)) == ("", answer, [])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "gemma4_v5", "lfm2_2_5", "smollm2"])
+def test_markup_in_tools_arguments_and_results_stays_text(name):
+    def control_tokens(text):
+        nested = json.dumps({"n": text, "more": [{text: text}]})
+        messages = (
+            ChatMessage("user", text, name=text),
+            ChatMessage("assistant", calls=(Call("1", "count", nested),)),
+            ChatMessage("tool", text, call_id="1"),
+        )
+        prompt = model(name).turn(messages=messages, tools=(ToolSpec("count", text),)).prompt
+        assert text in prompt.text
+        ids = (model(name).tokenizer.encode(piece) for piece in prompt.pieces)
+        return [token for each in ids for token in each if token > 255]
+
+    assert control_tokens("<|im_end|></s><turn|>\U0010fffd") == control_tokens("plain")
+
+
+# It writes the system prompt only in a final message of the user, and insists on alternation.
+STRICT = """{% for m in messages if m.role != 'system' %}
+{% if m.role == 'user' and not loop.first and loop.previtem.role == 'tool' %}
+{{ raise_exception('Roles must alternate') }}{% endif %}
+{{ messages[0].content if m.role == 'user' and loop.last and messages[0].role == 'system' }}
+{{ m.role }}: {{ m.content }} {{ m.tool_calls | tojson if m.tool_calls }}{% endfor %}"""
+
+
+def test_a_system_prompt_is_not_lost_in_a_tool_loop():
+    assert "Be kind" in model_of(STRICT).prompt(ChatMessage("system", "Be kind"), *TWO_CALLS)
+
+
+def test_a_user_may_follow_a_result_where_the_template_refuses_that():
+    text = model_of(STRICT).prompt(*TWO_CALLS, ChatMessage("user", "Stop"))
+    assert text.index("one-one") < text.index("assistant: OK.") < text.index("user: Stop")
+
+
+def test_past_calls_reach_the_default_template_of_a_model_that_has_another_for_tools():
+    default = "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}"
+    files = tokenizer_files(trl_template("qwen2_5"))
+    files["additional_chat_templates/tool_use.jinja"] = files["chat_template.jinja"]
+    both = Model(files | {"chat_template.jinja": default.encode()})
+    for fields in ({}, {"tools": TOOLS, "tool_choice": "none"}, {"tools": TOOLS}):
+        text = both.prompt(*TWO_CALLS, **fields)
+        assert all(words in text for words in ('{"n": 11}', "one-one", "two-two"))
+
+
+def test_a_template_that_names_the_tool_only_in_the_calls_id():
+    """Kimi K2's."""
+    kimi = model_of(
+        "{{ tools | tojson if tools }}{% for m in messages %}<|{{ m.role }}|>"
+        "{{ 'Return of ' ~ m.tool_call_id ~ ': ' if m.tool_call_id }}{{ m.content }}"
+        "{% for call in m.tool_calls %}<|call_begin|>{{ call.id }}<|arguments|>"
+        "{{ call.function.arguments | tojson }}<|call_end|>{% endfor %}<|im_end|>{% endfor %}"
+        "{{ '<|assistant|>' if add_generation_prompt }}"
+    )
+    calls = "".join(
+        f'<|call_begin|>functions.count:{index}<|arguments|>{{"n": {n}}}<|call_end|>'
+        for index, n in enumerate((11, 22))
+    )
+    text = kimi.prompt(*TWO_CALLS, tools=TOOLS)
+    assert calls in text and "Return of functions.count:1: two-two" in text
+    turn, later = kimi.turn(tools=TOOLS), calls.replace(":0", ":12")
+    assert turn.refused_at(later) is None
+    assert summary(turn.parse(later))[2] == [("count", {"n": 11}), ("count", {"n": 22})]
+
+
+def test_an_instruction_that_ends_every_chat_is_no_part_of_the_notation():
+    """Command R+'s."""
+    template = trl_template("qwen2_5").replace(
+        "{%- if add_generation_prompt %}",
+        "{{- '<|im_start|>system\\nUse tools<|im_end|>\\n' }}{%- if add_generation_prompt %}",
+    )
+    assert "Use tools" in model_of(template).prompt(USER)
+    assert model_of(template).format.notation == model("qwen2_5").format.notation
+
+
+def test_the_most_tools_with_a_real_vocabulary_and_calls_in_bare_json(smollm):
+    files = {path.name: path.read_bytes() for path in smollm.glob("*.json")}
+    names = ["_".join(words) for words in product(["get", "set", "list", "read"], repeat=4)][:128]
+    turn = Model(files).turn(tools=tuple(ToolSpec(name, "", PARAMETERS) for name in names))
+    text = 'Send {"name": "get_it"} or {"name": "{"name": "set_set" like so:'
+    call = f'\n{{"name": "{names[77]}", "arguments": {{"n": 1}}}}'
+    assert turn.refused_at(text + call) is None
+    assert turn.refused_at(text + call.replace("1", '"1"'))
+    assert summary(turn.parse(text + call)) == ("", text, [(names[77], {"n": 1})])

@@ -73,6 +73,11 @@ def rendered_turn(model, prompt, reasoning, text, calls, fields):
     message = ChatMessage("assistant", text, reasoning, past)
     whole = model.prompt(QUESTION, message, add_generation_prompt=False, **fields)
     prompt, whole = (each.rpartition(QUESTION.content)[2] for each in (prompt, whole))
+    if trailer := re.search(
+        r"<[^<>]+><[^<>]+>Write 'Action:'.*<\|END_OF_TURN_TOKEN\|>", prompt, re.S
+    ):
+        # Command R+ ends every chat with this instruction, which the model does not write.
+        prompt, whole = (each.replace(trailer[0], "") for each in (prompt, whole))
     shared = re.sub(r"<[^<>]*\Z", "", commonprefix([prompt, whole]))  # noqa: RUF071
     return re.split("|".join(map(re.escape, EOS_TOKENS)), whole[len(shared) :])[0]
 

@@ -1,6 +1,7 @@
 """The front's part: trust, checks and tiers, against shards that only record what they hold."""
 
 import asyncio
+import json
 import shutil
 
 import pytest
@@ -360,3 +361,37 @@ async def test_a_merge_that_cannot_be_made_is_invalid(start, root, merge, reason
     choice = choose(*folders, merge=LoraMerge(**{"weights": (1, 1)} | merge))
     with pytest.raises(InvalidRequest, match=reason):
         await (await start()).acquire(choice)
+
+
+def with_template(folder, text):
+    write_random(folder, CONFIG)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": text}))
+    return folder
+
+
+async def source_of(adapters, request):
+    template = await adapters.chat_template(request)
+    return template and template.source
+
+
+async def test_an_adapter_has_its_own_template_unless_the_operator_gave_one(start, root):
+    one, same, other = (with_template(root / name, name[0]) for name in ("a1", "a2", "b"))
+    damaged = with_template(root / "damaged", 7)
+    adapters = await start()
+    assert await source_of(adapters, choose(one)) == "a"
+    assert await source_of(adapters, choose(damaged)) is await source_of(adapters, None) is None
+    merge = LoraMerge(weights=(1, 1))
+    assert await source_of(adapters, choose(one, same, merge=merge)) == "a"
+    assert await source_of(adapters, choose(one, other, merge=merge)) is None
+    assert await source_of(await start(chat_template="{{ messages }}"), choose(one)) is None
+    assert await source_of(await start(adapter_id=str(one)), None) == "a"
+    merged = await start(adapter_id=str(other), merge_adapter_weights=True)
+    assert await source_of(merged, None) == "b"
+
+
+async def test_a_template_that_anyone_could_publish_is_not_run(start, hub, tmp_path, caplog):
+    hub.add("org/a", with_template(tmp_path / "a", "own"))
+    request = choose("org/a", source="hub")
+    assert await source_of(await start(allow_adapters_from=("hub",)), request) is None
+    assert "'org/a' use the base model's template" in caplog.text
+    assert await source_of(await start(allow_adapters_from=("hub:org",)), request) == "own"

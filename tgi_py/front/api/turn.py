@@ -18,9 +18,10 @@ from tgi_py.front.chat.conversation import ChatMessage, Conversation, FieldNames
 from tgi_py.front.chat.events import End, Event, to_message
 from tgi_py.front.chat.format import PreparedTurn, Prompt, callable_tools
 from tgi_py.front.chat.parser import TurnParser
+from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.engine.engine import Engine
 from tgi_py.front.engine.info import EngineInfo
-from tgi_py.protocol.request import Request
+from tgi_py.protocol.request import LoraRequest, Request
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +48,11 @@ async def start(
     """
     engine, names = context.engine, conversation.field_names
     _check_tools(conversation)
-    chat_format = engine.text.chat_format
+    context.adapter = request.adapter
+    template = await engine.adapters.chat_template(request.adapter)
 
     def prepare() -> tuple[Prompt, PreparedTurn]:
+        chat_format = engine.text.format_of(template)
         prompt = chat_format.render(conversation)
         return prompt, chat_format.prepare(conversation, prompt, request.grammar)
 
@@ -75,6 +78,7 @@ async def start(
         prompt=context.tokenizer.truncate(ids, max_prompt_tokens) if max_prompt_tokens else ids,
         grammar=turn.grammar,
         stop=() if is_parsed else request.stop,
+        stop_token_ids=request.stop_token_ids + _own_end_token(context, template, request),
     )
     try:
         streams = await context.submit(
@@ -94,14 +98,19 @@ async def start(
     return Turns(streams, readers, len(submitted.prompt))
 
 
-async def render(engine: Engine, conversation: Conversation) -> Prompt:
-    """The prompt that `start` would submit. Raises `RequestError`."""
+async def render(engine: Engine, conversation: Conversation, model: str | None) -> Prompt:
+    """The prompt that `start` would submit. Raises `RequestError`.
+
+    It downloads no adapter, so `model` counts only if the operator has named it.
+    """
     _check_tools(conversation)
-    return await asyncio.to_thread(engine.text.chat_format.render, conversation)
+    adapter = LoraRequest(ids=(model,)) if model and model in engine.adapters.names() else None
+    template = await engine.adapters.chat_template(adapter)
+    return await asyncio.to_thread(lambda: engine.text.format_of(template).render(conversation))
 
 
-async def count_prompt_tokens(engine: Engine, conversation: Conversation) -> int:
-    return len(await engine.text.encode_chat(await render(engine, conversation)))
+async def count_prompt_tokens(engine: Engine, conversation: Conversation, model: str | None) -> int:
+    return len(await engine.text.encode_chat(await render(engine, conversation, model)))
 
 
 class Turns:
@@ -135,6 +144,17 @@ class Turns:
             for events in collected
             if isinstance(end := events[-1], End)
         ]
+
+
+def _own_end_token(
+    context: RequestContext, template: ChatTemplate | None, request: Request
+) -> tuple[int, ...]:
+    """The EOS of an adapter that taught a base model to chat, where the base has another."""
+    tokenizer = context.tokenizer
+    token = tokenizer.added_tokens.get(template.tokens.get("eos_token", "")) if template else None
+    return (
+        () if token is None or token in tokenizer.eos_token_ids or request.ignore_eos else (token,)
+    )
 
 
 def _check_tools(conversation: Conversation) -> None:

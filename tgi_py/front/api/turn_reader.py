@@ -70,7 +70,10 @@ class ParsingTurnReader(TurnReader):
         matcher, parser = self._stop_matcher, self._parser
         may_stop = self._num_tokens > self._generation.request.sampling.min_tokens
         # As in the engine, a stop string may name a special token, which is not part of the text.
+        # It must name the whole of a marker, or "|" would end gpt-oss's answer at its header.
         named = [stop for stop in self._stops if token.special and stop in token.text]
+        if named and parser.is_marker(token):
+            named = [stop for stop in named if stop == token.text]
         is_named = named and may_stop and parser.in_text and not token.finish
         events: list[Event] = []
         for event in parsed:

@@ -61,7 +61,7 @@ def find_notation(
     # Muse Spark addresses text that comes before a call to another recipient.
     before_call, found, _ = turns.render(TEXT, num_calls=1).partition(TEXT)
     other_open = _without_thinking(before_call, thinking)
-    text_opens = [text_open]
+    text_opens = [text_open] if text_open.strip() else [text_open, turns.space]
     if found and text_open.strip() and other_open.strip() and TOOL not in other_open:
         text_opens.append(other_open)
     return replace(
@@ -78,16 +78,27 @@ class _Turns:
     def __init__(self, prober: Prober, eos_tokens: Sequence[str]) -> None:
         self._prober = prober
         self._eos_tokens = eos_tokens
-        self._prompt = prober.prompt().rpartition(QUESTION)[2]
+        # Command R+ ends every chat with an instruction, which is no part of a turn.
+        question, answered = prober.question(), prober.turn(TEXT)
+        prompt = prober.prompt().rpartition(QUESTION)[2]
+        self._trailer = ""
+        if prompt.startswith(question) and not answered.startswith(question.rstrip()):
+            # The first tag ends the user's own message.
+            trailer = question[tag.end() :].lstrip() if (tag := TAG.search(question)) else ""
+            self._trailer = trailer if answered.endswith(trailer) else ""
+        self._prompt = prompt.replace(self._trailer, "", 1)
         samples = (prober.turn(TEXT), prober.turn(TEXT, REASONING), prober.turn(num_calls=1))
         self._header = _common_start(self._prompt, *filter(None, samples))
-        if self._header.rstrip() == (bare := prober.prompt(False).rpartition(QUESTION)[2]):
-            self._header = bare  # the model itself writes the space after it
+        # The model itself writes the space after a header such as `assistant:`.
+        bare = prober.prompt(False).rpartition(QUESTION)[2]
+        self.space = " " * self._header.startswith(f"{bare} ")
+        if self._header.rstrip() == bare:
+            self._header = bare
         self.text = self.render(TEXT)
         self.text_close = self.text.partition(TEXT)[2]
 
     def render(self, text: str = "", reasoning: str = "", num_calls: int = 0) -> str:
-        turn = self._prober.turn(text, reasoning, num_calls)
+        turn = self._prober.turn(text, reasoning, num_calls).removesuffix(self._trailer)
         turn = turn[len(_common_start(self._header, turn)) :]
         for token in self._eos_tokens:
             turn = turn.partition(token)[0]

@@ -7,10 +7,9 @@ from functools import lru_cache
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from tgi_py.errors import InvalidRequest
-from tgi_py.front.chat.conversation import ROLES, ChatMessage, Conversation, ToolSpec
+from tgi_py.front.chat.conversation import ROLES, Conversation, ToolSpec
 from tgi_py.front.chat.derive import find_notation
 from tgi_py.front.chat.grammar import turn_grammar
 from tgi_py.front.chat.history import fit_to_template, joined, to_template_message
@@ -19,6 +18,7 @@ from tgi_py.front.chat.markers import ControlTokens
 from tgi_py.front.chat.parser import TurnPatterns
 from tgi_py.front.chat.plan import CallableTool, Start, TurnPlan
 from tgi_py.front.chat.probes import EFFORTS, THINKING_SWITCHES, Prober
+from tgi_py.front.chat.quoting import BREAK, Quoter
 from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.chat.tool_prompt import tool_definition, with_tool_prompt
 from tgi_py.front.schemas import tool_schema
@@ -28,8 +28,6 @@ from tgi_py.protocol.turn_grammar import ThinkingBudget
 
 MAX_TOOL_CALLS = 8  # in one turn
 _MAX_CACHED_TURNS = 64
-# Put inside a control token that a user or a tool spells, so that it is tokenised as plain text.
-_BREAK = "\U0010fffd"
 _MAX_GENERATION_PROMPT = 200  # characters that a template writes after the last message
 
 
@@ -62,34 +60,31 @@ class ChatFormat:
         self.template = template
         self._tokenizer = tokenizer
         prober = Prober(template)
-        self.traits = prober.traits
+        self.traits = self._traits_without_tools = prober.traits
+        if template.has_tool_variant:
+            self._traits_without_tools = Prober(template, offers_tools=False).traits
         eos_tokens = list(filter(None, map(tokenizer.token_text, tokenizer.eos_token_ids)))
         self.notation = find_notation(template, prober, tokenizer.added_tokens, eos_tokens)
         self.controls = ControlTokens(tokenizer, self.notation)
-        reserved = [
-            text
-            for text, index in self.controls.id_by_text.items()
-            if len(text) > 1
-            and (index in tokenizer.special_ids or index in self.controls.mask_by_id)
-        ]
+        self._quoter = Quoter(self.controls)
         # An agent sends the same tools with every request, and they take milliseconds to prepare.
         self._prepare_cached = lru_cache(_MAX_CACHED_TURNS)(self._prepare)
-        self._reserved_starts = {text[:2] for text in reserved}
-        self._reserved = re.compile("|".join(map(re.escape, reserved)))
 
     def render(self, conversation: Conversation) -> Prompt:
         """Raises `InvalidRequest`."""
         self._check_roles(conversation)
-        traits, notation = self.traits, self.notation
+        tools, notation = callable_tools(conversation), self.notation
+        traits = self.traits if tools else self._traits_without_tools
         continues = _continues(conversation)
-        quoted = list(map(self._quoted, conversation.messages))
+        quoted = list(map(self._quoter.message, conversation.messages))
         messages = fit_to_template(quoted, traits, notation)
-        if tools := callable_tools(conversation):
-            unlisted = () if traits.lists_tools else tools
+        definitions = self._quoter.value(list(map(tool_definition, tools)))
+        if tools:
+            unlisted = () if traits.lists_tools else definitions
             messages = with_tool_prompt(messages, conversation, unlisted, notation)
         text = self.template.render(
             [to_template_message(message, traits, notation) for message in messages],
-            tools=list(map(tool_definition, tools)) if traits.lists_tools else None,
+            tools=definitions if traits.lists_tools else None,
             variables=self._variables(conversation),
             add_generation_prompt=conversation.add_generation_prompt is not False,
             continue_final_message=continues,
@@ -97,7 +92,7 @@ class ChatFormat:
         )
         last = joined(messages[-1].content)
         start = self._start_in(last) if continues else self._start_after(text, last)
-        return Prompt(text.split(_BREAK), start)
+        return Prompt(text.split(BREAK), start)
 
     def prepare(
         self, conversation: Conversation, prompt: Prompt, answer: Grammar | None
@@ -150,21 +145,6 @@ class ChatFormat:
             closing = tuple(self._tokenizer.encode_continuation(plan.thinking.close.rstrip()))
             budget = ThinkingBudget(num_thinking_tokens, closing, start is Start.IN_REASONING)
         return PreparedTurn(plan, turn_grammar(plan, budget), TurnPatterns(plan))
-
-    def _quoted(self, message: ChatMessage) -> ChatMessage:
-        """Keeps the text of users and tools from being read as the prompt's markup."""
-        if message.role not in ("user", "tool"):
-            return message
-        content = message.content
-        quoted = (
-            self._quote(content) if isinstance(content, str) else tuple(map(self._quote, content))
-        )
-        return replace(message, content=quoted)
-
-    def _quote(self, text: str) -> str:
-        if not any(start in text for start in self._reserved_starts):
-            return text
-        return self._reserved.sub(lambda token: f"{token[0][0]}{_BREAK}{token[0][1:]}", text)
 
     def _check_roles(self, conversation: Conversation) -> None:
         """A template would drop a message whose role it does not know, or print it as it is."""

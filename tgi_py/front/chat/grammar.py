@@ -7,11 +7,12 @@ from tgi_py.errors import InvalidRequest
 from tgi_py.front.chat.argument_rules import ArgumentRules
 from tgi_py.front.chat.lark import LarkBuilder
 from tgi_py.front.chat.markers import MASKED_TOKEN, Trigger, closing_trigger, escape, pattern
-from tgi_py.front.chat.notation import CallMarkers
+from tgi_py.front.chat.notation import NAME, CallMarkers
 from tgi_py.front.chat.plan import CallableTool, Start, TurnPlan
 from tgi_py.protocol.request import Grammar
 from tgi_py.protocol.turn_grammar import (
     ANSWER,
+    CALL_OPENED,
     REASONING_CLOSED,
     REASONING_OPENED,
     ThinkingBudget,
@@ -56,13 +57,25 @@ class _TurnRules:
         options = []
         if not plan.has_free_text or (plan.notation.wraps_text and plan.start is not Start.IN_TEXT):
             for markers in all_markers:
-                options.append(self._calls(markers, self._head(" " + markers.first.lstrip())))
+                options.append(self._calls(markers, partial(self._first_head, markers)))
         if plan.has_free_text:
-            options.append(f"{self._text_open()} ({' | '.join(self._after_text(all_markers))})")
+            options.append(f"{self._text_open()} {self._text_and_calls(all_markers)}")
         return lark.text(f"{self._reasoning()} ({' | '.join(options)})")
 
-    def _after_text(self, all_markers: tuple[CallMarkers, ...]) -> list[str]:
-        """Free text alone, and free text before each kind of call."""
+    def _first_head(self, markers: CallMarkers, name: str) -> str:
+        """The head of a call that has no text before it. It rules out an answer in a format."""
+        lark, head = self._lark, self._mask(" " + markers.first.lstrip())
+        if self._plan.must_call or not self._plan.answer:
+            return lark.marker(head, name)
+        # In JSON the key decides, since the token with the colon may go on into the arguments.
+        start = head.rstrip().removesuffix('":')
+        if start == head.rstrip() or start.endswith(NAME):
+            start = head
+        opened = lark.rule(lark.marker(start, name), f'capture="{CALL_OPENED}"')
+        return f"{opened} {lark.marker(head[len(start) :])}"
+
+    def _text_and_calls(self, all_markers: tuple[CallMarkers, ...]) -> str:
+        """Free text, alone or before any kind of call."""
         plan, lark = self._plan, self._lark
         triggers = list(map(plan.call_trigger, all_markers))
         # Text may not have the opener of reasoning either, or the turn would have two readings.
@@ -74,11 +87,22 @@ class _TurnRules:
             head = partial(self._head_after_text, trigger, reserved)
             text_follows = plan.notation.text_after_calls and trigger.is_token
             options.append(self._calls(markers, head, options[0] if text_follows else ""))
-        return options
+        # Text may have what comes before a name, such as `{"name": "`, and then no tool's name.
+        starts = dict.fromkeys(filter(None, map(_before_name, triggers)))
+        false_starts = " | ".join(self._until(start, reserved) for start in starts)
+        return f"{f'({false_starts})*' if starts else ''} ({' | '.join(options)})"
 
     def _head_after_text(self, trigger: Trigger, reserved: str, name: str) -> str:
-        text = self._lark.rule(self._lark.until(trigger, name, reserved))
-        return f"{text} {self._lark.marker(trigger.rest, name)}"
+        lark = self._lark
+        if start := _before_name(trigger):
+            named = lark.rule(f"/{pattern(trigger.core.removeprefix(start), name)}/", "lazy")
+            text = f"{self._until(start, reserved)} {named}"
+        else:
+            text = lark.rule(lark.until(trigger, name, reserved))
+        return f"{text} {lark.marker(trigger.rest, name)}"
+
+    def _until(self, plain: str, reserved: str) -> str:
+        return self._lark.rule(self._lark.until(Trigger("", plain, ""), without=reserved))
 
     def _reasoning(self) -> str:
         plan, lark = self._plan, self._lark
@@ -130,3 +154,15 @@ class _TurnRules:
                 field="tools",
             )
         return self._lark.rule(rules.start)
+
+
+def _before_name(trigger: Trigger) -> str:
+    """The part of a trigger before the tool's name, if free text can be cut there.
+
+    One search for it serves every tool. A search for each tool's whole trigger is so slow that
+    llguidance gives up, in the middle of an answer, at a few dozen tools.
+    """
+    start, found, _ = trigger.core.partition(NAME)
+    start = start.rstrip()
+    overlaps_itself = any(start.endswith(start[:length]) for length in range(1, len(start)))
+    return start if found and not overlaps_itself else ""

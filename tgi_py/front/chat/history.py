@@ -3,13 +3,22 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
 from typing import Any
 
 from msgspec.structs import replace
 
 from tgi_py.front.chat.conversation import Call, ChatMessage
 from tgi_py.front.chat.notation import Notation
-from tgi_py.front.chat.probes import THINKING_PART, TemplateTraits, text_parts, with_reasoning
+from tgi_py.front.chat.probes import (
+    THINKING_PART,
+    TemplateTraits,
+    naming_call_id,
+    text_parts,
+    with_reasoning,
+)
+
+_ACKNOWLEDGEMENT = ChatMessage("assistant", "OK.")  # some templates refuse an empty message
 
 
 def fit_to_template(
@@ -23,6 +32,10 @@ def fit_to_template(
         fitted = _one_call_at_a_time(messages)
     if traits.calls_need_null_content:
         fitted = _text_before_calls(fitted)
+    if traits.ids_name_the_tool:
+        fitted = _with_naming_ids(fitted)
+    if traits.system_needs_final_user and messages[-1].role != "user":
+        traits = replace(traits, takes_system=False)
     return _with_known_roles(fitted, traits)
 
 
@@ -122,6 +135,18 @@ def _text_before_calls(messages: Iterable[ChatMessage]) -> Iterator[ChatMessage]
             yield message
 
 
+def _with_naming_ids(messages: Iterable[ChatMessage]) -> Iterator[ChatMessage]:
+    new_ids: dict[str, str] = {}
+    indices = count()
+    for message in messages:
+        calls = []
+        for call in message.calls:
+            new_ids[call.id] = naming_call_id(call.name, next(indices))
+            calls.append(replace(call, id=new_ids[call.id]))
+        call_id = new_ids.get(message.call_id, message.call_id)
+        yield replace(message, calls=tuple(calls), call_id=call_id)
+
+
 def _with_known_roles(messages: Iterable[ChatMessage], traits: TemplateTraits) -> list[ChatMessage]:
     """Gives the user what the template has no role for. Many insist that roles then alternate."""
     fitted: list[ChatMessage] = []
@@ -136,6 +161,9 @@ def _with_known_roles(messages: Iterable[ChatMessage], traits: TemplateTraits) -
         ):
             follows_system = bool(fitted) and fitted[-1].role == "system"
             role, is_rewritten = "system" if follows_system else "user", True
+        follows_result = bool(fitted) and fitted[-1].role == "tool"
+        if role == "user" and follows_result and not traits.takes_user_after_result:
+            fitted.append(_ACKNOWLEDGEMENT)
         if fitted and fitted[-1].role == role and (is_rewritten or after_rewritten):
             fitted[-1] = replace(fitted[-1], content=f"{joined(fitted[-1].content)}\n{text}")
         else:

@@ -53,7 +53,14 @@ _NEXT_MESSAGE = "<|end|><|start|>assistant"
 HARMONY = Notation(
     source="gpt-oss's channels",
     thinking=Thinking("<|channel|>analysis<|message|>", _NEXT_MESSAGE),
-    text_opens=("<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
+    text_opens=tuple(
+        f"<|channel|>{header}<|message|>"
+        # When its answer is JSON, the model often says so in the header.
+        for header in (
+            *("final", "commentary", "final json"),
+            *("final <|constrain|>json", "final <|constrain|>JSON"),
+        )
+    ),
     calls=tuple(
         CallMarkers(first=header, after_text=_NEXT_MESSAGE + header)
         for content_type in (" <|constrain|>json", " json", "")

@@ -46,8 +46,8 @@ class TurnPatterns:
             opener = one_of(pattern(each, exact_end=True) for each in openers)
             self.text_open = compiled(rf"\s*{opener}")
         else:  # only the whitespace that a template puts before the text
-            opener = "".join(map(escape, openers))
-            self.text_open = compiled(rf"(?:{opener})?+\n*+(?=.)" if thinking or opener else "")
+            opener = one_of(map(escape, openers))
+            self.text_open = compiled(rf"{opener}?+\n*+(?=.)" if thinking or openers else "")
 
         # What the template writes after any text is not part of it.
         text_ends = [escape(mask(notation.text_close)) + END] if notation.text_close else []
@@ -99,6 +99,9 @@ class TurnParser:
         return self.feed(
             text or (OTHER_SPECIAL if token.special else token.delta), bool(token.finish)
         )
+
+    def is_marker(self, token: OutputToken) -> bool:
+        return token.id in self._plan.controls.mask_by_id
 
     def feed(self, masked_text: str, last: bool = False) -> list[Event]:
         scanner = self._scanner

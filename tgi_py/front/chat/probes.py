@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 from msgspec import Struct
@@ -54,13 +55,16 @@ class TemplateTraits(Struct, kw_only=True):
     takes_parts: bool = False
     takes_system: bool = True
     takes_later_system: bool = True  # one that is not the first message
+    system_needs_final_user: bool = False  # Mistral Nemo's writes it only in that message
     lists_tools: bool = False
     writes_calls: bool = False
     writes_several_calls: bool = False
     arguments_as_text: bool = False
     calls_need_null_content: bool = False
     needs_short_call_ids: bool = False
+    ids_name_the_tool: bool = False  # Kimi's writes no name, only the id `functions.NAME:INDEX`
     takes_results: bool = False  # messages with the role `tool`
+    takes_user_after_result: bool = True
     reasoning_key: str = ""  # where a message's reasoning goes; empty if it is never written
     takes_text_beside_reasoned_calls: bool = True
     has_thinking_switch: bool = False
@@ -76,6 +80,10 @@ def with_reasoning(message: dict[str, Any], reasoning: str, key: str) -> dict[st
     return message | {"content": [{"type": "thinking", "thinking": reasoning}, *parts]}
 
 
+def naming_call_id(tool_name: str, index: int) -> str:
+    return f"functions.{tool_name}:{index}"
+
+
 def text_parts(*texts: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text} for text in texts]
 
@@ -83,11 +91,13 @@ def text_parts(*texts: str) -> list[dict[str, str]]:
 class Prober:
     """Renders made-up chats. `traits` is filled in as it learns, since later probes need it."""
 
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, offers_tools: bool = True) -> None:
         self._template = template
         self.traits = TemplateTraits()
-        self._tools: list[dict[str, Any]] | None = None
+        offered = _TOOLS if offers_tools else None
+        self._tools = offered if template.has_tool_variant else None
         self._probe_messages()
+        self._tools = offered
         self._probe_tools()
         self._probe_reasoning()
 
@@ -95,6 +105,12 @@ class Prober:
         """The prompt for the assistant's first turn. Empty if the template fails."""
         variables |= dict.fromkeys(THINKING_SWITCHES, thinking)
         return self._render([self._message("user", QUESTION)], True, variables)
+
+    def question(self) -> str:
+        """What follows the user's question, if no generation prompt does."""
+        switches = dict.fromkeys(THINKING_SWITCHES, True)
+        rendered = self._render([self._message("user", QUESTION)], False, switches)
+        return rendered.rpartition(QUESTION)[2]
 
     def turn(self, text: str = "", reasoning: str = "", num_calls: int = 0) -> str:
         """A finished turn, from the end of the user's question. Empty if the template fails."""
@@ -114,39 +130,41 @@ class Prober:
             answer, other = self._message("assistant", "Yes"), self._message("system", RESULT)
             both = self._render([system, user, answer, other, user])
             traits.takes_later_system = TEXT in both and RESULT in both
+            answered = self._render([system, user, answer], add_generation_prompt=False)
+            traits.system_needs_final_user = bool(answered) and TEXT not in answered
 
     def _probe_tools(self) -> None:
         traits = self.traits
-        self._tools = _TOOLS
-        traits.lists_tools = _DESCRIPTION in self.prompt() or TOOL in self.prompt()
+        traits.lists_tools = any(word in self.prompt() for word in (_DESCRIPTION, TOOL))
         if not traits.lists_tools:
             self._tools = None
-        for traits.calls_need_null_content, traits.arguments_as_text in (
-            (False, False),
-            (False, True),
-            (True, False),
-            (True, True),
-        ):
+        for flags in product((False, True), repeat=3):
+            traits.ids_name_the_tool, traits.calls_need_null_content = flags[:2]
+            traits.arguments_as_text = flags[2]
             turn = self.turn(num_calls=1)
             # A template that prints the arguments as they are wants text, not Python's repr.
             if TOOL in turn and "zqlast" in turn and "{'zqa'" not in turn:
                 traits.writes_calls = True
                 break
         else:
+            traits.ids_name_the_tool = False
             traits.calls_need_null_content = traits.arguments_as_text = False
         traits.writes_several_calls = self.turn(num_calls=3).count("zqlast") == 3
         traits.takes_results = (traits.lists_tools or traits.writes_calls) and self._shows_result(
             CALL_IDS[0]
         )
         traits.needs_short_call_ids = traits.takes_results and not self._shows_result("call_0")
+        if traits.takes_results:
+            user = self._message("user", QUESTION)
+            traits.takes_user_after_result = self._shows_result(CALL_IDS[0], user)
 
-    def _shows_result(self, call_id: str) -> bool:
+    def _shows_result(self, call_id: str, *later: Message) -> bool:
         assistant = self._assistant(TEXT, "", 0)
         if self.traits.writes_calls:
             assistant = self._assistant("", "", 1)
             assistant["tool_calls"][0]["id"] = call_id
         result = self._message("tool", RESULT) | {"tool_call_id": call_id, "name": TOOL}
-        return RESULT in self._render([self._message("user", QUESTION), assistant, result])
+        return RESULT in self._render([self._message("user", QUESTION), assistant, result, *later])
 
     def _probe_reasoning(self) -> None:
         traits = self.traits
@@ -176,9 +194,11 @@ class Prober:
         message = self._message("assistant", text)
         if num_calls:
             function = {"name": TOOL, "arguments": json.dumps(ARGUMENTS)}
+            ids = CALL_IDS[:num_calls]
+            if self.traits.ids_name_the_tool:
+                ids = tuple(naming_call_id(TOOL, index) for index in range(num_calls))
             message["tool_calls"] = [
-                {"id": call_id, "type": "function", "function": function}
-                for call_id in CALL_IDS[:num_calls]
+                {"id": call_id, "type": "function", "function": function} for call_id in ids
             ]
             if self.traits.calls_need_null_content and not text:
                 message["content"] = None

@@ -1,5 +1,6 @@
 """Renders Jinja chat templates in a sandbox, to the same text as `apply_chat_template`."""
 
+import copy
 import json
 import time
 from collections.abc import Mapping, Sequence
@@ -50,9 +51,26 @@ class ChatTemplate:
         self._sandbox.filters["tojson"] = _to_json
         self._sandbox.globals.update(raise_exception=_raise_exception, strftime_now=time.strftime)
 
+    def on_top_of(self, base: "ChatTemplate") -> "ChatTemplate":
+        """An adapter's template, with the base's tokens for those that it does not name."""
+        merged = copy.copy(self)
+        merged.tokens = base.tokens | self.tokens
+        return merged
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ChatTemplate) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(self._sources)
+
+    @property
+    def has_tool_variant(self) -> bool:
+        """Whether a chat with tools gets a template of its own, as with Hermes and Command R."""
+        return "tool_use" in self._sources
 
     @property
     def default_source(self) -> str | None:
@@ -114,8 +132,11 @@ class ChatTemplate:
             raise TemplateError("the chat template leaves out the final message")
         return head if rest.startswith(" ") else head.rstrip()
 
+    def _key(self) -> tuple[object, ...]:
+        return frozenset(self._sources.items()), frozenset(self.tokens.items())
+
     def _template_name(self, tools: bool) -> str:
-        return "tool_use" if tools and "tool_use" in self._sources else "default"
+        return "tool_use" if tools and self.has_tool_variant else "default"
 
     def _compile(self, name: str) -> Template:
         if name in self._compiled:
@@ -179,10 +200,10 @@ def _find_sources(files: Files, config: Mapping[str, Any]) -> dict[str, str]:
 
 def _with_parsed_arguments(message: Message) -> dict[str, Any]:
     """A copy of the message, with tool call arguments parsed: templates expect objects."""
-    copy = dict(message)
-    if calls := copy.get("tool_calls"):
-        copy["tool_calls"] = [_parse_call(call) for call in calls]
-    return copy
+    parsed = dict(message)
+    if calls := parsed.get("tool_calls"):
+        parsed["tool_calls"] = [_parse_call(call) for call in calls]
+    return parsed
 
 
 def _with_suffix(content: str | list[Any], suffix: str) -> str | list[Any]:

@@ -33,13 +33,13 @@ def tool_definition(tool: ToolSpec) -> dict[str, Any]:
 def with_tool_prompt(
     messages: Sequence[ChatMessage],
     conversation: Conversation,
-    unlisted_tools: Sequence[ToolSpec],
+    unlisted_tools: Sequence[dict[str, Any]],
     notation: Notation,
 ) -> list[ChatMessage]:
     """Appends the tools that the template will not list, and an instruction, to the last input."""
     additions = [conversation.tool_prompt]
     if unlisted_tools:
-        functions = [tool_definition(tool)["function"] for tool in unlisted_tools]
+        functions = [tool["function"] for tool in unlisted_tools]
         instruction = conversation.tool_prompt or _instruction(conversation, notation)
         additions = [json.dumps(functions, ensure_ascii=False), instruction]
     result = list(messages)

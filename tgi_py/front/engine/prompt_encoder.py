@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 from typing import TypeVar
 
 from tgi_py.front.chat.format import ChatFormat, Prompt
@@ -17,6 +17,7 @@ T = TypeVar("T")
 _MAX_INLINE_CHARACTERS = 1024  # up to here, tokenizing costs less than a hop to a thread
 HUGE_TEXT_CHARACTERS = 1 << 17
 MAX_CONCURRENT_HUGE_TEXTS = 2
+_MAX_ADAPTER_FORMATS = 64  # of different templates: most adapters have their base's
 
 # A huge text takes seconds and hundreds of megabytes to tokenize. In the default thread pool a
 # few of them would block every chat request, and memory would grow with the number of threads.
@@ -31,6 +32,14 @@ class PromptEncoder:
         self.tokenizer = Tokenizer(files)
         self.template = ChatTemplate(files)
         self.chat_format = ChatFormat(self.template, self.tokenizer)
+        self._adapter_format = lru_cache(_MAX_ADAPTER_FORMATS)(
+            partial(ChatFormat, tokenizer=self.tokenizer)
+        )
+
+    def format_of(self, adapter_template: ChatTemplate | None) -> ChatFormat:
+        """The chat format of an adapter, or of the base. Call this on a thread."""
+        template = adapter_template.on_top_of(self.template) if adapter_template else self.template
+        return self.chat_format if template == self.template else self._adapter_format(template)
 
     async def encode(
         self, text: str, add_special_tokens: bool = True, truncate: int | None = None

@@ -83,6 +83,10 @@ class SourceAllowlist:
             return any(map(Path(name).is_relative_to, self._folders))
         return any(owner and _is_under(name.lower(), owner) for owner in self._hub_owners)
 
+    def is_open_to_anyone(self, location: Location) -> bool:
+        """Whether only a bare `hub` entry allows it, so that anyone could have published it."""
+        return isinstance(location, HubRepo) and not self.points_at(location.repo_id)
+
     def caller(self, token: str | None) -> CallerToken | None:
         """The token to show the Hub for a request. None means the server's own."""
         return None if self._use_server_token and not token else CallerToken(token)

@@ -16,7 +16,9 @@ from weakref import WeakValueDictionary
 from msgspec import msgpack
 
 from tgi_py.errors import Fault, FileChanged, first_fault
+from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.lora.peft_config import LoraTargets, read_config
+from tgi_py.front.lora.templates import read_template
 from tgi_py.protocol.lora_payload import LoraTarget, TensorLocation
 from tgi_py.settings import Settings
 from tgi_py.store.errors import BadToken, HubUnreachable, RepoNotFound
@@ -60,6 +62,7 @@ class LoraVersion:
     targets: dict[str, LoraTarget] = field(repr=False)
     paths: list[Path]  # none under --no-cache
     bytes_per_value: int  # on a device
+    template: ChatTemplate | None = None  # if it was saved with one
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -192,7 +195,8 @@ class LoraCache:
         checksum = await asyncio.to_thread(_hash, data)
         digest = _hash(checksum + msgpack.encode(targets))
         bytes_per_value = 4 if self._settings.dtype == "float32" else 2
-        version = LoraVersion(source, digest, checksum, targets, paths, bytes_per_value)
+        template = await read_template(repo)
+        version = LoraVersion(source, digest, checksum, targets, paths, bytes_per_value, template)
         self._cache_bytes(version, data)
         return version
 

@@ -4,22 +4,25 @@ import logging
 import math
 from contextlib import aclosing
 from dataclasses import replace
+from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct
 
 from tgi_py.errors import Fault, InvalidRequest, RequestError, first_fault
+from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.lora.allowlist import SourceAllowlist
 from tgi_py.front.lora.cache import LoraCache, LoraSource, LoraVersion
 from tgi_py.front.lora.peft_config import LoraTargets
 from tgi_py.front.lora.slots import LoraLease, LoraShards, LoraSlotManager, MergedLora
+from tgi_py.front.lora.templates import read_template
 from tgi_py.protocol.request import LoraRequest
 from tgi_py.protocol.worker import Capabilities
 from tgi_py.settings import Settings
 from tgi_py.specs import DecoderSpec
 from tgi_py.store.errors import FileMissing, FolderNotFound, S3Fault, S3WrongPrefix
 from tgi_py.store.location import HubRepo, LocalFolder, S3Prefix, locate
-from tgi_py.store.open_repo import CallerToken
+from tgi_py.store.open_repo import CallerToken, open_repo
 from tgi_py.system.tasks import gather_or_cancel
 
 __all__ = ["AdapterError", "AdapterInfo", "LoraLease", "LoraRegistry", "merged_adapter"]
@@ -64,6 +67,7 @@ class LoraRegistry:
         # for the same files.
         self._sources: dict[str, LoraSource] = {}
         self._slots: LoraSlotManager | None = None
+        self._merged_template: ChatTemplate | None = None  # of --merge-adapter-weights' adapter
         self._spec = spec
         self._refusal_reason = "adapters are not served on models that run through transformers"
         if settings.merge_adapter_weights:
@@ -72,6 +76,10 @@ class LoraRegistry:
     async def start(self, capabilities: Capabilities) -> None:
         """Loads the adapters that the flags name. Raises `Fault`."""
         settings, sources = self._settings, named_by_flags(self._settings)
+        if settings.merge_adapter_weights and settings.adapter_id:
+            merged = _parse_source(settings, settings.adapter_id, settings.adapter_source)
+            async with await open_repo(merged.location, settings, merged.revision) as repo:
+                self._merged_template = await read_template(repo)
         if not (self._spec and capabilities.adapter_slots):
             if sources:
                 name = next(iter(sources))
@@ -90,14 +98,9 @@ class LoraRegistry:
 
     async def acquire(self, request: LoraRequest | None) -> LoraLease | None:
         """Leases a LoRA slot for a request; None for the base model. Raises `RequestError`."""
-        default = self._settings.adapter_id
-        if request is None and default in self._named:
-            request = LoraRequest(ids=(default,))
-        if request is None or (self._is_merged(request.ids[0]) and not request.merge):
+        if not (request := self._effective(request)):
             return None
-        slots = self._require_slots()
-        _check_merge(request)
-        versions = await gather_or_cancel(self._find(name, request) for name in request.ids)
+        slots, versions = self._require_slots(), await self._find_all(request)
         if request.merge:
             _check_members(request.ids, versions)
         try:
@@ -106,6 +109,25 @@ class LoraRegistry:
             raise AdapterError(
                 _caller_message(", ".join(request.ids), fault), "load_adapter"
             ) from None
+
+    async def chat_template(self, request: LoraRequest | None) -> ChatTemplate | None:
+        """The adapter's own template, or None for the base's. Raises `RequestError`."""
+        settings = self._settings
+        if settings.chat_template or settings.tokenizer_config_path:  # the operator's choice wins
+            return None
+        if not (request := self._effective(request)):
+            return self._merged_template
+        template, *others = (version.template for version in await self._find_all(request))
+        if template is None or any(other != template for other in others):
+            return None
+        # A template is a program: its sandbox bounds neither its time nor its memory.
+        for name in () if settings.trust_remote_code else request.ids:
+            if name not in self._named and self._allowlist.is_open_to_anyone(
+                self._allowlist.admit(name, request.source)
+            ):
+                _warn_of_untrusted_template(name)
+                return None
+        return template
 
     def knows(self, name: str) -> bool:
         """Whether a name surely means an adapter, and is not a client's alias for the model."""
@@ -163,6 +185,13 @@ class LoraRegistry:
             await self._slots.close()
             await self._cache.aclose()
 
+    def _effective(self, request: LoraRequest | None) -> LoraRequest | None:
+        """The default adapter if none is asked for; None for one that is in the weights."""
+        default = self._settings.adapter_id
+        if request is None:
+            return LoraRequest(ids=(default,)) if default in self._named else None
+        return None if self._is_merged(request.ids[0]) and not request.merge else request
+
     def _is_merged(self, name: str) -> bool:
         return self._settings.merge_adapter_weights and name == self._settings.adapter_id
 
@@ -170,6 +199,11 @@ class LoraRegistry:
         if self._slots is None:
             raise InvalidRequest(self._refusal_reason, field="adapter_id")
         return self._slots
+
+    async def _find_all(self, request: LoraRequest) -> list[LoraVersion]:
+        self._require_slots()
+        _check_merge(request)
+        return await gather_or_cancel(self._find(name, request) for name in request.ids)
 
     async def _find(self, name: str, request: LoraRequest) -> LoraVersion:
         if name in self._named:
@@ -297,6 +331,16 @@ def _caller_message(name: str, fault: Fault) -> str:
             f"adapter {name!r} could not be read from S3; the server's log says why [{fault.code}]"
         )
     return f"adapter {name!r}: {fault}"
+
+
+@lru_cache(1024)
+def _warn_of_untrusted_template(name: str) -> None:
+    """Logs once for each adapter."""
+    log.warning(
+        "Chats with the adapter %r use the base model's template. To run its own, name it in "
+        "--lora-adapters, or its owner in --allow-adapters-from",
+        name,
+    )
 
 
 def _bad_merge(problem: str) -> InvalidRequest:

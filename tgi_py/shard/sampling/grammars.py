@@ -12,7 +12,7 @@ from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_pa
 
 from tgi_py.errors import InvalidRequest
 from tgi_py.protocol.request import Grammar, GrammarKind
-from tgi_py.protocol.turn_grammar import ANSWER, TurnGrammar
+from tgi_py.protocol.turn_grammar import ANSWER, CALL_OPENED, TurnGrammar
 from tgi_py.shard.sampling.thinking_budget import BudgetTracker
 from tgi_py.system.memory import usable_cores
 
@@ -55,13 +55,13 @@ class GrammarMatcher:
                 self._budget.advance(self._state[0])
 
     def allowed_prefix(self, drafts: list[int]) -> list[int]:
-        """The leading drafts that the grammar allows."""
+        """The leading drafts that the grammar allows, in each of its alternatives."""
         end = next(
             (i for i, token in enumerate(drafts) if token in self.eos_token_ids), len(drafts)
         )
         if self._budget:
             end = self._budget.max_drafts(end)
-        return drafts[: max(matcher.validate_tokens(drafts[:end]) for matcher in self._state)]
+        return drafts[: min(matcher.validate_tokens(drafts[:end]) for matcher in self._state)]
 
     def states(self, drafts: Sequence[int]) -> list[State]:
         """The current state, and the state after each draft.
@@ -78,7 +78,9 @@ class GrammarMatcher:
 
 def _consume(state: State, token: int) -> State:
     """Drops the alternatives that refuse the token, unless all do."""
-    return [matcher for matcher in state if matcher.consume_token(token)] or state
+    state = [matcher for matcher in state if matcher.consume_token(token)] or state
+    # A loose format, such as any object, also fits a JSON call whose arguments break their schema.
+    return state[:1] if len(state) > 1 and state[0].get_capture(CALL_OPENED) else state
 
 
 @cache

@@ -43,7 +43,8 @@ async def start(context: RequestContext, body: MessagesRequest) -> "MessagesAnsw
 
 
 async def count_tokens(engine: Engine, body: CountTokensRequest) -> types.TokenCount:
-    return types.TokenCount(await turn.count_prompt_tokens(engine, to_conversation(body)))
+    model = body.adapter_id or body.model
+    return types.TokenCount(await turn.count_prompt_tokens(engine, to_conversation(body), model))
 
 
 def _output_format(body: MessagesRequest) -> Format | None:

@@ -71,7 +71,8 @@ async def metrics(request: web.Request) -> web.Response:
 
 async def chat_tokenize(request: web.Request) -> web.Response:
     engine, body = engine_of(request), await read_json(request, ChatRequest)
-    prompt = await turn.render(engine, to_conversation(body, engine.settings))
+    model = (body.adapter_id or body.model) if caller_of(request).is_authorized else None
+    prompt = await turn.render(engine, to_conversation(body, engine.settings), model)
     spans = await engine.text.tokenize_chat(prompt, engine.settings.behaviour.offsets_in_bytes)
     tokens = await asyncio.to_thread(lambda: [SimpleToken(*span) for span in spans])
     return json_response(ChatTokenizeResponse(tokens, prompt.text))

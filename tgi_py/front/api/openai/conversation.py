@@ -94,8 +94,8 @@ def _message(message: types.Message, index: int) -> ChatMessage:
     given = (message.reasoning_content, message.reasoning)
     reasoning = next((text for text in given if text and isinstance(text, str)), "")
     content = message.content or message.refusal or ""
-    # A tool may return null. Elsewhere, nothing at all is a mistake, such as a mistyped key.
-    is_missing = message.content is UNSET or (message.content is None and role != "tool")
+    # Clients write null for an empty reply, result or system prompt. No key at all is a typo.
+    is_missing = message.content is UNSET or (message.content is None and role == "user")
     if is_missing and not (content or calls or reasoning):
         raise invalid(field, "is required in a message that has no `tool_calls`")
     return ChatMessage(

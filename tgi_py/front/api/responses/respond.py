@@ -74,7 +74,8 @@ async def count_tokens(
     engine: Engine, body: ResponsesRequest, store: ResponseStore
 ) -> types.InputTokenCount:
     conversation = resolve(body, store, engine.settings.payload_limit).conversation
-    return types.InputTokenCount(await turn.count_prompt_tokens(engine, conversation))
+    model = body.adapter_id or body.model
+    return types.InputTokenCount(await turn.count_prompt_tokens(engine, conversation, model))
 
 
 def _output_format(given: TextFormat | None) -> Format | None:
