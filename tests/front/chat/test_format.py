@@ -321,3 +321,9 @@ def test_the_most_tools_with_a_real_vocabulary_and_calls_in_bare_json(smollm):
     assert turn.refused_at(text + call) is None
     assert turn.refused_at(text + call.replace("1", '"1"'))
     assert summary(turn.parse(text + call)) == ("", text, [(names[77], {"n": 1})])
+
+
+def test_an_answer_keeps_the_whitespace_that_its_format_asks_for():
+    turn = model("qwen3").turn(Grammar(GrammarKind.REGEX, "\n[0-9]"))
+    assert turn.refused_at("\n7") is None and turn.refused_at("\n\n7")
+    assert turn.parse("\n7").content == "\n7"

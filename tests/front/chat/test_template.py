@@ -79,10 +79,13 @@ def test_named_templates_are_found_wherever_they_are_saved(files):
         {name: text.replace("NAMED", json.dumps(named)).encode() for name, text in files.items()}
     )
     assert "tools" in template.variables
-    assert template.render(HELLO) == template.render(HELLO, tools=TOOLS, name="default") == "plain"
+    assert template.render(HELLO) == "plain"
     assert "weather" in template.render(HELLO, tools=TOOLS)
-    with pytest.raises(TemplateError, match="default"):
-        template.render(HELLO, name="rag")
+
+
+def test_a_model_with_named_templates_but_no_default():
+    with pytest.raises(TemplateError, match="named 'default', only rag"):
+        ChatTemplate({"additional_chat_templates/rag.jinja": b"x"}).render(HELLO)
 
 
 @pytest.mark.parametrize("saved", [5, ["plain"], [{"name": "default", "template": None}]])

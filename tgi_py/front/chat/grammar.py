@@ -19,6 +19,8 @@ from tgi_py.protocol.turn_grammar import (
     TurnGrammar,
 )
 
+_GAP = r"/\n{1,2}/?"  # between reasoning and an answer in a format
+
 
 def turn_grammar(plan: TurnPlan, budget: ThinkingBudget | None) -> Grammar | None:
     """None if the turn is free. Raises `InvalidRequest` for a strict tool."""
@@ -44,10 +46,9 @@ class _TurnRules:
 
     def with_answer(self) -> str:
         """Reasoning, and then text in the request's format."""
-        gap = r"/\n{1,2}/?" if self._plan.thinking else ""
         closer = self._lark.marker(self._mask(self._plan.notation.text_close).strip())
-        body = f"{gap} {self._text_open()} @{ANSWER} {f'({closer})?' if closer else ''}"
-        return self._lark.text(f"{self._reasoning()} {body}")
+        body = f"{self._text_open()} @{ANSWER} {f'({closer})?' if closer else ''}"
+        return self._lark.text(f"{self._reasoning(_GAP)} {body}")
 
     def with_calls(self) -> str:
         """Reasoning, and then calls, free text, or both."""
@@ -104,13 +105,13 @@ class _TurnRules:
     def _until(self, plain: str, reserved: str) -> str:
         return self._lark.rule(self._lark.until(Trigger("", plain, ""), without=reserved))
 
-    def _reasoning(self) -> str:
+    def _reasoning(self, gap: str = "") -> str:
         plan, lark = self._plan, self._lark
         if not plan.thinking:
             return ""
         trigger = closing_trigger(self._mask(plan.thinking.close))
         closed = lark.rule(lark.until(trigger), f'capture="{REASONING_CLOSED}"')
-        rest = f"{closed} {lark.marker(trigger.rest.rstrip())}"
+        rest = f"{closed} {lark.marker(trigger.rest.rstrip())} {gap}"
         if plan.start is Start.IN_REASONING:
             return rest
         opener = " " + self._mask(plan.thinking.open).strip()

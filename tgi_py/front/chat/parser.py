@@ -115,9 +115,10 @@ class TurnParser:
 
     def _turn(self) -> Reader[None]:
         plan, patterns, scanner = self._plan, self._patterns, self._scanner
-        if plan.start is Start.IN_REASONING or (
+        thinks = plan.start is Start.IN_REASONING or (
             plan.start is Start.MAY_THINK and (yield from scanner.take(patterns.reasoning_open))
-        ):
+        )
+        if thinks:
             yield from scanner.take(_WHITESPACE)
             yield from scanner.until(patterns.reasoning_close, self._emit_reasoning)
             self.num_reasoning_tokens = self._num_tokens
@@ -127,7 +128,9 @@ class TurnParser:
         if not head:
             if plan.must_call:  # the turn was cut short in the call's head
                 return
-            if plan.start is not Start.IN_TEXT:
+            # Whitespace that opens an answer in a format belongs to it.
+            has_opener = thinks or plan.notation.wraps_text or not plan.answer
+            if has_opener and plan.start is not Start.IN_TEXT:
                 yield from scanner.take(patterns.text_open)
             self.in_text = True
             if (

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Generator
 from functools import lru_cache
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import regex
 
 T = TypeVar("T")
-Pattern = regex.Pattern[str]
+Pattern: TypeAlias = regex.Pattern[str]
 # A reader is a generator that yields whenever it needs more text.
 Reader = Generator[None, None, T]
 

@@ -98,7 +98,6 @@ class ChatTemplate:
         messages: Sequence[Message],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
-        name: str | None = None,
         variables: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -109,7 +108,7 @@ class ChatTemplate:
         Calls' arguments are JSON text, which is parsed unless `arguments_as_text` is set. Encode
         the result with `add_special_tokens=False`. Raises `TemplateError`.
         """
-        template = self._compile(name or self._template_name(tools=bool(tools)))
+        template = self._compile(self._template_name(tools=bool(tools)))
         chat = [
             dict(each) if arguments_as_text else _with_parsed_arguments(each) for each in messages
         ]

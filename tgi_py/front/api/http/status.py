@@ -5,13 +5,12 @@ import asyncio
 from aiohttp import hdrs, web
 
 from tgi_py.errors import Unavailable
-from tgi_py.front.api import turn
 from tgi_py.front.api.errors import NotFound, Unsupported
 from tgi_py.front.api.http.generation import open_context
-from tgi_py.front.api.http.messages import caller_of, engine_of, json_response, read_json
+from tgi_py.front.api.http.messages import caller_of, engine_of, json_response
+from tgi_py.front.api.http.tokenizer import render_chat
 from tgi_py.front.api.openai import common
-from tgi_py.front.api.openai.conversation import to_conversation
-from tgi_py.front.api.openai.types import ChatRequest, ModelList
+from tgi_py.front.api.openai.types import ModelList
 from tgi_py.front.api.tgi import describe, generate
 from tgi_py.front.api.tgi.types import (
     ChatTokenizeResponse,
@@ -70,9 +69,7 @@ async def metrics(request: web.Request) -> web.Response:
 
 
 async def chat_tokenize(request: web.Request) -> web.Response:
-    engine, body = engine_of(request), await read_json(request, ChatRequest)
-    model = (body.adapter_id or body.model) if caller_of(request).is_authorized else None
-    prompt = await turn.render(engine, to_conversation(body, engine.settings), model)
+    engine, prompt = engine_of(request), await render_chat(request)
     spans = await engine.text.tokenize_chat(prompt, engine.settings.behaviour.offsets_in_bytes)
     tokens = await asyncio.to_thread(lambda: [SimpleToken(*span) for span in spans])
     return json_response(ChatTokenizeResponse(tokens, prompt.text))

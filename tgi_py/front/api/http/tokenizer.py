@@ -8,12 +8,13 @@ from msgspec import Meta, Struct
 
 from tgi_py.front.api import turn
 from tgi_py.front.api.decoding import decode
-from tgi_py.front.api.http.messages import engine_of, json_response, read_body, read_json
+from tgi_py.front.api.http.messages import caller_of, engine_of, json_response, read_body, read_json
 from tgi_py.front.api.limits import Count, Name
 from tgi_py.front.api.openai.conversation import to_conversation
 from tgi_py.front.api.openai.types import ChatRequest
 from tgi_py.front.api.tgi import describe
 from tgi_py.front.api.tgi.types import GenerateRequest
+from tgi_py.front.chat.format import Prompt
 
 
 class TokenizePromptRequest(Struct):
@@ -71,12 +72,18 @@ async def tokenize(request: web.Request) -> web.Response:
         body = await read_json(request, TokenizePromptRequest)
         ids = await engine.text.encode(body.prompt, body.add_special_tokens is not False)
     elif form.inputs is None and form.messages is not None:
-        conversation = to_conversation(await read_json(request, ChatRequest), engine.settings)
-        ids = await engine.text.encode_chat(await turn.render(engine, conversation))
+        ids = await engine.text.encode_chat(await render_chat(request))
     else:
         inputs = (await read_json(request, GenerateRequest)).inputs
         return json_response(await describe.tokenize(engine, inputs))
     return json_response(TokenIds(len(ids), engine.info.max_total_tokens, ids))
+
+
+async def render_chat(request: web.Request) -> Prompt:
+    """The prompt of a chat's body. Only a caller who may list the adapters sees their templates."""
+    engine, body = engine_of(request), await read_json(request, ChatRequest)
+    model = (body.adapter_id or body.model) if caller_of(request).is_authorized else None
+    return await turn.render(engine, to_conversation(body, engine.settings), model)
 
 
 async def detokenize(request: web.Request) -> web.Response:

@@ -12,6 +12,7 @@ from tgi_py.front.api.openai.conversation import to_conversation
 from tgi_py.front.api.openai.logprobs import chat_logprob
 from tgi_py.front.api.openai.types import ChatChunkChoice, ChatCompletionChunk, Delta, Function
 from tgi_py.front.chat.events import CallArguments, CallStart, End, Event, Logprobs, Reasoning, Text
+from tgi_py.front.chat.history import joined
 from tgi_py.protocol.request import FinishReason, LogprobOptions
 
 
@@ -52,7 +53,7 @@ class ChatAnswer:
         for index, finished in enumerate(await self._turns.collect()):
             said = finished.message
             reasoning = said.reasoning if self._shows_reasoning and said.reasoning else None
-            content = said.content or (None if said.calls else "")
+            content = joined(said.content) or (None if said.calls else "")
             message = types.OutputMessage("assistant", content, None, reasoning, reasoning)
             calls = [
                 types.ToolCall(
