@@ -24,18 +24,21 @@ pytestmark = pytest.mark.slow
 MODELS = ["qwen3_5", "nemotron_h", "lfm2", "mamba", "mamba2", "gemma3", "gemma4", "deepseek_v3"]
 SLOTS, MAX_LENGTH = 4, 256
 BIAS = ((40, 61.5), (41, 60.0))  # mostly one token, so drafts are both accepted and rejected
+# For each storm: the blocks, window blocks and states beyond the least that a shard allocates.
+SPARE = [(0, 20, 20), (2, 0, 3), (30, 3, 0), (0, 6, 3)]
 
 
-def small_pools(rng, capabilities):
+def small_pools(rng, capabilities, spare):
+    spare_blocks, spare_window_blocks, spare_states = spare
     size, step_tokens = capabilities.block_size, rng.choice([9, 33, 64])
     return {
         "max_step_tokens": step_tokens,
-        "blocks": MAX_LENGTH // size + rng.choice([0, 2, 30]),
+        "blocks": MAX_LENGTH // size + spare_blocks,
         "window_blocks": {
-            window: max_window_tokens(window, step_tokens, size) // size + rng.choice([0, 3, 20])
+            window: max_window_tokens(window, step_tokens, size) // size + spare_window_blocks
             for window in capabilities.window_blocks
         },
-        "states": capabilities.states and SLOTS + rng.choice([0, 3, 20]),
+        "states": capabilities.states and SLOTS + spare_states,
     }
 
 
@@ -55,7 +58,7 @@ def random_request(rng, texts):
 def storm(driver, seed, adapter_slot):
     """Returns each request with its options and its answer, and the answers that were cut off."""
     rng = random.Random(seed)
-    loop = SchedulerLoop(driver, **small_pools(rng, driver.capabilities))
+    loop = SchedulerLoop(driver, **small_pools(rng, driver.capabilities, SPARE[seed % 4]))
     jobs, dropped = [], []
     for index in range(10):
         if index == 5:  # these outgrow the smaller pools together
