@@ -126,6 +126,12 @@ class Turns:
     async def events(self) -> AsyncGenerator[tuple[int, list[Event]], None]:
         """Yields a choice's index with all its events that are ready. Close it if you leave."""
         readers, ended = self._readers, set()
+        if len(readers) == 1:  # without `merge`, each token passes through one generator less
+            read = readers[0].read
+            async for tokens in self._streams[0]:
+                if events := read(tokens):
+                    yield 0, events
+            return
         async with aclosing(merge(self._streams)) as batches:
             async for index, tokens in batches:
                 if index not in ended and (events := readers[index].read(tokens)):

@@ -112,18 +112,19 @@ class ChatAnswer:
         self, index: int, event: Text | Reasoning | CallStart | CallArguments
     ) -> Delta | None:
         match event:
-            case Text(text):
-                return Delta(None, text)
-            case Reasoning(text):
+            case Text():
+                return Delta(None, event.text)
+            case Reasoning():
+                text = event.text
                 return Delta(None, None, None, text, text) if self._shows_reasoning else None
+            case CallArguments():
+                call = types.ToolCall(index=event.index, function=Function(arguments=event.text))
             case CallStart(position, call_id, name):
                 self._calling.add(index)
                 function = Function(name=name, arguments="")
                 call = types.ToolCall(
                     index=position, id=call_id, type="function", function=function
                 )
-            case CallArguments(position, text):
-                call = types.ToolCall(index=position, function=Function(arguments=text))
         return (
             Delta(function_call=call.function) if self._body.functions else Delta(tool_calls=[call])
         )
