@@ -71,13 +71,15 @@ def _route(
 
     rank = tl.full([BLOCK], K, tl.int32)
     for j in range(K):
-        largest, best = tl.max(keys, 0, return_indices=True)
-        if SCORING == "SPARSE_MIXER":
-            near = largest - keys <= margin * tl.maximum(-keys, largest)
-            total = tl.sum(tl.where(near, tl.exp(keys - largest), 0.0))
-            scores = tl.where(expert == best, 1 / total, scores)
+        best = tl.argmax(tl.where(rank < K, float("-inf"), keys), 0)
         rank = tl.where(expert == best, j, rank)
-        keys = tl.where(expert == best, float("-inf"), keys)
+    if SCORING == "SPARSE_MIXER":
+        for j in range(K):
+            left = tl.where(rank < j, float("-inf"), keys)
+            largest = tl.max(left)
+            near = largest - left <= margin * tl.maximum(-left, largest)
+            total = tl.sum(tl.where(near, tl.exp(left - largest), 0.0))
+            scores = tl.where(rank == j, 1 / total, scores)
     if RENORMALIZE:
         scores /= tl.sum(tl.where(rank < K, scores, 0.0)) + eps
     if expert_scales is not None:
