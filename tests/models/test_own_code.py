@@ -10,9 +10,11 @@ import pytest
 import torch
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
+from tests.models.checked import Checked
 from tests.models.compare import MOVED, TOLERANCE, error_of, resaved
 from tests.models.test_shards import split  # noqa: F401 (a fixture)
 from tests.support.tiny import VOCAB_SIZE
+from tgi_py.kernels.reference.ops import ReferenceOps
 from tgi_py.specs.families import own_code
 
 MULTI_HEAD = {"num_key_value_heads": 4}
@@ -122,6 +124,15 @@ def test_whole_and_on_shards(tiny, split, tmp_path, monkeypatch, caplog, name): 
     split(3)
     assert error_of(folder, oracle, (15,), 2) < TOLERANCE
     assert "no use for" not in caplog.text  # no tensor was taken for a stray
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", UPLOADS)
+def test_on_triton_and_under_the_self_check(tiny, tmp_path, monkeypatch, name):
+    pytest.importorskip("triton")
+    folder, oracle = UPLOADS[name](tiny, tmp_path, monkeypatch)
+    assert error_of(folder, oracle, (9,), 1, kernels="triton") < TOLERANCE
+    assert Checked(folder, ReferenceOps("cpu", torch.bfloat16), lora=False).run() < 0.5
 
 
 @pytest.mark.parametrize("size", ["_BAICHUAN_2_VOCABULARY", "_BAICHUAN_13B_HIDDEN"])

@@ -16,7 +16,10 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "desc_act": True
 
 
 # Matrices that `--quantize` leaves alone: norms, routers, learned positions and OPT's projections.
-NEVER_QUANTIZED = r"norm|(?<!input_)gate\.|router|wpe|embed_positions|project_(in|out)"
+# DBRX's attention lies in a module named for its norms.
+NEVER_QUANTIZED = (
+    r"norm(?!.*\.attn\.)|(?<!input_)gate\.|router|wpe|embed_positions|project_(in|out)"
+)
 # And in a recurrent mixer, its convolution and what gives the time steps.
 TIME_STEPS = r"in_proj_(a|b|ba)\.|A_log|x_proj|dt_proj"
 NEVER_QUANTIZED += rf"|conv1d|conv\.conv|{TIME_STEPS}"

@@ -25,12 +25,12 @@ from tgi_py.kernels.batch import SamplingField
 from tgi_py.kernels.ops import Ops
 from tgi_py.kernels.reference.ops import ReferenceOps
 from tgi_py.kernels.reference.sampling import sample as sample_row
-from tgi_py.kernels.select import KV_DTYPES
 from tgi_py.models.load import load_model
 from tgi_py.models.self_check import sampling
 from tgi_py.models.self_check.run import CHECKS, VARIABLE, self_check_for
 from tgi_py.protocol.request import Grammar, GrammarKind, SamplingParams
 from tgi_py.specs import FAMILIES
+from tgi_py.specs.dtypes import KV_CACHE_DTYPES
 from tgi_py.specs.quantization import AT_LOAD
 from tgi_py.system import devices
 
@@ -104,10 +104,10 @@ def test_every_quantisation_scheme_passes(tiny, tmp_path, scheme, back_end):
 
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)
-@pytest.mark.parametrize("kv_dtype", KV_DTYPES)
+@pytest.mark.parametrize("kv_dtype", KV_CACHE_DTYPES)
 @pytest.mark.parametrize("row", ["llama", "mpt"])  # with RoPE; with ALiBi and clipping
 def test_every_kv_cache_type_passes(tiny, row, kv_dtype, back_end):
-    ops = back_end(kv_dtype=KV_DTYPES[kv_dtype])
+    ops = back_end(kv_dtype=getattr(torch, KV_CACHE_DTYPES[kv_dtype]))
     assert 0 < Checked(folder_of(tiny, row), ops).run("rope_store", "attend") < MARGIN
 
 

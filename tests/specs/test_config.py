@@ -72,6 +72,10 @@ def test_an_option_that_we_cannot_compute_is_refused(section, key, value):
     assert fault.code == "unsupported-config" and f"{section}.{key}" in fault.problem
 
 
+def test_sparse_attention_under_deepseek_v3s_model_type_is_refused():
+    assert "`index_topk`" in fault_of({"model_type": "deepseek_v3", "index_topk": 2048}).problem
+
+
 def test_gemma3_states_its_scaled_length_and_only_the_flags_add_to_it():
     config = LLAMA | {"model_type": "gemma3_text", "num_hidden_layers": 6}
     scaled = config | {"rope_scaling": {"rope_type": "linear", "factor": 8}}

@@ -110,7 +110,7 @@ def randomize(model, seed=0):
             noise -= 3
         elif name.endswith("bias"):
             noise *= 0.3
-        elif weight.dim() == 1 or "norm" in name:
+        elif weight.dim() == 1 or "norm" in name.replace("norm_attn_norm", ""):  # DBRX's block
             noise = 0.3 * noise + (0 if adds_one and "linear_attn" not in name else 1)
         else:
             noise *= 1.3 * weight.shape[-1] ** -0.5

@@ -179,12 +179,14 @@ def _check_tokenizer_and_template(discovery: Discovery) -> str | None:
 
 
 def _check_adapters(inspection: Inspection, adapters: list[ResolvedAdapter]) -> None:
-    discovery = inspection.discovery
+    discovery, settings = inspection.discovery, inspection.discovery.settings
     for adapter in adapters:
         with discovery.faults.collect():
             config = peft_config.read_config(adapter.config)
             if inspection.spec:
-                model = lora_targets(inspection.spec, discovery.settings.max_adapter_rank)
+                model = lora_targets(
+                    inspection.spec, settings.max_adapter_rank, settings.merge_adapter_weights
+                )
                 model.targets(config, tensor_locations(adapter.weights))
 
 

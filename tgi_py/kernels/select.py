@@ -7,11 +7,9 @@ from tgi_py.errors import Fault
 from tgi_py.kernels.ops import Ops
 from tgi_py.kernels.reference.ops import ReferenceOps
 from tgi_py.settings import Settings
-from tgi_py.specs.dtypes import KV_CACHE_DTYPES, ModelDtypes, choose_dtypes
+from tgi_py.specs.dtypes import ModelDtypes, choose_dtypes
 from tgi_py.system import devices
 from tgi_py.system.memory import usable_cores
-
-KV_DTYPES = {flag: getattr(torch, name) for flag, name in KV_CACHE_DTYPES.items()}
 
 
 def choose_ops(

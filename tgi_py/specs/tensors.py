@@ -126,6 +126,9 @@ def _matrix_tensors(
 
 def _adapt_to_checkpoint(spec: DecoderSpec, stored: Mapping[str, Sequence[int]]) -> DecoderSpec:
     """The spec with this checkpoint's name prefix, tied weights and layout of experts."""
+    if any(name.startswith("language_model.model.blocks.") for name in stored):
+        # transformers renames Kimi K2.5's layers as it saves them, along with its tower's.
+        spec = replace(spec, names=replace(spec.names, layers="blocks"))
     names = spec.names
     marker = _first_output_module(spec) + "."
     prefixes = {name.partition(marker)[0] for name in stored if marker in name}

@@ -41,6 +41,7 @@ def deepseek_v3(config: Config) -> DecoderSpec:
         first_k_dense_replace=3,
         max_position_embeddings=4096,
     )
+    config.refuse("index_topk")  # V3.2's sparse attention, under V3's model type
     config.choice("scoring_func", {"sigmoid": None}, "sigmoid")
     base = _latent_decoder(config, config.flag("rope_interleave", True))
     if not _has_experts(base, config):
