@@ -99,6 +99,20 @@ def test_thinking_is_taken_back_even_if_it_was_omitted(client):
     assert second_turn(THINK, first_block=1)[1] < length
 
 
+def test_a_thread_is_refused_so_that_the_tool_runner_sends_the_whole_history(client):
+    @anthropic.beta_tool
+    def get_weather(city: str) -> str:
+        """The weather in a city."""
+        return RESULT
+
+    question = ask("call, " + "with many more words " * 9)
+    asked = {"model": "claude", "max_tokens": 99, "messages": question}
+    first, second = client.beta.messages.tool_runner(**asked, tools=[get_weather])
+    assert (second.content[0].text, prompt_tokens(second) > prompt_tokens(first)) == (ANSWER, True)
+    with pytest.raises(anthropic.BadRequestError, match="`thread` is not supported"):
+        client.beta.messages.create(**asked, thread={"type": "create"})
+
+
 def test_the_budget_ends_the_thinking(client):
     message = create(client, "think", tools=TOOLS, thinking=THINK | {"budget_tokens": 1})
     assert (message.content[0].thinking, message.content[-1].input) == ("I need", ARGUMENTS)

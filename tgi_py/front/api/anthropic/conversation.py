@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Literal
 
+from tgi_py.front.api.anthropic.errors import ThreadUnsupported
 from tgi_py.front.api.anthropic.request_types import (
     AnthropicToolChoice,
     CountTokensRequest,
@@ -42,6 +43,9 @@ _ROLE_OF_BLOCK = {"thinking": "assistant", "tool_use": "assistant", "tool_result
 
 def to_conversation(body: CountTokensRequest) -> Conversation:
     """Raises `RequestError`."""
+    if body.thread:
+        problem = "is not supported: send the whole history in `messages`"
+        raise invalid("thread", problem, ThreadUnsupported)
     history = History()
     if system := _system_texts(body.system or ""):
         history.add_text("system", system)

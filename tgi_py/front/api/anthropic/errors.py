@@ -1,8 +1,12 @@
 """Errors in the format of the Messages API."""
 
-from tgi_py.errors import RequestError
+from tgi_py.errors import InvalidRequest, RequestError
 from tgi_py.front.api import request_id
-from tgi_py.front.api.anthropic.reply_types import AnthropicError, AnthropicErrorDetails
+from tgi_py.front.api.anthropic.reply_types import (
+    AnthropicError,
+    AnthropicErrorDetails,
+    UnsupportedFields,
+)
 from tgi_py.front.api.errors import error_text
 
 _TYPES = {
@@ -18,10 +22,18 @@ _TYPES = {
 }
 
 
+class ThreadUnsupported(InvalidRequest):
+    """The request wants the server to hold its history, and the next would bring only new turns."""
+
+    code = "thread_unsupported_request"
+
+
 def error_body(error: RequestError) -> AnthropicError:
     message = error_text(error)
     if getattr(error, "code", None) == "context_length_exceeded":
         # Claude Code compacts its history when it reads these words.
         message = f"prompt is too long: {message}"
     details = AnthropicErrorDetails(_TYPES.get(error.status, "invalid_request_error"), message)
+    if isinstance(error, ThreadUnsupported):
+        details.details = UnsupportedFields(error.code, ["thread"])
     return AnthropicError(details, request_id.current())

@@ -67,11 +67,19 @@ class TokenCount(Struct):
     input_tokens: int
 
 
-class AnthropicErrorDetails(Struct):
+class UnsupportedFields(Struct):
+    """The part of an error on which Anthropic's SDKs send the request again without a thread."""
+
+    error_code: str
+    unsupported: list[str]
+
+
+class AnthropicErrorDetails(Struct, omit_defaults=True):
     """What went wrong."""
 
     type: str
     message: str
+    details: UnsupportedFields | None = None
 
 
 class AnthropicError(Struct):

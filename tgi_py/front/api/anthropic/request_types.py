@@ -110,6 +110,7 @@ class CountTokensRequest(TurnParameters, kw_only=True):
     thinking: ThinkingOptions | None = None
     output_config: OutputOptions | None = None
     output_format: SchemaFormat | None = None  # the older place of `output_config.format`
+    thread: Annotated[Any, Meta(description="Not supported.")] = None
 
 
 class MessagesRequest(CountTokensRequest, kw_only=True):
