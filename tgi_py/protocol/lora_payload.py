@@ -4,11 +4,13 @@ A payload is the header's length, the header in MessagePack, and each adapter's 
 front has already checked it, and a shard needs no file or network to load it.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from msgspec import Struct, msgpack
+from msgspec.structs import asdict, replace
 
 from tgi_py.protocol.request import LoraMerge
 
@@ -59,6 +61,38 @@ def module_key(module: str) -> str:
     """
     in_layer = re.search(r"(?<=\.)\d+\..*", module)
     return in_layer[0] if in_layer else module.rpartition(".")[2]
+
+
+def trim(targets: dict[str, LoraTarget], data: bytes) -> tuple[LoraHeader, bytes]:
+    """An adapter's header and data, less the tensors that no target uses if those are most of it.
+
+    They can be an embedding and a head, which together exceed what one gRPC message may hold.
+    """
+    used = {
+        location: _span(location)
+        for target in targets.values()
+        for location in asdict(target).values()
+        if isinstance(location, TensorLocation)
+    }
+    if 2 * sum(used.values()) > len(data):
+        return LoraHeader(targets, len(data)), data
+    starts = accumulate(used.values(), initial=0)
+    moved = {old: replace(old, offset=start) for old, start in zip(used, starts, strict=False)}
+    targets = {
+        key: LoraTarget(**{name: moved.get(value, value) for name, value in asdict(target).items()})
+        for key, target in targets.items()
+    }
+    data = b"".join(data[old.offset : old.offset + span] for old, span in used.items())
+    return LoraHeader(targets, len(data)), data
+
+
+def _span(location: TensorLocation) -> int:
+    """The bytes from a tensor's first value to the end of its last."""
+    shape, strides = location.shape, location.strides
+    last = math.prod(shape) - 1
+    if strides:
+        last = sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    return (last + 1) * (4 if location.dtype == "float32" else 2)
 
 
 def pack(header: PayloadHeader, data: Sequence[bytes]) -> bytes:

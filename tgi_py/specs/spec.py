@@ -93,6 +93,7 @@ class DecoderSpec:
     eps: float  # of the norms
     tied: bool  # the LM head shares the embedding's weight
     scheme: QuantScheme | None = None
+    tables_from: str | None = None  # the fingerprint of an adapter whose embedding or head it has
 
     names: Names = Names()
     transposed: bool = False  # a layer's matrices are stored as [inputs, outputs]

@@ -1,8 +1,9 @@
 """Reads a PEFT adapter's config and tensor names, and checks them against the model."""
 
+import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, NoReturn
 
 import msgspec
@@ -15,14 +16,22 @@ from tgi_py.specs.layout import shard_layout
 from tgi_py.specs.pieces import ExpertStack, HeadStack, pieces, projections
 from tgi_py.specs.tensors import TOWERS, unused_modules
 
+log = logging.getLogger(__name__)
+
 Rank = Annotated[int, msgspec.Meta(gt=0)]
 
 # Options that matter only in training, or that the saved tensors already show.
 _IGNORED_OPTIONS = {
-    "auto_mapping", "base_model_name_or_path", "bias", "enable_lora", "ensure_weight_tying",
+    "auto_mapping", "base_model_name_or_path", "bias", "enable_lora",
     "eva_config", "fan_in_fan_out", "inference_mode", "layers_pattern", "lora_bias",
     "lora_dropout", "megatron_config", "megatron_core", "merge_weights", "peft_version",
     "qalora_group_size", "revision", "runtime_config", "task_type", "velora_config",
+}  # fmt: skip
+# The rest of PEFT's options. It ignores a key that it does not know, and so do we.
+_UNSUPPORTED_OPTIONS = {
+    "alora_invocation_tokens", "arrow_config", "astra_config", "corda_config", "kasa_config",
+    "layer_replication", "loftq_config", "lora_ga_config", "monteclora_config",
+    "target_parameters", "trainable_token_indices", "use_bdlora", "use_qalora",
 }  # fmt: skip
 # The other ways to initialise an adapter change the base weights too.
 _SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -56,6 +65,8 @@ class LoraConfig(msgspec.Struct):
     target_modules: str | list[str] = "all-linear"
     exclude_modules: str | list[str] = []
     layers_to_transform: int | list[int] = []
+    modules_to_save: list[str] = []
+    ensure_weight_tying: bool = False
 
 
 def unsupported(what: str) -> NoReturn:
@@ -71,8 +82,11 @@ def _damaged(problem: str) -> NoReturn:
     raise Fault("adapter-damaged", problem, "save it again with PEFT's save_pretrained()")
 
 
-def read_config(raw: Any) -> LoraConfig:
-    """Parses adapter_config.json, and refuses any option that is set but not supported."""
+def read_config(raw: Any, *, quiet: bool = False) -> LoraConfig:
+    """Parses adapter_config.json, and refuses any option of PEFT's that is set but not supported.
+
+    Other keys get a warning, unless `quiet`.
+    """
     if not isinstance(raw, dict):
         _damaged("adapter_config.json is not a JSON object")
     try:
@@ -83,9 +97,15 @@ def read_config(raw: Any) -> LoraConfig:
         unsupported(f"has the peft_type {config.peft_type:.50}")
     if config.init_lora_weights not in _SUPPORTED_INITS:
         unsupported(f"sets init_lora_weights to {config.init_lora_weights!r:.50}")
-    for option, value in raw.items():
-        if value and option not in _IGNORED_OPTIONS and option not in config.__struct_fields__:
-            unsupported(f"sets {option:.50}")
+    others = [key for key, value in raw.items() if value and key not in config.__struct_fields__]
+    for option in others:
+        if option in _UNSUPPORTED_OPTIONS:
+            unsupported(f"sets {option}")
+    if not quiet and (unknown := [key for key in others if key not in _IGNORED_OPTIONS]):
+        log.warning(
+            "adapter_config.json has keys that PEFT 0.22 does not know, which are ignored: %.300s",
+            ", ".join(map(repr, unknown)),
+        )
     return config
 
 
@@ -148,6 +168,7 @@ class LoraTargets:
         layout = shard_layout(spec)
         assert layout.head is not None
         self._max_rank = max_rank
+        self._tables_from = spec.tables_from
         self.head, self._embedding = (
             module_key(table.parts[0].module) for table in (layout.head, layout.embedding)
         )
@@ -166,6 +187,16 @@ class LoraTargets:
             if isinstance(piece, HeadStack) and not merging
         }
 
+    def check_identity(self, fingerprint: str) -> None:
+        """Refuses any adapter but the one whose embedding and head the model was loaded with."""
+        if self._tables_from not in (None, fingerprint):
+            raise Fault(
+                "adapter-unsupported",
+                "The model runs with the embedding or LM head that its default adapter had at the "
+                "start, so no other adapter fits it",
+                "serve this one from another server, or restart with it as --adapter-id",
+            )
+
     def targets(
         self, config: LoraConfig, tensors: Mapping[str, TensorLocation]
     ) -> dict[str, LoraTarget]:
@@ -174,7 +205,11 @@ class LoraTargets:
         Only shapes are compared, since the base model that a config names is often a path or null.
         """
         options, targets = _ModuleOptions(config), {}
-        for module, fields in _by_module(tensors).items():
+        modules = _by_module(tensors)
+        self._check_tables(config, modules)
+        for module, fields in modules.items():
+            if self._tables_from and module_key(module) in (self.head, self._embedding):
+                fields = {k: v for k, v in fields.items() if k not in ("weight", "bias")}
             if not options.applies_to(module):
                 fields = {name: fields[name] for name in ("bias", "weight") if name in fields}
             if not fields or module_key(module) in self._unused:
@@ -185,6 +220,27 @@ class LoraTargets:
         if not any(target.a for target in targets.values()):
             _damaged("The adapter has no LoRA weights for its target_modules")
         return targets
+
+    def _check_tables(
+        self, config: LoraConfig, modules: Mapping[str, Mapping[str, TensorLocation]]
+    ) -> None:
+        """Refuses an embedding or a head that the model would have had to be loaded with."""
+        trained = set(map(module_key, config.modules_to_save))
+        saved = {module_key(module): fields.get("weight") for module, fields in modules.items()}
+        for key in (self._embedding, self.head):
+            weight = saved.get(key)
+            if key in trained and weight is None and not config.ensure_weight_tying:
+                _damaged(f"The adapter lists {key} in modules_to_save, and has no weights for it")
+            rows, width = self._shapes[key]
+            is_resized = weight and weight.shape[1:] == (width,) and weight.shape[0] != rows
+            if not self._tables_from and (is_resized or (weight and key in trained)):
+                raise Fault(
+                    "adapter-unsupported",
+                    f"The adapter has a {key} of its own "
+                    f"({'another vocabulary size' if is_resized else 'modules_to_save'}), which "
+                    "cannot share a batch with the base model's",
+                    "start a server with it as --adapter-id",
+                )
 
     def _target(
         self, module: str, fields: dict[str, TensorLocation], options: _ModuleOptions
@@ -228,16 +284,33 @@ class LoraTargets:
         return target
 
 
-def _by_module(tensors: Mapping[str, TensorLocation]) -> dict[str, dict[str, TensorLocation]]:
-    modules: dict[str, dict[str, TensorLocation]] = {}
-    for name, info in tensors.items():
-        if TOWERS.search(name):
+def whole_tensors(names: Iterable[str]) -> dict[tuple[str, str], str]:
+    """The names of the tensors that replace a module's own, by module and "weight" or "bias"."""
+    return {key: name for key, name in _fields(names).items() if key[1] in ("weight", "bias")}
+
+
+def _fields(names: Iterable[str]) -> dict[tuple[str, str], str]:
+    """Each tensor's name, by its module and its field of `LoraTarget`."""
+    fields: dict[tuple[str, str], str] = {}
+    for name in names:
+        # Older PEFT saved a module of `modules_to_save` up to three times: as trained, under two
+        # names, and as it was. Some trainers also leave the adapter's name in.
+        if TOWERS.search(name) or ".original_module." in name:
             continue
-        # Some trainers leave the adapter's name in.
-        match = len(name) < 300 and _TENSOR.fullmatch(name.replace(".default.", "."))
+        plain = name.replace(".default.", ".").replace(".modules_to_save.", ".")
+        match = len(name) < 300 and _TENSOR.fullmatch(plain)
         if not match or match[2] not in _FIELDS:
             unsupported(f"has the tensor {name:.300}")
-        if info.dtype not in ("float32", "float16", "bfloat16"):
-            unsupported(f"stores {name} as {info.dtype}")
-        modules.setdefault(match[1], {})[_FIELDS[match[2]]] = info
+        key = match[1], _FIELDS[match[2]]
+        if key not in fields or ".modules_to_save." not in name:
+            fields[key] = name
+    return fields
+
+
+def _by_module(tensors: Mapping[str, TensorLocation]) -> dict[str, dict[str, TensorLocation]]:
+    modules: dict[str, dict[str, TensorLocation]] = {}
+    for (module, field), name in _fields(tensors).items():
+        if tensors[name].dtype not in ("float32", "float16", "bfloat16"):
+            unsupported(f"stores {name} as {tensors[name].dtype}")
+        modules.setdefault(module, {})[field] = tensors[name]
     return modules

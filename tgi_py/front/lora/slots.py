@@ -13,7 +13,7 @@ from msgspec import msgpack
 from tgi_py.errors import Fault, RequestError
 from tgi_py.front.lora.cache import LoraCache, LoraVersion
 from tgi_py.front.lora.slot_allocator import LoraSlot, LoraSlotAllocator, SlotRequest
-from tgi_py.protocol.lora_payload import LoraHeader, PayloadHeader, pack
+from tgi_py.protocol.lora_payload import PayloadHeader, pack, trim
 from tgi_py.protocol.request import LoraMerge
 from tgi_py.system.tasks import cancel_and_wait
 
@@ -50,8 +50,11 @@ class MergedLora:
 
     async def payload(self, cache: LoraCache) -> bytes:
         """The message from which a shard loads it."""
-        data = [await cache.data(version) for version in self.versions]
-        members = [LoraHeader(v.targets, len(d)) for v, d in zip(self.versions, data, strict=True)]
+        trimmed = [
+            await asyncio.to_thread(trim, version.targets, await cache.data(version))
+            for version in self.versions
+        ]
+        members, data = [member for member, _ in trimmed], [data for _, data in trimmed]
         header = PayloadHeader(members, self.merge, seed=int.from_bytes(self.digest[:7]))
         return await asyncio.to_thread(pack, header, data)
 

@@ -60,6 +60,7 @@ class Discovery:
     config: dict[str, Any] | None = None
     files: dict[str, bytes] = field(default_factory=dict)
     weights: WeightIndex | None = None
+    tables: tuple[Repo, WeightIndex] | None = None  # see `ModelStorage`
     faults: FaultList = field(default_factory=FaultList)
 
     def storage(self) -> ModelStorage:
@@ -72,6 +73,7 @@ class Discovery:
             weights=self.weights,
             adapter_repo=self.adapter_repo,
             mirror=self.mirror,
+            tables=self.tables,
         )
 
 
@@ -164,15 +166,30 @@ async def _discover_base_model(adapter: Discovery, repo: Repo, exits: AsyncExitS
         discovery = await _discover_source(base_settings, exits)
         if discovery.repo and is_adapter(discovery.repo):
             discovery.faults.append(discovery.repo.missing(CONFIG))
-        # A fine-tune often brings its own chat template and special tokens.
-        if any(name in adapter.files for names in VOCABULARIES for name in names):
-            from_base = {CONFIG, "generation_config.json"}
-            base_files = {name: data for name, data in discovery.files.items() if name in from_base}
-            adapter_files = {name: data for name, data in adapter.files.items() if name != CONFIG}
-            discovery.files = base_files | adapter_files
+        use_adapter_tokenizer(discovery, adapter.files)
         discovery.faults += adapter.faults
         discovery.adapter_repo = repo
     return discovery
+
+
+def use_adapter_tokenizer(discovery: Discovery, files: dict[str, bytes]) -> None:
+    """Takes an adapter's tokenizer and chat template in place of the base's, if it has one."""
+    if any(name in files for names in VOCABULARIES for name in names):
+        from_base = {CONFIG, "generation_config.json"}
+        base_files = {name: data for name, data in discovery.files.items() if name in from_base}
+        discovery.files = base_files | {
+            name: data for name, data in files.items() if name != CONFIG
+        }
+
+
+async def read_adapter_files(repo: Repo) -> dict[str, bytes]:
+    """The tokenizer's files and the chat templates of a PEFT repository. Raises `Fault`."""
+    discovery = Discovery(repo.settings)
+    await _look_up_small_files(repo)
+    if is_adapter(repo):
+        await _read_small_files(discovery, repo)
+    discovery.faults.raise_if_any()
+    return discovery.files
 
 
 def _is_folder(settings: Settings) -> bool:
@@ -193,10 +210,14 @@ def _small_file_names(repo: Repo) -> list[str]:
     ]
 
 
-async def _read_repo(discovery: Discovery, repo: Repo, exits: AsyncExitStack) -> None:
-    discovery.repo = repo
+async def _look_up_small_files(repo: Repo) -> None:
     vocabularies = [name for names in VOCABULARIES for name in names]
     await gather_faults(map(repo.look_up, (*vocabularies, *OPTIONAL_FILES, *_QUANTIZATION_FILES)))
+
+
+async def _read_repo(discovery: Discovery, repo: Repo, exits: AsyncExitStack) -> None:
+    discovery.repo = repo
+    await _look_up_small_files(repo)
     if is_adapter(repo):
         await _read_small_files(discovery, repo)
     else:

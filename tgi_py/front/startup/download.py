@@ -7,9 +7,13 @@ from contextlib import AsyncExitStack
 
 import psutil
 
+from tgi_py.errors import Fault
 from tgi_py.front.startup.model import ModelStorage
 from tgi_py.store.fetch import CheckpointFetch
 from tgi_py.store.files import format_bytes
+from tgi_py.store.manifest import WeightFile
+from tgi_py.store.repo import Repo
+from tgi_py.store.weight_files import WeightIndex
 from tgi_py.system.tasks import cancel_and_wait
 
 log = logging.getLogger(__name__)
@@ -36,7 +40,9 @@ class ModelDownload:
     async def begin(self, *, must_keep: bool = False) -> None:
         """Starts the download. With `must_keep`, a cache that cannot hold it is a fault."""
         self._exits.callback(self.fetch.release)
+        tables = await _fetch_tables(*self._storage.tables) if self._storage.tables else []
         await self.fetch.begin(must_keep=must_keep)
+        self.fetch.manifest.files += tables
         for repo in (self._storage.repo, self._storage.adapter_repo):
             if repo and repo is not self.fetch.repo:
                 await asyncio.to_thread(repo.write_to_cache)
@@ -72,3 +78,17 @@ class ModelDownload:
     async def close(self) -> None:
         await cancel_and_wait(self._tasks)
         await self._exits.aclose()
+
+
+async def _fetch_tables(repo: Repo, weights: WeightIndex) -> list[WeightFile]:
+    """Puts an adapter's file on a disk, since a shard streams from only one source."""
+    if repo.snapshot and repo.settings.no_cache:
+        raise Fault(
+            "bad-adapter-flags",
+            f"The embedding or LM head of {repo.listing.title} must be read from a disk",
+            "leave out --no-cache, or give the adapter as a folder",
+        )
+    fetch = CheckpointFetch(repo, weights)
+    await fetch.begin(must_keep=True)
+    await fetch.finish()
+    return fetch.manifest.files

@@ -20,6 +20,7 @@ class ModelStorage:
     weights: WeightIndex
     adapter_repo: Repo | None  # set if --model-id named a PEFT adapter; `repo` is then its base
     mirror: Mirror | None  # set under --s3-mirror
+    tables: tuple[Repo, WeightIndex] | None = None  # the default adapter's embedding or LM head
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tgi_py import specs
-from tgi_py.front.startup.discover import Discovery, discover
+from tgi_py.front.startup.adapter_tables import swap_tables
+from tgi_py.front.startup.discover import Discovery, discover, use_adapter_tokenizer
 from tgi_py.front.startup.memory_check import MemoryCheck, MemoryEstimate
 from tgi_py.front.startup.model import ResolvedModel
+from tgi_py.front.startup.overrides import override_files
+from tgi_py.front.startup.resolve_adapters import ResolvedAdapter, resolve_default_adapter
 from tgi_py.settings import Settings
 from tgi_py.specs import DecoderSpec
 from tgi_py.specs.families.registry import model_type
@@ -63,10 +66,15 @@ async def inspect_model(
 ) -> Inspection:
     """Runs each check that the faults before it leave possible. It raises no `Fault`."""
     discovery = await discover(settings, exits)
-    return await asyncio.to_thread(_run_checks, discovery, num_shards, num_local_shards)
+    adapter = (
+        await resolve_default_adapter(discovery.settings, exits) if discovery.weights else None
+    )
+    return await asyncio.to_thread(_run_checks, discovery, adapter, num_shards, num_local_shards)
 
 
-def _run_checks(discovery: Discovery, num_shards: int, num_local_shards: int) -> Inspection:
+def _run_checks(
+    discovery: Discovery, adapter: ResolvedAdapter | None, num_shards: int, num_local_shards: int
+) -> Inspection:
     settings, config, weights = discovery.settings, discovery.config, discovery.weights
     inspection = Inspection(discovery, stored_dtype=_stored_dtype(weights) if weights else None)
     device_is_known = False  # without a device, there is no memory to compare the model with
@@ -76,7 +84,7 @@ def _run_checks(discovery: Discovery, num_shards: int, num_local_shards: int) ->
     if config is None:
         return inspection
     with discovery.faults.collect():
-        inspection.spec = _build_spec(config, settings, weights, num_shards)
+        inspection.spec = _build_spec(config, discovery, adapter, num_shards)
         if weights and inspection.stored_dtype and device_is_known:
             check = MemoryCheck(
                 settings=settings,
@@ -99,9 +107,13 @@ def _stored_dtype(weights: WeightIndex) -> str:
 
 
 def _build_spec(
-    config: Mapping[str, Any], settings: Settings, weights: WeightIndex | None, num_shards: int
+    config: Mapping[str, Any],
+    discovery: Discovery,
+    adapter: ResolvedAdapter | None,
+    num_shards: int,
 ) -> DecoderSpec | None:
     """The spec, matched to the checkpoint if there is one. None if transformers runs the model."""
+    settings, weights = discovery.settings, discovery.weights
     spec = specs.spec_from_config(config, settings)
     if spec is None:
         log.warning("%s", specs.check_fallback(config, settings, num_shards))
@@ -109,6 +121,18 @@ def _build_spec(
         return spec
     match = specs.match_tensors(spec, weights.shapes)
     match.raise_faults()
+    merging = settings.merge_adapter_weights
+    if adapter and (swap := swap_tables(spec, match.spec, weights, adapter, merging)):
+        match = specs.match_tensors(swap.spec, swap.base.shapes | swap.own.shapes)
+        match.raise_faults()
+        discovery.weights, discovery.tables = swap.base, (adapter.repo, swap.own)
+        use_adapter_tokenizer(discovery, adapter.files)
+        override_files(discovery.files, settings)
+        log.info(
+            "%s has its own embedding or LM head, so it serves every request, and no other "
+            "adapter can load",
+            settings.adapter_id,
+        )
     if match.unexpected:
         names = abbreviate(match.unexpected)
         log.warning("Tensors that %s has no use for are skipped: %s", spec.family, names)
