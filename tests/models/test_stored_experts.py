@@ -58,6 +58,11 @@ def nvfp4(weight):
     return {"": codes, "_weight_scale": scales, "_weight_scale_2": overall}, values
 
 
+def nvfp4_as_f4(weight):
+    stored, values = nvfp4(weight)
+    return stored | {"": stored[""].view(torch.float4_e2m1fn_x2)}, values
+
+
 def fp8_blocks(weight):
     experts, outputs, inputs = weight.shape
     scales = (1 + torch.rand(experts, outputs // 32, inputs // 32)) / 300
@@ -92,6 +97,7 @@ STACKS = {
     "dense-transposed": (transposed(dense), None),
     "mxfp4": (mxfp4, {"quant_method": "mxfp4"}),
     "nvfp4": (nvfp4, NVFP4),
+    "nvfp4-as-F4": (nvfp4_as_f4, NVFP4),
     "nvfp4-transposed": (transposed(nvfp4), NVFP4),
     "fp8-blocks": (fp8_blocks, FP8_BLOCKS),
     "fp8-blocks-transposed": (transposed(fp8_blocks), FP8_BLOCKS),

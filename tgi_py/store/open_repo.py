@@ -4,6 +4,7 @@ import asyncio
 import difflib
 import logging
 import os
+import re
 from pathlib import Path
 from posixpath import basename, dirname
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from tgi_py.store.cache.roots import cache_roots, is_offline
 from tgi_py.store.cache.snapshot import CacheSnapshot, folder_name
 from tgi_py.store.errors import FolderNotFound, HubFault, Offline, S3Unreachable
 from tgi_py.store.files import Listing, is_safe_name, join_names
+from tgi_py.store.formats.sniff import gguf_not_read
 from tgi_py.store.location import HubRepo, LocalFolder, Location
 from tgi_py.store.open_s3 import S3ClientPool, open_s3, s3_cache_name
 from tgi_py.store.repo import Repo
@@ -80,6 +82,10 @@ async def _open_folder(location: LocalFolder, settings: Settings, revision: str 
     disk, path = Disk(), str(location.path)
     if listing := await read_layout(disk, path, revision):
         return Repo(settings, listing, disk)
+    if os.path.isfile(path) and path.lower().endswith(".gguf"):
+        raise gguf_not_read(f"{path} is a GGUF file")
+    if re.search(r"[^/]:(UD-)?(I?Q\d\w*|B?F16)$", path, re.IGNORECASE) and not os.path.exists(path):
+        raise gguf_not_read(f"{basename(path)} names a GGUF file, as llama.cpp does")
     if os.path.isfile(path):
         problem, remedy = "is a file", f"pass its folder, {dirname(path)}"
     elif os.path.isdir(path):

@@ -13,7 +13,7 @@ from tgi_py.store.errors import NoWeights
 from tgi_py.store.files import MAX_FILE_BYTES, RepoFile, format_bytes, is_safe_name, join_names
 from tgi_py.store.formats.pickles import UnsafePickle
 from tgi_py.store.formats.safetensors import read_safetensors
-from tgi_py.store.formats.sniff import sniff, wrong_size
+from tgi_py.store.formats.sniff import gguf_not_read, sniff, wrong_size
 from tgi_py.store.formats.tensors import (
     MalformedHeader,
     NeedMoreBytes,
@@ -22,11 +22,11 @@ from tgi_py.store.formats.tensors import (
     Truncated,
 )
 from tgi_py.store.formats.torch_bin import ZIP_MAGIC, read_torch
-from tgi_py.store.names import ADAPTER, INDEX, MODEL, WeightNames
+from tgi_py.store.names import ADAPTER, CONFIG, INDEX, MODEL, WeightNames
 from tgi_py.store.repo import Repo
 from tgi_py.store.sources.ranged_reads import each_fault, gather_faults
 
-__all__ = ["ADAPTER", "MODEL", "WeightIndex", "find_weights"]
+__all__ = ["ADAPTER", "MODEL", "WeightIndex", "find_weights", "only_gguf"]
 
 log = logging.getLogger(__name__)
 
@@ -113,6 +113,14 @@ async def find_weights(
     if faults:
         raise Faults(faults)
     return weights
+
+
+def only_gguf(repo: Repo) -> Fault | None:
+    """The fault for a repository with GGUF files, and no config.json to go with other weights."""
+    names = [name for name in repo.listing.files if name.lower().endswith(".gguf")]
+    if not names or CONFIG in repo:
+        return None
+    return gguf_not_read(f"{repo.listing.title} holds GGUF files ({join_names(names, 3)})")
 
 
 async def _choose_files(repo: Repo, kind: WeightNames) -> tuple[list[str], dict[str, str]]:
@@ -230,6 +238,8 @@ async def _read_header(repo: Repo, file: RepoFile) -> dict[str, TensorInfo]:
 
     head = await read_more(0, 0)
     sniff(file, head, where, remedy)
+    if head.startswith(b"GGUF"):
+        raise gguf_not_read(f"{where} is a GGUF file")
     # The content decides the format, since people rename files to satisfy a loader.
     is_torch = head[8:9] != b"{" and (
         head.startswith((ZIP_MAGIC, b"\x80\x02")) or not file.name.endswith(".safetensors")

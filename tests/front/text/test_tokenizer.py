@@ -169,3 +169,15 @@ def test_an_end_id_from_another_model_is_dropped_with_a_warning(caplog):
     files = with_json(WORDS, config={"vocab_size": 8}, generation_config=ends)
     assert Tokenizer(files).eos_token_ids == (0, 1, 7)
     assert "128009 is not in the vocabulary" in caplog.text
+
+
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize("asked", [False, True, None])
+def test_add_bos_token_that_contradicts_tokenizer_json_gets_a_notice(
+    llama_files, caplog, saved, asked
+):
+    first = Tokenizer(with_json(llama_files, tokenizer_config={"add_bos_token": saved}))
+    config = {"bos_token": "<s>", "add_bos_token": asked}
+    tokenizer = Tokenizer(with_json({"tokenizer.json": first.json}, tokenizer_config=config))
+    assert (tokenizer.encode("a")[0] == 1) == saved
+    assert ("add_bos_token" in caplog.text) == (asked not in (None, saved))

@@ -224,3 +224,35 @@ def test_transformers_gets_a_whole_folder(s3, bucket, folder, tiny, no_cache):
         whole = checkpoint.folder()
         assert_same(AutoModelForCausalLM.from_pretrained(whole).state_dict(), tiny)
     assert not whole.exists()
+
+
+@each_format
+def test_tensors_that_carry_attributes_load(folder, tiny, options):
+    tensors = take_weights(folder)
+    for number, name in enumerate(tensors):
+        if number % 2:
+            tensors[name] = torch.nn.Parameter(tensors[name])
+        tensors[name].tensor_model_parallel = True
+        tensors[name].notes = {"device": torch.device("cpu"), "grad": torch.ones(2), "raw": b"\xff"}
+        if "pickle_protocol" not in options:
+            tensors[name].ranks = {0, 1}
+    torch.save(tensors, folder / BIN, **options)
+    assert_starts(folder, tiny)
+
+    next(iter(tensors.values())).hook = os.getcwd
+    torch.save(tensors, folder / BIN, **options)
+    assert "getcwd" in refusal(folder, "unsafe-pickle")
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, BIN])
+def test_four_bit_floats_are_read_as_their_bytes(tmp_path, name):
+    codes = torch.arange(24, dtype=torch.uint8).view(3, 8)
+    tensors = {"codes": codes.view(torch.float4_e2m1fn_x2), "after": torch.ones(2)}
+    (torch.save if name == BIN else save_file)(tensors, tmp_path / name)
+
+    async def manifest():
+        async with await open_repo(LocalFolder(tmp_path), settings_for(tmp_path)) as repo:
+            return await fetch_checkpoint(repo, await find_weights(repo))
+
+    read = read_all(asyncio.run(manifest()))
+    assert torch.equal(read["codes"], codes) and torch.equal(read["after"], torch.ones(2))

@@ -30,7 +30,7 @@ from tgi_py.store.repo import Repo
 from tgi_py.store.sources.mirror import Mirror
 from tgi_py.store.sources.ranged_reads import gather_faults
 from tgi_py.store.verify import check_tail
-from tgi_py.store.weight_files import WeightIndex, find_weights
+from tgi_py.store.weight_files import WeightIndex, find_weights, only_gguf
 from tgi_py.system.tasks import gather_or_cancel
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ _QUANTIZATION_FILES = {
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
 }
+_POOLING_CONFIG = "1_Pooling/config.json"
 # These mean that the mirror is incomplete. Any other fault may mean that it is damaged.
 _NOT_MIRRORED = (S3WrongPrefix, RevisionNotFound, LinksLost, FileMissing)
 
@@ -60,6 +61,7 @@ class Discovery:
     config: dict[str, Any] | None = None
     files: dict[str, bytes] = field(default_factory=dict)
     weights: WeightIndex | None = None
+    has_pooling: bool = False  # sentence-transformers would pool its hidden states
     tables: tuple[Repo, WeightIndex] | None = None  # see `ModelStorage`
     faults: FaultList = field(default_factory=FaultList)
 
@@ -220,10 +222,21 @@ async def _read_repo(discovery: Discovery, repo: Repo, exits: AsyncExitStack) ->
     await _look_up_small_files(repo)
     if is_adapter(repo):
         await _read_small_files(discovery, repo)
+    elif fault := only_gguf(repo):
+        raise fault  # alone: that it has no config.json or tokenizer is no news
     else:
+        discovery.has_pooling = await _has_pooling(repo)
         await gather_or_cancel(
             [_read_small_files(discovery, repo), _read_weight_headers(discovery, repo, exits)]
         )
+
+
+async def _has_pooling(repo: Repo) -> bool:
+    """By the names alone, so that a cache or a mirror need not hold these files."""
+    known = {*repo.listing.files, *repo.listing.absent}
+    if "modules.json" not in known or repo.listing.pipeline_tag == "text-generation":
+        return False
+    return _POOLING_CONFIG in known or await repo.look_up(_POOLING_CONFIG) is not None
 
 
 async def _read_small_files(discovery: Discovery, repo: Repo) -> None:

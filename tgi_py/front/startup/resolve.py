@@ -17,6 +17,7 @@ from tgi_py.front.startup.resolve_adapters import ResolvedAdapter, resolve_defau
 from tgi_py.settings import Settings
 from tgi_py.specs import DecoderSpec
 from tgi_py.specs.families.registry import model_type
+from tgi_py.specs.task import check_headless, check_task
 from tgi_py.specs.tensors import abbreviate
 from tgi_py.store.formats.tensors import DTYPES
 from tgi_py.store.weight_files import WeightIndex
@@ -114,12 +115,20 @@ def _build_spec(
 ) -> DecoderSpec | None:
     """The spec, matched to the checkpoint if there is one. None if transformers runs the model."""
     settings, weights = discovery.settings, discovery.weights
+    if weights:
+        check_task(config, weights.tensors, has_pooling=discovery.has_pooling)
     spec = specs.spec_from_config(config, settings)
     if spec is None:
         log.warning("%s", specs.check_fallback(config, settings, num_shards))
     if spec is None or weights is None:
         return spec
     match = specs.match_tensors(spec, weights.shapes)
+    if (
+        match.faults
+        and not match.spec.tied
+        and f"{match.spec.names.head}.weight" not in weights.shapes
+    ):
+        check_headless(config)
     match.raise_faults()
     merging = settings.merge_adapter_weights
     if adapter and (swap := swap_tables(spec, match.spec, weights, adapter, merging)):

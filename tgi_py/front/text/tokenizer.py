@@ -76,6 +76,7 @@ class Tokenizer:
         self._byte_fallback = "ByteFallback" in decoder
         self._anchor = self.encode("a", add_special_tokens=False)
         self._bytes: dict[int, bytes] = {}
+        self._warn_of_contradictions(config)
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, truncate: int | None = None
@@ -147,6 +148,22 @@ class Tokenizer:
         # A decoder strips the space from the start of a text, so decode behind another token.
         before = self.decode(self._anchor)
         return self.decode([*self._anchor, index]).removeprefix(before).encode()
+
+    def _warn_of_contradictions(self, config: Mapping[str, Any]) -> None:
+        """TGI lets `add_bos_token` and `add_eos_token` override tokenizer.json; we do not."""
+        ids, named = self.encode("a"), named_tokens(config)
+        for end, edge in (("bos", ids[:1]), ("eos", ids[-1:])):
+            asked, text = config.get(f"add_{end}_token"), named.get(f"{end}_token")
+            index = self._inner.token_to_id(text) if text else None
+            if asked is not None and index is not None and asked != (edge == [index]):
+                log.warning(
+                    "tokenizer_config.json has add_%s_token: %s, but tokenizer.json %s %r to a "
+                    "prompt. tokenizer.json decides, as in transformers 5; TGI may differ",
+                    end,
+                    str(asked).lower(),
+                    "does not add" if asked else "adds",
+                    text,
+                )
 
     def _find_eos_ids(self, files: Files, config: Mapping[str, Any]) -> tuple[int, ...]:
         """The EOS ids of the model's config and of its tokenizer.

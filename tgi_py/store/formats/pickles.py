@@ -27,10 +27,25 @@ _TYPES = {
     **{f"torch.cuda.{name}": dtype for name, dtype in _STORAGES.items()},
     **{f"torch.{name}": dtype for dtype, (name, _) in DTYPES.items()},
     "torch.storage.UntypedStorage": "U8",
+    "torch.float4_e2m1fn_x2": "U8",  # two values to a byte, which is how the FP4 readers take them
 }
 _MAPPING, _SIZE = "collections.OrderedDict", "torch.Size"
 _PARAMETER, _TENSOR = "torch._utils._rebuild_parameter", "torch._utils._rebuild_tensor"
-_ALLOWED_CALLS = {_MAPPING, _SIZE, _PARAMETER, _TENSOR, f"{_TENSOR}_v2", f"{_TENSOR}_v3"}
+_TENSORS = (_TENSOR, f"{_TENSOR}_v2", f"{_TENSOR}_v3")
+_UNWRAPPED = (_SIZE, _PARAMETER, f"{_PARAMETER}_with_state")  # each stands for its first argument
+# A tensor with attributes is saved as (its rebuilder, its class, the arguments, the attributes).
+_WITH_ATTRIBUTES = "torch._tensor._rebuild_from_type_v2"
+_TENSOR_CLASSES = ("torch.Tensor", "torch.nn.parameter.Parameter")
+# The other values that `torch.load(weights_only=True)` admits. They are dropped.
+_DROPPED = {
+    *(
+        f"{module}.{name}"
+        for module in ("builtins", "__builtin__")
+        for name in ("set", "complex", "bytearray")
+    ),
+    *("torch.device", "_codecs.encode", "collections.Counter"),
+}
+_ALLOWED_CALLS = {_MAPPING, _WITH_ATTRIBUTES, *_TENSORS, *_UNWRAPPED, *_TENSOR_CLASSES, *_DROPPED}
 
 _LITERALS = {
     *("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"),
@@ -152,11 +167,15 @@ def _storage(reference: Any) -> PickledStorage:
 
 def _call(function: _PickledGlobal, arguments: tuple[Any, ...]) -> Any:
     """Stands in for a call of one of the allowed globals."""
+    if function.text == _WITH_ATTRIBUTES:
+        function, _, arguments, _ = arguments
     if function.text == _MAPPING:
         return {}
-    if function.text in (_SIZE, _PARAMETER):
+    if function.text in _DROPPED:
+        return None
+    if function.text in _UNWRAPPED:
         return arguments[0]
-    if not function.text.startswith(_TENSOR) or not isinstance(arguments[0], PickledStorage):
+    if function.text not in _TENSORS or not isinstance(arguments[0], PickledStorage):
         raise TypeError
     dtype = _TYPES[arguments[6].text] if function.text.endswith("v3") else arguments[0].dtype
     return PickledTensor(arguments[0], dtype, arguments[1], arguments[2], arguments[3])

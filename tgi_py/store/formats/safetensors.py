@@ -1,5 +1,7 @@
 """Parses a safetensors header without the rest of the file, which the library cannot do."""
 
+import math
+
 import msgspec
 from msgspec import Struct
 
@@ -12,6 +14,8 @@ from tgi_py.store.formats.tensors import (
     Truncated,
     is_shape,
 )
+
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
 class _HeaderEntry(Struct):
@@ -43,6 +47,8 @@ def read_safetensors(file: SparseFile) -> dict[str, TensorInfo]:
 
     tensors, end = {}, 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        if entry.dtype in _PACKED_BITS and is_shape(entry.shape):
+            entry.dtype, entry.shape = "U8", _in_bytes(entry.shape, _PACKED_BITS[entry.dtype])
         if entry.dtype not in DTYPES or not is_shape(entry.shape):
             raise MalformedHeader(
                 f"{name[:200]!r} has a type ({entry.dtype[:20]}) or shape not known"
@@ -61,3 +67,15 @@ def read_safetensors(file: SparseFile) -> dict[str, TensorInfo]:
         if isinstance(kept, str) and kept in entries and alias.endswith((".weight", ".bias")):
             tensors.setdefault(alias, tensors[kept])
     return tensors
+
+
+def _in_bytes(shape: tuple[int, ...], bits: int) -> tuple[int, ...]:
+    """The shape, in bytes, of a tensor whose values are narrower than one.
+
+    The header counts values, where torch and the FP4 readers count the bytes of a row.
+    """
+    if shape and shape[-1] * bits % 8 == 0:
+        return (*shape[:-1], shape[-1] * bits // 8)
+    if math.prod(shape) * bits % 8:
+        raise MalformedHeader(f"a tensor of {bits}-bit values does not end on a byte")
+    return (math.prod(shape) * bits // 8,)
