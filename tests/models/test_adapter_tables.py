@@ -62,7 +62,7 @@ def start(folder, adapter, **flags):
         (True, 0, {"modules_to_save": ["lm_head"], "ensure_weight_tying": True}, False),
         (True, 3, {"modules_to_save": BOTH}, True),
         (True, 3, {}, False),
-        (False, 3, {"target_modules": ["lm_head", "q_proj"], "use_dora": True}, False),
+        (False, 3, {"modules_to_save": ["embed_tokens"], "target_modules": ["lm_head"]}, False),
     ],
     ids=str,
 )

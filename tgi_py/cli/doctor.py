@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tgi_py.errors import Fault, TemplateError
 from tgi_py.front.chat.conversation import ChatMessage, Conversation
@@ -23,12 +24,13 @@ from tgi_py.front.startup.resolve_adapters import ResolvedAdapter, resolve_adapt
 from tgi_py.front.text.files import VOCABULARIES
 from tgi_py.front.text.tokenizer import Tokenizer
 from tgi_py.settings import Settings
-from tgi_py.store.fetch import check_disk
+from tgi_py.store.cache.snapshot import check_disk
 from tgi_py.store.files import RepoFile, format_bytes, join_names
+from tgi_py.store.hashing import check_hash
 from tgi_py.store.progress import ProgressCounter, show_progress
 from tgi_py.store.repo import Repo
 from tgi_py.store.sources.ranged_reads import gather_faults
-from tgi_py.store.verify import check_hash, check_path, is_zip
+from tgi_py.store.verify import check_path, is_zip
 from tgi_py.store.weight_files import WeightIndex
 from tgi_py.system import devices
 from tgi_py.system.memory import usable_cores
@@ -93,13 +95,17 @@ async def examine(settings: Settings, *, deep: bool = False) -> DoctorReport:
     num_shards, download = max(num_local_shards, settings.world_size or num_local_shards), 0
     with _capture_warnings() as warnings:
         async with AsyncExitStack() as exits:
-            inspection = await inspect_model(settings, exits, num_shards, num_local_shards)
+            # With a cache, a file whose header cannot be read would be downloaded whole.
+            read_only = replace(settings, no_cache=True)
+            inspection = await inspect_model(read_only, exits, num_shards, num_local_shards)
             discovery = inspection.discovery
             chat_notation = _check_tokenizer_and_template(discovery)
             _check_adapters(inspection, await resolve_adapters(discovery, exits))
             if discovery.weights_repo and discovery.weights:
                 with discovery.faults.collect():
-                    to_download = _files_to_download(discovery.weights_repo, discovery.weights)
+                    to_download = _files_to_download(
+                        discovery.weights_repo, discovery.weights, settings.no_cache
+                    )
                     download = sum(file.size for file in to_download)
                     if to_download and discovery.weights_repo.snapshot and not settings.no_cache:
                         check_disk(discovery.weights_repo.snapshot, to_download)
@@ -187,10 +193,11 @@ def _check_adapters(inspection: Inspection, adapters: list[ResolvedAdapter]) -> 
                 model = lora_targets(
                     inspection.spec, settings.max_adapter_rank, settings.merge_adapter_weights
                 )
+                model.check_identity(adapter.weights.fingerprint)
                 model.targets(config, tensor_locations(adapter.weights))
 
 
-def _files_to_download(repo: Repo, weights: WeightIndex) -> list[RepoFile]:
+def _files_to_download(repo: Repo, weights: WeightIndex, no_cache: bool) -> list[RepoFile]:
     """The files that `serve` would download."""
     snapshot, to_download = repo.snapshot, []
     for file in weights.files if snapshot else ():
@@ -201,12 +208,7 @@ def _files_to_download(repo: Repo, weights: WeightIndex) -> list[RepoFile]:
                 log.warning(
                     "%s has %d bytes, not %d; it will be fetched again", path, size, file.size
                 )
-    if (
-        snapshot
-        and to_download
-        and not repo.settings.no_cache
-        and not os.access(snapshot.anchor, os.W_OK)
-    ):
+    if snapshot and to_download and not no_cache and not os.access(snapshot.anchor, os.W_OK):
         log.warning(
             "%s cannot be written, so the weights will go straight to memory", snapshot.root
         )

@@ -298,11 +298,11 @@ def adding(name, *shape):
     [
         ({"peft_type": "IA3"}, None, "peft_type IA3"),
         ({"init_lora_weights": "pissa"}, None, "init_lora_weights to 'pissa'"),
-        ({"modules_to_save": ["lm_head"]}, None, "sets modules_to_save"),
+        ({"modules_to_save": ["lm_head"]}, None, "lists lm_head in modules_to_save"),
         ({"layer_replication": [[0, 1]]}, None, "sets layer_replication"),
         ({"alora_invocation_tokens": [5]}, None, "sets alora_invocation_tokens"),
         ({"target_parameters": ["experts.down_proj"]}, None, "sets target_parameters"),
-        ({"use_next_years_option": True}, None, "sets use_next_years_option"),
+        ({"trainable_token_indices": [5]}, None, "sets trainable_token_indices"),
         ({"r": "four"}, None, "Expected `int`"),
         ({"r": 300}, None, "--max-adapter-rank"),
         ({"r": 8}, None, r"of \[4, \d+\] for .* need \[8, \d+\]"),

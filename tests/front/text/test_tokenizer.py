@@ -181,3 +181,20 @@ def test_add_bos_token_that_contradicts_tokenizer_json_gets_a_notice(
     tokenizer = Tokenizer(with_json({"tokenizer.json": first.json}, tokenizer_config=config))
     assert (tokenizer.encode("a")[0] == 1) == saved
     assert ("add_bos_token" in caplog.text) == (asked not in (None, saved))
+
+
+@pytest.mark.parametrize("extras", [["<|tool|>"], {"tool_token": "<|tool|>"}], ids=str)
+def test_extra_special_tokens_are_read_as_transformers_reads_them(tmp_path, extras):
+    from transformers import PreTrainedTokenizerFast
+
+    from tgi_py.front.text.files import named_tokens
+
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "<|tool|>": 1}, []))
+    config = {"extra_special_tokens": extras}
+    files = with_json({"tokenizer.json": inner.to_str().encode()}, tokenizer_config=config)
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    oracle, tokenizer = PreTrainedTokenizerFast.from_pretrained(tmp_path), Tokenizer(files)
+    assert tokenizer.encode("a<|tool|>") == oracle.encode("a<|tool|>") == [0, 1]
+    assert tokenizer.decode([0, 1]) == oracle.decode([0, 1], skip_special_tokens=True) == "a"
+    assert named_tokens(config) == oracle.special_tokens_map  # what a chat template is given

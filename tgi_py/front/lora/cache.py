@@ -21,7 +21,7 @@ from tgi_py.front.lora.peft_config import LoraTargets, read_config
 from tgi_py.front.lora.templates import read_template
 from tgi_py.protocol.lora_payload import LoraTarget, TensorLocation
 from tgi_py.settings import Settings
-from tgi_py.store.errors import BadToken, HubUnreachable, RepoNotFound
+from tgi_py.store.errors import BadToken, HubRefused, HubUnreachable, RepoNotFound
 from tgi_py.store.fetch import fetch_checkpoint
 from tgi_py.store.formats.tensors import DTYPES
 from tgi_py.store.formats.torch_bin import RECORD_HEADER_BYTES, record_header_length
@@ -171,7 +171,7 @@ class LoraCache:
             if (
                 source.caller
                 and source.caller.token
-                and isinstance(first_fault(fault), BadToken | RepoNotFound)
+                and isinstance(first_fault(fault), BadToken | RepoNotFound | HubRefused)
             ):
                 with suppress(Fault):
                     return await open_as(CallerToken(None))
@@ -187,6 +187,7 @@ class LoraCache:
             raise Fault("adapter-damaged", problem, repo.listing.remedy)
         config = read_config(await repo.read_json(ADAPTER_CONFIG))
         weights = await self._weights(repo)
+        self._lora_targets.check_identity(weights.fingerprint)
         expected = tensor_locations(weights)
         targets = await asyncio.to_thread(self._lora_targets.targets, config, expected)
         paths, data = await _download(repo, weights)

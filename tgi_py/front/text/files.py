@@ -31,6 +31,7 @@ OPTIONAL_FILES = (
     "chat_template.json",
 )
 TEMPLATE_FOLDER = "additional_chat_templates/"
+_EXTRA_TOKENS = ("additional_special_tokens", "extra_special_tokens")  # transformers 4's and 5's
 
 
 class _Token(TypedDict, total=False):
@@ -49,6 +50,7 @@ class _TokenizerSettings(TypedDict, total=False):
     eos_token: str | _Token | bool | None
     added_tokens_decoder: dict[int, _Token] | None
     additional_special_tokens: list[str | _Token | None] | dict[str, Any] | None
+    extra_special_tokens: list[str | _Token | None] | dict[str, Any] | None
     add_bos_token: bool | None
     add_eos_token: bool | None
     add_prefix_space: bool | None
@@ -95,13 +97,21 @@ def tokenizer_config(files: Files) -> dict[str, Any]:
 def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     """`bos_token`, `eos_token` and the like, each with its text."""
     texts = {key: _content(value) for key, value in config.items() if key.endswith("_token")}
+    for extras in map(config.get, _EXTRA_TOKENS):
+        if isinstance(extras, dict):  # tokens with names of the model's own
+            texts |= {
+                key: _content(value) for key, value in extras.items() if key.endswith("_token")
+            }
     return {key: text for key, text in texts.items() if text}
 
 
 def special_tokens(config: Mapping[str, Any]) -> list[str]:
     """The text of every special token in the config."""
-    additional = map(_content, config.get("additional_special_tokens") or ())
-    return [*named_tokens(config).values(), *filter(None, additional)]
+    texts = list(named_tokens(config).values())
+    for extras in map(config.get, _EXTRA_TOKENS):
+        tokens = extras.values() if isinstance(extras, dict) else extras or ()
+        texts += filter(None, map(_content, tokens))
+    return list(dict.fromkeys(texts))
 
 
 def _content(token: object) -> str | None:
