@@ -32,6 +32,7 @@ def typed_codes(nodes):
         if isinstance(node, ast.ClassDef) and node.name in called
         for line in node.body
         if isinstance(line, ast.Assign) and ast.unparse(line).startswith("code = '")
+        if "_" not in line.value.value  # such a code is OpenAI's, for a `RequestError`
     }
 
 

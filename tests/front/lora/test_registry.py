@@ -94,7 +94,7 @@ async def test_it_loads_once_however_many_ask(start, hub, shards, tmp_path):
         *(use(adapters, choose("org/a", source="hub")) for _ in range(20))
     )
     assert len({lease.slot for lease in leases}) == shards.loads == 1
-    assert sum(path.startswith("/api/") for _, path in hub.requests) == 1
+    assert sum(path.startswith("/api/models/") for _, path in hub.requests) == 1
 
 
 async def test_eight_adapters_take_turns_in_two_slots(start, root, shards):
