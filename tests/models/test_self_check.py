@@ -380,7 +380,7 @@ def test_a_wrong_cache_is_found_by_attention(tiny):
             values = arguments[3].values
             values.copy_(values.flip(3))
 
-    assert "rope_store filled" in failure(Checked(tiny("llama")[0], spy_on(reference(), swap)))
+    assert "the kernels filled" in failure(Checked(tiny("llama")[0], spy_on(reference(), swap)))
 
 
 def test_outputs_that_the_reference_skips_must_be_written(tiny):

@@ -136,6 +136,8 @@ def model_type(config: Mapping[str, Any]) -> str:
     for name in classes if isinstance(classes, list) else ():
         if family := _find_family(re.sub("(ForCausalLM|LMHeadModel)$", "", str(name))):
             return family
+    if isinstance(config, Mapping) and "ssm_cfg" in config:  # as the `mamba_ssm` package saves it
+        return "mamba"
     raise Config({}).bad("model_type", 'the name of its family, such as "llama"')
 
 
