@@ -23,7 +23,7 @@ define both_runs
 endef
 
 .PHONY: serve install dev clients oracles test test-all test-compiled test-gpu bench-gpu
-.PHONY: lint format proto
+.PHONY: test-lowest lint format proto
 
 serve: install
 	$(BIN)/tgi-py serve $(MODEL) --hostname 127.0.0.1 --port $(PORT) $(FLAGS)
@@ -72,6 +72,23 @@ test-compiled: dev $(TRITONS:%=.tools/triton/%/.installed)
 			|| failed="$$failed $$version"; \
 	done; \
 	[ -z "$$failed" ] || { echo "Tests failed on Triton$$failed."; exit 1; }
+
+# The tests that reach each dependency, and need no oracle newer than the oldest transformers.
+LOWEST_TESTS := tests/store/sources tests/store/formats tests/front/schemas tests/front/text \
+	tests/shard/sampling tests/front/api/test_grpc.py tests/front/api/test_structured.py \
+	tests/telemetry tests/cli/test_bench.py tests/e2e/test_oracle.py tests/models/test_fallback.py
+
+.tools/lowest/.installed: pyproject.toml tests/lowest.py
+	$(PYTHON) -m venv --clear $(@D)
+	$(PYTHON) tests/lowest.py > $(@D)/pins.txt
+	$(@D)/bin/pip install --quiet --requirement $(@D)/pins.txt pytest pytest-asyncio \
+		pytest-timeout pytest-xdist hypothesis jsonschema openai prometheus-client sentencepiece \
+		tiktoken trustme grpcio-health-checking grpcio-reflection
+	$(@D)/bin/pip install --quiet --no-deps --constraint constraints.txt trl
+	@touch $@
+
+test-lowest: .tools/lowest/.installed
+	.tools/lowest/bin/python -m pytest $(PARALLEL) -m 'not slow' $(LOWEST_TESTS) $(FLAGS)
 
 test-gpu:
 	$(GPU_PYTHON) -m pytest -n 8 -m gpu tests/kernels $(FLAGS)

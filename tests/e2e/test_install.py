@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.lowest import lowest_pins
 from tests.support.server import ROOT, serve
 
 # The dependencies are this environment's; only the package itself is installed anew.
@@ -31,6 +32,11 @@ def test_no_dependency_may_move_to_an_untested_major_version():
     requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     unbounded = [requirement for requirement in requirements if "<" not in requirement]
     assert [name.split(">")[0] for name in unbounded] == ["certifi", "regex"]  # numbered by date
+
+
+def test_every_dependency_has_a_lower_bound_for_make_test_lowest():
+    names = {pin.partition("==")[0] for pin in lowest_pins()}
+    assert {"llguidance", "tokenizers", "triton", "transformers"} <= names
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])

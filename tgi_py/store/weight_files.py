@@ -239,7 +239,8 @@ async def _read_header(repo: Repo, file: RepoFile) -> dict[str, TensorInfo]:
     head = await read_more(0, 0)
     sniff(file, head, where, remedy)
     if head.startswith(b"GGUF"):
-        raise gguf_not_read(f"{where} is a GGUF file")
+        fault = gguf_not_read(f"{where} is a GGUF file")
+        raise Fault("bad-header", fault.problem, fault.remedy)
     # The content decides the format, since people rename files to satisfy a loader.
     is_torch = head[8:9] != b"{" and (
         head.startswith((ZIP_MAGIC, b"\x80\x02")) or not file.name.endswith(".safetensors")
