@@ -46,9 +46,13 @@ FOR_SM_90 = [
 
 def kernels_executed(back_end, tests):
     names = set()
+
+    def conforms(*arguments, **options):  # `launched` holds only the last comparison's kernels
+        compare(back_end, *arguments, **options)
+        names.update(kernel.name for kernel in back_end.device.launched)
+
     for test in tests:
-        test(partial(compare, back_end))
-        names |= {kernel.name for kernel in back_end.device.launched}
+        test(conforms)
     return names
 
 
