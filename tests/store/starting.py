@@ -132,6 +132,11 @@ def hub_cache(hub, root):
     return root / REPO_FOLDER
 
 
+def require_trees(repo):
+    if not (repo / "trees").exists():
+        pytest.skip("this huggingface_hub is too old to write trees/")
+
+
 def snapshot_of(repo):
     (snapshot,) = (repo / "snapshots").iterdir()
     return snapshot

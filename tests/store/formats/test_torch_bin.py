@@ -246,6 +246,7 @@ def test_tensors_that_carry_attributes_load(folder, tiny, options):
 
 @pytest.mark.parametrize("name", [WEIGHTS, BIN])
 def test_four_bit_floats_are_read_as_their_bytes(tmp_path, name):
+    pytest.importorskip("safetensors", "0.6", reason="an older one cannot write F4")
     codes = torch.arange(24, dtype=torch.uint8).view(3, 8)
     tensors = {"codes": codes.view(torch.float4_e2m1fn_x2), "after": torch.ones(2)}
     (torch.save if name == BIN else save_file)(tensors, tmp_path / name)

@@ -17,6 +17,7 @@ from tests.store.starting import (
     edit_json,
     hub_cache,
     refusal,
+    require_trees,
     settings_for,
     snapshot_of,
     split,
@@ -103,6 +104,7 @@ def test_a_copy_that_followed_links_starts_and_is_still_hashed(repo, tiny, tmp_p
 
 
 def test_lost_links_are_rebuilt_from_the_tree_or_else_named(repo, tiny):
+    require_trees(repo)
     shutil.rmtree(repo / "snapshots")
     assert_starts(repo, tiny)
     shutil.rmtree(repo / "trees")
@@ -122,6 +124,7 @@ def test_links_saved_as_text_or_pointing_to_an_old_mount_are_followed(repo, tiny
 
 
 def test_a_blob_in_the_xet_store_is_found_without_its_links(repo, tiny):
+    require_trees(repo)
     (tree,) = (repo / "trees").iterdir()
     document, xet = json.loads(tree.read_text()), "ab" * 32
     document["files"][WEIGHTS]["xet_hash"] = xet

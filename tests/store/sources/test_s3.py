@@ -12,6 +12,7 @@ from tests.store.starting import (
     assert_starts,
     hub_cache,
     refusal,
+    require_trees,
     settings_for,
     snapshot_of,
     split,
@@ -64,6 +65,7 @@ def test_a_damaged_copy_of_an_object_with_no_hash_is_fetched_again(s3, bucket, t
 
 @pytest.mark.parametrize("follow_links", [True, False])
 def test_a_synced_hub_cache_starts_at_each_level(s3, bucket, repo, tiny, follow_links):
+    require_trees(repo)
     s3.upload(repo.parent, bucket, "hub", follow_links=follow_links)
     commit = snapshot_of(repo).name
     for prefix in ("", f"hub/{REPO_FOLDER}", f"hub/{REPO_FOLDER}/snapshots/{commit}"):
