@@ -79,7 +79,7 @@ def trim(targets: dict[str, LoraTarget], data: bytes) -> tuple[LoraHeader, bytes
     starts = accumulate(used.values(), initial=0)
     moved = {old: replace(old, offset=start) for old, start in zip(used, starts, strict=False)}
     targets = {
-        key: LoraTarget(**{name: moved.get(value, value) for name, value in asdict(target).items()})
+        key: replace(target, **{k: moved[v] for k, v in asdict(target).items() if v in moved})
         for key, target in targets.items()
     }
     data = b"".join(data[old.offset : old.offset + span] for old, span in used.items())
