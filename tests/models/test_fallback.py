@@ -78,6 +78,7 @@ def test_a_recurrent_prompt_that_is_scored_runs_each_token_once(recurrent):
 
 
 def test_a_config_whose_layers_differ(tiny, monkeypatch):
+    pytest.importorskip("transformers", "5.27", reason="older configs do not say so")
     monkeypatch.delitem(FAMILIES, "gemma4_text", raising=False)
     sizes = {"head_dim": 16, "global_head_dim": 32, "hidden_size_per_layer_input": 0}
     folder, oracle = tiny(
