@@ -12,7 +12,15 @@ NEW_TOKENS = 12
 TOLERANCE = 0.05
 
 
-@pytest.mark.parametrize(("model", "max_tokens"), [("smollm", 2000), ("gpt2", 1000)])
+@pytest.mark.parametrize(
+    ("model", "max_tokens"),
+    [
+        ("smollm", 511),
+        ("gpt2", 257),
+        pytest.param("smollm", 2000, marks=pytest.mark.slow),
+        pytest.param("gpt2", 1000, marks=pytest.mark.slow),
+    ],
+)
 def test_logprobs_and_greedy_tokens(request, model, max_tokens):
     folder = request.getfixturevalue(model)
     driver, oracle = Driver(folder, device="cpu"), load_oracle(folder)

@@ -27,9 +27,9 @@ def test_tensors_are_read_in_the_order_in_which_they_download(tiny, monkeypatch)
     """Files list layer 10 before layer 2."""
     read, layers = Checkpoint.read, []
 
-    def watched(checkpoint, name, *slices):
+    def watched(checkpoint, name, *slices, **options):
         layers.extend(re.findall(r"layers\.(\d+)", name))
-        return read(checkpoint, name, *slices)
+        return read(checkpoint, name, *slices, **options)
 
     monkeypatch.setattr(Checkpoint, "read", watched)
     Driver(tiny("llama", num_hidden_layers=11)[0], kernels="reference")

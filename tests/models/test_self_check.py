@@ -455,6 +455,7 @@ def test_a_bad_switch_is_refused(monkeypatch):
         self_check_for(reference())
 
 
+@pytest.mark.slow
 def test_a_load_logs_one_line_or_stops(tiny, monkeypatch, caplog):
     kernels = type(interpreted())
     monkeypatch.setenv(VARIABLE, "1")

@@ -58,9 +58,9 @@ def test_content_parts_developer_role_and_a_continued_answer(real):
         listed = [{"role": role, "content": content} for role, content in messages]
         return real.post("/chat_tokenize", {"messages": listed}).json["templated_text"]
 
-    parts = [{"type": "text", "text": "One, "}, {"type": "text", "text": "two"}]
+    parts = [{"type": "text", "text": "One,"}, {"type": "text", "text": "two"}]
     assert render(("developer", "Count"), ("user", parts)) == render(
-        ("system", "Count"), ("user", "One, two")
+        ("system", "Count"), ("user", "One,\ntwo")
     )
     assert render(("user", "Count"), ("assistant", "One, tw")).endswith("assistant\nOne, tw")
 

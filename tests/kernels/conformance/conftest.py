@@ -16,6 +16,18 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("make_ops", list(back_ends(metafunc.config, interpreted)))
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """The interpreter takes seconds for a case of attention: `make test` has one of each test."""
+    seen = set()
+    for item in items:
+        is_attention = item.path.name in ("test_attention.py", "test_latent.py")
+        if is_attention and "[triton-fp16" in item.name and not item.get_closest_marker("gpu"):
+            if item.function in seen:
+                item.add_marker(pytest.mark.slow)
+            seen.add(item.function)
+
+
 @pytest.fixture
 def conforms(make_ops):
     return partial(compare, make_ops)

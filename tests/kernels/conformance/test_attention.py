@@ -49,7 +49,7 @@ def attend(rows, attention, rotary=0, alibi=False, sinks=False, padding=2):
     return case
 
 
-@pytest.mark.parametrize("rows", [DECODE, DRAFTS, MIXED], ids=["decode", "drafts", "mixed"])
+@pytest.mark.parametrize("rows", [MIXED, DECODE, DRAFTS], ids=["mixed", "decode", "drafts"])
 def test_ragged_rows(conforms, rows):
     conforms(attend(rows, PLAIN, rotary=64), tolerance=ROUNDED_KV)
 
@@ -63,13 +63,13 @@ def test_heads_and_their_sizes(conforms, heads, kv_heads, head_size):
     conforms(attend([(1, 70, 2), (0, 66, 9)], attention))
 
 
-@pytest.mark.parametrize("window", [1, 50, 170])
+@pytest.mark.parametrize("window", [50, 1, 170])
 def test_sliding_window(conforms, window):
     attention = AttentionParams(2, 1, 32, 0.2, window=window)
     conforms(attend([(1, 3, 1), (2, 330, 3), (0, 190, 80)], attention))
 
 
-@pytest.mark.parametrize("chunk", [1, 50, 128])
+@pytest.mark.parametrize("chunk", [50, 1, 128])
 def test_chunks(conforms, chunk):
     attention = AttentionParams(2, 1, 32, 0.2, window=chunk, chunked=True)
     conforms(attend([(1, 3, 1), (2, 298, 4), (0, 190, 120)], attention))

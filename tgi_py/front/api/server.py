@@ -55,12 +55,13 @@ def _drain_on_signals(engine: Engine) -> None:
 def _announce(engine: Engine, settings: Settings, listeners: listen.Listeners) -> None:
     """Logs the addresses, and a curl command that suits the model."""
     url = f"http://{listen.address(listeners.http)}"
+    if engine.text.template.names:
+        log.info("%s", engine.text.chat_format.notation.describe())
     log.info("Connected")  # scripts written for TGI wait for this line
     if listeners.grpc:
         log.info("gRPC is at %s", listen.address(listeners.grpc))
     log.info("Serving %s at %s (open it in a browser, or see /docs)", engine.info.model_id, url)
     if engine.text.template.names:
-        log.info("%s", engine.text.chat_format.notation.describe())
         path = "/v1/chat/completions"
         body = '{"messages":[{"role":"user","content":"Why is the sky blue?"}],"stream":true}'
     else:

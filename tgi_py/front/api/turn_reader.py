@@ -1,6 +1,6 @@
 """Turns the tokens of one choice into the chat layer's events, with `End` as the last."""
 
-from tgi_py.front.chat.events import End, Event, Logprobs, Text
+from tgi_py.front.chat.events import End, Event, HeldToken, Logprobs, Text
 from tgi_py.front.chat.parser import TurnParser
 from tgi_py.front.engine.generation import Generation
 from tgi_py.front.text.stops import StopMatcher
@@ -21,6 +21,8 @@ class TurnReader:
                 events.append(Logprobs(token))
             if token.delta:
                 events.append(Text(token.delta))
+            elif not token.finish:
+                events.append(HeldToken())
         if finish := tokens[-1].finish:
             events.append(self._end(finish, self._generation.stop_string))
         return events

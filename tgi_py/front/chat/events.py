@@ -46,6 +46,13 @@ class Logprobs(Struct, gc=False):
     token: OutputToken
 
 
+class HeldToken(Struct, gc=False):
+    """A token with no text yet, in a turn that is not parsed.
+
+    Chat completions send a chunk for it, since load testers count chunks as tokens.
+    """
+
+
 class End(Struct, gc=False):
     """Why the turn ended, and its token counts."""
 
@@ -57,7 +64,7 @@ class End(Struct, gc=False):
     stop_sequence: str | None = None  # the stop string, if the reason is `stop_sequence`
 
 
-Event = Text | Reasoning | CallStart | CallArguments | Logprobs | End
+Event = Text | Reasoning | CallStart | CallArguments | Logprobs | HeldToken | End
 
 
 def to_message(events: Iterable[Event]) -> ChatMessage:

@@ -11,7 +11,16 @@ from tgi_py.front.api.openai import common, prompt_options, types
 from tgi_py.front.api.openai.conversation import to_conversation
 from tgi_py.front.api.openai.logprobs import chat_logprob
 from tgi_py.front.api.openai.types import ChatChunkChoice, ChatCompletionChunk, Delta, Function
-from tgi_py.front.chat.events import CallArguments, CallStart, End, Event, Logprobs, Reasoning, Text
+from tgi_py.front.chat.events import (
+    CallArguments,
+    CallStart,
+    End,
+    Event,
+    HeldToken,
+    Logprobs,
+    Reasoning,
+    Text,
+)
 from tgi_py.front.chat.history import joined
 from tgi_py.protocol.request import FinishReason, LogprobOptions
 
@@ -109,7 +118,7 @@ class ChatAnswer:
         return choices
 
     def _delta(
-        self, index: int, event: Text | Reasoning | CallStart | CallArguments
+        self, index: int, event: Text | Reasoning | CallStart | CallArguments | HeldToken
     ) -> Delta | None:
         match event:
             case Text():
@@ -119,6 +128,8 @@ class ChatAnswer:
                 return Delta(None, None, None, text, text) if self._shows_reasoning else None
             case CallArguments():
                 call = types.ToolCall(index=event.index, function=Function(arguments=event.text))
+            case HeldToken():
+                return Delta(None, "")
             case CallStart(position, call_id, name):
                 self._calling.add(index)
                 function = Function(name=name, arguments="")
