@@ -24,7 +24,9 @@ class TurnReader:
             elif not token.finish:
                 events.append(HeldToken())
         if finish := tokens[-1].finish:
-            events.append(self._end(finish, self._generation.stop_string))
+            end = self._end(finish, self._generation.stop_string)
+            end.flushed_text = bool(tokens[-1].delta)
+            events.append(end)
         return events
 
     def _end(self, finish: FinishReason, stop_string: str | None) -> End:

@@ -62,6 +62,7 @@ class End(Struct, gc=False):
     output_tokens: int
     reasoning_tokens: int  # among the output's
     stop_sequence: str | None = None  # the stop string, if the reason is `stop_sequence`
+    flushed_text: bool = False  # the last token gave text that was held back
 
 
 Event = Text | Reasoning | CallStart | CallArguments | Logprobs | HeldToken | End

@@ -104,9 +104,9 @@ class ChatAnswer:
                 choices.append(ChatChunkChoice(index, Delta(), self._logprobs([event]), None))
                 awaits_delta = True
             elif isinstance(event, End):
-                # Unless it was an end token, the last token's own chunk says why it was the last.
-                was_cut = event.reason in ("length", "stop_sequence")
-                if not (awaits_delta or (choices and was_cut)):
+                # The last token's chunk has the finish reason. An end token may have none yet.
+                has_chunk = event.flushed_text or event.reason in ("length", "stop_sequence")
+                if not (awaits_delta or (choices and has_chunk)):
                     choices.append(ChatChunkChoice(index, Delta(), None, None))
                 if choices[-1].delta.content is None and index not in self._calling:
                     choices[-1].delta.content = ""
