@@ -1,7 +1,7 @@
 """The processor to compile for, and the vector width and tile shapes that suit it."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -19,9 +19,12 @@ class Tiling:
     tile_panels: tuple[int, ...]  # panels in a matrix's tile of 1, 2, ... rows
     tile_keys: tuple[int, ...]  # columns in attention's tile of 1, 2, ... rows
     streams: int = 1  # pages of weights that are prefetched at once
+    prefetch_bytes: int = 4096  # how far ahead of the weights in use
 
 
 _AVX512 = Tiling("avx512", 16, 64, (1, 1, 1, 1, 1, 1), (32, 32, 32, 32, 32, 32), streams=8)
+# AMD's hardware prefetcher follows one stream faster than any prefetch ahead of it does.
+_ZEN_AVX512 = replace(_AVX512, streams=1, prefetch_bytes=0)
 _AVX2 = Tiling("avx2", 8, 16, (2, 2, 1, 1, 1, 1), (32, 32, 16, 16, 16, 16))
 _NEON = Tiling("neon", 4, 16, (2, 2, 1, 1, 1, 1), (32, 32, 16, 16, 16, 16))
 
@@ -42,7 +45,7 @@ class CpuTarget:
         if self.triple.startswith(("aarch64", "arm64")):
             return _NEON
         if self._has("avx512f", "avx512bw", "avx512dq", "avx512vl"):
-            return _AVX512
+            return _ZEN_AVX512 if self.cpu.startswith("znver") else _AVX512
         if self._has("avx2", "fma", "f16c"):
             return _AVX2
         raise Fault(
@@ -56,14 +59,14 @@ class CpuTarget:
         """The instruction for int8 dot products, as `vector.dot` names it; None without one."""
         if self.tiling is _NEON:
             return "sdot" if self._has("dotprod") or self.cpu.startswith("apple") else None
-        if self.tiling is _AVX512 and self._has("avx512vnni"):
+        if self.tiling.isa == "avx512" and self._has("avx512vnni"):
             return "vnni512"
         return "vnni256" if self._has("avxvnni") else "pairs"
 
     def constants(self) -> dict[str, Any]:
         """The values that `native.constants` leaves open."""
         word_dot = "plain" if self.tiling is _NEON else self.dot
-        if word_dot == "pairs" and self.tiling is _AVX512:
+        if word_dot == "pairs" and self.tiling.isa == "avx512":
             word_dot = "pairs512"
         tiling = {name.upper(): value for name, value in vars(self.tiling).items()}
         return tiling | {"DOT": self.dot, "WORD_DOT": word_dot}

@@ -10,7 +10,6 @@ INPUT_GROUP_WORDS = INPUT_GROUP // 4 + 2  # their bytes, the scale and an offset
 TILE_ROWS = 6  # the most input rows in a tile
 INTEGER_ROWS = 4  # the same for integer sums, which need twice the registers
 RANK_TILE = 8  # an adapter's ranks that are computed at once
-PREFETCH_BYTES = 4096  # how far ahead of the weights in use to prefetch
 UNROLL = 4  # steps along the inputs in each iteration of a tile's loop
 LINE_WORDS = 16  # 32-bit words in a cache line
 
@@ -20,6 +19,7 @@ PANEL: Any = None
 TILE_PANELS: Any = None
 TILE_KEYS: Any = None
 STREAMS: Any = None
+PREFETCH_BYTES: Any = None
 ISA: Any = None
 DOT: Any = None
 WORD_DOT: Any = None
