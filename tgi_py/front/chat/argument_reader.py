@@ -132,7 +132,14 @@ class ArgumentReader:
         """The rest of a string in JSON's quotes or Python's."""
         self._emit('"')
         pieces = _IN_DOUBLE_QUOTES if quote == '"' else _IN_SINGLE_QUOTES
-        while match := (yield from self._scanner.take(pieces)):
+        scanner = self._scanner
+        while True:
+            while quote == '"' and not scanner.ended and _is_unescaped(scanner.text):
+                text, scanner.text = scanner.text, ""  # most tokens, without a pattern's cost
+                self._emit(self._controls.unmask(text))
+                yield
+            if not (match := (yield from scanner.take(pieces))):
+                return False
             piece = match[0]
             if piece == quote:
                 self._emit('"')
@@ -145,10 +152,13 @@ class ArgumentReader:
                 self._emit(_PYTHON_ESCAPES[piece[1]])
             else:
                 self._emit_escaped(piece)
-        return False
 
     def _emit_escaped(self, text: str) -> None:
         self._emit(_json(self._controls.unmask(text))[1:-1])
+
+
+def _is_unescaped(text: str) -> bool:
+    return '"' not in text and "\\" not in text
 
 
 def _as_json(text: str, types: set[str]) -> str:

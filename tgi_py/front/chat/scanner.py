@@ -8,6 +8,7 @@ import regex
 
 T = TypeVar("T")
 Pattern: TypeAlias = regex.Pattern[str]
+_MAX_TOKEN_LENGTH = 24
 # A reader is a generator that yields whenever it needs more text.
 Reader = Generator[None, None, T]
 
@@ -15,6 +16,13 @@ Reader = Generator[None, None, T]
 @lru_cache(1024)
 def compiled(source: str) -> Pattern:
     return regex.compile(source, regex.DOTALL)
+
+
+@lru_cache(8192)
+def _is_plain(pattern: Pattern, token_text: str) -> bool:
+    """Whether no match can begin in a token. Most tokens recur, and a search takes microseconds."""
+    match = pattern.search(token_text, partial=True)
+    return not match or (match.partial and match.start() == len(token_text))
 
 
 class Scanner:
@@ -31,7 +39,9 @@ class Scanner:
 
     def take(self, pattern: Pattern) -> "Reader[regex.Match[str] | None]":
         """Consumes a match at the start. Consumes nothing, and gives None, if there is none."""
-        while (match := pattern.match(self.text, partial=not self.ended)) and match.partial:
+        while (
+            match := pattern.match(self.text, partial=not self.ended, concurrent=False)
+        ) and match.partial:
             yield
         if match:
             self.text = self.text[match.end() :]
@@ -44,6 +54,12 @@ class Scanner:
         """
         while True:
             text = self.text
+            if pattern and 0 < len(text) <= _MAX_TOKEN_LENGTH and _is_plain(pattern, text):
+                emit(text)
+                text = self.text = ""
+                if not self.ended:
+                    yield
+                    continue
             match = pattern.search(text, partial=not self.ended) if pattern else None
             start = match.start() if match else len(text)
             if start:

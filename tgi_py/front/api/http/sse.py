@@ -38,6 +38,10 @@ def named_frame(event: Any) -> bytes:
     return b"event: %b\n%b" % (event.type.encode(), frame(event))
 
 
+def _is_ready(transport: asyncio.Transport) -> bool:
+    return not (transport.is_closing() or transport.get_write_buffer_size())
+
+
 @dataclass(frozen=True, slots=True)
 class Framing:
     """How an API writes its stream."""
@@ -74,9 +78,17 @@ class EventStream(web.StreamResponse):
             batch = await anext(events)
             await self.prepare(self._request)
             await self.write(b"".join(map(frame, batch)))
+            is_chunked = self.headers.get("Transfer-Encoding") == "chunked"  # not in HTTP/1.0
+            transport = self._request.transport if is_chunked else None
             async for batch in events:
                 self._idle = False
-                await self.write(b"".join(map(frame, batch)))
+                data = frame(batch[0]) if len(batch) == 1 else b"".join(map(frame, batch))
+                # aiohttp's `write` is a tenth of a token's cost. It is needed only for its
+                # backpressure and its errors.
+                if data and transport and _is_ready(transport):
+                    transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+                else:
+                    await self.write(data)
 
     async def _send_keep_alives(self) -> None:
         """Sends an SSE comment whenever the stream is idle, since proxies close silent ones."""

@@ -89,6 +89,9 @@ class ChatAnswer:
                     if index not in self._started:
                         self._started.add(index)
                         choices[0].delta.role = "assistant"
+                    if len(choices) == 1:
+                        yield [ChatCompletionChunk(*reply_fields, choices)]
+                        continue
                     yield [ChatCompletionChunk(*reply_fields, [choice]) for choice in choices]
         if common.wants_usage_chunk(self._body):
             yield [ChatCompletionChunk(*reply_fields, [], self._usage())]
