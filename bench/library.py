@@ -37,7 +37,8 @@ def run(options: argparse.Namespace) -> None:
     table = Table(["Row  ", "Library", "Server", "Rounds", "Ratio"])
     model = model_id(options)
     with serve(model, "--speculate", 0) as server, LLM(model, speculate=0) as llm:
-        for name, (count, *lengths) in WORKLOADS.items():
+        for name in options.rows:
+            count, *lengths = WORKLOADS[name]
             pairs = []
             for _ in rounds(options):
                 bodies = [completion(*lengths, options.shrink) for _ in range(count)]
@@ -51,4 +52,5 @@ def run(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m bench.library", description=__doc__)
     add_options(parser, seconds=60)
+    parser.add_argument("--rows", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     run(parser.parse_args())
