@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -11,6 +12,9 @@ from tgi_py.system.devices import find_gpus
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # other test processes need the cores
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# A shell's background job ignores SIGINT, and so would every server that the tests interrupt.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Triton reads TRITON_INTERPRET when it is imported, by transformers too, which other conftests do
 # before pytest has parsed its options. xdist's workers inherit the environment.
