@@ -54,12 +54,12 @@ class Scanner:
         """
         while True:
             text = self.text
-            if pattern and 0 < len(text) <= _MAX_TOKEN_LENGTH and _is_plain(pattern, text):
+            is_token = not self.ended and 0 < len(text) <= _MAX_TOKEN_LENGTH
+            if pattern and is_token and _is_plain(pattern, text):
                 emit(text)
-                text = self.text = ""
-                if not self.ended:
-                    yield
-                    continue
+                self.text = ""
+                yield
+                continue
             match = pattern.search(text, partial=not self.ended) if pattern else None
             start = match.start() if match else len(text)
             if start:

@@ -38,7 +38,9 @@ class PromptEncoder:
 
     def format_of(self, adapter_template: ChatTemplate | None) -> ChatFormat:
         """The chat format of an adapter, or of the base. Call this on a thread."""
-        template = adapter_template.on_top_of(self.template) if adapter_template else self.template
+        if adapter_template is None:
+            return self.chat_format
+        template = adapter_template.on_top_of(self.template)
         return self.chat_format if template == self.template else self._adapter_format(template)
 
     async def encode(

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import ssl
 import string
 from collections import defaultdict
 from collections.abc import AsyncGenerator
@@ -60,6 +61,7 @@ class Hub:
         """`patience` is the most seconds to wait for the rate limit at a stretch."""
         self.address = HubAddress(token)
         self._session: aiohttp.ClientSession | None = None
+        self._tls: ssl.SSLContext | None = None  # made for the first https URL
         self._rate_limit = RateLimit(token, patience)
         self._links: dict[str, URL] = {}  # by key, where the content is
         self._resolving = defaultdict[str, asyncio.Lock](asyncio.Lock)
@@ -142,12 +144,14 @@ class Hub:
         )
         if self.address.token and url.origin() == URL(file.key).origin():
             headers = headers | {"Authorization": f"Bearer {self.address.token}"}
+        if url.scheme == "https" and self._tls is None:
+            self._tls = await asyncio.to_thread(tls_context)
         reply = await self._session.get(
             url,
             headers=headers,
             allow_redirects=False,
             proxy=proxy_for(str(url)),
-            ssl=await asyncio.to_thread(tls_context) if url.scheme == "https" else True,
+            ssl=self._tls or True,
         )
         if reply.status in (200, 206):
             self._rate_limit.passed()
