@@ -17,6 +17,7 @@ from tests.models.test_stored_experts import (
     FP8_BLOCKS,
     INT4,
     NVFP4,
+    assert_loads_whole_and_on_shards,
     int4,
     mxfp4,
     nvfp4,
@@ -232,10 +233,7 @@ def upload(tiny, folder, name):
 )
 def test_whole_and_on_shards(tiny, split, tmp_path, caplog, name):  # noqa: F811
     folder, oracle = upload(tiny, tmp_path, name)
-    assert error_of(folder, oracle, (13,), 2, kernels="auto") < TOLERANCE
-    split(2)
-    assert error_of(folder, oracle, (13,), 2) < TOLERANCE
-    assert "no use for" not in caplog.text  # no tensor was taken for a stray
+    assert_loads_whole_and_on_shards(folder, oracle, split, caplog)
 
 
 def gpt_oss_in_mxfp4(tiny, folder):

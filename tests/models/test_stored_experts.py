@@ -122,13 +122,17 @@ def stacked(tiny, folder, name, damage=lambda tensors: tensors):
     return resaved(source, folder, {"quantization_config": config}, tensors=restack), oracle
 
 
-@pytest.mark.parametrize("name", STACKS)
-def test_a_stack_whole_and_on_shards(tiny, split, tmp_path, caplog, name):  # noqa: F811
-    folder, oracle = stacked(tiny, tmp_path, name)
+def assert_loads_whole_and_on_shards(folder, oracle, split, caplog):  # noqa: F811
     assert error_of(folder, oracle, (13,), 2, kernels="auto") < TOLERANCE
     split(2)
     assert error_of(folder, oracle, (13,), 2) < TOLERANCE
     assert "no use for" not in caplog.text  # no tensor was taken for a stray
+
+
+@pytest.mark.parametrize("name", STACKS)
+def test_a_stack_whole_and_on_shards(tiny, split, tmp_path, caplog, name):  # noqa: F811
+    folder, oracle = stacked(tiny, tmp_path, name)
+    assert_loads_whole_and_on_shards(folder, oracle, split, caplog)
 
 
 @pytest.mark.parametrize(("name", "bits"), [("mxfp4", 4.5), ("nvfp4", 5)])

@@ -17,7 +17,7 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from tests.support.loopback import background_loop
+from tests.support.loopback import serve_app
 from tests.support.s3 import KEY, SECRET
 
 ROLE = "arn:aws:iam::111122223333:role/serve"
@@ -96,22 +96,14 @@ class AwsFront:
             kept = {k: v for k, v in reply.headers.items() if k != "Transfer-Encoding"}
             return web.Response(status=reply.status, body=await reply.read(), headers=kept)
 
-    async def _start(self, tls):
+    def _app(self):
         app = web.Application(client_max_size=64 << 20)
         app.router.add_route("*", "/{path:.*}", self._handle)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
-        await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
-        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{runner.addresses[0][1]}"
-        return runner
+        return app
 
 
 @contextmanager
 def aws_front(s3, tls=None):
     front = AwsFront(s3)
-    with background_loop() as run:
-        runner = run(front._start(tls))
-        try:
-            yield front
-        finally:
-            run(runner.cleanup())
+    with serve_app(front._app(), tls) as [front.url]:
+        yield front

@@ -18,7 +18,7 @@ from urllib.parse import quote
 
 from aiohttp import web
 
-from tests.support.loopback import background_loop
+from tests.support.loopback import serve_app
 
 LARGE = (".safetensors", ".bin")
 
@@ -190,7 +190,7 @@ class FakeHub:
         headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(data)}"
         return web.Response(status=206, body=data[start:end], headers=headers)
 
-    async def _start(self, tls):
+    def _app(self):
         app = web.Application(middlewares=[self._gate])
         cached = "/api/resolve-cache/models/{org}/{name}/{revision}/{file:.+}"
         app.router.add_get(cached, self._resolve)
@@ -199,22 +199,13 @@ class FakeHub:
         app.router.add_get("/api/models/{org}/{name}/tree/{revision}", self._tree)
         app.router.add_get("/cdn/{org}/{name}/{commit}/{file:.+}", self._deliver)
         app.router.add_get("/{org}/{name}/resolve/{revision}/{file:.+}", self._resolve)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
-        await runner.setup()
-        for _ in range(2):  # the second port is another origin, as the CDN is
-            await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
-        scheme = "https" if tls else "http"
-        self.url, self.cdn = (f"{scheme}://127.0.0.1:{port}" for _, port in runner.addresses)
-        return runner
+        return app
 
 
 @contextmanager
 def fake_hub(tls=None):
     """`tls` is a server's `SSLContext`."""
     hub = FakeHub()
-    with background_loop() as run:
-        runner = run(hub._start(tls))
-        try:
-            yield hub
-        finally:
-            run(runner.cleanup())
+    # The second port is another origin, as the CDN is.
+    with serve_app(hub._app(), tls, num_ports=2) as [hub.url, hub.cdn]:
+        yield hub

@@ -1,8 +1,10 @@
-"""An event loop on a thread of its own, for servers that a blocking test talks to."""
+"""Servers on an event loop with a thread of its own, so that a blocking test can talk to them."""
 
 import asyncio
 import threading
 from contextlib import contextmanager
+
+from aiohttp import web
 
 
 @contextmanager
@@ -28,3 +30,33 @@ def background_loop():
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
+
+
+@contextmanager
+def serve_streams(handle):
+    """Gives the host:port at which `handle(reader, writer)` takes connections."""
+    with background_loop() as run:
+        server = run(asyncio.start_server(handle, "127.0.0.1", 0))
+        try:
+            yield f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        finally:
+            server.get_loop().call_soon_threadsafe(server.close)
+
+
+@contextmanager
+def serve_app(app, tls=None, num_ports=1):
+    """Gives the app's URL on each port. `tls` is a server's `SSLContext`."""
+
+    async def start():
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+        await runner.setup()
+        for _ in range(num_ports):
+            await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
+        return runner
+
+    with background_loop() as run:
+        runner, scheme = run(start()), "https" if tls else "http"
+        try:
+            yield [f"{scheme}://127.0.0.1:{port}" for _, port in runner.addresses]
+        finally:
+            run(runner.cleanup())

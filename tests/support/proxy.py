@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from tests.support.loopback import background_loop
+from tests.support.loopback import serve_streams
 
 CHUNK = 256 << 10
 
@@ -94,13 +94,9 @@ async def _inject_failure(mishap, data, writer):
 @contextmanager
 def proxy_to(url, **fields):
     proxy = Proxy(url, **fields)
-    with background_loop() as run:
-        server = run(asyncio.start_server(proxy._serve, "127.0.0.1", 0))
-        proxy.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        try:
-            yield proxy
-        finally:
-            server.get_loop().call_soon_threadsafe(server.close)
+    with serve_streams(proxy._serve) as address:
+        proxy.url = f"http://{address}"
+        yield proxy
 
 
 @dataclass
@@ -124,10 +120,5 @@ class ConnectProxy:
 @contextmanager
 def connect_proxy(*urls):
     proxy = ConnectProxy({urlsplit(url).netloc for url in urls})
-    with background_loop() as run:
-        server = run(asyncio.start_server(proxy._serve, "127.0.0.1", 0))
-        proxy.address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        try:
-            yield proxy
-        finally:
-            server.get_loop().call_soon_threadsafe(server.close)
+    with serve_streams(proxy._serve) as proxy.address:
+        yield proxy
