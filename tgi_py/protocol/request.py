@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from tgi_py.protocol.media import PromptImage
+
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a token is chosen. The defaults are greedy and change no logit.
@@ -96,6 +98,7 @@ class Request(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     grammar: Grammar | None = None
     adapter: LoraRequest | None = None
+    images: tuple[PromptImage, ...] = ()  # in the prompt's order
 
 
 class FinishReason(StrEnum):
