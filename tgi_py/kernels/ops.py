@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tgi_py.kernels.batch import Batch, SamplingBatch
+from tgi_py.kernels.encoder import EncoderOps
 from tgi_py.kernels.latent import LatentOps
 from tgi_py.kernels.operands import AttentionParams, LoraPart, NormParams, RouterParams, Weight
 from tgi_py.kernels.recurrent import RecurrentOps
@@ -52,7 +53,7 @@ class LoraBank(Protocol):
     def clear(self, adapter_slot: int) -> None: ...
 
 
-class Ops(LatentOps, RecurrentOps):
+class Ops(EncoderOps, LatentOps, RecurrentOps):
     """A back end: its storage layouts and kernels. `kernels.reference` states the arithmetic."""
 
     name: str

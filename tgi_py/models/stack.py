@@ -1,4 +1,4 @@
-"""A run of decoder layers: all of a model between its embedding and its head."""
+"""A run of layers: all of a decoder, an encoder or a tower between its embedding and its head."""
 
 from torch import Tensor
 
@@ -7,13 +7,13 @@ from tgi_py.models.layers.base import LoadedWeights
 from tgi_py.models.layers.context import ForwardContext
 from tgi_py.models.layers.decoder_layer import DecoderLayer
 from tgi_py.specs.layout import StackLayout
-from tgi_py.specs.spec import DecoderSpec, Wiring
+from tgi_py.specs.spec import StackSpec, Wiring
 
 
 class Stack:
     """The layers and the final norm. It reads the buffer `input`, and writes `output`."""
 
-    def __init__(self, spec: DecoderSpec, layout: StackLayout, weights: LoadedWeights) -> None:
+    def __init__(self, spec: StackSpec, layout: StackLayout, weights: LoadedWeights) -> None:
         self.entry_norm = weights.optional_norm(layout.entry_norm)
         self.layers = [
             DecoderLayer(spec, layer, weights, index) for index, layer in enumerate(layout.layers)
@@ -37,14 +37,18 @@ class Stack:
             *(scratch for layer in self.layers for scratch in layer.scratch),
         )
 
-    def __call__(self, step: ForwardContext) -> None:
+    def __call__(self, step: ForwardContext, layers: range | None = None) -> None:
+        """Runs all layers, or the next few. After any layer, `input` holds its hidden states."""
         residual, normed = step.scratch((self.input, self._normed))
-        if self.entry_norm:
+        layers = range(len(self.layers)) if layers is None else layers
+        if 0 in layers and self.entry_norm:
             step.ops.norm(residual, self.entry_norm, normed)
-        for index, layer in enumerate(self.layers):
+        elif 0 in layers and self._normed is not self.input:
+            step.ops.moe_combine(residual, None, normed)  # a sum of one term: a copy
+        for index in layers:
             if self.skips:
                 self._skip(step, index, residual, normed)
-            layer(step, residual, normed)
+            self.layers[index](step, residual, normed)
 
     def _skip(self, step: ForwardContext, index: int, residual: Tensor, normed: Tensor) -> None:
         """Saves this layer's input for later layers, and mixes earlier layers' inputs into it."""

@@ -10,7 +10,7 @@ from tgi_py.specs.layers.base import LayerSite, SublayerLayout
 from tgi_py.specs.per_layer_input import PerLayerEmbeddingLayout, PerLayerInputLayout
 from tgi_py.specs.pieces import NormSource, Parameter
 from tgi_py.specs.projection import Part, Projection, Role
-from tgi_py.specs.spec import DecoderSpec, LayerSpec, Wiring
+from tgi_py.specs.spec import DecoderSpec, LayerSpec, StackSpec, Wiring
 from tgi_py.specs.tensor_parallel import TensorParallelSplit
 
 
@@ -85,14 +85,16 @@ def shard_layout(spec: DecoderSpec, rank: int = 0, shards: int = 1) -> Layout:
         per_layer_embedding=per_layer.embedding_layout(site, len(spec.layers))
         if per_layer
         else None,
-        stack=_stack_layout(spec, site),
+        stack=stack_layout(spec, split),
         project_out=project_out,
         head=head,
     )
 
 
-def _stack_layout(spec: DecoderSpec, model: LayerSite) -> StackLayout:
+def stack_layout(spec: StackSpec, split: TensorParallelSplit) -> StackLayout:
+    """The layers' weights on one rank."""
     names = spec.names
+    model = LayerSite(names.prefix, spec.hidden, spec.norm, spec.eps, spec.transposed, split)
     sites = [
         replace(model, prefix=f"{model.prefix}{names.layers}.{i}.") for i in range(len(spec.layers))
     ]
@@ -106,11 +108,11 @@ def _stack_layout(spec: DecoderSpec, model: LayerSite) -> StackLayout:
     layers = (
         _layer_layout(spec, *each) for each in zip(spec.layers, sites, norms[1:], strict=True)
     )
-    return StackLayout(norms[0], tuple(layers))
+    return StackLayout(None if spec.normed_input else norms[0], tuple(layers))
 
 
 def _layer_layout(
-    spec: DecoderSpec, layer: LayerSpec, site: LayerSite, exit_norm: NormSource | None
+    spec: StackSpec, layer: LayerSpec, site: LayerSite, exit_norm: NormSource | None
 ) -> LayerLayout:
     names = spec.names
     first, *rest = (sublayer.layout(site) for sublayer in layer.sublayers)

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from itertools import repeat
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from tgi_py.specs.layers.attention import Attention
 from tgi_py.specs.layers.base import Sublayer
+from tgi_py.specs.layers.bidirectional import BidirectionalAttention
 from tgi_py.specs.layers.delta_rule import DeltaRule
 from tgi_py.specs.layers.latent_attention import LatentAttention
 from tgi_py.specs.layers.mamba import Mamba
@@ -20,7 +21,9 @@ from tgi_py.specs.pieces import NormKind
 from tgi_py.specs.positions import Rope
 from tgi_py.specs.quantization import QuantScheme
 
-Mixer = DeltaRule | Mamba2 | Mamba | ShortConv | LatentAttention | Attention
+Mixer = (
+    DeltaRule | Mamba2 | Mamba | ShortConv | LatentAttention | Attention | BidirectionalAttention
+)
 FeedForward = Mlp | MoE
 
 Kind = TypeVar("Kind", bound=Sublayer)
@@ -82,34 +85,20 @@ class Skip:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class DecoderSpec:
-    """A decoder-only model's architecture, as its family reads it from config.json."""
+class StackSpec:
+    """A run of layers around a residual stream: a decoder's, an encoder's or a vision tower's."""
 
-    family: str = ""
-    vocab_size: int
     hidden: int
-    max_length: int
     layers: tuple[LayerSpec, ...]
     eps: float  # of the norms
-    tied: bool  # the LM head shares the embedding's weight
-    scheme: QuantScheme | None = None
-    tables_from: str | None = None  # the fingerprint of an adapter whose embedding or head it has
-
     names: Names = Names()
     transposed: bool = False  # a layer's matrices are stored as [inputs, outputs]
     norm: NormKind = NormKind.RMS
     wiring: Wiring = Wiring.SEQUENTIAL
+    normed_input: bool = False  # the first layer has no input norm, as in ModernBERT
     residual_scale: float = 1.0
     skips: tuple[Skip, ...] = ()  # in the order in which they are mixed in
     per_layer_input: PerLayerInput | None = None
-
-    position_offset: int = 0  # unused first rows of the learned position embeddings
-    embedding_width: int | None = None  # if it is not `hidden`, as in OPT-350M
-    embedding_scale: float = 1.0
-    head_bias: bool = False
-    unit_head: bool = False  # each row of the LM head is scaled to length 1, as in Baichuan 2
-    logit_scale: float = 1.0
-    logit_cap: float | None = None  # soft cap of the logits
 
     @property
     def ropes(self) -> tuple[Rope, ...]:
@@ -128,7 +117,7 @@ class DecoderSpec:
     def first(self, kind: type[Kind]) -> Kind:
         return next(self.every(kind))
 
-    def map(self, kind: type[Kind], change: Callable[[int, Kind], Any]) -> "DecoderSpec":
+    def map(self, kind: type[Kind], change: Callable[[int, Kind], Any]) -> Self:
         """A copy in which each sublayer of a kind is `change(layer index, sublayer)`."""
 
         def changed(index: int, sublayer: Sublayer | None) -> Any:
@@ -140,13 +129,33 @@ class DecoderSpec:
         )
         return replace(self, layers=tuple(layers))
 
-    def update(self, kind: type[Sublayer], **fields: Any) -> "DecoderSpec":
+    def update(self, kind: type[Sublayer], **fields: Any) -> Self:
         """A copy in which every sublayer of a kind has these fields."""
         return self.by_layer(kind, **{name: repeat(value) for name, value in fields.items()})
 
-    def by_layer(self, kind: type[Sublayer], **columns: Iterable[Any]) -> "DecoderSpec":
+    def by_layer(self, kind: type[Sublayer], **columns: Iterable[Any]) -> Self:
         """As `update`, but each keyword gives a value for every layer, whatever its kind."""
         rows = list(zip(self.layers, *columns.values(), strict=False))
         return self.map(
             kind, lambda i, each: each.replace(**dict(zip(columns, rows[i][1:], strict=True)))
         )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DecoderSpec(StackSpec):
+    """A decoder-only model's architecture, as its family reads it from config.json."""
+
+    family: str = ""
+    vocab_size: int
+    max_length: int
+    tied: bool  # the LM head shares the embedding's weight
+    scheme: QuantScheme | None = None
+    tables_from: str | None = None  # the fingerprint of an adapter whose embedding or head it has
+
+    position_offset: int = 0  # unused first rows of the learned position embeddings
+    embedding_width: int | None = None  # if it is not `hidden`, as in OPT-350M
+    embedding_scale: float = 1.0
+    head_bias: bool = False
+    unit_head: bool = False  # each row of the LM head is scaled to length 1, as in Baichuan 2
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # soft cap of the logits

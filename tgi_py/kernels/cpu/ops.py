@@ -10,6 +10,7 @@ from torch import Tensor
 from tgi_py.kernels.batch import Batch, SamplingBatch
 from tgi_py.kernels.cpu import storage
 from tgi_py.kernels.cpu.context_splits import ContextSplits, token_args
+from tgi_py.kernels.cpu.encoder import CpuEncoderOps
 from tgi_py.kernels.cpu.latent import CpuLatentOps
 from tgi_py.kernels.cpu.launcher import Launcher
 from tgi_py.kernels.cpu.library import load
@@ -79,7 +80,7 @@ def _tile_rows(matrix: CpuMatrix) -> int:
     return INTEGER_ROWS if matrix.unit.method == "integer" else TILE_ROWS
 
 
-class CpuOps(CpuLatentOps, CpuRecurrentOps, Ops):
+class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
     """`Ops` on compiled CPU kernels, with fp32 activations."""
 
     name = "cpu"

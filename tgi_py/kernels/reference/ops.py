@@ -13,6 +13,7 @@ from tgi_py.kernels.operands import AttentionParams, NormParams, RouterParams, W
 from tgi_py.kernels.ops import Ops
 from tgi_py.kernels.reference import recurrent, routing, sampling
 from tgi_py.kernels.reference.attention import attend_row, cache_indices, rotate
+from tgi_py.kernels.reference.encoder import ReferenceEncoderOps
 from tgi_py.kernels.reference.latent import ReferenceLatentOps
 from tgi_py.kernels.reference.storage import PlainBank, PlainCache, PlainExperts, PlainMatrix
 from tgi_py.kernels.runtime import EagerRuntime
@@ -36,7 +37,7 @@ def _normalize(x: Tensor, norm: NormParams) -> Tensor:
     return x if norm.bias is None else x + norm.bias
 
 
-class ReferenceOps(ReferenceLatentOps, Ops):
+class ReferenceOps(ReferenceEncoderOps, ReferenceLatentOps, Ops):
     """`Ops` in plain torch, on any device."""
 
     name = "reference"

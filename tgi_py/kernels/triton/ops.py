@@ -8,6 +8,7 @@ from torch import Tensor
 from tgi_py.kernels.batch import Batch, SamplingBatch
 from tgi_py.kernels.operands import AttentionParams, NormParams, RouterParams, Weight
 from tgi_py.kernels.ops import Ops
+from tgi_py.kernels.reference.encoder import ReferenceEncoderOps
 from tgi_py.kernels.triton import (
     conv,
     elementwise,
@@ -28,7 +29,7 @@ from tgi_py.kernels.triton.weights import DenseMatrix, TiledMatrix, tile_weights
 from tgi_py.specs.activation import Activation
 
 
-class TritonOps(TritonLatentOps, Ops):
+class TritonOps(ReferenceEncoderOps, TritonLatentOps, Ops):
     """`Ops` on Triton's kernels, with cuBLAS for dense matmuls."""
 
     name = "triton"

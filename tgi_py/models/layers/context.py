@@ -1,13 +1,15 @@
 """The state that all layers share during one forward pass."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from tgi_py.kernels.batch import Batch
+from tgi_py.kernels.batch import Batch, BatchShape
+from tgi_py.kernels.encoder import Segments
 from tgi_py.kernels.ops import KvCache, Ops
 from tgi_py.models.buffers import Buffers, Scratch
+from tgi_py.specs.layers.bidirectional import ROWS
 from tgi_py.specs.positions import Rope
 
 
@@ -22,6 +24,28 @@ class ForwardContext:
     kv_caches: Mapping[int, tuple[KvCache, int | None]]  # by layer, with its window; see `kv`
     states: Mapping[int, tuple[Tensor, ...]]  # by layer: [all states, *shape] for each shape
     tensor_parallel: bool
+    segments: Mapping[str, Segments] = field(default_factory=dict)  # see `segments_of`
+
+    @classmethod
+    def cacheless(
+        cls,
+        ops: Ops,
+        buffers: Buffers,
+        tokens: int,
+        segments: Mapping[str, Segments],
+        angles: Mapping[Rope, Tensor] | None = None,
+        tensor_parallel: bool = False,
+    ) -> "ForwardContext":
+        """For bidirectional layers outside a step, as a vision tower's are: no slots, no LoRA."""
+        unused = segments[ROWS].starts[:0]
+        batch = Batch(BatchShape(tokens, 0, 0, 0, 0, 0), *[unused] * 8)  # type: ignore[arg-type]
+        return cls(ops, batch, buffers, angles or {}, {}, {}, tensor_parallel, segments)
+
+    def segments_of(self, name: str) -> Segments:
+        """A division of the tokens for bidirectional attention. By default, the batch's rows."""
+        shape = self.batch.shape
+        rows = Segments(self.batch.row_starts, max(shape.short_tokens, shape.long_tokens))
+        return self.segments[name] if self.segments else rows
 
     def scratch(self, needs: Iterable[Scratch]) -> list[Tensor]:
         """The buffers that a layer declared, with a row for each of this step's tokens."""

@@ -9,7 +9,7 @@ from tgi_py.models.layers.context import ForwardContext
 from tgi_py.models.layers.kinds import build_sublayer
 from tgi_py.models.layers.per_layer_input import PerLayerMixer
 from tgi_py.specs.layout import LayerLayout
-from tgi_py.specs.spec import DecoderSpec, Wiring
+from tgi_py.specs.spec import StackSpec, Wiring
 
 
 class DecoderLayer:
@@ -21,7 +21,7 @@ class DecoderLayer:
     """
 
     def __init__(
-        self, spec: DecoderSpec, layout: LayerLayout, weights: LoadedWeights, layer: int
+        self, spec: StackSpec, layout: LayerLayout, weights: LoadedWeights, layer: int
     ) -> None:
         self.parallel = spec.wiring in (Wiring.PARALLEL, Wiring.PARALLEL_TWO_NORMS)
         self.residual_scale = spec.residual_scale  # multiplies a sublayer's output as it is added

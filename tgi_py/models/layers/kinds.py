@@ -5,6 +5,7 @@ from typing import Any
 
 from tgi_py.models.layers.attention import SelfAttention
 from tgi_py.models.layers.base import LoadedWeights, SublayerModule
+from tgi_py.models.layers.bidirectional import BidirectionalSelfAttention
 from tgi_py.models.layers.conv import ShortConvMixer
 from tgi_py.models.layers.delta_rule import DeltaRuleMixer
 from tgi_py.models.layers.latent_attention import LatentSelfAttention
@@ -14,6 +15,7 @@ from tgi_py.models.layers.mlp import DenseMlp
 from tgi_py.models.layers.moe import mixture_of_experts
 from tgi_py.specs.layers.attention import AttentionLayout
 from tgi_py.specs.layers.base import SublayerLayout
+from tgi_py.specs.layers.bidirectional import BidirectionalLayout
 from tgi_py.specs.layers.delta_rule import DeltaRuleLayout
 from tgi_py.specs.layers.latent_attention import LatentAttentionLayout
 from tgi_py.specs.layers.mamba import MambaLayout
@@ -24,6 +26,7 @@ from tgi_py.specs.layers.short_conv import ShortConvLayout
 
 _MODULES: dict[type[SublayerLayout], Callable[[Any, LoadedWeights, int], SublayerModule]] = {
     AttentionLayout: SelfAttention,
+    BidirectionalLayout: BidirectionalSelfAttention,
     LatentAttentionLayout: LatentSelfAttention,
     DeltaRuleLayout: DeltaRuleMixer,
     Mamba2Layout: Mamba2Mixer,

@@ -12,10 +12,10 @@ from tgi_py.models.buffers import Scratch
 from tgi_py.models.layers.base import LoadedWeights
 from tgi_py.models.layers.context import ForwardContext
 from tgi_py.specs.per_layer_input import PerLayerEmbeddingLayout, PerLayerInputLayout
-from tgi_py.specs.spec import DecoderSpec
+from tgi_py.specs.spec import StackSpec
 
 
-def _inputs_buffer(spec: DecoderSpec) -> Scratch:
+def _inputs_buffer(spec: StackSpec) -> Scratch:
     assert spec.per_layer_input is not None
     return Scratch("per_layer_inputs", (1 + len(spec.layers)) * spec.per_layer_input.width)
 
@@ -24,7 +24,7 @@ class PerLayerEmbedding:
     """(table[token] * sqrt(width) + norm(projection(embedding))) / sqrt(2), for every layer."""
 
     def __init__(
-        self, spec: DecoderSpec, layout: PerLayerEmbeddingLayout, weights: LoadedWeights
+        self, spec: StackSpec, layout: PerLayerEmbeddingLayout, weights: LoadedWeights
     ) -> None:
         [self.width] = layout.norm.shape
         self.table = weights.matrix(layout.table)
@@ -47,7 +47,7 @@ class PerLayerMixer:
     """norm(projection(act(gate(x)) * this layer's input))"""
 
     def __init__(
-        self, spec: DecoderSpec, layout: PerLayerInputLayout, weights: LoadedWeights, layer: int
+        self, spec: StackSpec, layout: PerLayerInputLayout, weights: LoadedWeights, layer: int
     ) -> None:
         assert spec.per_layer_input is not None
         self.width, self.activation = spec.per_layer_input.width, spec.per_layer_input.activation

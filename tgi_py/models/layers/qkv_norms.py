@@ -22,7 +22,7 @@ class HeadNorms:
         counts = [len(layout.heads), len(layout.kv_heads), len(layout.kv_heads)]
         start = 0 if norms else counts.pop(0) + counts.pop(0)
         norms += [bare] * spec.bare_v_norm
-        by_part = list(zip(norms, counts, strict=False))[: 3 if layout.cache else 1]
+        by_part = list(zip(norms, counts, strict=False))[: 3 if spec.kv_source is None else 1]
 
         weight = torch.cat([norm.weight.expand(heads, size) for norm, heads in by_part])
         biases = [norm.bias.expand(heads, size) for norm, heads in by_part if norm.bias is not None]
@@ -67,6 +67,6 @@ def qkv_norms(layout: AttentionLayout, weights: LoadedWeights) -> HeadNorms | Wh
     spec = layout.spec
     if layout.qk_norms and spec.qk_norm_whole:
         return WholeNorms(layout, weights)
-    if layout.qk_norms or spec.bare_qk_norm or (spec.bare_v_norm and layout.cache):
+    if layout.qk_norms or spec.bare_qk_norm or (spec.bare_v_norm and spec.kv_source is None):
         return HeadNorms(layout, weights)
     return None
