@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from torch import Tensor
 
+from tgi_py.specs.block_formats import BlockFormat
 from tgi_py.specs.positions import QueryScaling
 from tgi_py.specs.routing import Routing
 
@@ -20,7 +21,7 @@ class Code(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Quantized:
-    """A quantised weight, in the one layout that every format is converted to.
+    """A quantised weight, in the one layout that every format but GGUF's is converted to.
 
     weight[n, k] = (value of codes[n, k] - zeros[n, k // group]) * scales[n, k // group]
     """
@@ -37,8 +38,27 @@ class Quantized:
     integer_math: bool = False  # inputs may be rounded to 8 bits, each token by itself
 
 
+@dataclass(frozen=True, slots=True)
+class Blocks:
+    """A weight in one of GGUF's block formats, with its bytes as the file has them.
+
+    Inputs may be rounded to 8 bits, each token by itself.
+    """
+
+    format: BlockFormat
+    data: Tensor  # uint8 [outputs, blocks * bytes in a block]
+    # int32 [width]: stored column k multiplies input columns[k], or nothing if that is -1, as where
+    # two shards hold the same block. Each input appears once. None: the inputs in their order.
+    columns: Tensor | None = None
+
+    @property
+    def width(self) -> int:
+        """The number of stored columns."""
+        return self.data.shape[1] // self.format.nbytes * self.format.size
+
+
 # A dense one is [outputs, inputs], in fp32, fp16 or bf16, with any strides.
-Weight = Tensor | Quantized
+Weight = Tensor | Quantized | Blocks
 
 
 @dataclass(frozen=True, slots=True)

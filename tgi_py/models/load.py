@@ -15,6 +15,7 @@ from tgi_py.kernels.ops import Matrix, Ops
 from tgi_py.kernels.select import choose_ops
 from tgi_py.models.decoder import Decoder
 from tgi_py.models.fallback import load_fallback
+from tgi_py.models.layers.linear import SplitMatrix
 from tgi_py.models.model import LoadedModel
 from tgi_py.models.self_check.run import SelfCheck, self_check_for
 from tgi_py.models.self_check.samples import MatrixSamples
@@ -156,9 +157,13 @@ class _Packer:
         if isinstance(piece, Parameter):
             return self._parameter(piece)
         if isinstance(piece, ExpertStack):
-            return self._experts(piece.experts)
+            runs = zip(*map(self.reader.split_by_format, piece.experts), strict=True)
+            stacks = tuple(map(self._experts, runs))
+            return stacks[0] if len(stacks) == 1 else SplitMatrix(stacks)
         if isinstance(piece, HeadStack):
             return self._heads(piece)
+        if len(fused := self.reader.split_by_format(piece)) > 1:
+            return SplitMatrix(tuple(map(self._matrix, fused)))
         return self._matrix(piece)
 
     def _heads(self, stack: HeadStack) -> Matrix:

@@ -55,6 +55,9 @@ def _weight_bytes(spec: DecoderSpec, layout: Layout, dense_bytes: int) -> int:
 
 
 def _matrix_bytes(spec: DecoderSpec, matrix: Projection, dense_bytes: int) -> float:
-    module = matrix.parts[0].module
-    bits = (spec.scheme and spec.scheme.bits(matrix.role, module)) or 8 * dense_bytes
-    return matrix.outputs * (len(matrix.columns) * bits / 8 + _FP32_BYTES * matrix.bias)
+    total = 0.0
+    for part in matrix.parts:
+        bits = spec.scheme.row_bits(matrix.role, part, matrix.columns) if spec.scheme else None
+        row_bytes = bits / 8 if bits else len(matrix.columns) * dense_bytes
+        total += part.width * (row_bytes + _FP32_BYTES * matrix.bias)
+    return total

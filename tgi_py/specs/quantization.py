@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NoReturn
 
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
+from tgi_py.specs.block_formats import BLOCK_FORMATS
 from tgi_py.specs.projection import Part, Role
 
 RawConfig = Mapping[str, Any]
@@ -38,6 +39,8 @@ class QuantScheme:
     # For the memory estimate: patterns of the modules that the checkpoint stores another way, and
     # their bits per weight, or None if they are dense. Loading goes by the tensors instead.
     exceptions: tuple[tuple[str, float | None], ...] = ()
+    # Of a GGUF file: the format of each quantised tensor, by the tensor's name.
+    block_formats: dict[str, str] = field(default_factory=dict, hash=False)
 
     def for_role(self, role: Role) -> "QuantScheme | None":
         """The scheme for one kind of matrix. None leaves it dense."""
@@ -57,6 +60,17 @@ class QuantScheme:
             return None
         code_bits = 4 if scheme.code_bits <= 4 else 8
         return code_bits + (scheme.scale_bits / scheme.group if scheme.group else 0)
+
+    def row_bits(self, role: Role, part: Part, columns: range) -> float | None:
+        """Bits in memory for these columns of one of a part's rows. None if it stays dense."""
+        if not self.block_formats:
+            bits = self.bits(role, part.module)
+            return bits and bits * len(columns)
+        if (name := self.block_formats.get(part.module + part.suffix)) is None:
+            return None
+        form = BLOCK_FORMATS[name]  # a shard holds whole blocks
+        blocks = -(-columns.stop // form.size) - columns.start // form.size
+        return blocks * form.size * form.memory_bits
 
     def tensors(self, part: Part, inputs: int, names: Container[str]) -> Shapes:
         """The names and shapes of a quantised module's tensors. Empty for a dense module.
@@ -100,7 +114,8 @@ class QuantScheme:
     def check(self, names: Collection[str]) -> None:
         """Raises `Fault` if the checkpoint should be quantised, but has no quantised tensor."""
         suffixes = (".qweight", "_packed", "_scale", "_scale_inv", "_blocks", ".SCB", ".absmax")
-        if self.stored and not any(name.endswith(suffixes) for name in names):
+        has_any = self.block_formats or any(name.endswith(suffixes) for name in names)
+        if self.stored and not has_any:
             raise Fault(
                 "quantization-mismatch",
                 f"{self.name} weights are asked for, but the checkpoint holds none",
@@ -121,6 +136,16 @@ AT_LOAD = {
         QuantScheme("fp8", 8),
     )
 }
+
+
+def gguf_scheme(types: Mapping[str, str]) -> QuantScheme | None:
+    """The scheme of a GGUF file, from each tensor's type. None if they are all floats."""
+    quantized = {tensor: name for tensor, name in types.items() if name in BLOCK_FORMATS}
+    if not quantized:
+        return None
+    formats = [BLOCK_FORMATS[name] for name in quantized.values()]
+    bits, block = min(form.code_bits for form in formats), max(form.size for form in formats)
+    return QuantScheme("gguf", bits, block, stored=True, block_formats=quantized)
 
 
 @lru_cache(maxsize=4096)

@@ -11,6 +11,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from tgi_py.kernels.operands import Blocks
+from tgi_py.specs.block_formats import BLOCK_FORMATS, BlockFormat
 from tgi_py.store.cache.snapshot import unwritable
 from tgi_py.store.formats.tensors import DTYPES, TensorInfo
 from tgi_py.store.formats.torch_bin import RECORD_HEADER_BYTES, record_header_length
@@ -82,6 +84,20 @@ class Checkpoint:
     def dtype(self, name: str) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, DTYPES[self._tensors[name][1].dtype][0])
         return dtype
+
+    def block_format(self, name: str) -> BlockFormat | None:
+        """The format of a tensor that is stored as GGUF blocks. None for any other."""
+        return BLOCK_FORMATS.get(self._tensors[name][1].dtype)
+
+    def read_blocks(self, name: str, rows: slice = ALL, *, expert: int | None = None) -> Blocks:
+        """A range of rows of a tensor that has a `block_format`, or of one expert in it."""
+        number, info = self._tensors[name]
+        form, (outputs, inputs) = BLOCK_FORMATS[info.dtype], info.shape[-2:]
+        first, last, _ = rows.indices(outputs)
+        row_bytes = inputs // form.size * form.nbytes
+        start = info.offset + ((expert or 0) * outputs + first) * row_bytes
+        data = _read(self._readers[number], start, (last - first, row_bytes), torch.uint8)
+        return Blocks(form, data)
 
     def position(self, name: str) -> tuple[int, int]:
         """A sort key for download order. Reading in that order waits least and never seeks back."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tgi_py.errors import Fault
-from tgi_py.kernels.operands import Code, Quantized, Weight
+from tgi_py.kernels.operands import Blocks, Code, Quantized, Weight
 from tgi_py.specs.projection import Projection
 from tgi_py.weights.raw_quantized import explicit_zeros
 
@@ -57,6 +57,8 @@ def _checked(
 def _format(weight: Weight) -> tuple[object, ...]:
     if isinstance(weight, Tensor):
         return (weight.dtype,)
+    if isinstance(weight, Blocks):
+        return weight.format, weight.data.shape
     omitted = weight.zeros is None, weight.columns is None
     return weight.code, weight.codes.shape, weight.group, weight.scales.dtype, omitted
 

@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tgi_py.errors import Fault
-from tgi_py.kernels.operands import Quantized, Weight
+from tgi_py.kernels.blocks import dequantize_blocks
+from tgi_py.kernels.operands import Blocks, Quantized, Weight
 from tgi_py.kernels.ops import Ops
 from tgi_py.protocol.lora_payload import module_key
 from tgi_py.settings import Settings
+from tgi_py.specs.block_formats import BlockFormat
 from tgi_py.specs.projection import Part, Projection, Role
 from tgi_py.specs.quantization import QuantScheme
+from tgi_py.weights.blocks import cut_columns, stack_rows
 from tgi_py.weights.checkpoint import Checkpoint
 from tgi_py.weights.formats import StoredModule, read_stored
 from tgi_py.weights.lora import read_adapter
@@ -46,7 +50,25 @@ class WeightReader:
         """The weight and the bias."""
         return self.weight(projection), self.fused_bias(projection)
 
+    def split_by_format(self, projection: Projection) -> list[Projection]:
+        """The runs of a fused projection's parts that can each be one matrix.
+
+        A GGUF file may give each of Q, K and V a type of its own.
+        """
+
+        def stored_type(part: Part) -> object:
+            if self.scheme and not self.scheme.block_formats:
+                return None
+            return self._block_format(projection, part) or self._dense_dtype(part)
+
+        runs = groupby(projection.parts, stored_type)
+        return [replace(projection, parts=tuple(parts)) for _, parts in runs]
+
     def weight(self, projection: Projection) -> Weight:
+        formats = {self._block_format(projection, part) for part in projection.parts}
+        if len(formats) == 1 and None not in formats:
+            parts = (self._read_blocks(p, rows) for p in projection.parts for rows in p.rows)
+            return stack_rows([cut_columns(part, projection.columns) for part in parts])
         if any(self._is_prequantized(projection, part) for part in projection.parts):
             return self._read_prequantized(projection)
         if scheme := self._load_time_scheme(projection):
@@ -54,11 +76,11 @@ class WeightReader:
         return self.dense(projection)
 
     def dense(self, projection: Projection) -> Tensor:
-        """The unquantised weight of a projection that is stored dense, ignoring `--quantize`."""
+        """The weight of a projection that is stored dense or as blocks, without `--quantize`."""
         first, columns = projection.parts[0], projection.columns
         if len(projection.parts) == len(first.rows) == 1 and not self._dtype:
             return self._read_dense(projection, first, first.rows[0], columns)
-        dtype = self._dtype or self.checkpoint.dtype(first.module + first.suffix)
+        dtype = self._dense_dtype(first)
         fused, start = torch.empty(projection.outputs, len(columns), dtype=dtype), 0
         for chunk in self._row_chunks(projection, columns):
             fused[start : start + len(chunk)] = chunk
@@ -84,31 +106,57 @@ class WeightReader:
             return None
         return torch.cat([self.bias(part) for part in projection.parts])
 
+    def _block_format(self, projection: Projection, part: Part) -> BlockFormat | None:
+        """None unless the part is stored as GGUF blocks, and its values stay as they are."""
+        name = part.module + part.suffix
+        if projection.unit_rows or name not in self.checkpoint:
+            return None
+        return self.checkpoint.block_format(name)
+
+    def _dense_dtype(self, part: Part) -> torch.dtype:
+        name = part.module + part.suffix
+        is_blocks = self.checkpoint.block_format(name) is not None
+        return self._dtype or (torch.float32 if is_blocks else self.checkpoint.dtype(name))
+
+    def _read_blocks(self, part: Part, rows: range) -> Blocks:
+        expert = part.expert[0] if part.expert else None
+        weight = self.checkpoint.read_blocks(part.module + part.suffix, _slice(rows), expert=expert)
+        return replace(weight, data=weight.data[:: rows.step])
+
     def _read_dense(
         self, projection: Projection, part: Part, rows: range, columns: range
     ) -> Tensor:
+        lora = self._merged_lora.get(module_key(part.module))
+        # To merge an adapter, read whole rows: DoRA normalises each over all of its columns.
+        weight = self._read_values(
+            projection, part, rows, range(projection.inputs) if lora else columns
+        )
+        if lora:
+            weight = lora.rows([rows]).merge_into(weight)[:, _slice(columns)]
+        if projection.unit_rows:
+            weight = F.normalize(weight.float()).to(self._dtype or weight.dtype)
+        return weight
+
+    def _read_values(
+        self, projection: Projection, part: Part, rows: range, columns: range
+    ) -> Tensor:
         name = part.module + part.suffix
+        if self.checkpoint.block_format(name):
+            return dequantize_blocks(cut_columns(self._read_blocks(part, rows), columns))
         if self.checkpoint.dtype(name).itemsize == 1:
             raise Fault(
                 "quantization-layout",
                 f"{name} is {self.checkpoint.dtype(name)}, and has no scales that are understood",
                 "restore the quantization_config of config.json, or use the 16-bit model",
             )
-        lora = self._merged_lora.get(module_key(part.module))
-        # To merge an adapter, read whole rows: DoRA normalises each over all of its columns.
-        region = range(rows.start, rows.stop), range(projection.inputs) if lora else columns
+        region = range(rows.start, rows.stop), columns
         first, second = region[::-1] if projection.transposed else region
         expert = part.expert[0] if part.expert else None
         if part.flat and expert is not None:
             start = expert * (projection.inputs if projection.transposed else part.outputs)
             first, expert = range(start + first.start, start + first.stop), None
         weight = self.checkpoint.read(name, _slice(first), _slice(second), expert=expert)
-        weight = (weight.T if projection.transposed else weight)[:: rows.step]
-        if lora:
-            weight = lora.rows([rows]).merge_into(weight)[:, _slice(columns)]
-        if projection.unit_rows:
-            weight = F.normalize(weight.float()).to(self._dtype or weight.dtype)
-        return weight
+        return (weight.T if projection.transposed else weight)[:: rows.step]
 
     def _row_chunks(self, projection: Projection, columns: range) -> Iterator[Tensor]:
         num_rows = max(1, _CHUNK_VALUES // projection.inputs)

@@ -7,7 +7,8 @@ from math import gcd
 import torch
 from torch import Tensor
 
-from tgi_py.kernels.operands import Code, Quantized, Weight
+from tgi_py.kernels.blocks import dequantize_blocks
+from tgi_py.kernels.operands import Blocks, Code, Quantized, Weight
 
 FOUR_BIT_CODES = (Code.INT4, Code.TABLE4)
 SMALLEST_GROUP = 16  # the smallest group size that the kernels take
@@ -183,6 +184,8 @@ def dequantize(weight: Weight, inputs: int) -> Tensor:
     """
     if isinstance(weight, Tensor):
         return weight.float()
+    if isinstance(weight, Blocks):
+        return dequantize_blocks(weight)
     codes = unpack_nibbles(weight.codes) if weight.code in FOUR_BIT_CODES else weight.codes
     values = _code_values(weight).to(codes.device)[codes.int()]  # [outputs, stored width]
     groups = values.view(len(values), -1, weight.group)

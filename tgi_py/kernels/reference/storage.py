@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, fields, replace
 import torch
 from torch import Tensor
 
-from tgi_py.kernels.operands import Code, LoraPart, Quantized, Weight
+from tgi_py.kernels.blocks import dequantize_blocks
+from tgi_py.kernels.operands import Blocks, Code, LoraPart, Quantized, Weight
 
 
 def dequantize(weight: Quantized) -> Tensor:
@@ -30,7 +31,7 @@ def dequantize(weight: Quantized) -> Tensor:
     return (groups * weight.scales.float()[..., None]).flatten(1)
 
 
-def _tensors(weight: Quantized) -> dict[str, Tensor]:
+def _tensors(weight: Quantized | Blocks) -> dict[str, Tensor]:
     values = {f.name: getattr(weight, f.name) for f in fields(weight)}
     return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
@@ -56,6 +57,8 @@ class PlainMatrix:
         self.nbytes = sum(t.nbytes for t in stored) + (0 if bias is None else bias.nbytes)
 
     def values(self) -> Tensor:
+        if isinstance(self.weight, Blocks):
+            return dequantize_blocks(self.weight)
         return self.weight if isinstance(self.weight, Tensor) else dequantize(self.weight)
 
     def apply(self, x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from tgi_py.kernels.operands import NormParams, RouterParams
 from tgi_py.models.buffers import Scratch
 from tgi_py.models.layers.base import LoadedWeights, SublayerModule
 from tgi_py.models.layers.context import ForwardContext
+from tgi_py.models.layers.linear import output_slices
 from tgi_py.models.layers.mlp import DenseMlp
 from tgi_py.specs.layers.moe import MoELayout
 
@@ -53,7 +54,8 @@ class RoutedExperts:
 
         self.router(ops, step.batch, router_input, router_logits)
         ops.route(router_logits, self.router_params, topk_ids, topk_weights)
-        ops.expert_linear(x, self.up_proj, topk_ids, up)
+        for stack, columns in output_slices(self.up_proj, up):
+            ops.expert_linear(x, stack, topk_ids, columns)
         if self.spec.weigh_inputs:  # up(weight * x) = weight * up(x)
             ops.moe_combine(up, topk_weights.view(rows, 1), up)
         ops.activate(up, expert.activation, inner, expert.limit)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tgi_py.kernels.operands import Weight
+from tgi_py.kernels.operands import Blocks, Weight
 from tgi_py.kernels.ops import Matrix, Ops
 from tgi_py.weights.raw_quantized import dequantize
 
@@ -108,6 +108,8 @@ class MatrixSamples:
 def _format(weight: Weight) -> Hashable:
     if isinstance(weight, Tensor):
         return None
+    if isinstance(weight, Blocks):
+        return weight.format, weight.width, weight.columns is None
     optional = weight.zeros is None, weight.columns is None
     return weight.code, weight.group, weight.scales.dtype, optional
 
@@ -115,6 +117,8 @@ def _format(weight: Weight) -> Hashable:
 def _dequantized_rows(weight: Weight, rows: Tensor, inputs: int) -> Tensor:
     if isinstance(weight, Tensor):
         return weight[rows].float()
+    if isinstance(weight, Blocks):
+        return dequantize(replace(weight, data=weight.data[rows]), inputs)
     zeros = None if weight.zeros is None else weight.zeros[rows]
     sampled = replace(weight, codes=weight.codes[rows], scales=weight.scales[rows], zeros=zeros)
     return dequantize(sampled, inputs)
