@@ -35,6 +35,8 @@ class SharedFields(TypedDict, total=False):
     adapter_source: Literal["hub", "s3", "local"] | None
     merged_adapters: Mapping[str, Any] | None
     api_token: str | None
+    priority: int | None
+    cache_salt: str | None
     min_p: float | None
     typical_p: float | None
     min_tokens: int | None

@@ -98,6 +98,8 @@ class Request(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     grammar: Grammar | None = None
     adapter: LoraRequest | None = None
+    priority: int = 0  # lower is more urgent
+    cache_salt: str = ""  # only requests with the same salt share the prefix cache
     images: tuple[PromptImage, ...] = ()  # in the prompt's order
 
 

@@ -31,9 +31,10 @@ class Rig:
         self.in_flight = deque()
         self.steps = []
 
-    def add(self, prompt, new, adapter=-1, key=None, scores=False, eos_token_ids=()):
+    def add(self, prompt, new, adapter=-1, key=None, scores=False, eos_token_ids=(), **fields):
         job = Job()
-        request = Request(prompt=prompt, logprob_options=LogprobOptions(prompt_logprobs=scores))
+        options = LogprobOptions(prompt_logprobs=scores)
+        request = Request(prompt=prompt, logprob_options=options, **fields)
         key = key or bytes([adapter + 1])
         job.sequence = Sequence(job, request, len(prompt) + new, eos_token_ids, adapter, key)
         self.scheduler.add(job.sequence)

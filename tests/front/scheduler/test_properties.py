@@ -44,6 +44,7 @@ def storm(seed, depth, kinds):
     for _ in range(25):
         prompt = rng.choice(prefixes)[: rng.randint(1, 32)] + [7] * rng.randrange(4)
         options = {"scores": rng.random() < 0.2, "eos_token_ids": rng.choice([(), (END,)])}
+        options["priority"] = rng.choice([-1, 0, 5]) if seed % 2 else 0
         jobs.append(rig.add(prompt, rng.randrange(29), rng.choice([-1, -1, 0]), **options))
         for _ in range(rng.randrange(6)):
             rig.tick()

@@ -34,5 +34,9 @@ ProbabilityMass = Annotated[float, Meta(gt=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 PositiveFloat = Annotated[float, Meta(gt=0)]
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
+Priority = Annotated[int, Meta(description="Lower is served sooner. 0 if unset.")]
+CacheSalt = Annotated[
+    Name, Meta(description="Only requests with the same salt share the prefix cache.")
+]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 BadWord = Annotated[str, Meta(max_length=MAX_BAD_WORD_LENGTH)]

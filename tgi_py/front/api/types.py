@@ -22,7 +22,7 @@ class MergedAdapters(Struct):
 
 
 class CommonParameters(Struct, kw_only=True):
-    """The sampling, structured output and adapter fields of every generation route."""
+    """The fields of every generation route: sampling, structured output, adapters, scheduling."""
 
     temperature: limits.Temperature | None = None
     repetition_penalty: PositiveFloat | None = None
@@ -35,6 +35,8 @@ class CommonParameters(Struct, kw_only=True):
     adapter_source: Literal["hub", "s3", "local", "pbase"] | None = None
     merged_adapters: MergedAdapters | None = None
     api_token: Annotated[Name, Meta(description="For a private adapter on the Hub.")] | None = None
+    priority: limits.Priority | None = None
+    cache_salt: limits.CacheSalt | None = None
 
 
 class ErrorResponse(Struct):

@@ -1,17 +1,19 @@
 """The batching policy: continuous batching with chunked prefill and preemption.
 
 A step has one token budget and no separate phases. Every decoding sequence gets a row first,
-and prompts fill the rest in their order of arrival.
+and prompts share the rest. `queue` has the order of admission.
 """
 
-from collections import deque
+from bisect import insort_right
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import islice
 from typing import Generic
 
+from tgi_py.front.scheduler.cache.allocation import PrefixHit
 from tgi_py.front.scheduler.cache.manager import CacheManager
 from tgi_py.front.scheduler.crash_blame import is_suspect, record_crash
 from tgi_py.front.scheduler.prefill_budget import PrefillBudget
+from tgi_py.front.scheduler.queue import WaitingQueue, has_aged
 from tgi_py.front.scheduler.sequence import Owner, RunningSequence, Sequence
 from tgi_py.protocol.step import RowResult, StepPlan, StepResult
 from tgi_py.protocol.worker import Capabilities
@@ -19,6 +21,8 @@ from tgi_py.protocol.worker import Capabilities
 # How long a shard may repeat a decode step before it reports (see `StepPlan`).
 # A client's stream then still moves about 25 times a second.
 MULTI_STEP_SECONDS = 0.035
+# How far down the queue a step looks for short prompts. Each costs a prefix cache lookup.
+OVERTAKER_LOOKAHEAD = 32
 
 
 @dataclass(slots=True)
@@ -42,7 +46,7 @@ class Scheduler(Generic[Owner]):
     """
 
     def __init__(self, capabilities: Capabilities) -> None:
-        self.waiting: deque[Sequence[Owner]] = deque()
+        self.waiting: WaitingQueue[Owner] = WaitingQueue()
         self._prefill_budget = PrefillBudget()
         self.reset(capabilities)
 
@@ -50,8 +54,8 @@ class Scheduler(Generic[Owner]):
         """Adopts newly loaded shards, whose slots and blocks are all empty. The queue is kept."""
         self.capabilities = capabilities
         self.kv_cache = CacheManager(capabilities)
-        self.running: list[RunningSequence[Owner]] = []  # oldest first
-        self._prefilling: list[RunningSequence[Owner]] = []  # those with prefill left
+        self.running: list[RunningSequence[Owner]] = []  # by priority, then oldest first
+        self._prefilling: list[RunningSequence[Owner]] = []  # with prefill left, oldest first
         num_slots = min(capabilities.slots, capabilities.max_step_tokens)
         self._free_slots = list(reversed(range(num_slots)))
         self._freed_since_last_plan: list[int] = []
@@ -63,8 +67,8 @@ class Scheduler(Generic[Owner]):
         """Cancels a sequence, waiting or running. The results of its rows in flight are ignored."""
         if sequence.run:
             self._free(sequence.run)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+        else:
+            self.waiting.discard(sequence)
 
     @property
     def has_pending_changes(self) -> bool:
@@ -75,10 +79,14 @@ class Scheduler(Generic[Owner]):
         """The next step, or None if there is nothing to tell the shards."""
         step: ScheduledStep[Owner] = ScheduledStep(StepPlan())
         self.kv_cache.begin_plan()
-        if self.waiting and is_suspect(self.waiting[0]):
+        first, num_displaced = self.waiting.first, 0
+        if first and is_suspect(first):
             self._isolate_suspects()
+        elif first:
+            num_displaced = self._make_room(first)
         self._schedule_decodes(step)
         self._schedule_prefills(step)
+        step.preempted += num_displaced  # only now, since `preempted` stops admissions
         if self.capabilities.max_extra_steps and not (step.num_prefill_tokens or self.waiting):
             step.plan.seconds = MULTI_STEP_SECONDS
         step.plan.freed_slots, self._freed_since_last_plan = self._freed_since_last_plan, []
@@ -115,21 +123,34 @@ class Scheduler(Generic[Owner]):
         for sequence in sequences:
             sequence.run = None
         survivors, culprit = record_crash(sequences)
-        self.waiting.extendleft(reversed(survivors))
+        for sequence in reversed(survivors):
+            self.waiting.prepend(sequence)
         self.reset(self.capabilities)
         return culprit
 
     def _isolate_suspects(self) -> None:
         """Preempts every other sequence, so that the crash suspects can run alone at once.
 
-        The others queue right behind the suspects. Waiting for them to finish instead would
-        hold up the suspects, and the whole queue behind them.
+        Waiting for the others to finish instead would hold up the suspects, and the whole queue
+        behind them.
         """
-        num_suspects = sum(1 for _ in takewhile(is_suspect, self.waiting))
         for run in self.running[::-1]:
             if not is_suspect(run.sequence):
-                self._free(run)
-                self.waiting.insert(num_suspects, run.sequence)
+                self._preempt(run)
+
+    def _make_room(self, sequence: Sequence[Owner]) -> int:
+        """Preempts less urgent sequences until a waiting one fits. Returns how many."""
+        num_preempted = 0
+        for run in self.running[::-1]:
+            victim = run.sequence
+            if victim.priority <= sequence.priority or is_suspect(victim):
+                break
+            if self._fits(sequence, self.kv_cache.longest_prefix_hit(sequence)):
+                break
+            if not has_aged(victim):
+                self._preempt(run)
+                num_preempted += 1
+        return num_preempted
 
     def _schedule_decodes(self, step: ScheduledStep[Owner]) -> None:
         """Gives a row to each running sequence whose prefill is all scheduled."""
@@ -169,15 +190,14 @@ class Scheduler(Generic[Owner]):
     def _grow(
         self, step: ScheduledStep[Owner], run: RunningSequence[Owner], start: int, end: int
     ) -> bool:
-        """Makes room for a row within [start, end), preempting the newest sequences if it must.
+        """Makes room for a row within [start, end), preempting the last of `running` if it must.
 
         Returns False if `run` itself was preempted.
         """
         end = min(end, run.sequence.max_length)
         while not self.kv_cache.grow(step.plan, run.sequence, run.kv, start, end):
             victim = self.running[-1]
-            self._free(victim)
-            self.waiting.appendleft(victim.sequence)
+            self._preempt(victim)
             step.preempted += 1
             if victim is run:
                 return False
@@ -186,39 +206,73 @@ class Scheduler(Generic[Owner]):
     def _schedule_prefills(self, step: ScheduledStep[Owner]) -> None:
         """Fills the rest of the step's budget with chunks of prompts, oldest first.
 
-        A sequence is admitted only when all earlier prompts are scheduled, to their end or to a
-        snapshot that is due. They are then in the prefix cache, so requests that arrive together
-        compute their common prefix once.
+        A prompt that does not end in this step leaves up to half of the budget to those that
+        may overtake it. It keeps the other half, so it cannot starve.
         """
         has_decodes = bool(step.rows)
         budget = self.capabilities.max_step_tokens - step.num_tokens
-        unfinished = self._prefilling[::-1]
+        unscheduled = self._prefilling[::-1]
         while budget > 0:
-            run = unfinished.pop() if unfinished else self._admit(step)
+            run = unscheduled.pop() if unscheduled else self._admit(step, self.waiting.first)
             if not run or run.sequence.run is not run:  # an older one has just preempted it
                 return
             if has_decodes:
                 max_tokens = self._prefill_budget.max_tokens(run.num_scheduled)
                 budget = min(budget, max_tokens - step.num_prefill_tokens)
-            max_chunk = self.kv_cache.max_chunk(run.kv, run.num_scheduled)
-            # An admitted sequence always gets a row, so no crash is blamed on one that never ran.
-            num_tokens = max(1, min(budget, run.num_prompt_left, max_chunk))
-            if not self._schedule_chunk(step, run, num_tokens):
+            overtakers = self._overtakers(run) if run.num_prompt_left > budget else []
+            shared = min(budget // 2, sum(num_left for _, num_left in overtakers))
+            # The older prompt goes first, as only a step's first row may preempt to find room.
+            if not (num_tokens := self._schedule_chunk(step, run, budget - shared)):
+                return
+            if overtakers:
+                self._schedule_overtakers(step, overtakers, budget - num_tokens)
                 return
             budget -= num_tokens
 
+    def _overtakers(self, run: RunningSequence[Owner]) -> list[tuple[Sequence[Owner], int]]:
+        """The prompts that are more urgent than `run`, or as urgent and at most half as long.
+
+        Each comes with the tokens that it has left, the most urgent and then the shortest first.
+        Prompts of a similar length stay in order: sharing would delay all but the last of them.
+        """
+        later = self._prefilling[self._prefilling.index(run) + 1 :]
+        candidates = [(other.sequence, other.num_prompt_left) for other in later]
+        first = self.waiting.first
+        for sequence in islice(self.waiting, OVERTAKER_LOOKAHEAD if self._free_slots else 0):
+            if first and sequence.priority > first.priority:
+                break
+            hit = self.kv_cache.longest_prefix_hit(sequence)
+            if self._can_admit(sequence, hit):
+                candidates.append((sequence, len(sequence.tokens) - hit.num_tokens))
+
+        def order(candidate: tuple[Sequence[Owner], int]) -> tuple[int, int]:
+            return candidate[0].priority, candidate[1]
+
+        limit = run.sequence.priority, run.num_prompt_left // 2
+        return sorted((each for each in candidates if order(each) <= limit), key=order)
+
+    def _schedule_overtakers(
+        self, step: ScheduledStep[Owner], overtakers: list[tuple[Sequence[Owner], int]], budget: int
+    ) -> None:
+        for sequence, _ in overtakers:
+            if budget > 0 and (run := sequence.run or self._admit(step, sequence)):
+                budget -= self._schedule_chunk(step, run, budget)
+
     def _schedule_chunk(
-        self, step: ScheduledStep[Owner], run: RunningSequence[Owner], num_tokens: int
-    ) -> bool:
-        """Gives a prefill row its tokens. Returns False if a window's pool has no room for them.
+        self, step: ScheduledStep[Owner], run: RunningSequence[Owner], budget: int
+    ) -> int:
+        """Gives a prompt a row, and returns its tokens: 0 if a window's pool has no room for them.
 
         The row then waits for the others to free blocks, and preempts only if none of them runs.
         """
+        max_chunk = self.kv_cache.max_chunk(run.kv, run.num_scheduled)
+        # An admitted sequence always gets a row, so no crash is blamed on one that never ran.
+        num_tokens = max(1, min(budget, run.num_prompt_left, max_chunk))
         start, end = run.num_scheduled, run.num_scheduled + num_tokens
         if not self.kv_cache.grow(step.plan, run.sequence, run.kv, start, end) and (
             step.rows or not self._grow(step, run, start, end)
         ):
-            return False
+            return 0
         run.num_scheduled = end
         run.num_prompt_left -= num_tokens
         if not run.num_prompt_left:  # only the last chunk samples a token
@@ -229,21 +283,36 @@ class Scheduler(Generic[Owner]):
         step.num_tokens += num_tokens
         step.num_prefill_tokens += num_tokens
         self.kv_cache.publish_chunk(step.plan, run.sequence, run.kv, end)
-        return True
+        return num_tokens
 
-    def _admit(self, step: ScheduledStep[Owner]) -> RunningSequence[Owner] | None:
-        """Gives the first waiting sequence a slot and KV for the tokens that it has, if it can."""
-        if not self.waiting or not self._free_slots or step.preempted:
-            return None
-        sequence = self.waiting[0]
+    def _fits(self, sequence: Sequence[Owner], hit: PrefixHit) -> bool:
+        return bool(self._free_slots) and self.kv_cache.can_admit(sequence, hit, len(self.running))
+
+    def _can_admit(self, sequence: Sequence[Owner], hit: PrefixHit) -> bool:
+        """Whether a waiting sequence may start now.
+
+        It waits while a prompt in progress has yet to compute a block that both have, so that
+        requests that arrive together compute their common prefix once.
+        """
         if self.running and (is_suspect(sequence) or is_suspect(self.running[-1].sequence)):
+            return False
+        in_progress = (run.sequence for run in self._prefilling)
+        return self._fits(sequence, hit) and not self.kv_cache.would_repeat(
+            sequence, hit, in_progress
+        )
+
+    def _admit(
+        self, step: ScheduledStep[Owner], sequence: Sequence[Owner] | None
+    ) -> RunningSequence[Owner] | None:
+        """Gives a waiting sequence a slot and KV for the tokens that it has, if it can."""
+        if not sequence or not self._free_slots or step.preempted:
             return None
         hit = self.kv_cache.longest_prefix_hit(sequence)
-        if not self.kv_cache.can_admit(sequence, hit, len(self.running)):
+        if not self._can_admit(sequence, hit):
             return None
 
-        self.waiting.popleft()
-        slot, next_waiting = self._free_slots.pop(), self.waiting[0] if self.waiting else None
+        self.waiting.take(sequence)
+        slot, next_waiting = self._free_slots.pop(), self.waiting.first
         sequence.run = run = RunningSequence(
             sequence,
             slot,
@@ -251,11 +320,15 @@ class Scheduler(Generic[Owner]):
             num_scheduled=hit.num_tokens,
             num_prompt_left=len(sequence.tokens) - hit.num_tokens,
         )
-        self.running.append(run)
+        insort_right(self.running, run, key=lambda other: other.sequence.priority)
         self._prefilling.append(run)
         step.admitted.append(sequence)
         step.num_recomputed_tokens += hit.num_matched - hit.num_tokens
         return run
+
+    def _preempt(self, run: RunningSequence[Owner]) -> None:
+        self._free(run)
+        self.waiting.prepend(run.sequence)
 
     def _free(self, run: RunningSequence[Owner]) -> None:
         """Frees a slot and its KV at once. Plans run in order, so the next one may reuse them."""

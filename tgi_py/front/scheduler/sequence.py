@@ -1,6 +1,7 @@
 """The scheduler's state for a request: over its whole life, and while it has a batch slot."""
 
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Generic, TypeVar
 
 from msgspec.structs import replace
@@ -11,6 +12,8 @@ from tgi_py.protocol.step import NO_ADAPTER, Admit
 
 # What a sequence's results are delivered to: in the engine, a `Generation`.
 Owner = TypeVar("Owner")
+
+_arrivals = count()
 
 
 @dataclass(slots=True, eq=False)
@@ -30,12 +33,17 @@ class Sequence(Generic[Owner]):
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top: list[TopTokens] = field(default_factory=list)
     prompt_ranks: list[int] = field(default_factory=list)
+    # See `queue`.
+    arrival: int = field(default_factory=_arrivals.__next__)
+    priority: int = field(init=False)  # the request's, until ageing makes it more urgent
+    times_overtaken: int = 0
     # See `crash_blame`.
     num_crashes: int = 0  # shard crashes while it ran, with few tokens between them
     probation_end: int = 0  # the length at which those crashes stop counting against it
 
     def __post_init__(self) -> None:
         self.tokens = list(self.request.prompt)
+        self.priority = self.request.priority
 
     @property
     def needs_prompt_logprobs(self) -> bool:

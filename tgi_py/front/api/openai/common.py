@@ -50,6 +50,8 @@ def to_request(
         ignore_eos=bool(body.ignore_eos or body.ignore_eos_token),
         grammar=structured_outputs.to_grammar(body),
         adapter=parameters.to_adapter(context, body, _adapter_name(context.engine, body)),
+        priority=body.priority or 0,
+        cache_salt=body.cache_salt or "",
     )
 
 

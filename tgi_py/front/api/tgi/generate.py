@@ -54,6 +54,8 @@ async def start(
         ignore_eos=bool(params.ignore_eos_token),
         grammar=to_grammar(params.grammar or params.response_format, grammar_field),
         adapter=parameters.to_adapter(context, params),
+        priority=params.priority or 0,
+        cache_salt=params.cache_salt or "",
         prompt=await context.encode(body.inputs, truncate=params.truncate),
     )
     streams = await context.submit(parameters.with_distinct_seeds(request, best_of), grammar_field)

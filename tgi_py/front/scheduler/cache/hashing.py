@@ -23,10 +23,11 @@ class BlockHasher:
         return hashes[:num_blocks]
 
     def _root_hash(self, sequence: Sequence[Owner]) -> bytes:
-        """Covers what KV depends on besides the tokens: the LoRA adapter and the RoPE table."""
+        """Covers the cache salt, and what else KV depends on: the LoRA adapter and RoPE table."""
+        salt = sha256(sequence.request.cache_salt.encode()).digest()
         length, fixed_until = len(sequence.request.prompt), self._rope_fixed_until
         rope_is_scaled = fixed_until is not None and length > fixed_until
-        return _hash_block(sequence.adapter_key, [length if rope_is_scaled else 0])
+        return _hash_block(salt + sequence.adapter_key, [length if rope_is_scaled else 0])
 
 
 def _hash_block(parent: bytes, tokens: list[int]) -> bytes:

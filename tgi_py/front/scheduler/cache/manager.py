@@ -1,5 +1,7 @@
 """The scheduler's one interface to all caches: prefix hits, allocation, publishing, freeing."""
 
+from collections.abc import Iterable
+
 from tgi_py.front.scheduler.cache.allocation import Allocation, PrefixHit
 from tgi_py.front.scheduler.cache.block_pool import BlockPool
 from tgi_py.front.scheduler.cache.hashing import BlockHasher
@@ -64,6 +66,19 @@ class CacheManager:
         while length and not self._can_resume(hashes, length):
             length -= 1
         return PrefixHit(length * self._block_size, blocks[:length], len(blocks) * self._block_size)
+
+    def would_repeat(
+        self, sequence: Sequence[Owner], hit: PrefixHit, others: Iterable[Sequence[Owner]]
+    ) -> bool:
+        """Whether the first block that the cache lacks for `sequence` is in another's prompt."""
+        if not self._prefix_caching or sequence.needs_prompt_logprobs:
+            return False
+        block = slice(index := hit.num_matched // self._block_size, index + 1)
+        missing = self._hashes_before_last_token(sequence)[block]
+        return bool(missing) and any(
+            self._hasher.hashes(other, len(other.tokens) // self._block_size)[block] == missing
+            for other in others
+        )
 
     def can_admit(self, sequence: Sequence[Owner], hit: PrefixHit, num_running: int) -> bool:
         """Whether the plan being made can admit a sequence, and give it a row of any length.
