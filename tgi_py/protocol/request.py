@@ -5,6 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from tgi_py.protocol.media import PromptImage
+from tgi_py.protocol.pooling import PoolingParams
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -101,6 +102,7 @@ class Request(Struct, frozen=True, kw_only=True):
     priority: int = 0  # lower is more urgent
     cache_salt: str = ""  # only requests with the same salt share the prefix cache
     images: tuple[PromptImage, ...] = ()  # in the prompt's order
+    pooling: PoolingParams | None = None  # for `Engine.pool`, which reads no sampling field
 
 
 class FinishReason(StrEnum):

@@ -7,6 +7,7 @@ state. Only the shard knows a slot's current length, since the front plans ahead
 
 from msgspec import Struct
 
+from tgi_py.protocol.pooling import PoolingParams
 from tgi_py.protocol.request import FinishReason, Grammar, LogprobOptions, SamplingParams, TopTokens
 
 NO_ADAPTER = -1
@@ -27,6 +28,7 @@ class Admit(Struct, kw_only=True):
     sampling: SamplingParams = SamplingParams()
     logprob_options: LogprobOptions = LogprobOptions()  # prompt logprobs need no cached tokens
     grammar: Grammar | None = None  # compiled by an earlier control call
+    pooling: PoolingParams | None = None
     adapter_slot: int = NO_ADAPTER
     # For recurrent layers, two entries of the state pool:
     state: int = 0  # the one that the slot's rows advance
@@ -82,6 +84,8 @@ class RowResult(Struct, gc=False):
     prompt_logprobs: list[float] | None = None
     prompt_top: list[TopTokens] | None = None
     prompt_ranks: list[int] | None = None
+    # Of a pooling request, in fp32: its vector after its last chunk, or one for each token.
+    pooled: bytes = b""
 
     def extend(self, later: "RowResult") -> None:
         """Appends the output of a repeat of the same row."""

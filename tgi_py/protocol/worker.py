@@ -38,6 +38,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     max_drafts: int = 0  # speculative tokens for each row
     max_extra_steps: int = 0  # repeats of a decode step; see `StepPlan`
     prefix_caching: bool = True
+    chunked_prefill: bool = True  # if not, a prompt is one row, as an encoder needs
     # The most unreferenced blocks that the prefix cache keeps; None lets it fill the pool.
     # Main memory becomes resident only when written, so there a cap bounds the shard's footprint.
     max_cached_blocks: int | None = None  # in each KV pool

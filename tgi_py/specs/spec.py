@@ -1,7 +1,7 @@
 """`DecoderSpec`: all the ways in which one decoder differs from another. Defaults are Llama's."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import repeat
 from typing import Any, Self, TypeVar
@@ -18,6 +18,7 @@ from tgi_py.specs.layers.moe import MoE
 from tgi_py.specs.layers.short_conv import ShortConv
 from tgi_py.specs.per_layer_input import PerLayerInput
 from tgi_py.specs.pieces import NormKind
+from tgi_py.specs.pooling import Task
 from tgi_py.specs.positions import Rope
 from tgi_py.specs.quantization import QuantScheme
 
@@ -149,6 +150,7 @@ class DecoderSpec(StackSpec):
     vocab_size: int
     max_length: int
     tied: bool  # the LM head shares the embedding's weight
+    task: Task = field(default_factory=Task)
     scheme: QuantScheme | None = None
     tables_from: str | None = None  # the fingerprint of an adapter whose embedding or head it has
 

@@ -2,14 +2,17 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from time import monotonic
 from typing import Self
 
 from tgi_py.errors import Fault, InvalidRequest, Overloaded, RequestError, Unavailable
 from tgi_py.front.engine.generation import Generation
 from tgi_py.front.engine.info import EngineInfo, length_limits
+from tgi_py.front.engine.pooling import Pooled, check_pooling, pooled_result
 from tgi_py.front.engine.prompt_encoder import PromptEncoder
 from tgi_py.front.engine.sampling_defaults import read_sampling_defaults
 from tgi_py.front.engine.step_loop import StepLoop
@@ -31,6 +34,10 @@ from tgi_py.telemetry import tracing
 from tgi_py.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
+
+# How many steps' tokens one call of `pool` may have queued: enough to keep the pipeline full,
+# and few enough that a query does not wait behind another client's whole corpus.
+_POOLING_STEPS_AHEAD = 4
 
 
 class Engine:
@@ -95,7 +102,7 @@ class Engine:
     ) -> None:
         self.settings = settings = model.settings
         self.text = text
-        max_input_tokens, max_total_tokens = length_limits(settings, capabilities)
+        max_input_tokens, max_total_tokens = length_limits(settings, capabilities, model.task)
         self.sampling_defaults = read_sampling_defaults(model.files, settings)
         names = (*settings.served_model_name, settings.model_id)
         self.info = EngineInfo(
@@ -112,6 +119,7 @@ class Engine:
             max_total_tokens=max_total_tokens,
             max_batch_total_tokens=capabilities.blocks * capabilities.block_size,
             max_batch_prefill_tokens=capabilities.max_step_tokens,
+            task=replace(model.task, max_length=min(model.task.max_length, max_input_tokens)),
         )
         self.metrics = Metrics(settings.mode, max_input_tokens, max_total_tokens)
         self.adapters = LoraRegistry(settings, shards, model.spec)
@@ -120,6 +128,8 @@ class Engine:
         self._continues_prompt = not model.is_encoder_decoder
         self._step_loop = StepLoop(capabilities, self.metrics)
         self._in_flight: dict[Generation, LoraLease | None] = {}
+        self._num_pool_calls = self._num_pool_inputs = 0  # the inputs are among `_in_flight`
+        self._stopped = False
         self._refusal_reason = ""  # why new requests are refused; empty while they are accepted
         self._failure: Exception | None = None
         self._closed = asyncio.Event()
@@ -135,7 +145,7 @@ class Engine:
         """Refuses at once what `submit` would refuse, before any work is spent on it."""
         if self._refusal_reason:
             raise Unavailable(self._refusal_reason)
-        if len(self._in_flight) + num_requests > self.settings.max_concurrent_requests:
+        if self._num_requests + num_requests > self.settings.max_concurrent_requests:
             raise Overloaded("Model is overloaded")
 
     async def submit(self, request: Request) -> Generation:
@@ -165,6 +175,40 @@ class Engine:
             raise
         return generations
 
+    async def pool(self, requests: Sequence[Request], wait: bool = False) -> list[Pooled]:
+        """Embeds or classifies any number of inputs, each with `Request.pooling`.
+
+        The call counts as one request towards --max-concurrent-requests, and `wait` is as in
+        `submit_all`. If an input fails or the caller is cancelled, the rest are dropped.
+        Raises `RequestError`.
+        """
+        if wait:
+            await self._wait_for_capacity(1)
+        self.check_room()
+        for request in requests:
+            check_pooling(self.info, request)
+        queued: deque[Generation] = deque()
+        results: list[Pooled] = []
+        spare_tokens = _POOLING_STEPS_AHEAD * self.info.max_batch_prefill_tokens
+        self._num_pool_calls += 1
+        try:
+            for request in requests:
+                while spare_tokens <= 0:
+                    results.append(await pooled_result(self.info.task, queued[0]))
+                    spare_tokens += len(queued.popleft().request.prompt)
+                if self._stopped:
+                    raise Unavailable(self._refusal_reason)
+                queued.append(self._create_generation(request, 0))
+                spare_tokens -= len(request.prompt)
+                await self._enqueue(queued[-1])
+            return results + [await pooled_result(self.info.task, each) for each in queued]
+        finally:
+            for generation in queued:
+                generation.cancel()
+            self._num_pool_calls -= 1
+            self._request_finished.set()
+            self._close_if_idle()
+
     def drain(self, seconds: float | None = None) -> None:
         """Takes no more requests. Those in flight get `seconds`, or else the graceful timeout."""
         if seconds is None:
@@ -180,12 +224,17 @@ class Engine:
         if self._failure:
             raise self._failure
 
+    @property
+    def _num_requests(self) -> int:
+        """Those that count towards --max-concurrent-requests."""
+        return len(self._in_flight) - self._num_pool_inputs + self._num_pool_calls
+
     async def _wait_for_capacity(self, num_requests: int) -> None:
         """Callers are served in order, so that small requests cannot starve a large one."""
         async with self._admission_lock:
             while (
-                self._in_flight
-                and len(self._in_flight) + num_requests > self.settings.max_concurrent_requests
+                self._num_requests
+                and self._num_requests + num_requests > self.settings.max_concurrent_requests
             ):
                 self._request_finished.clear()
                 await self._request_finished.wait()
@@ -193,7 +242,7 @@ class Engine:
     def _create_generation(self, request: Request, max_new_tokens: int) -> Generation:
         """Creates a request's generation, which counts as in flight from now on."""
         tokenizer = self.text.tokenizer
-        context = request.prompt if self._continues_prompt else ()
+        context = request.prompt if self._continues_prompt and not request.pooling else ()
         detokenizer = Detokenizer(
             tokenizer,
             context,
@@ -206,6 +255,7 @@ class Engine:
         eos_token_ids += request.stop_token_ids
         generation = Generation(request, max_new_tokens, eos_token_ids, detokenizer, self._retire)
         self._in_flight[generation] = None
+        self._num_pool_inputs += request.pooling is not None
         return generation
 
     async def _compile_grammar(self, grammar: Grammar) -> None:
@@ -232,6 +282,7 @@ class Engine:
     def _retire(self, generation: Generation) -> None:
         """Frees a finished request. Its LoRA slot is held until the steps in flight end."""
         self._step_loop.retire(generation)
+        self._num_pool_inputs -= generation.request.pooling is not None
         if lease := self._in_flight.pop(generation):
             self._step_loop.when_landed(lease.release)
         self._request_finished.set()
@@ -254,13 +305,13 @@ class Engine:
                 generation.end(RequestError("the adapter could not be loaded after a restart"))
 
     def _stop(self, reason: str) -> None:
-        self._refusal_reason = reason
+        self._refusal_reason, self._stopped = reason, True
         for generation in list(self._in_flight):
             generation.end(Unavailable(reason))
         self._close_if_idle()
 
     def _close_if_idle(self) -> None:
-        if self._refusal_reason and not self._in_flight:
+        if self._refusal_reason and not (self._in_flight or self._num_pool_calls):
             self._closed.set()
 
     async def _close(self) -> None:

@@ -9,6 +9,7 @@ from tgi_py.errors import InvalidRequest
 from tgi_py.protocol.request import Request
 from tgi_py.protocol.worker import Capabilities
 from tgi_py.settings import Settings
+from tgi_py.specs.pooling import Task
 
 # TGI takes any `max_new_tokens` above this to mean "as many as fit", and clients rely on it.
 _MAX_STRICT_NEW_TOKENS = 1024
@@ -32,12 +33,15 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     max_total_tokens: int
     max_batch_total_tokens: int
     max_batch_prefill_tokens: int
+    task: Task = Task()  # with a `max_length` that the flags and the memory allow too
 
     def check(self, request: Request) -> int:
         """Validates a request, and returns how many tokens it may generate.
 
         The messages are TGI's, word for word, because scripts parse them.
         """
+        if not self.task.generates:
+            raise InvalidRequest(f"this model does not generate text: its task is {self.task.kind}")
         num_prompt_tokens, requested = len(request.prompt), request.max_new_tokens
         if not num_prompt_tokens:
             raise InvalidRequest("`inputs` cannot be empty", field="inputs")
@@ -72,10 +76,11 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
                 )
 
 
-def length_limits(settings: Settings, capabilities: Capabilities) -> tuple[int, int]:
+def length_limits(settings: Settings, capabilities: Capabilities, task: Task) -> tuple[int, int]:
     """`max_input_tokens` and `max_total_tokens`: as the flags ask, but no more than fits."""
     total = _clamp("--max-total-tokens", settings.max_total_tokens, capabilities.max_length)
-    return _clamp("--max-input-tokens", settings.max_input_tokens, total - 1), total
+    longest = total - 1 if task.generates else min(total, task.max_length)
+    return _clamp("--max-input-tokens", settings.max_input_tokens, longest), total
 
 
 def _clamp(flag: str, requested: int | None, limit: int) -> int:

@@ -86,6 +86,8 @@ class StepMetrics:
         metrics, inference_seconds = self._metrics, generation.finished_at - generation.started_at
         metrics.request_queue_duration.observe(generation.started_at - generation.queued_at)
         metrics.request_inference_duration.observe(inference_seconds)
+        if generation.request.pooling:
+            return
         metrics.request_generated_tokens.observe(generation.generated)
         metrics.request_time_to_first_token_duration.observe(
             generation.first_token_at - generation.queued_at

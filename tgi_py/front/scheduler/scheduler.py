@@ -85,7 +85,10 @@ class Scheduler(Generic[Owner]):
         elif first:
             num_displaced = self._make_room(first)
         self._schedule_decodes(step)
-        self._schedule_prefills(step)
+        if self.capabilities.chunked_prefill:
+            self._schedule_prefills(step)
+        else:
+            self._schedule_whole_prompts(step)
         step.preempted += num_displaced  # only now, since `preempted` stops admissions
         if self.capabilities.max_extra_steps and not (step.num_prefill_tokens or self.waiting):
             step.plan.seconds = MULTI_STEP_SECONDS
@@ -109,6 +112,8 @@ class Scheduler(Generic[Owner]):
                 sequence.prompt_logprobs += row.prompt_logprobs
                 sequence.prompt_top += row.prompt_top or ()
                 sequence.prompt_ranks += row.prompt_ranks or ()
+            if row.pooled:
+                sequence.pooled += row.pooled
             sequence.tokens += row.tokens
             if row.finish or row.error:
                 self._free(run)
@@ -228,6 +233,14 @@ class Scheduler(Generic[Owner]):
                 self._schedule_overtakers(step, overtakers, budget - num_tokens)
                 return
             budget -= num_tokens
+
+    def _schedule_whole_prompts(self, step: ScheduledStep[Owner]) -> None:
+        """For a model that cannot take a prompt in chunks. Any prompt fits in an empty step."""
+        while sequence := self.waiting.first:
+            budget = self.capabilities.max_step_tokens - step.num_tokens
+            if len(sequence.tokens) > budget or not (run := self._admit(step, sequence)):
+                return
+            self._schedule_chunk(step, run, budget)
 
     def _overtakers(self, run: RunningSequence[Owner]) -> list[tuple[Sequence[Owner], int]]:
         """The prompts that are more urgent than `run`, or as urgent and at most half as long.

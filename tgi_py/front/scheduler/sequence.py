@@ -33,6 +33,7 @@ class Sequence(Generic[Owner]):
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top: list[TopTokens] = field(default_factory=list)
     prompt_ranks: list[int] = field(default_factory=list)
+    pooled: bytearray = field(default_factory=bytearray)  # see `RowResult`
     # See `queue`.
     arrival: int = field(default_factory=_arrivals.__next__)
     priority: int = field(init=False)  # the request's, until ageing makes it more urgent
@@ -51,9 +52,16 @@ class Sequence(Generic[Owner]):
         request = self.request
         return request.logprob_options.prompt_logprobs and len(self.tokens) == len(request.prompt)
 
+    @property
+    def needs_every_token(self) -> bool:
+        """Whether each token of the prompt gives an output, so that none may come from a cache."""
+        pooling = self.request.pooling
+        return self.needs_prompt_logprobs or bool(pooling and pooling.per_token)
+
     def admit(self, slot: int, num_cached_tokens: int) -> Admit:
-        """The message that builds its slot from scratch. Partial prompt logprobs start again."""
+        """The message that builds its slot from scratch. Partial outputs start again."""
         request = self.request
+        self.pooled.clear()
         if self.needs_prompt_logprobs:
             self.prompt_logprobs.clear()
             self.prompt_top.clear()
@@ -70,6 +78,7 @@ class Sequence(Generic[Owner]):
                 request.logprob_options, prompt_logprobs=self.needs_prompt_logprobs
             ),
             grammar=request.grammar,
+            pooling=request.pooling,
             adapter_slot=self.adapter_slot,
         )
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from tgi_py.settings import Settings
 from tgi_py.specs import DecoderSpec
+from tgi_py.specs.pooling import Task
 from tgi_py.store.repo import Repo
 from tgi_py.store.sources.mirror import Mirror
 from tgi_py.store.weight_files import WeightIndex
@@ -38,6 +39,10 @@ class ResolvedModel:
     stored_dtype: str  # of most of the checkpoint's floats
     files: dict[str, bytes]  # by name: the tokenizer's files, chat templates and configs
     storage: ModelStorage
+
+    @property
+    def task(self) -> Task:
+        return self.spec.task if self.spec else Task()
 
     @property
     def commit(self) -> str | None:

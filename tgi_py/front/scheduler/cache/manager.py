@@ -58,7 +58,7 @@ class CacheManager:
 
     def longest_prefix_hit(self, sequence: Sequence[Owner]) -> PrefixHit:
         """The leading tokens of a sequence that no group needs computed."""
-        if not self._prefix_caching or sequence.needs_prompt_logprobs:
+        if not self._prefix_caching or sequence.needs_every_token:
             return PrefixHit(0, [], 0)
         hashes = self._hashes_before_last_token(sequence)
         blocks = self.pool.find_cached(hashes)
@@ -71,7 +71,7 @@ class CacheManager:
         self, sequence: Sequence[Owner], hit: PrefixHit, others: Iterable[Sequence[Owner]]
     ) -> bool:
         """Whether the first block that the cache lacks for `sequence` is in another's prompt."""
-        if not self._prefix_caching or sequence.needs_prompt_logprobs:
+        if not self._prefix_caching or sequence.needs_every_token:
             return False
         block = slice(index := hit.num_matched // self._block_size, index + 1)
         missing = self._hashes_before_last_token(sequence)[block]
@@ -232,7 +232,7 @@ class CacheManager:
     ) -> list[int]:
         """The block boundaries in a prompt at which window and state groups prepare for a hit."""
         has_use = self._prefix_caching and (self.windows or self.states)
-        if not has_use or sequence.needs_prompt_logprobs:
+        if not has_use or sequence.needs_every_token:
             return []
         num_prompt_tokens = len(sequence.request.prompt)
         lengths = [
