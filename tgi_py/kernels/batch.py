@@ -22,6 +22,17 @@ class BatchShape(NamedTuple):
     long_tokens: int  # no other row has more; 0 without any
     outputs: int  # tokens whose logits are computed
     adapters: bool = False  # whether any row has an adapter
+    images: bool = False  # whether any row has a part of an image, or tokens that see ahead
+
+
+@dataclass(frozen=True, slots=True)
+class ImageRows:
+    """The vision tower's output for a step's tokens. A text token's features are all 0."""
+
+    features: Tensor  # [tokens, hidden for the embedding, and again for each deepstack layer]
+    is_text: Tensor  # fp32 [tokens, 1]: 1, or 0 for an image's token
+    # [tokens] as `Batch.slots`; for an image's token, a row of `history` that has only the pad id.
+    token_slots: Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +56,17 @@ class Batch:
     # By window, the block table of the layers that have it. It is also stale for blocks that lie
     # wholly before the window of a row's first token: those were freed, and must not be read.
     window_tables: Mapping[int | None, Tensor] = field(default_factory=dict)
+    # M-RoPE: [tokens, 3], each token's (time, row, column) less its position.
+    rope_offsets: Tensor | None = None
+    # The next two are only in steps whose shape has `images`.
+    images: ImageRows | None = None
+    # [tokens] the last position that a token attends to, in the layers that see ahead. Within a
+    # row it never decreases, and it lies between the token's own position and the row's last.
+    last_visible: Tensor | None = None
+
+    def attends_until(self, sees_ahead: bool) -> Tensor:
+        """[tokens] the last position that each token attends to, in a layer of either kind."""
+        return self.last_visible if sees_ahead and self.last_visible is not None else self.positions
 
     def for_window(self, window: int | None) -> "Batch":
         """This batch with the block table of a window's layers, if they have one of their own."""

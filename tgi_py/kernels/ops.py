@@ -159,10 +159,13 @@ class Ops(EncoderOps, LatentOps, RecurrentOps):
         """x *= sigmoid(gate), where both have one shape."""
 
     @abstractmethod
-    def angles(self, frequencies: Tensor, batch: Batch, out: Tensor) -> None:
+    def angles(
+        self, frequencies: Tensor, batch: Batch, out: Tensor, axes: Tensor | None = None
+    ) -> None:
         """out [tokens, 2n] = amplitude * cos|sin(position * frequency), the product in fp32.
 
         `frequencies` is fp32 [all slots, n + 1]: each slot's n frequencies, then its amplitude.
+        For M-RoPE, `axes` [n] has the column of `batch.rope_offsets` to add for each frequency.
         """
 
     @abstractmethod
@@ -184,7 +187,10 @@ class Ops(EncoderOps, LatentOps, RecurrentOps):
     def attend(
         self, q: Tensor, attention: AttentionParams, cache: Any, batch: Batch, out: Tensor
     ) -> None:
-        """Causal attention over the cache. A padding token's output is undefined."""
+        """Attention over the cache: causal, unless the layer sees ahead and the batch says how far.
+
+        A padding token's output is undefined.
+        """
 
     @abstractmethod
     def route(self, logits: Tensor, router: RouterParams, experts: Tensor, weights: Tensor) -> None:

@@ -16,8 +16,11 @@ PLAIN = AttentionParams(heads=4, kv_heads=2, head_size=64, scale=0.125)
 ROUNDED_KV = 2e-3  # a key may round either way after RoPE
 
 
-def attend(rows, attention, rotary=0, alibi=False, sinks=False, padding=2):
-    """Stores each row's earlier tokens in one step, then stores and attends in another."""
+def attend(rows, attention, rotary=0, alibi=False, sinks=False, padding=2, spans=()):
+    """Stores each row's earlier tokens in one step, then stores and attends in another.
+
+    `spans` are the ranges of positions whose tokens see each other, in every row.
+    """
 
     def case(ops, rig):
         slopes = rig.put(0.5 ** torch.arange(1.0, attention.heads + 1)) if alibi else None
@@ -40,6 +43,13 @@ def attend(rows, attention, rotary=0, alibi=False, sinks=False, padding=2):
             # The scheduler frees the blocks before the window. Block 0 stays NaN.
             table[slot, : max(before - layer.window + 1, 0) // ops.block_size] = 0
         batch = rig.batch(rows, table, padding=padding)
+        if spans:
+            last = [
+                next((min(span.stop, before + new) - 1 for span in spans if at in span), at)
+                for _, before, new in rows
+                for at in range(before, before + new)
+            ]
+            batch = replace(batch, last_visible=rig.ints(last + [0] * padding))
         q, out = store(batch), rig.empty(batch.shape.tokens, width)
         ops.attend(q, layer, cache, batch, out)
         assert all((t[0].view(torch.uint8) == 255).all() for t in cache.tensors), "stray write"
@@ -73,6 +83,38 @@ def test_sliding_window(conforms, window):
 def test_chunks(conforms, chunk):
     attention = AttentionParams(2, 1, 32, 0.2, window=chunk, chunked=True)
     conforms(attend([(1, 3, 1), (2, 298, 4), (0, 190, 120)], attention))
+
+
+SPANS = (range(2, 7), range(20, 150), range(150, 160), range(250, 270))
+
+
+@pytest.mark.parametrize("window", [None, 40])
+def test_tokens_that_see_ahead(conforms, window):
+    """In a short row, from a row's middle, from before its start, and across CPU segments."""
+    attention = AttentionParams(2, 1, 32, 0.2, window=window, sees_ahead=True)
+    rows = [(3, 300, 1), (1, 0, 8), (0, 10, 155), (2, 252, 30)]
+    conforms(attend(rows, attention, spans=SPANS))
+
+
+def test_a_lone_short_row_sees_ahead_across_the_splits_of_its_context(conforms):
+    attention = AttentionParams(2, 1, 32, 0.2, sees_ahead=True)
+    conforms(attend([(0, 252, 8)], attention, spans=SPANS, padding=1))
+
+
+def test_only_a_layer_that_sees_ahead_heeds_the_spans(conforms):
+    def case(ops, rig):
+        outs = []
+        for sees_ahead, spans in ((False, ()), (False, SPANS), (True, SPANS)):
+            rig.generator.manual_seed(0)
+            layer = AttentionParams(2, 1, 32, 0.2, sees_ahead=sees_ahead)
+            outs.append(attend([(0, 0, 8)], layer, spans=spans)(ops, rig)[1])
+        causal, unheeding, ahead = outs
+        assert torch.equal(causal, unheeding)
+        moved = (ahead - causal).abs().amax(1) > 0.05
+        assert moved.tolist() == [False] * 2 + [True] * 4 + [False] * 2
+        return outs
+
+    conforms(case)
 
 
 @pytest.mark.parametrize("window", [None, 20])

@@ -1,5 +1,7 @@
 """Ops that treat each token by itself."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -127,6 +129,18 @@ def test_angles(conforms):
         frequencies = rig.put(torch.rand(8, 21, generator=rig.generator))
         out = rig.empty(batch.shape.tokens, 40, torch.float32)
         ops.angles(frequencies, batch, out)
+        return [out[:-2]]
+
+    conforms(case, tolerance=1e-5, exact=True)
+
+
+def test_angles_of_three_axes(conforms):
+    def case(ops, rig):
+        batch = rig.batch([*ROWS, (7, 3000, 9)])
+        batch = replace(batch, rope_offsets=rig.ints(-rig.integers(900, batch.shape.tokens, 3)))
+        frequencies = rig.put(torch.rand(8, 21, generator=rig.generator))
+        out = rig.empty(batch.shape.tokens, 40, torch.float32)
+        ops.angles(frequencies, batch, out, rig.ints(rig.integers(3, 20)))
         return [out[:-2]]
 
     conforms(case, tolerance=1e-5, exact=True)

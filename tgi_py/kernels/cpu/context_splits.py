@@ -12,18 +12,26 @@ from tgi_py.kernels.cpu.native.constants import BLOCK, LINE_WORDS, SEGMENT
 _MIN_TASKS_PER_THREAD = 4
 
 
-def token_args(count: int, batch: Batch) -> TokenArgs:
-    return TokenArgs(count, batch.slots, batch.positions, batch.block_table)
+def token_args(count: int, batch: Batch, sees_ahead: bool = False) -> TokenArgs:
+    last_visible = batch.attends_until(sees_ahead)
+    return TokenArgs(count, batch.slots, batch.positions, batch.block_table, last_visible)
 
 
 class ContextSplits:
     """The splits of one attention launch, which would have `tasks` tasks with no split."""
 
     def __init__(
-        self, launch: Launcher, threads: int, tasks: int, layer: LayerArgs, batch: Batch, count: int
+        self,
+        launch: Launcher,
+        threads: int,
+        tasks: int,
+        layer: LayerArgs,
+        batch: Batch,
+        count: int,
+        sees_ahead: bool = False,
     ) -> None:
         self._launch, self._layer = launch, layer
-        self.tokens = token_args(count, batch)
+        self.tokens = token_args(count, batch, sees_ahead)
         self.count = 1
         self.saved: Tensor | None = None  # a row for each token and head: its segments' partials
         if threads > 1 and tasks < _MIN_TASKS_PER_THREAD * threads:

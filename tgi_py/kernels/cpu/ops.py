@@ -210,9 +210,11 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
     def sigmoid_gate(self, gate: Tensor, x: Tensor) -> None:
         self._launch(self._basics[rows.sigmoid_gate], *x.shape, gate, x.shape[1], x)
 
-    def angles(self, frequencies: Tensor, batch: Batch, out: Tensor) -> None:
+    def angles(
+        self, frequencies: Tensor, batch: Batch, out: Tensor, axes: Tensor | None = None
+    ) -> None:
         n = frequencies.shape[1] - 1
-        arguments = frequencies, n, batch.slots, batch.positions, out
+        arguments = frequencies, n, batch.slots, batch.positions, batch.rope_offsets, axes, out
         self._launch(self._basics[rows.angles], len(out), 4 * LINE_WORDS * n, *arguments)
 
     def rope_store(
@@ -242,7 +244,9 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
         count, layer = q.shape[0], _layer_args(attention, cache)
         chunk, partial_size = max(_CHUNK_QUERIES // layer.group, 1), layer.padded + LINE_WORDS
         tasks = max(batch.shape.rows, -(-count // chunk)) * layer.kv_heads
-        splits = ContextSplits(self._launch, self.threads, tasks, layer, batch, count)
+        splits = ContextSplits(
+            self._launch, self.threads, tasks, layer, batch, count, attention.sees_ahead
+        )
         self._launch(
             cache.library[paged_attention.attend],
             layer.kv_heads * count * splits.count,

@@ -22,7 +22,9 @@ def rotate(heads: Tensor, angles: Tensor, paired: bool) -> None:
     a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
 
-def attend_row(q: Tensor, kv: Tensor, positions: Tensor, attention: AttentionParams) -> Tensor:
+def attend_row(
+    q: Tensor, kv: Tensor, positions: Tensor, last_visible: Tensor, attention: AttentionParams
+) -> Tensor:
     """Attention for one row.
 
     kv [tokens, 2, KV heads, size] is at `positions`, and q [new tokens, heads, size] at their last.
@@ -35,7 +37,7 @@ def attend_row(q: Tensor, kv: Tensor, positions: Tensor, attention: AttentionPar
     distance = own - positions
     if attention.slopes is not None:
         scores = scores - attention.slopes[:, None, None] * distance
-    masked = distance < 0
+    masked = positions > last_visible[:, None]
     if window := attention.window:
         masked |= distance > (own % window if attention.chunked else window - 1)
     scores = scores.masked_fill(masked, -math.inf)

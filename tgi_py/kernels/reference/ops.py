@@ -136,9 +136,15 @@ class ReferenceOps(ReferenceEncoderOps, ReferenceLatentOps, Ops):
     def sigmoid_gate(self, gate: Tensor, x: Tensor) -> None:
         x.copy_(x * gate.float().sigmoid())
 
-    def angles(self, frequencies: Tensor, batch: Batch, out: Tensor) -> None:
+    def angles(
+        self, frequencies: Tensor, batch: Batch, out: Tensor, axes: Tensor | None = None
+    ) -> None:
         rows = frequencies[batch.slots.clamp(min=0)]
-        theta = batch.positions[:, None].float() * rows[:, :-1]
+        positions = batch.positions[:, None]
+        if axes is not None:
+            assert batch.rope_offsets is not None
+            positions = positions + batch.rope_offsets[:, axes]
+        theta = positions.float() * rows[:, :-1]
         out.copy_(torch.cat([theta.cos(), theta.sin()], dim=1) * rows[:, -1:])
 
     def rope_store(
@@ -167,7 +173,7 @@ class ReferenceOps(ReferenceEncoderOps, ReferenceLatentOps, Ops):
     def attend(
         self, q: Tensor, attention: AttentionParams, cache: PlainCache, batch: Batch, out: Tensor
     ) -> None:
-        starts = batch.row_starts.tolist()
+        starts, last = batch.row_starts.tolist(), batch.attends_until(attention.sees_ahead)
         for row, slot in enumerate(batch.row_slots.tolist()):
             if starts[row] == starts[row + 1]:
                 continue
@@ -178,7 +184,7 @@ class ReferenceOps(ReferenceEncoderOps, ReferenceLatentOps, Ops):
             positions = torch.arange(max(first, 0), length, device=self.device)
             kv = cache.read(cache_indices(batch, self.block_size, slot, positions))
             queries = q[tokens].float().unflatten(1, (-1, attention.head_size))
-            out[tokens] = attend_row(queries, kv, positions, attention).flatten(1)
+            out[tokens] = attend_row(queries, kv, positions, last[tokens], attention).flatten(1)
 
     def route(self, logits: Tensor, router: RouterParams, experts: Tensor, weights: Tensor) -> None:
         chosen, chosen_weights = routing.route(logits, router, experts.shape[1])

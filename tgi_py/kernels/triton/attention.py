@@ -42,7 +42,7 @@ def _attend_range(
 ) -> tl.tuple:
     """Adds the keys [start, end) to the online softmax. Scores are kept unscaled."""
     sums, max_score, total = state
-    q, position, head, slopes = queries
+    q, position, last, head, slopes = queries
     values, scales, pages, kv_head = pool
     n, d = tl.arange(0, BLOCK_N), tl.arange(0, q.shape[1])
     offsets = n[:, None] * SIZE + d[None, :]
@@ -70,7 +70,7 @@ def _attend_range(
         if slopes is not None:
             scores -= slope[:, None] * distance
         if MASKED:
-            visible = distance >= 0
+            visible = distance >= 0 if last is None else key[None, :] <= last[:, None]
             if window is not None:
                 visible &= distance < window
             scores = tl.where(visible, scores, float("-inf"))
@@ -100,6 +100,7 @@ def _attend(
     row_starts: tl.tensor,
     row_slots: tl.tensor,
     row_lengths: tl.tensor,
+    last_visible: tl.tensor,
     first_row: tl.tensor,
     row_tokens: tl.tensor,
     partials: tl.tensor,
@@ -139,7 +140,10 @@ def _attend(
     tile = tl.load(q + (token.to(tl.int64) * q_stride + head * SIZE)[:, None] + d, valid, other=0)
     if FORMAT is not None and tile.dtype == tl.bfloat16:
         tile = tile.to(tl.float16)  # the type that `from_bytes` gives
-    queries = (tile, num_computed + token, head, slopes)
+    last = None
+    if last_visible is not None:
+        last = tl.load(last_visible + first_token + tl.minimum(token, count - 1))
+    queries = (tile, num_computed + token, last, head, slopes)
     pool = (values, scales, pages, kv_head)
     total = tl.zeros([BLOCK_M], tl.float32)
     max_score = total + LOWEST
@@ -156,13 +160,16 @@ def _attend(
         shared = _first_visible(end - 1, window, CHUNKED)  # no query's window starts later
         if CHUNKED:  # each query's window reaches back to the start of its chunk
             window = ((num_computed + token) % window + 1)[:, None]
+    seen_by_all = earliest
+    if last_visible is not None:
+        seen_by_all, end = tl.min(last), tl.max(last) + 1
     if SHORT:
         split_size = tl.cdiv(tl.cdiv(end - start, BLOCK_N), splits) * BLOCK_N
         start += split * split_size
         end = tl.minimum(start + split_size, end)
     else:
         # Every query of the tile sees the keys [unmasked, diagonal), so those need no mask.
-        diagonal = (earliest + 1) // BLOCK_N * BLOCK_N
+        diagonal = (seen_by_all + 1) // BLOCK_N * BLOCK_N
         unmasked = start
         if window is not None:
             unmasked = tl.minimum(tl.cdiv(shared, BLOCK_N) * BLOCK_N, diagonal)
@@ -219,6 +226,7 @@ def attend(
             batch.row_starts,
             batch.row_slots,
             batch.row_lengths,
+            batch.last_visible if attention.sees_ahead else None,
             rows.first,
             rows.max_tokens,
             splits.partials,

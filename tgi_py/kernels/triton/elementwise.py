@@ -132,6 +132,8 @@ def _angles(
     frequencies_stride: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
+    offsets: tl.tensor,
+    axes: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     ROTARY_PAIRS: tl.constexpr,
@@ -139,7 +141,10 @@ def _angles(
 ) -> None:
     token, i = tl.program_id(0), tl.arange(0, BLOCK)
     row = frequencies + tl.maximum(tl.load(slots + token), 0) * frequencies_stride
-    angle = tl.load(positions + token).to(tl.float32) * tl.load(row + i, i < ROTARY_PAIRS, other=0)
+    position = tl.load(positions + token)
+    if axes is not None:
+        position += tl.load(offsets + token * 3 + tl.load(axes + i, i < ROTARY_PAIRS, other=0))
+    angle = position.to(tl.float32) * tl.load(row + i, i < ROTARY_PAIRS, other=0)
     amplitude = tl.load(row + ROTARY_PAIRS)
     tl.store(out + token * out_stride + i, tl.cos(angle) * amplitude, i < ROTARY_PAIRS)
     tl.store(
@@ -147,13 +152,15 @@ def _angles(
     )
 
 
-def angles(frequencies: Tensor, batch: Batch, out: Tensor) -> None:
+def angles(frequencies: Tensor, batch: Batch, out: Tensor, axes: Tensor | None) -> None:
     num_pairs = out.shape[1] // 2
     _angles[(len(out),)](
         frequencies,
         frequencies.stride(0),
         batch.slots,
         batch.positions,
+        None if axes is None else batch.rope_offsets,
+        axes,
         out,
         out.stride(0),
         ROTARY_PAIRS=num_pairs,

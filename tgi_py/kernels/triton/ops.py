@@ -131,8 +131,10 @@ class TritonOps(ReferenceEncoderOps, TritonLatentOps, Ops):
     def sigmoid_gate(self, gate: Tensor, x: Tensor) -> None:
         elementwise.sigmoid_gate(gate, x)
 
-    def angles(self, frequencies: Tensor, batch: Batch, out: Tensor) -> None:
-        elementwise.angles(frequencies, batch, out)
+    def angles(
+        self, frequencies: Tensor, batch: Batch, out: Tensor, axes: Tensor | None = None
+    ) -> None:
+        elementwise.angles(frequencies, batch, out, axes)
 
     def rope_store(
         self,

@@ -29,8 +29,8 @@ def graph_shapes(
 
 
 def smallest_fit(graphs: Sequence[BatchShape], step: BatchShape) -> BatchShape | None:
-    """The first of `graphs` that holds the step. A step with a prefill row has none."""
-    for graph in () if step.long_tokens else graphs:
+    """The first of `graphs` that holds the step. One with a prefill row or images has none."""
+    for graph in () if step.long_tokens or step.images else graphs:
         fits = graph.rows >= step.rows and graph.short_tokens >= step.short_tokens
         if fits and graph.adapters == step.adapters:
             return graph

@@ -13,6 +13,7 @@ from tgi_py.models.self_check.harness import SUM_EPSILONS, CheckedRow, Harness, 
 
 FULL_BLOCKS = 3  # KV blocks that are filled; long contexts repeat them in a random order
 _TAIL = 13  # tokens in the partly filled block that ends every context
+_SPAN = 75  # tokens that see each other; it crosses blocks, and tiles of queries
 _WINDOW_BLOCKS = 5  # longer sliding windows are cut to about this; the compiled code is the same
 # Keys and values, as fractions of their head's largest. None is near a rounding tie in any 8-bit
 # type, where two correct kernels could round differently.
@@ -64,10 +65,12 @@ def check_rows(
     operands: Sequence[Any],
     heads: int,
     programs_per_row: int,
+    span: int | None = None,
 ) -> None:
     """Checks `op(*queries, *operands, batch, out)` on decode and prefill rows.
 
-    `traced` has the queries' buffers, and then that of `out`.
+    `traced` has the queries' buffers, and then that of `out`. With a `span`, each token sees ahead
+    to the end of its run of that many, as an image's tokens do.
     """
     block = harness.ops.block_size
     # Decode: one token on a long context, and one with draft tokens. Prefill: a later chunk, and a
@@ -81,7 +84,16 @@ def check_rows(
     for row in decode + prefill:
         table[row.slot, row.length // block] = FULL_BLOCKS
 
-    batch = harness.batch(decode + prefill, block_table=table)
+    tables = {"block_table": table}
+    if span:
+        last_visible = [
+            min(position - position % span + span, row.length) - 1
+            for row in decode + prefill
+            for position in range(row.length - row.tokens, row.length)
+        ]
+        tables["last_visible"] = torch.tensor(last_visible, dtype=torch.int32)
+
+    batch = harness.batch(decode + prefill, **tables)
     tokens, decode_tokens = batch.host.shape.tokens, sum(row.tokens for row in decode)
     queries, [result] = make_queries(tokens), harness.buffers(tokens, traced[-1])
     harness.run(op, *queries, *operands, batch, result)
@@ -104,7 +116,7 @@ def check_rows(
         *padded, actual = harness.on_device(decode_tokens + padding, *traced)
         for target, source in zip(padded, queries, strict=True):
             target[:decode_tokens] = source.device[:decode_tokens]
-        batch = harness.batch(decode, padding, block_table=table)
+        batch = harness.batch(decode, padding, **tables)
         getattr(harness.ops, op)(*padded, *on_device, batch.device, actual)
         expect(actual, slice(decode_tokens), f"decode attention with {len(decode) + padding} rows")
 
@@ -175,4 +187,7 @@ def attend(
         return [queries]
 
     operands = harness.pair_fields(attention), caches
-    check_rows(harness, "attend", (q, out), make_queries, operands, heads, attention.kv_heads)
+    for span in (None, _SPAN) if attention.sees_ahead else (None,):
+        check_rows(
+            harness, "attend", (q, out), make_queries, operands, heads, attention.kv_heads, span
+        )

@@ -101,12 +101,15 @@ def sigmoid_gate(harness: Harness, gate: Tensor, x: Tensor) -> None:
     harness.expect(gated)
 
 
-def angles(harness: Harness, frequencies: Tensor, out: Tensor) -> None:
+def angles(harness: Harness, frequencies: Tensor, out: Tensor, axes: Tensor | None = None) -> None:
     # Positions stop at 8,000: far beyond it, one fp32 rounding of the angle nears the tolerance.
-    batch = harness.batch([CheckedRow(2, 8000, 2), CheckedRow(1, 2, 1)])
+    offsets = -harness.integers(1000, _TOKENS, 3)
+    batch = harness.batch([CheckedRow(2, 8000, 2), CheckedRow(1, 2, 1)], rope_offsets=offsets)
     by_slot = frequencies * torch.linspace(0.5, 1, TRACED_SLOTS)[:, None]
     [result] = harness.buffers(_TOKENS, out)
-    harness.run("angles", harness.pair(by_slot), batch, result)
+    harness.run(
+        "angles", harness.pair(by_slot), batch, result, None if axes is None else harness.pair(axes)
+    )
     harness.expect(result)
 
 

@@ -36,7 +36,8 @@ def attend(
         return
     position, group, width = tokens.positions[t], layer.group, layer.padded + LINE_WORDS
     first_segment = first_visible(layer, position) // SEGMENT
-    num_segments = (position + length - 1) // SEGMENT + 1 - first_segment
+    last_visible = tokens.last_visible + t
+    num_segments = last_visible[length - 1] // SEGMENT + 1 - first_segment
     begin, end = (
         first_segment + num_segments * split // splits,
         first_segment + num_segments * (split + 1) // splits,
@@ -59,12 +60,11 @@ def attend(
         for first in range(0, count, TILE_ROWS):
             rows = min(TILE_ROWS, count - first)
             low = max(segment * SEGMENT, first_visible(layer, position + first // group))
-            high = min((segment + 1) * SEGMENT, position + (first + rows - 1) // group + 1)
+            high = min((segment + 1) * SEGMENT, last_visible[(first + rows - 1) // group] + 1)
             if low >= high:
                 continue
-            tile = QueryTile(
-                first, rows, position, kv_head, blocks, count <= 2 * TILE_ROWS and first == 0
-            )
+            memory_bound = count <= 2 * TILE_ROWS and first == 0
+            tile = QueryTile(first, rows, position, last_visible, kv_head, blocks, memory_bound)
             if segment == begin:
                 prefetch_piece(layer, tile, low // BLOCK, 1, 0, 1)
             segment_partials(row(queries, first), layer, tile, low, high, scores, partials)

@@ -55,6 +55,7 @@ class TokenArgs(NamedTuple):
     slots: Ints
     positions: Ints
     block_table: Ints
+    last_visible: Ints  # the positions again, where attention is causal
 
 
 @inline

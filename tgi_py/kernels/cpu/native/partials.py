@@ -64,6 +64,7 @@ def merge(
     if tokens.slots[t] < 0:
         return
     reset(acc, layer, task % heads)
-    for segment in range(first_visible(layer, position) // SEGMENT, position // SEGMENT + 1):
+    first, last = first_visible(layer, position), tokens.last_visible[t]
+    for segment in range(first // SEGMENT, last // SEGMENT + 1):
         accumulate(row(saved, task) + segment * (layer.padded + LINE_WORDS), layer.padded, acc)
     copy(acc, row(out, t) + task % heads * layer.size, layer.size, 1 / acc[layer.padded + 1])

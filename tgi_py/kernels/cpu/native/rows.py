@@ -163,10 +163,20 @@ def sigmoid_gate(t: int, gate: Floats, width: int, x: Floats) -> None:
 
 
 @kernel
-def angles(t: int, frequencies: Floats, n: int, slots: Ints, positions: Ints, out: Floats) -> None:
+def angles(
+    t: int,
+    frequencies: Floats,
+    n: int,
+    slots: Ints,
+    positions: Ints,
+    offsets: Ints,
+    axes: Ints,
+    out: Floats,
+) -> None:
     frequency, cos = row(frequencies, max(slots[t], 0)), row(out, t)
     for i in range(n):
-        cos[i] = positions[t] * frequency[i]  # rounds to fp32, as the models were trained
+        position = positions[t] + (row(offsets, t)[axes[i]] if address_of(axes) else 0)
+        cos[i] = position * frequency[i]  # rounds to fp32, as the models were trained
         theta = cos[i]
         cos[i] = math.cos(theta) * frequency[n]
         cos[n + i] = math.sin(theta) * frequency[n]

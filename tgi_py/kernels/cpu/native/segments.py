@@ -79,6 +79,7 @@ class QueryTile(NamedTuple):
     first: int
     rows: int
     position: int  # of query 0
+    last_visible: Ints  # by token, from that of query 0
     kv_head: int
     blocks: Ints
     memory_bound: bool  # few other tiles read the same blocks, so they are not in the cache
@@ -236,11 +237,12 @@ def _mask_scores(
 ) -> float:
     """Caps, biases and masks a query's scores. Returns the largest."""
     position = tile.position + query // layer.group
+    last = tile.last_visible[query // layer.group]
     head = tile.kv_head * layer.group + query % layer.group
     window, maxima = window_at(layer, position), full(-math.inf, "f32", 1, BLOCK)
     first_masked = first  # blocks before this one are wholly visible to the query, and need no mask
     if not (layer.cap or address_of(layer.slopes)) and position - first * BLOCK < window:
-        first_masked = max(first, min(end, (position + 1) // BLOCK))
+        first_masked = max(first, min(end, (last + 1) // BLOCK))
     for b in range(first, first_masked):
         maxima = maximum(load(scores + b * BLOCK, 1, BLOCK), maxima)
     for b in range(first_masked, end):
@@ -250,8 +252,8 @@ def _mask_scores(
             y = soft_cap(y, layer.cap * LOG2_E)
         if address_of(layer.slopes):
             y = fma(convert(distance, "f32"), layer.slopes[head] * -LOG2_E, y)
-        if not BLOCK - 1 <= position - b * BLOCK < window:
-            y = where((distance >= 0) & (distance < window), y, -math.inf)
+        if last - b * BLOCK < BLOCK - 1 or position - b * BLOCK >= window:
+            y = where((distance >= position - last) & (distance < window), y, -math.inf)
         store(scores + b * BLOCK, y)
         maxima = maximum(y, maxima)
     return max(reduce_max(maxima), -1e30)
