@@ -1,7 +1,5 @@
 """On the CPU, nothing that the server does around a request changes a bit of its answer."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 from tests.e2e.prompts import LONG, SHORT
@@ -37,8 +35,7 @@ def answer(server, body):
 
 
 def answers_in_a_batch(server):
-    with ThreadPoolExecutor(len(BODIES)) as pool:
-        return list(pool.map(lambda body: answer(server, body), BODIES))
+    return server.together(lambda body: answer(server, body), BODIES)
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -169,6 +170,31 @@ class Server(Command):
         """Each sample by its name and labels, as written."""
         lines = (line for line in self.get("/metrics").text.splitlines() if line[0] != "#")
         return {name: float(value) for name, value in (line.rsplit(" ", 1) for line in lines)}
+
+    def num_in_scheduler(self):
+        metrics = self.metrics()
+        return metrics["tgi_batch_current_size"] + metrics["tgi_queue_size"]
+
+    @contextmanager
+    def paused(self):
+        """Freezes the shards, so that what is queued meanwhile does not depend on their speed."""
+        shards = self.shards()
+        for shard in shards:
+            shard.suspend()
+        try:
+            yield
+        finally:
+            for shard in shards:
+                shard.resume()
+
+    def together(self, send, items):
+        """`send(item)` for each item. All are queued, in order, before the idle shards run any."""
+        futures = []
+        with ThreadPoolExecutor(len(items)) as pool, self.paused():
+            for item in items:
+                futures.append(pool.submit(send, item))
+                wait_for(lambda: futures[-1].done() or self.num_in_scheduler() == len(futures))
+        return [future.result() for future in futures]
 
 
 @contextmanager

@@ -172,8 +172,10 @@ def test_a_reader_who_reads_nothing_stalls_nobody(faked):
     big = {"prompt": "Hi", "max_tokens": 200, "logprobs": 5, "stream": True}
     body = json.dumps(big).encode()
     head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body)
+    admitted = "tgi_prefix_cache_query_tokens"
+    before = faked.metrics()[admitted]
     with connect(faked, head + body):
-        wait_for(lambda: in_hand(faked) == (1, 0))
+        wait_for(lambda: faked.metrics()[admitted] > before)
         assert faked.post("/generate", SHORT).status == 200
         wait_for(lambda: in_hand(faked) == (0, 0))
 

@@ -93,7 +93,7 @@ def test_overload_is_refused_at_once(server):
 @pytest.mark.parametrize("prompt", ["a", " b" * 899], ids=["decode", "prefill"])
 def test_work_stops_when_the_client_leaves(server, path, prompt):
     before, finished = steps(server), server.metrics()["tgi_request_generated_tokens_count"]
-    with send(server, path, body(path + prompt[20:], 100)):
+    with send(server, path, body(path + prompt[20:], 100 if prompt[20:] else 900)):
         wait_for(lambda: steps(server) > before)
     wait_for(lambda: is_idle(server))
     assert server.metrics()["tgi_request_generated_tokens_count"] == finished
@@ -111,11 +111,11 @@ def test_a_client_that_leaves_the_queue_is_never_run(server):
 
 
 def test_health_answers_through_a_long_prefill(server):
-    before = steps(server)
     worker = threading.Thread(target=generate, args=(server, " c" * 900, 50))
-    worker.start()
-    wait_for(lambda: steps(server) > before)
-    assert server.get("/health").status == 200 and worker.is_alive()
+    with server.paused():
+        worker.start()
+        wait_for(server.num_in_scheduler)
+        assert server.get("/health").status == 200 and worker.is_alive()
     worker.join()
 
 

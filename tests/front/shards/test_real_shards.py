@@ -65,8 +65,8 @@ def test_streams_resume_with_the_very_tokens_after_a_kill(smollm_server):
     server = smollm_server
     sampled = {"do_sample": True, "seed": 7, "temperature": 1.2, "repetition_penalty": 1.2}
     kinds = [{}, sampled, {"grammar": {"type": "regex", "value": "([a-z]+ ){200}"}}]
-    expected = at_once(lambda kind: generate(server, "Once upon a time", 40, **kind), kinds)
-    streams = [stream(server, "Once upon a time", 40, **kind) for kind in kinds]
+    expected = at_once(lambda kind: generate(server, "Once upon a time", 120, **kind), kinds)
+    streams = [stream(server, "Once upon a time", 120, **kind) for kind in kinds]
     heads = at_once(lambda events: list(islice(events, 3)), streams)
     server.shards()[0].kill()
     got = [tokens_of([*head, *events]) for head, events in zip(heads, streams, strict=True)]
