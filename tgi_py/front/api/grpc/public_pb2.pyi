@@ -137,6 +137,8 @@ class GenerateParameters(google.protobuf.message.Message):
     ADAPTER_SOURCE_FIELD_NUMBER: builtins.int
     API_TOKEN_FIELD_NUMBER: builtins.int
     MERGED_ADAPTERS_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
     max_new_tokens: builtins.int
     """unset: until the context is full"""
     do_sample: builtins.bool
@@ -165,6 +167,10 @@ class GenerateParameters(google.protobuf.message.Message):
     """"hub", "s3" or "local" """
     api_token: builtins.str
     """for a private adapter on the Hub"""
+    priority: builtins.int
+    """lower is served sooner"""
+    cache_salt: builtins.str
+    """only requests with the same salt share the prefix cache"""
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """the text ends just after the first one found"""
@@ -200,9 +206,11 @@ class GenerateParameters(google.protobuf.message.Message):
         adapter_source: builtins.str = ...,
         api_token: builtins.str = ...,
         merged_adapters: global___MergedAdapters | None = ...,
+        priority: builtins.int = ...,
+        cache_salt: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_best_of", b"_best_of", "_max_new_tokens", b"_max_new_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate", b"_truncate", "_typical_p", b"_typical_p", "best_of", b"best_of", "grammar", b"grammar", "max_new_tokens", b"max_new_tokens", "merged_adapters", b"merged_adapters", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate", b"truncate", "typical_p", b"typical_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_best_of", b"_best_of", "_max_new_tokens", b"_max_new_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate", b"_truncate", "_typical_p", b"_typical_p", "adapter_source", b"adapter_source", "api_token", b"api_token", "best_of", b"best_of", "decoder_input_details", b"decoder_input_details", "do_sample", b"do_sample", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "ignore_eos_token", b"ignore_eos_token", "max_new_tokens", b"max_new_tokens", "merged_adapters", b"merged_adapters", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "return_full_text", b"return_full_text", "return_k_alternatives", b"return_k_alternatives", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate", b"truncate", "typical_p", b"typical_p", "watermark", b"watermark"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_best_of", b"_best_of", "_max_new_tokens", b"_max_new_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate", b"_truncate", "_typical_p", b"_typical_p", "adapter_source", b"adapter_source", "api_token", b"api_token", "best_of", b"best_of", "cache_salt", b"cache_salt", "decoder_input_details", b"decoder_input_details", "do_sample", b"do_sample", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "ignore_eos_token", b"ignore_eos_token", "max_new_tokens", b"max_new_tokens", "merged_adapters", b"merged_adapters", "presence_penalty", b"presence_penalty", "priority", b"priority", "repetition_penalty", b"repetition_penalty", "return_full_text", b"return_full_text", "return_k_alternatives", b"return_k_alternatives", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate", b"truncate", "typical_p", b"typical_p", "watermark", b"watermark"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_best_of", b"_best_of"]) -> typing.Literal["best_of"] | None: ...
     @typing.overload
@@ -421,6 +429,8 @@ class ChatRequest(google.protobuf.message.Message):
     INCLUDE_REASONING_FIELD_NUMBER: builtins.int
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: builtins.int
     TOOL_PROMPT_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
     model: builtins.str
     """an adapter; empty or the model's own id for none"""
     max_tokens: builtins.int
@@ -457,6 +467,10 @@ class ChatRequest(google.protobuf.message.Message):
     """variables for the chat template, as a JSON object"""
     tool_prompt: builtins.str
     """instructions for tool calls"""
+    priority: builtins.int
+    """lower is served sooner"""
+    cache_salt: builtins.str
+    """only requests with the same salt share the prefix cache"""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
         """a last one from the assistant is continued"""
@@ -510,9 +524,11 @@ class ChatRequest(google.protobuf.message.Message):
         include_reasoning: builtins.bool | None = ...,
         chat_template_kwargs: builtins.str = ...,
         tool_prompt: builtins.str = ...,
+        priority: builtins.int = ...,
+        cache_salt: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_include_reasoning", b"_include_reasoning", "_max_tokens", b"_max_tokens", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_thinking_token_budget", b"_thinking_token_budget", "_top_p", b"_top_p", "include_reasoning", b"include_reasoning", "max_tokens", b"max_tokens", "merged_adapters", b"merged_adapters", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "repetition_penalty", b"repetition_penalty", "response_format", b"response_format", "seed", b"seed", "temperature", b"temperature", "thinking_token_budget", b"thinking_token_budget", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_include_reasoning", b"_include_reasoning", "_max_tokens", b"_max_tokens", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_thinking_token_budget", b"_thinking_token_budget", "_top_p", b"_top_p", "adapter_source", b"adapter_source", "api_token", b"api_token", "chat_template_kwargs", b"chat_template_kwargs", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_reasoning", b"include_reasoning", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "merged_adapters", b"merged_adapters", "messages", b"messages", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "reasoning_effort", b"reasoning_effort", "repetition_penalty", b"repetition_penalty", "response_format", b"response_format", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice", "tool_prompt", b"tool_prompt", "tools", b"tools", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_include_reasoning", b"_include_reasoning", "_max_tokens", b"_max_tokens", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_thinking_token_budget", b"_thinking_token_budget", "_top_p", b"_top_p", "adapter_source", b"adapter_source", "api_token", b"api_token", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_reasoning", b"include_reasoning", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "merged_adapters", b"merged_adapters", "messages", b"messages", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "priority", b"priority", "reasoning_effort", b"reasoning_effort", "repetition_penalty", b"repetition_penalty", "response_format", b"response_format", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "thinking_token_budget", b"thinking_token_budget", "tool_choice", b"tool_choice", "tool_prompt", b"tool_prompt", "tools", b"tools", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_include_reasoning", b"_include_reasoning"]) -> typing.Literal["include_reasoning"] | None: ...
     @typing.overload
