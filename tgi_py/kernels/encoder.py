@@ -48,9 +48,17 @@ class EncoderOps(ABC):
 
     @abstractmethod
     def bidirectional_attend(
-        self, qkv: Tensor, attention: BidirectionalParams, segments: Segments, out: Tensor
+        self,
+        qkv: Tensor,
+        attention: BidirectionalParams,
+        segments: Segments,
+        out: Tensor,
+        first: int = 0,
     ) -> None:
-        """Each token of Q|K|V attends to its own segment. A padding token's output is undefined."""
+        """Each token of Q|K|V attends to its own segment. A padding token's output is undefined.
+
+        Only the tokens [first, first + len(out)) are computed, so a segment can be done in parts.
+        """
 
     @abstractmethod
     def pool(self, x: Tensor, spans: Tensor, out: Tensor, maximum: bool = False) -> None:

@@ -7,16 +7,16 @@ from typing import Any
 from torch import Tensor
 
 from tgi_py.kernels.batch import Batch
-from tgi_py.kernels.operands import NormParams
 from tgi_py.kernels.ops import Ops
 from tgi_py.models.buffers import Buffers
 from tgi_py.models.caches import LayerCaches
 from tgi_py.models.embedding import Embedding
 from tgi_py.models.head import LanguageHead
-from tgi_py.models.layers.base import LoadedWeights
+from tgi_py.models.layers.base import LoadedWeights, loaded_bytes
 from tgi_py.models.layers.context import ForwardContext
 from tgi_py.models.layers.rotary import Rotary
 from tgi_py.models.stack import Stack
+from tgi_py.models.vision.tower import VisionTower
 from tgi_py.protocol.step import Admit
 from tgi_py.specs.caches import CacheCosts, PoolSizes
 from tgi_py.specs.layout import Layout
@@ -43,9 +43,11 @@ class Decoder:
         summary: str,
         rank: int = 0,
         world_size: int = 1,
+        tower: VisionTower | None = None,
     ) -> None:
         self.spec, self.ops, self.summary = spec, ops, summary
         self.rank, self.world_size = rank, world_size
+        self.tower = tower  # on rank 0, if the model takes images
         self.reader = reader  # DoRA adapters read base weights again
         self.vocab_size, self.max_length = spec.vocab_size, spec.max_length
         self.rope_fixed_until = spec.rope_fixed_until
@@ -58,8 +60,8 @@ class Decoder:
         self.linears = weights.linears
         self.caches = LayerCaches(layout.stack.caches, ops)
 
-        # By identity, so that tied weights count once.
-        self.weight_bytes = sum(map(_nbytes, {id(item): item for item in loaded.values()}.values()))
+        self.weight_bytes = loaded_bytes(loaded)
+        self.weight_bytes += tower.weight_bytes if tower else 0
 
     @cached_property
     def cache_costs(self) -> CacheCosts:
@@ -109,9 +111,3 @@ class Decoder:
     def logits(self, picks: Tensor, batch: Batch, out: Tensor) -> None:
         assert self.head is not None, "only rank 0 has the head"
         self.head(self.ops, batch, self._hidden, picks, out)
-
-
-def _nbytes(item: Any) -> int:
-    if isinstance(item, NormParams):
-        return item.weight.nbytes + (0 if item.bias is None else item.bias.nbytes)
-    return int(item.nbytes)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -19,6 +19,7 @@ from tgi_py.models.layers.linear import SplitMatrix
 from tgi_py.models.model import LoadedModel
 from tgi_py.models.self_check.run import SelfCheck, self_check_for
 from tgi_py.models.self_check.samples import MatrixSamples
+from tgi_py.models.vision.tower import VisionTower
 from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.worker import LoadProgress
 from tgi_py.specs.layout import Layout, shard_layout
@@ -34,6 +35,7 @@ from tgi_py.specs.pieces import (
 from tgi_py.specs.projection import Projection
 from tgi_py.specs.spec import DecoderSpec
 from tgi_py.specs.tensors import tensors_of
+from tgi_py.specs.vision.layout import tower_pieces
 from tgi_py.weights.checkpoint import Checkpoint, open_checkpoint
 from tgi_py.weights.experts import pack_alike
 from tgi_py.weights.linear import WeightReader
@@ -97,14 +99,26 @@ def load_decoder(
     dequantized_dtype = getattr(torch, load.settings.dtype or "float16")
     packer = _Packer(spec, layout, reader, ops, samples, dequantized_dtype)
 
-    queue = sorted(pieces(layout), key=packer.download_order)
+    # Rank 0 alone encodes images. A merged adapter changes only the text model.
+    vision = spec.vision if load.rank == 0 else None
+    tower_reader = WeightReader(checkpoint, vision and vision.scheme, load.settings, ops)
+    tower_packer = replace(packer, reader=tower_reader)
+    of_tower: dict[Piece, Any] = dict.fromkeys(tower_pieces(vision) if vision else ())
+
+    queue = sorted([*pieces(layout), *of_tower], key=packer.download_order)
     loaded: dict[Piece, Any] = {}
     for num_done, piece in enumerate(queue):
         report(LoadProgress("loading weights", num_done, len(queue)))
-        loaded[piece] = loaded[layout.embedding] if packer.is_tied(piece) else packer.pack(piece)
+        if piece in of_tower:
+            of_tower[piece] = tower_packer.pack(piece)
+        elif packer.is_tied(piece):
+            loaded[piece] = loaded[layout.embedding]
+        else:
+            loaded[piece] = packer.pack(piece)
+    tower = VisionTower(vision, of_tower, ops) if vision else None
     if spec.scheme:
         summary += f" The weights are quantised as {spec.scheme.name}."
-    return Decoder(spec, layout, loaded, reader, ops, summary, load.rank, load.world_size)
+    return Decoder(spec, layout, loaded, reader, ops, summary, load.rank, load.world_size, tower)
 
 
 @dataclass(frozen=True, slots=True)

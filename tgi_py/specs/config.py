@@ -34,15 +34,16 @@ class Config:
 
     values: Mapping[str, Any]
     path: str = ""  # of this object, such as "text_config."
+    file: str = "config.json"
 
     def with_defaults(self, **defaults: Any) -> "Config":
         """A copy with defaults for keys absent under every alias. An explicit null stays."""
         absent = {k: v for k, v in defaults.items() if self._stored_key(k) not in self.values}
-        return Config({**absent, **self.values}, self.path)
+        return Config({**absent, **self.values}, self.path, self.file)
 
     def with_values(self, **values: Any) -> "Config":
         """A copy in which these keys are overridden."""
-        return Config({**self.values, **values}, self.path)
+        return Config({**self.values, **values}, self.path, self.file)
 
     def text_model(self) -> "Config":
         """The language model's config: `text_config` in a multimodal wrapper, and else this one.
@@ -123,15 +124,15 @@ class Config:
     def section(self, key: str) -> "Config":
         """A nested object, empty if it is missing."""
         values = self._read(key, {}, lambda value: isinstance(value, Mapping), "an object")
-        return Config(values, f"{self.path}{key}.")
+        return Config(values, f"{self.path}{key}.", self.file)
 
     def bad(self, key: str, expected: str) -> Fault:
         """The fault for a missing or invalid key. `expected` describes a valid value."""
         key = self._stored_key(key)
         if self.values.get(key) is None:
-            problem = f"config.json has no `{self.path}{key}`"
+            problem = f"{self.file} has no `{self.path}{key}`"
         else:
-            problem = f"config.json has `{self.path}{key}` = {self.values[key]!r:.80}"
+            problem = f"{self.file} has `{self.path}{key}` = {self.values[key]!r:.80}"
         return Fault(
             "bad-config", problem, f"set it to {expected}, as in the model's original upload"
         )

@@ -1,14 +1,17 @@
 """How much memory a model takes on each shard, known before any weight is read."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tgi_py.specs.caches import CacheCosts
 from tgi_py.specs.dtypes import FLOAT_BYTES, ModelDtypes
 from tgi_py.specs.layout import Layout, shard_layout
-from tgi_py.specs.pieces import NormSource, Parameter, pieces, projections
+from tgi_py.specs.pieces import NormSource, Parameter, Piece, pieces, projections
 from tgi_py.specs.projection import Projection
+from tgi_py.specs.quantization import QuantScheme
 from tgi_py.specs.spec import DecoderSpec
+from tgi_py.specs.vision.layout import tower_pieces
 
 _FP32_BYTES = 4  # norms, biases and small parameters are fp32
 # The defaults of --max-batch-prefill-tokens. A windowed layer holds a step's tokens too.
@@ -20,7 +23,7 @@ GPU_STEP_TOKENS = 8192
 class ModelMemory:
     """The bytes that a model takes on each tensor-parallel rank."""
 
-    weights: tuple[int, ...]
+    weights: tuple[int, ...]  # rank 0's include the vision tower
     caches: tuple[CacheCosts, ...]
 
     @property
@@ -32,8 +35,11 @@ class ModelMemory:
 def estimate_memory(spec: DecoderSpec, dtypes: ModelDtypes, num_shards: int = 1) -> ModelMemory:
     dense_bytes = FLOAT_BYTES[dtypes.weights]
     layouts = [shard_layout(spec, rank, num_shards) for rank in range(num_shards)]
+    weights = [_decoder_bytes(spec, layout, dense_bytes) for layout in layouts]
+    if vision := spec.vision:
+        weights[0] += _weight_bytes(tower_pieces(vision), vision.scheme, dense_bytes)
     return ModelMemory(
-        weights=tuple(_weight_bytes(spec, layout, dense_bytes) for layout in layouts),
+        weights=tuple(weights),
         caches=tuple(_cache_costs(spec, layout, dtypes.kv_cache) for layout in layouts),
     )
 
@@ -42,22 +48,29 @@ def _cache_costs(spec: DecoderSpec, layout: Layout, dtype: str) -> CacheCosts:
     return CacheCosts.of(layout.stack.caches, lambda kv: kv.token_bytes(dtype), spec.max_length)
 
 
-def _weight_bytes(spec: DecoderSpec, layout: Layout, dense_bytes: int) -> int:
+def _decoder_bytes(spec: DecoderSpec, layout: Layout, dense_bytes: int) -> int:
+    own = (piece for piece in pieces(layout) if not (spec.tied and piece is layout.head))
+    return _weight_bytes(own, spec.scheme, dense_bytes)
+
+
+def _weight_bytes(weights: Iterable[Piece], scheme: QuantScheme | None, dense_bytes: int) -> int:
     total = 0.0
-    for piece in pieces(layout):
+    for piece in weights:
         if isinstance(piece, NormSource):
             total += _FP32_BYTES * math.prod(piece.shape) * len(piece.tensors)
         elif isinstance(piece, Parameter):
             total += _FP32_BYTES * math.prod(piece.local_shape)
-        elif not (spec.tied and piece is layout.head):
-            total += sum(_matrix_bytes(spec, matrix, dense_bytes) for matrix in projections(piece))
+        else:
+            total += sum(
+                _matrix_bytes(scheme, matrix, dense_bytes) for matrix in projections(piece)
+            )
     return math.ceil(total)
 
 
-def _matrix_bytes(spec: DecoderSpec, matrix: Projection, dense_bytes: int) -> float:
+def _matrix_bytes(scheme: QuantScheme | None, matrix: Projection, dense_bytes: int) -> float:
     total = 0.0
     for part in matrix.parts:
-        bits = spec.scheme.row_bits(matrix.role, part, matrix.columns) if spec.scheme else None
+        bits = scheme.row_bits(matrix.role, part, matrix.columns) if scheme else None
         row_bytes = bits / 8 if bits else len(matrix.columns) * dense_bytes
         total += part.width * (row_bytes + _FP32_BYTES * matrix.bias)
     return total

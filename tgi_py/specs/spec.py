@@ -21,6 +21,7 @@ from tgi_py.specs.pieces import NormKind
 from tgi_py.specs.pooling import Task
 from tgi_py.specs.positions import Rope
 from tgi_py.specs.quantization import QuantScheme
+from tgi_py.specs.vision.spec import VisionSpec
 
 Mixer = (
     DeltaRule | Mamba2 | Mamba | ShortConv | LatentAttention | Attention | BidirectionalAttention
@@ -153,6 +154,7 @@ class DecoderSpec(StackSpec):
     task: Task = field(default_factory=Task)
     scheme: QuantScheme | None = None
     tables_from: str | None = None  # the fingerprint of an adapter whose embedding or head it has
+    vision: VisionSpec | None = None  # None if it takes only text
 
     position_offset: int = 0  # unused first rows of the learned position embeddings
     embedding_width: int | None = None  # if it is not `hidden`, as in OPT-350M

@@ -19,7 +19,7 @@ TensorShape = tuple[int, ...]
 # The modules of a multimodal model that text never passes through.
 TOWERS = re.compile(
     r"(^|\.)(vision_tower|vision_model|visual|audio_tower|embed_vision|embed_audio"
-    r"|multi_modal_projector|mm_projector)\."
+    r"|multi_modal_projector|mm_projector|connector|vision_embedder)\.|(^|\.)image_newline$"
 )
 # Buffers that old versions of transformers saved, and parts that text generation never runs.
 _IGNORED = re.compile(

@@ -19,6 +19,7 @@ from tgi_py.specs import DecoderSpec
 from tgi_py.specs.families.registry import model_type
 from tgi_py.specs.task import check_headless, check_task
 from tgi_py.specs.tensors import abbreviate
+from tgi_py.specs.vision.matching import with_vision
 from tgi_py.store.formats.tensors import DTYPES
 from tgi_py.store.weight_files import WeightIndex
 from tgi_py.system.devices import Gpu, check_devices
@@ -145,4 +146,4 @@ def _build_spec(
     if match.unexpected:
         names = abbreviate(match.unexpected)
         log.warning("Tensors that %s has no use for are skipped: %s", spec.family, names)
-    return match.spec
+    return with_vision(match.spec, config, discovery.files, weights.shapes)

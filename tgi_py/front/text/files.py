@@ -29,6 +29,8 @@ OPTIONAL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
 )
 TEMPLATE_FOLDER = "additional_chat_templates/"
 _EXTRA_TOKENS = ("additional_special_tokens", "extra_special_tokens")  # transformers 4's and 5's

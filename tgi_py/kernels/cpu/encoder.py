@@ -18,9 +18,16 @@ class CpuEncoderOps(ReferenceEncoderOps):
         self._launch.in_python(partial(super().rope, x, head_size, angles, stride))
 
     def bidirectional_attend(
-        self, qkv: Tensor, attention: BidirectionalParams, segments: Segments, out: Tensor
+        self,
+        qkv: Tensor,
+        attention: BidirectionalParams,
+        segments: Segments,
+        out: Tensor,
+        first: int = 0,
     ) -> None:
-        self._launch.in_python(partial(super().bidirectional_attend, qkv, attention, segments, out))
+        self._launch.in_python(
+            partial(super().bidirectional_attend, qkv, attention, segments, out, first)
+        )
 
     def pool(self, x: Tensor, spans: Tensor, out: Tensor, maximum: bool = False) -> None:
         self._launch.in_python(partial(super().pool, x, spans, out, maximum))

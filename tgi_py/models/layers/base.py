@@ -45,6 +45,17 @@ class LoadedWeights:
         return tensor
 
 
+def loaded_bytes(loaded: Mapping[Piece, Any]) -> int:
+    """The memory of packed pieces. They go by identity, so that tied weights count once."""
+    return sum(map(_nbytes, {id(item): item for item in loaded.values()}.values()))
+
+
+def _nbytes(item: Any) -> int:
+    if isinstance(item, NormParams):
+        return item.weight.nbytes + (0 if item.bias is None else item.bias.nbytes)
+    return int(item.nbytes)
+
+
 class SublayerModule(Protocol):
     """A mixer or a feed-forward on one shard. Its constructor takes (layout, weights, layer)."""
 

@@ -44,18 +44,25 @@ class BidirectionalSelfAttention:
         )
 
     def __call__(self, step: ForwardContext, x: Tensor, out: Tensor) -> None:
-        ops, batch, spec, params = step.ops, step.batch, self.spec, self.params
-        qkv, attended = step.scratch(self._own)
+        ops, segments = step.ops, step.segments_of(self.spec.segments)
+        qkv, first = step.projected or (step.scratch(self._own[:1])[0], 0)
+        (attended,) = step.scratch(self._own[1:])
 
-        self.qkv_proj(ops, batch, x, qkv)
+        if not step.projected:
+            self.project(step, x, qkv)
+        ops.bidirectional_attend(qkv, self.params, segments, attended, first)
+        self.out_proj(ops, step.batch, attended, out)
+
+    def project(self, step: ForwardContext, x: Tensor, qkv: Tensor) -> None:
+        """Q|K|V, normalised and rotated."""
+        ops, spec, params = step.ops, self.spec, self.params
+        self.qkv_proj(ops, step.batch, x, qkv)
         if self.norms:
             self.norms(step, qkv)
         if spec.rope:
             q_and_k = qkv[:, : (params.heads + params.kv_heads) * params.head_size]
             stride = 1 if spec.paired_rope else spec.rope.pairs // spec.rope_axes
             ops.rope(q_and_k, params.head_size, step.angles[spec.rope], stride)
-        ops.bidirectional_attend(qkv, params, step.segments_of(spec.segments), attended)
-        self.out_proj(ops, batch, attended, out)
 
 
 def _buckets(bias: BucketedBias) -> Tensor:

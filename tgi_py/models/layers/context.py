@@ -25,6 +25,9 @@ class ForwardContext:
     states: Mapping[int, tuple[Tensor, ...]]  # by layer: [all states, *shape] for each shape
     tensor_parallel: bool
     segments: Mapping[str, Segments] = field(default_factory=dict)  # see `segments_of`
+    # For a step that is a slice of longer segments: the Q|K|V of all of their tokens, already
+    # projected, and where the slice starts in it.
+    projected: tuple[Tensor, int] | None = None
 
     @classmethod
     def cacheless(

@@ -15,7 +15,7 @@ from tgi_py.specs.spec import DecoderSpec, LayerSpec
 # A sanity limit on layers, heads, experts and the head size. No real model is near it.
 _MAX_SIZE = 4096
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "silu": Activation.SILU,
     "swish": Activation.SILU,
     "gelu": Activation.GELU,
@@ -74,7 +74,7 @@ def read_shape(
         Attention(heads=heads, kv_heads=kv_heads, head_size=head_size, scale=head_size**-0.5),
         Mlp(
             width=inner or config.integer("intermediate_size"),
-            activation=config.choice(activation[0], _ACTIVATIONS, activation[1]),
+            activation=config.choice(activation[0], ACTIVATIONS, activation[1]),
         ),
     )
     return DecoderSpec(

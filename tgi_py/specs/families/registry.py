@@ -20,6 +20,7 @@ from tgi_py.specs.families import (
     qwen_vl,
     recurrent,
 )
+from tgi_py.specs.families.wrappers import WRAPPERS, text_config
 from tgi_py.specs.layers.attention import Attention
 from tgi_py.specs.quantization import quant_scheme_of
 from tgi_py.specs.spec import DecoderSpec
@@ -98,17 +99,14 @@ FAMILIES: dict[str, Callable[[Config], DecoderSpec]] = {
     "phi-msft": gpt_like.phi_msft,
 }
 
-# Multimodal wrappers whose text model may be of any family, each with its default one.
-_WRAPPERS = {"mistral3": "mistral"}
-
 
 def spec_from_config(config: Mapping[str, Any], settings: Settings) -> DecoderSpec | None:
     """The spec that a config and the flags describe. None if only transformers can run it."""
     family = text_family = model_type(config)
     values = Config(config)
-    if family in _WRAPPERS:
-        values = values.text_model()
-        text_family = model_type({"model_type": _WRAPPERS[family], **values.values})
+    if family in WRAPPERS:
+        values = text_config(family, values)
+        text_family = model_type(values.values)
     if text_family not in FAMILIES:
         return None
     scaling = _rope_scaling_from_flags(settings)
