@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from tgi_py.errors import RequestError, Unavailable
 from tgi_py.front.api.handler import RequestHandler
+from tgi_py.front.api.openai.conversation import ImageObjects
 from tgi_py.front.api.openai.endpoints import Endpoint
 from tgi_py.library.progress import Advance
 from tgi_py.library.requests import RequestBatch
@@ -26,10 +27,12 @@ async def for_each(
     await gather_or_cancel(worker() for _ in range(handler.engine.settings.max_concurrent_requests))
 
 
-async def complete(handler: RequestHandler, endpoint: Endpoint, body: bytes) -> Any:
+async def complete(
+    handler: RequestHandler, endpoint: Endpoint, body: bytes, images: ImageObjects | None = None
+) -> Any:
     """One reply. Raises `RequestError`, or the `Fault` that stopped the engine."""
     try:
-        return await endpoint.complete(handler, body)
+        return await endpoint.complete(handler, body, images)
     except Unavailable:
         await handler.engine.wait_closed()
         raise
@@ -44,7 +47,7 @@ async def complete_all(
     async def process(index: int) -> None:
         try:
             reply = replies[index] = await complete(
-                handler, requests.endpoint, requests.body(index)
+                handler, requests.endpoint, *requests.body(index)
             )
         except RequestError as error:
             if not return_exceptions:
@@ -68,7 +71,7 @@ async def stream(
     """Delivers the chunks as they come. It never waits for the reader, who may be slow."""
     try:
         async with (
-            request.endpoint.open(handler, request.body(0)) as answer,
+            request.endpoint.open(handler, *request.body(0)) as answer,
             aclosing(answer.events()) as events,
         ):
             async for chunks in events:

@@ -14,8 +14,10 @@ import msgspec
 
 from tgi_py.errors import InvalidRequest
 from tgi_py.front.api.errors import invalid
+from tgi_py.front.api.openai.conversation import ImageObjects
 from tgi_py.front.api.openai.endpoints import CHAT, COMPLETIONS, Endpoint
 from tgi_py.front.api.openai.types import OutputMessage
+from tgi_py.library.images import extract_images
 
 # Other libraries' names for fields, where the nearest spelling would be another field.
 _OTHER_NAMES = {"max_new_tokens": "max_tokens", "num_return_sequences": "n"}
@@ -42,16 +44,17 @@ class RequestBatch:
                 hint = "".join(f": try `{near}`" for near in meant)
                 raise invalid(name, f"is not a field of this request{hint}")
 
-    def body(self, index: int) -> bytes:
-        """Raises `InvalidRequest`."""
+    def body(self, index: int) -> tuple[bytes, ImageObjects]:
+        """The JSON, and the images that go beside it. Raises `InvalidRequest`."""
         given = self.inputs[index]
         if isinstance(given, list | tuple) and given and isinstance(given[0], str | list | tuple):
             # The route would take it for several prompts, and `text` would show only the first.
             problem = "holds several where one prompt or chat is expected"
             raise invalid(self.endpoint.input_field, problem)
+        given, images = extract_images(given) if self.endpoint is CHAT else (given, {})
         body = {**self.fields, self.endpoint.input_field: given}
         try:
-            return json.dumps(body, default=_plain, allow_nan=False).encode()
+            return json.dumps(body, default=_plain, allow_nan=False).encode(), images
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequest(f"The request cannot be written as JSON: {error}") from None
 

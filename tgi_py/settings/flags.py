@@ -14,8 +14,11 @@ from tgi_py.settings.values import (
     COUNT,
     FOLDER,
     FRACTION,
+    IMAGE_COUNT,
     JSON_LIST,
+    JSON_OBJECT,
     LOG_LEVEL,
+    NETWORK_PLACES,
     PORT,
     SWITCH,
     ValueType,
@@ -39,6 +42,7 @@ class Deployment(NamedTuple):
     adapters: bool
     preloaded_adapters: bool
     traces: bool
+    images: bool
 
 
 class Requirement(NamedTuple):
@@ -64,6 +68,7 @@ _LORA = Requirement(
 _PRELOADED = Requirement(
     lambda deployment: deployment.preloaded_adapters, "there are no --preloaded-adapter-ids"
 )
+_SEES = Requirement(lambda deployment: deployment.images, "the model takes no images")
 _TRACING_ON = Requirement(
     lambda deployment: deployment.traces, "an OTEL_* variable turns tracing off"
 )
@@ -242,8 +247,29 @@ LIMITS = _group(
     Flag("max-top-n-tokens", integer(0), "The most alternatives that a request may ask for a token",
          also=("--max-logprobs",)),
     Flag("max-client-batch-size", COUNT, "Prompts in one request"),
-    Flag("payload-limit", BYTES, "The size of a request's body"),
+    Flag("payload-limit", BYTES, "The size of a request's body",
+         "2000000; 32000000 if the model takes images"),
     Flag("disable-grammar-support", SWITCH, "Refuse structured output and tool calling"),
+)
+IMAGES = _group(
+    _ENGINE,
+    Flag("max-images", integer(0), "Images in one request; 0 serves text alone",
+         variants={"--limit-mm-per-prompt": IMAGE_COUNT}),
+    Flag("max-image-bytes", BYTES, "The size of an image's file", requires=(_SEES,)),
+    Flag("max-image-pixels", COUNT, "An image's width times its height", requires=(_SEES,)),
+    Flag("allow-images-from", NETWORK_PLACES,
+         "Where images' URLs may point: public, none, networks such as 10.0.0.0/8, or hosts' names",
+         "public", variants={"--allowed-media-domains": NETWORK_PLACES._replace(nargs="+")},
+         requires=(_SEES,)),
+    Flag("image-fetch-timeout", _POSITIVE._replace(metavar="SECONDS"),
+         "The time to download an image, with its redirects", requires=(_SEES,)),
+    Flag("inline-images", BOOLEAN, "Read ![](URL) in a plain prompt as an image",
+         "true, except for Gemma 3", requires=(_SEES,)),
+    Flag("image-processor-kwargs", JSON_OBJECT,
+         "Override the image processor's config, as to shrink images", "the model's",
+         also=("--mm-processor-kwargs",), requires=(_SEES,)),
+    Flag("image-pixel-cache-size", integer(0, 2**63 - 1, "BYTES"),
+         "Memory for resized images, so that a chat's next turn decodes none", requires=(_SEES,)),
 )
 ADAPTERS = _group(
     _FILES,
@@ -307,6 +333,7 @@ GROUPS = {
     "Compute": COMPUTE,
     "Shards": SHARDS,
     "Limits": LIMITS,
+    "Images": IMAGES,
     "Adapters": ADAPTERS,
     "Serving": SERVING,
     "Telemetry": TELEMETRY,

@@ -24,7 +24,13 @@ def unread_flags(reader: FlagReader, given: Container[str]) -> list[str]:
 
 
 def ineffective_flags(
-    settings: Settings, *, gpu: bool, other_hosts: bool, adapters: bool, traces: bool
+    settings: Settings,
+    *,
+    gpu: bool,
+    other_hosts: bool,
+    adapters: bool,
+    traces: bool,
+    images: bool = True,
 ) -> list[str]:
     """A notice for each setting that was changed, and that the started engine cannot use."""
     deployment = Deployment(
@@ -34,6 +40,7 @@ def ineffective_flags(
         adapters=adapters,
         preloaded_adapters=bool(settings.preloaded_adapter_ids),
         traces=traces,
+        images=images,
     )
     defaults, notices = Settings(**settings.behaviour.defaults), []
     for flag in FLAGS:

@@ -75,6 +75,18 @@ class Settings(Struct, frozen=True, kw_only=True):
     payload_limit: int = 2_000_000
     disable_grammar_support: bool = False
 
+    # Images
+    max_images: int = 32
+    max_image_bytes: int = 20_000_000
+    max_image_pixels: int = 1 << 26  # admits a phone's 64 megapixels
+    allow_images_from: tuple[str, ...] = ("public",)
+    image_fetch_timeout: float = 10.0
+    inline_images: bool | None = None
+    image_processor_kwargs: str | None = None  # a JSON object
+    image_pixel_cache_size: int = 512_000_000
+    # Stands for `payload_limit` if the model takes images. --payload-limit sets both.
+    image_payload_limit: int = 32_000_000
+
     # Adapters
     adapter_id: str | None = None
     adapter_source: Literal["hub", "s3", "local"] = "hub"

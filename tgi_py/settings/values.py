@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
+from ipaddress import ip_network
 from numbers import Real
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -43,6 +44,8 @@ class ValueType(NamedTuple):
         """As `read`, for a Python value. The same parser checks it, so the rules are the same."""
         if self.repeats and isinstance(value, list | tuple):
             return self.read(name, ",".join(_as_text(name, item) for item in value))
+        if self.metavar == "JSON" and isinstance(value, dict):
+            return self.read(name, json.dumps(value, default=repr))
         return self.read(name, _as_text(name, value))
 
 
@@ -157,6 +160,34 @@ def _json_list(text: str) -> tuple[str, ...]:
     return tuple(_text(str(item)).strip() for item in items)
 
 
+def _json_object(text: str) -> str:
+    try:
+        if isinstance(json.loads(text), dict):
+            return text
+    except (ValueError, RecursionError):
+        pass
+    raise ValueError('use a JSON object, such as {"max_pixels": 1003520}')
+
+
+def _image_count(text: str) -> int | None:
+    """The limit on images in vLLM's limits for each kind of media: JSON, or `image=2,video=0`."""
+    count = re.search(r'image"?\s*[=:]\s*(?:\{[^}]*?"count"\s*:\s*)?(\d{1,9})', text)
+    if not count and not re.search("video|audio", text):
+        raise ValueError('use limits such as {"image": 4}')
+    return int(count[1]) if count else None
+
+
+def _network_place(text: str) -> str:
+    try:
+        ip_network(text, strict=False)
+    except ValueError:
+        if not re.fullmatch(r"([\w-]+\.)*[A-Za-z][\w-]*\.?", text, re.ASCII):
+            raise ValueError(
+                "use public, none, a network such as 10.0.0.0/8, or a host's name with no port"
+            ) from None
+    return text
+
+
 def _log_level(text: str) -> str:
     """Also accepts TGI's filters, such as `info,text_generation_router=debug`: `info` is used."""
     bare = [part.strip() for part in text.split(",") if "=" not in part]
@@ -196,6 +227,9 @@ FRACTION = number("FRACTION", "a number above 0 and at most 1", lambda value: 0 
 LOG_LEVEL = ValueType(_log_level, "debug|info|warn|error|off")
 BATCH_SIZES = ValueType(_batch_sizes, "N,...", repeats=True)
 JSON_LIST = ValueType(_json_list, "LIST", repeats=True)
+JSON_OBJECT = ValueType(_json_object, "JSON")
+IMAGE_COUNT = ValueType(_image_count, "JSON")
+NETWORK_PLACES = list_of(ValueType(_network_place, "PLACE"))
 FOLDER = ValueType(_folder, "FOLDER")
 BUCKET = ValueType(_bucket, "s3://BUCKET")
 ADDRESS = ValueType(_address, "URL")

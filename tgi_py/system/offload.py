@@ -66,15 +66,20 @@ _keyless_lane = ThreadPoolExecutor(1, "offload-keyless")
 _keyless_allowance = _CpuAllowance(_KEYLESS_CORE_SHARE, _KEYLESS_BURST_SECONDS)
 
 
-async def offload(function: Callable[[], T], *, size: int) -> T:
+async def offload(
+    function: Callable[[], T], *, size: int, lane: ThreadPoolExecutor | None = None
+) -> T:
     """Calls `function` on a thread, in the caller's context. Raises `Overloaded` if keyless.
 
     `size` is the work, as the number of characters that take as long to tokenize (about a
     microsecond each). If the caller is cancelled, a function that has not started never does, and
-    one that runs ends at its next `checkpoint`.
+    one that runs ends at its next `checkpoint`. `lane` is for a kind of work that is both large
+    and usual, and would fill either of the lanes that `size` chooses from.
     """
     job, is_keyless = _Job(), keyless.get()
-    lane = _keyless_lane if is_keyless else _large_lane if size > LARGE_SIZE else _usual_lane
+    lane = (
+        _keyless_lane if is_keyless else lane or (_large_lane if size > LARGE_SIZE else _usual_lane)
+    )
 
     def run() -> T:
         if is_keyless:

@@ -5,10 +5,13 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from tgi_py.errors import InvalidRequest
 from tgi_py.front.api.answer import TokenStream
 from tgi_py.front.api.errors import BatchTooLarge
 from tgi_py.front.api.request_log import RequestLog
+from tgi_py.front.chat.format import Prompt
 from tgi_py.front.engine.engine import Engine
 from tgi_py.front.engine.generation import Generation
 from tgi_py.protocol.request import LoraRequest, OutputToken, Request
@@ -60,6 +63,31 @@ class RequestContext:
         return await self.engine.text.encode(
             text, add_special_tokens=add_special_tokens, truncate=truncate
         )
+
+    async def with_prompt(
+        self,
+        request: Request,
+        text: str,
+        field: str,
+        *,
+        add_special_tokens: bool = True,
+        truncate: int | None = None,
+    ) -> Request:
+        """`request` with a plain prompt, and any images that it has in the form `![](URL)`."""
+        if prompt := self.engine.text.images.find_inline(text, field, add_special_tokens):
+            return await self.with_rendered_prompt(request, prompt, truncate)
+        ids = await self.encode(text, add_special_tokens=add_special_tokens, truncate=truncate)
+        return replace(request, prompt=ids)
+
+    async def with_rendered_prompt(
+        self, request: Request, prompt: Prompt, truncate: int | None
+    ) -> Request:
+        """`request` with the prompt's last `truncate` tokens, and the images in those."""
+        text, limit = self.engine.text, self.engine.info.max_input_tokens
+        self.num_prompt_characters += len(prompt.text)
+        prompt = await text.images.load(prompt, limit, may_exceed=bool(truncate))
+        ids, images = text.images.place(await text.encode_chat(prompt), prompt, truncate)
+        return replace(request, prompt=ids, images=images)
 
     async def submit(self, requests: Sequence[Request], grammar_field: str) -> list[TokenStream]:
         """Submits all of the sequences, or none if one is refused.

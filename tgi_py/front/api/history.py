@@ -5,6 +5,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tgi_py.front.chat.content import Content, Part, concatenate
 from tgi_py.front.chat.conversation import Call, ChatMessage, Role
 
 _PACKED_PREFIX = "tgi-py:"
@@ -15,14 +16,14 @@ class _Draft:
     """A message that may still grow. Each of `texts` is the parts of one message of the caller."""
 
     role: Role
-    texts: list[Sequence[str]] = field(default_factory=list)
+    texts: list[tuple[Part, ...]] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     call_id: str = ""
 
     def finish(self) -> ChatMessage:
         has_parts = len(self.texts) == 1 and len(self.texts[0]) > 1 and self.role == "user"
-        content = tuple(self.texts[0]) if has_parts else "\n\n".join(map("\n".join, self.texts))
+        content: Content = self.texts[0] if has_parts else concatenate("\n\n", self.texts)
         reasoning = "\n\n".join(self.reasoning)
         return ChatMessage(self.role, content, reasoning, tuple(self.calls), self.call_id)
 
@@ -33,10 +34,10 @@ class History:
     def __init__(self) -> None:
         self._drafts: list[_Draft] = []
 
-    def add_text(self, role: Role, parts: Sequence[str]) -> None:
+    def add_text(self, role: Role, parts: Sequence[Part]) -> None:
         draft = self._open(role)
         if any(parts):
-            draft.texts.append(parts)
+            draft.texts.append(tuple(parts))
 
     def add_reasoning(self, text: str) -> None:
         if text:
@@ -45,8 +46,8 @@ class History:
     def add_call(self, call: Call) -> None:
         self._open("assistant").calls.append(call)
 
-    def add_result(self, call_id: str, parts: Sequence[str]) -> None:
-        self._drafts.append(_Draft("tool", [parts], call_id=call_id))
+    def add_result(self, call_id: str, parts: Sequence[Part]) -> None:
+        self._drafts.append(_Draft("tool", [tuple(parts)], call_id=call_id))
 
     def messages(self) -> tuple[ChatMessage, ...]:
         return tuple(draft.finish() for draft in self._drafts)
@@ -58,7 +59,7 @@ class History:
 
 
 def unreadable_part(kind: str) -> str:
-    """What the model reads in place of an image or a file in a tool's result.
+    """What the model reads in place of an image or a file that it cannot see in a tool's result.
 
     An agent resends its history with every request, so a refusal would end its session for good.
     """

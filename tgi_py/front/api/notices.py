@@ -1,6 +1,7 @@
 """Log lines about parts of a request that are accepted but have no effect. Each appears once."""
 
 import logging
+from functools import cache
 
 log = logging.getLogger(__name__)
 
@@ -8,6 +9,17 @@ _MAX_NOTICES = 64  # the names are the callers', so there is no end to them
 _MAX_NAME_LENGTH = 64
 
 _skipped_tool_types: set[str] = set()
+
+
+def image_detail(detail: str | None) -> None:
+    """Notes OpenAI's `detail`, which chooses among the sizes of its own models."""
+    if detail == "low":
+        _note_low_detail()
+
+
+@cache
+def _note_low_detail() -> None:
+    log.warning("An image's `detail` has no effect: --image-processor-kwargs sets images' sizes")
 
 
 def skipped_tool(tool_type: str) -> None:

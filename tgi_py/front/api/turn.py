@@ -16,7 +16,8 @@ from tgi_py.front.api.grammars import check_size
 from tgi_py.front.api.turn_reader import ParsingTurnReader, TurnReader
 from tgi_py.front.chat.conversation import ChatMessage, Conversation, FieldNames
 from tgi_py.front.chat.events import End, Event, to_message
-from tgi_py.front.chat.format import PreparedTurn, Prompt, callable_tools
+from tgi_py.front.chat.format import ChatFormat, PreparedTurn, Prompt, callable_tools
+from tgi_py.front.chat.images import images_in
 from tgi_py.front.chat.parser import TurnParser
 from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.engine.engine import Engine
@@ -48,11 +49,12 @@ async def start(
     """
     engine, names = context.engine, conversation.field_names
     _check_tools(conversation)
+    conversation = engine.text.images.admit(conversation)
     context.adapter = request.adapter
     template = await engine.adapters.chat_template(request.adapter)
 
     def prepare() -> tuple[Prompt, PreparedTurn]:
-        chat_format = engine.text.format_of(template)
+        chat_format = _format_for(engine, conversation, template)
         prompt = chat_format.render(conversation)
         return prompt, chat_format.prepare(conversation, prompt, request.grammar)
 
@@ -67,15 +69,13 @@ async def start(
             f"{subject} cannot be used: the server has --disable-grammar-support",
             field="tools" if plan.tools else None,
         )
-    context.num_prompt_characters += len(prompt.text)
-    ids = await engine.text.encode_chat(prompt)
+    request = await context.with_rendered_prompt(request, prompt, max_prompt_tokens)
     # Reasoning that stayed in the text would break its format, and wrapped text is unreadable.
     is_parsed = plan.needs_parser and bool(
         conversation.reasoning.set_apart or turn.grammar or plan.notation.wraps_text
     )
     submitted = replace(
         request,
-        prompt=context.tokenizer.truncate(ids, max_prompt_tokens) if max_prompt_tokens else ids,
         grammar=turn.grammar,
         stop=() if is_parsed else request.stop,
         stop_token_ids=request.stop_token_ids + _own_end_token(context, template, request),
@@ -86,7 +86,7 @@ async def start(
             "tools" if plan.tools else names.output_format,
         )
     except InvalidRequest as error:
-        if error.field in ("inputs", "max_new_tokens") and ids:
+        if error.field in ("inputs", "max_new_tokens") and request.prompt:
             raise _too_long(engine.info, submitted, names) from None
         raise
     readers = [
@@ -104,9 +104,13 @@ async def render(engine: Engine, conversation: Conversation, model: str | None) 
     It downloads no adapter, so `model` counts only if the operator has named it.
     """
     _check_tools(conversation)
+    conversation = engine.text.images.admit(conversation)
     adapter = LoraRequest(ids=(model,)) if model and model in engine.adapters.names() else None
     template = await engine.adapters.chat_template(adapter)
-    return await asyncio.to_thread(lambda: engine.text.format_of(template).render(conversation))
+    prompt = await asyncio.to_thread(
+        lambda: _format_for(engine, conversation, template).render(conversation)
+    )
+    return await engine.text.images.load(prompt)
 
 
 async def count_prompt_tokens(engine: Engine, conversation: Conversation, model: str | None) -> int:
@@ -150,6 +154,12 @@ class Turns:
             for events in collected
             if isinstance(end := events[-1], End)
         ]
+
+
+def _format_for(
+    engine: Engine, conversation: Conversation, template: ChatTemplate | None
+) -> ChatFormat:
+    return engine.text.format_of(template, has_images=bool(images_in(conversation.messages)))
 
 
 def _own_end_token(

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from tgi_py.front.chat.content import Content
+
 # One of ROLES, or one that the model's template names. OpenAI's `developer` is `system`.
 Role = str
 ROLES = ("system", "user", "assistant", "tool")
@@ -21,7 +23,7 @@ class ChatMessage(Struct, frozen=True):
     """One message. A tool's result is a message of its own, with the role `tool`."""
 
     role: Role
-    content: str | tuple[str, ...] = ""  # one text, or several parts
+    content: Content = ""
     reasoning: str = ""  # the assistant's only
     calls: tuple[Call, ...] = ()  # the assistant's only
     call_id: str = ""  # of the call that a `tool` message answers

@@ -9,10 +9,12 @@ from typing import Any
 import msgspec
 
 from tgi_py.errors import InvalidRequest
+from tgi_py.front.chat.content import joined
 from tgi_py.front.chat.conversation import ROLES, Conversation, ToolSpec
 from tgi_py.front.chat.derive import find_notation
 from tgi_py.front.chat.grammar import turn_grammar
-from tgi_py.front.chat.history import fit_to_template, joined, to_template_message
+from tgi_py.front.chat.history import fit_to_template, to_template_message
+from tgi_py.front.chat.images import images_in, with_markers
 from tgi_py.front.chat.known import THINK_TAGS
 from tgi_py.front.chat.markers import ControlTokens
 from tgi_py.front.chat.parser import TurnPatterns
@@ -21,6 +23,8 @@ from tgi_py.front.chat.probes import EFFORTS, THINKING_SWITCHES, Prober
 from tgi_py.front.chat.quoting import BREAK, Quoter
 from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.chat.tool_prompt import tool_definition, with_tool_prompt
+from tgi_py.front.media.processors.base import ImageProcessor, ProcessedImage
+from tgi_py.front.media.source import ImageSource
 from tgi_py.front.schemas import tool_schema
 from tgi_py.front.text.tokenizer import Tokenizer
 from tgi_py.protocol.request import Grammar
@@ -33,10 +37,16 @@ _MAX_GENERATION_PROMPT = 200  # characters that a template writes after the last
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """A rendered chat. Its `pieces` are tokenised apart: no token may span two of them."""
+    """A rendered chat, or a plain prompt with images.
+
+    Its `pieces` are tokenised apart: no token may span two of them.
+    """
 
     pieces: list[str]
     start: Start
+    sources: tuple[ImageSource, ...] = ()  # of its images. The text has a placeholder for each,
+    images: tuple[ProcessedImage, ...] = ()  # until these are loaded and it has their tokens
+    add_special_tokens: bool = False
 
     @property
     def text(self) -> str:
@@ -55,18 +65,22 @@ class PreparedTurn:
 class ChatFormat:
     """A chat template, with its notation and what it takes. Its methods may run on any thread."""
 
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, template: ChatTemplate, tokenizer: Tokenizer, processor: ImageProcessor | None = None
+    ) -> None:
         """Renders a few dozen small chats. A missing or broken template fails only in `render`."""
         self.template = template
         self._tokenizer = tokenizer
-        prober = Prober(template)
+        self._image_marker = processor.marker if processor else ""
+        placeholder = processor.placeholder if processor else ""
+        prober = Prober(template, image_placeholder=placeholder)
         self.traits = self._traits_without_tools = prober.traits
         if template.has_tool_variant:
-            self._traits_without_tools = Prober(template, offers_tools=False).traits
+            self._traits_without_tools = Prober(template, False, placeholder).traits
         eos_tokens = list(filter(None, map(tokenizer.token_text, tokenizer.eos_token_ids)))
         self.notation = find_notation(template, prober, tokenizer.added_tokens, eos_tokens)
         self.controls = ControlTokens(tokenizer, self.notation)
-        self._quoter = Quoter(self.controls)
+        self._quoter = Quoter(self.controls, processor.reserved if processor else ())
         # An agent sends the same tools with every request, and they take milliseconds to prepare.
         self._prepare_cached = lru_cache(_MAX_CACHED_TURNS)(self._prepare)
 
@@ -77,6 +91,9 @@ class ChatFormat:
         traits = self.traits if tools else self._traits_without_tools
         continues = _continues(conversation)
         quoted = list(map(self._quoter.message, conversation.messages))
+        sources = tuple(images_in(quoted))
+        if sources and not traits.writes_images:
+            quoted = [with_markers(message, self._image_marker) for message in quoted]
         messages = fit_to_template(quoted, traits, notation)
         definitions = self._quoter.value(list(map(tool_definition, tools)))
         if tools:
@@ -92,7 +109,7 @@ class ChatFormat:
         )
         last = joined(messages[-1].content)
         start = self._start_in(last) if continues else self._start_after(text, last)
-        return Prompt(text.split(BREAK), start)
+        return Prompt(text.split(BREAK), start, sources)
 
     def prepare(
         self, conversation: Conversation, prompt: Prompt, answer: Grammar | None

@@ -8,9 +8,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tgi_py.front.chat.content import concatenate, images_of, joined, parts_of
 from tgi_py.front.chat.conversation import Call, ChatMessage
+from tgi_py.front.chat.images import with_results_images_moved
 from tgi_py.front.chat.notation import Notation
 from tgi_py.front.chat.probes import (
+    IMAGE_PART,
     THINKING_PART,
     TemplateTraits,
     naming_call_id,
@@ -34,6 +37,8 @@ def fit_to_template(
         fitted = _text_before_calls(fitted)
     if traits.ids_name_the_tool:
         fitted = _with_naming_ids(fitted)
+    if traits.takes_results and not traits.writes_images_in_results:
+        fitted = messages = list(with_results_images_moved(fitted))
     if traits.system_needs_final_user and messages[-1].role != "user":
         traits = replace(traits, takes_system=False)
     return _with_known_roles(fitted, traits)
@@ -46,11 +51,14 @@ def to_template_message(
     text, reasoning = message.content, message.reasoning
     if message.calls and reasoning and text and not traits.takes_text_beside_reasoned_calls:
         text, reasoning = "", f"{reasoning}\n\n{joined(text)}"
-    parts = [text] if isinstance(text, str) else list(text)
+    parts = parts_of(text)
     # Templates that take a user's parts often take no one else's.
     in_parts = len(parts) > 1 and traits.takes_parts and message.role == "user"
-    content = text_parts(*parts) if in_parts or traits.needs_parts else "\n".join(parts)
-    result: dict[str, Any] = {"role": message.role, "content": content}
+    result: dict[str, Any] = {"role": message.role, "content": joined(text)}
+    if in_parts or traits.needs_parts or images_of(text):
+        result["content"] = [
+            text_parts(part)[0] if isinstance(part, str) else IMAGE_PART for part in parts
+        ]
     if message.name:
         result["name"] = message.name
     if message.call_id:
@@ -64,10 +72,6 @@ def to_template_message(
     if reasoning and traits.reasoning_key:
         return with_reasoning(result, reasoning, traits.reasoning_key)
     return result
-
-
-def joined(content: str | tuple[str, ...]) -> str:
-    return content if isinstance(content, str) else "\n".join(content)
 
 
 def _template_call(call: Call, traits: TemplateTraits, notation: Notation) -> dict[str, Any]:
@@ -152,10 +156,11 @@ def _with_known_roles(messages: Iterable[ChatMessage], traits: TemplateTraits) -
     fitted: list[ChatMessage] = []
     after_rewritten = False
     for message in messages:
-        text, role = joined(message.content), message.role
+        content, role = concatenate("", [message.content]), message.role
         is_rewritten = False
         if role == "tool" and not traits.takes_results:
-            text, role, is_rewritten = f"The function returned: {text}", "user", True
+            content = concatenate(" ", ["The function returned:", content])
+            role, is_rewritten = "user", True
         elif role == "system" and not (
             traits.takes_later_system if fitted else traits.takes_system
         ):
@@ -165,8 +170,10 @@ def _with_known_roles(messages: Iterable[ChatMessage], traits: TemplateTraits) -
         if role == "user" and follows_result and not traits.takes_user_after_result:
             fitted.append(_ACKNOWLEDGEMENT)
         if fitted and fitted[-1].role == role and (is_rewritten or after_rewritten):
-            fitted[-1] = replace(fitted[-1], content=f"{joined(fitted[-1].content)}\n{text}")
+            fitted[-1] = replace(
+                fitted[-1], content=concatenate("\n", [fitted[-1].content, content])
+            )
         else:
-            fitted.append(ChatMessage(role, text) if is_rewritten else message)
+            fitted.append(ChatMessage(role, content) if is_rewritten else message)
         after_rewritten = is_rewritten and role == "user"
     return fitted

@@ -45,6 +45,7 @@ _TOOLS = [
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # the variables that templates read
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 THINKING_PART = "part"  # reasoning is a part of the content, as in Mistral's templates
+IMAGE_PART = {"type": "image"}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", THINKING_PART)
 
 
@@ -53,6 +54,8 @@ class TemplateTraits(Struct, kw_only=True):
 
     needs_parts: bool = False  # content must be a list of parts
     takes_parts: bool = False
+    writes_images: bool = False  # it writes the model's placeholder for a part that is an image
+    writes_images_in_results: bool = False
     takes_system: bool = True
     takes_later_system: bool = True  # one that is not the first message
     system_needs_final_user: bool = False  # Mistral Nemo's writes it only in that message
@@ -91,7 +94,9 @@ def text_parts(*texts: str) -> list[dict[str, str]]:
 class Prober:
     """Renders made-up chats. `traits` is filled in as it learns, since later probes need it."""
 
-    def __init__(self, template: ChatTemplate, offers_tools: bool = True) -> None:
+    def __init__(
+        self, template: ChatTemplate, offers_tools: bool = True, image_placeholder: str = ""
+    ) -> None:
         self._template = template
         self.traits = TemplateTraits()
         offered = _TOOLS if offers_tools else None
@@ -100,6 +105,8 @@ class Prober:
         self._tools = offered
         self._probe_tools()
         self._probe_reasoning()
+        if image_placeholder:
+            self._probe_images(image_placeholder)
 
     def prompt(self, thinking: bool = True, **variables: Any) -> str:
         """The prompt for the assistant's first turn. Empty if the template fails."""
@@ -158,13 +165,26 @@ class Prober:
             user = self._message("user", QUESTION)
             traits.takes_user_after_result = self._shows_result(CALL_IDS[0], user)
 
+    def _probe_images(self, placeholder: str) -> None:
+        def is_shown(text: str) -> bool:
+            return RESULT in text and "'type'" not in text and text.count(placeholder) == 2
+
+        content = [IMAGE_PART, *text_parts(RESULT), IMAGE_PART]
+        self.traits.writes_images = is_shown(self._render([{"role": "user", "content": content}]))
+        self.traits.writes_images_in_results = is_shown(
+            self._with_result(CALL_IDS[0], {"role": "tool", "content": content})
+        )
+
     def _shows_result(self, call_id: str, *later: Message) -> bool:
+        return RESULT in self._with_result(call_id, self._message("tool", RESULT), *later)
+
+    def _with_result(self, call_id: str, result: dict[str, Any], *later: Message) -> str:
         assistant = self._assistant(TEXT, "", 0)
         if self.traits.writes_calls:
             assistant = self._assistant("", "", 1)
             assistant["tool_calls"][0]["id"] = call_id
-        result = self._message("tool", RESULT) | {"tool_call_id": call_id, "name": TOOL}
-        return RESULT in self._render([self._message("user", QUESTION), assistant, result, *later])
+        result = result | {"tool_call_id": call_id, "name": TOOL}
+        return self._render([self._message("user", QUESTION), assistant, result, *later])
 
     def _probe_reasoning(self) -> None:
         traits = self.traits

@@ -197,6 +197,20 @@ def _find_sources(files: Files, config: Mapping[str, Any]) -> dict[str, str]:
         raise unreadable(key, "it is neither text nor a list of named templates") from None
 
 
+def processor_template(files: Files) -> ChatTemplate:
+    """The template of transformers' processor, which renders the chats that have images.
+
+    The tokenizer's is often the text model's own, in an upload from before `.jinja` files.
+    """
+    if not any(name.endswith(".jinja") for name in files):
+        for name in ("chat_template.json", "processor_config.json"):
+            if isinstance(source := read_object(files, name).get("chat_template"), str):
+                return ChatTemplate(
+                    {**files, "chat_template.jinja": source.encode(errors="replace")}
+                )
+    return ChatTemplate(files)
+
+
 def _with_parsed_arguments(message: Message) -> dict[str, Any]:
     """A copy of the message, with tool call arguments parsed: templates expect objects."""
     parsed = dict(message)

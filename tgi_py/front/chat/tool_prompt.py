@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tgi_py.front.chat.content import concatenate
 from tgi_py.front.chat.conversation import ChatMessage, Conversation, ToolSpec
-from tgi_py.front.chat.history import joined
 from tgi_py.front.chat.known import FALLBACK
 from tgi_py.front.chat.notation import Notation
 
@@ -46,8 +46,9 @@ def with_tool_prompt(
     if any(additions):
         inputs = [index for index, message in enumerate(result) if message.role != "assistant"]
         last = inputs[-1] if inputs else -1
-        text = "\n\n".join(filter(None, [joined(result[last].content), *additions]))
-        result[last] = replace(result[last], content=text)
+        own = concatenate("", [result[last].content])
+        content = concatenate("\n\n", filter(None, [own, *additions]))
+        result[last] = replace(result[last], content=content)
     return result
 
 

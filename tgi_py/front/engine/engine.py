@@ -59,6 +59,7 @@ class Engine:
                 other_hosts=engine.info.shards > len(local.processes),
                 adapters=engine.info.adapter_slots > 0,
                 traces=span is not tracing.NO_SPAN,
+                images=engine.text.images.processor is not None,
             ):
                 log.warning("%s", notice)
             yield engine
@@ -77,7 +78,7 @@ class Engine:
             stack.callback(hosts.close)
         model, download = await preflight(settings, world_size, num_local_shards)
         stack.push_async_callback(download.close)
-        text = await asyncio.to_thread(PromptEncoder, model.files)
+        text = await asyncio.to_thread(PromptEncoder, model.files, model)
 
         load_start = monotonic()
         load = await build_load_request(model, download.checkpoint, text.tokenizer, world_size)
@@ -102,6 +103,8 @@ class Engine:
     ) -> None:
         self.settings = settings = model.settings
         self.text = text
+        sees = text.images.processor is not None
+        self.payload_limit = settings.image_payload_limit if sees else settings.payload_limit
         max_input_tokens, max_total_tokens = length_limits(settings, capabilities, model.task)
         self.sampling_defaults = read_sampling_defaults(model.files, settings)
         names = (*settings.served_model_name, settings.model_id)

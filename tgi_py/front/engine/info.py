@@ -58,7 +58,11 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
                 f"Given: {num_prompt_tokens}",
                 field="inputs",
             )
-        self.check_token_ids("prompt", request.prompt)
+        # Mllama's image token has an embedding but no logit, so it lies past `vocab_size`.
+        image_ids = {request.prompt[image.span.start] for image in request.images}
+        self.check_token_ids(
+            "prompt", list(set(request.prompt) - image_ids) if image_ids else request.prompt
+        )
         self.check_token_ids(
             "logit_bias", [token_id for token_id, _ in request.sampling.logit_bias]
         )

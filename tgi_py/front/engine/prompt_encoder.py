@@ -7,7 +7,9 @@ from functools import lru_cache, partial
 from typing import TypeVar
 
 from tgi_py.front.chat.format import ChatFormat, Prompt
-from tgi_py.front.chat.template import ChatTemplate
+from tgi_py.front.chat.template import ChatTemplate, processor_template
+from tgi_py.front.engine.prompt_images import PromptImages
+from tgi_py.front.startup.model import ResolvedModel
 from tgi_py.front.text.files import Files
 from tgi_py.front.text.tokenizer import Tokenizer, TokenSpan
 from tgi_py.telemetry import tracing
@@ -27,21 +29,26 @@ _huge_text_pool = ThreadPoolExecutor(MAX_CONCURRENT_HUGE_TEXTS, "tokenize")
 class PromptEncoder:
     """The model's tokenizer and chat format. The async methods use threads if needed."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, model: ResolvedModel | None = None) -> None:
         """Parsing the tokenizer is slow, so call this on a thread. Raises `Fault`."""
         self.tokenizer = Tokenizer(files)
         self.template = ChatTemplate(files)
-        self.chat_format = ChatFormat(self.template, self.tokenizer)
-        self._adapter_format = lru_cache(_MAX_ADAPTER_FORMATS)(
-            partial(ChatFormat, tokenizer=self.tokenizer)
-        )
+        self.images = PromptImages(model, self.tokenizer)
+        make_format = partial(ChatFormat, tokenizer=self.tokenizer, processor=self.images.processor)
+        self.chat_format = self._format_with_images = make_format(self.template)
+        if self.images.processor and (template := processor_template(files)) != self.template:
+            self._format_with_images = make_format(template)
+        self._adapter_format = lru_cache(_MAX_ADAPTER_FORMATS)(make_format)
 
-    def format_of(self, adapter_template: ChatTemplate | None) -> ChatFormat:
+    def format_of(
+        self, adapter_template: ChatTemplate | None, has_images: bool = False
+    ) -> ChatFormat:
         """The chat format of an adapter, or of the base. Call this on a thread."""
+        base = self._format_with_images if has_images else self.chat_format
         if adapter_template is None:
-            return self.chat_format
+            return base
         template = adapter_template.on_top_of(self.template)
-        return self.chat_format if template == self.template else self._adapter_format(template)
+        return base if template == self.template else self._adapter_format(template)
 
     async def encode(
         self, text: str, add_special_tokens: bool = True, truncate: int | None = None
@@ -65,7 +72,7 @@ class PromptEncoder:
 
         def encode(_: str) -> list[int]:
             first, *rest = prompt.pieces
-            ids = self.tokenizer.encode(first, add_special_tokens=False)
+            ids = self.tokenizer.encode(first, add_special_tokens=prompt.add_special_tokens)
             for piece in rest:
                 ids += self.tokenizer.encode_continuation(piece)
             return ids
@@ -79,7 +86,9 @@ class PromptEncoder:
         for index, piece in enumerate(prompt.pieces):
             anchor = "\n" if index else ""  # as in `encode_continuation`
             shift = offset - len(anchor)
-            located = await self.tokenize(anchor + piece, False, in_bytes)
+            located = await self.tokenize(
+                anchor + piece, prompt.add_special_tokens and not index, in_bytes
+            )
             spans += (
                 [
                     s._replace(start=s.start + shift, stop=s.stop + shift)

@@ -37,6 +37,8 @@ def configure(
         notices.append("--quantize fp8-kv rounds the KV cache alone; --quantize fp8 rounds weights")
     if values.pop("sharded", None) is False:
         values["num_shard"] = 1
+    if "payload_limit" in values:
+        values["image_payload_limit"] = values["payload_limit"]
     download_only, show = values.pop("download_only", False), values.pop("env", False)
     settings = Settings(**{**MODES[values["mode"]].defaults, **values})
     return Configuration(settings, notices, download_only, show)

@@ -48,11 +48,16 @@ def read_input(path: Path, settings: Settings) -> Iterator[InputLine]:
         if path.exists() and not path.is_file():  # a pipe could not be read a second time
             raise _unreadable(path, "it is not a regular file")
         with path.open(encoding="utf-8", errors="surrogateescape") as file:
-            for number, text in enumerate(_bounded_lines(file, settings.payload_limit), 1):
+            for number, text in enumerate(_bounded_lines(file, _line_limit(settings)), 1):
                 if text.strip():
                     yield _parse(number, text.encode(errors="surrogateescape"), settings)
     except OSError as error:
         raise _unreadable(path, error.strerror) from None
+
+
+def _line_limit(settings: Settings) -> int:
+    """It admits images, since the file is read before it is known whether the model sees."""
+    return settings.image_payload_limit
 
 
 def _bounded_lines(file: TextIO, limit: int) -> Iterator[str]:
@@ -67,8 +72,7 @@ def _bounded_lines(file: TextIO, limit: int) -> Iterator[str]:
 def _parse(number: int, data: bytes, settings: Settings) -> InputLine:
     custom_id = None
     try:
-        if len(data) > settings.payload_limit:
-            limit = settings.payload_limit
+        if len(data) > (limit := _line_limit(settings)):
             raise TooLarge(f"A line must have at most {limit} bytes (--payload-limit)")
         _check_form(data)
         custom_id = decode(data, _Named).custom_id

@@ -19,6 +19,7 @@ from tgi_py.front.api.anthropic.request_types import (
 from tgi_py.front.api.errors import ToolError, invalid, required
 from tgi_py.front.api.history import History, unpack_reasoning, unreadable_part
 from tgi_py.front.api.notices import skipped_tool
+from tgi_py.front.chat.content import Part
 from tgi_py.front.chat.conversation import (
     Call,
     Conversation,
@@ -26,6 +27,7 @@ from tgi_py.front.chat.conversation import (
     ReasoningOptions,
     ToolSpec,
 )
+from tgi_py.front.media.source import ImageSource
 
 FIELD_NAMES = FieldNames(output_format="output_config.format")
 
@@ -112,7 +114,7 @@ def _add_message(history: History, message: InputMessage, field: str) -> None:
     ]
     for is_text, run in groupby(blocks, lambda pair: pair[0].type not in _ROLE_OF_BLOCK):
         if is_text:
-            history.add_text(message.role, [_require_text(*pair) for pair in run])
+            history.add_text(message.role, [_part(*pair) for pair in run])
             continue
         for block, block_field in run:
             if message.role != (role := _ROLE_OF_BLOCK[block.type]):
@@ -134,16 +136,47 @@ def _add_block(history: History, block: InputBlock, field: str) -> None:
     else:
         if isinstance(block.content, dict):
             raise invalid(f"{field}.content", "must be a string or a list of blocks")
-        text = _join(block.content or "")
+        parts = _result_parts(block.content or "", f"{field}.content")
+        if block.is_error:
+            first, *rest = parts
+            parts = [f"Error: {first}", *rest] if isinstance(first, str) else ["Error:", *parts]
         call_id = required(block.tool_use_id, f"{field}.tool_use_id")
-        history.add_result(call_id, [f"Error: {text}" if block.is_error else text])
+        history.add_result(call_id, parts)
+
+
+def _part(block: InputBlock, field: str) -> Part:
+    if block.type != "image":
+        return _require_text(block, field)
+    if (url := _image_url(block)) is None:
+        raise invalid(f"{field}.source", "must be of type `base64`, with `data`, or of type `url`")
+    return ImageSource(url, field)
+
+
+def _result_parts(content: str | Sequence[ResultBlock], field: str) -> list[Part]:
+    if isinstance(content, str):
+        return [content]
+    return [
+        ImageSource(url, f"{field}[{index}]", substitute=unreadable_part(block.type))
+        if (url := _image_url(block))
+        else _join([block])
+        for index, block in enumerate(content)
+    ]
+
+
+def _image_url(block: ResultBlock) -> str | None:
+    match block:
+        case ResultBlock(type="image", source=DocumentSource(type="base64", data=str(data))):
+            return f"data:;base64,{data}"
+        case ResultBlock(type="image", source=DocumentSource(type="url", url=url)):
+            return url
+    return None
 
 
 def _require_text(block: PlainBlock, field: str) -> str:
     if block.type == "text" and block.text is None:
         raise invalid(f"{field}.text", "is required")
     if (text := _text_of(block)) is None:
-        raise invalid(field, f"is of type {block.type!r}, but only text is supported")
+        raise invalid(field, f"is of type {block.type!r}, which is not supported here")
     return text
 
 

@@ -23,15 +23,16 @@ class PlainBlock(Struct):
 
 
 class DocumentSource(Struct):
-    """A document's text: in `data` if the type is `text`, or in `content` if it is `content`."""
+    """An image (`base64` in `data`, or a `url`), or a document (`text` in `data`, or `content`)."""
 
     type: Name
     data: str | None = None
+    url: str | None = None
     content: str | list[PlainBlock] | None = None
 
 
 class ResultBlock(PlainBlock):
-    """A block in a tool's result: `text`, `document`, `search_result` or `tool_reference`."""
+    """In a tool's result: `text`, `image`, `document`, `search_result` or `tool_reference`."""
 
     title: str | None = None
     context: str | None = None

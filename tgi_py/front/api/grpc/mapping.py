@@ -7,7 +7,9 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
 from tgi_py.front.api.decoding import convert, decode_object
+from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.grpc import public_pb2 as pb
+from tgi_py.front.api.openai.conversation import attach_images
 from tgi_py.front.api.openai.types import ChatRequest
 from tgi_py.front.api.tgi.types import GenerateRequest
 
@@ -27,13 +29,26 @@ def chat_request(message: pb.ChatRequest, base_names: Container[str]) -> ChatReq
         schema = tool.get("parameters", "{}")
         tool["parameters"] = decode_object(schema, f"tools[{index}].parameters")
     fields["tools"] = [{"function": tool} for tool in tools]
-    for each in fields.get("messages", []):
+    images: dict[tuple[int, int], str | bytes] = {}
+    for index, each in enumerate(fields.get("messages", [])):
         each.setdefault("content", "")  # protobuf cannot tell an empty string from none
+        if parts := each.pop("parts", None):
+            if each["content"]:
+                raise invalid(f"messages[{index}].parts", "cannot be used together with `content`")
+            each["content"] = []
+        for position, part in enumerate(parts or ()):
+            if (image := part.get("image", part.get("image_url"))) is None:
+                each["content"].append({"type": "text", "text": part.get("text", "")})
+            else:
+                each["content"].append({"type": "image_url"})
+                images[index, position] = image
     if kwargs := message.chat_template_kwargs:
         fields["chat_template_kwargs"] = decode_object(kwargs, "chat_template_kwargs")
     fields["adapter_id"] = _adapter_id(message.model, base_names)
     fields["stream_options"] = {"include_usage": True}
-    return convert(fields, ChatRequest)
+    request = convert(fields, ChatRequest)
+    attach_images(request, images)
+    return request
 
 
 def to_message(value: object, kind: type[M]) -> M:
@@ -51,7 +66,7 @@ def _to_builtins(value: Any) -> Any:
     """A message as dicts and lists, with only the fields that are set."""
     if isinstance(value, Message):
         return {field.name: _to_builtins(item) for field, item in value.ListFields()}
-    if isinstance(value, str | int | float):
+    if isinstance(value, str | bytes | int | float):
         return value
     if isinstance(value, Mapping):
         return {str(key): item for key, item in value.items()}

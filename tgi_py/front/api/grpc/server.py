@@ -53,7 +53,7 @@ async def serving(handler: RequestHandler, sock: socket.socket) -> AsyncIterator
             if event.method_name.startswith("/tgi.") and (task := asyncio.current_task()):
                 running.add(task)
                 task.add_done_callback(running.discard)
-            _limit_messages(stream, engine.settings.payload_limit)
+            _limit_messages(stream, engine.payload_limit)
             try:
                 await method(stream)
             except RequestError as error:

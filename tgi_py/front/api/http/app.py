@@ -32,7 +32,9 @@ from tgi_py.front.api.responses.store import ResponseStore
 async def serving(request_handler: RequestHandler, sock: socket.socket) -> AsyncIterator[None]:
     """Serves on `sock` during the block."""
     settings = request_handler.engine.settings
-    app = web.Application(middlewares=[_handle_errors], client_max_size=settings.payload_limit)
+    app = web.Application(
+        middlewares=[_handle_errors], client_max_size=request_handler.engine.payload_limit
+    )
     app[REQUEST_HANDLER] = request_handler
     app[responses.STORE] = ResponseStore(settings.response_store_size)
     app[status.STARTED] = asyncio.Event()

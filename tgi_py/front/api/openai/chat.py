@@ -11,6 +11,7 @@ from tgi_py.front.api.openai import common, prompt_options, types
 from tgi_py.front.api.openai.conversation import to_conversation
 from tgi_py.front.api.openai.logprobs import chat_logprob
 from tgi_py.front.api.openai.types import ChatChunkChoice, ChatCompletionChunk, Delta, Function
+from tgi_py.front.chat.content import joined
 from tgi_py.front.chat.events import (
     CallArguments,
     CallStart,
@@ -21,7 +22,6 @@ from tgi_py.front.chat.events import (
     Reasoning,
     Text,
 )
-from tgi_py.front.chat.history import joined
 from tgi_py.protocol.request import FinishReason, LogprobOptions
 
 

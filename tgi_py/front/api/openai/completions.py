@@ -13,7 +13,7 @@ from tgi_py.front.api.errors import BatchTooLarge, SuffixError, invalid
 from tgi_py.front.api.openai import common, prompt_options, structured_outputs, types
 from tgi_py.front.api.openai.types import Completion, CompletionChoice
 from tgi_py.front.text.tokenizer import Tokenizer
-from tgi_py.protocol.request import LogprobOptions, OutputToken, TopTokens
+from tgi_py.protocol.request import LogprobOptions, OutputToken, Request, TopTokens
 
 Prompt = str | list[int]
 
@@ -44,15 +44,31 @@ async def start(context: RequestContext, body: types.CompletionRequest) -> "Comp
     max_prompt_tokens = prompt_options.max_prompt_tokens(context, body, body.max_tokens)
     add_special_tokens = body.add_special_tokens is not False
     requests = []
-    for index, ids in enumerate(prompts):
-        if isinstance(ids, str):
-            ids = await context.encode(ids, add_special_tokens=add_special_tokens)
-        if max_prompt_tokens and len(ids) > max_prompt_tokens:
-            # `echo` then shows what the model saw.
-            ids = prompts[index] = context.tokenizer.truncate(ids, max_prompt_tokens)
-        requests += parameters.with_distinct_seeds(replace(shared, prompt=ids), num_choices)
+    for index, given in enumerate(prompts):
+        request, is_cut = await _with_prompt(
+            context, shared, given, add_special_tokens, max_prompt_tokens
+        )
+        if is_cut:
+            prompts[index] = request.prompt  # `echo` then shows what the model saw
+        requests += parameters.with_distinct_seeds(request, num_choices)
     streams = await context.submit(requests, structured_outputs.grammar_field(body))
     return CompletionAnswer(context, body, prompts, streams)
+
+
+async def _with_prompt(
+    context: RequestContext,
+    request: Request,
+    given: Prompt,
+    add_special_tokens: bool,
+    max_tokens: int | None,
+) -> tuple[Request, bool]:
+    """`request` with one prompt, and whether that may have been truncated."""
+    if isinstance(given, str):
+        if prompt := context.engine.text.images.find_inline(given, "prompt", add_special_tokens):
+            return await context.with_rendered_prompt(request, prompt, max_tokens), bool(max_tokens)
+        given = await context.encode(given, add_special_tokens=add_special_tokens)
+    ids = context.tokenizer.truncate(given, max_tokens) if max_tokens else given
+    return replace(request, prompt=ids), len(ids) < len(given)
 
 
 def _prompts(body: types.CompletionRequest, max_prompts: int) -> list[Prompt]:

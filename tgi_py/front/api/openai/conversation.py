@@ -1,12 +1,15 @@
 """Maps the body of a chat completion to the chat layer's `Conversation`."""
 
 import json
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import UNSET
 
+from tgi_py.front.api import notices
 from tgi_py.front.api.errors import ToolError, invalid
 from tgi_py.front.api.openai import structured_outputs, types
+from tgi_py.front.chat.content import Part
 from tgi_py.front.chat.conversation import (
     Call,
     ChatMessage,
@@ -16,12 +19,29 @@ from tgi_py.front.chat.conversation import (
     ToolSpec,
 )
 from tgi_py.front.chat.probes import THINKING_SWITCHES
+from tgi_py.front.media.source import ImageContent, ImageSource
 from tgi_py.settings import Settings
 
 # `function` is OpenAI's old name for a tool's result, and `ipython` is Llama's.
 _ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
 
 _ToolChoice = tuple[Literal["auto", "none", "required"], tuple[str, ...] | None]
+# Images that came beside a body, from gRPC or the library, by the indices of message and part.
+ImageObjects = Mapping[tuple[int, int], ImageContent]
+
+
+class _AttachedImage(types.ImageUrl, kw_only=True):
+    """Stands in a part for one of `ImageObjects`."""
+
+    content: ImageContent
+
+
+def attach_images(body: types.ChatRequest, images: ImageObjects) -> None:
+    """Gives each of the images to its part, which is of type `image_url`."""
+    for (index, position), image in images.items():
+        parts = body.messages[index].content
+        assert isinstance(parts, list)
+        parts[position].image_url = _AttachedImage("", content=image)
 
 
 def to_conversation(body: types.ChatRequest, settings: Settings) -> Conversation:
@@ -108,15 +128,22 @@ def _message(message: types.Message, index: int) -> ChatMessage:
     )
 
 
-def _parts(parts: list[types.ContentPart], field: str) -> tuple[str, ...]:
-    texts = []
-    for index, part in enumerate(parts):
-        if part.type not in ("text", "refusal"):
-            raise invalid(field, "may have only parts of type `text`")
-        if (text := part.text if part.type == "text" else part.refusal) is None:
-            raise invalid(f"{field}[{index}].{part.type}", "is required")
-        texts.append(text)
-    return tuple(texts)
+def _parts(parts: list[types.ContentPart], field: str) -> tuple[Part, ...]:
+    return tuple(_part(part, field, index) for index, part in enumerate(parts))
+
+
+def _part(part: types.ContentPart, field: str, index: int) -> Part:
+    if part.type not in ("text", "refusal", "image_url"):
+        raise invalid(field, "may have only parts of type `text` and `image_url`")
+    value = getattr(part, part.type)
+    if value is None:
+        raise invalid(f"{field}[{index}].{part.type}", "is required")
+    if part.type != "image_url":
+        return str(value)
+    if isinstance(value, types.ImageUrl):
+        notices.image_detail(value.detail)
+        value = value.content if isinstance(value, _AttachedImage) else value.url
+    return ImageSource(value, f"{field}[{index}]")
 
 
 def _call(call: types.PastToolCall) -> Call:

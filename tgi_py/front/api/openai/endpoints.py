@@ -13,6 +13,7 @@ from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.decoding import decode
 from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.openai import chat, completions
+from tgi_py.front.api.openai.conversation import ImageObjects, attach_images
 from tgi_py.front.api.openai.types import ChatRequest, CompletionRequest
 from tgi_py.front.api.unknown_fields import log_unknown_fields
 
@@ -27,21 +28,27 @@ class Endpoint:
     start: Callable[[RequestContext, Any], Awaitable[Answer]]
 
     @asynccontextmanager
-    async def open(self, handler: RequestHandler, body: bytes) -> AsyncIterator[Answer]:
+    async def open(
+        self, handler: RequestHandler, body: bytes, images: ImageObjects | None = None
+    ) -> AsyncIterator[Answer]:
         """Submits a request. Leaving the block cancels it. Raises `RequestError`."""
         with handler.open(self.name, traceparent="", hub_token=None) as context:
             try:
-                request = decode(body, self.body_type)
+                request: Any = decode(body, self.body_type)
                 log_unknown_fields(body, self.body_type)
+                if images:
+                    attach_images(request, images)
                 answer = await self.start(context, request)
             except InvalidRequest as error:
                 self._rename_fields(error)
                 raise
             yield answer
 
-    async def complete(self, handler: RequestHandler, body: bytes) -> Any:
+    async def complete(
+        self, handler: RequestHandler, body: bytes, images: ImageObjects | None = None
+    ) -> Any:
         """The reply that HTTP would give without streaming."""
-        async with self.open(handler, body) as answer:
+        async with self.open(handler, body, images) as answer:
             return await answer.response()
 
     def _rename_fields(self, error: InvalidRequest) -> None:

@@ -146,12 +146,20 @@ class PastToolCall(Struct):
     id: str | int | None = None
 
 
+class ImageUrl(Struct):
+    """An image: JPEG, PNG, WebP or GIF."""
+
+    url: Annotated[str, Meta(description="An `http`, `https` or `data` URL.")]
+    detail: Annotated[Name, Meta(description="It has no effect.")] | None = None
+
+
 class ContentPart(Struct):
     """One part of a message's content."""
 
-    type: Annotated[str, Meta(description="`text` or `refusal`.")]
+    type: Annotated[str, Meta(description="`text`, `image_url` or `refusal`.")]
     text: str | None = None
     refusal: str | None = None
+    image_url: ImageUrl | str | None = None
 
 
 class Message(Struct):

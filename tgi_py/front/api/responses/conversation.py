@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tgi_py.front.api import limits
+from tgi_py.front.api import limits, notices
 from tgi_py.front.api.errors import NotFound, TooLarge, invalid, required
 from tgi_py.front.api.history import History, unpack_reasoning, unreadable_part
 from tgi_py.front.api.responses.errors import NOT_STORED, PreviousResponseNotFound
@@ -18,7 +18,9 @@ from tgi_py.front.api.responses.request_types import (
 )
 from tgi_py.front.api.responses.store import ResponseStore
 from tgi_py.front.api.responses.tools import Toolbox, custom_arguments, qualified_name
+from tgi_py.front.chat.content import Part
 from tgi_py.front.chat.conversation import Call, Conversation, FieldNames, ReasoningOptions, Role
+from tgi_py.front.media.source import ImageSource
 
 FIELD_NAMES = FieldNames(
     messages="input", max_tokens="max_output_tokens", output_format="text.format"
@@ -128,7 +130,7 @@ def _add_item(history: History, item: InputItem, field: str) -> None:
             raise invalid(f"{field}.role", problem)
         if item.content is None:
             raise invalid(f"{field}.content", "is required")
-        history.add_text(_ROLES[item.role], _texts(item.content, f"{field}.content"))
+        history.add_text(_ROLES[item.role], _parts(item.content, f"{field}.content"))
     elif kind == "agent_message":
         history.add_text("user", _agent_message_texts(item.content or "", f"{field}.content"))
     elif kind == "reasoning":
@@ -139,7 +141,8 @@ def _add_item(history: History, item: InputItem, field: str) -> None:
         name = qualified_name(required(item.name, f"{field}.name"), item.namespace)
         history.add_call(Call(required(item.call_id, f"{field}.call_id"), name, _arguments(item)))
     elif kind in _RESULTS:
-        history.add_result(required(item.call_id, f"{field}.call_id"), _result_texts(item))
+        call_id = required(item.call_id, f"{field}.call_id")
+        history.add_result(call_id, _result_parts(item, f"{field}.output"))
     elif kind not in _TOOL_LISTS and not _is_of_hosted_tool(kind):
         raise invalid(f"{field}.type", f"is {kind!r}, which this server cannot read")
 
@@ -159,10 +162,29 @@ def _arguments(call: InputItem) -> str:
 def _texts(content: str | Sequence[InputPart], field: str) -> list[str]:
     if isinstance(content, str):
         return [content]
-    for index, part in enumerate(content):
-        if part.type not in _TEXT_PARTS:
-            raise invalid(f"{field}[{index}].type", f"is {part.type!r}, but only text is supported")
-    return [part.text or part.refusal or "" for part in content]
+    return [_text(part, f"{field}[{index}]") for index, part in enumerate(content)]
+
+
+def _parts(content: str | Sequence[InputPart], field: str) -> list[Part]:
+    if isinstance(content, str):
+        return [content]
+    return [
+        (_image if part.type == "input_image" else _text)(part, f"{field}[{index}]")
+        for index, part in enumerate(content)
+    ]
+
+
+def _text(part: InputPart, field: str) -> str:
+    if part.type not in _TEXT_PARTS:
+        raise invalid(f"{field}.type", f"is {part.type!r}, which is not supported here")
+    return part.text or part.refusal or ""
+
+
+def _image(part: InputPart, field: str, substitute: str = "") -> ImageSource:
+    if not part.image_url:
+        raise invalid(f"{field}.image_url", "is required: this server has no files for `file_id`")
+    notices.image_detail(part.detail)
+    return ImageSource(part.image_url, field, substitute=substitute)
 
 
 def _agent_message_texts(content: str | Sequence[InputPart], field: str) -> list[str]:
@@ -174,12 +196,16 @@ def _agent_message_texts(content: str | Sequence[InputPart], field: str) -> list
     return [part.text or part.encrypted_content or "" for part in content]
 
 
-def _result_texts(result: InputItem) -> list[str]:
+def _result_parts(result: InputItem, field: str) -> list[Part]:
     if isinstance(result.output, dict):
         return [json.dumps(result.output, ensure_ascii=False)]
     if not isinstance(result.output, list):
         return [result.output or ""]
-    return [
-        part.text if part.text is not None else unreadable_part(part.type or "unknown")
-        for part in result.output
-    ]
+    parts: list[Part] = []
+    for index, part in enumerate(result.output):
+        note = unreadable_part(part.type or "unknown")
+        if part.type == "input_image" and part.image_url:
+            parts.append(_image(part, f"{field}[{index}]", note))
+        else:
+            parts.append(note if part.text is None else part.text)
+    return parts

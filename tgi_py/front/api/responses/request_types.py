@@ -59,12 +59,14 @@ class ResponsesToolChoice(ToolReference, omit_defaults=True):
 
 
 class InputPart(Struct, omit_defaults=True):
-    """One part of an item's content. Only text is supported."""
+    """One part of an item's content: a text, or an `input_image`."""
 
     type: Name | None = None
     text: str | None = None
     refusal: str | None = None
     encrypted_content: str | None = None
+    image_url: Annotated[str, Meta(description="An `http`, `https` or `data` URL.")] | None = None
+    detail: Annotated[Name, Meta(description="It has no effect.")] | None = None
 
 
 class InputItem(Struct, omit_defaults=True):

@@ -35,7 +35,7 @@ async def start(
     context: RequestContext, body: ResponsesRequest, store: ResponseStore
 ) -> "ResponsesAnswer":
     """Validates a request, renders its prompt, and submits it."""
-    resolved = resolve(body, store, context.settings.payload_limit)
+    resolved = resolve(body, store, context.engine.payload_limit)
     request = turn_parameters.to_request(
         context,
         body,
@@ -73,7 +73,7 @@ async def start(
 async def count_tokens(
     engine: Engine, body: ResponsesRequest, store: ResponseStore
 ) -> types.InputTokenCount:
-    conversation = resolve(body, store, engine.settings.payload_limit).conversation
+    conversation = resolve(body, store, engine.payload_limit).conversation
     model = body.adapter_id or body.model
     return types.InputTokenCount(await turn.count_prompt_tokens(engine, conversation, model))
 

@@ -28,6 +28,8 @@ class Info(Struct, kw_only=True):
     max_total_tokens: int
     max_batch_total_tokens: int
     max_batch_prefill_tokens: int
+    supports_images: bool
+    max_images: int  # in a request
     version: str = __version__
     router: str = "tgi-py"
     # These have no meaning here, but clients of TGI and LoRAX require them.
@@ -40,6 +42,7 @@ class Info(Struct, kw_only=True):
 
 def info(engine: Engine) -> Info:
     model, settings = engine.info, engine.settings
+    sees = engine.text.images.processor is not None
     return Info(
         model_id=model.model_id,
         model_sha=model.model_sha,
@@ -57,10 +60,15 @@ def info(engine: Engine) -> Info:
         max_total_tokens=model.max_total_tokens,
         max_batch_total_tokens=model.max_batch_total_tokens,
         max_batch_prefill_tokens=model.max_batch_prefill_tokens,
+        supports_images=sees,
+        max_images=settings.max_images if sees else 0,
     )
 
 
 async def tokenize(engine: Engine, text: str, add_special_tokens: bool = True) -> list[SimpleToken]:
     in_bytes = engine.settings.behaviour.offsets_in_bytes
-    spans = await engine.text.tokenize(text, add_special_tokens, in_bytes)
+    if prompt := engine.text.images.find_inline(text, "inputs", add_special_tokens):
+        spans = await engine.text.tokenize_chat(await engine.text.images.load(prompt), in_bytes)
+    else:
+        spans = await engine.text.tokenize(text, add_special_tokens, in_bytes)
     return await asyncio.to_thread(lambda: [SimpleToken(*token) for token in spans])

@@ -56,8 +56,9 @@ async def start(
         adapter=parameters.to_adapter(context, params),
         priority=params.priority or 0,
         cache_salt=params.cache_salt or "",
-        prompt=await context.encode(body.inputs, truncate=params.truncate),
+        prompt=[],
     )
+    request = await context.with_prompt(request, body.inputs, "inputs", truncate=params.truncate)
     streams = await context.submit(parameters.with_distinct_seeds(request, best_of), grammar_field)
     if params.return_full_text is not None:
         full_text = params.return_full_text

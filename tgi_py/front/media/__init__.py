@@ -1,0 +1,1 @@
+"""Images in requests: fetched, decoded and resized, with the tokens that stand for them."""
