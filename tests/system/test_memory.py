@@ -1,3 +1,8 @@
+import os
+
+import psutil
+import pytest
+
 from tgi_py.system.memory import available_memory, memory_limit, usable_cores
 
 MIB = 1 << 20
@@ -41,3 +46,24 @@ def test_without_a_limit_the_machine_decides(tmp_path):
     lay_out(unlimited, "0::/", {"memory.max": "max", "cpu.max": "max 100000"})
     assert memory_limit(unlimited) == memory_limit(tmp_path) > 100 * MIB
     assert usable_cores(unlimited) == usable_cores(tmp_path) >= 1
+
+
+@pytest.mark.parametrize(
+    ("cpus", "quota", "expected"),
+    [
+        (range(16), "210000", 2),
+        (range(16), "300000", 3),
+        (range(16), "max", 8),
+        ((0, 8, 1, 9), "max", 2),  # as Kubernetes' static policy gives 4 CPUs
+        ((0, 1, 2, 3), "max", 4),
+    ],
+)
+def test_threads_fit_the_quota_and_share_no_core(tmp_path, monkeypatch, cpus, quota, expected):
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 8)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(cpus), raising=False)
+    lay_out(tmp_path, "0::/", {"cpu.max": f"{quota} 100000"})
+    for cpu in range(16):
+        topology = tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        topology.mkdir(parents=True)
+        (topology / "thread_siblings_list").write_text(f"{cpu % 8},{cpu % 8 + 8}\n")
+    assert usable_cores(tmp_path) == expected

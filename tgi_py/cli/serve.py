@@ -11,13 +11,14 @@ from tgi_py import __version__
 from tgi_py.front.api.listen import Listeners, bind
 from tgi_py.front.shards.process import LocalShards
 from tgi_py.settings import Settings
-from tgi_py.telemetry import tracing
+from tgi_py.telemetry import logs, tracing
 
 log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings) -> None:
     """Returns once the server has been told to stop, and has drained. Raises `Fault`."""
+    logs.never_block()
     listeners = bind(settings)
     log.info("tgi-py %s is starting %s", __version__, settings.model_id)
     _allow_many_connections()

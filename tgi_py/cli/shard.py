@@ -10,11 +10,12 @@ from tgi_py.front.shards.hosts import credentials
 from tgi_py.front.shards.process import LocalShards
 from tgi_py.front.shards.relay import Relay
 from tgi_py.settings import Settings
-from tgi_py.telemetry import tracing
+from tgi_py.telemetry import logs, tracing
 
 
 def run(settings: Settings) -> None:
     """Returns after SIGTERM. Raises `Fault`."""
+    logs.never_block()
     credentials(settings)
     tracing.configure(settings, f"host {settings.rank}")
     with LocalShards(settings) as shards, suppress(TimeoutError):

@@ -16,7 +16,7 @@ from grpclib.server import Server
 from tgi_py.protocol.worker import Worker
 from tgi_py.shard.service import ShardService
 from tgi_py.shard.worker_thread import WorkerThread
-from tgi_py.telemetry import tracing
+from tgi_py.telemetry import logs, tracing
 
 _PR_SET_PDEATHSIG = 1
 # The longest that a control call's Python code can hold the GIL while a step waits for it.
@@ -30,6 +30,7 @@ def serve(make_worker: Callable[[], Worker]) -> None:
     # systemd signals every process at once, and the front needs its shards in order to drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     faulthandler.enable(all_threads=False)
+    logs.never_block()
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     threading.Thread(target=_exit_when_stdin_closes).start()
 

@@ -1,6 +1,5 @@
 """The memory and cores that this process can use, within any cgroup (container) limits."""
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -67,15 +66,27 @@ def available_memory(root: Path = ROOT) -> int:
 
 
 def usable_cores(root: Path = ROOT) -> int:
-    """Physical cores within the affinity mask and the cgroup's quota."""
+    """Physical cores within the affinity mask, and whole ones within the cgroup's quota.
+
+    The kernels' threads spin, so one too many spends the quota early, and stops them all for the
+    rest of each period.
+    """
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
+        cores = min(cores, len({_core_of(cpu, root) for cpu in os.sched_getaffinity(0)}))
     for group in _cgroups("cpu", root):
         quota = _read_numbers(group / "cpu.max") or [
             *_read_numbers(group / "cpu.cfs_quota_us"),
             *_read_numbers(group / "cpu.cfs_period_us"),
         ]
         if len(quota) == 2 and quota[0] > 0:
-            cores = min(cores, math.ceil(quota[0] / quota[1]))
+            cores = min(cores, max(1, quota[0] // quota[1]))
     return cores
+
+
+def _core_of(cpu: int, root: Path) -> str:
+    """A name that the hyperthreads of one core share."""
+    try:
+        return (root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
+    except OSError:
+        return str(cpu)

@@ -3,22 +3,29 @@
 Modules log through `logging.getLogger(__name__)`. `extra={"fields": {...}}` adds named values.
 """
 
+import atexit
 import json
 import logging
 import os
 import re
+import stat
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from tgi_py.settings import Settings
 from tgi_py.settings.values import LOG_LEVELS
 from tgi_py.telemetry import tracing
+from tgi_py.telemetry.log_writer import LogWriter
 
 _SECRET_VARIABLE = re.compile(r"(_TOKEN|_SECRET|SECRET_ACCESS_KEY|API_KEY|ADMIN_KEY)$")
 _MIN_SECRET_LENGTH = 6  # masking a shorter one would hit ordinary words, and so reveal it
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_EXIT_FLUSH_SECONDS = 2.0
+
+_writer: LogWriter | None = None
 
 
 def configure(settings: Settings, process: str = "front") -> None:
@@ -39,6 +46,28 @@ def configure_package(settings: Settings) -> None:
     logger.setLevel(LOG_LEVELS[settings.log_level])
 
 
+def never_block() -> None:
+    """From now on, drops lines rather than wait for whoever reads standard error.
+
+    A file has no reader to wait for, so it is still written at once, and loses nothing in a crash.
+    """
+    global _writer
+    with suppress(OSError):
+        if not (_writer or stat.S_ISREG(os.fstat(2).st_mode)):
+            _writer = LogWriter(2, _describe_gap)
+            atexit.register(_writer.flush, _EXIT_FLUSH_SECONDS)
+
+
+def num_dropped_lines() -> int:
+    return _writer.num_dropped if _writer else 0
+
+
+def _describe_gap(num_lines: int) -> str:
+    message = "%d log lines were dropped here, since standard error was not being read"
+    record = logging.LogRecord(__name__, logging.WARNING, "", 0, message, (num_lines,), None)
+    return logging.root.handlers[0].format(record)
+
+
 def _handler(settings: Settings, process: str) -> logging.Handler:
     env_secrets = (value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name))
     secrets = [settings.api_key, settings.admin_key, settings.shard_secret, *env_secrets]
@@ -50,14 +79,24 @@ def _handler(settings: Settings, process: str) -> logging.Handler:
 
 
 class _StderrHandler(logging.StreamHandler):
-    """A handler that writes to whatever `sys.stderr` is at the time.
+    """A handler that writes to whatever `sys.stderr` is at the time, through `_writer` if set.
 
     A progress bar replaces that stream, to keep log lines above itself.
     """
 
     def emit(self, record: logging.LogRecord) -> None:
         self.stream = sys.stderr
-        super().emit(record)
+        if not (_writer and self.stream is sys.__stderr__):
+            super().emit(record)
+            return
+        try:
+            _writer.write(self.format(record))
+        except Exception:
+            self.handleError(record)
+
+    def flush(self) -> None:
+        if not _writer:
+            super().flush()
 
 
 class _MaskingFormatter(logging.Formatter):

@@ -1,8 +1,9 @@
 """Quantisation at load (`--quantize`): round-to-nearest, with no calibration."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
-from itertools import chain
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,7 @@ FP4 = tuple(sorted(s * v / 12 for s in (-1, 1) for v in (0, 0.0625, 2, 3, 4, 6, 
 _TABLES = {"bitsandbytes-nf4": NF4, "bitsandbytes-fp4": FP4}
 # Cells on each side of 0, in the grid that maps a value to its nearest table entry.
 _GRID_STEPS = 1 << 14
+_MAX_THREADS = 8  # more would mostly wait for the GIL
 
 # From fp32 [rows, groups, group size], which it may overwrite, to codes and scales.
 Quantizer = Callable[[Tensor, QuantScheme], tuple[Tensor, Tensor]]
@@ -106,17 +108,42 @@ def quantize(
     codes = torch.empty(
         outputs, num_groups * group // (2 if code in FOUR_BIT_CODES else 1), dtype=torch.uint8
     )
-    scales, start = [], 0
-    for rows in chain.from_iterable(chunk.to(device).split(rows_per_pass) for chunk in row_chunks):
+
+    def quantize_rows(rows: Tensor, out: Tensor) -> Tensor:
+        """Writes the codes to `out`, and returns the scales."""
         rows = rows.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         if inputs % group:
             rows = F.pad(rows, (0, -inputs % group))
         rounded, scale = quantizer(rows.view(-1, num_groups, group), scheme)
         rounded = rounded.flatten(1)
-        codes[start : start + len(rows)] = (
-            pack_nibbles(rounded) if code in FOUR_BIT_CODES else rounded
-        )
-        scales.append(scale.flatten(1).cpu())
-        start += len(rows)
+        out[:] = pack_nibbles(rounded) if code in FOUR_BIT_CODES else rounded
+        return scale.flatten(1).cpu()
+
+    scales: list[Tensor] = []
+    start = 0
+    with _parallel_map(device) as map_passes:
+        for chunk in row_chunks:
+            outs = codes[start : start + len(chunk)].split(rows_per_pass)
+            scales += map_passes(quantize_rows, chunk.to(device).split(rows_per_pass), outs)
+            start += len(chunk)
     table = torch.tensor(_TABLES[scheme.name]) if code is Code.TABLE4 else None
     return RawQuantized(code, codes, torch.cat(scales), group, table=table)
+
+
+@contextmanager
+def _parallel_map(device: torch.device) -> Iterator[Callable[..., Iterator[Tensor]]]:
+    """A `map` that gives each of torch's threads whole passes.
+
+    torch would split every small op among them, and spin until the last had done its part. On
+    busy cores that takes a time slice for each op.
+    """
+    num_threads = torch.get_num_threads()
+    if device.type != "cpu" or num_threads == 1:
+        yield map
+        return
+    torch.set_num_threads(1)  # threads that start now inherit it
+    try:
+        with ThreadPoolExecutor(min(num_threads, _MAX_THREADS), "quantize") as pool:
+            yield pool.map
+    finally:
+        torch.set_num_threads(num_threads)

@@ -111,8 +111,14 @@ class LocalShards:
             process.kill()
 
     def respawn(self) -> None:
-        """Starts a new process in place of each. The old ones must have been killed."""
-        self.processes = [ShardProcess(process.path) for process in self.processes]
+        """Starts a new process in place of each. The old ones must have been killed.
+
+        The folder is new too: a cleaner may have removed the old one, and anyone can take its name.
+        """
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder = _private_folder()
+        paths = [os.path.join(self.folder, str(index)) for index in range(len(self.processes))]
+        self.processes = list(map(ShardProcess, paths))
 
     def fresh_rendezvous(self) -> str:
         """A torch.distributed init method that needs no port."""

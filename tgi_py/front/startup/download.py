@@ -7,10 +7,11 @@ from contextlib import AsyncExitStack
 
 import psutil
 
-from tgi_py.errors import Fault
+from tgi_py.errors import Fault, FileChanged
 from tgi_py.front.startup.model import ModelStorage
 from tgi_py.store.fetch import CheckpointFetch
 from tgi_py.store.files import format_bytes
+from tgi_py.store.identity import WeightIdentities
 from tgi_py.store.manifest import WeightFile
 from tgi_py.store.repo import Repo
 from tgi_py.store.weight_files import WeightIndex
@@ -31,6 +32,7 @@ class ModelDownload:
         self._storage = storage
         self._exits = exits
         self._tasks: list[asyncio.Task[None]] = []  # the download, then the upload to the mirror
+        self._identities: WeightIdentities | None = None  # from when the download ended
 
     @property
     def checkpoint(self) -> bytes:
@@ -39,14 +41,11 @@ class ModelDownload:
 
     async def begin(self, *, must_keep: bool = False) -> None:
         """Starts the download. With `must_keep`, a cache that cannot hold it is a fault."""
-        self._exits.callback(self.fetch.release)
-        tables = await _fetch_tables(*self._storage.tables) if self._storage.tables else []
-        await self.fetch.begin(must_keep=must_keep)
-        self.fetch.manifest.files += tables
+        await self._begin_fetch(must_keep)
         for repo in (self._storage.repo, self._storage.adapter_repo):
             if repo and repo is not self.fetch.repo:
                 await asyncio.to_thread(repo.write_to_cache)
-        self._tasks.append(asyncio.create_task(self.fetch.finish()))
+        self._tasks.append(asyncio.create_task(self._finish_fetch()))
         self._tasks.append(asyncio.create_task(self._fill_mirror()))
 
     async def wait(self) -> None:
@@ -59,6 +58,43 @@ class ModelDownload:
     async def wait_mirrored(self) -> None:
         """Returns when the mirror has the files that it lacked."""
         await self._tasks[1]
+
+    async def verify_again(self) -> None:
+        """Before a restart: checks and fetches as a start does, for the same listing of files.
+
+        `checkpoint` then describes the same weights as at first. Raises `Fault` if it cannot.
+        """
+        assert self._identities
+        storage, manifest = self._storage, self.fetch.manifest
+        changed = await asyncio.to_thread(self._identities.changed)
+        for repo in (storage.weights_repo, *(storage.tables or ())[:1]):
+            for path in changed:
+                repo.stamps.distrust(path)
+            if repo.snapshot:
+                vars(repo.snapshot).pop("obstacle", None)  # the cache's folders may be gone
+        self.fetch = CheckpointFetch(storage.weights_repo, storage.weights, sliced=manifest.sliced)
+        self.fetch.manifest.extras = manifest.extras
+        await self._begin_fetch(must_keep=False)
+        await self._finish_fetch()
+
+    async def check_unchanged(self) -> None:
+        """Raises `Fault` if a file has changed since it was verified, as during a shard's load."""
+        assert self._identities
+        if changed := await asyncio.to_thread(self._identities.changed):
+            problem = f"{changed[0]} changed while it was being read"
+            raise FileChanged(problem, "start again once nothing is writing to it")
+
+    async def _begin_fetch(self, must_keep: bool) -> None:
+        self._exits.callback(self.fetch.release)
+        tables = await _fetch_tables(*self._storage.tables) if self._storage.tables else []
+        await self.fetch.begin(must_keep=must_keep)
+        self.fetch.manifest.files += tables
+
+    async def _finish_fetch(self) -> None:
+        await self.fetch.finish()
+        for weight_file in self.fetch.manifest.files:
+            weight_file.downloading = False  # or a shard would wait for a file that was deleted
+        self._identities = await asyncio.to_thread(WeightIdentities, self.fetch.manifest)
 
     async def _fill_mirror(self) -> None:
         await self.wait()

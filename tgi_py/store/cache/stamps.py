@@ -20,9 +20,16 @@ class VerificationStamps:
     def __init__(self, settings: Settings) -> None:
         self._may_write = not settings.no_cache
         self._roots = cache_roots(settings)
+        self._distrusted: set[str] = set()
+
+    def distrust(self, path: Path) -> None:
+        """Ignores the stamp of a file that is known to have changed, until it is verified again."""
+        self._distrusted.add(os.path.realpath(path))
 
     def passed(self, path: Path, blob: str) -> bool:
         """Whether the file was verified as this blob, and has not changed since."""
+        if self._distrusted and os.path.realpath(path) in self._distrusted:
+            return False
         for stamp in self._stamp_paths(path):
             with suppress(OSError):
                 if stamp.read_bytes() == _stamp(path.stat(), blob):
@@ -31,6 +38,7 @@ class VerificationStamps:
 
     def remember(self, path: Path, file_stat: os.stat_result, blob: str) -> None:
         """Records that the file was verified when it had this size and mtime."""
+        self._distrusted.discard(os.path.realpath(path))
         for stamp in self._stamp_paths(path, for_writing=True) if self._may_write else ():
             with suppress(OSError):
                 write_atomically(stamp, _stamp(file_stat, blob))
