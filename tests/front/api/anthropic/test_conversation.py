@@ -9,6 +9,7 @@ from tgi_py.front.api.anthropic.conversation import to_conversation
 from tgi_py.front.api.anthropic.request_types import CountTokensRequest
 from tgi_py.front.api.decoding import decode
 from tgi_py.front.chat.conversation import Call, ChatMessage, ReasoningOptions
+from tgi_py.front.media.source import ImageSource
 
 READ = {"name": "Read", "input_schema": {"type": "object"}}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
@@ -64,12 +65,13 @@ def test_a_request_in_the_shape_of_claude_codes():
     )
     calls = (Call("a", "Read", '{"path": "é.png"}'), Call("b", "Read", "{}"))
     unseen = "[The tool returned content of type `image`, which you cannot see.]"
+    image = ImageSource("data:;base64,AAAA", "messages[3].content[0].content[1]", substitute=unseen)
     assert got.messages == (
         ChatMessage("system", "You are an agent.\nBe brief."),
         ChatMessage("user", ("<system-reminder/>", "Read both.")),
         ChatMessage("system", "These skills are available."),
         ChatMessage("assistant", "Reading.", "Two files.", calls),
-        ChatMessage("tool", f"A file\n{unseen}", call_id="a"),
+        ChatMessage("tool", ("A file", image), call_id="a"),
         ChatMessage("tool", "Error: No path", call_id="b"),
         ChatMessage("user", "Go on."),
     )

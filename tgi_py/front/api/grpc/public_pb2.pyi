@@ -93,6 +93,7 @@ class GenerateRequest(google.protobuf.message.Message):
     PARAMETERS_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
     inputs: builtins.str
+    """if the model takes images, ![](URL) is one"""
     model: builtins.str
     """an adapter; empty or the model's own id for none"""
     @property
@@ -560,6 +561,7 @@ class Message(google.protobuf.message.Message):
     TOOL_CALL_ID_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     REASONING_CONTENT_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
     role: builtins.str
     """"system", "user", "assistant" or "tool" """
     content: builtins.str
@@ -572,6 +574,10 @@ class Message(google.protobuf.message.Message):
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
         """the assistant's"""
 
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ContentPart]:
+        """in place of content, in a request's message that has images"""
+
     def __init__(
         self,
         *,
@@ -581,10 +587,36 @@ class Message(google.protobuf.message.Message):
         tool_call_id: builtins.str = ...,
         name: builtins.str = ...,
         reasoning_content: builtins.str = ...,
+        parts: collections.abc.Iterable[global___ContentPart] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "reasoning_content", b"reasoning_content", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "parts", b"parts", "reasoning_content", b"reasoning_content", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___Message = Message
+
+@typing.final
+class ContentPart(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    IMAGE_URL_FIELD_NUMBER: builtins.int
+    IMAGE_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    image_url: builtins.str
+    """http, https or data"""
+    image: builtins.bytes
+    """a JPEG, PNG, WebP or GIF file"""
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        image_url: builtins.str = ...,
+        image: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["image", b"image", "image_url", b"image_url", "text", b"text", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["image", b"image", "image_url", b"image_url", "text", b"text", "value", b"value"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["value", b"value"]) -> typing.Literal["text", "image_url", "image"] | None: ...
+
+global___ContentPart = ContentPart
 
 @typing.final
 class Tool(google.protobuf.message.Message):
@@ -942,6 +974,8 @@ class InfoResponse(google.protobuf.message.Message):
     MAX_INPUT_TOKENS_FIELD_NUMBER: builtins.int
     MAX_TOTAL_TOKENS_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
+    SUPPORTS_IMAGES_FIELD_NUMBER: builtins.int
+    MAX_IMAGES_FIELD_NUMBER: builtins.int
     model_id: builtins.str
     model_sha: builtins.str
     """empty unless the model is from the Hub"""
@@ -956,6 +990,9 @@ class InfoResponse(google.protobuf.message.Message):
     max_total_tokens: builtins.int
     version: builtins.str
     """of tgi-py"""
+    supports_images: builtins.bool
+    max_images: builtins.int
+    """in a request"""
     def __init__(
         self,
         *,
@@ -971,7 +1008,9 @@ class InfoResponse(google.protobuf.message.Message):
         max_input_tokens: builtins.int = ...,
         max_total_tokens: builtins.int = ...,
         version: builtins.str = ...,
+        supports_images: builtins.bool = ...,
+        max_images: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["max_best_of", b"max_best_of", "max_concurrent_requests", b"max_concurrent_requests", "max_input_tokens", b"max_input_tokens", "max_stop_sequences", b"max_stop_sequences", "max_top_n_tokens", b"max_top_n_tokens", "max_total_tokens", b"max_total_tokens", "model_device_type", b"model_device_type", "model_dtype", b"model_dtype", "model_id", b"model_id", "model_sha", b"model_sha", "num_shard", b"num_shard", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max_best_of", b"max_best_of", "max_concurrent_requests", b"max_concurrent_requests", "max_images", b"max_images", "max_input_tokens", b"max_input_tokens", "max_stop_sequences", b"max_stop_sequences", "max_top_n_tokens", b"max_top_n_tokens", "max_total_tokens", b"max_total_tokens", "model_device_type", b"model_device_type", "model_dtype", b"model_dtype", "model_id", b"model_id", "model_sha", b"model_sha", "num_shard", b"num_shard", "supports_images", b"supports_images", "version", b"version"]) -> None: ...
 
 global___InfoResponse = InfoResponse
