@@ -247,8 +247,7 @@ LIMITS = _group(
     Flag("max-top-n-tokens", integer(0), "The most alternatives that a request may ask for a token",
          also=("--max-logprobs",)),
     Flag("max-client-batch-size", COUNT, "Prompts in one request"),
-    Flag("payload-limit", BYTES, "The size of a request's body",
-         "2000000; 32000000 if the model takes images"),
+    Flag("payload-limit", BYTES, "The size of a request's body"),
     Flag("disable-grammar-support", SWITCH, "Refuse structured output and tool calling"),
 )
 IMAGES = _group(
@@ -256,6 +255,8 @@ IMAGES = _group(
     Flag("max-images", integer(0), "Images in one request; 0 serves text alone",
          variants={"--limit-mm-per-prompt": IMAGE_COUNT}),
     Flag("max-image-bytes", BYTES, "The size of an image's file", requires=(_SEES,)),
+    Flag("image-payload-limit", BYTES, "The size of a request's body, if the model takes images",
+         "--payload-limit if that is given, or else 32000000"),
     Flag("max-image-pixels", COUNT, "An image's width times its height", requires=(_SEES,)),
     Flag("allow-images-from", NETWORK_PLACES,
          "Where images' URLs may point: public, none, networks such as 10.0.0.0/8, or hosts' names",

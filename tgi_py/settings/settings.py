@@ -84,8 +84,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     inline_images: bool | None = None
     image_processor_kwargs: str | None = None  # a JSON object
     image_pixel_cache_size: int = 512_000_000
-    # Stands for `payload_limit` if the model takes images. --payload-limit sets both.
-    image_payload_limit: int = 32_000_000
+    image_payload_limit: int = 32_000_000  # a file of `max_image_bytes`, in base64, fits
 
     # Adapters
     adapter_id: str | None = None

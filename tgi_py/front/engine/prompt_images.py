@@ -19,6 +19,7 @@ from tgi_py.front.startup.model import ResolvedModel
 from tgi_py.front.text.files import named_tokens, tokenizer_config
 from tgi_py.front.text.tokenizer import Tokenizer
 from tgi_py.protocol.media import PromptImage
+from tgi_py.specs.vision.processor import image_processor_config
 
 log = logging.getLogger(__name__)
 
@@ -89,14 +90,16 @@ class PromptImages:
 
 def _find_processor(model: ResolvedModel, tokenizer: Tokenizer) -> ImageProcessor | str:
     """The model's processor, or why it takes no images."""
-    settings, vision = model.settings, getattr(model.spec, "vision", None)
-    kind = processor_type(vision and vision.family, model.model_type, model.spec is not None)
+    settings, vision = model.settings, model.spec.vision if model.spec else None
+    kind = processor_type(
+        vision.family if vision else None, model.model_type, model.spec is not None
+    )
     if isinstance(kind, str):
         return kind
     if not settings.max_images:
         return "the server has --max-images 0"
     tokens = named_tokens(tokenizer_config(model.files))
-    facts = ModelFacts({}, vision, tokenizer, tokens)
+    facts = ModelFacts(image_processor_config(model.files), vision, tokenizer, tokens)
     try:
         return make_processor(kind, facts, json.loads(settings.image_processor_kwargs or "{}"))
     except UnusableConfig as error:

@@ -38,7 +38,7 @@ def configure(
     if values.pop("sharded", None) is False:
         values["num_shard"] = 1
     if "payload_limit" in values:
-        values["image_payload_limit"] = values["payload_limit"]
+        values.setdefault("image_payload_limit", values["payload_limit"])
     download_only, show = values.pop("download_only", False), values.pop("env", False)
     settings = Settings(**{**MODES[values["mode"]].defaults, **values})
     return Configuration(settings, notices, download_only, show)

@@ -1,11 +1,13 @@
-"""Applies the flags that replace a model's own tokenizer config and chat template."""
+"""Applies the flags that replace a model's own tokenizer config, chat template and processor."""
 
+import json
 import os
 from pathlib import Path
 
 from tgi_py.errors import Fault, TemplateError
 from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.settings import Settings
+from tgi_py.specs.vision.processor import image_processor_config
 from tgi_py.store.documents import parse_json, plain_json, plain_text
 from tgi_py.store.sources.disk import unreadable
 
@@ -20,6 +22,15 @@ def override_files(files: dict[str, bytes], settings: Settings) -> None:
         given = _chat_template_file(template)
         _remove_templates(files)
         files |= given
+    if settings.image_processor_kwargs and (config := image_processor_config(files)):
+        overrides = json.loads(settings.image_processor_kwargs)
+        if "size" in overrides:  # Qwen's older keys would win over it
+            config.pop("min_pixels", None)
+            config.pop("max_pixels", None)
+        # In the file, so that the vision tower's buffers are sized for the same images.
+        processor = {"chat_template": config.pop("chat_template", None)}
+        processor["image_processor"] = config | overrides
+        files["processor_config.json"] = json.dumps(processor).encode()
 
 
 def _chat_template_file(given: str) -> dict[str, bytes]:

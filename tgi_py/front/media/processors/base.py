@@ -12,9 +12,9 @@ from PIL import Image
 
 from tgi_py.front.text.tokenizer import Tokenizer
 from tgi_py.protocol.media import ImagePixels
+from tgi_py.specs.vision.spec import VisionSpec
 from tgi_py.system.offload import checkpoint
 
-VisionSpec = Any
 T = TypeVar("T")
 Positive = Annotated[int, Meta(ge=1)]
 Shape = tuple[int, int, int]  # tiles, height, width
