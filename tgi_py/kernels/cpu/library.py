@@ -17,10 +17,11 @@ import llvmlite.binding as llvm
 from filelock import FileLock
 
 from tgi_py.kernels import batch
-from tgi_py.kernels.cpu import native
+from tgi_py.kernels.cpu import block_layout, native
 from tgi_py.kernels.cpu.native.language import Native, leaves
 from tgi_py.kernels.cpu.target import CpuTarget
 from tgi_py.specs import activation
+from tgi_py.specs.block_formats import BLOCK_FORMATS
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,11 @@ class CompilationUnit(NamedTuple):
     @property
     def label(self) -> str:
         return "-".join(filter(None, (self.name, self.method, self.kind)))
+
+    @property
+    def rounds_inputs(self) -> bool:
+        """Whether it multiplies matrices as integers."""
+        return self.method in ("integer", "blocks")
 
     def kernels(self) -> dict[str, Native]:
         return {
@@ -60,8 +66,10 @@ Library = dict[Native, EntryPoint]
 
 def _constants(unit: CompilationUnit, target: CpuTarget) -> dict[str, Any]:
     constants = target.constants() | {"KIND": unit.kind, "METHOD": unit.method}
-    if unit.method == "integer":  # integer sums do not wait on each other, so one panel suffices
+    if unit.rounds_inputs:  # integer sums do not wait on each other, so one panel suffices
         constants["TILE_PANELS"] = (1,) * len(target.tiling.tile_panels)
+    if unit.kind in BLOCK_FORMATS:
+        constants |= block_layout.constants(BLOCK_FORMATS[unit.kind], target.dot)
     return constants
 
 

@@ -3,12 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import astuple
 from functools import partial
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tgi_py.kernels.batch import Batch, SamplingBatch
 from tgi_py.kernels.cpu import storage
+from tgi_py.kernels.cpu.blocks import pack_blocks
 from tgi_py.kernels.cpu.context_splits import ContextSplits, token_args
 from tgi_py.kernels.cpu.encoder import CpuEncoderOps
 from tgi_py.kernels.cpu.latent import CpuLatentOps
@@ -20,8 +23,6 @@ from tgi_py.kernels.cpu.native import linear, lora, rope, routing, rows, samplin
 from tgi_py.kernels.cpu.native.cache import NO_WINDOW, LayerArgs
 from tgi_py.kernels.cpu.native.constants import (
     BLOCK,
-    INPUT_GROUP,
-    INPUT_GROUP_WORDS,
     INTEGER_ROWS,
     LINE_WORDS,
     SEGMENT,
@@ -33,7 +34,7 @@ from tgi_py.kernels.cpu.recurrent import CpuRecurrentOps
 from tgi_py.kernels.cpu.runtime import CpuRuntime
 from tgi_py.kernels.cpu.storage import CpuKvCache, CpuLoraBank, CpuMatrix
 from tgi_py.kernels.cpu.target import CpuTarget, host
-from tgi_py.kernels.operands import AttentionParams, NormParams, RouterParams, Weight
+from tgi_py.kernels.operands import AttentionParams, Blocks, NormParams, RouterParams, Weight
 from tgi_py.kernels.ops import Ops
 from tgi_py.specs.activation import Activation
 
@@ -77,7 +78,7 @@ def _sampling_args(batch: SamplingBatch) -> sampling.SamplingArgs:
 
 
 def _tile_rows(matrix: CpuMatrix) -> int:
-    return INTEGER_ROWS if matrix.unit.method == "integer" else TILE_ROWS
+    return INTEGER_ROWS if matrix.unit.rounds_inputs else TILE_ROWS
 
 
 class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
@@ -100,12 +101,17 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
         self._arena = Arena()
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> CpuMatrix:
-        return storage.pack([weight], 1, bias, self.target, self._arena)
+        return self.pack_experts([weight], 1, bias)
 
     def pack_experts(
         self, weights: Iterable[Weight], count: int, bias: Tensor | None = None
     ) -> CpuMatrix:
-        return storage.pack(weights, count, bias, self.target, self._arena)
+        rest: Any = iter(weights)  # all of the first one's type
+        first = next(rest)
+        arguments = chain([first], rest), count, bias, self.target, self._arena
+        if isinstance(first, Blocks):
+            return pack_blocks(*arguments, self._launch)
+        return storage.pack(*arguments)
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> CpuKvCache:
         return CpuKvCache(blocks, kv_heads, head_size, self.kv_dtype, self.target)
@@ -139,10 +145,8 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
             arguments = x, matrix.columns, experts, depth, ordered
             self._launch(matrix.library[linear.reorder_inputs], count, depth, *arguments)
             x = ordered
-        if matrix.unit.method == "integer":
-            quantized = self._launch.workspace(
-                "quantized", count, depth // INPUT_GROUP * INPUT_GROUP_WORDS
-            )
+        if matrix.unit.rounds_inputs:
+            quantized = self._launch.workspace("quantized", count, matrix.rounded_input_words)
             self._launch(matrix.library[linear.quantize_inputs], count, depth, x, depth, quantized)
             x = quantized
         return x

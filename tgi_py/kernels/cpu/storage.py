@@ -10,9 +10,16 @@ from torch import Tensor
 from tgi_py.kernels.cpu.library import CompilationUnit, Library, load
 from tgi_py.kernels.cpu.memory import Arena, lazy_zeros
 from tgi_py.kernels.cpu.native import attention, latent, linear, lora, partials, rope, tiles
-from tgi_py.kernels.cpu.native.constants import BLOCK, INPUT_GROUP, RANK_TILE, STRIP
+from tgi_py.kernels.cpu.native.constants import (
+    BLOCK,
+    BLOCK_INPUT_WORDS,
+    INPUT_GROUP,
+    INPUT_GROUP_WORDS,
+    RANK_TILE,
+    STRIP,
+)
 from tgi_py.kernels.cpu.target import CpuTarget
-from tgi_py.kernels.operands import Code, LoraPart, Quantized, Weight
+from tgi_py.kernels.operands import Code, LoraPart, Quantized
 
 _KINDS = {
     torch.float32: "f32",
@@ -47,7 +54,7 @@ def lora_unit(dtype: torch.dtype) -> CompilationUnit:
     return CompilationUnit("lora", (lora,), _KINDS[dtype])
 
 
-def _matrix_unit(weight: Weight, target: CpuTarget) -> CompilationUnit:
+def _matrix_unit(weight: Tensor | Quantized, target: CpuTarget) -> CompilationUnit:
     if isinstance(weight, Tensor):
         return dense_unit(weight.dtype)
     integer = (
@@ -67,7 +74,7 @@ def _padded(x: Tensor, *multiples: int) -> Tensor:
     return F.pad(x, [n for after in reversed(extra) for n in (0, after)]) if any(extra) else x
 
 
-def _planes(weight: Weight) -> list[Tensor | None]:
+def _planes(weight: Tensor | Quantized) -> list[Tensor | None]:
     """The weights, scales and zeros, each with a row for each output."""
     if isinstance(weight, Tensor):
         return [weight, None, None]
@@ -106,9 +113,24 @@ class CpuMatrix:
     def nbytes(self) -> int:
         return sum(x.nbytes for x in (*self.panels, self.columns) if isinstance(x, Tensor))
 
+    @property
+    def rounded_input_words(self) -> int:
+        """The length of a row that `linear.quantize_inputs` writes."""
+        words = BLOCK_INPUT_WORDS if self.unit.method == "blocks" else INPUT_GROUP_WORDS
+        return self.panels.depth // INPUT_GROUP * words
+
+
+def pack_bias(bias: Tensor | None, count: int) -> Tensor | None:
+    """The biases of `count` matrices, each padded to whole strips."""
+    return None if bias is None else _copy(_padded(bias.view(count, -1), 1, STRIP), torch.float32)
+
 
 def pack(
-    weights: Iterable[Weight], count: int, bias: Tensor | None, target: CpuTarget, arena: Arena
+    weights: Iterable[Tensor | Quantized],
+    count: int,
+    bias: Tensor | None,
+    target: CpuTarget,
+    arena: Arena,
 ) -> CpuMatrix:
     """Copies `count` weights of one shape and format into panels, one weight at a time."""
     width = target.tiling.panel
@@ -130,7 +152,6 @@ def pack(
             tables.append(weight.table.float().expand(num_panels, -1))
         orders.append(weight.columns if isinstance(weight, Quantized) else None)
 
-    bias = None if bias is None else _copy(_padded(bias.view(count, -1), 1, STRIP), torch.float32)
     if isinstance(weight, Tensor):
         depth, group, scale_kind = weight.shape[1], 0, 0
     else:
@@ -141,7 +162,7 @@ def pack(
         columns = torch.stack([torch.arange(depth) if o is None else o for o in orders]).int()
     codes, scales, zeros = stacks
     assert codes is not None
-    tensors = codes, scales, zeros, torch.cat(tables) if tables else None, bias
+    tensors = codes, scales, zeros, torch.cat(tables) if tables else None, pack_bias(bias, count)
     sizes = outputs, depth, group, scale_kind, width * codes.itemsize, codes[0].nbytes
     panels = tiles.MatrixArgs(*tensors, *sizes)
     unit = _matrix_unit(weight, target)

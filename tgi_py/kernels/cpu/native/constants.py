@@ -7,6 +7,7 @@ BLOCK = 32  # tokens in a KV block
 SEGMENT = 256  # positions for which attention makes one partial result
 INPUT_GROUP = 32  # inputs that share a scale when they are quantised to 8 bits
 INPUT_GROUP_WORDS = INPUT_GROUP // 4 + 2  # their bytes, the scale and an offset
+BLOCK_INPUT_WORDS = INPUT_GROUP_WORDS + 1  # for GGUF's blocks, whose groups may be half as long
 TILE_ROWS = 6  # the most input rows in a tile
 INTEGER_ROWS = 4  # the same for integer sums, which need twice the registers
 RANK_TILE = 8  # an adapter's ranks that are computed at once
@@ -25,6 +26,24 @@ DOT: Any = None
 WORD_DOT: Any = None
 
 # These come from the compilation unit. KIND is the element type of its weights, cache or adapters:
-# a key of `vector.ELEMENTS`, or for quantised weights "i8", "e4m3", "nibble" or "table".
+# a key of `vector.ELEMENTS`, or for quantised weights "i8", "e4m3", "nibble" or "table"; or the
+# name of a GGUF block format.
 KIND: Any = None
-METHOD: Any = None  # of multiplying by a matrix: "dense", "dequantizing" or "integer"
+METHOD: Any = None  # of multiplying by a matrix: "dense", "dequantizing", "integer" or "blocks"
+
+# These describe a block format, and come from `block_layout`. A span is INPUT_GROUP inputs, and a
+# quad is four.
+BLOCK_DOT: Any = None  # DOT, for this format's codes
+BLOCK_SPANS: Any = None
+SPAN_GROUPS: Any = None
+SPAN_BYTES: Any = None  # for each output
+SPAN_PREFETCHES: Any = None  # of 8 bytes for each output, to cover a span
+SUB_LINES: Any = None  # of subscales and suboffsets, in a span
+RUN_QUADS: Any = None  # summed before the sums are widened
+LOW_BITS: Any = None
+HIGH_BITS: Any = None
+HAS_TABLE: Any = None
+HAS_OFFSETS: Any = None
+EXPONENT_SCALE: Any = None
+CODE_ZERO: Any = None
+SUBSCALE_ZERO: Any = None

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+from tgi_py.kernels.cpu.native.blocks import block_tile, quantize_span, read_row
 from tgi_py.kernels.cpu.native.constants import (
+    BLOCK_INPUT_WORDS,
     INPUT_GROUP,
     INPUT_GROUP_WORDS,
     KIND,
@@ -79,6 +81,8 @@ def _strip(
             sums = dense_tile(x, matrix, output // PANEL, prefetching, rows, panels)
         elif METHOD == "integer":
             sums = integer_tile(x, matrix, output // PANEL, prefetching, rows)
+        elif METHOD == "blocks":
+            sums = block_tile(x, matrix, output // PANEL, prefetching, rows)
         else:
             sums = dequantizing_tile(x, matrix, output // PANEL, prefetching, rows, panels)
         if address_of(matrix.bias):
@@ -99,7 +103,7 @@ def _multiply(
         _strip(x, matrix, strip, prefetching, out, 3, TILE_PANELS[2])
     elif rows == 4:
         _strip(x, matrix, strip, prefetching, out, 4, TILE_PANELS[3])
-    elif METHOD != "integer":
+    elif METHOD == "dense" or METHOD == "dequantizing":
         if rows == 5:
             _strip(x, matrix, strip, prefetching, out, 5, TILE_PANELS[4])
         else:
@@ -225,6 +229,8 @@ def lookup(t: int, matrix: MatrixArgs, ids: Ints, scale: float, out: Floats) -> 
         w = row(cast(matrix.weights, KIND), panel) + column
         for k in range(matrix.depth):
             store(row(out, t) + k, to_fp32(load(w + k * PANEL, 1, 1)) * scale)
+    elif METHOD == "blocks":
+        read_row(matrix, panel, column, scale, row(out, t))
     else:
         codes = row(cast(matrix.weights, "i32"), panel) + column
         for g in range(matrix.depth // matrix.group):
@@ -238,10 +244,10 @@ def lookup(t: int, matrix: MatrixArgs, ids: Ints, scale: float, out: Floats) -> 
 def reorder_inputs(
     t: int, x: Floats, columns: Ints, experts: Ints, depth: int, out: Floats
 ) -> None:
-    """Gathers a row's inputs in the order of `Quantized.columns`."""
+    """Gathers a row's inputs in the order of a weight's `columns`."""
     order = row(columns, experts[t] if address_of(experts) else 0)
     for k in range(depth):
-        row(out, t)[k] = row(x, t)[order[k]]
+        row(out, t)[k] = row(x, t)[order[k]] if order[k] >= 0 else 0
 
 
 @kernel
@@ -251,6 +257,10 @@ def quantize_inputs(t: int, x: Floats, depth: int, out: Floats) -> None:
     Each group's bytes are followed by its scale, and by the term that corrects for the offset of
     unsigned weight codes.
     """
+    if METHOD == "blocks":
+        for g in range(depth // INPUT_GROUP):
+            quantize_span(row(x, t) + g * INPUT_GROUP, row(out, t) + g * BLOCK_INPUT_WORDS)
+        return
     for g in range(depth // INPUT_GROUP):
         values, group = (
             load(row(x, t) + g * INPUT_GROUP, 1, INPUT_GROUP),

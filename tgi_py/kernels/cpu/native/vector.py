@@ -7,7 +7,7 @@ unless a kernel says so, which is why results do not depend on a tile's shape.
 
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -393,11 +393,17 @@ def dot(
 ) -> TileValue:
     """Adds to each lane the products of its four bytes. Inputs are signed.
 
-    Weights are signed for "sdot" and "pairs", and unsigned for "vnni*" and "short pairs".
+    Weights are signed for "sdot", "pairs" and "plain", and unsigned for "vnni*" and "short pairs".
     The last leaves two 16-bit sums in each lane, for `add_pairs`.
     """
 
+    def quarters(v: Any) -> list[Any]:
+        data = b.bitcast(v, ir.VectorType(I8, 4 * v.type.count))
+        return [b.sext(_shuffle(b, data, range(i, data.type.count, 4)), v.type) for i in range(4)]
+
     def emit(acc: Any, w: Any, x: Any) -> Any:
+        if method == "plain":
+            return reduce(b.add, map(b.mul, quarters(w), quarters(x)), acc)
         if method == "sdot":
             return _instruction(
                 b, "aarch64.neon.sdot.v4i32.v16i8", 4, [I32, I32, I8, I8], acc, w, x
@@ -471,6 +477,22 @@ def look_up(b: Builder, isa: str, table: PointerValue, index: TileValue) -> Tile
             entry = _get(b, table._replace(kind="f32"), b.sext(b.extract_element(v, lane), I64))
             values = b.insert_element(values, b.bitcast(entry, I32), lane)
     return TileValue("f32", [b.bitcast(values, ir.VectorType(F32, index.lanes))])
+
+
+@primitive
+def look_up_bytes(b: Builder, isa: str, table: PointerValue, index: TileValue) -> TileValue:
+    """Each byte's entry in a table of 16 bytes."""
+    name, lanes = {
+        "avx512": ("x86.avx512.pshuf.b.512", 16),
+        "avx2": ("x86.avx2.pshuf.b", 8),
+        "neon": ("aarch64.neon.tbl1.v16i8", 4),
+    }[isa]
+    width = range(max(index.lanes, lanes))
+    entries = b.load(table.address, align=4, typ=ir.VectorType(I32, 4))
+    repeated = _shuffle(b, entries, [i % 4 for i in width])
+    padded = _shuffle(b, index.rows[0], [i % index.lanes for i in width])
+    values = _instruction(b, name, lanes, [I8] * 3, repeated, padded)
+    return TileValue("i32", [_shuffle(b, values, range(index.lanes))])
 
 
 # Threads
