@@ -85,6 +85,11 @@ def smollm():
 
 
 @pytest.fixture(scope="session")
+def smolvlm():
+    return _snapshot("HuggingFaceTB/SmolVLM-256M-Instruct")
+
+
+@pytest.fixture(scope="session")
 def gpt2():
     return _snapshot("openai-community/gpt2")
 

@@ -152,12 +152,14 @@ class ImageProcessor(ABC):
         return checked
 
     def _size(self, name: str, bare_number_is_square: bool = True) -> Size:
-        size: Size | int | tuple[int, int] = self._option(
-            name, Size | Positive | tuple[Positive, Positive]
-        )
-        if isinstance(size, int):
-            return Size(size, size) if bare_number_is_square else Size(shortest_edge=size)
-        return Size(*size) if isinstance(size, tuple) else size
+        # One form at a time: msgspec crashes on a union of these three.
+        given: object = self._option(name, Any)
+        if isinstance(given, int):
+            edge: int = self._option(name, Positive)
+            return Size(edge, edge) if bare_number_is_square else Size(shortest_edge=edge)
+        if isinstance(given, list):
+            return Size(*self._option(name, tuple[Positive, Positive]))
+        return self._option(name, Size)
 
     def _edge(self, name: str, edge: str) -> int:
         length: int | None = getattr(self._size(name), edge)
