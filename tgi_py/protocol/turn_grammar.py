@@ -9,6 +9,9 @@ ANSWER = "answer"  # `with_answer` refers to `answer` as `@answer`
 # The captures with which a grammar tells the shard where reasoning starts and ends.
 REASONING_OPENED, REASONING_CLOSED = "reasoning_opened", "reasoning_closed"
 CALL_OPENED = "call_opened"  # the capture after which the output can no longer be an answer
+# One step of llguidance's lexer can take time and memory in the square of a regular expression's
+# length. At this length that is about 50 ms.
+MAX_PATTERN_LENGTH = 4096
 
 
 class ThinkingBudget(Struct, frozen=True):

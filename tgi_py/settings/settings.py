@@ -31,6 +31,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     chat_template: str | None = None  # a path, or Jinja
     generation_config: Literal["auto", "none"] = "none"
     served_model_name: tuple[str, ...] = ()
+    strict_model_name: bool = False
     s3_mirror: str | None = None
     no_cache: bool = False
     trust_remote_code: bool = False

@@ -9,7 +9,9 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import TypeVar
 
 from tgi_py.errors import InvalidRequest, Overloaded
@@ -18,6 +20,9 @@ T = TypeVar("T")
 
 LARGE_SIZE = 1 << 17  # larger work takes tenths of a second, and memory in proportion
 MAX_CPU_SECONDS = 20.0  # of one function
+_USUAL_CPU_SECONDS = 0.25
+_INLINE_SIZE = 1024
+_KEYLESS_CPU_SECONDS = 2.0
 _KEYLESS_CORE_SHARE = 0.1
 _KEYLESS_BURST_SECONDS = 1.0
 
@@ -29,12 +34,16 @@ class _Abandoned(BaseException):
     """Unwinds work whose caller has left. No `except Exception` in that work can stop it."""
 
 
+class _TooSlow(BaseException):
+    """Unwinds work that has used its CPU time."""
+
+
 class _Job:
     """One call of `offload`, as its thread sees it."""
 
     def __init__(self) -> None:
         self.abandoned = False
-        self.started_at = 0.0  # on the thread's CPU clock
+        self.deadline = 0.0  # on the thread's CPU clock
 
 
 class _Running(threading.local):
@@ -67,39 +76,66 @@ _keyless_allowance = _CpuAllowance(_KEYLESS_CORE_SHARE, _KEYLESS_BURST_SECONDS)
 
 
 async def offload(
-    function: Callable[[], T], *, size: int, lane: ThreadPoolExecutor | None = None
+    function: Callable[[], T], *, size: int | None, lane: ThreadPoolExecutor | None = None
 ) -> T:
     """Calls `function` on a thread, in the caller's context. Raises `Overloaded` if keyless.
 
     `size` is the work, as the number of characters that take as long to tokenize (about a
-    microsecond each). If the caller is cancelled, a function that has not started never does, and
-    one that runs ends at its next `checkpoint`. `lane` is for a kind of work that is both large
-    and usual, and would fill either of the lanes that `size` chooses from.
+    microsecond each). With None, it is taken for usual work, and if it proves slow it is stopped at
+    a `checkpoint` and called again in the large lane. `lane` is for a kind of work that is both
+    large and usual, and would fill either of those two.
+
+    If the caller is cancelled, a function that has not started never does, and one that runs ends
+    at its next `checkpoint`.
     """
-    job, is_keyless = _Job(), keyless.get()
-    lane = (
-        _keyless_lane if is_keyless else lane or (_large_lane if size > LARGE_SIZE else _usual_lane)
-    )
+    if keyless.get():
+        return await _run(partial(_charged, function), _keyless_lane, _KEYLESS_CPU_SECONDS)
+    if size is None:
+        with suppress(_TooSlow):
+            return await _run(function, _usual_lane, _USUAL_CPU_SECONDS, may_retry=True)
+    is_large = size is None or size > LARGE_SIZE
+    return await _run(function, lane or (_large_lane if is_large else _usual_lane), MAX_CPU_SECONDS)
+
+
+async def offload_if_large(function: Callable[[], T], *, size: int) -> T:
+    """As `offload`, except that work which costs less than a hop to a thread runs here."""
+    return function() if size <= _INLINE_SIZE else await offload(function, size=size)
+
+
+async def _run(
+    function: Callable[[], T], lane: ThreadPoolExecutor, seconds: float, may_retry: bool = False
+) -> T:
+    job = _Job()
 
     def run() -> T:
-        if is_keyless:
-            check_keyless_allowance()
-        _running.job, job.started_at, wall_start = job, time.thread_time(), time.monotonic()
+        _running.job, job.deadline = job, time.thread_time() + seconds
         try:
             return function()
         finally:
             _running.job = None
-            if is_keyless:  # by the wall clock, since native code may use other threads
-                _keyless_allowance.spend(time.monotonic() - wall_start)
 
     try:
         return await asyncio.get_running_loop().run_in_executor(lane, copy_context().run, run)
+    except _TooSlow:
+        if may_retry:
+            raise
+        raise InvalidRequest(f"the request takes over {seconds:g} s to prepare") from None
     finally:
         job.abandoned = True
 
 
+def _charged(function: Callable[[], T]) -> T:
+    """Charges keyless work by the wall clock, since native code may use other threads."""
+    check_keyless_allowance()
+    started_at = time.monotonic()
+    try:
+        return function()
+    finally:
+        _keyless_allowance.spend(time.monotonic() - started_at)
+
+
 def checkpoint() -> None:
-    """Ends offloaded work whose caller has left, or that has used `MAX_CPU_SECONDS`.
+    """Ends offloaded work whose caller has left, or that has used its CPU time.
 
     Call it between the pieces of any long loop. It takes under a microsecond, and does nothing
     outside `offload`.
@@ -107,8 +143,8 @@ def checkpoint() -> None:
     if job := _running.job:
         if job.abandoned:
             raise _Abandoned
-        if time.thread_time() - job.started_at > MAX_CPU_SECONDS:
-            raise InvalidRequest(f"the request takes over {MAX_CPU_SECONDS:g} s to prepare")
+        if time.thread_time() > job.deadline:
+            raise _TooSlow
 
 
 def check_keyless_allowance() -> None:

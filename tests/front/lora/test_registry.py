@@ -14,11 +14,13 @@ from tgi_py.errors import Fault, Forbidden, InvalidRequest, RequestError
 from tgi_py.front.lora import cache as lora_cache
 from tgi_py.front.lora import peft_config
 from tgi_py.front.lora.allowlist import SourceAllowlist
+from tgi_py.front.lora.cache import LoraSource
 from tgi_py.front.lora.registry import LoraRegistry
 from tgi_py.protocol.request import LoraMerge
 from tgi_py.protocol.worker import Capabilities
 from tgi_py.settings import Settings
 from tgi_py.specs import spec_from_config
+from tgi_py.store.location import LocalFolder
 
 CONFIG = CONFIGS["llama"] | {"model_type": "llama"}
 LAYER = "base_model.model.model.layers.0"
@@ -203,8 +205,32 @@ async def test_a_name_is_loaded_again_from_its_own_place(start, hub, tmp_path):
 
 async def test_a_name_in_a_place_opened_for_adapters_never_means_the_base(start, root):
     adapters = await start(allow_adapters_from=("hub", "hub:org", "s3://bucket/team", str(root)))
-    assert all(map(adapters.knows, ["org/a", "s3://bucket/team/a", f"{root}/a"]))
-    assert not any(map(adapters.knows, ["gpt-4o", "meta-llama/Llama-2-7b-hf", "/data/model"]))
+    assert all(
+        [await adapters.knows(each) for each in ("org/a", "s3://bucket/team/a", f"{root}/a")]
+    )
+    others = ("gpt-4o", "meta-llama/Llama-2-7b-hf", "/data/model", "/nul\0")
+    assert not any([await adapters.knows(each) for each in others])
+
+
+async def test_a_lookup_stops_when_its_last_caller_leaves(start, root, monkeypatch):
+    adapters, started, stopped = await start(), asyncio.Event(), asyncio.Event()
+
+    async def hang(source):
+        started.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            stopped.set()
+
+    monkeypatch.setattr(adapters._cache, "_latest_version", hang)
+    source = LoraSource(LocalFolder(root))
+    first, second = (asyncio.create_task(adapters._cache.find(source)) for _ in range(2))
+    await started.wait()
+    first.cancel()
+    await asyncio.wait([first])
+    assert not (stopped.is_set() or second.done())
+    second.cancel()
+    await stopped.wait()
 
 
 async def test_unloading_waits_for_the_requests_in_hand(start, tmp_path, shards):

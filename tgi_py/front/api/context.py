@@ -2,8 +2,9 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -14,9 +15,13 @@ from tgi_py.front.api.request_log import RequestLog
 from tgi_py.front.chat.format import Prompt
 from tgi_py.front.engine.engine import Engine
 from tgi_py.front.engine.generation import Generation
+from tgi_py.front.lora.registry import MergedLora
 from tgi_py.protocol.request import LoraRequest, OutputToken, Request
 from tgi_py.settings import Settings
+from tgi_py.system.offload import offload_if_large
 from tgi_py.telemetry import tracing
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,14 +60,24 @@ class RequestContext:
         self.reply_id = prefix + secrets.token_hex(12)
         return self.reply_id
 
+    def admit(self) -> None:
+        """Takes a place among the concurrent requests. Call it before any work on the request."""
+        if not self._wait:
+            self.engine.admit(self)
+
     async def encode(
-        self, text: str, *, add_special_tokens: bool = True, truncate: int | None = None
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool = True,
+        truncate: int | None = None,
+        is_cut_later: bool = False,
     ) -> list[int]:
         """Tokenises a prompt, and counts its characters for the response headers."""
+        self.admit()
         self.num_prompt_characters += len(text)
-        return await self.engine.text.encode(
-            text, add_special_tokens=add_special_tokens, truncate=truncate
-        )
+        max_tokens = None if truncate or is_cut_later else self.engine.info.max_input_tokens
+        return await self.engine.text.encode(text, add_special_tokens, truncate, max_tokens)
 
     async def with_prompt(
         self,
@@ -83,29 +98,50 @@ class RequestContext:
         self, request: Request, prompt: Prompt, truncate: int | None
     ) -> Request:
         """`request` with the prompt's last `truncate` tokens, and the images in those."""
+        self.admit()
         text, limit = self.engine.text, self.engine.info.max_input_tokens
         self.num_prompt_characters += len(prompt.text)
         prompt = await text.images.load(prompt, limit, may_exceed=bool(truncate))
-        ids, images = text.images.place(await text.encode_chat(prompt), prompt, truncate)
+        ids = await text.encode_chat(prompt, None if truncate else limit)
+        ids, images = text.images.place(ids, prompt, truncate)
         return replace(request, prompt=ids, images=images)
 
-    async def submit(self, requests: Sequence[Request], grammar_field: str) -> list[TokenStream]:
+    async def submit(
+        self, requests: Sequence[Request], grammar_field: str, lora: MergedLora | None = None
+    ) -> list[TokenStream]:
         """Submits all of the sequences, or none if one is refused.
 
         `grammar_field` is the API field that the error names if the grammar does not compile.
+        `lora` is their adapter, if it has been looked up.
         """
         check_num_sequences(len(requests), self.settings)
         self._validation.end()
         self.adapter = requests[0].adapter if requests else None
-        started = await self._start(requests, grammar_field)
+        started = await self._start(requests, grammar_field, lora)
         self.generations += started
         return [self._token_stream(generation) for generation in started]
 
     def close(self, error: BaseException | None = None) -> None:
         """Cancels the sequences that are still running."""
         self._validation.end(error)
+        self.engine.leave(self)
         for generation in self.generations:
             generation.cancel()
+
+    @property
+    def reply_size(self) -> int:
+        """The work of building the whole reply, as `offload` measures it."""
+        num_entries = 0
+        for generation in self.generations:
+            request, options = generation.request, generation.request.logprob_options
+            num_entries += generation.generated * (1 + options.top_n)
+            if options.prompt_logprobs:
+                num_entries += len(request.prompt) * (1 + options.num_prompt_top)
+        return num_entries
+
+    async def build_reply(self, build: Callable[[], T]) -> T:
+        """Calls `build`, off the event loop if the reply has many tokens or logprobs."""
+        return await offload_if_large(build, size=self.reply_size)
 
     def timings(self) -> Timings:
         """The timings of the sequence that finished last."""
@@ -120,9 +156,11 @@ class RequestContext:
             per_token=inference / max(last.generated, 1),
         )
 
-    async def _start(self, requests: Sequence[Request], grammar_field: str) -> list[Generation]:
+    async def _start(
+        self, requests: Sequence[Request], grammar_field: str, lora: MergedLora | None
+    ) -> list[Generation]:
         try:
-            return await self.engine.submit_all(requests, wait=self._wait)
+            return await self.engine.submit_all(requests, self._wait, self, lora)
         except InvalidRequest as error:
             if error.field != "grammar":
                 raise

@@ -30,6 +30,12 @@ class NotFound(RequestError):
     error_type = "not_found"
 
 
+class ModelNotFound(NotFound):
+    """`model` names neither the model nor an adapter, under --strict-model-name."""
+
+    code = "model_not_found"
+
+
 class WrongMethod(RequestError):
     """The route does not take this HTTP method."""
 

@@ -6,12 +6,14 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.decoding import decode_object
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.limits import MAX_GRAMMAR_BYTES
 from tgi_py.front.schemas import Schema as Schema
 from tgi_py.front.schemas import UnenforceableSchema, enforceable_schema
 from tgi_py.protocol.request import Grammar, GrammarKind
+from tgi_py.system.offload import offload
 
 
 class NamedSchema(Struct):
@@ -38,10 +40,15 @@ class Format(Struct):
     json_schema: NamedSchema | None = None
 
 
-def to_grammar(spec: Format | None, field: str) -> Grammar | None:
+async def to_grammar(context: RequestContext, spec: Format | None, field: str) -> Grammar | None:
     """The grammar for `spec`, or None for free text. Errors name `field`."""
     if spec is None or spec.type == "text":
         return None
+    context.admit()
+    return await offload(lambda: _format_grammar(spec, field), size=None)
+
+
+def _format_grammar(spec: Format, field: str) -> Grammar:
     check_size(spec, field)
     if spec.type == "regex":
         if not isinstance(spec.value, str):

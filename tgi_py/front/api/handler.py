@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tgi_py.errors import RequestError
+from tgi_py.front.api import budgets
+from tgi_py.front.api.budgets import BodyBudget, ConnectionBudget
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import to_request_error
 from tgi_py.front.api.reporting import report_failure, report_success
@@ -22,6 +24,12 @@ class RequestHandler:
     request_log: RequestLog | None = None
     wait: bool = False  # when the engine is full, a request waits instead of getting `Overloaded`
     log_level: int = logging.INFO  # of the line that each request writes
+    # Shared by HTTP and gRPC.
+    connections: ConnectionBudget = field(default_factory=ConnectionBudget)
+    bodies: BodyBudget = field(default_factory=lambda: BodyBudget(budgets.MAX_BODY_BYTES))
+    keyless_bodies: BodyBudget = field(
+        default_factory=lambda: BodyBudget(budgets.MAX_KEYLESS_BODY_BYTES)
+    )
 
     @contextmanager
     def open(self, route: str, traceparent: str, hub_token: str | None) -> Iterator[RequestContext]:

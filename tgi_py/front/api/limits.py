@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 MAX_JSON_DEPTH = 64  # of a body, and of a schema that is sent as a string
+MAX_KEYLESS_BYTES = 256_000  # of a body, if the server has a key and the caller does not
 MAX_GRAMMAR_BYTES = 200_000
 MAX_GRAMMAR_RULES = 500  # in Lark or GBNF
 MAX_STOP_LENGTH = 1000

@@ -1,6 +1,5 @@
 """The entry point of every chat dialect: a `Conversation` goes in, and events come out."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -22,7 +21,9 @@ from tgi_py.front.chat.parser import TurnParser
 from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.engine.engine import Engine
 from tgi_py.front.engine.info import EngineInfo
+from tgi_py.front.engine.prompt_encoder import TooManyTokens
 from tgi_py.protocol.request import LoraRequest, Request
+from tgi_py.system.offload import offload
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,10 +49,12 @@ async def start(
     `raw_logprobs` option asks for `Logprobs` events. Raises `RequestError`.
     """
     engine, names = context.engine, conversation.field_names
+    context.admit()
     _check_tools(conversation)
     conversation = engine.text.images.admit(conversation)
     context.adapter = request.adapter
-    template = await engine.adapters.chat_template(request.adapter)
+    lora = await engine.adapters.find(request.adapter)  # once: the template must be that version's
+    template = await engine.adapters.chat_template(request.adapter, lora)
 
     def prepare() -> tuple[Prompt, PreparedTurn]:
         chat_format = _format_for(engine, conversation, template)
@@ -59,7 +62,7 @@ async def start(
         return prompt, chat_format.prepare(conversation, prompt, request.grammar)
 
     # Always on a thread: a template can be slow on any input.
-    prompt, turn = await asyncio.to_thread(prepare)
+    prompt, turn = await offload(prepare, size=None)
     plan = turn.plan
     if context.settings.disable_grammar_support and (
         plan.tools or (turn.grammar and not plan.answer)
@@ -69,7 +72,11 @@ async def start(
             f"{subject} cannot be used: the server has --disable-grammar-support",
             field="tools" if plan.tools else None,
         )
-    request = await context.with_rendered_prompt(request, prompt, max_prompt_tokens)
+    try:
+        request = await context.with_rendered_prompt(request, prompt, max_prompt_tokens)
+    except TooManyTokens as error:
+        problem = f"may have at most {error.limit}. Given: {error.at_least} or more"
+        raise _context_exceeded(engine.info, names, problem) from None
     # Reasoning that stayed in the text would break its format, and wrapped text is unreadable.
     is_parsed = plan.needs_parser and bool(
         conversation.reasoning.set_apart or turn.grammar or plan.notation.wraps_text
@@ -84,6 +91,7 @@ async def start(
         streams = await context.submit(
             parameters.with_distinct_seeds(submitted, num_choices),
             "tools" if plan.tools else names.output_format,
+            lora,
         )
     except InvalidRequest as error:
         if error.field in ("inputs", "max_new_tokens") and request.prompt:
@@ -107,8 +115,8 @@ async def render(engine: Engine, conversation: Conversation, model: str | None) 
     conversation = engine.text.images.admit(conversation)
     adapter = LoraRequest(ids=(model,)) if model and model in engine.adapters.names() else None
     template = await engine.adapters.chat_template(adapter)
-    prompt = await asyncio.to_thread(
-        lambda: _format_for(engine, conversation, template).render(conversation)
+    prompt = await offload(
+        lambda: _format_for(engine, conversation, template).render(conversation), size=None
     )
     return await engine.text.images.load(prompt)
 
@@ -198,15 +206,17 @@ def _too_long(info: EngineInfo, request: Request, names: FieldNames) -> ContextL
     """The engine's refusal, in the caller's terms and in the words that OpenAI's clients match."""
     num_tokens = len(request.prompt)
     if num_tokens > info.max_input_tokens:
-        problem = (
-            f"`{names.messages}` may have at most {info.max_input_tokens}. Given: {num_tokens}"
-        )
+        problem = f"may have at most {info.max_input_tokens}. Given: {num_tokens}"
     else:
         problem = (
-            f"`{names.messages}` has {num_tokens}, and `{names.max_tokens}` asks for "
-            f"{request.max_new_tokens} more"
+            f"has {num_tokens}, and `{names.max_tokens}` asks for {request.max_new_tokens} more"
         )
+    return _context_exceeded(info, names, problem)
+
+
+def _context_exceeded(info: EngineInfo, names: FieldNames, problem: str) -> ContextLengthExceeded:
     return ContextLengthExceeded(
-        f"This model's maximum context length is {info.max_total_tokens} tokens: {problem}",
+        f"This model's maximum context length is {info.max_total_tokens} tokens: "
+        f"`{names.messages}` {problem}",
         field=names.messages,
     )

@@ -31,7 +31,7 @@ class TurnParameters(CommonParameters, kw_only=True):
 _SHARED_FIELDS = set(TurnParameters.__struct_fields__) & set(OpenAiRequest.__struct_fields__)
 
 
-def to_request(
+async def to_request(
     context: RequestContext,
     body: TurnParameters,
     *,
@@ -42,6 +42,6 @@ def to_request(
 ) -> Request:
     """A `Request` that lacks only its prompt, with the defaults of a chat completion."""
     fields = {name: getattr(body, name) for name in _SHARED_FIELDS}
-    request = common.to_request(context, OpenAiRequest(**fields, stop=list(stop)), 1.0)
-    grammar = to_grammar(output_format, format_field) or request.grammar
+    request = await common.to_request(context, OpenAiRequest(**fields, stop=list(stop)), 1.0)
+    grammar = await to_grammar(context, output_format, format_field) or request.grammar
     return replace(request, max_new_tokens=max_tokens, grammar=grammar)

@@ -22,6 +22,7 @@ from tgi_py.front.text.files import (
     tokenizer_config,
     unreadable,
 )
+from tgi_py.system.offload import checkpoint
 
 MAX_CHARACTERS = 1 << 25  # of a rendered chat: far beyond any context
 # Appended to the final message, to find where to cut the rendered text so that the model
@@ -66,6 +67,11 @@ class ChatTemplate:
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(self._sources)
+
+    @property
+    def size(self) -> int:
+        """The characters of its sources and tokens."""
+        return sum(map(len, (*self._sources.values(), *self.tokens.values())))
 
     @property
     def has_tool_variant(self) -> bool:
@@ -158,6 +164,14 @@ class ChatTemplate:
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     """transformers' sandbox, except that a list can be a queue, as in Kimi K2's templates."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        checkpoint()  # some templates search all the messages for each one, and write nothing
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        checkpoint()
+        return super().getitem(obj, argument)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         is_queue_method = type(obj) is list and attr in ("append", "pop")

@@ -17,7 +17,7 @@ from tgi_py.front.engine.prompt_encoder import PromptEncoder
 from tgi_py.front.engine.sampling_defaults import read_sampling_defaults
 from tgi_py.front.engine.step_loop import StepLoop
 from tgi_py.front.engine.supervisor import SHUTTING_DOWN, Supervisor
-from tgi_py.front.lora.registry import LoraLease, LoraRegistry
+from tgi_py.front.lora.registry import LoraLease, LoraRegistry, MergedLora
 from tgi_py.front.shards.hosts import RemoteHosts
 from tgi_py.front.shards.process import LocalShards
 from tgi_py.front.startup.load_request import build_load_request
@@ -25,7 +25,7 @@ from tgi_py.front.startup.model import ResolvedModel
 from tgi_py.front.startup.preflight import preflight
 from tgi_py.front.text.detokenizer import Detokenizer
 from tgi_py.protocol.packing import check_packable
-from tgi_py.protocol.request import Grammar, Request
+from tgi_py.protocol.request import Grammar, LoraRequest, Request
 from tgi_py.protocol.worker import Capabilities
 from tgi_py.settings import Settings
 from tgi_py.settings.notices import ineffective_flags
@@ -106,6 +106,7 @@ class Engine:
         sees = text.images.processor is not None
         self.payload_limit = settings.image_payload_limit if sees else settings.payload_limit
         max_input_tokens, max_total_tokens = length_limits(settings, capabilities, model.task)
+        text.max_tokens = max(text.max_tokens, max_total_tokens)
         self.sampling_defaults = read_sampling_defaults(model.files, settings)
         names = (*settings.served_model_name, settings.model_id)
         self.info = EngineInfo(
@@ -132,6 +133,7 @@ class Engine:
         self._step_loop = StepLoop(capabilities, self.metrics)
         self._in_flight: dict[Generation, LoraLease | None] = {}
         self._num_pool_calls = self._num_pool_inputs = 0  # the inputs are among `_in_flight`
+        self._preparing: set[object] = set()  # see `admit`
         self._stopped = False
         self._refusal_reason = ""  # why new requests are refused; empty while they are accepted
         self._failure: Exception | None = None
@@ -144,57 +146,83 @@ class Engine:
         """Whether a request would be served now: not during a restart or a drain."""
         return self._shards.serving and not self._refusal_reason
 
-    def check_room(self, num_requests: int = 1) -> None:
+    def check_room(self, num_requests: int = 1, ticket: object = None) -> None:
         """Refuses at once what `submit` would refuse, before any work is spent on it."""
-        if self._refusal_reason:
+        is_admitted = ticket in self._preparing
+        if self._refusal_reason and (self._stopped or not is_admitted):
             raise Unavailable(self._refusal_reason)
-        if self._num_requests + num_requests > self.settings.max_concurrent_requests:
+        if self._num_requests - is_admitted + num_requests > self.settings.max_concurrent_requests:
             raise Overloaded("Model is overloaded")
+
+    def admit(self, ticket: object) -> None:
+        """Holds a place for a request while its prompt is prepared. A drain waits for it too.
+
+        Pass the same `ticket` to `submit_all` or `pool`, and in any case to `leave`.
+        """
+        self.check_room(1, ticket)
+        self._preparing.add(ticket)
+
+    def leave(self, ticket: object) -> None:
+        if ticket in self._preparing:
+            self._preparing.remove(ticket)
+            self._request_finished.set()
+            self._close_if_idle()
 
     async def submit(self, request: Request) -> Generation:
         """Queues one request. Raises `RequestError`."""
         return (await self.submit_all([request]))[0]
 
-    async def submit_all(self, requests: Sequence[Request], wait: bool = False) -> list[Generation]:
+    async def submit_all(
+        self,
+        requests: Sequence[Request],
+        wait: bool = False,
+        ticket: object = None,
+        lora: MergedLora | None = None,
+    ) -> list[Generation]:
         """Queues all or none, with grammars and adapters ready. Raises `RequestError`.
 
         With `wait`, a full engine makes the caller wait its turn instead of raising `Overloaded`.
+        `lora` is the adapter of all the requests, if the caller has already looked it up.
         """
         if wait:
             await self._wait_for_capacity(len(requests))
-        self.check_room(len(requests))
+        self.check_room(len(requests), ticket)
         lengths = [self.info.check(request) for request in requests]
         for request in requests:
             check_packable(request)
         generations = list(map(self._create_generation, requests, lengths))
+        self.leave(ticket)
         try:
             for grammar in {request.grammar for request in requests if request.grammar}:
                 await self._compile_grammar(grammar)
-            for generation in generations:
-                await self._enqueue(generation)
+            await self._enqueue_all(generations, lora)
         except BaseException:
             for generation in generations:
                 generation.cancel()
             raise
         return generations
 
-    async def pool(self, requests: Sequence[Request], wait: bool = False) -> list[Pooled]:
+    async def pool(
+        self, requests: Sequence[Request], wait: bool = False, ticket: object = None
+    ) -> list[Pooled]:
         """Embeds or classifies any number of inputs, each with `Request.pooling`.
 
-        The call counts as one request towards --max-concurrent-requests, and `wait` is as in
-        `submit_all`. If an input fails or the caller is cancelled, the rest are dropped.
+        The call counts as one request towards --max-concurrent-requests, and the options are as
+        in `submit_all`. If an input fails or the caller is cancelled, the rest are dropped.
         Raises `RequestError`.
         """
         if wait:
             await self._wait_for_capacity(1)
-        self.check_room()
+        self.check_room(1, ticket)
         for request in requests:
             check_pooling(self.info, request)
         queued: deque[Generation] = deque()
         results: list[Pooled] = []
         spare_tokens = _POOLING_STEPS_AHEAD * self.info.max_batch_prefill_tokens
         self._num_pool_calls += 1
+        self.leave(ticket)
         try:
+            loras = await self._find_adapters(requests)
             for request in requests:
                 while spare_tokens <= 0:
                     results.append(await pooled_result(self.info.task, queued[0]))
@@ -203,7 +231,7 @@ class Engine:
                     raise Unavailable(self._refusal_reason)
                 queued.append(self._create_generation(request, 0))
                 spare_tokens -= len(request.prompt)
-                await self._enqueue(queued[-1])
+                await self._enqueue(queued[-1], loras[request.adapter])
             return results + [await pooled_result(self.info.task, each) for each in queued]
         finally:
             for generation in queued:
@@ -216,7 +244,7 @@ class Engine:
         """Takes no more requests. Those in flight get `seconds`, or else the graceful timeout."""
         if seconds is None:
             seconds = self.settings.graceful_termination_timeout
-        log.info("Draining %d request(s), for at most %g s", len(self._in_flight), seconds)
+        log.info("Draining %d request(s), for at most %g s", self._num_requests, seconds)
         self._refusal_reason = SHUTTING_DOWN
         asyncio.get_running_loop().call_later(seconds, self._stop, SHUTTING_DOWN)
         self._close_if_idle()
@@ -230,7 +258,8 @@ class Engine:
     @property
     def _num_requests(self) -> int:
         """Those that count towards --max-concurrent-requests."""
-        return len(self._in_flight) - self._num_pool_inputs + self._num_pool_calls
+        num_generating = len(self._in_flight) - self._num_pool_inputs
+        return num_generating + self._num_pool_calls + len(self._preparing)
 
     async def _wait_for_capacity(self, num_requests: int) -> None:
         """Callers are served in order, so that small requests cannot starve a large one."""
@@ -269,9 +298,20 @@ class Engine:
         except Fault as fault:
             raise RequestError(f"the grammar could not be compiled: {fault.problem}") from None
 
-    async def _enqueue(self, generation: Generation) -> None:
+    async def _find_adapters(
+        self, requests: Sequence[Request]
+    ) -> dict[LoraRequest | None, MergedLora | None]:
+        named = {request.adapter for request in requests}
+        return {adapter: await self.adapters.find(adapter) for adapter in named}
+
+    async def _enqueue_all(self, generations: list[Generation], lora: MergedLora | None) -> None:
+        loras = {} if lora else await self._find_adapters([each.request for each in generations])
+        for generation in generations:
+            await self._enqueue(generation, lora or loras[generation.request.adapter])
+
+    async def _enqueue(self, generation: Generation, lora: MergedLora | None) -> None:
         """Waits for the request's LoRA slot, then hands the request to the scheduler."""
-        lease = await self.adapters.acquire(generation.request.adapter)
+        lease = await self.adapters.acquire(generation.request.adapter, lora)
         if generation.error:  # the engine stopped meanwhile
             if lease:
                 lease.release()
@@ -314,7 +354,8 @@ class Engine:
         self._close_if_idle()
 
     def _close_if_idle(self) -> None:
-        if self._refusal_reason and not (self._in_flight or self._num_pool_calls):
+        is_busy = self._in_flight or self._num_pool_calls or (self._preparing and not self._stopped)
+        if self._refusal_reason and not is_busy:
             self._closed.set()
 
     async def _close(self) -> None:

@@ -1,29 +1,37 @@
-"""Tokenizes prompts without blocking the event loop."""
+"""Tokenizes prompts without blocking the event loop, and refuses far too long ones early."""
 
-import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import TypeVar
 
+from tgi_py.errors import InvalidRequest
 from tgi_py.front.chat.format import ChatFormat, Prompt
 from tgi_py.front.chat.template import ChatTemplate, processor_template
 from tgi_py.front.engine.prompt_images import PromptImages
 from tgi_py.front.startup.model import ResolvedModel
 from tgi_py.front.text.files import Files
 from tgi_py.front.text.tokenizer import Tokenizer, TokenSpan
+from tgi_py.system.offload import LARGE_SIZE, checkpoint, offload_if_large
 from tgi_py.telemetry import tracing
 
 T = TypeVar("T")
 
-_MAX_INLINE_CHARACTERS = 1024  # up to here, tokenizing costs less than a hop to a thread
-HUGE_TEXT_CHARACTERS = 1 << 17
-MAX_CONCURRENT_HUGE_TEXTS = 2
+# Of one text, unless the context is longer. The tokenizer takes hundreds of bytes for each.
+MAX_TOKENS = 1 << 20
+_PIECE_CHARACTERS = 1 << 15
+_MAX_TOKENS_PER_CUT = 128  # that cutting a text in two can add
 _MAX_ADAPTER_FORMATS = 64  # of different templates: most adapters have their base's
 
-# A huge text takes seconds and hundreds of megabytes to tokenize. In the default thread pool a
-# few of them would block every chat request, and memory would grow with the number of threads.
-_huge_text_pool = ThreadPoolExecutor(MAX_CONCURRENT_HUGE_TEXTS, "tokenize")
+
+class TooManyTokens(InvalidRequest):
+    """A text was over its limit before all of it was tokenized. The words are TGI's."""
+
+    def __init__(self, limit: int, at_least: int) -> None:
+        super().__init__(
+            f"`inputs` must have less than {limit} tokens. Given: {at_least} or more",
+            field="inputs",
+        )
+        self.limit, self.at_least = limit, at_least
 
 
 class PromptEncoder:
@@ -32,6 +40,7 @@ class PromptEncoder:
     def __init__(self, files: Files, model: ResolvedModel | None = None) -> None:
         """Parsing the tokenizer is slow, so call this on a thread. Raises `Fault`."""
         self.tokenizer = Tokenizer(files)
+        self.max_tokens = MAX_TOKENS
         self.template = ChatTemplate(files)
         self.images = PromptImages(model, self.tokenizer)
         make_format = partial(ChatFormat, tokenizer=self.tokenizer, processor=self.images.processor)
@@ -51,60 +60,78 @@ class PromptEncoder:
         return base if template == self.template else self._adapter_format(template)
 
     async def encode(
-        self, text: str, add_special_tokens: bool = True, truncate: int | None = None
+        self,
+        text: str,
+        add_special_tokens: bool = True,
+        truncate: int | None = None,
+        max_tokens: int | None = None,
     ) -> list[int]:
+        """`max_tokens` only saves work: a text that is over it may raise `TooManyTokens`."""
         encode = partial(
-            self.tokenizer.encode, add_special_tokens=add_special_tokens, truncate=truncate
+            self.tokenizer.encode, text, add_special_tokens=add_special_tokens, truncate=truncate
         )
-        return await _tokenize(encode, text)
+        return await self._run(encode, text, max_tokens)
 
     async def tokenize(
         self, text: str, add_special_tokens: bool = True, in_bytes: bool = True
     ) -> list[TokenSpan]:
         """Like `encode`, but each token comes with its position in the text."""
         locate = partial(
-            self.tokenizer.locate, add_special_tokens=add_special_tokens, in_bytes=in_bytes
+            self.tokenizer.locate, text, add_special_tokens=add_special_tokens, in_bytes=in_bytes
         )
-        return await _tokenize(locate, text)
+        return await self._run(locate, text)
 
-    async def encode_chat(self, prompt: Prompt) -> list[int]:
+    async def encode_chat(self, prompt: Prompt, max_tokens: int | None = None) -> list[int]:
         """The ids of a rendered chat, which has its special tokens already."""
 
-        def encode(_: str) -> list[int]:
+        def encode() -> list[int]:
             first, *rest = prompt.pieces
             ids = self.tokenizer.encode(first, add_special_tokens=prompt.add_special_tokens)
             for piece in rest:
+                checkpoint()
                 ids += self.tokenizer.encode_continuation(piece)
             return ids
 
-        return await _tokenize(encode, prompt.text)
+        return await self._run(encode, prompt.text, max_tokens)
 
     async def tokenize_chat(self, prompt: Prompt, in_bytes: bool) -> list[TokenSpan]:
         """Like `encode_chat`, but each token comes with its position in the prompt's text."""
-        spans: list[TokenSpan] = []
-        offset = 0
-        for index, piece in enumerate(prompt.pieces):
-            anchor = "\n" if index else ""  # as in `encode_continuation`
-            shift = offset - len(anchor)
-            located = await self.tokenize(
-                anchor + piece, prompt.add_special_tokens and not index, in_bytes
-            )
-            spans += (
-                [
-                    s._replace(start=s.start + shift, stop=s.stop + shift)
-                    for s in located
-                    if s.stop > 1
+
+        def tokenize() -> list[TokenSpan]:
+            locate, (piece, *rest) = self.tokenizer.locate, prompt.pieces
+            spans = locate(piece, add_special_tokens=prompt.add_special_tokens, in_bytes=in_bytes)
+            shift = -1  # for the newline before each later piece, as in `encode_continuation`
+            for next_piece in rest:
+                checkpoint()
+                shift += len(piece.encode() if in_bytes else piece)
+                piece = next_piece
+                spans += [
+                    TokenSpan(span.id, span.text, span.start + shift, span.stop + shift)
+                    for span in locate("\n" + piece, add_special_tokens=False, in_bytes=in_bytes)
+                    if span.stop > 1
                 ]
-                if index
-                else located
-            )
-            offset += len(piece.encode() if in_bytes else piece)
-        return spans
+            return spans
 
+        return await self._run(tokenize, prompt.text)
 
-async def _tokenize(function: Callable[[str], T], text: str) -> T:
-    with tracing.span("tokenize"):
-        if len(text) <= _MAX_INLINE_CHARACTERS:
-            return function(text)
-        pool = _huge_text_pool if len(text) > HUGE_TEXT_CHARACTERS else None
-        return await asyncio.get_running_loop().run_in_executor(pool, function, text)
+    async def _run(self, function: Callable[[], T], text: str, max_tokens: int | None = None) -> T:
+        def run() -> T:
+            if len(text) > LARGE_SIZE:
+                self._check_length(text, max_tokens or self.max_tokens)
+            return function()
+
+        with tracing.span("tokenize"):
+            return await offload_if_large(run, size=len(text))
+
+    def _check_length(self, text: str, limit: int) -> None:
+        """Counts tokens a piece at a time, which takes little memory and can stop at any piece."""
+        at_least, max_per_character = 0, 1 if text.isascii() else 4
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            checkpoint()
+            if at_least + max_per_character * (len(text) - start) <= limit:
+                return
+            piece = text[start : start + _PIECE_CHARACTERS]
+            at_least += len(self.tokenizer.encode(piece, add_special_tokens=False))
+            at_least -= _MAX_TOKENS_PER_CUT
+            if at_least > limit:
+                raise TooManyTokens(limit, at_least)

@@ -21,6 +21,7 @@ class SourceAllowlist:
         self._hub_owners: list[str] = []
         self._buckets: list[S3Prefix] = []
         self._folders: list[Path] = []
+        self._folders_as_given: list[Path] = []  # with their symlinks
         self.places = settings.allow_adapters_from or self._default_entries()
         for entry in self.places:
             self._allow(entry)
@@ -44,6 +45,7 @@ class SourceAllowlist:
             self._buckets.append(s3_prefix(entry))
         elif (folder := Path(entry).expanduser().resolve()).is_dir() or folder in self._caches:
             self._folders.append(folder)
+            self._folders_as_given.append(Path(entry).expanduser().absolute())
         else:
             raise Fault(
                 "bad-adapter-flags",
@@ -75,12 +77,18 @@ class SourceAllowlist:
     def points_at(self, name: str) -> bool:
         """Whether a name can only mean an adapter.
 
-        A bare `hub` entry does not count, since it would match any base model's name too.
+        A bare `hub` entry does not count, since it would match any base model's name too. For a
+        path, it blocks on the disk.
         """
         if name.startswith("s3://"):
             return bool(self._buckets)
         if name.startswith("/"):
-            return any(map(Path(name).is_relative_to, self._folders))
+            if any(map(Path(name).is_relative_to, self._folders + self._folders_as_given)):
+                return True
+            can_resolve = bool(self._folders) and "\0" not in name
+            return can_resolve and any(
+                map(Path(os.path.realpath(name)).is_relative_to, self._folders)
+            )
         return any(owner and _is_under(name.lower(), owner) for owner in self._hub_owners)
 
     def is_open_to_anyone(self, location: Location) -> bool:

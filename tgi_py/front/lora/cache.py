@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -82,6 +82,7 @@ class LoraCache:
         self._lookups: OrderedDict[LoraSource, tuple[float, LoraVersion]] = OrderedDict()
         self._by_listing: WeakValueDictionary[bytes, LoraVersion] = WeakValueDictionary()
         self._pending: dict[LoraSource, asyncio.Task[LoraVersion]] = {}
+        self._num_waiting: Counter[asyncio.Task[LoraVersion]] = Counter()
         self._buckets = S3ClientPool()
         self._fetch_limit = asyncio.Semaphore(_MAX_CONCURRENT_FETCHES)
         self._memory: OrderedDict[bytes, bytes] = OrderedDict()  # least recently used first
@@ -91,7 +92,7 @@ class LoraCache:
         """Returns the adapter's current version, fetching it if need be. Raises `Fault`.
 
         A remote source is checked at most once in `FRESH_SECONDS`, unless `afresh` is set.
-        Concurrent calls share one lookup.
+        Concurrent calls share one lookup, which stops when the last of them is cancelled.
         """
         if not isinstance(source.location, HubRepo):
             source = source._replace(caller=None)
@@ -102,7 +103,16 @@ class LoraCache:
         if source not in self._pending:
             task = self._pending[source] = asyncio.create_task(self._refresh(source))
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return await asyncio.shield(self._pending[source])
+        task = self._pending[source]
+        self._num_waiting[task] += 1
+        try:
+            return await asyncio.shield(task)
+        finally:
+            self._num_waiting[task] -= 1
+            if not self._num_waiting[task]:
+                del self._num_waiting[task]
+                if task.cancel():
+                    self._forget_pending(source, task)
 
     async def data(self, version: LoraVersion) -> bytes:
         """An adapter's bytes, from memory, disk or its source. Raises `Fault` if they changed."""
@@ -142,12 +152,16 @@ class LoraCache:
             log.warning("%s, so the adapter at hand is used", fault.problem)
             version = previous
         finally:
-            del self._pending[source]
+            self._forget_pending(source, asyncio.current_task())
         self._lookups[source] = monotonic(), version
         self._lookups.move_to_end(source)
         if len(self._lookups) > _MAX_LOOKUPS:
             self._lookups.popitem(last=False)
         return version
+
+    def _forget_pending(self, source: LoraSource, task: object) -> None:
+        if self._pending.get(source) is task:
+            del self._pending[source]
 
     async def _latest_version(self, source: LoraSource) -> LoraVersion:
         """Lists the source, and fetches the adapter only if that listing is new."""
@@ -202,7 +216,7 @@ class LoraCache:
         return version
 
     async def _reload(self, version: LoraVersion) -> bytes:
-        if version.paths and all(map(Path.exists, version.paths)):
+        if version.paths and await asyncio.to_thread(all, map(Path.exists, version.paths)):
             data = await asyncio.to_thread(_read, version.paths)
         else:
             async with await self._open(version.query) as repo:

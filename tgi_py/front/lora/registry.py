@@ -1,5 +1,6 @@
 """The LoRA registry: from the name that a request or the operator gives to a loaded adapter."""
 
+import asyncio
 import logging
 import math
 from contextlib import aclosing
@@ -21,11 +22,18 @@ from tgi_py.protocol.worker import Capabilities
 from tgi_py.settings import Settings
 from tgi_py.specs import DecoderSpec
 from tgi_py.store.errors import FileMissing, FolderNotFound, S3Fault, S3WrongPrefix
-from tgi_py.store.location import HubRepo, LocalFolder, S3Prefix, locate
+from tgi_py.store.location import HubRepo, LocalFolder, Location, S3Prefix, locate
 from tgi_py.store.open_repo import CallerToken, open_repo
 from tgi_py.system.tasks import gather_or_cancel
 
-__all__ = ["AdapterError", "AdapterInfo", "LoraLease", "LoraRegistry", "merged_adapter"]
+__all__ = [
+    "AdapterError",
+    "AdapterInfo",
+    "LoraLease",
+    "LoraRegistry",
+    "MergedLora",
+    "merged_adapter",
+]
 
 log = logging.getLogger(__name__)
 
@@ -96,42 +104,66 @@ class LoraRegistry:
         for (name, lora_source), version in zip(sources.items(), versions, strict=True):
             await self._register(name, lora_source, version)
 
-    async def acquire(self, request: LoraRequest | None) -> LoraLease | None:
-        """Leases a LoRA slot for a request; None for the base model. Raises `RequestError`."""
+    async def find(self, request: LoraRequest | None) -> MergedLora | None:
+        """The current version of a request's adapter; None for the base. Raises `RequestError`."""
         if not (request := self._effective(request)):
             return None
-        slots, versions = self._require_slots(), await self._find_all(request)
+        versions = await self._find_all(request)
         if request.merge:
             _check_members(request.ids, versions)
+        return MergedLora(tuple(versions), request.merge)
+
+    async def acquire(
+        self, request: LoraRequest | None, lora: MergedLora | None = None
+    ) -> LoraLease | None:
+        """Leases a LoRA slot for a request; None for the base model. Raises `RequestError`.
+
+        `lora` is what `find` gave, if it has been called.
+        """
+        lora = lora or await self.find(request)
+        if not (lora and (request := self._effective(request))):
+            return None
         try:
-            return await slots.acquire(MergedLora(tuple(versions), request.merge))
+            return await self._require_slots().acquire(lora)
         except Fault as fault:
             raise AdapterError(
                 _caller_message(", ".join(request.ids), fault), "load_adapter"
             ) from None
 
-    async def chat_template(self, request: LoraRequest | None) -> ChatTemplate | None:
-        """The adapter's own template, or None for the base's. Raises `RequestError`."""
+    async def chat_template(
+        self, request: LoraRequest | None, lora: MergedLora | None = None
+    ) -> ChatTemplate | None:
+        """The adapter's own template, or None for the base's. The rest is as in `acquire`."""
         settings = self._settings
         if settings.chat_template or settings.tokenizer_config_path:  # the operator's choice wins
             return None
-        if not (request := self._effective(request)):
+        lora = lora or await self.find(request)
+        if not (lora and (request := self._effective(request))):
             return self._merged_template
-        template, *others = (version.template for version in await self._find_all(request))
+        template, *others = (version.template for version in lora.versions)
         if template is None or any(other != template for other in others):
             return None
         # A template is a program: its sandbox bounds neither its time nor its memory.
         for name in () if settings.trust_remote_code else request.ids:
             if name not in self._named and self._allowlist.is_open_to_anyone(
-                self._allowlist.admit(name, request.source)
+                await self._locate(name, request)
             ):
                 _warn_of_untrusted_template(name)
                 return None
         return template
 
-    def knows(self, name: str) -> bool:
+    async def knows(self, name: str) -> bool:
         """Whether a name surely means an adapter, and is not a client's alias for the model."""
-        return name in self._named or self._is_merged(name) or self._allowlist.points_at(name)
+        if name in self._named or self._is_merged(name):
+            return True
+        if name.startswith("/"):  # which takes a look at the disk
+            return await asyncio.to_thread(self._allowlist.points_at, name)
+        return self._allowlist.points_at(name)
+
+    @property
+    def has_any(self) -> bool:
+        """Whether a request could get an adapter by naming it."""
+        return bool(self._slots and (self._named or self._allowlist.places))
 
     def names(self) -> list[str]:
         """The names that the operator has registered."""
@@ -209,12 +241,16 @@ class LoraRegistry:
         if name in self._named:
             return self._named[name]
         try:
-            location = self._allowlist.admit(name, request.source)
+            location = await self._locate(name, request)
             return await self._cache.find(
                 LoraSource(location, None, self._allowlist.caller(request.token))
             )
         except Fault as fault:
             raise AdapterError(_caller_message(name, fault), "download_adapter") from None
+
+    async def _locate(self, name: str, request: LoraRequest) -> Location:
+        """On a thread, since a path's symlinks are read from the disk."""
+        return await asyncio.to_thread(self._allowlist.admit, name, request.source)
 
     async def _register(self, name: str, lora_source: LoraSource, version: LoraVersion) -> None:
         (await self._require_slots().acquire(MergedLora((version,)))).release()

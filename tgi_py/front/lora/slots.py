@@ -184,8 +184,11 @@ class LoraSlotManager:
     async def _load(self, lora_slot: LoraSlot, lora: MergedLora) -> None:
         try:
             async with self._change_lock:
-                if lora_slot in self._loaded:
+                if lora_slot in self._loaded and lora_slot.users:
                     await self._send_to_shards(lora_slot, lora)
+                elif lora_slot in self._loaded:  # its callers left while it waited
+                    self._evict_when_idle.add(lora_slot)
+                    self._reconcile()
         except Exception:
             if lora_slot in self._loaded:
                 self._evict_when_idle.add(lora_slot)

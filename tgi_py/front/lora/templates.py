@@ -19,6 +19,7 @@ _FILES = (
 )
 _MAX_FILE_BYTES = 4 << 20
 _MAX_FILES = 16
+_MAX_TEMPLATE_CHARACTERS = 1 << 18  # it stays in memory with every adapter that was looked up
 
 
 async def read_template(repo: Repo) -> ChatTemplate | None:
@@ -39,5 +40,8 @@ async def read_template(repo: Repo) -> ChatTemplate | None:
         )
     except Fault as fault:  # plain prompts need none of these files
         log.warning("The chat template of %s is not used: %s", repo.listing.title, fault.problem)
+        return None
+    if template.size > _MAX_TEMPLATE_CHARACTERS:
+        log.warning("The chat template of %s is not used: it is too large", repo.listing.title)
         return None
     return template if template.names else None

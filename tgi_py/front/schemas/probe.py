@@ -4,19 +4,23 @@ Only small, flat schemas are compiled here. A whole schema can take seconds or o
 so that is left to the shard.
 """
 
+import re
 from functools import lru_cache
 
 import msgspec
 from llguidance import LLMatcher
 
 from tgi_py.front.schemas.keywords import Schema
+from tgi_py.system.offload import checkpoint
 
 _MAX_BYTES = 2000  # of one question
+# Folding the case of a wide character class takes about 15 ms each time.
+_IGNORES_CASE, _MAX_CASELESS_BYTES = re.compile(rb"\(\?[a-zA-Z]*i"), 200
 _MAX_QUESTIONS = 512  # different ones, for one caller's schema
 
 
 class Probe:
-    """The questions about one caller's schema. They are bounded, since they block the front."""
+    """The questions about one caller's schema. They are bounded: they run in the front."""
 
     def __init__(self) -> None:
         self._asked: set[bytes] = set()
@@ -24,7 +28,9 @@ class Probe:
     def problem(self, flat_schema: Schema) -> str | None:
         """llguidance's objection; "" if it has none; None if the question is over the bounds."""
         text = msgspec.json.encode(flat_schema)
-        if len(text) > _MAX_BYTES or (
+        checkpoint()
+        max_bytes = _MAX_CASELESS_BYTES if _IGNORES_CASE.search(text) else _MAX_BYTES
+        if len(text) > max_bytes or (
             text not in self._asked and len(self._asked) >= _MAX_QUESTIONS
         ):
             return None

@@ -22,6 +22,7 @@ from tgi_py.front.schemas.keywords import (
 )
 from tgi_py.front.schemas.probe import Probe
 from tgi_py.front.schemas.references import Scope
+from tgi_py.protocol.turn_grammar import MAX_PATTERN_LENGTH
 
 log = logging.getLogger(__name__)
 
@@ -185,6 +186,10 @@ class _Rewriter:
 
     def _compiles(self, flat_schema: Schema, node: Schema, keyword: str, place: _Place) -> bool:
         """Tries a flat schema that stands for `keyword`, and drops the keyword if that fails."""
+        patterns = [flat_schema.get("pattern"), *flat_schema.get("patternProperties", ())]
+        if any(isinstance(each, str) and len(each) > MAX_PATTERN_LENGTH for each in patterns):
+            self._drop(node, keyword, place, f"it has over {MAX_PATTERN_LENGTH} characters")
+            return False
         problem = self._probe.problem(flat_schema)
         # llguidance is exact about these as well: it leaves out an optional property that nothing
         # fits, and refuses the schema for a required one.

@@ -31,7 +31,7 @@ async def start(context: RequestContext, body: MessagesRequest) -> "MessagesAnsw
     """Validates a request, renders its prompt, and submits it."""
     stops = body.stop_sequences or []
     check_limit(len(stops), "stop_sequences", context.settings, "max_stop_sequences")
-    request = turn_parameters.to_request(
+    request = await turn_parameters.to_request(
         context,
         body,
         max_tokens=body.max_tokens,

@@ -18,6 +18,7 @@ from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.keys import Caller
 from tgi_py.front.api.openai import chat
 from tgi_py.front.api.tgi import describe, generate
+from tgi_py.system.offload import offload
 
 M = TypeVar("M", bound=Message)
 
@@ -34,7 +35,7 @@ class TextGeneration(TextGenerationBase):
         with self._open(stream, "generate") as context:
             body = generate_request(await _receive(stream), self._names)
             answer = await generate.start(context, body, stream=False)
-            await _send(stream, to_message(await answer.response(), pb.GenerateResponse))
+            await _send_response(stream, context, answer, pb.GenerateResponse)
 
     async def GenerateStream(
         self, stream: Stream[pb.GenerateRequest, pb.GenerateStreamResponse]
@@ -47,7 +48,7 @@ class TextGeneration(TextGenerationBase):
     async def Chat(self, stream: Stream[pb.ChatRequest, pb.ChatResponse]) -> None:
         with self._open(stream, "chat_completions") as context:
             answer = await chat.start(context, chat_request(await _receive(stream), self._names))
-            await _send(stream, to_message(await answer.response(), pb.ChatResponse))
+            await _send_response(stream, context, answer, pb.ChatResponse)
 
     async def ChatStream(self, stream: Stream[pb.ChatRequest, pb.ChatStreamResponse]) -> None:
         with self._open(stream, "chat_completions") as context:
@@ -58,7 +59,8 @@ class TextGeneration(TextGenerationBase):
         self._authenticate(stream)
         tokenized = await describe.tokenize(self._engine, (await _receive(stream)).inputs)
         tokens = (to_message(token, pb.TokenizeResponse.Token) for token in tokenized)
-        await _send(stream, await asyncio.to_thread(pb.TokenizeResponse, tokens=tokens))
+        reply = await offload(lambda: pb.TokenizeResponse(tokens=tokens), size=8 * len(tokenized))
+        await _send(stream, reply)
 
     async def Info(self, stream: Stream[pb.InfoRequest, pb.InfoResponse]) -> None:
         await _receive(stream)
@@ -100,6 +102,13 @@ async def _send(stream: Stream[Any, M], message: M) -> None:
             await stream.send_message(message)
     except TimeoutError:
         raise TooSlow(f"The caller read nothing for {limits.STALLED_READER_SECONDS} s") from None
+
+
+async def _send_response(
+    stream: Stream[Any, M], context: RequestContext, answer: Answer, kind: type[M]
+) -> None:
+    response = await answer.response()
+    await _send(stream, await context.build_reply(lambda: to_message(response, kind)))
 
 
 async def _send_events(stream: Stream[Any, M], answer: Answer, kind: type[M]) -> None:

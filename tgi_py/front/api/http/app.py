@@ -19,13 +19,16 @@ from tgi_py.front.api.http.connection import Connection
 from tgi_py.front.api.http.messages import (
     ANTHROPIC_VERSION,
     REQUEST_HANDLER,
+    body_budget_of,
     caller_of,
     error_response,
 )
 from tgi_py.front.api.http.route import Access, Route
 from tgi_py.front.api.http.routes import GROUPS
+from tgi_py.front.api.limits import MAX_KEYLESS_BYTES
 from tgi_py.front.api.listen import BACKLOG, FLUSH_SECONDS
 from tgi_py.front.api.responses.store import ResponseStore
+from tgi_py.system.offload import keyless
 
 
 @asynccontextmanager
@@ -44,7 +47,7 @@ async def serving(request_handler: RequestHandler, sock: socket.socket) -> Async
     await runner.setup()
     http_server = cast(web.Server, runner.server)
     server = await asyncio.get_running_loop().create_server(
-        lambda: Connection(http_server), sock=sock, backlog=BACKLOG
+        lambda: Connection(http_server, request_handler.connections), sock=sock, backlog=BACKLOG
     )
     try:
         yield
@@ -70,7 +73,13 @@ def _with_auth(route: Route) -> Handler:
             caller_of(request).require_admin()
         elif route.access is Access.KEY:
             caller_of(request).require_key()
-        return await route.handler(request)
+        keyless.set(route.access is Access.OPEN and not caller_of(request).is_authorized)
+        if keyless.get() and request.client_max_size > MAX_KEYLESS_BYTES and request.body_exists:
+            request = request.clone(client_max_size=MAX_KEYLESS_BYTES)
+        try:
+            return await route.handler(request)
+        finally:
+            body_budget_of(request).release(request.protocol)
 
     return handle
 

@@ -1,14 +1,16 @@
 """The HTTP connection handler, which deals with failures before a request reaches a route."""
 
 import asyncio
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from tgi_py.errors import RequestError
+from tgi_py.errors import RequestError, Unavailable
 from tgi_py.front.api import limits
+from tgi_py.front.api.budgets import ConnectionBudget
 from tgi_py.front.api.errors import Malformed, TooSlow, to_request_error
 from tgi_py.front.api.http.messages import error_body, error_response
 
@@ -16,19 +18,27 @@ from tgi_py.front.api.http.messages import error_body, error_response
 class Connection(web.RequestHandler):
     """An aiohttp connection with a timeout on headers, and JSON errors for malformed HTTP."""
 
-    def __init__(self, server: web.Server) -> None:
+    def __init__(self, server: web.Server, budget: ConnectionBudget) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
             keepalive_timeout=limits.IDLE_SECONDS,
             access_log=None,  # type: ignore[arg-type]
         )
+        self._budget = budget
         self._awaits_headers = True
         self._deadline: asyncio.TimerHandle | None = None
 
+    @property
+    def is_idle(self) -> bool:
+        return self._awaits_headers
+
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._start_deadline()
+        if self._budget.add(self, transport):
+            self._start_deadline()
+        else:
+            self._refuse(Unavailable(f"All {self._budget.limit} connections are in use"))
 
     def data_received(self, data: bytes) -> None:
         if self._awaits_headers and self._deadline is None:
@@ -37,6 +47,7 @@ class Connection(web.RequestHandler):
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self.request_began()
+        self._budget.remove(self)
         super().connection_lost(exc)
 
     def request_began(self) -> None:
@@ -48,6 +59,7 @@ class Connection(web.RequestHandler):
 
     def request_ended(self) -> None:
         """Lets the next byte received start the header timeout again."""
+        self._budget.mark_used(self)
         self._awaits_headers = True
 
     def handle_error(
@@ -78,12 +90,14 @@ class Connection(web.RequestHandler):
         )
 
     def _send_timeout(self) -> None:
-        error = TooSlow(f"The headers must arrive within {limits.HEADER_SECONDS} s")
-        body = msgspec.json.encode(error_body(error))
+        self._refuse(TooSlow(f"The headers must arrive within {limits.HEADER_SECONDS} s"))
+
+    def _refuse(self, error: RequestError) -> None:
+        status, body = HTTPStatus(error.status), msgspec.json.encode(error_body(error))
         if self.transport:
             self.transport.write(
-                b"HTTP/1.1 408 Request Timeout\r\nConnection: close\r\n"
+                b"HTTP/1.1 %d %b\r\nConnection: close\r\n"
                 b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b"
-                % (len(body), body)
+                % (status, status.phrase.encode(), len(body), body)
             )
         self.force_close()

@@ -18,7 +18,7 @@ from tgi_py.front.api.http.messages import (
     REQUEST_HANDLER,
     caller_of,
     error_body,
-    json_response,
+    large_json_response,
     read_body,
     read_json,
 )
@@ -124,8 +124,10 @@ async def run_request(
             started = await start(context)
             if not started.stream:
                 response = await started.answer.response()
-                return json_response(
-                    [response] if started.wrap_in_list else response, headers.final_headers(context)
+                return await large_json_response(
+                    [response] if started.wrap_in_list else response,
+                    context.reply_size,
+                    headers.final_headers(context),
                 )
             stream = sse.EventStream(request, headers.initial_headers(context))
             try:

@@ -11,6 +11,7 @@ from aiohttp.http import HttpProcessingError
 from tgi_py.errors import Overloaded, RequestError, Unavailable
 from tgi_py.front.api import limits
 from tgi_py.front.api.anthropic import errors as anthropic_errors
+from tgi_py.front.api.budgets import BodyBudget
 from tgi_py.front.api.decoding import decode
 from tgi_py.front.api.errors import (
     Malformed,
@@ -21,6 +22,7 @@ from tgi_py.front.api.errors import (
     client_message,
 )
 from tgi_py.front.api.handler import RequestHandler
+from tgi_py.front.api.http.large_json import encode_in_slices
 from tgi_py.front.api.keys import Caller
 from tgi_py.front.api.openai.types import ErrorDetails, OpenAiError
 from tgi_py.front.api.responses.errors import error_details
@@ -28,11 +30,13 @@ from tgi_py.front.api.responses.reply_types import ResponseError
 from tgi_py.front.api.types import ErrorResponse
 from tgi_py.front.api.unknown_fields import log_unknown_fields
 from tgi_py.front.engine.engine import Engine
+from tgi_py.system.offload import check_keyless_allowance, keyless, offload
 
 T = TypeVar("T")
 
 REQUEST_HANDLER = web.AppKey("request_handler", RequestHandler)
 ANTHROPIC_VERSION = "anthropic-version"  # the header that all of Anthropic's clients send
+_MAX_INLINE_ITEMS = 10_000  # about a millisecond of encoding
 
 
 def engine_of(request: web.Request) -> Engine:
@@ -57,18 +61,38 @@ async def read_body(request: web.Request) -> bytes:
     # Browsers send form and text bodies without a preflight, so accepting them would bypass CORS.
     if hdrs.CONTENT_TYPE in request.headers and not request.content_type.endswith("json"):
         raise WrongMediaType("Send the body with `Content-Type: application/json`")
-    too_large = f"The body must have at most {request.client_max_size} bytes (--payload-limit)"
-    if (request.content_length or 0) > request.client_max_size:
+    limit = request.client_max_size
+    too_large = f"The body must have at most {limit} bytes (--payload-limit)"
+    if keyless.get():
+        check_keyless_allowance()
+        if limit == limits.MAX_KEYLESS_BYTES:
+            too_large = f"Without the API key, the body must have at most {limit} bytes"
+    if (request.content_length or 0) > limit:
         raise TooLarge(too_large)
+    budget, is_length_known = body_budget_of(request), hdrs.CONTENT_ENCODING not in request.headers
+    if request.can_read_body:
+        budget.hold(request.protocol, (is_length_known and request.content_length) or limit)
     try:
         async with asyncio.timeout(limits.BODY_SECONDS):
-            return await request.read()
+            data = await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise TooLarge(too_large) from None
     except TimeoutError:
         raise TooSlow(f"The body must arrive within {limits.BODY_SECONDS} s") from None
     except (web.RequestPayloadError, HttpProcessingError):
         raise Malformed("The body is not in the encoding that its headers name") from None
+    budget.hold(request.protocol, len(data))
+    # Only images may go beyond the plain limit. Parsing takes its time for each value.
+    max_values = engine_of(request).settings.payload_limit
+    if len(data) > max_values and sum(map(data.count, (b",", b"[", b"{"))) > max_values:
+        raise TooLarge(f"The body must have at most {max_values} values (--payload-limit)")
+    return data
+
+
+def body_budget_of(request: web.Request) -> BodyBudget:
+    """What the request's body counts against, under its connection's name, until it ends."""
+    handler = request.app[REQUEST_HANDLER]
+    return handler.keyless_bodies if keyless.get() else handler.bodies
 
 
 def json_response(
@@ -76,6 +100,16 @@ def json_response(
 ) -> web.Response:
     body = msgspec.json.encode(value)
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
+
+
+async def large_json_response(
+    value: object, num_items: int, headers: Mapping[str, str] | None = None
+) -> web.Response:
+    """For a value with long lists, which hold `num_items` in all."""
+    if num_items <= _MAX_INLINE_ITEMS:
+        return json_response(value, headers)
+    body = await offload(lambda: encode_in_slices(value), size=num_items // 4)
+    return web.Response(body=body, headers=headers, content_type="application/json")
 
 
 def error_body(error: RequestError, openai: bool = False) -> ErrorResponse | OpenAiError:

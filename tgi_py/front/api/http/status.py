@@ -7,7 +7,7 @@ from aiohttp import hdrs, web
 from tgi_py.errors import Unavailable
 from tgi_py.front.api.errors import NotFound, Unsupported
 from tgi_py.front.api.http.generation import open_context
-from tgi_py.front.api.http.messages import caller_of, engine_of, json_response
+from tgi_py.front.api.http.messages import caller_of, engine_of, json_response, large_json_response
 from tgi_py.front.api.http.tokenizer import render_chat
 from tgi_py.front.api.openai import common
 from tgi_py.front.api.openai.types import ModelList
@@ -16,7 +16,6 @@ from tgi_py.front.api.tgi.types import (
     ChatTokenizeResponse,
     GenerateParameters,
     GenerateRequest,
-    SimpleToken,
 )
 from tgi_py.telemetry.metrics import CONTENT_TYPE
 
@@ -71,8 +70,8 @@ async def metrics(request: web.Request) -> web.Response:
 async def chat_tokenize(request: web.Request) -> web.Response:
     engine, prompt = engine_of(request), await render_chat(request)
     spans = await engine.text.tokenize_chat(prompt, engine.settings.behaviour.offsets_in_bytes)
-    tokens = await asyncio.to_thread(lambda: [SimpleToken(*span) for span in spans])
-    return json_response(ChatTokenizeResponse(tokens, prompt.text))
+    reply = ChatTokenizeResponse(await describe.simple_tokens(spans), prompt.text)
+    return await large_json_response(reply, len(spans))
 
 
 async def not_an_encoder(request: web.Request) -> web.Response:

@@ -1,6 +1,5 @@
 """`/tokenize`, and the other routes through which a client uses the tokenizer, as in vLLM."""
 
-import asyncio
 from typing import Annotated
 
 from aiohttp import web
@@ -8,13 +7,21 @@ from msgspec import Meta, Struct
 
 from tgi_py.front.api import turn
 from tgi_py.front.api.decoding import decode
-from tgi_py.front.api.http.messages import caller_of, engine_of, json_response, read_body, read_json
+from tgi_py.front.api.http.messages import (
+    caller_of,
+    engine_of,
+    json_response,
+    large_json_response,
+    read_body,
+    read_json,
+)
 from tgi_py.front.api.limits import Count, Name
 from tgi_py.front.api.openai.conversation import to_conversation
 from tgi_py.front.api.openai.types import ChatRequest
 from tgi_py.front.api.tgi import describe
 from tgi_py.front.api.tgi.types import GenerateRequest
 from tgi_py.front.chat.format import Prompt
+from tgi_py.system.offload import offload_if_large
 
 
 class TokenizePromptRequest(Struct):
@@ -75,7 +82,8 @@ async def tokenize(request: web.Request) -> web.Response:
         ids = await engine.text.encode_chat(await render_chat(request))
     else:
         inputs = (await read_json(request, GenerateRequest)).inputs
-        return json_response(await describe.tokenize(engine, inputs))
+        tokens = await describe.tokenize(engine, inputs)
+        return await large_json_response(tokens, len(tokens))
     return json_response(TokenIds(len(ids), engine.info.max_total_tokens, ids))
 
 
@@ -89,7 +97,9 @@ async def render_chat(request: web.Request) -> Prompt:
 async def detokenize(request: web.Request) -> web.Response:
     engine, ids = engine_of(request), (await read_json(request, DetokenizeRequest)).tokens
     engine.info.check_token_ids("tokens", ids)
-    text = await asyncio.to_thread(engine.text.tokenizer.decode, ids, skip_special_tokens=False)
+    text = await offload_if_large(
+        lambda: engine.text.tokenizer.decode(ids, skip_special_tokens=False), size=len(ids)
+    )
     return json_response(DetokenizeResponse(text))
 
 

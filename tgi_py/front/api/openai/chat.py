@@ -27,7 +27,7 @@ from tgi_py.protocol.request import FinishReason, LogprobOptions
 
 async def start(context: RequestContext, body: types.ChatRequest) -> "ChatAnswer":
     """Validates a chat, renders its prompt, and submits one sequence for each choice."""
-    request = common.to_request(context, body, default_temperature=1.0)
+    request = await common.to_request(context, body, default_temperature=1.0)
     num_choices = common.num_choices(context, body)
     top_n = body.top_logprobs or 0
     parameters.check_limit(top_n, "top_logprobs", context.settings, "max_top_n_tokens")
@@ -58,8 +58,12 @@ class ChatAnswer:
         self._calling: set[int] = set()  # those that have started a call
 
     async def response(self) -> types.ChatCompletion:
+        turns = await self._turns.collect()
+        return await self._context.build_reply(lambda: self._completion(turns))
+
+    def _completion(self, turns: list[turn.FinishedTurn]) -> types.ChatCompletion:
         choices = []
-        for index, finished in enumerate(await self._turns.collect()):
+        for index, finished in enumerate(turns):
             said = finished.message
             reasoning = said.reasoning if self._shows_reasoning and said.reasoning else None
             content = joined(said.content) or (None if said.calls else "")

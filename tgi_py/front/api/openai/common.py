@@ -9,16 +9,15 @@ from tgi_py import __version__
 from tgi_py.front.api import parameters
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import invalid
+from tgi_py.front.api.model_names import BASE_MODEL_ALIASES, adapter_named
 from tgi_py.front.api.openai import structured_outputs, types
 from tgi_py.front.engine.engine import Engine
 from tgi_py.protocol.request import FinishReason, Request
 
 ReplyFields = tuple[str, int, str, str]  # the fields of `types.Reply`
 
-_BASE_MODEL_ALIASES = ("tgi", "dummy")  # what Hugging Face's clients send for the only model
 
-
-def to_request(
+async def to_request(
     context: RequestContext, body: types.OpenAiRequest, default_temperature: float
 ) -> Request:
     """A `Request` that still lacks its prompt, `max_new_tokens` and logprob options.
@@ -41,6 +40,7 @@ def to_request(
         bad_words=_bad_words(context, body.bad_words or ()),
         min_tokens=_min_tokens(body),
     )
+    adapter_name = await adapter_named(context.engine, body.model, bool(body.adapter_source))
     return Request(
         prompt=[],
         sampling=sampling,
@@ -48,8 +48,8 @@ def to_request(
         stop_token_ids=tuple(body.stop_token_ids or ()),
         keep_stop=bool(body.include_stop_str_in_output),
         ignore_eos=bool(body.ignore_eos or body.ignore_eos_token),
-        grammar=structured_outputs.to_grammar(body),
-        adapter=parameters.to_adapter(context, body, _adapter_name(context.engine, body)),
+        grammar=await structured_outputs.to_grammar(context, body),
+        adapter=parameters.to_adapter(context, body, adapter_name),
         priority=body.priority or 0,
         cache_salt=body.cache_salt or "",
     )
@@ -71,7 +71,7 @@ def reply_fields(context: RequestContext, body: types.OpenAiRequest, id_prefix: 
 
 def reply_model(context: RequestContext, model: str | None) -> str:
     """The `model` of a reply: the name that the request gave, or else the base model's."""
-    return model if model and model not in _BASE_MODEL_ALIASES else context.engine.info.model_id
+    return model if model and model not in BASE_MODEL_ALIASES else context.engine.info.model_id
 
 
 def usage(context: RequestContext, choices_per_prompt: int) -> types.Usage:
@@ -98,19 +98,6 @@ def models(engine: Engine, with_adapters: bool) -> types.ModelList:
     length = engine.info.max_total_tokens
     listed = [types.Model(name, created, base, length, parent) for name, parent in parents.items()]
     return types.ModelList(listed)
-
-
-def _adapter_name(engine: Engine, body: types.OpenAiRequest) -> str:
-    """The adapter that `model` names, or "" for the base model.
-
-    TGI's clients put arbitrary names in `model`, so an unknown name means the base model, unless
-    `adapter_source` is given. In LoRAX mode it is loaded on demand.
-    """
-    name = body.model or ""
-    if name in ("", *_BASE_MODEL_ALIASES, *engine.info.model_names):
-        return ""
-    loads_on_demand = engine.settings.behaviour.model_field_loads_adapters or body.adapter_source
-    return name if loads_on_demand or engine.adapters.knows(name) else ""
 
 
 def _biases(logit_bias: dict[str, float] | list[float]) -> tuple[tuple[int, float], ...]:

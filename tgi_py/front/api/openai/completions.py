@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import cast
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from tgi_py.front.api.openai import common, prompt_options, structured_outputs, 
 from tgi_py.front.api.openai.types import Completion, CompletionChoice
 from tgi_py.front.text.tokenizer import Tokenizer
 from tgi_py.protocol.request import LogprobOptions, OutputToken, Request, TopTokens
+from tgi_py.system.offload import checkpoint
 
 Prompt = str | list[int]
 
@@ -37,7 +39,7 @@ async def start(context: RequestContext, body: types.CompletionRequest) -> "Comp
             top_n=top_n, prompt_logprobs=bool(body.echo), raw_logprobs=True
         )
     shared = replace(
-        common.to_request(context, body, default_temperature=0.0 if greedy else 1.0),
+        await common.to_request(context, body, default_temperature=0.0 if greedy else 1.0),
         max_new_tokens=body.max_tokens,
         logprob_options=prompt_options.with_prompt_logprobs(context, body, logprob_options),
     )
@@ -66,7 +68,9 @@ async def _with_prompt(
     if isinstance(given, str):
         if prompt := context.engine.text.images.find_inline(given, "prompt", add_special_tokens):
             return await context.with_rendered_prompt(request, prompt, max_tokens), bool(max_tokens)
-        given = await context.encode(given, add_special_tokens=add_special_tokens)
+        given = await context.encode(
+            given, add_special_tokens=add_special_tokens, is_cut_later=bool(max_tokens)
+        )
     ids = context.tokenizer.truncate(given, max_tokens) if max_tokens else given
     return replace(request, prompt=ids), len(ids) < len(given)
 
@@ -105,7 +109,8 @@ class CompletionAnswer:
         self._offsets: dict[int, int] = {}  # each started choice's next `text_offset`
 
     async def response(self) -> Completion:
-        choices = [self._choice(*each) for each in enumerate(await collect(self._streams))]
+        outputs = enumerate(await collect(self._streams))
+        choices = await self._context.build_reply(lambda: [self._choice(*each) for each in outputs])
         return Completion(
             *self._reply_fields, choices, common.usage(self._context, self._choices_per_prompt)
         )
@@ -122,6 +127,9 @@ class CompletionAnswer:
                 for token in tokens:
                     if text_only and not token.finish:
                         choice = CompletionChoice(index, token.delta, None, None)
+                    elif self._body.echo and index not in self._offsets:
+                        with_prompt = partial(self._choice, index, [token])
+                        choice = await self._context.build_reply(with_prompt)
                     else:
                         choice = self._choice(index, [token])
                     chunks.append(Completion(*reply_fields, [choice]))
@@ -161,6 +169,7 @@ class CompletionAnswer:
 
         result = types.CompletionLogprobs([], [], [], [])
         for token_id, logprob, top in entries:
+            checkpoint()
             result.tokens.append(_token_name(tokenizer, token_id))
             result.token_logprobs.append(logprob)
             result.text_offset.append(self._offsets[index])

@@ -5,11 +5,13 @@ import re
 from llguidance.gbnf_to_lark import any_to_lark
 
 from tgi_py.front.api import grammars
+from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.decoding import decode_object
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.limits import MAX_GRAMMAR_RULES
 from tgi_py.front.api.openai.types import OpenAiRequest, StructuredOutputs
 from tgi_py.protocol.request import Grammar, GrammarKind
+from tgi_py.system.offload import offload
 
 _CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object")
 _REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
@@ -23,15 +25,20 @@ def grammar_field(body: OpenAiRequest) -> str:
     return next(iter(_constraints(body)), "response_format")
 
 
-def to_grammar(body: OpenAiRequest) -> Grammar | None:
+async def to_grammar(context: RequestContext, body: OpenAiRequest) -> Grammar | None:
     """The grammar of whichever field constrains the output, or None for free text."""
-    grammar = grammars.to_grammar(body.response_format, "response_format")
+    grammar = await grammars.to_grammar(context, body.response_format, "response_format")
     constraints = _constraints(body)
     if len(fields := [*constraints, *(["response_format"] if grammar else [])]) > 1:
         raise invalid(fields[0], f"cannot be used together with `{fields[1]}`")
     if not constraints:
         return grammar
     [(field, outputs)] = constraints.items()
+    context.admit()
+    return await offload(lambda: _constraint_grammar(outputs, field), size=None)
+
+
+def _constraint_grammar(outputs: StructuredOutputs, field: str) -> Grammar:
     grammars.check_size(outputs, field)
     if outputs.regex is not None:
         return grammars.regex_grammar(outputs.regex)

@@ -36,7 +36,7 @@ async def start(
 ) -> "ResponsesAnswer":
     """Validates a request, renders its prompt, and submits it."""
     resolved = resolve(body, store, context.engine.payload_limit)
-    request = turn_parameters.to_request(
+    request = await turn_parameters.to_request(
         context,
         body,
         max_tokens=body.max_output_tokens,

@@ -1,12 +1,12 @@
 """The native responses that need no generation: `/info` and `/tokenize`."""
 
-import asyncio
-
 from msgspec import Struct
 
 from tgi_py import __version__
 from tgi_py.front.api.tgi.types import SimpleToken
 from tgi_py.front.engine.engine import Engine
+from tgi_py.front.text.tokenizer import TokenSpan
+from tgi_py.system.offload import offload_if_large
 
 
 class Info(Struct, kw_only=True):
@@ -71,4 +71,11 @@ async def tokenize(engine: Engine, text: str, add_special_tokens: bool = True) -
         spans = await engine.text.tokenize_chat(await engine.text.images.load(prompt), in_bytes)
     else:
         spans = await engine.text.tokenize(text, add_special_tokens, in_bytes)
-    return await asyncio.to_thread(lambda: [SimpleToken(*token) for token in spans])
+    return await simple_tokens(spans)
+
+
+async def simple_tokens(spans: list[TokenSpan]) -> list[SimpleToken]:
+    return await offload_if_large(
+        lambda: [SimpleToken(span.id, span.text, span.start, span.stop) for span in spans],
+        size=len(spans),
+    )

@@ -52,7 +52,7 @@ async def start(
         stop=parameters.to_stops(params.stop, settings),
         keep_stop=True,
         ignore_eos=bool(params.ignore_eos_token),
-        grammar=to_grammar(params.grammar or params.response_format, grammar_field),
+        grammar=await to_grammar(context, params.grammar or params.response_format, grammar_field),
         adapter=parameters.to_adapter(context, params),
         priority=params.priority or 0,
         cache_salt=params.cache_salt or "",
@@ -98,7 +98,11 @@ class GenerateAnswer:
     prefix: str  # the prompt, if it is to be returned
 
     async def response(self) -> types.GenerateResponse:
-        sequences = zip(self.context.generations, await collect(self.streams), strict=True)
+        outputs = await collect(self.streams)
+        return await self.context.build_reply(lambda: self._response(outputs))
+
+    def _response(self, outputs: list[list[OutputToken]]) -> types.GenerateResponse:
+        sequences = zip(self.context.generations, outputs, strict=True)
         (best, tokens), *others = sorted(
             sequences, key=lambda sequence: -fmean(token.logprob for token in sequence[1])
         )
