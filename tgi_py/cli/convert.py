@@ -12,7 +12,9 @@ from tgi_py.settings import Settings
 from tgi_py.store.documents import parse_json, plain_json
 from tgi_py.store.fetch import fetch_checkpoint
 from tgi_py.store.files import format_bytes, join_names
-from tgi_py.store.location import locate
+from tgi_py.store.gguf.choose import is_gguf_model
+from tgi_py.store.gguf.metadata import unsupported
+from tgi_py.store.location import locate_model
 from tgi_py.store.names import ADAPTER, CONFIG, INDEX, MODEL
 from tgi_py.store.open_repo import open_repo
 from tgi_py.store.weight_files import WeightIndex, find_weights
@@ -61,9 +63,13 @@ def convert(settings: Settings, destination: Path, max_shard_bytes: int = 5 << 3
 
 
 async def _read(settings: Settings, destination: Path) -> _Conversion:
-    location = locate(settings.model_id, settings.source, settings)
+    location, tag = locate_model(settings)
     async with await open_repo(location, settings, settings.revision) as repo:
         kind = ADAPTER if is_adapter(repo) else MODEL
+        if is_gguf_model(repo.listing, tag) and (tag or kind is MODEL):
+            raise unsupported(
+                f"{settings.model_id} is GGUF, which is not converted", "serve it as it is"
+            )
         weights, small_files = await find_weights(repo, kind), {}
         for name, file in list(repo.listing.files.items()):
             nested = "/" in name and not name.endswith(".jinja")

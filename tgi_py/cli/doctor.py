@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
@@ -125,7 +126,7 @@ async def examine(settings: Settings, *, deep: bool = False) -> DoctorReport:
         chat_notation=chat_notation,
         weight_files=[file.name for file in weights.files] if weights else None,
         weight_bytes=weights.size if weights else None,
-        dtype=inspection.stored_dtype,
+        dtype=_gguf_types(weights) if weights and discovery.is_gguf else inspection.stored_dtype,
         download_bytes=download,
         device=_describe_device(settings, inspection),
         shards=num_shards,
@@ -241,6 +242,14 @@ async def _check_hashes(repo: Repo, weights: WeightIndex) -> None:
         log.warning(
             "No hash is on record for %s, so only the header was checked", join_names(unchecked)
         )
+
+
+def _gguf_types(weights: WeightIndex) -> str:
+    """The tensors' types, from the one that takes the most bytes to the least."""
+    sizes = Counter[str]()
+    for info in weights.tensors.values():
+        sizes[info.dtype] += info.nbytes
+    return " + ".join(name for name, _ in sizes.most_common())
 
 
 def _describe_device(settings: Settings, inspection: Inspection) -> str:

@@ -101,6 +101,11 @@ def _linear(base: Rope, options: Config, original_length: int) -> Rope:
     return replace(base, divisors=(factor,) * base.pairs, max_length=_scaled_length(base, factor))
 
 
+def _divisors(base: Rope, options: Config, original_length: int) -> Rope:
+    """A divisor for each pair, which is how a GGUF file holds Llama 3.1's scaling."""
+    return replace(base, divisors=options.numbers("divisors", base.pairs))
+
+
 def _dynamic(base: Rope, options: Config, original_length: int) -> Rope:
     factor = options.number("factor")
     return replace(
@@ -171,6 +176,7 @@ _SCALINGS: dict[str, Callable[[Rope, Config, int], Rope]] = {
     "yarn": _yarn,
     "longrope": _longrope,
     "su": _longrope,
+    "divisors": _divisors,
 }
 
 

@@ -270,6 +270,7 @@ _READERS: dict[str, Callable[[RawConfig], QuantScheme | None]] = {
     "compressed-tensors": _compressed_tensors,
     "mxfp4": _mxfp4,
     "modelopt": _modelopt,
+    "gguf": lambda config: gguf_scheme(config.get("tensor_types")),  # type: ignore[arg-type]
 }
 
 

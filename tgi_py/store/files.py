@@ -40,6 +40,7 @@ class Listing:
     absent: dict[str, RepoFile] = field(default_factory=dict)  # recorded, but not there
     folder: str | None = None  # the disk or bucket folder that has the files by name
     listed: bool = True  # False if the bucket forbids listing, so each name must be looked up
+    named_file: str | None = None  # set if the id named this GGUF file, and not its folder
     commit: str | None = None
     pipeline_tag: str | None = None
 

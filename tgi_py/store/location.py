@@ -63,8 +63,9 @@ def locate(name: str, source: str, settings: Settings, *, guess: bool = True) ->
     path = Path(os.path.abspath(os.path.expanduser(name)))
     repo_id = name.rstrip("/")
     is_repo_id = _REPO_ID.fullmatch(repo_id) is not None
-    # `models/llama.gguf` is a well-formed Hub id too.
-    exists_locally = guess and (os.path.isdir(path) or ("/" in repo_id and os.path.isfile(path)))
+    # `models/llama.gguf` is a well-formed Hub id too, and so is `llama.gguf`.
+    is_file = os.path.isfile(path) and ("/" in repo_id or repo_id.lower().endswith(".gguf"))
+    exists_locally = guess and (os.path.isdir(path) or is_file)
     if source == "local" or exists_locally or (guess and not is_repo_id):
         if "://" in name:
             raise _bad_id(name)
@@ -75,6 +76,21 @@ def locate(name: str, source: str, settings: Settings, *, guess: bool = True) ->
     if not is_repo_id:
         raise _bad_id(name)
     return HubRepo(repo_id)
+
+
+def locate_model(settings: Settings) -> tuple[Location, str | None]:
+    """Where --model-id is, and the tag after any colon, which chooses among GGUF files.
+
+    An S3 key or a path that exists keeps its colon.
+    """
+    name, source = settings.model_id.strip(), settings.source
+    whole = locate(name, source, settings)
+    before, _, tag = name.rpartition(":")
+    if isinstance(whole, LocalFolder) and before and tag and not os.path.lexists(whole.path):
+        location = locate(before, source, settings)
+        if isinstance(location, HubRepo) or os.path.isdir(str(location)):
+            return location, tag
+    return whole, None
 
 
 def s3_prefix(url: str) -> S3Prefix:

@@ -4,7 +4,6 @@ import asyncio
 import difflib
 import logging
 import os
-import re
 from pathlib import Path
 from posixpath import basename, dirname
 from typing import NamedTuple
@@ -17,12 +16,11 @@ from tgi_py.store.cache.roots import cache_roots, is_offline
 from tgi_py.store.cache.snapshot import CacheSnapshot, folder_name
 from tgi_py.store.errors import FolderNotFound, HubFault, Offline, S3Unreachable
 from tgi_py.store.files import Listing, is_safe_name, join_names
-from tgi_py.store.formats.sniff import gguf_not_read
 from tgi_py.store.location import HubRepo, LocalFolder, Location
 from tgi_py.store.open_s3 import S3ClientPool, open_s3, s3_cache_name
 from tgi_py.store.repo import Repo
 from tgi_py.store.sources.disk import Disk
-from tgi_py.store.sources.layout import read_layout
+from tgi_py.store.sources.layout import gguf_listing, read_layout
 from tgi_py.store.sources.ranged_reads import stall_seconds
 
 log = logging.getLogger(__name__)
@@ -80,12 +78,8 @@ async def open_repo(
 
 async def _open_folder(location: LocalFolder, settings: Settings, revision: str | None) -> Repo:
     disk, path = Disk(), str(location.path)
-    if listing := await read_layout(disk, path, revision):
+    if listing := await read_layout(disk, path, revision) or await gguf_listing(disk, path):
         return Repo(settings, listing, disk)
-    if os.path.isfile(path) and path.lower().endswith(".gguf"):
-        raise gguf_not_read(f"{path} is a GGUF file")
-    if re.search(r"[^/]:(UD-)?(I?Q\d\w*|B?F16)$", path, re.IGNORECASE) and not os.path.exists(path):
-        raise gguf_not_read(f"{basename(path)} names a GGUF file, as llama.cpp does")
     if os.path.isfile(path):
         problem, remedy = "is a file", f"pass its folder, {dirname(path)}"
     elif os.path.isdir(path):

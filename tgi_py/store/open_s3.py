@@ -17,7 +17,7 @@ from tgi_py.store.files import Children, Listing, join_names
 from tgi_py.store.location import S3Prefix
 from tgi_py.store.names import ADAPTER_CONFIG, CONFIG
 from tgi_py.store.repo import Repo
-from tgi_py.store.sources.layout import flat_listing, read_layout
+from tgi_py.store.sources.layout import flat_listing, gguf_listing, read_layout
 from tgi_py.system.tasks import gather_or_cancel
 
 if TYPE_CHECKING:
@@ -81,6 +81,10 @@ async def open_s3(
 async def _list_s3(bucket: "Bucket", location: S3Prefix, revision: str | None) -> Listing:
     """Lists the first prefix that has files, or explains why none has."""
     prefixes, denial = (location.prefix, *location.others), None
+    # A file is tried first only by its name, since a bucket may allow reading but not listing.
+    is_named = location.prefix.lower().endswith(".gguf")
+    if is_named and (listing := await gguf_listing(bucket, location.prefix)):
+        return listing
     for prefix in prefixes:
         try:
             listing = await read_layout(bucket, prefix, revision)

@@ -11,9 +11,10 @@ from functools import cached_property
 from tgi_py.errors import Fault, Faults
 from tgi_py.store.errors import NoWeights
 from tgi_py.store.files import MAX_FILE_BYTES, RepoFile, format_bytes, is_safe_name, join_names
+from tgi_py.store.formats.gguf import MAGIC as GGUF_MAGIC
 from tgi_py.store.formats.pickles import UnsafePickle
 from tgi_py.store.formats.safetensors import read_safetensors
-from tgi_py.store.formats.sniff import gguf_not_read, sniff, wrong_size
+from tgi_py.store.formats.sniff import sniff, wrong_size
 from tgi_py.store.formats.tensors import (
     MalformedHeader,
     NeedMoreBytes,
@@ -22,11 +23,11 @@ from tgi_py.store.formats.tensors import (
     Truncated,
 )
 from tgi_py.store.formats.torch_bin import ZIP_MAGIC, read_torch
-from tgi_py.store.names import ADAPTER, CONFIG, INDEX, MODEL, WeightNames
+from tgi_py.store.names import ADAPTER, INDEX, MODEL, WeightNames
 from tgi_py.store.repo import Repo
 from tgi_py.store.sources.ranged_reads import each_fault, gather_faults
 
-__all__ = ["ADAPTER", "MODEL", "WeightIndex", "find_weights", "only_gguf"]
+__all__ = ["ADAPTER", "MODEL", "WeightIndex", "find_weights", "has_weights", "sibling_names"]
 
 log = logging.getLogger(__name__)
 
@@ -115,12 +116,11 @@ async def find_weights(
     return weights
 
 
-def only_gguf(repo: Repo) -> Fault | None:
-    """The fault for a repository with GGUF files, and no config.json to go with other weights."""
-    names = [name for name in repo.listing.files if name.lower().endswith(".gguf")]
-    if not names or CONFIG in repo:
-        return None
-    return gguf_not_read(f"{repo.listing.title} holds GGUF files ({join_names(names, 3)})")
+def has_weights(known: list[str]) -> bool:
+    """Whether `find_weights` would take any of these files for a model's."""
+    others = (name for name in known if _may_be_weights(name))
+    endings = (".safetensors", ".bin", ".pt", ".pth")
+    return bool(_candidates(known, MODEL)) or any(name.endswith(endings) for name in others)
 
 
 async def _choose_files(repo: Repo, kind: WeightNames) -> tuple[list[str], dict[str, str]]:
@@ -133,7 +133,7 @@ async def _choose_files(repo: Repo, kind: WeightNames) -> tuple[list[str], dict[
     partial = []
     for name in _candidates(known, kind):
         index = await _read_index(repo, name) if name.endswith(INDEX) and name in repo else {}
-        names = sorted(set(index.values())) or _siblings(name)
+        names = sorted(set(index.values())) or sibling_names(name)
         if all(await gather_faults(repo.look_up(each) for each in names)):
             return names, index
         partial.append((names, index))
@@ -142,12 +142,12 @@ async def _choose_files(repo: Repo, kind: WeightNames) -> tuple[list[str], dict[
     nonstandard = [name for name in known if kind is MODEL and _may_be_weights(name)]
     for endings in (".safetensors", (".bin", ".pt", ".pth")):
         if names := [name for name in nonstandard if name.endswith(endings)]:
-            return sorted({each for name in names for each in _siblings(name)}), {}
+            return sorted({each for name in names for each in sibling_names(name)}), {}
     others = [name for name in known if name.endswith(_OTHER_FORMATS)]
     contents = join_names(others or known) or "no files"
     raise NoWeights(
         f"{repo.listing.title} has no {' or '.join(kind)}; it holds {contents}",
-        "those formats are not read, so unpack an archive, or use the model's safetensors release"
+        "those formats are not read here, so unpack an archive, or use the safetensors release"
         if others
         else "name the folder or repository that holds the weights",
     )
@@ -170,7 +170,7 @@ def _may_be_weights(name: str) -> bool:
     return "/" not in name and not name.startswith(".") and not _NOT_WEIGHTS.match(name)
 
 
-def _siblings(name: str) -> list[str]:
+def sibling_names(name: str) -> list[str]:
     """All the files of `name-00001-of-00003.ext`."""
     match = _NUMBERED.fullmatch(name)
     if match is None or not 0 < int(match[3]) <= _MAX_FILES:
@@ -238,9 +238,9 @@ async def _read_header(repo: Repo, file: RepoFile) -> dict[str, TensorInfo]:
 
     head = await read_more(0, 0)
     sniff(file, head, where, remedy)
-    if head.startswith(b"GGUF"):
-        fault = gguf_not_read(f"{where} is a GGUF file")
-        raise Fault("bad-header", fault.problem, fault.remedy)
+    if head.startswith(GGUF_MAGIC):
+        remedy = "end its name with .gguf if it is a model; an adapter must be in PEFT's format"
+        raise Fault("bad-header", f"{where} is a GGUF file", remedy)
     # The content decides the format, since people rename files to satisfy a loader.
     is_torch = head[8:9] != b"{" and (
         head.startswith((ZIP_MAGIC, b"\x80\x02")) or not file.name.endswith(".safetensors")

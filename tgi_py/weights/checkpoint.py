@@ -11,6 +11,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from tgi_py.kernels.blocks import dequantize_blocks
 from tgi_py.kernels.operands import Blocks
 from tgi_py.specs.block_formats import BLOCK_FORMATS, BlockFormat
 from tgi_py.store.cache.snapshot import unwritable
@@ -20,6 +21,7 @@ from tgi_py.store.manifest import CheckpointManifest, WeightFile
 from tgi_py.store.readers.local import BlockingReader, DownloadingReader, FileReader
 from tgi_py.store.readers.remote import RangeReader, RemoteConnection, SequentialReader
 from tgi_py.store.sources.ranged_reads import split_range
+from tgi_py.weights.undo import original_values, stored_positions
 
 ALL = slice(None)
 _BLOCK_BYTES = 16 << 20
@@ -82,6 +84,9 @@ class Checkpoint:
         return self._tensors[name][1].shape
 
     def dtype(self, name: str) -> torch.dtype:
+        """The dtype that is stored. GGUF's blocks are read as fp32."""
+        if self.block_format(name):
+            return torch.float32
         dtype: torch.dtype = getattr(torch, DTYPES[self._tensors[name][1].dtype][0])
         return dtype
 
@@ -92,12 +97,14 @@ class Checkpoint:
     def read_blocks(self, name: str, rows: slice = ALL, *, expert: int | None = None) -> Blocks:
         """A range of rows of a tensor that has a `block_format`, or of one expert in it."""
         number, info = self._tensors[name]
-        form, (outputs, inputs) = BLOCK_FORMATS[info.dtype], info.shape[-2:]
-        first, last, _ = rows.indices(outputs)
-        row_bytes = inputs // form.size * form.nbytes
-        start = info.offset + ((expert or 0) * outputs + first) * row_bytes
-        data = _read(self._readers[number], start, (last - first, row_bytes), torch.uint8)
-        return Blocks(form, data)
+        if expert is not None:
+            info = _entry(info, expert)
+        inputs = None
+        if info.undo and info.undo.columns:
+            inputs = stored_positions(info.undo.columns).argsort().int()
+        return Blocks(
+            BLOCK_FORMATS[info.dtype], _read_rows(self._readers[number], info, rows), inputs
+        )
 
     def position(self, name: str) -> tuple[int, int]:
         """A sort key for download order. Reading in that order waits least and never seeks back."""
@@ -111,10 +118,16 @@ class Checkpoint:
 
         With `expert`, the tensor is a stack, and this reads from that entry of it alone.
         """
+        if self.block_format(name):
+            values = dequantize_blocks(self.read_blocks(name, rows, expert=expert))
+            return values[:, columns].contiguous()
         number, info = self._tensors[name]
         if expert is not None:
             info = _entry(info, expert)
         reader, dtype = self._readers[number], self.dtype(name)
+        if info.undo:
+            values = _read_rows(reader, info, rows).view(dtype).view(-1, *info.shape[1:])
+            return original_values(values, info.undo)[(ALL, columns)[: values.ndim]].contiguous()
         start = _data_offset(reader, info)
         if not info.shape:
             return _read(reader, start, (), dtype)
@@ -186,8 +199,23 @@ class Checkpoint:
 def _entry(stack: TensorInfo, index: int) -> TensorInfo:
     """Where stack[index] lies."""
     shape, strides = stack.shape[1:], stack.strides
-    offset = stack.offset + index * stack.width * (strides[0] if strides else math.prod(shape))
+    offset = stack.offset + index * (
+        stack.width * strides[0] if strides else stack.nbytes // stack.shape[0]
+    )
     return TensorInfo(stack.dtype, shape, offset, strides and strides[1:], stack.record)
+
+
+def _read_rows(reader: BlockingReader, info: TensorInfo, rows: slice) -> Tensor:
+    """Rows of a GGUF tensor, in the model's order, as uint8 [rows, bytes in a row]."""
+    row_bytes = info.nbytes // info.shape[0]
+    if not (info.undo and info.undo.rows):
+        first, last, step = rows.indices(info.shape[0])
+        start = info.offset + first * row_bytes
+        return _read(reader, start, (last - first, row_bytes), torch.uint8)[::step]
+    positions = stored_positions(info.undo.rows)[rows]
+    first, last = int(positions.min()), int(positions.max()) + 1
+    stored = _read(reader, info.offset + first * row_bytes, (last - first, row_bytes), torch.uint8)
+    return stored[positions - first]
 
 
 def _data_offset(reader: BlockingReader, info: TensorInfo) -> int:

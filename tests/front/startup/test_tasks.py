@@ -104,14 +104,15 @@ def test_models_that_only_look_like_those_still_start(tmp_path, caplog):
     assert "embedding model with an LM head" in caplog.text
 
 
-def test_gguf_is_refused_in_one_sentence_however_it_is_named(tmp_path):
+def test_a_damaged_gguf_file_is_refused_in_one_sentence_however_it_is_named(tmp_path):
     path = tmp_path / "gguf/model-Q4_K_M.gguf"
     path.parent.mkdir()
     path.write_bytes(b"GGUF\3\0\0\0" + bytes(range(256)))
     renamed = make_tiny(tmp_path / "renamed")
     (renamed / "model.safetensors").write_bytes(path.read_bytes())
-    for model_id in (path, path.parent, renamed, "org/name-GGUF:Q4_K_M"):
-        assert "that format is not read" in verdict(model_id)
+    for model_id in (path, path.parent, f"{path.parent}:Q4_K_M"):
+        assert "is damaged: its header claims" in verdict(model_id)
+    assert "is a GGUF file" in verdict(renamed)
 
 
 @pytest.mark.parametrize("task", ["CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM"])

@@ -26,7 +26,7 @@ def ranks(gpt2):
 
 
 @pytest.mark.parametrize(
-    ("name", "pattern"), [("qwen.tiktoken", "_QWEN_SPLIT"), ("tiktoken.model", "_KIMI_SPLIT")]
+    ("name", "pattern"), [("qwen.tiktoken", "QWEN_SPLIT"), ("tiktoken.model", "KIMI_SPLIT")]
 )
 def test_ids_are_those_of_tiktoken(ranks, name, pattern):
     lines = b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items())

@@ -169,8 +169,8 @@ def test_wrong_paths_are_told_apart(folder, tmp_path, monkeypatch):
 
 
 def test_other_formats_are_named(folder):
-    (folder / WEIGHTS).rename(folder / "model.Q4_0.gguf")
-    assert "model.Q4_0.gguf" in refusal(folder, "no-weights")
+    (folder / WEIGHTS).rename(folder / "model.onnx")
+    assert "model.onnx" in refusal(folder, "no-weights")
 
 
 def test_an_index_that_names_absent_shards_and_tensors_is_refused_with_the_list(folder):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from tgi_py.errors import Fault, first_fault
 from tgi_py.front.startup.faults import FaultList
+from tgi_py.front.startup.gguf import read_gguf_model
 from tgi_py.front.startup.model import ModelStorage
 from tgi_py.front.startup.overrides import override_files
 from tgi_py.front.text.files import OPTIONAL_FILES, TEMPLATE_FOLDER, VOCABULARIES
@@ -23,14 +24,15 @@ from tgi_py.store.errors import (
     S3WrongPrefix,
 )
 from tgi_py.store.files import join_names
-from tgi_py.store.location import HubRepo, LocalFolder, Location, locate
+from tgi_py.store.gguf.choose import is_gguf_model
+from tgi_py.store.location import HubRepo, LocalFolder, Location, locate, locate_model
 from tgi_py.store.names import ADAPTER, ADAPTER_CONFIG, CONFIG, INDEX, MODEL
 from tgi_py.store.open_repo import open_repo
 from tgi_py.store.repo import Repo
 from tgi_py.store.sources.mirror import Mirror
 from tgi_py.store.sources.ranged_reads import gather_faults
 from tgi_py.store.verify import check_tail
-from tgi_py.store.weight_files import WeightIndex, find_weights, only_gguf
+from tgi_py.store.weight_files import WeightIndex, find_weights
 from tgi_py.system.tasks import gather_or_cancel
 
 log = logging.getLogger(__name__)
@@ -61,6 +63,7 @@ class Discovery:
     config: dict[str, Any] | None = None
     files: dict[str, bytes] = field(default_factory=dict)
     weights: WeightIndex | None = None
+    is_gguf: bool = False
     has_pooling: bool = False  # sentence-transformers would pool its hidden states
     tables: tuple[Repo, WeightIndex] | None = None  # see `ModelStorage`
     faults: FaultList = field(default_factory=FaultList)
@@ -85,7 +88,7 @@ async def discover(settings: Settings, exits: AsyncExitStack) -> Discovery:
     It writes nothing, and collects faults instead of raising them.
     """
     discovery = await _discover_source(settings, exits)
-    if discovery.repo and is_adapter(discovery.repo):
+    if discovery.repo and not discovery.is_gguf and is_adapter(discovery.repo):
         discovery = await _discover_base_model(discovery, discovery.repo, exits)
     with discovery.faults.collect():
         override_files(discovery.files, settings)
@@ -96,16 +99,16 @@ async def _discover_source(settings: Settings, exits: AsyncExitStack) -> Discove
     """Reads the repository that `settings.model_id` names, from the mirror if that has it."""
     discovery = Discovery(settings)
     with discovery.faults.collect():
-        location = locate(settings.model_id, settings.source, settings)
+        location, tag = locate_model(settings)
         if settings.s3_mirror and isinstance(location, HubRepo):
             discovery.mirror = Mirror(settings, settings.s3_mirror, location.repo_id)
-            if mirrored := await _discover_in_mirror(settings, discovery.mirror, exits):
+            if mirrored := await _discover_in_mirror(settings, discovery.mirror, tag, exits):
                 return mirrored
         elif settings.s3_mirror:
             log.warning(
                 "--s3-mirror is not used: it mirrors the Hub, and %s is not there", location
             )
-        await _read_repo(discovery, await _open(location, settings, exits), exits)
+        await _read_repo(discovery, await _open(location, settings, exits), tag, exits)
     return discovery
 
 
@@ -114,15 +117,16 @@ async def _open(location: Location, settings: Settings, exits: AsyncExitStack) -
 
 
 async def _discover_in_mirror(
-    settings: Settings, mirror: Mirror, exits: AsyncExitStack
+    settings: Settings, mirror: Mirror, tag: str | None, exits: AsyncExitStack
 ) -> Discovery | None:
     """The model as the mirror has it, or None if the mirror is incomplete or damaged."""
     discovery = Discovery(settings, mirror=mirror)
     with discovery.faults.collect():
         repo = await exits.enter_async_context(await mirror.open())
-        if lacking := set(_small_file_names(repo)) - set(repo.listing.files):
+        lacking = set(_small_file_names(repo)) - set(repo.listing.files)
+        if lacking and not _is_gguf(repo, tag):
             raise repo.missing(*lacking)
-        await _read_repo(discovery, repo, exits)
+        await _read_repo(discovery, repo, tag, exits)
     if not discovery.faults:
         return discovery
     is_incomplete = all(isinstance(fault, _NOT_MIRRORED) for fault in discovery.faults)
@@ -217,13 +221,26 @@ async def _look_up_small_files(repo: Repo) -> None:
     await gather_faults(map(repo.look_up, (*vocabularies, *OPTIONAL_FILES, *_QUANTIZATION_FILES)))
 
 
-async def _read_repo(discovery: Discovery, repo: Repo, exits: AsyncExitStack) -> None:
-    discovery.repo = repo
+def _is_gguf(repo: Repo, tag: str | None) -> bool:
+    """A PEFT repository that also has a GGUF file is an adapter, unless a tag asks for the file."""
+    takes_other_weights = bool(repo.settings.weights_cache_override) and CONFIG in repo
+    return is_gguf_model(repo.listing, tag) and bool(
+        tag or not (is_adapter(repo) or takes_other_weights)
+    )
+
+
+async def _read_repo(
+    discovery: Discovery, repo: Repo, tag: str | None, exits: AsyncExitStack
+) -> None:
+    discovery.repo, discovery.is_gguf = repo, _is_gguf(repo, tag)
+    if discovery.is_gguf:
+        discovery.config, discovery.files, weights = await read_gguf_model(repo, tag)
+        discovery.weights_repo, discovery.weights = repo, weights
+        await gather_faults(check_tail(repo, file) for file in weights.files)
+        return
     await _look_up_small_files(repo)
     if is_adapter(repo):
         await _read_small_files(discovery, repo)
-    elif fault := only_gguf(repo):
-        raise fault  # alone: that it has no config.json or tokenizer is no news
     else:
         discovery.has_pooling = await _has_pooling(repo)
         await gather_or_cancel(

@@ -104,8 +104,11 @@ def _run_checks(
 
 
 def _stored_dtype(weights: WeightIndex) -> str:
-    tensors = weights.tensors.values()
-    return specs.dominant_dtype((DTYPES[tensor.dtype][0], tensor.shape) for tensor in tensors)
+    # GGUF's blocks count as bf16, so that a GPU computes with the range that most models need.
+    return specs.dominant_dtype(
+        (DTYPES.get(tensor.dtype, DTYPES["BF16"])[0], tensor.shape)
+        for tensor in weights.tensors.values()
+    )
 
 
 def _build_spec(

@@ -24,7 +24,7 @@ from tgi_py.front.text.files import Files, named_tokens, read_object
 
 SPACE = "▁"
 # vocab.json does not record the pre-tokenizer. GPT-2's is the default, and Qwen2 uses this pattern.
-_QWEN_SPLIT = (
+QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -33,7 +33,7 @@ _UPPER, _LOWER = (
     rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
 )
 _LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_KIMI_SPLIT = (
+KIMI_SPLIT = (
     rf"[\p{{Han}}]+|{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}"
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -46,7 +46,7 @@ _QWEN_SPECIAL = (
 )
 
 
-class _PieceType(IntEnum):
+class PieceType(IntEnum):
     """`ModelProto.SentencePiece.Type`, from SentencePiece's protobuf schema."""
 
     NORMAL = 1
@@ -62,7 +62,7 @@ class _SentencePiece(NamedTuple):
 
     text: str
     score: float
-    kind: _PieceType
+    kind: PieceType
 
 
 def from_merges(files: Files, config: Mapping[str, Any]) -> Tokenizer:
@@ -74,7 +74,7 @@ def from_merges(files: Files, config: Mapping[str, Any]) -> Tokenizer:
     prefix = bool(config.get("add_prefix_space"))
     if str(config.get("tokenizer_class")).startswith("Qwen2"):
         tokenizer.normalizer = normalizers.NFC()
-        tokenizer.pre_tokenizer = _split_to_bytes(_QWEN_SPLIT, prefix)
+        tokenizer.pre_tokenizer = _split_to_bytes(QWEN_SPLIT, prefix)
     else:
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
     tokenizer.decoder = decoders.ByteLevel()
@@ -110,7 +110,7 @@ def from_tiktoken(name: str, files: Files, config: Mapping[str, Any]) -> Tokeniz
     merges = [(left, right) for _, _, left, right in ranked]
     tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=True))
     is_qwen = name == "qwen.tiktoken"
-    tokenizer.pre_tokenizer = _split_to_bytes(_QWEN_SPLIT if is_qwen else _KIMI_SPLIT, False)
+    tokenizer.pre_tokenizer = _split_to_bytes(QWEN_SPLIT if is_qwen else KIMI_SPLIT, False)
     tokenizer.decoder = decoders.ByteLevel()
     if is_qwen:
         tokenizer.normalizer = normalizers.NFC()
@@ -159,8 +159,8 @@ def from_sentencepiece(model: bytes, files: Files, config: Mapping[str, Any]) ->
     tokenizer.decoder = decoders.Sequence(decoder_steps)
 
     for text, _, kind in pieces:
-        if kind in (_PieceType.UNKNOWN, _PieceType.CONTROL, _PieceType.USER_DEFINED):
-            special = kind != _PieceType.USER_DEFINED
+        if kind in (PieceType.UNKNOWN, PieceType.CONTROL, PieceType.USER_DEFINED):
+            special = kind != PieceType.USER_DEFINED
             tokenizer.add_tokens([AddedToken(text, special=special, normalized=False)])
     add_tokens(tokenizer, files, config)
     is_t5 = read_object(files, "config.json").get("is_encoder_decoder", False)
@@ -178,7 +178,7 @@ def _fields(message: bytes) -> list[tuple[int, Any]]:
 def _piece(data: bytes) -> _SentencePiece:
     fields = dict(_fields(data))
     (score,) = struct.unpack("<f", struct.pack("<I", fields.get(2, 0)))
-    return _SentencePiece(fields[1].decode(), score, _PieceType(fields.get(3, _PieceType.NORMAL)))
+    return _SentencePiece(fields[1].decode(), score, PieceType(fields.get(3, PieceType.NORMAL)))
 
 
 def _bpe(pieces: list[_SentencePiece]) -> models.BPE:
@@ -191,7 +191,7 @@ def _bpe(pieces: list[_SentencePiece]) -> models.BPE:
     ranked = sorted(
         (-score, ids[text[:split]], text[:split], text[split:])
         for text, score, kind in pieces
-        if kind == _PieceType.NORMAL
+        if kind == PieceType.NORMAL
         for split in range(1, len(text))
         if text[:split] in ids and text[split:] in ids
     )
@@ -210,11 +210,11 @@ def _unigram(pieces: list[_SentencePiece]) -> models.Unigram:
 
 
 def _unk_id(pieces: list[_SentencePiece]) -> int:
-    return [piece.kind for piece in pieces].index(_PieceType.UNKNOWN)
+    return [piece.kind for piece in pieces].index(PieceType.UNKNOWN)
 
 
 def _has_byte_fallback(pieces: list[_SentencePiece]) -> bool:
-    return any(piece.kind == _PieceType.BYTE for piece in pieces)
+    return any(piece.kind == PieceType.BYTE for piece in pieces)
 
 
 def _add_bos_eos(tokenizer: Tokenizer, defaults: dict[str, Any], config: Mapping[str, Any]) -> None:

@@ -117,6 +117,7 @@ def _latent_decoder(config: Config, paired_rope: bool) -> DecoderSpec:
         rope=read_rope(config.with_values(rotary_dim=rotary), rotary),
         paired_rope=paired_rope,
         bias=config.flag("attention_bias"),
+        split_kv_up=config.flag("split_kv_b_proj"),  # set for a GGUF file
     )
     return replace(base.map(Attention, lambda *_: attention), max_length=attention.rope.max_length)
 

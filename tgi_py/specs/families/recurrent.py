@@ -146,18 +146,21 @@ def granite_hybrid(config: Config) -> DecoderSpec:
         step_limits=_step_limits(config),
         module="mamba",
     )
-    feed_forward: Mlp | MoE = base.first(Mlp).replace(
+    shared = base.first(Mlp).replace(
         width=config.integer("shared_intermediate_size", 1024),
         bias=False,
         up=("shared_mlp.input_linear",),
         down="shared_mlp.output_linear",
     )
+    feed_forward: Mlp | MoE = shared
+    if config.flag("split_shared_mlp"):  # set for a GGUF file, which has gate and up apart
+        feed_forward = shared = shared.under("shared_mlp")
     if config.optional_integer("num_experts"):
         moe, name = read_experts(config, base.first(Mlp)), "block_sparse_moe."
         expert = moe.expert.replace(
             up=(name + "input_linear.weight",), down=name + "output_linear.weight"
         )
-        feed_forward = moe.replace(router=name + "router.layer", expert=expert, shared=feed_forward)
+        feed_forward = moe.replace(router=name + "router.layer", expert=expert, shared=shared)
     base = base.map(Mlp, lambda *_: feed_forward)
     return _with_mixer(base, config, mixer, [True] * len(base.layers))
 

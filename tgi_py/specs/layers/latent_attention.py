@@ -28,6 +28,7 @@ class LatentAttention(Sublayer, frozen=True, kw_only=True):
     rope: Rope
     paired_rope: bool = True  # rotates (2i, 2i + 1), not (i, i + half)
     bias: bool = False  # of the projections from and to the hidden size; needs `query_rank`
+    split_kv_up: bool = False  # GGUF stores kv_b_proj as two modules, with the keys' transposed
 
     @property
     def ropes(self) -> tuple[Rope, ...]:
@@ -47,6 +48,11 @@ class LatentAttention(Sublayer, frozen=True, kw_only=True):
             q = self._q_part(site, "q_proj", heads)
         out = site.part("o_proj", site.hidden, range(site.hidden))
         columns = head_rows(heads, self.value_size)
+        key_up = self._kv_up(site, heads, 0, self.plain_size, transposed=True)
+        value_up = self._kv_up(site, heads, self.plain_size, self.value_size)
+        if self.split_kv_up:
+            key_up = self._by_head(site, "k_b_proj", heads, self.latent_size, self.plain_size)
+            value_up = self._by_head(site, "v_b_proj", heads, self.value_size, self.latent_size)
         return LatentAttentionLayout(
             self,
             heads,
@@ -54,8 +60,8 @@ class LatentAttention(Sublayer, frozen=True, kw_only=True):
             q_norm=site.norm("q_a_layernorm", rank) if rank else None,
             q_up=q_up,
             latent_norm=site.norm("kv_a_layernorm", self.latent_size),
-            key_up=self._kv_up(site, heads, 0, self.plain_size, transposed=True),
-            value_up=self._kv_up(site, heads, self.plain_size, self.value_size),
+            key_up=key_up,
+            value_up=value_up,
             out=site.row_parallel(out, self.heads * self.value_size, columns, self.bias),
         )
 
@@ -65,6 +71,14 @@ class LatentAttention(Sublayer, frozen=True, kw_only=True):
         plain = [range(head * size, head * size + self.plain_size) for head in heads]
         rotary = [range(rows.stop, rows.start + size) for rows in plain]
         return site.part(name, self.heads * size, *plain, *rotary)
+
+    def _by_head(
+        self, site: LayerSite, name: str, heads: range, outputs: int, inputs: int
+    ) -> HeadStack:
+        """A module that holds a matrix of this size for each head."""
+        part = site.part(name, self.heads * outputs, head_rows(heads, outputs))
+        projection = Projection((part,), inputs, range(inputs), role=Role.SMALL)
+        return HeadStack(projection, len(heads), transposed=False)
 
     def _kv_up(
         self, site: LayerSite, heads: range, start: int, count: int, transposed: bool = False

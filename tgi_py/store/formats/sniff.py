@@ -3,7 +3,7 @@
 import re
 
 from tgi_py.errors import Fault
-from tgi_py.store.errors import HashMismatch, NoWeights
+from tgi_py.store.errors import HashMismatch
 from tgi_py.store.files import RepoFile, format_bytes
 
 HEAD_BYTES = 512
@@ -57,11 +57,4 @@ def wrong_hash(where: str, actual: str, file: RepoFile, remedy: str) -> Fault:
     return HashMismatch(
         f"{where} is damaged: its hash is {actual}, where {file.digest} was expected",
         remedy,
-    )
-
-
-def gguf_not_read(found: str) -> Fault:
-    return NoWeights(
-        f"{found}, and that format is not read",
-        "use the model's safetensors release, with --quantize int4 or int8 to save memory",
     )

@@ -2,8 +2,11 @@
 
 import math
 import os
+from enum import Enum
 
 from msgspec import Struct
+
+from tgi_py.specs.ggml import GGML_TYPES_BY_NAME
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_RANK = 8
@@ -32,14 +35,41 @@ DTYPES = {
 }
 
 
+class Reorder(Struct, frozen=True, array_like=True):
+    """A permutation of a tensor's rows or columns, from `start` on.
+
+    Counted from there, the model's form an array of `shape`, which is stored with these strides.
+    """
+
+    start: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class ValueChange(Enum):
+    """What a GGUF file holds in place of a value x."""
+
+    PLUS_ONE = "x + 1"
+    NEGATIVE_EXP = "-exp(x)"
+
+
+class Undo(Struct, frozen=True, array_like=True):
+    """What a GGUF converter did to a tensor, and the reader must undo."""
+
+    rows: Reorder | None = None
+    columns: Reorder | None = None
+    values: ValueChange | None = None
+
+
 class TensorInfo(Struct, frozen=True, array_like=True):
     """A tensor's dtype and shape, and where its values lie in its file."""
 
-    dtype: str  # a key of DTYPES
+    dtype: str  # a key of DTYPES, or the name of a GGML type
     shape: tuple[int, ...]
     offset: int  # in bytes, from the start of the file or of the zip record's data
     strides: tuple[int, ...] | None = None  # in values; None where it is contiguous
     record: int | None = None  # in a zip file, the offset of its record's local header
+    undo: Undo | None = None
 
     @property
     def width(self) -> int:
@@ -48,6 +78,8 @@ class TensorInfo(Struct, frozen=True, array_like=True):
 
     @property
     def nbytes(self) -> int:
+        if self.dtype not in DTYPES:
+            return GGML_TYPES_BY_NAME[self.dtype].nbytes(self.shape)
         return math.prod(self.shape) * self.width
 
     @property

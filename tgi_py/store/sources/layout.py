@@ -18,6 +18,7 @@ from tgi_py.store.files import (
     is_safe_name,
     join_names,
 )
+from tgi_py.store.formats.gguf import MAGIC
 from tgi_py.store.names import ADAPTER_CONFIG, CONFIG
 from tgi_py.store.sources.disk import linked_blob
 from tgi_py.store.sources.ranged_reads import read_range
@@ -83,6 +84,27 @@ async def flat_listing(source: ListableSource, folder: str, children: Children) 
             name: RepoFile(name=name, size=0, key=join(folder, name)) for name in children.dangling
         },
         folder=folder,
+    )
+
+
+async def gguf_listing(source: ListableSource, key: str) -> Listing | None:
+    """Lists one GGUF file, whose other parts can be looked up. None if the key is not one.
+
+    The content counts as well as the name, since Ollama names its files by their hashes.
+    """
+    if (file := await source.stat(key)) is None:
+        return None
+    is_named = key.lower().endswith(".gguf")
+    if not is_named and await read_range(source, file, 0, min(file.size, len(MAGIC))) != MAGIC:
+        return None
+    return Listing(
+        title=source.where(key),
+        layout="GGUF file",
+        files={file.name: file},
+        remedy="upload it again" if source.address else "copy it again from where it came",
+        folder=dirname(key),
+        listed=False,
+        named_file=file.name,
     )
 
 
