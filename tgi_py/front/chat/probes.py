@@ -167,7 +167,7 @@ class Prober:
 
     def _probe_images(self, placeholder: str) -> None:
         def is_shown(text: str) -> bool:
-            return RESULT in text and "'type'" not in text and text.count(placeholder) == 2
+            return RESULT in text and text.count(placeholder) == 2
 
         content = [IMAGE_PART, *text_parts(RESULT), IMAGE_PART]
         self.traits.writes_images = is_shown(self._render([{"role": "user", "content": content}]))

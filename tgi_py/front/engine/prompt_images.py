@@ -20,6 +20,7 @@ from tgi_py.front.text.files import named_tokens, tokenizer_config
 from tgi_py.front.text.tokenizer import Tokenizer
 from tgi_py.protocol.media import PromptImage
 from tgi_py.specs.vision.processor import image_processor_config
+from tgi_py.specs.vision.registry import has_tower
 
 log = logging.getLogger(__name__)
 
@@ -94,10 +95,11 @@ def _find_processor(model: ResolvedModel, tokenizer: Tokenizer) -> ImageProcesso
     kind = processor_type(
         vision.family if vision else None, model.model_type, model.spec is not None
     )
-    if isinstance(kind, str):
-        return kind
-    if not settings.max_images:
+    could_see = model.spec is not None and has_tower(model.config, model.spec)
+    if not settings.max_images and (could_see or not isinstance(kind, str)):
         return "the server has --max-images 0"
+    if isinstance(kind, str):
+        return "this model is served for text alone: the log says why" if could_see else kind
     tokens = named_tokens(tokenizer_config(model.files))
     facts = ModelFacts(image_processor_config(model.files), vision, tokenizer, tokens)
     try:
