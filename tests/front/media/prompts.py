@@ -11,6 +11,7 @@ from tgi_py.front.chat.conversation import Conversation
 from tgi_py.front.engine.prompt_encoder import PromptEncoder
 from tgi_py.front.startup.resolve import resolve
 from tgi_py.settings import Settings
+from tgi_py.specs.pooling import Task
 
 
 async def encoder_of(folder, **flags):
@@ -24,14 +25,14 @@ def fallback_encoder(folder, model_type, options, **flags):
     files = {path.name: path.read_bytes() for path in Path(folder).glob("*.json")}
     files["preprocessor_config.json"] = json.dumps(options).encode()
     model = SimpleNamespace(
-        settings=Settings(**flags), spec=None, model_type=model_type, files=files
+        settings=Settings(**flags), spec=None, task=Task(), model_type=model_type, files=files
     )
     return PromptEncoder(files, model)
 
 
 async def encode_plain(encoder, text, truncate=None):
     """The ids and the images."""
-    return await _finish(encoder, encoder.images.find_inline(text, "inputs", True), truncate)
+    return await _finish(encoder, await encoder.images.find_inline(text, "inputs", True), truncate)
 
 
 async def encode_chat(encoder, *messages, **options):

@@ -94,10 +94,10 @@ async def test_a_typed_image_token_stays_text(qwen, message):
 
 async def test_so_it_does_in_a_plain_prompt_whose_other_markup_is_kept(qwen):
     encoder = await encoder_of(qwen)
-    ids, (image,) = await encode_plain(encoder, f"<|turn|><|image_pad|>![]({URLS[0]}) ![](")
+    ids, _ = await encode_plain(encoder, f"<|turn|><|image_pad|>![]({URLS[0]}) ![](")
     assert ids[:2] == [1, 3] and ids.count(IMAGE_TOKEN_ID) == 4
     assert shown(encoder, ids) == "<s><|turn|><|image_pad|>[4] ![]("
-    assert encoder.images.find_inline("![alt](a.png) and ![](", "inputs", True) is None
+    assert await encoder.images.find_inline("![alt](a.png) and ![](", "inputs", True) is None
 
 
 async def test_a_template_that_writes_images_of_its_own_is_refused(qwen):
@@ -167,7 +167,8 @@ async def test_published_templates_lose_no_image(tmp_path, pattern, name):
     write_vision_tokenizer(make_tiny_vision(tmp_path, name)[0], name)
     encoder = await encoder_of(tmp_path)
     processor = encoder.images.processor
-    assert (paths := sorted(TEMPLATES.glob(pattern)))
+    paths = sorted(TEMPLATES.glob(pattern))
+    assert paths
     for path in paths:
         template = ChatTemplate({"chat_template.jinja": path.read_bytes()}).on_top_of(
             encoder.template
@@ -246,7 +247,7 @@ async def test_limits_refuse_before_decoding(qwen, decoded):
 async def test_images_past_the_context_are_not_all_decoded(qwen, decoded):
     encoder = await encoder_of(qwen)
     text = "".join(f"![]({data_url(picture(16, 16, seed))})" for seed in range(20))
-    prompt = encoder.images.find_inline(text, "inputs", True)
+    prompt = await encoder.images.find_inline(text, "inputs", True)
     with pytest.raises(InvalidRequest, match="maximum context length allows 10 tokens"):
         await encoder.images.load(prompt, 10, may_exceed=False)
     assert len(decoded) == 4
@@ -266,7 +267,7 @@ async def test_files_are_never_read(qwen, tmp_path, decoded):
 async def test_gemma_3_reads_inline_images_only_under_the_flag(folders, qwen):
     async def reads(folder, **flags):
         encoder = await encoder_of(folder, **flags)
-        return encoder.images.find_inline(f"![]({URLS[0]})", "inputs", True) is not None
+        return await encoder.images.find_inline(f"![]({URLS[0]})", "inputs", True) is not None
 
     gemma = folders / "gemma3"
     assert not await reads(gemma) and await reads(gemma, inline_images=True)
@@ -289,7 +290,7 @@ async def test_a_model_that_cannot_see_says_why(qwen, tiny_llama, tmp_path, capl
     for reason, encoder in reasons.items():
         with pytest.raises(InvalidRequest, match=f"`a` is an image, but {reason}"):
             await encode_chat(encoder, ChatMessage("user", (A,)))
-        assert encoder.images.find_inline(f"![]({URLS[0]})", "inputs", True) is None
+        assert await encoder.images.find_inline(f"![]({URLS[0]})", "inputs", True) is None
         admitted = encoder.images.admit(Conversation(messages=(result,)))
         assert admitted.messages[0].content == "A file\n[unseen]"
 

@@ -89,7 +89,7 @@ class RequestContext:
         truncate: int | None = None,
     ) -> Request:
         """`request` with a plain prompt, and any images that it has in the form `![](URL)`."""
-        if prompt := self.engine.text.images.find_inline(text, field, add_special_tokens):
+        if prompt := await self.engine.text.images.find_inline(text, field, add_special_tokens):
             return await self.with_rendered_prompt(request, prompt, truncate)
         ids = await self.encode(text, add_special_tokens=add_special_tokens, truncate=truncate)
         return replace(request, prompt=ids)

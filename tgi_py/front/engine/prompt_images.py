@@ -21,6 +21,7 @@ from tgi_py.front.text.tokenizer import Tokenizer
 from tgi_py.protocol.media import PromptImage
 from tgi_py.specs.vision.processor import image_processor_config
 from tgi_py.specs.vision.registry import has_tower
+from tgi_py.system.offload import offload_if_large
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class PromptImages:
     def __init__(self, model: ResolvedModel | None, tokenizer: Tokenizer) -> None:
         """Raises `Fault`."""
         self._tokenizer = tokenizer
-        found = _find_processor(model, tokenizer) if model else TEXT_ONLY
+        found = _find_processor(model, tokenizer) if model and model.task.generates else TEXT_ONLY
         self.processor = None if isinstance(found, str) else found
         self._refusal_reason = found if isinstance(found, str) else ""
         self._reads_inline = False
@@ -51,16 +52,19 @@ class PromptImages:
         check_image_roles(conversation.messages)
         return conversation
 
-    def find_inline(self, text: str, field: str, add_special_tokens: bool) -> Prompt | None:
+    async def find_inline(self, text: str, field: str, add_special_tokens: bool) -> Prompt | None:
         """The prompt of a plain text that has images in TGI's form. None for any other text."""
         if not (self.processor and self._reads_inline):
             return None
         texts, sources = split_inline_images(text, field, self._loader.max_images + 1)
         if not sources:
             return None
-        joined = self.processor.join_plain_prompt(list(map(self._breaker.apply, texts)))
+        join, quote = self.processor.join_plain_prompt, self._breaker.apply
+        pieces = await offload_if_large(
+            lambda: join(list(map(quote, texts))).split(BREAK), size=sum(map(len, texts))
+        )
         adds_special_tokens = add_special_tokens and self.processor.adds_special_tokens
-        return Prompt(joined.split(BREAK), Start.IN_TEXT, tuple(sources), (), adds_special_tokens)
+        return Prompt(pieces, Start.IN_TEXT, tuple(sources), (), adds_special_tokens)
 
     async def load(self, prompt: Prompt, max_tokens: int = 0, may_exceed: bool = True) -> Prompt:
         """The prompt with its images loaded, and their tokens in its text.
@@ -76,7 +80,8 @@ class PromptImages:
                 f"the chat template writes {count} placeholders for {len(prompt.sources)} images"
             )
         images = await self._loader.load(prompt.sources, max_tokens, may_exceed)
-        pieces = self.processor.expand(text, images).split(BREAK)
+        expand = self.processor.expand
+        pieces = await offload_if_large(lambda: expand(text, images).split(BREAK), size=len(text))
         return replace(prompt, pieces=pieces, images=tuple(images))
 
     def place(

@@ -1,5 +1,6 @@
 """Takes a request's images from their sources to pixels, without blocking the event loop."""
 
+import asyncio
 import hashlib
 import os
 from collections.abc import Sequence
@@ -31,6 +32,7 @@ from tgi_py.system.tasks import gather_or_cancel
 from tgi_py.telemetry import tracing
 
 _IMAGES_AT_ONCE = 4  # of one request
+_MAX_DOWNLOADS = 64  # of all requests; each holds its file in memory until that is decoded
 _BYTES_HASHED_PER_MICROSECOND = 500
 # A decoded photo takes hundreds of megabytes, so few are decoded at a time, whatever the load.
 _decode_lane = ThreadPoolExecutor(min(max((os.cpu_count() or 1) // 4, 2), 8), "decode-image")
@@ -53,6 +55,7 @@ class ImageLoader:
         self.max_images = settings.max_images
         self._allowlist = AddressAllowlist(settings.allow_images_from)
         self._cache = ProcessedImageCache(settings.image_pixel_cache_size)
+        self._downloads = asyncio.Semaphore(_MAX_DOWNLOADS)
 
     async def load(
         self, sources: Sequence[ImageSource], max_tokens: int, may_exceed: bool = False
@@ -84,28 +87,27 @@ class ImageLoader:
         return images[::-1]
 
     async def _load_one(self, source: ImageSource) -> ProcessedImage:
+        content, settings = source.content, self._settings
         try:
-            content = await self._download(source.content)
-            size = 0 if isinstance(content, Image.Image) else len(content)
-            # A hit is found on another lane, so that it does not wait for others' decoding.
-            key = await offload(
-                lambda: self._key(content), size=size // _BYTES_HASHED_PER_MICROSECOND
-            )
-            return self._cache.get(key) or await offload(
-                lambda: self._process(key, content), size=size, lane=_decode_lane
-            )
+            if not isinstance(content, str) or is_data_url(content):
+                return await self._look_up_or_process(content)
+            if not is_web_url(content):
+                raise BadImage("must be an http, https or data URL; the server reads no files")
+            # A URL is fetched for every request, since what it serves can change.
+            async with self._downloads:
+                limits = settings.max_image_bytes, settings.image_fetch_timeout
+                return await self._look_up_or_process(
+                    await fetch(content, self._allowlist, *limits)
+                )
         except BadImage as error:
             raise source.refusal(error) from None
 
-    async def _download(self, content: ImageContent) -> ImageContent:
-        """A URL is fetched for every request, since what it serves can change."""
-        if not isinstance(content, str) or is_data_url(content):
-            return content
-        if not is_web_url(content):
-            raise BadImage("must be an http, https or data URL; the server reads no files")
-        settings = self._settings
-        return await fetch(
-            content, self._allowlist, settings.max_image_bytes, settings.image_fetch_timeout
+    async def _look_up_or_process(self, content: ImageContent) -> ProcessedImage:
+        size = 0 if isinstance(content, Image.Image) else len(content)
+        # A hit is found on another lane, so that it does not wait for others' decoding.
+        key = await offload(lambda: self._key(content), size=size // _BYTES_HASHED_PER_MICROSECOND)
+        return self._cache.get(key) or await offload(
+            lambda: self._process(key, content), size=size, lane=_decode_lane
         )
 
     def _key(self, content: ImageContent) -> bytes:

@@ -77,7 +77,11 @@ async def tokenize(request: web.Request) -> web.Response:
     engine, form = engine_of(request), decode(await read_body(request), _Form)
     if form.inputs is None and form.prompt is not None:
         body = await read_json(request, TokenizePromptRequest)
-        ids = await engine.text.encode(body.prompt, body.add_special_tokens is not False)
+        text, add_special_tokens = engine.text, body.add_special_tokens is not False
+        if prompt := await text.images.find_inline(body.prompt, "prompt", add_special_tokens):
+            ids = await text.encode_chat(await text.images.load(prompt))
+        else:
+            ids = await text.encode(body.prompt, add_special_tokens)
     elif form.inputs is None and form.messages is not None:
         ids = await engine.text.encode_chat(await render_chat(request))
     else:

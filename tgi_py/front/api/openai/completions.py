@@ -66,7 +66,9 @@ async def _with_prompt(
 ) -> tuple[Request, bool]:
     """`request` with one prompt, and whether that may have been truncated."""
     if isinstance(given, str):
-        if prompt := context.engine.text.images.find_inline(given, "prompt", add_special_tokens):
+        if prompt := await context.engine.text.images.find_inline(
+            given, "prompt", add_special_tokens
+        ):
             return await context.with_rendered_prompt(request, prompt, max_tokens), bool(max_tokens)
         given = await context.encode(
             given, add_special_tokens=add_special_tokens, is_cut_later=bool(max_tokens)

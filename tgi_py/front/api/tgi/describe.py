@@ -67,7 +67,7 @@ def info(engine: Engine) -> Info:
 
 async def tokenize(engine: Engine, text: str, add_special_tokens: bool = True) -> list[SimpleToken]:
     in_bytes = engine.settings.behaviour.offsets_in_bytes
-    if prompt := engine.text.images.find_inline(text, "inputs", add_special_tokens):
+    if prompt := await engine.text.images.find_inline(text, "inputs", add_special_tokens):
         spans = await engine.text.tokenize_chat(await engine.text.images.load(prompt), in_bytes)
     else:
         spans = await engine.text.tokenize(text, add_special_tokens, in_bytes)
