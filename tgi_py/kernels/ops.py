@@ -69,6 +69,13 @@ class Ops(EncoderOps, LatentOps, RecurrentOps):
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         """Copies host tensors to the device. It keeps no view of them."""
 
+    def pack_encoder(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        """As `pack`, for a matrix that only `linear` uses, and always on many rows.
+
+        A back end may round the weights and the inputs about as fp16 would, to multiply faster.
+        """
+        return self.pack(weight, bias)
+
     @abstractmethod
     def pack_experts(
         self, weights: Iterable[Weight], count: int, bias: Tensor | None = None

@@ -102,7 +102,7 @@ def load_decoder(
     # Rank 0 alone encodes images. A merged adapter changes only the text model.
     vision = spec.vision if load.rank == 0 else None
     tower_reader = WeightReader(checkpoint, vision and vision.scheme, load.settings, ops)
-    tower_packer = replace(packer, reader=tower_reader)
+    tower_packer = replace(packer, reader=tower_reader, is_encoder=True)
     of_tower: dict[Piece, Any] = dict.fromkeys(tower_pieces(vision) if vision else ())
 
     queue = sorted([*pieces(layout), *of_tower], key=packer.download_order)
@@ -131,6 +131,7 @@ class _Packer:
     ops: Ops
     samples: MatrixSamples | None  # for the self-check, if there is to be one
     dequantized_dtype: torch.dtype  # of a quantised weight that an op needs dense
+    is_encoder: bool = False  # its matrices only ever multiply many rows
 
     def download_order(self, piece: Piece) -> list[Any]:
         """A sort key: where the piece's last tensor is. A tied head follows the embedding."""
@@ -206,7 +207,7 @@ class _Packer:
             bias = self.reader.bias(head.parts[0])  # the tied head adds it; a lookup does not
         if self.samples:
             return self.samples.pack(weight, bias, len(projection.columns))
-        return self.ops.pack(weight, bias)
+        return (self.ops.pack_encoder if self.is_encoder else self.ops.pack)(weight, bias)
 
     def _parameter(self, source: Parameter) -> Tensor:
         stored = self.reader.checkpoint.read(source.name)

@@ -43,7 +43,7 @@ class CompilationUnit(NamedTuple):
     @property
     def rounds_inputs(self) -> bool:
         """Whether it multiplies matrices as integers."""
-        return self.method in ("integer", "blocks")
+        return self.method in ("integer", "blocks", "words")
 
     def kernels(self) -> dict[str, Native]:
         return {

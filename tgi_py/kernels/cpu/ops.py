@@ -34,6 +34,7 @@ from tgi_py.kernels.cpu.recurrent import CpuRecurrentOps
 from tgi_py.kernels.cpu.runtime import CpuRuntime
 from tgi_py.kernels.cpu.storage import CpuKvCache, CpuLoraBank, CpuMatrix
 from tgi_py.kernels.cpu.target import CpuTarget, host
+from tgi_py.kernels.cpu.word_storage import pack_words
 from tgi_py.kernels.operands import AttentionParams, Blocks, NormParams, RouterParams, Weight
 from tgi_py.kernels.ops import Ops
 from tgi_py.specs.activation import Activation
@@ -78,7 +79,7 @@ def _sampling_args(batch: SamplingBatch) -> sampling.SamplingArgs:
 
 
 def _tile_rows(matrix: CpuMatrix) -> int:
-    return INTEGER_ROWS if matrix.unit.rounds_inputs else TILE_ROWS
+    return INTEGER_ROWS if matrix.unit.method in ("integer", "blocks") else TILE_ROWS
 
 
 class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
@@ -102,6 +103,13 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> CpuMatrix:
         return self.pack_experts([weight], 1, bias)
+
+    def pack_encoder(self, weight: Weight, bias: Tensor | None = None) -> CpuMatrix:
+        # A cache of 32 bits means --dtype float32, which asks that nothing be rounded.
+        rounds = self.kv_dtype != torch.float32 and self.target.tiling.isa != "neon"
+        if rounds and isinstance(weight, Tensor):
+            return pack_words(weight, bias, self.target, self._arena)
+        return self.pack(weight, bias)
 
     def pack_experts(
         self, weights: Iterable[Weight], count: int, bias: Tensor | None = None

@@ -15,6 +15,7 @@ from tgi_py.kernels.cpu.native.constants import (
     BLOCK_INPUT_WORDS,
     INPUT_GROUP,
     INPUT_GROUP_WORDS,
+    LINE_WORDS,
     RANK_TILE,
     STRIP,
 )
@@ -116,6 +117,8 @@ class CpuMatrix:
     @property
     def rounded_input_words(self) -> int:
         """The length of a row that `linear.quantize_inputs` writes."""
+        if self.unit.method == "words":
+            return LINE_WORDS + self.panels.group // 2
         words = BLOCK_INPUT_WORDS if self.unit.method == "blocks" else INPUT_GROUP_WORDS
         return self.panels.depth // INPUT_GROUP * words
 
@@ -131,6 +134,7 @@ def pack(
     bias: Tensor | None,
     target: CpuTarget,
     arena: Arena,
+    unit: CompilationUnit | None = None,
 ) -> CpuMatrix:
     """Copies `count` weights of one shape and format into panels, one weight at a time."""
     width = target.tiling.panel
@@ -165,7 +169,7 @@ def pack(
     tensors = codes, scales, zeros, torch.cat(tables) if tables else None, pack_bias(bias, count)
     sizes = outputs, depth, group, scale_kind, width * codes.itemsize, codes[0].nbytes
     panels = tiles.MatrixArgs(*tensors, *sizes)
-    unit = _matrix_unit(weight, target)
+    unit = unit or _matrix_unit(weight, target)
     return CpuMatrix(unit, load(unit, target), panels, columns, count)
 
 

@@ -51,6 +51,7 @@ from tgi_py.kernels.cpu.native.vector import (
     strided,
     times,
 )
+from tgi_py.kernels.cpu.native.words import quantize_row, word_tile
 
 
 class RowTiling(NamedTuple):
@@ -81,6 +82,8 @@ def _strip(
             sums = dense_tile(x, matrix, output // PANEL, prefetching, rows, panels)
         elif METHOD == "integer":
             sums = integer_tile(x, matrix, output // PANEL, prefetching, rows)
+        elif METHOD == "words":
+            sums = word_tile(x, matrix, output // PANEL, prefetching, rows)
         elif METHOD == "blocks":
             sums = block_tile(x, matrix, output // PANEL, prefetching, rows)
         else:
@@ -103,7 +106,7 @@ def _multiply(
         _strip(x, matrix, strip, prefetching, out, 3, TILE_PANELS[2])
     elif rows == 4:
         _strip(x, matrix, strip, prefetching, out, 4, TILE_PANELS[3])
-    elif METHOD == "dense" or METHOD == "dequantizing":
+    elif METHOD != "integer" and METHOD != "blocks":
         if rows == 5:
             _strip(x, matrix, strip, prefetching, out, 5, TILE_PANELS[4])
         else:
@@ -231,7 +234,7 @@ def lookup(t: int, matrix: MatrixArgs, ids: Ints, scale: float, out: Floats) -> 
             store(row(out, t) + k, to_fp32(load(w + k * PANEL, 1, 1)) * scale)
     elif METHOD == "blocks":
         read_row(matrix, panel, column, scale, row(out, t))
-    else:
+    elif METHOD != "words":
         codes = row(cast(matrix.weights, "i32"), panel) + column
         for g in range(matrix.depth // matrix.group):
             scales, offsets = group_scales(matrix, panel, g * PANEL + column, 1, 1)
@@ -257,6 +260,9 @@ def quantize_inputs(t: int, x: Floats, depth: int, out: Floats) -> None:
     Each group's bytes are followed by its scale, and by the term that corrects for the offset of
     unsigned weight codes.
     """
+    if METHOD == "words":
+        quantize_row(row(x, t), depth, row(out, t))
+        return
     if METHOD == "blocks":
         for g in range(depth // INPUT_GROUP):
             quantize_span(row(x, t) + g * INPUT_GROUP, row(out, t) + g * BLOCK_INPUT_WORDS)

@@ -1,0 +1,64 @@
+"""Dense matrices that `pack_encoder` rounds to 16-bit integers."""
+
+import pytest
+import torch
+
+from tests.kernels.cpu.test_targets import ALDER_LAKE, AVX2, SKYLAKE, runnable
+from tgi_py.kernels.cpu.library import object_code
+from tgi_py.kernels.cpu.ops import CpuOps
+from tgi_py.kernels.cpu.word_storage import WORDS_UNIT
+
+
+def multiply(x, weight, bias=None, ops=None):
+    ops, out = ops or CpuOps(torch.int16, 2), torch.empty(len(x), len(weight))
+    ops.linear(x, ops.pack_encoder(weight, bias), out)
+    return out
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(shape[0]))
+
+
+@pytest.mark.parametrize("target", [None, pytest.param(AVX2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("inputs", [1, 31, 77, 768, 4304])
+def test_the_error_is_about_that_of_fp16(inputs, target):
+    x = randn(13, inputs) * torch.logspace(-4, 4, 13)[:, None]
+    weight, bias = randn(75, inputs).bfloat16(), randn(75) * 1e-4
+    expected = x @ weight.float().T + bias
+    error = multiply(x, weight, bias, target and runnable(target)) - expected
+    # Each operand is rounded to steps of its norm / 46,000, or of its largest value / 32,767.
+    assert (error.norm(dim=1) / expected.norm(dim=1)).max() < 3e-5 + 1.5e-5 * inputs**0.5
+
+
+@pytest.mark.parametrize("inputs", [2, 64, 12288])
+def test_the_largest_possible_sums_do_not_overflow(inputs):
+    x = torch.stack(
+        [torch.ones(inputs), -torch.ones(inputs), randn(inputs), torch.eye(1, inputs)[0]]
+    )
+    error = multiply(x, x) - x @ x.T
+    assert (error.abs() / torch.outer(x.norm(dim=1), x.norm(dim=1))).max() < 5e-3
+
+
+def test_a_row_does_not_depend_on_its_batch():
+    x, weight = randn(28, 100), randn(150, 100)
+    parts = [multiply(rows, weight) for rows in x.split([*range(1, 8)])]
+    assert torch.equal(torch.cat(parts), multiply(x, weight, ops=CpuOps(torch.int16, 1)))
+
+
+def test_zeros_stay_zeros_and_a_nan_is_not_lost():
+    x, weight = randn(4, 40), randn(3, 40)
+    x[0], x[1, 7], x[2, 9], weight[2] = 0, torch.nan, torch.inf, 0
+    out = multiply(x, weight)
+    assert not out[0].any() and out[3, 2] == 0 and not out[1:3].isfinite().any()
+
+
+def test_float32_rounds_nothing():
+    x, weight = randn(5, 300), randn(9, 300)
+    out = multiply(x, weight, ops=CpuOps(torch.float32, 1))
+    torch.testing.assert_close(out, x @ weight.T, atol=5e-5, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [SKYLAKE, ALDER_LAKE], ids=lambda target: target.cpu)
+def test_it_compiles_for_other_processors(target):
+    assert object_code(WORDS_UNIT, target).startswith(b"\x7fELF")
