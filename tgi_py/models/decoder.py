@@ -1,4 +1,4 @@
-"""The decoder-only language model that serves every family, on every back end."""
+"""The text model that serves every family, decoder or encoder, on every back end."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -15,18 +15,20 @@ from tgi_py.models.head import LanguageHead
 from tgi_py.models.layers.base import LoadedWeights, loaded_bytes
 from tgi_py.models.layers.context import ForwardContext
 from tgi_py.models.layers.rotary import Rotary
+from tgi_py.models.pooler import Pooler
 from tgi_py.models.stack import Stack
 from tgi_py.models.vision.tower import VisionTower
 from tgi_py.protocol.step import Admit
 from tgi_py.specs.caches import CacheCosts, PoolSizes
 from tgi_py.specs.layout import Layout
 from tgi_py.specs.pieces import Piece
+from tgi_py.specs.pooling import TaskKind
 from tgi_py.specs.spec import DecoderSpec
 from tgi_py.weights.linear import WeightReader
 
 
 class Decoder:
-    """A `LoadedModel`: the embedding, the stack of layers and the LM head, or one shard of them.
+    """A `LoadedModel`: the embedding, the layers, and an LM head or a pooler; or one shard's.
 
     `loaded` has what the loader packed for each piece of the layout.
     """
@@ -57,6 +59,8 @@ class Decoder:
         self.embedding = Embedding(spec, layout, weights)
         self.stack = Stack(spec, layout.stack, weights)
         self.head = LanguageHead(spec, layout, weights) if layout.head else None
+        pools = rank == 0 and spec.task.kind is not TaskKind.GENERATE
+        self.pooler = Pooler(spec, layout, weights) if pools else None
         self.linears = weights.linears
         self.caches = LayerCaches(layout.stack.caches, ops)
 
@@ -111,3 +115,8 @@ class Decoder:
     def logits(self, picks: Tensor, batch: Batch, out: Tensor) -> None:
         assert self.head is not None, "only rank 0 has the head"
         self.head(self.ops, batch, self._hidden, picks, out)
+
+    def pool(self, spans: Tensor, batch: Batch, dense: bool = True) -> Tensor:
+        """An fp32 row for each span of the last step's tokens. See `Pooler`."""
+        assert self.pooler is not None, "only rank 0 has the pooler"
+        return self.pooler(self.ops, batch, self._hidden, spans, dense)

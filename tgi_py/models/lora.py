@@ -24,8 +24,12 @@ class LoraSlicer:
     def __init__(self, model: Decoder, dtype: torch.dtype) -> None:
         self._model, self._reader, self._dtype = model, model.reader, dtype
         whole = shard_layout(model.spec)
-        assert whole.head is not None
         self._embedding, self._head = whole.embedding, whole.head
+        self._replaceable = {layer.linear for layer in whole.pooler}
+
+    def max_rank(self, projection: Projection, limit: int) -> int:
+        """The rank that a layer's bank needs, where adapters have at most `limit`."""
+        return max(limit, projection.outputs) if projection in self._replaceable else limit
 
     def check(self, adapter: Mapping[str, LoraWeights]) -> None:
         """Raises `Fault` for weights that would be ignored. For rank 0, which has every layer."""
@@ -35,9 +39,9 @@ class LoraSlicer:
             if key not in projections:
                 problem = f"The adapter changes {key}, which this checkpoint does not have"
                 raise Fault("adapter-misfit", problem, "use it with the model it was trained on")
-            if lora.weight is not None and not self._equals_base_weight(
-                lora.weight, projections[key]
-            ):
+            if lora.weight is None or projections[key] in self._replaceable:
+                continue
+            if not self._equals_base_weight(lora.weight, projections[key]):
                 raise Fault(
                     "adapter-unsupported",
                     f"The adapter has weights of its own for {key}",
@@ -49,10 +53,18 @@ class LoraSlicer:
         parts, start = [], 0
         for part in projection.parts:
             lora = adapter.get(module_key(part.module))
+            if lora and lora.weight is not None and projection in self._replaceable:
+                lora = self._as_difference(projection, lora)
             if lora and (lora.a is not None or lora.moves_bias):
                 parts.append(self._part(projection, part, lora, start))
             start += part.width
         return parts
+
+    def _as_difference(self, projection: Projection, lora: LoraWeights) -> LoraWeights:
+        """A classifier's own weights, as a full-rank update of the base's. Heads are small."""
+        base = self._reader.dense(projection).float()
+        bias = lora.new_bias(self._reader.bias(projection.parts[0]))
+        return LoraWeights(lora.merge_into(base) - base, torch.eye(len(base)), 1.0, bias=bias)
 
     def _part(
         self, projection: Projection, part: Part, unsliced: LoraWeights, start: int
@@ -100,7 +112,7 @@ class LoraSlicer:
 
     def _row_chunks(self, projection: Projection, part: Part) -> Iterator[tuple[range, Projection]]:
         """The part's rows a chunk at a time, each with a projection that reads all its inputs."""
-        is_head = part.module == self._head.parts[0].module
+        is_head = self._head is not None and part.module == self._head.parts[0].module
         if (
             is_head
             and self._model.spec.tied

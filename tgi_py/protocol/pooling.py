@@ -8,6 +8,7 @@ class PoolingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     token_types: tuple[int, ...] = ()  # a segment id for each token; () is all 0
     num_skipped: int = 0  # leading tokens that the pooling leaves out
+    num_padding: int = 0  # likewise trailing ones; the engine counts them by `Task.pad_token`
     # Of an embedder: each token's hidden state, before pooling and any dense layers.
     # A token classifier always answers for each token.
     per_token: bool = False

@@ -8,6 +8,7 @@ import time
 from tgi_py.kernels.batch import SHORT_ROW
 from tgi_py.protocol.step import StepPlan, StepResult
 from tgi_py.shard.model_runner import ModelRunner
+from tgi_py.shard.pooling import pool_rows
 from tgi_py.shard.request_state import ActiveRow, PlannedRow, RequestState
 from tgi_py.shard.results import LaunchedStep
 from tgi_py.shard.sampling.grammars import GrammarCompiler
@@ -148,10 +149,18 @@ class LeaderExecutor:
             for active in active_rows
             if active.request.admit.logprob_options.prompt_logprobs
         }
+        pooled = pool_rows(model_runner, active_rows)
         update_proposers = bool(self._max_drafts) and len(active_rows) <= MAX_DRAFTING_TOKENS
         event = self._runtime.record_event()
         return LaunchedStep(
-            len(planned), active_rows, sampled, prompt_logprobs, update_proposers, event, started_at
+            len(planned),
+            active_rows,
+            sampled,
+            prompt_logprobs,
+            pooled,
+            update_proposers,
+            event,
+            started_at,
         )
 
     def _finish(self, launched: LaunchedStep) -> StepResult:

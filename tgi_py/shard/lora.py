@@ -27,7 +27,8 @@ class LoraLoader:
         self._slicer = LoraSlicer(model, torch.float16 if use_fp16 else ops.dtype)
         for linear in model.linears:
             shape = len(linear.projection.columns), linear.projection.outputs
-            linear.bank = ops.new_lora_bank(num_adapter_slots, *shape, settings.max_adapter_rank)
+            max_rank = self._slicer.max_rank(linear.projection, settings.max_adapter_rank)
+            linear.bank = ops.new_lora_bank(num_adapter_slots, *shape, max_rank)
 
     def load(self, adapter_slot: int, payload: bytes) -> int:
         """Fills an idle adapter slot, and returns the bytes used. Raises `Fault`."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from tgi_py.kernels.runtime import Event
 from tgi_py.protocol.step import RowResult
 from tgi_py.shard.request_state import ActiveRow
@@ -18,6 +20,7 @@ class LaunchedStep:
     rows: list[ActiveRow]  # in batch order, and without the rows of finished requests
     sampled: SamplerOutput | None
     prompt_logprobs: dict[int, list[LogprobTensors]]  # by index in the plan
+    pooled: dict[int, Tensor]  # likewise
     update_proposers: bool  # False in a batch too large to draft in, to save the n-gram search
     event: Event | None  # None where the device is synchronous
     started_at: float
@@ -43,6 +46,8 @@ class LaunchedStep:
                 result.top = [sampled.top(first + i, top_n) for i in range(len(result.tokens))]
             if slices := self.prompt_logprobs.get(plan_index):
                 add_prompt_logprobs(result, slices, request.admit.logprob_options.num_prompt_top)
+            if plan_index in self.pooled:
+                result.pooled = self.pooled[plan_index].numpy().tobytes()
             if result.tokens and self.update_proposers:
                 request.proposer.observe(request.tokens)
             else:

@@ -12,3 +12,4 @@ class Activation(IntEnum):
     RELU = 3
     RELU_SQUARED = 4
     QUICK_GELU = 5  # x * sigmoid(1.702 x)
+    TANH = 6

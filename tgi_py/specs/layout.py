@@ -9,6 +9,7 @@ from tgi_py.specs.caches import CacheSpec
 from tgi_py.specs.layers.base import LayerSite, SublayerLayout
 from tgi_py.specs.per_layer_input import PerLayerEmbeddingLayout, PerLayerInputLayout
 from tgi_py.specs.pieces import NormSource, Parameter
+from tgi_py.specs.pooling import DenseLayout
 from tgi_py.specs.projection import Part, Projection, Role
 from tgi_py.specs.spec import DecoderSpec, LayerSpec, StackSpec, Wiring
 from tgi_py.specs.tensor_parallel import TensorParallelSplit
@@ -49,11 +50,13 @@ class Layout:
     embedding: Projection
     project_in: Projection | None
     positions: Projection | None
+    token_types: Projection | None
     embedding_norm: NormSource | None
     per_layer_embedding: PerLayerEmbeddingLayout | None
     stack: StackLayout
     project_out: Projection | None  # this and the head are on rank 0 alone
     head: Projection | None  # if tied, its weight is not loaded, but LoRA needs its name
+    pooler: tuple[DenseLayout, ...]  # on rank 0 alone
 
 
 def shard_layout(spec: DecoderSpec, rank: int = 0, shards: int = 1) -> Layout:
@@ -63,16 +66,19 @@ def shard_layout(spec: DecoderSpec, rank: int = 0, shards: int = 1) -> Layout:
     site = LayerSite(prefix, spec.hidden, spec.norm, spec.eps, spec.transposed, split)
     width, per_layer = spec.embedding_width or spec.hidden, spec.per_layer_input
 
-    positions = project_in = project_out = head = None
+    positions = token_types = project_in = project_out = head = None
     if names.positions:
-        rows = range(spec.position_offset, spec.position_offset + spec.max_length)
+        first = spec.position_offset if spec.pad_position is None else spec.pad_position + 1
+        rows = range(spec.position_offset, first + spec.max_length)
         table = Part(prefix + names.positions, rows.stop, (rows,))
         positions = Projection((table,), spec.hidden, range(spec.hidden), role=Role.SMALL)
+    if names.token_types:
+        token_types = site.replicated(names.token_types, spec.task.token_types, width, Role.SMALL)
     if spec.embedding_width:
         project_in = site.replicated("project_in", spec.hidden, width, Role.SMALL)
-    if spec.embedding_width and rank == 0:
+    if spec.embedding_width and rank == 0 and spec.task.generates:
         project_out = site.replicated("project_out", width, spec.hidden, Role.SMALL)
-    if rank == 0:
+    if rank == 0 and spec.task.generates:
         head = Projection.whole(names.head, spec.vocab_size, width, Role.HEAD)
         head = replace(head, bias=spec.head_bias, unit_rows=spec.unit_head)
     embedding = names.head if names.embedding_in_head else prefix + names.embedding
@@ -81,6 +87,7 @@ def shard_layout(spec: DecoderSpec, rank: int = 0, shards: int = 1) -> Layout:
         embedding=Projection.whole(embedding, spec.vocab_size, width, role),
         project_in=project_in,
         positions=positions,
+        token_types=token_types,
         embedding_norm=site.norm(names.embedding_norm) if names.embedding_norm else None,
         per_layer_embedding=per_layer.embedding_layout(site, len(spec.layers))
         if per_layer
@@ -88,13 +95,15 @@ def shard_layout(spec: DecoderSpec, rank: int = 0, shards: int = 1) -> Layout:
         stack=stack_layout(spec, split),
         project_out=project_out,
         head=head,
+        pooler=spec.pooler.layout(prefix, spec.hidden) if rank == 0 else (),
     )
 
 
 def stack_layout(spec: StackSpec, split: TensorParallelSplit) -> StackLayout:
     """The layers' weights on one rank."""
     names = spec.names
-    model = LayerSite(names.prefix, spec.hidden, spec.norm, spec.eps, spec.transposed, split)
+    prefix = names.prefix
+    model = LayerSite(prefix, spec.hidden, spec.norm, spec.eps, spec.transposed, split, prefix)
     sites = [
         replace(model, prefix=f"{model.prefix}{names.layers}.{i}.") for i in range(len(spec.layers))
     ]

@@ -1,10 +1,16 @@
-"""`Task`: what a model was trained to give for a text, as its own files say."""
+"""What a model was trained to give for a text, and the layers that give it after pooling."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+
+from tgi_py.specs.activation import Activation
+from tgi_py.specs.pieces import NormSource
+from tgi_py.specs.projection import Projection, Role
 
 
 class TaskKind(StrEnum):
+    """What a model gives for a text."""
+
     GENERATE = "generate"
     EMBED = "embed"  # a vector for a text
     CLASSIFY = "classify"  # a logit for each label, for a text or a pair
@@ -33,6 +39,7 @@ class Task:
     independent_labels: bool = False  # each logit takes a sigmoid, rather than all a softmax
     normalizes: bool = False  # sentence-transformers scales its embeddings to length 1
     max_length: int = 0  # tokens in an input, the special ones included
+    pad_token: int | None = None  # last-token pooling passes over this at the end of an input
 
     # How a text becomes tokens
     prompts: dict[str, str] = field(default_factory=dict, hash=False)  # prefixes, by name
@@ -42,3 +49,43 @@ class Task:
     token_types: int = 0  # how many segment ids it has embeddings for; BERT has 2
     # A pair is a chat of the roles "query" and "document", after any prompt as "system".
     pair_as_chat: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Dense:
+    """A layer after the pooling: a linear one, then any activation, then any norm."""
+
+    module: str  # "{}" in it stands for the prefix of the model's body
+    outputs: int
+    bias: bool = True
+    activation: Activation | None = None
+    norm: NormSource | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class DenseLayout:
+    """The weights of a `Dense`."""
+
+    linear: Projection
+    activation: Activation | None
+    norm: NormSource | None
+
+
+@dataclass(frozen=True, slots=True)
+class PoolerSpec:
+    """How the shard goes from hidden states to an embedding, or to a classifier's logits."""
+
+    layers: tuple[Dense, ...] = ()
+    # In place of layers: the LM head's logit of a "yes" token, less that of any "no" token.
+    answer_tokens: tuple[int, ...] = ()
+
+    def layout(self, prefix: str, hidden: int) -> tuple[DenseLayout, ...]:
+        layers, inputs = [], hidden
+        for layer in self.layers:
+            module = layer.module.replace("{}", prefix)
+            linear = Projection.whole(module, layer.outputs, inputs, Role.SMALL)
+            layers.append(
+                DenseLayout(replace(linear, bias=layer.bias), layer.activation, layer.norm)
+            )
+            inputs = layer.outputs
+        return tuple(layers)

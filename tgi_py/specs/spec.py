@@ -18,7 +18,7 @@ from tgi_py.specs.layers.moe import MoE
 from tgi_py.specs.layers.short_conv import ShortConv
 from tgi_py.specs.per_layer_input import PerLayerInput
 from tgi_py.specs.pieces import NormKind
-from tgi_py.specs.pooling import Task
+from tgi_py.specs.pooling import PoolerSpec, Pooling, Task
 from tgi_py.specs.positions import Rope
 from tgi_py.specs.quantization import QuantScheme
 from tgi_py.specs.vision.spec import VisionSpec
@@ -56,6 +56,7 @@ class Names:
     embedding_in_head: bool = False  # tied weights were saved under the head's name alone
     embedding_norm: str | None = None
     positions: str | None = None  # learned position embeddings
+    token_types: str | None = None  # BERT's segment embeddings
     final_norm: str | None = "norm"
     layers: str = "layers"
 
@@ -145,21 +146,30 @@ class StackSpec:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DecoderSpec(StackSpec):
-    """A decoder-only model's architecture, as its family reads it from config.json."""
+    """A decoder's or an encoder's architecture, as its family reads it from config.json."""
 
     family: str = ""
     vocab_size: int
     max_length: int
     tied: bool  # the LM head shares the embedding's weight
     task: Task = field(default_factory=Task)
+    pooler: PoolerSpec = field(default_factory=PoolerSpec)
     scheme: QuantScheme | None = None
     tables_from: str | None = None  # the fingerprint of an adapter whose embedding or head it has
     vision: VisionSpec | None = None  # None if it takes only text
 
     position_offset: int = 0  # unused first rows of the learned position embeddings
+    # RoBERTa's: this token's id is also its position. Others count on from it, and pass over it.
+    pad_position: int | None = None
     embedding_width: int | None = None  # if it is not `hidden`, as in OPT-350M
     embedding_scale: float = 1.0
     head_bias: bool = False
     unit_head: bool = False  # each row of the LM head is scaled to length 1, as in Baichuan 2
     logit_scale: float = 1.0
     logit_cap: float | None = None  # soft cap of the logits
+
+    @property
+    def takes_whole_prompts(self) -> bool:
+        """Whether a prompt cannot run in chunks: its tokens see later ones, or are all pooled."""
+        pools_chunks = self.task.pooling in (None, Pooling.LAST_TOKEN)
+        return not pools_chunks or any(self.every(BidirectionalAttention))

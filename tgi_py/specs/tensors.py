@@ -27,6 +27,11 @@ _IGNORED = re.compile(
     r"|(attn|attention)\.(bias|embed_positions)|decoder\.version|[qkv]_scale|kv_scale)$"
     rf"|(^|\.)(v_head|mtp|mtp_layers)\.|{TOWERS.pattern}"
 )
+# What a model was pretrained with, and an embedder or a classifier may keep but never runs.
+_PRETRAINING = re.compile(
+    r"^(cls|lm_head|vocab_(transform|layer_norm|projector)|head|decoder)\."
+    r"|(^|\.)(pooler\.|token_type_ids$)"
+)
 _MAX_LISTED = 5
 
 
@@ -81,7 +86,10 @@ def match_tensors(spec: DecoderSpec, shapes: Mapping[str, Sequence[int]]) -> Ten
     unexpected = tuple(
         name
         for name in shapes
-        if name not in expected and not _IGNORED.search(name) and not name.startswith(skipped)
+        if name not in expected
+        and not _IGNORED.search(name)
+        and not name.startswith(skipped)
+        and (spec.task.generates or not _PRETRAINING.search(name))
     )
     return TensorMatch(spec, used, faults, unexpected)
 

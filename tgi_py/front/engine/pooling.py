@@ -1,8 +1,10 @@
 """Checks a request for an embedding or for logits, and makes its result from the shard's bytes."""
 
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tgi_py.errors import InvalidRequest, RequestError
@@ -54,6 +56,14 @@ def check_pooling(info: EngineInfo, request: Request) -> None:
             f"`dimensions` must be from 1 to {task.dimensions}. Given: {params.dimensions}",
             field="dimensions",
         )
+
+
+def with_padding_counted(task: Task, request: Request) -> Request:
+    """transformers classifies by the last token that is not padding, or else by the first."""
+    if request.pooling is None or request.prompt[-1] != task.pad_token:
+        return request
+    padding = takewhile(lambda token: token == task.pad_token, reversed(request.prompt[1:]))
+    return replace(request, pooling=replace(request.pooling, num_padding=len(list(padding))))
 
 
 async def pooled_result(task: Task, generation: Generation) -> Pooled:

@@ -17,6 +17,7 @@ from tgi_py.front.shards.progress_log import ProgressLog
 from tgi_py.protocol import shard_pb2 as pb
 from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.packing import pack
+from tgi_py.protocol.pooling import PoolingParams
 from tgi_py.protocol.request import Grammar
 from tgi_py.protocol.step import Admit, StepPlan
 from tgi_py.protocol.worker import Capabilities
@@ -192,10 +193,13 @@ class Supervisor:
         step_loop.reset(new)
 
     async def _probe(self) -> None:
-        """Generates one token, so that no request is blamed if the shards crash on any step."""
+        """Runs one token, so that no request is blamed if the shards crash on any step."""
+        spec = self._load_request.spec
         admit = Admit(
             slot=0, tokens=[0], prompt_length=1, num_cached_tokens=0, max_length=2, eos_token_ids=()
         )
+        if spec and not spec.task.generates:
+            admit.max_length, admit.pooling = 1, PoolingParams()
         for plan in (
             StepPlan(admits=[admit], new_blocks=[(0, 0)], rows=[(0, 1)]),
             StepPlan(freed_slots=[0]),

@@ -49,6 +49,7 @@ _FIELDS = {
     "weight": "weight",
 }
 _PATTERN_SECONDS = 5
+_CLASSIFIERS = ("classifier", "score")
 
 
 class LoraConfig(msgspec.Struct):
@@ -166,20 +167,24 @@ class LoraTargets:
 
     def __init__(self, spec: DecoderSpec, max_rank: int, merging: bool = False) -> None:
         layout = shard_layout(spec)
-        assert layout.head is not None
         self._max_rank = max_rank
         self._tables_from = spec.tables_from
-        self.head, self._embedding = (
-            module_key(table.parts[0].module) for table in (layout.head, layout.embedding)
-        )
+        self.head = module_key(spec.names.head)
+        self._embedding = module_key(layout.embedding.parts[0].module)
+        # An adapter may bring its own weights for these: a classifier, and the layers before it.
+        self._replaceable = {module_key(layer.linear.parts[0].module) for layer in layout.pooler}
         self._shapes = {
             module_key(part.module): (part.outputs, projection.inputs)
             for piece in pieces(layout)
-            if not isinstance(piece, ExpertStack) and piece is not layout.positions
+            if not isinstance(piece, ExpertStack)
+            and piece not in (layout.positions, layout.token_types)
             for projection in projections(piece)
             for part in projection.parts
         }
         self._unused = set(map(module_key, unused_modules(spec)))
+        self._skips_pooler = not spec.task.generates and not any(
+            "pooler." in layer.module for layer in spec.pooler.layers
+        )
         # Latent attention applies these head by head, which the LoRA kernels cannot follow.
         self._merge_only = {
             module_key(piece.projection.parts[0].module)
@@ -212,7 +217,8 @@ class LoraTargets:
                 fields = {k: v for k, v in fields.items() if k not in ("weight", "bias")}
             if not options.applies_to(module):
                 fields = {name: fields[name] for name in ("bias", "weight") if name in fields}
-            if not fields or module_key(module) in self._unused:
+            is_unused_pooler = self._skips_pooler and ".pooler." in f".{module}"
+            if not fields or is_unused_pooler or module_key(module) in self._unused:
                 continue
             if (key := module_key(module)) in targets:
                 _mismatch(f"The adapter changes {key} in more than one stack of layers")
@@ -227,7 +233,7 @@ class LoraTargets:
         """Refuses an embedding or a head that the model would have had to be loaded with."""
         trained = set(map(module_key, config.modules_to_save))
         saved = {module_key(module): fields.get("weight") for module, fields in modules.items()}
-        for key in (self._embedding, self.head):
+        for key in filter(self._shapes.__contains__, (self._embedding, self.head)):
             weight = saved.get(key)
             if key in trained and weight is None and not config.ensure_weight_tying:
                 _damaged(f"The adapter lists {key} in modules_to_save, and has no weights for it")
@@ -254,11 +260,19 @@ class LoraTargets:
                 f"The adapter changes {module}, which works only when merged into the weights",
                 "serve it with --adapter-id and --merge-adapter-weights",
             )
+        if target.weight and key in _CLASSIFIERS and self._shapes.get(key) != target.weight.shape:
+            raise Fault(
+                "adapter-misfit",
+                f"The adapter has a classifier of {list(target.weight.shape)}, and the model has "
+                f"{list(self._shapes[key]) if key in self._shapes else 'none'}",
+                "start a server with it as --adapter-id; that one takes other adapters with as "
+                "many labels",
+            )
         if key not in self._shapes and not target.a:
             unsupported(f"trains {module}, apart from the linear layers")
         if key not in self._shapes or (key == self._embedding and target.a):
             _mismatch(f"The adapter changes {module}, which is no linear layer of this model")
-        if target.weight and key not in (self.head, self._embedding):
+        if target.weight and key not in (self.head, self._embedding, *self._replaceable):
             unsupported(f"replaces the weights of {module}")
         outputs, inputs = self._shapes[key]
         shapes: dict[str, tuple[int, ...]] = {"bias": (outputs,), "weight": (outputs, inputs)}

@@ -19,6 +19,7 @@ VOCABULARIES = (
     ("vocab.json", "merges.txt"),
     ("tiktoken.model",),  # Kimi's
     ("qwen.tiktoken",),  # the first Qwen's
+    ("vocab.txt",),  # BERT's
 )
 # Each is used if it is there, as is every `.jinja` file in TEMPLATE_FOLDER.
 OPTIONAL_FILES = (

@@ -205,8 +205,10 @@ def _build(files: Files, config: Mapping[str, Any]) -> tuple[tokenizers.Tokenize
         if names[0] == "tokenizer.json":
             saved = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
             return saved, not add_tokens(saved, files, config)
-        from tgi_py.front.text import legacy
+        from tgi_py.front.text import legacy, wordpiece
 
+        if names[0] == "vocab.txt":
+            return wordpiece.from_wordpiece(files, config), False
         if names[0] == "vocab.json":
             return legacy.from_merges(files, config), False
         if "tiktoken" in names[0]:

@@ -83,6 +83,8 @@ def _activate(
         y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))  # (1 + tanh(z / 2)) / 2
     elif KIND == "QUICK_GELU":
         y *= tl.sigmoid(1.702 * y)
+    elif KIND == "TANH":
+        y = 2 * tl.sigmoid(2 * y) - 1
     elif KIND == "RELU_SQUARED":
         y = tl.where(y < 0, 0, y * y)
     else:

@@ -51,6 +51,7 @@ class LayerSite:
     eps: float
     transposed: bool  # matrices are stored as [inputs, outputs]
     split: TensorParallelSplit
+    model_prefix: str = ""  # begins the names of what all layers share
 
     def norm(self, name: str, *shape: int, rows: range | None = None) -> NormSource:
         """A norm of the model's usual kind, over the hidden size unless a shape is given."""

@@ -16,7 +16,7 @@ ROWS = "rows"  # the segments that every step has: one for each row
 class BucketedBias:
     """T5's and MPNet's bias of a score, by head and by the bucket of the signed distance."""
 
-    tensor: str  # the full name of [buckets, heads], which all layers may share
+    tensor: str  # [buckets, heads], which all layers share
     buckets: int = 32
     max_distance: int = 128  # greater distances share the last bucket
 
@@ -38,9 +38,10 @@ class BidirectionalAttention(Attention, frozen=True, kw_only=True):
 
     def layout(self, site: LayerSite) -> "BidirectionalLayout":
         causal, bias = super().layout(site), self.bucketed_bias
+        table = bias and Parameter(site.model_prefix + bias.tensor, (bias.buckets, self.heads))
         return BidirectionalLayout(
             **{field.name: getattr(causal, field.name) for field in fields(causal)},
-            bucketed_bias=Parameter(bias.tensor, (bias.buckets, self.heads)) if bias else None,
+            bucketed_bias=table,
         )
 
 

@@ -19,6 +19,7 @@ from tgi_py.specs.activation import Activation
 
 _SILU, _GELU, _GELU_TANH = map(int, (Activation.SILU, Activation.GELU, Activation.GELU_TANH))
 _RELU_SQUARED, _QUICK_GELU = map(int, (Activation.RELU_SQUARED, Activation.QUICK_GELU))
+_TANH = int(Activation.TANH)
 
 
 class NormArgs(NamedTuple):
@@ -137,6 +138,8 @@ def _activation(x: Tile, activation: int) -> Tile:
         return x * sigmoid(fma(x * x, 0.044715, 1) * x * math.sqrt(8 / math.pi))
     if activation == _QUICK_GELU:
         return x * sigmoid(x * 1.702)
+    if activation == _TANH:
+        return soft_cap(x, 1.0)
     if activation == _RELU_SQUARED:
         return maximum(0, x) * x
     return maximum(0, x)
