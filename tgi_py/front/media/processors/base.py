@@ -4,7 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -15,7 +15,6 @@ from tgi_py.protocol.media import ImagePixels
 from tgi_py.specs.vision.spec import VisionSpec
 from tgi_py.system.offload import checkpoint
 
-T = TypeVar("T")
 Positive = Annotated[int, Meta(ge=1)]
 Shape = tuple[int, int, int]  # tiles, height, width
 Layout = tuple[int, ...]
@@ -138,18 +137,23 @@ class ImageProcessor(ABC):
         assert self._model.vision  # the registry gives a native family nothing else
         return self._model.vision
 
+    @property
+    def _tower_side(self) -> int:
+        """Of a tile, for a family whose tiles have one size."""
+        assert self._vision.image_size
+        return self._vision.image_size
+
     def _resize(self, image: Image.Image, height: int, width: int) -> Image.Image:
         checkpoint()
         size = (width, height)
         return image if image.size == size else image.resize(size, self._resample)
 
-    def _option(self, name: str, kind: type[T] | Any) -> T:
+    def _option(self, name: str, kind: Any) -> Any:
         value = self._model.options.get(name)
         try:
-            checked: T = msgspec.convert(self.defaults[name] if value is None else value, kind)
+            return msgspec.convert(self.defaults[name] if value is None else value, kind)
         except msgspec.ValidationError as error:
             raise UnusableConfig(f"`{name}` is not valid: {error}") from None
-        return checked
 
     def _size(self, name: str, bare_number_is_square: bool = True) -> Size:
         # One form at a time: msgspec crashes on a union of these three.
@@ -159,7 +163,8 @@ class ImageProcessor(ABC):
             return Size(edge, edge) if bare_number_is_square else Size(shortest_edge=edge)
         if isinstance(given, list):
             return Size(*self._option(name, tuple[Positive, Positive]))
-        return self._option(name, Size)
+        size: Size = self._option(name, Size)
+        return size
 
     def _edge(self, name: str, edge: str) -> int:
         length: int | None = getattr(self._size(name), edge)
@@ -168,7 +173,7 @@ class ImageProcessor(ABC):
         return length
 
     def _check_tower_takes(self, name: str, height: int | None, width: int | None) -> None:
-        side = self._vision.image_size
+        side = self._tower_side
         if (height, width) != (side, side):
             raise UnusableConfig(
                 f"`{name}` gives {height}x{width} pixels, but the vision tower takes {side}x{side}"

@@ -23,7 +23,7 @@ class _SquareProcessor(ImageProcessor):
         self._check_tower_takes("size", size.height, size.width)
 
     def _tile(self, image: Image.Image) -> Tiles:
-        return Tiles([self._resize(image, self._vision.image_size, self._vision.image_size)])
+        return Tiles([self._resize(image, self._tower_side, self._tower_side)])
 
 
 class PaliGemmaProcessor(_SquareProcessor):

@@ -46,7 +46,7 @@ class LlavaProcessor(ImageProcessor):
             image = _reduced(image, max_edge=8192)
             image = pad(image, max(image.size), max(image.size), True, self._background)
         image = self._resize(image, *_scaled(image, self._resized))
-        side = self._vision.image_size
+        side = self._tower_side
         left, top = (image.width - side) // 2, (image.height - side) // 2
         return Tiles([image.crop((left, top, left + side, top + side))])
 
@@ -66,12 +66,12 @@ class LlavaNextProcessor(ImageProcessor):
         self._canvases: list[tuple[int, int]] = self._option(
             "image_grid_pinpoints", list[tuple[Positive, Positive]]
         )
-        side = self._vision.image_size
+        side = self._tower_side
         if not self._canvases or any(length % side for each in self._canvases for length in each):
             raise UnusableConfig(f"`image_grid_pinpoints` must be multiples of {side}")
 
     def _tile(self, image: Image.Image) -> Tiles:
-        (width, height), side = image.size, self._vision.image_size
+        (width, height), side = image.size, self._tower_side
 
         def merit(canvas: tuple[int, int]) -> tuple[int, int]:
             scale = min(canvas[1] / width, canvas[0] / height)
