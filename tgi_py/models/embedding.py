@@ -1,5 +1,7 @@
 """From token ids to the first layer's input."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -12,7 +14,7 @@ from tgi_py.specs.spec import DecoderSpec
 
 
 class Embedding:
-    """The token embedding, then any projection, learned positions, norm and per-layer inputs."""
+    """A token's embedding or an image's row; then any learned positions, norm and per-layer inputs."""
 
     def __init__(self, spec: DecoderSpec, layout: Layout, weights: LoadedWeights) -> None:
         self.table = weights.matrix(layout.embedding)
@@ -35,10 +37,14 @@ class Embedding:
         ids, unprojected, positions = step.scratch(self._own)
         ids = ids.view(-1)
 
-        ops.read_tokens(batch, ids)
+        images = batch.images
+        ops.read_tokens(replace(batch, slots=images.token_slots) if images else batch, ids)
         ops.lookup(self.table, ids, unprojected if self.project_in else out, self.scale)
         if self.project_in:
             self.project_in(ops, batch, unprojected, out)
+        if images:  # out = is_text * out + features
+            ops.moe_combine(out, images.is_text, out)
+            ops.add(images.features[:, : out.shape[1]], out)
         if self.positions:
             ops.lookup(self.positions, batch.positions, positions)
             ops.add(positions, out)

@@ -6,8 +6,11 @@ from torch import Tensor
 
 from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.ops import Ops
+from tgi_py.models.vision.job import EncodeJob
+from tgi_py.protocol.media import ImagePixels
 from tgi_py.protocol.step import Admit
 from tgi_py.specs.caches import CacheCosts, PoolSizes
+from tgi_py.specs.vision.spec import VisionSpec
 
 
 class LoadedModel(Protocol):
@@ -20,6 +23,9 @@ class LoadedModel(Protocol):
     rope_fixed_until: int | None  # longer prompts get RoPE frequencies of their own
     paged: bool  # has a paged KV cache, which prefix caching, speculation and LoRA need
     weight_bytes: int
+    vision: VisionSpec | None  # if images enter its steps through `Batch`
+    image_token_bytes: int  # of the tower's output, for a token of a span; 0 if it cannot see
+    image_scratch_bytes: int  # the most that encoding one image allocates on this shard
 
     @property
     def cache_costs(self) -> CacheCosts:
@@ -36,6 +42,9 @@ class LoadedModel(Protocol):
 
     def admit(self, admit: Admit) -> None:
         """Prepares a batch slot for a new sequence, without waiting for the device."""
+
+    def encode_image(self, pixels: ImagePixels, slice_tokens: int) -> EncodeJob:
+        """A job whose slices each cost about what this many prompt tokens do. Rank 0 only."""
 
     def forward(self, batch: Batch) -> None:
         """Runs the layers, and keeps each token's final hidden state until the next call."""

@@ -50,6 +50,14 @@ class Stack:
                 self._skip(step, index, residual, normed)
             self.layers[index](step, residual, normed)
 
+    def add_to_output(self, step: ForwardContext, layer: int, x: Tensor) -> None:
+        """Adds x to the hidden states that `layer` has just left, as deepstack does."""
+        residual, normed = step.scratch((self.input, self._normed))
+        if norm := self.layers[layer].exit_norm:
+            step.ops.add_norm(x, residual, norm, normed)
+        else:
+            step.ops.add(x, residual)
+
     def _skip(self, step: ForwardContext, index: int, residual: Tensor, normed: Tensor) -> None:
         """Saves this layer's input for later layers, and mixes earlier layers' inputs into it."""
         ops = step.ops

@@ -8,10 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tgi_py.errors import InvalidRequest
 from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.ops import Ops
+from tgi_py.models.vision.job import EncodeJob
+from tgi_py.protocol.media import ImagePixels
 from tgi_py.protocol.step import Admit
 from tgi_py.specs.caches import CacheCosts, PoolSizes
+from tgi_py.specs.vision.spec import VisionSpec
 
 # What `forward` calls its cache: first in recent transformers, then in older code.
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
@@ -39,6 +43,8 @@ class TransformersModel:
 
     paged = False
     rope_fixed_until: int | None = None
+    vision: VisionSpec | None = None
+    image_token_bytes = image_scratch_bytes = 0
 
     def __init__(self, module: Any, ops: Ops, summary: str, max_total_tokens: int | None) -> None:
         self.ops, self.summary = ops, summary
@@ -73,6 +79,9 @@ class TransformersModel:
     def admit(self, admit: Admit) -> None:
         scored = admit.logprob_options.prompt_logprobs
         self._sequences[admit.slot] = _SequenceState(admit.prompt_length, len(admit.tokens), scored)
+
+    def encode_image(self, pixels: ImagePixels, slice_tokens: int) -> EncodeJob:
+        raise InvalidRequest("this model does not take images")
 
     def forward(self, batch: Batch) -> None:
         self._logits.clear()

@@ -1,6 +1,10 @@
 """Images on their way from the front, which decodes and resizes them, to a shard's vision tower."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
+
+from tgi_py.specs.vision.spec import SpanAttention
 
 
 class ImagePixels(Struct, frozen=True, kw_only=True):
@@ -30,3 +34,23 @@ class PromptImage(Struct, frozen=True):
 
     span: ImageSpan
     pixels: ImagePixels
+
+
+class EncodeImage(Struct, frozen=True):
+    """The control call that puts an image's features into rank 0's cache."""
+
+    pixels: ImagePixels
+    # The digests of the images to keep; all others are evicted first. It is the whole list, so
+    # that a call which was cancelled, at any point, leaves nothing behind for long.
+    keep: tuple[bytes, ...] = ()
+
+
+def bidirectional_ranges(
+    attention: SpanAttention, spans: Sequence[ImageSpan], prompt_length: int
+) -> list[range]:
+    """The runs of a prompt's positions that attend to each other. No row may end inside one."""
+    if attention is SpanAttention.CAUSAL or not spans:
+        return []
+    if attention is SpanAttention.PROMPT:
+        return [range(prompt_length)]
+    return [range(span.start, span.end) for span in spans]

@@ -7,6 +7,7 @@ from msgspec.msgpack import Decoder, Encoder
 
 from tgi_py.errors import InvalidRequest
 from tgi_py.protocol.load import LoadRequest
+from tgi_py.protocol.media import EncodeImage
 from tgi_py.protocol.request import Grammar, Request
 from tgi_py.protocol.shard_pb2 import Adapter
 from tgi_py.protocol.step import StepPlan, StepResult
@@ -19,6 +20,7 @@ unpack_load = Decoder(LoadRequest).decode
 unpack_progress = Decoder(LoadProgress).decode
 unpack_capabilities = Decoder(Capabilities).decode
 unpack_grammar = Decoder(Grammar).decode
+unpack_image = Decoder(EncodeImage).decode
 
 
 def check_packable(request: Request) -> None:

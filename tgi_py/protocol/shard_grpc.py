@@ -38,6 +38,10 @@ class ShardBase(abc.ABC):
     async def Heartbeat(self, stream: 'grpclib.server.Stream[tgi_py.protocol.shard_pb2.Nothing, tgi_py.protocol.shard_pb2.Nothing]') -> None:
         pass
 
+    @abc.abstractmethod
+    async def EncodeImage(self, stream: 'grpclib.server.Stream[tgi_py.protocol.shard_pb2.Image, tgi_py.protocol.shard_pb2.Nothing]') -> None:
+        pass
+
     def __mapping__(self) -> typing.Dict[str, grpclib.const.Handler]:
         return {
             '/tgi_py.shard.Shard/Load': grpclib.const.Handler(
@@ -74,6 +78,12 @@ class ShardBase(abc.ABC):
                 self.Heartbeat,
                 grpclib.const.Cardinality.UNARY_UNARY,
                 tgi_py.protocol.shard_pb2.Nothing,
+                tgi_py.protocol.shard_pb2.Nothing,
+            ),
+            '/tgi_py.shard.Shard/EncodeImage': grpclib.const.Handler(
+                self.EncodeImage,
+                grpclib.const.Cardinality.STREAM_UNARY,
+                tgi_py.protocol.shard_pb2.Image,
                 tgi_py.protocol.shard_pb2.Nothing,
             ),
         }
@@ -116,6 +126,12 @@ class ShardStub:
             channel,
             '/tgi_py.shard.Shard/Heartbeat',
             tgi_py.protocol.shard_pb2.Nothing,
+            tgi_py.protocol.shard_pb2.Nothing,
+        )
+        self.EncodeImage = grpclib.client.StreamUnaryMethod(
+            channel,
+            '/tgi_py.shard.Shard/EncodeImage',
+            tgi_py.protocol.shard_pb2.Image,
             tgi_py.protocol.shard_pb2.Nothing,
         )
 

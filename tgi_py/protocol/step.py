@@ -7,6 +7,7 @@ state. Only the shard knows a slot's current length, since the front plans ahead
 
 from msgspec import Struct
 
+from tgi_py.protocol.media import ImageSpan
 from tgi_py.protocol.pooling import PoolingParams
 from tgi_py.protocol.request import FinishReason, Grammar, LogprobOptions, SamplingParams, TopTokens
 
@@ -30,6 +31,7 @@ class Admit(Struct, kw_only=True):
     grammar: Grammar | None = None  # compiled by an earlier control call
     pooling: PoolingParams | None = None
     adapter_slot: int = NO_ADAPTER
+    images: tuple[ImageSpan, ...] = ()  # those that end past the hit were encoded by earlier calls
     # For recurrent layers, two entries of the state pool:
     state: int = 0  # the one that the slot's rows advance
     snapshot: int | None = None  # the one to copy into it first, if there is a prefix hit

@@ -1,13 +1,15 @@
 """The interface of a shard's worker: what a shard process does, apart from its gRPC transport."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Protocol
 
 from msgspec import Struct
 
 from tgi_py.protocol.load import LoadRequest
+from tgi_py.protocol.media import EncodeImage
 from tgi_py.protocol.request import Grammar
 from tgi_py.protocol.step import StepPlan, StepResult
+from tgi_py.specs.vision.spec import SpanAttention
 
 
 class LoadProgress(Struct, frozen=True):
@@ -47,6 +49,10 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     rope_fixed_until: int | None = None
     adapter_slots: int = 0
     adapter_bytes: int = 0  # the budget for resident adapters
+    takes_images: bool = False
+    image_cache_bytes: int = 0  # the budget for the vision tower's outputs
+    image_token_bytes: int = 0  # the most that those take for one token of an `ImageSpan`
+    span_attention: SpanAttention = SpanAttention.CAUSAL
     weight_bytes: int = 0
     # A step's deadline allows each of its tokens one pass over the weights at this speed.
     min_weight_bytes_per_second: float = 5e9  # a slow CPU's
@@ -55,7 +61,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
 class Worker(Protocol):
     """A shard's model, as its gRPC service calls it.
 
-    `load`, `step`, `ready` and `flush` are called on one thread, and the rest on others.
+    `load`, `step`, `ready`, `flush` and the slices of `encode_image` run on one thread, and the
+    rest on others.
     """
 
     def load(self, load: LoadRequest, report: Callable[[LoadProgress], None]) -> Capabilities:
@@ -73,6 +80,9 @@ class Worker(Protocol):
 
     def flush(self) -> list[StepResult]:
         """Waits for the pending step, if there is one, and returns its result."""
+
+    def encode_image(self, image: EncodeImage) -> Generator[None, None, None]:
+        """Encodes an image on rank 0, before an `Admit` names it: a slice for each `next`."""
 
     def compile_grammar(self, grammar: Grammar) -> None:
         """Compiles a grammar on rank 0, before an `Admit` names it. Raises `InvalidRequest`."""

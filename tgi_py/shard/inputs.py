@@ -59,7 +59,10 @@ class InputBuffers:
         windows: Iterable[int] = (),
     ) -> None:
         self._runtime = ops.runtime
-        self.history = torch.empty(num_slots, max_length + 1, dtype=torch.int32, device=ops.device)
+        # The last row is no slot's: `ImageInputs` has image tokens read their id from it.
+        self.history = torch.empty(
+            num_slots + 1, max_length + 1, dtype=torch.int32, device=ops.device
+        )
         max_blocks = -(-max_length // ops.block_size)
         max_blocks += -max_blocks % _ALIGNMENT
         self.block_table = torch.zeros(num_slots, max_blocks, dtype=torch.int32, device=ops.device)

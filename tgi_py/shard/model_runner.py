@@ -1,6 +1,6 @@
 """The forward pass of a step, which every tensor-parallel rank runs alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from tgi_py.kernels.batch import BatchShape, SamplingBatch
 from tgi_py.kernels.runtime import Replay
 from tgi_py.models.model import LoadedModel
 from tgi_py.protocol.step import NO_ADAPTER, Admit, Snapshot, StepPlan
+from tgi_py.shard.images.cache import ImageCache
+from tgi_py.shard.images.inputs import ImageInputs
 from tgi_py.shard.inputs import BatchRow, InputBuffers, shape_of
 from tgi_py.shard.transfer import upload
 
@@ -46,12 +48,17 @@ class ModelRunner:
         num_slots: int,
         max_length: int,
         is_leader: bool,
+        broadcast_features: Callable[[Tensor], None] = lambda features: None,
     ) -> None:
         self.model = model
         self.ops = model.ops
         self._runtime = model.ops.runtime
         windows = model.cache_costs.window_token_bytes
         self.inputs = InputBuffers(self.ops, max_shape, num_slots, max_length, windows)
+        self.image_cache = ImageCache(model)
+        self._images = model.vision and ImageInputs(
+            self.ops, model.vision, max_shape.tokens, self.inputs.history, broadcast_features
+        )
         device, max_outputs = self.ops.device, max_shape.outputs
         self.logits = torch.empty(max_outputs if is_leader else 0, model.vocab_size, device=device)
         self.tokens = torch.zeros(max_outputs, dtype=torch.int32, device=device)
@@ -69,11 +76,16 @@ class ModelRunner:
 
     def update_tables(self, plan: StepPlan) -> None:
         """Writes a plan's new requests into the token history, and its blocks into the tables."""
+        if self._images:
+            for slot in plan.freed_slots:
+                self._images.free(slot)
         for admit in plan.admits:
             history = self.inputs.history[admit.slot, : len(admit.tokens)]
             upload(self._runtime, admit.tokens, out=history)
             self.model.admit(admit)
             self._num_blocks[admit.slot] = 0
+            if self._images:
+                self._images.admit(admit, self.image_cache if self._is_leader else None)
             if self._is_recurrent:
                 self._admit_state(admit)
         cells = []
@@ -103,6 +115,8 @@ class ModelRunner:
         self.inputs.write(self.inputs.history, drafts)
         self.inputs.fill(rows, sampling_params, penalty_start)
         shape = shape_of(rows)
+        if self._images and self._images.fill(rows):
+            shape = shape._replace(images=True)
         if bucket := self._bucket(shape):
             (self._warm_captures.get(bucket) or self._lazy_captures(bucket))()
         else:
@@ -181,6 +195,7 @@ class ModelRunner:
         return self._runtime.capture(partial(self._forward, shape))
 
     def _forward(self, shape: BatchShape) -> None:
-        self.model.forward(self.inputs.batch(shape))
+        batch = self.inputs.batch(shape)
+        self.model.forward(self._images.extend(batch) if self._images else batch)
         if shape.outputs and self._is_leader:
             self.model.logits(*self.inputs.output_batch(shape), self.logits[: shape.outputs])

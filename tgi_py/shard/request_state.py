@@ -54,7 +54,7 @@ class RequestState:
     def __init__(self, admit: Admit, matcher: GrammarMatcher | None) -> None:
         self.admit = admit
         self.matcher = matcher
-        self.proposer = NgramProposer()
+        self.proposer = NgramProposer({admit.tokens[span.start] for span in admit.images})
         self.tokens = list(admit.tokens)  # those that the host knows
         self.length = len(self.tokens)  # also counts a sampled token that is still on the device
         self.num_computed_tokens = admit.num_cached_tokens

@@ -7,7 +7,14 @@ from grpclib.server import Stream
 from tgi_py.errors import Fault
 from tgi_py.protocol import shard_pb2 as pb
 from tgi_py.protocol.grpc_errors import pack_fault, sending_errors
-from tgi_py.protocol.packing import join_adapter, pack, unpack_grammar, unpack_load, unpack_plan
+from tgi_py.protocol.packing import (
+    join_adapter,
+    pack,
+    unpack_grammar,
+    unpack_image,
+    unpack_load,
+    unpack_plan,
+)
 from tgi_py.protocol.shard_grpc import ShardBase
 from tgi_py.protocol.step import StepPlan
 from tgi_py.protocol.worker import LoadProgress
@@ -18,8 +25,8 @@ from tgi_py.telemetry import tracing
 class ShardService(ShardBase):
     """The gRPC handlers, for any `Worker`.
 
-    Loads and plans go to the worker thread. Grammars and adapters go to a thread pool, so that
-    they never hold up a step.
+    Loads, plans and images go to the worker thread. Grammars and adapters go to a thread pool, so
+    that they never hold up a step.
     """
 
     def __init__(self, worker_thread: WorkerThread) -> None:
@@ -70,6 +77,14 @@ class ShardService(ShardBase):
     async def Heartbeat(self, stream: Stream[pb.Nothing, pb.Nothing]) -> None:
         async for nothing in stream:
             await stream.send_message(nothing)
+
+    async def EncodeImage(self, stream: Stream[pb.Image, pb.Nothing]) -> None:
+        packed = bytearray()
+        async for message in stream:
+            packed += message.piece
+        with sending_errors("encoding an image"):
+            await self._worker_thread.encode_image(unpack_image(packed))
+        await stream.send_message(pb.Nothing())
 
     async def _read_plans(self, stream: Stream[pb.Plan, pb.Result]) -> None:
         async for message in stream:

@@ -10,6 +10,7 @@ from tgi_py.settings import Settings
 from tgi_py.shard.pools import PoolPlanner
 from tgi_py.shard.speculation.ngram import MAX_DRAFTS
 from tgi_py.shard.speculation.policy import MAX_DRAFTING_TOKENS
+from tgi_py.specs.vision.spec import SpanAttention
 from tgi_py.system.memory import available_memory
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,9 @@ _HOST_FRACTION, _MAX_HOST_FRACTION = 0.5, 0.9
 # by as much as 2 MiB, and loads the code of a rare op on its first use.
 _DEVICE_RESERVE = 256 * _MIB
 _MAX_ADAPTER_SLOTS = 1024
+# By default the image cache holds this many tokens or bytes, whichever is more.
+_IMAGE_CACHE_TOKENS, _IMAGE_CACHE_BYTES = 32_768, 256 * _MIB
+_MAX_IMAGE_CACHE_BYTES, _MAX_IMAGE_CACHE_FRACTION = 2048 * _MIB, 0.25  # of the spare memory
 _MAX_CACHED_TOKENS_ON_HOST = 32_768
 _MAX_CACHED_STATE_BYTES_ON_HOST, _MIN_CACHED_STATES_ON_HOST = 2048 * _MIB, 8
 
@@ -47,9 +51,19 @@ class BatchLimits:
         if settings.speculate and not model.paged:
             log.warning("--speculate is off: models that run through transformers cannot draft")
         lora = model.paged and not settings.merge_adapter_weights
+        num_slots = settings.max_batch_size or min(max_sequences, policy.default_max_batch_size)
+        step_tokens = settings.max_batch_prefill_tokens or policy.default_max_step_tokens
+        if (unsplit := _longest_unsplit(model, settings)) and unsplit + num_slots > step_tokens:
+            step_tokens = unsplit + num_slots
+            if settings.max_batch_prefill_tokens:
+                log.warning(
+                    "--max-batch-prefill-tokens is raised to %d: with an image, up to %d tokens "
+                    "attend to each other, and must share one step with the running requests",
+                    *(step_tokens, unsplit),
+                )
         return cls(
-            num_slots=settings.max_batch_size or min(max_sequences, policy.default_max_batch_size),
-            max_step_tokens=settings.max_batch_prefill_tokens or policy.default_max_step_tokens,
+            num_slots=num_slots,
+            max_step_tokens=step_tokens,
             max_drafts=min(drafts, MAX_DRAFTS) if model.paged else 0,
             num_adapter_slots=min(settings.max_active_adapters, _MAX_ADAPTER_SLOTS) if lora else 0,
         )
@@ -60,6 +74,26 @@ class BatchLimits:
         outputs = max(self.num_slots, outputs_with_drafts, MAX_DRAFTING_TOKENS)
         planned = BatchShape(max(self.max_step_tokens, outputs), self.num_slots, 0, 0, 0, outputs)
         return BatchShape(*map(max, zip(planned, *warm_up_shapes, strict=True)))
+
+
+def _longest_unsplit(model: LoadedModel, settings: Settings) -> int:
+    """The most tokens of a prompt that can attend to each other."""
+    vision = model.vision
+    if not vision or vision.span_attention is SpanAttention.CAUSAL:
+        return 0
+    if vision.span_attention is SpanAttention.PROMPT:
+        bounds = model.max_length, settings.max_total_tokens, settings.max_input_tokens
+        return min(filter(None, bounds))
+    return vision.max_patches // vision.merge**2
+
+
+def image_cache_size(model: LoadedModel, settings: Settings, spare: int) -> int:
+    """The budget, in bytes, for the outputs of the vision tower."""
+    if not model.image_token_bytes:
+        return 0
+    wanted = max(_IMAGE_CACHE_BYTES, _IMAGE_CACHE_TOKENS * model.image_token_bytes)
+    wanted = min(wanted, _MAX_IMAGE_CACHE_BYTES, int(spare * _MAX_IMAGE_CACHE_FRACTION))
+    return settings.image_cache_size or wanted
 
 
 def max_sequence_length(model: LoadedModel, settings: Settings, num_blocks: int) -> int:

@@ -66,6 +66,11 @@ class TensorParallelGroup:
             if num_tokens
         ]
 
+    def broadcast_features(self, features: Tensor) -> None:
+        """Overwrites every rank's image features with rank 0's, on the device."""
+        if not self._single_rank:
+            dist.broadcast(features, 0)
+
     def broadcast_tokens(self, tokens: Tensor) -> None:
         """Overwrites every rank's `tokens` with those that rank 0 sampled, on the device."""
         if not self._single_rank:

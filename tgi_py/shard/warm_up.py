@@ -14,7 +14,7 @@ from tgi_py.protocol.worker import LoadProgress
 from tgi_py.shard.model_runner import ModelRunner
 from tgi_py.shard.pools import PoolPlanner
 from tgi_py.shard.sampling.sampler import Sampler
-from tgi_py.shard.sizing import BatchLimits, max_sequence_length, spare_memory
+from tgi_py.shard.sizing import BatchLimits, image_cache_size, max_sequence_length, spare_memory
 from tgi_py.shard.tensor_parallel import TensorParallelGroup
 from tgi_py.shard.transfer import reserve_staging
 from tgi_py.specs.caches import PoolSizes
@@ -32,6 +32,7 @@ class WarmedModel:
     num_slots: int
     max_length: int
     adapter_bytes: int
+    image_cache_bytes: int
 
 
 def warm_up(
@@ -45,6 +46,9 @@ def warm_up(
     settings, runtime = load.settings, model.ops.runtime
     shapes = runtime.warm_up_shapes(limits.num_slots, limits.max_step_tokens, 1 + limits.max_drafts)
     shapes = [shape for shape in shapes if limits.num_adapter_slots or not shape.adapters]
+    if model.vision:  # image steps run eagerly, so one row of each length covers their kernels
+        lone_rows = (shape for shape in shapes if shape.rows == 1 and not shape.adapters)
+        shapes += dict.fromkeys([shape._replace(images=True) for shape in lone_rows])
 
     planner = PoolPlanner(
         costs=model.cache_costs,
@@ -59,7 +63,12 @@ def warm_up(
     estimate = planner.plan(spare_memory(model, planner, load.local_size, 0)).blocks
     max_length = max_sequence_length(model, settings, group.all_reduce_min(max(estimate, 1)))
     model_runner = ModelRunner(
-        model, limits.max_shape(shapes), limits.num_slots, max_length, group.is_leader
+        model,
+        limits.max_shape(shapes),
+        limits.num_slots,
+        max_length,
+        group.is_leader,
+        group.broadcast_features,
     )
     sampler = Sampler(model_runner, settings)
 
@@ -70,6 +79,9 @@ def warm_up(
     _warm_up_other_ops(model_runner, sampler, group)
 
     spare = spare_memory(model, planner, load.local_size, model_runner.logits.nbytes)
+    image_cache_bytes = image_cache_size(model, settings, spare)
+    if group.is_leader and not runtime.policy.host_visible:  # the host has more than `spare`
+        spare = max(0, spare - image_cache_bytes - model.image_scratch_bytes)
     adapter_bytes = int(spare * settings.adapter_memory_fraction) if limits.num_adapter_slots else 0
     pools = _smallest_of_ranks(planner.plan(spare - adapter_bytes), group)
     planner.check(pools)
@@ -85,6 +97,7 @@ def warm_up(
         planner.usable_slots(pools),
         min(max_length, pools.blocks * model.ops.block_size),
         group.all_reduce_min(adapter_bytes),
+        image_cache_bytes,
     )
 
 

@@ -3,22 +3,26 @@
 import gc
 import threading
 import time
+from collections.abc import Generator
 
 import torch
 
 from tgi_py.models.load import load_model
 from tgi_py.models.model import LoadedModel
 from tgi_py.protocol.load import LoadRequest
+from tgi_py.protocol.media import EncodeImage
 from tgi_py.protocol.request import Grammar
 from tgi_py.protocol.step import StepPlan, StepResult
 from tgi_py.protocol.worker import Capabilities, LoadProgress
 from tgi_py.shard.executor import FollowerExecutor, LeaderExecutor
+from tgi_py.shard.images.cache import ImageCache
 from tgi_py.shard.lora import LoraLoader
 from tgi_py.shard.sampling.grammars import GrammarCompiler
 from tgi_py.shard.sizing import BatchLimits, max_cached_blocks, max_cached_states
 from tgi_py.shard.speculation.policy import DraftPolicy
 from tgi_py.shard.tensor_parallel import TensorParallelGroup
 from tgi_py.shard.warm_up import OnProgress, warm_up
+from tgi_py.specs.vision.spec import SpanAttention
 
 # For `Capabilities.min_weight_bytes_per_second`, by where the weights are.
 _HOST_WEIGHT_BYTES_PER_SECOND, _GPU_WEIGHT_BYTES_PER_SECOND = 5e9, 5e12
@@ -30,6 +34,7 @@ class ModelWorker:
     _executor: LeaderExecutor | FollowerExecutor
     _grammars: GrammarCompiler
     _adapters: LoraLoader
+    image_cache: ImageCache
     _stepped_recently = True
 
     def load(self, load: LoadRequest, report: OnProgress) -> Capabilities:
@@ -56,6 +61,7 @@ class ModelWorker:
         self._grammars = GrammarCompiler(load.tokenizer, model.vocab_size, load.eos_token_ids)
 
         warmed = warm_up(model, load, limits, group, report)
+        self.image_cache = warmed.model_runner.image_cache
         if group.is_leader:
             draft_policy = DraftPolicy(limits.max_drafts, policy.ridge_tokens)
             self._executor = LeaderExecutor(
@@ -84,6 +90,10 @@ class ModelWorker:
             rope_fixed_until=model.rope_fixed_until,
             adapter_slots=limits.num_adapter_slots,
             adapter_bytes=warmed.adapter_bytes,
+            takes_images=model.image_token_bytes > 0,
+            image_cache_bytes=warmed.image_cache_bytes,
+            image_token_bytes=model.image_token_bytes,
+            span_attention=model.vision.span_attention if model.vision else SpanAttention.CAUSAL,
             weight_bytes=model.weight_bytes,
             min_weight_bytes_per_second=(
                 _HOST_WEIGHT_BYTES_PER_SECOND
@@ -101,6 +111,9 @@ class ModelWorker:
 
     def flush(self) -> list[StepResult]:
         return self._executor.flush()
+
+    def encode_image(self, image: EncodeImage) -> Generator[None, None, None]:
+        return self.image_cache.encode(image)
 
     def compile_grammar(self, grammar: Grammar) -> None:
         self._grammars.compile(grammar)

@@ -6,12 +6,15 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from time import perf_counter
 
 from tgi_py.errors import Fault
 from tgi_py.protocol.grpc_errors import as_fault
 from tgi_py.protocol.load import LoadRequest
+from tgi_py.protocol.media import EncodeImage
 from tgi_py.protocol.step import StepPlan, StepResult
 from tgi_py.protocol.worker import Capabilities, LoadProgress, Worker
+from tgi_py.shard.images.task import EncodeTask
 from tgi_py.system.network import interface_towards
 from tgi_py.telemetry import logs, tracing
 
@@ -23,14 +26,15 @@ WorkerEvent = LoadProgress | Capabilities | StepResult | Fault
 class WorkerThread:
     """The worker's loop, and the queues that connect it to the gRPC thread.
 
-    The gRPC thread uses `loads`, `submit` and `next_event`; the worker's own thread calls `run`.
+    The gRPC thread uses `loads`, `submit`, `encode_image` and `next_event`; the worker's own
+    thread calls `run`.
     """
 
     worker: Worker
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loads: SimpleQueue[tuple[LoadRequest, str]] = SimpleQueue()  # with a traceparent
-        self._plans: SimpleQueue[StepPlan] = SimpleQueue()
+        self._work: SimpleQueue[StepPlan | EncodeTask] = SimpleQueue()
         # The latest plans that allow extra steps: as many as the front keeps in flight.
         self._multi_step_plans: deque[StepPlan] = deque(maxlen=2)
         self._events: asyncio.Queue[WorkerEvent] = asyncio.Queue()
@@ -47,7 +51,13 @@ class WorkerThread:
             self._multi_step_plans.pop().seconds = 0
         if plan.seconds:
             self._multi_step_plans.append(plan)
-        self._plans.put(plan)
+        self._work.put(plan)
+
+    async def encode_image(self, image: EncodeImage) -> None:
+        """Returns once the image is in the cache. If it is cancelled, no more slices run."""
+        task = EncodeTask(self.worker.encode_image(image))
+        self._work.put(task)
+        await asyncio.wrap_future(task.result)
 
     async def next_event(self) -> LoadProgress | Capabilities | StepResult:
         """The worker's next message for the front. Raises the `Fault` that ended `run`."""
@@ -73,22 +83,28 @@ class WorkerThread:
             self._emit(as_fault(error, self._phase))
 
     def _run_plans(self, send_results: bool) -> None:
-        num_in_flight = 0
+        """An image queues again after each of its turns, so that it alternates with the plans."""
+        num_in_flight, step_seconds = 0, 0.0
         while True:
-            plan = self._next_plan_while_busy() if num_in_flight else self._plans.get()
+            work = self._next_work_while_busy() if num_in_flight else self._work.get()
+            plan, started_at = work if isinstance(work, StepPlan) else None, perf_counter()
             results = self.worker.flush() if plan is None else self.worker.step(plan)
             num_in_flight += (plan is not None) - len(results)
             for result in results if send_results else ():
                 self._emit(result)
+            if isinstance(work, EncodeTask) and work.take_turn(step_seconds):
+                self._work.put(work)
+            step_seconds = perf_counter() - started_at if plan else 0.0
+            del work  # an idle shard should not hold an image's pixels
 
-    def _next_plan_while_busy(self) -> StepPlan | None:
-        """Waits for a plan for as long as the device is busy, and returns None once it is done.
+    def _next_work_while_busy(self) -> StepPlan | EncodeTask | None:
+        """Waits for work for as long as the device is busy, and returns None once it is done.
 
         Blocking in `flush` instead would leave the device idle until the next plan is launched.
         """
-        while not (self._plans.empty() and self.worker.ready()):
+        while not (self._work.empty() and self.worker.ready()):
             with suppress(Empty):
-                return self._plans.get(timeout=_POLL_SECONDS)
+                return self._work.get(timeout=_POLL_SECONDS)
         return None
 
     def _report(self, progress: LoadProgress) -> None:

@@ -77,6 +77,16 @@ class Metrics:
         self.preemption_count = Counter("Requests sent back to the queue for lack of KV cache")
         self.speculation_drafted_tokens = Counter("Tokens drafted")
         self.speculation_accepted_tokens = Counter("Drafts accepted")
+        self.image_cache_query_count = Counter("Images in the requests that started")
+        self.image_cache_hit_count = Counter(
+            "Those that needed no encoding: in the image cache, or within a prefix hit"
+        )
+        self.image_cache_bytes = Gauge("Bytes of encoded images that are kept")
+        self.image_encode_count = Counter("Images that the vision tower encoded")
+        self.image_encode_failure = Counter("Images that it failed on")
+        self.image_encode_duration = Histogram(
+            "Seconds to encode an image, with the steps between its slices", _SECONDS
+        )
         self.shard_restart_count = Counter("Restarts of the shards")
 
     def instruments(self) -> Iterator[tuple[str, Instrument]]:

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from tgi_py.errors import RequestError
 from tgi_py.front.engine.generation import Generation
+from tgi_py.front.engine.image_loop import ImageLoop
 from tgi_py.front.engine.step_metrics import StepMetrics
 from tgi_py.front.scheduler.scheduler import ScheduledStep, Scheduler
 from tgi_py.front.shards.group import ShardGroup
@@ -43,6 +44,7 @@ class StepLoop:
         self._metrics = StepMetrics(metrics, self._scheduler)
         self._in_flight: deque[_StepInFlight] = deque()
         self._wake_sender, self._wake_receiver = asyncio.Event(), asyncio.Event()
+        self._image_loop = ImageLoop(metrics, on_ready=self._wake_sender.set)
 
     @property
     def capabilities(self) -> Capabilities:
@@ -56,6 +58,8 @@ class StepLoop:
         """Removes a generation that has ended, whether it finished, failed or was cancelled."""
         self._scheduler.remove(generation.sequence)
         self._wake_sender.set()
+        if generation.request.images:
+            self._image_loop.wake()
         if generation.finish:
             self.num_finished += 1
             self._metrics.record_finished(generation)
@@ -69,7 +73,8 @@ class StepLoop:
 
     async def run(self, shards: ShardGroup) -> NoReturn:
         """Runs steps until the shards fail, and raises their `Fault`."""
-        await run_with_watchdogs(self._send_plans(shards), self._receive_results(shards))
+        encoding = self._image_loop.run(self._scheduler.images, shards.clients[0])
+        await run_with_watchdogs(self._send_plans(shards), self._receive_results(shards), encoding)
 
     def handle_crash(self) -> bool:
         """Queues the running requests again. Returns whether one was to blame, and was failed."""
@@ -93,6 +98,8 @@ class StepLoop:
             while self._can_send() and (step := self._plan()):
                 await shards.send(pb.Plan(packed=pack(step.plan)))
                 self._wake_receiver.set()
+            if len(self._scheduler.images):
+                self._image_loop.wake()
             await self._wake_sender.wait()
 
     async def _receive_results(self, shards: ShardGroup) -> NoReturn:

@@ -13,13 +13,14 @@ class StepMetrics:
 
     def __init__(self, metrics: Metrics, scheduler: Scheduler[Generation]) -> None:
         self._metrics = metrics
-        metrics.queue_size.track(lambda: len(scheduler.waiting))
+        metrics.queue_size.track(lambda: len(scheduler.waiting) + len(scheduler.images))
         metrics.batch_current_size.track(lambda: len(scheduler.running))
         metrics.batch_current_max_tokens.track(
             lambda: sum(run.sequence.max_length for run in scheduler.running)
         )
         metrics.batch_max_total_tokens.track(lambda: scheduler.kv_cache.capacity)
         metrics.kv_cache_usage.track(lambda: scheduler.kv_cache.usage)
+        metrics.image_cache_bytes.track(lambda: scheduler.images.resident_bytes)
 
     def record_plan(self, step: ScheduledStep[Generation], seconds: float) -> None:
         """Call it before `Generation.mark_admitted`, or first admissions are not counted."""
@@ -39,6 +40,10 @@ class StepMetrics:
                 metrics.request_max_new_tokens.observe(sequence.owner.max_new_tokens)
                 metrics.prefix_cache_query_tokens.add(admit.prompt_length)
                 metrics.prefix_cache_hit_tokens.add(admit.num_cached_tokens)
+                if num_images := len(admit.images):
+                    metrics.image_cache_query_count.add(num_images)
+                    num_hits = max(num_images - sequence.num_images_encoded, 0)
+                    metrics.image_cache_hit_count.add(num_hits)
 
     def record_tokens(
         self, outputs: list[tuple[Generation, RowResult]], num_draft_tokens: int, now: float

@@ -41,6 +41,10 @@ class WaitingQueue(Generic[Owner]):
         """Queues a sequence ahead of those of its priority."""
         insort_left(self._sequences, sequence, key=_order)
 
+    def insert_by_arrival(self, sequence: Sequence[Owner]) -> None:
+        """Queues a sequence that has waited elsewhere, ahead of the later ones of its priority."""
+        insort_left(self._sequences, sequence, key=lambda each: (*_order(each), each.arrival))
+
     def discard(self, sequence: Sequence[Owner]) -> None:
         if sequence in self._sequences:
             self._sequences.remove(sequence)

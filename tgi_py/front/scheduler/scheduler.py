@@ -12,9 +12,11 @@ from typing import Generic
 from tgi_py.front.scheduler.cache.allocation import PrefixHit
 from tgi_py.front.scheduler.cache.manager import CacheManager
 from tgi_py.front.scheduler.crash_blame import is_suspect, record_crash
+from tgi_py.front.scheduler.images import ImageScheduler
 from tgi_py.front.scheduler.prefill_budget import PrefillBudget
 from tgi_py.front.scheduler.queue import WaitingQueue, has_aged
 from tgi_py.front.scheduler.sequence import Owner, RunningSequence, Sequence
+from tgi_py.protocol.media import bidirectional_ranges
 from tgi_py.protocol.step import RowResult, StepPlan, StepResult
 from tgi_py.protocol.worker import Capabilities
 
@@ -54,6 +56,7 @@ class Scheduler(Generic[Owner]):
         """Adopts newly loaded shards, whose slots and blocks are all empty. The queue is kept."""
         self.capabilities = capabilities
         self.kv_cache = CacheManager(capabilities)
+        self.images = ImageScheduler(capabilities, self.waiting)
         self.running: list[RunningSequence[Owner]] = []  # by priority, then oldest first
         self._prefilling: list[RunningSequence[Owner]] = []  # with prefill left, oldest first
         num_slots = min(capabilities.slots, capabilities.max_step_tokens)
@@ -69,6 +72,7 @@ class Scheduler(Generic[Owner]):
             self._free(sequence.run)
         else:
             self.waiting.discard(sequence)
+            self.images.discard(sequence)
 
     @property
     def has_pending_changes(self) -> bool:
@@ -79,7 +83,7 @@ class Scheduler(Generic[Owner]):
         """The next step, or None if there is nothing to tell the shards."""
         step: ScheduledStep[Owner] = ScheduledStep(StepPlan())
         self.kv_cache.begin_plan()
-        first, num_displaced = self.waiting.first, 0
+        first, num_displaced = self._first_ready(), 0
         if first and is_suspect(first):
             self._isolate_suspects()
         elif first:
@@ -100,6 +104,8 @@ class Scheduler(Generic[Owner]):
     ) -> list[tuple[Owner, RowResult]]:
         """Applies a step's result. Returns each row that has tokens or ended, with its owner."""
         self._prefill_budget.observe(step.num_prefill_tokens, result.seconds)
+        if step.admitted:
+            self.images.commit(step.plan.admits)
         outputs = []
         for (run, max_new_tokens), row in zip(step.rows, result.rows, strict=True):
             sequence = run.sequence
@@ -127,11 +133,30 @@ class Scheduler(Generic[Owner]):
         sequences = [run.sequence for run in self.running]
         for sequence in sequences:
             sequence.run = None
+        if encoding := self.images.encoding:  # its image may be what crashed the shard
+            self.images.discard(encoding)
+            sequences.append(encoding)
+        self.images.requeue()
         survivors, culprit = record_crash(sequences)
         for sequence in reversed(survivors):
             self.waiting.prepend(sequence)
         self.reset(self.capabilities)
         return culprit
+
+    def _first_ready(self) -> Sequence[Owner] | None:
+        """The head of the queue, once those there that lack an image have gone to wait for it."""
+        while (first := self.waiting.first) and first.request.images and not self._is_barred(first):
+            num_cached_tokens = self.kv_cache.longest_prefix_hit(first).num_tokens
+            if not self.images.lacks(first, num_cached_tokens):
+                break
+            self.images.wait_for(first, num_cached_tokens)
+        return first
+
+    def _is_barred(self, sequence: Sequence[Owner]) -> bool:
+        """Whether starting a sequence would keep a crash suspect from running alone."""
+        if self.running and (is_suspect(sequence) or is_suspect(self.running[-1].sequence)):
+            return True
+        return self.images.has_suspect
 
     def _isolate_suspects(self) -> None:
         """Preempts every other sequence, so that the crash suspects can run alone at once.
@@ -218,7 +243,7 @@ class Scheduler(Generic[Owner]):
         budget = self.capabilities.max_step_tokens - step.num_tokens
         unscheduled = self._prefilling[::-1]
         while budget > 0:
-            run = unscheduled.pop() if unscheduled else self._admit(step, self.waiting.first)
+            run = unscheduled.pop() if unscheduled else self._admit(step, self._first_ready())
             if not run or run.sequence.run is not run:  # an older one has just preempted it
                 return
             if has_decodes:
@@ -282,6 +307,11 @@ class Scheduler(Generic[Owner]):
         # An admitted sequence always gets a row, so no crash is blamed on one that never ran.
         num_tokens = max(1, min(budget, run.num_prompt_left, max_chunk))
         start, end = run.num_scheduled, run.num_scheduled + num_tokens
+        if run.sequence.request.images:
+            end = self._chunk_end(run.sequence, start, end)
+            num_tokens = end - start
+            if step.num_tokens + num_tokens > self.capabilities.max_step_tokens:
+                return 0  # in the next step, decode rows leave it room
         if not self.kv_cache.grow(step.plan, run.sequence, run.kv, start, end) and (
             step.rows or not self._grow(step, run, start, end)
         ):
@@ -291,12 +321,21 @@ class Scheduler(Generic[Owner]):
         if not run.num_prompt_left:  # only the last chunk samples a token
             run.min_in_flight = run.max_in_flight = 1
             self._prefilling.remove(run)
+            self.images.release(run.sequence)
         step.plan.rows.append((run.slot, num_tokens))
         step.rows.append((run, run.max_in_flight))
         step.num_tokens += num_tokens
         step.num_prefill_tokens += num_tokens
         self.kv_cache.publish_chunk(step.plan, run.sequence, run.kv, end)
         return num_tokens
+
+    def _chunk_end(self, sequence: Sequence[Owner], start: int, end: int) -> int:
+        """Moves a chunk's end out of any tokens that attend to each other: back, if it can."""
+        attention, prompt_length = self.capabilities.span_attention, len(sequence.request.prompt)
+        for unsplit in bidirectional_ranges(attention, sequence.image_spans, prompt_length):
+            if unsplit.start < end < unsplit.stop:
+                return unsplit.start if unsplit.start > start else unsplit.stop
+        return end
 
     def _fits(self, sequence: Sequence[Owner], hit: PrefixHit) -> bool:
         return bool(self._free_slots) and self.kv_cache.can_admit(sequence, hit, len(self.running))
@@ -307,7 +346,7 @@ class Scheduler(Generic[Owner]):
         It waits while a prompt in progress has yet to compute a block that both have, so that
         requests that arrive together compute their common prefix once.
         """
-        if self.running and (is_suspect(sequence) or is_suspect(self.running[-1].sequence)):
+        if self._is_barred(sequence) or self.images.lacks(sequence, hit.num_tokens):
             return False
         in_progress = (run.sequence for run in self._prefilling)
         return self._fits(sequence, hit) and not self.kv_cache.would_repeat(
@@ -335,6 +374,8 @@ class Scheduler(Generic[Owner]):
         )
         insort_right(self.running, run, key=lambda other: other.sequence.priority)
         self._prefilling.append(run)
+        if sequence.request.images:
+            self.images.admit(sequence, hit.num_tokens)
         step.admitted.append(sequence)
         step.num_recomputed_tokens += hit.num_matched - hit.num_tokens
         return run
@@ -350,6 +391,7 @@ class Scheduler(Generic[Owner]):
         if run.num_prompt_left:
             num_computed = run.num_scheduled
             self._prefilling.remove(run)
+            self.images.release(sequence)
             self.kv_cache.publish_interrupted(sequence, run.kv, num_computed)
         self.kv_cache.free(sequence, run.kv, num_computed)
         self.running.remove(run)

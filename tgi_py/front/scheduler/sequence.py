@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 from msgspec.structs import replace
 
 from tgi_py.front.scheduler.cache.allocation import Allocation
+from tgi_py.protocol.media import ImageSpan
 from tgi_py.protocol.request import Request, TopTokens
 from tgi_py.protocol.step import NO_ADAPTER, Admit
 
@@ -34,6 +35,7 @@ class Sequence(Generic[Owner]):
     prompt_top: list[TopTokens] = field(default_factory=list)
     prompt_ranks: list[int] = field(default_factory=list)
     pooled: bytearray = field(default_factory=bytearray)  # see `RowResult`
+    num_images_encoded: int = 0  # for this sequence, rather than found in a cache
     # See `queue`.
     arrival: int = field(default_factory=_arrivals.__next__)
     priority: int = field(init=False)  # the request's, until ageing makes it more urgent
@@ -45,6 +47,10 @@ class Sequence(Generic[Owner]):
     def __post_init__(self) -> None:
         self.tokens = list(self.request.prompt)
         self.priority = self.request.priority
+
+    @property
+    def image_spans(self) -> tuple[ImageSpan, ...]:
+        return tuple(image.span for image in self.request.images)
 
     @property
     def needs_prompt_logprobs(self) -> bool:
@@ -80,6 +86,7 @@ class Sequence(Generic[Owner]):
             grammar=request.grammar,
             pooling=request.pooling,
             adapter_slot=self.adapter_slot,
+            images=self.image_spans,
         )
 
 

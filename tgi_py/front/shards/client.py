@@ -12,6 +12,7 @@ from tgi_py.errors import Fault
 from tgi_py.protocol import shard_pb2 as pb
 from tgi_py.protocol.grpc_errors import received_error
 from tgi_py.protocol.load import LoadRequest
+from tgi_py.protocol.media import EncodeImage
 from tgi_py.protocol.packing import pack, unpack_capabilities, unpack_progress
 from tgi_py.protocol.request import Grammar
 from tgi_py.protocol.shard_grpc import ShardStub
@@ -20,7 +21,7 @@ from tgi_py.telemetry import tracing
 
 StepStream = Stream[pb.Plan, pb.Result]
 
-_ADAPTER_CHUNK_BYTES = 128 << 10
+_PIECE_BYTES = 128 << 10  # of an adapter or an image, in one message
 # Well below the size of the shard's own cache, in which a chat turn's grammar takes two places.
 _MAX_KNOWN_GRAMMARS = 32
 
@@ -63,9 +64,9 @@ class ShardClient:
         self.name = name
         self.num_shards = num_shards
         self.phase = "starting"  # what it is doing, for the message if it dies or hangs
-        # Adapters have a connection of their own, so that no plan queues behind their bytes.
+        # Adapters and images have a connection of their own, so no plan queues behind their bytes.
         self._channels = connect(), connect()
-        self._stub, self._adapter_stub = map(ShardStub, self._channels)
+        self._stub, self._bulk_stub = map(ShardStub, self._channels)
         self._metadata = metadata or {}
         self._compiled: dict[Grammar, None] = {}  # the least recently used first
 
@@ -108,9 +109,9 @@ class ShardClient:
     async def load_adapter(self, slot: int, payload: bytes) -> int:
         """Sends an adapter into an adapter slot, and returns the bytes that it uses there."""
         with receiving_errors(self.name):
-            async with self._adapter_stub.LoadAdapter.open(metadata=self._metadata) as stream:
-                for start in range(0, len(payload), _ADAPTER_CHUNK_BYTES):
-                    piece = payload[start : start + _ADAPTER_CHUNK_BYTES]
+            async with self._bulk_stub.LoadAdapter.open(metadata=self._metadata) as stream:
+                for start in range(0, len(payload), _PIECE_BYTES):
+                    piece = payload[start : start + _PIECE_BYTES]
                     await stream.send_message(pb.Adapter(slot=slot, piece=piece))
                     await asyncio.sleep(0)  # a send with buffer room does not yield to the loop
                 await stream.end()
@@ -121,6 +122,18 @@ class ShardClient:
     async def evict_adapter(self, slot: int) -> None:
         with receiving_errors(self.name):
             await self._stub.EvictAdapter(pb.Adapter(slot=slot), metadata=self._metadata)
+
+    async def encode_image(self, image: EncodeImage) -> None:
+        """Returns once the image is in the shard's cache. Cancelling it stops the tower."""
+        packed = pack(image)
+        with receiving_errors(self.name):
+            async with self._bulk_stub.EncodeImage.open(metadata=self._metadata) as stream:
+                for start in range(0, len(packed), _PIECE_BYTES):
+                    await stream.send_message(pb.Image(piece=packed[start : start + _PIECE_BYTES]))
+                    await asyncio.sleep(0)
+                del packed
+                await stream.end()
+                await stream.recv_message()
 
     async def heartbeat(self) -> None:
         with receiving_errors(self.name):

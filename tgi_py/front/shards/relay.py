@@ -92,6 +92,9 @@ class Relay(ShardBase):
     async def CompileGrammar(self, stream: Stream[pb.Grammar, pb.Nothing]) -> None:
         raise GRPCError(Status.UNIMPLEMENTED, "grammars live on rank 0")
 
+    async def EncodeImage(self, stream: Stream[pb.Image, pb.Nothing]) -> None:
+        raise GRPCError(Status.UNIMPLEMENTED, "the vision tower lives on rank 0")
+
     async def LoadAdapter(self, stream: Stream[pb.Adapter, pb.AdapterSize]) -> None:
         slot, payload = await join_adapter(stream)
         with sending_errors("loading an adapter"):

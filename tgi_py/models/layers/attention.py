@@ -36,6 +36,7 @@ class SelfAttention:
             chunked=spec.chunked,
             sinks=weights.parameter(layout.sinks) if layout.sinks else None,
             query_scaling=spec.query_scaling,
+            sees_ahead=spec.sees_ahead,
         )
         self._own = (
             Scratch("qkv", layout.qkv.outputs),

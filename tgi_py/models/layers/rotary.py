@@ -6,6 +6,7 @@ from torch import Tensor
 from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.ops import Ops
 from tgi_py.specs.positions import Rope
+from tgi_py.specs.vision.spec import MRope
 
 
 class Rotary:
@@ -15,10 +16,15 @@ class Rotary:
     frequencies that depend on its prompt's length.
     """
 
-    def __init__(self, rope: Rope, ops: Ops, tokens: int, slots: int) -> None:
+    def __init__(
+        self, rope: Rope, ops: Ops, tokens: int, slots: int, mrope: MRope | None = None
+    ) -> None:
         self._rope = rope
         self._ops = ops
         self._frequencies = self._table_row(0).repeat(slots, 1).to(ops.device)
+        self._axes = None
+        if mrope:
+            self._axes = torch.tensor(_axes(mrope, rope.pairs), dtype=torch.int32).to(ops.device)
         self._angles = torch.empty(tokens, 2 * rope.pairs, dtype=torch.float32, device=ops.device)
 
     def admit(self, slot: int, prompt_length: int) -> None:
@@ -29,10 +35,18 @@ class Rotary:
     def angles(self, batch: Batch) -> Tensor:
         """cos|sin [tokens, 2 * pairs], computed once a step for all layers with this RoPE."""
         angles = self._angles[: batch.shape.tokens]
-        self._ops.angles(self._frequencies, batch, angles)
+        self._ops.angles(self._frequencies, batch, angles, self._axes)
         return angles
 
     def _table_row(self, prompt_length: int) -> Tensor:
         """[pairs + 1]: the frequencies, and then the amplitude."""
         row = [*self._rope.frequencies(prompt_length), self._rope.amplitude]
         return torch.tensor(row, dtype=torch.float32, pin_memory=self._ops.device.type == "cuda")
+
+
+def _axes(mrope: MRope, pairs: int) -> list[int]:
+    """The axis that each frequency follows: 0 for time, 1 for the row and 2 for the column."""
+    if mrope.interleaved:
+        return [i % 3 if i // 3 < mrope.sections[i % 3] else 0 for i in range(pairs)]
+    axes = [axis for axis, count in enumerate(mrope.sections) for _ in range(count)]
+    return (axes + [0] * pairs)[:pairs]

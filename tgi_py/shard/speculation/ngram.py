@@ -4,7 +4,7 @@ Each proposal is compared with the tokens that really come, whether or not it wa
 request that has stopped drafting starts again, at no cost, once its proposals would be accepted.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tgi_py.kernels.batch import SHORT_ROW
 
@@ -21,9 +21,13 @@ _LEARNING_RATE = 0.2
 
 
 class NgramProposer:
-    """Proposes one request's drafts, and keeps a moving average of their acceptance rates."""
+    """Proposes one request's drafts, and keeps a moving average of their acceptance rates.
 
-    def __init__(self) -> None:
+    A proposal stops before any of `image_tokens`: a prompt has long runs of them, and no answer does.
+    """
+
+    def __init__(self, image_tokens: Iterable[int] = ()) -> None:
+        self._image_tokens = [chr(token) for token in image_tokens]
         self._text = ""  # a character for each token, so that `rfind` does the search
         self._acceptance = dict(_PRIOR_ACCEPTANCE)
         self._proposal = ""
@@ -48,6 +52,8 @@ class NgramProposer:
             # A match near the end means that the text is looping, so its short tail is repeated.
             following = text[start + size : start + size + MAX_DRAFTS]
             self._proposal, self._match_length = (following * MAX_DRAFTS)[:MAX_DRAFTS], size
+        for image_token in self._image_tokens:
+            self._proposal = self._proposal.partition(image_token)[0]
 
     def discard_proposal(self) -> None:
         """For a step after which `observe` is not called, which leaves the proposal stale."""

@@ -18,6 +18,7 @@ class Attention(Sublayer, frozen=True, kw_only=True):
     scale: float  # of the scores
     window: int | None = None  # of sliding-window attention
     chunked: bool = False  # the window does not slide: it starts at a multiple of its size
+    sees_ahead: bool = False  # within an image, or all that `VisionSpec.span_attention` says
     cap: float | None = None  # soft cap of the scores
     sinks: str | None = None  # a tensor with one more score for each head, which has no value
     kv_source: int | None = None  # an earlier layer whose cache it reads: it has no K or V

@@ -1,0 +1,54 @@
+"""Rank 0's cache of the vision tower's outputs, and the encoding that fills it."""
+
+from collections.abc import Generator
+
+from torch import Tensor
+
+from tgi_py.models.model import LoadedModel
+from tgi_py.protocol.media import EncodeImage
+from tgi_py.protocol.step import Admit
+
+# A slice costs what this fraction of a full prefill step does. On a CPU that is 64 tokens, where
+# a chunk beside running streams starts at 160.
+_SLICES_PER_STEP = 8
+
+
+class ImageCache:
+    """Each resident image's features, by digest.
+
+    The front bounds its bytes, as it does the KV cache's: each `EncodeImage` says what to keep.
+    """
+
+    def __init__(self, model: LoadedModel) -> None:
+        self._model = model
+        self._features: dict[bytes, Tensor] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(features.nbytes for features in self._features.values())
+
+    def encode(self, image: EncodeImage) -> Generator[None, None, None]:
+        """Runs one slice of the tower each time it is advanced, and caches the result at its end.
+
+        A slice is waited for, or a GPU's queue would hold the whole tower ahead of the next step.
+        """
+        runtime = self._model.ops.runtime
+        for digest in self._features.keys() - set(image.keep):
+            del self._features[digest]
+        slice_tokens = runtime.policy.default_max_step_tokens // _SLICES_PER_STEP
+        job = self._model.encode_image(image.pixels, slice_tokens)
+        while True:
+            job.advance()
+            if event := runtime.record_event():
+                event.synchronize()
+            if job.done:
+                break
+            yield
+        self._features[image.pixels.digest] = job.output
+
+    def features(self, admit: Admit) -> list[Tensor | None]:
+        """Those of each of a sequence's images, or None for one that its prefix hit covers."""
+        return [
+            self._features[span.digest] if span.end > admit.num_cached_tokens else None
+            for span in admit.images
+        ]
