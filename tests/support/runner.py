@@ -10,7 +10,7 @@ import math
 import random
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 
 from msgspec.structs import replace
 
@@ -63,6 +63,7 @@ class Driver:
         self.num_accepted_drafts = 0
         self.num_cached_tokens = 0
         self.num_preemptions = 0
+        self.num_encodes = 0  # images that went through the vision tower, to its end
 
     def generate(
         self, prompts, new_tokens, *, chunk=None, each=None, repeats=0, blocks=None, **fields
@@ -116,6 +117,7 @@ class SchedulerLoop:
         capabilities = replace(driver.capabilities, **limits)
         self._scheduler = Scheduler(capabilities)
         self._sequences = {}  # by the id of their `Generated`
+        self._encode = None  # the image in the vision tower, and its slices
         size = min(capabilities.blocks, _SHUFFLED_BLOCKS)
         self._block_order = random.Random(0).sample(range(size), size)
         self._num_shuffled = capabilities.blocks // size * size
@@ -144,12 +146,13 @@ class SchedulerLoop:
     def step(self):
         """Sends the next plan, or with none waits for those in flight. False once idle."""
         driver, step = self.driver, self._scheduler.plan()
-        busy = bool(step or self.in_flight)
+        busy = bool(step or self.in_flight or len(self._scheduler.images))
         for result in self._send(step) if step else self.worker.flush():
             driver.num_draft_tokens += result.num_draft_tokens
             for out, row in self._scheduler.commit(self.in_flight.popleft(), result):
                 driver.num_accepted_drafts += row.accepted_drafts
                 out.extend(row)
+        self._encode_slices()
         return busy
 
     def finish(self):
@@ -163,10 +166,23 @@ class SchedulerLoop:
         """
         self.worker.flush()
         self.in_flight.clear()
+        self.worker.image_cache.by_digest.clear()
+        self._encode = None
         for tensor in chain.from_iterable(self.driver.model.caches.states.values()):
             tensor.fill_(math.nan)
         culprit = self._scheduler.requeue_after_crash()
         return culprit and culprit.owner
+
+    def _encode_slices(self, count=8):
+        """As the engine's `ImageLoop` and the shard's thread: a few slices between two steps."""
+        images = self._scheduler.images
+        if not (self._encode and images.is_wanted(self._encode[0])):
+            image = images.next_encode()
+            self._encode = image and (image, self.worker.encode_image(images.message(image)))
+        if self._encode and len(list(islice(self._encode[1], count))) < count:
+            images.add(self._encode[0])
+            self.driver.num_encodes += 1
+            self._encode = None
 
     def _send(self, step):
         driver, plan = self.driver, step.plan

@@ -14,7 +14,7 @@ from tgi_py.specs.spec import DecoderSpec
 
 
 class Embedding:
-    """A token's embedding or an image's row; then any learned positions, norm and per-layer inputs."""
+    """A token's embedding or an image's row; then any positions, norm and per-layer inputs."""
 
     def __init__(self, spec: DecoderSpec, layout: Layout, weights: LoadedWeights) -> None:
         self.table = weights.matrix(layout.embedding)

@@ -84,7 +84,7 @@ def _longest_unsplit(model: LoadedModel, settings: Settings) -> int:
     if vision.span_attention is SpanAttention.PROMPT:
         bounds = model.max_length, settings.max_total_tokens, settings.max_input_tokens
         return min(filter(None, bounds))
-    return vision.max_patches // vision.merge**2
+    return vision.max_rows
 
 
 def image_cache_size(model: LoadedModel, settings: Settings, spare: int) -> int:

@@ -24,7 +24,7 @@ class Rotary:
         self._frequencies = self._table_row(0).repeat(slots, 1).to(ops.device)
         self._axes = None
         if mrope:
-            self._axes = torch.tensor(_axes(mrope, rope.pairs), dtype=torch.int32).to(ops.device)
+            self._axes = torch.tensor(mrope.axes(rope.pairs), dtype=torch.int32).to(ops.device)
         self._angles = torch.empty(tokens, 2 * rope.pairs, dtype=torch.float32, device=ops.device)
 
     def admit(self, slot: int, prompt_length: int) -> None:
@@ -42,11 +42,3 @@ class Rotary:
         """[pairs + 1]: the frequencies, and then the amplitude."""
         row = [*self._rope.frequencies(prompt_length), self._rope.amplitude]
         return torch.tensor(row, dtype=torch.float32, pin_memory=self._ops.device.type == "cuda")
-
-
-def _axes(mrope: MRope, pairs: int) -> list[int]:
-    """The axis that each frequency follows: 0 for time, 1 for the row and 2 for the column."""
-    if mrope.interleaved:
-        return [i % 3 if i // 3 < mrope.sections[i % 3] else 0 for i in range(pairs)]
-    axes = [axis for axis, count in enumerate(mrope.sections) for _ in range(count)]
-    return (axes + [0] * pairs)[:pairs]

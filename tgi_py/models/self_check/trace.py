@@ -1,13 +1,13 @@
 """Finds the distinct op calls of a model's step, by running the decoder on ops that only record."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from tgi_py.kernels.batch import Batch, BatchShape
+from tgi_py.kernels.batch import Batch, BatchShape, ImageRows
 from tgi_py.kernels.ops import LoraBank, Ops
 from tgi_py.models.decoder import Decoder
 from tgi_py.models.self_check.samples import MatrixSample, MatrixSamples
@@ -97,6 +97,9 @@ def trace(model: Decoder, samples: MatrixSamples, max_adapter_rank: int | None) 
     shape = BatchShape(tokens, 1, 1, tokens, 0, tokens, adapters=True)
     batch = Batch(shape, *(index,) * 8)
     traced_model.forward(batch)
+    if model.vision:
+        features = torch.empty(tokens, model.vision.width, dtype=tracer.dtype)
+        traced_model.forward(replace(batch, images=ImageRows(features, torch.empty(tokens, 1), index)))
     if model.rank == 0:
         traced_model.logits(index, batch, torch.empty(tokens, model.vocab_size))
     distinct: dict[Hashable, OpCall] = {}

@@ -21,11 +21,11 @@ class ImageCache:
 
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
-        self._features: dict[bytes, Tensor] = {}
+        self.by_digest: dict[bytes, Tensor] = {}
 
     @property
     def nbytes(self) -> int:
-        return sum(features.nbytes for features in self._features.values())
+        return sum(features.nbytes for features in self.by_digest.values())
 
     def encode(self, image: EncodeImage) -> Generator[None, None, None]:
         """Runs one slice of the tower each time it is advanced, and caches the result at its end.
@@ -33,8 +33,8 @@ class ImageCache:
         A slice is waited for, or a GPU's queue would hold the whole tower ahead of the next step.
         """
         runtime = self._model.ops.runtime
-        for digest in self._features.keys() - set(image.keep):
-            del self._features[digest]
+        for digest in self.by_digest.keys() - set(image.keep):
+            del self.by_digest[digest]
         slice_tokens = runtime.policy.default_max_step_tokens // _SLICES_PER_STEP
         job = self._model.encode_image(image.pixels, slice_tokens)
         while True:
@@ -44,11 +44,11 @@ class ImageCache:
             if job.done:
                 break
             yield
-        self._features[image.pixels.digest] = job.output
+        self.by_digest[image.pixels.digest] = job.output
 
     def features(self, admit: Admit) -> list[Tensor | None]:
         """Those of each of a sequence's images, or None for one that its prefix hit covers."""
         return [
-            self._features[span.digest] if span.end > admit.num_cached_tokens else None
+            self.by_digest[span.digest] if span.end > admit.num_cached_tokens else None
             for span in admit.images
         ]

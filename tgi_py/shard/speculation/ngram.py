@@ -23,7 +23,7 @@ _LEARNING_RATE = 0.2
 class NgramProposer:
     """Proposes one request's drafts, and keeps a moving average of their acceptance rates.
 
-    A proposal stops before any of `image_tokens`: a prompt has long runs of them, and no answer does.
+    A proposal stops before any of `image_tokens`: prompts repeat them, and answers do not.
     """
 
     def __init__(self, image_tokens: Iterable[int] = ()) -> None:

@@ -6,13 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from tgi_py.errors import Fault
+from tgi_py.specs.layers.attention import Attention
 from tgi_py.specs.pieces import projections
 from tgi_py.specs.spec import DecoderSpec
 from tgi_py.specs.tensors import abbreviate, tensors_of
 from tgi_py.specs.vision.layout import tower_pieces
 from tgi_py.specs.vision.processor import PROCESSOR_FILES, image_processor_config
 from tgi_py.specs.vision.registry import has_tower, read_vision
-from tgi_py.specs.vision.spec import VisionSpec
+from tgi_py.specs.vision.spec import SpanAttention, VisionSpec
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +29,19 @@ def with_vision(
     if not has_tower(config, text):
         return text
     try:
-        return replace(text, vision=match_tower(text, config, files, shapes))
+        vision = match_tower(text, config, files, shapes)
     except Fault as fault:
         if text.family == "paligemma":  # it was never trained on text alone
             raise
         log.warning("Only text is served. %s. To take images, %s", fault.problem, fault.remedy)
         return text
+
+    def with_span_attention(_: int, layer: Attention) -> Attention:
+        if vision.span_attention is SpanAttention.IMAGE_IN_WINDOWS:
+            return layer.replace(sees_ahead=layer.window is not None)
+        return layer.replace(sees_ahead=vision.span_attention is not SpanAttention.CAUSAL)
+
+    return replace(text.map(Attention, with_span_attention), vision=vision)
 
 
 def match_tower(
