@@ -62,7 +62,9 @@ def oracle_logprobs(oracle, name, prompt, generated):
         if name == "paligemma":  # 0 marks the prefix
             types = (torch.arange(ids.shape[1]) >= len(prompt.ids)).long()[None]
         arguments = inspect.signature(oracle.forward).parameters
-        inputs |= {key: types for key in ("token_type_ids", "mm_token_type_ids") if key in arguments}
+        inputs |= {
+            key: types for key in ("token_type_ids", "mm_token_type_ids") if key in arguments
+        }
 
     def restore_typed(module, arguments):
         if arguments[0].shape == ids.shape:

@@ -99,7 +99,9 @@ def trace(model: Decoder, samples: MatrixSamples, max_adapter_rank: int | None) 
     traced_model.forward(batch)
     if model.vision:
         features = torch.empty(tokens, model.vision.width, dtype=tracer.dtype)
-        traced_model.forward(replace(batch, images=ImageRows(features, torch.empty(tokens, 1), index)))
+        traced_model.forward(
+            replace(batch, images=ImageRows(features, torch.empty(tokens, 1), index))
+        )
     if model.rank == 0:
         traced_model.logits(index, batch, torch.empty(tokens, model.vocab_size))
     distinct: dict[Hashable, OpCall] = {}
