@@ -191,9 +191,9 @@ def test_no_image_token_is_drafted(tiny_vision):
     model = Served(tiny_vision, "qwen2_vl", speculate=3)
     sampling = SamplingParams(logit_bias=((IMAGE_TOKEN_ID, 100.0),))
     model.run(model.loop(), model.prompt(model.image(), text(1)), new_tokens=12, sampling=sampling)
-    assert model.driver.num_draft_tokens == 0
+    assert model.driver.num_accepted_drafts == 0
     model.run(model.loop(), model.prompt(text(1)), new_tokens=12, sampling=sampling)
-    assert model.driver.num_draft_tokens > 0
+    assert model.driver.num_accepted_drafts > 0  # with no image, it is a token like any other
 
 
 @pytest.mark.parametrize("name", NAMES)
