@@ -9,11 +9,13 @@ import torch
 from tgi_py.errors import Fault
 from tgi_py.kernels.select import choose_fallback_ops
 from tgi_py.models.transformers_model import TransformersModel
+from tgi_py.models.vision.fallback.families import FAMILIES
 from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.worker import LoadProgress
 from tgi_py.settings import Settings
 from tgi_py.specs.fallback import needs_trust
 from tgi_py.specs.tensors import abbreviate
+from tgi_py.specs.vision.processor import PROCESSOR_FILES, image_processor_config
 from tgi_py.weights.checkpoint import Checkpoint
 
 
@@ -29,8 +31,16 @@ def load_fallback(
     folder = checkpoint.folder()
     report(LoadProgress("loading weights through transformers"))
     try:
-        module = _from_pretrained(folder, settings, dtype).to(ops.device)
-        return TransformersModel(module, ops, summary, settings.max_total_tokens)
+        files = (folder / name for name in PROCESSOR_FILES)
+        processor = image_processor_config({f.name: f.read_bytes() for f in files if f.exists()})
+        has_tower = family in FAMILIES and any("vision_model." in name for name in checkpoint.names)
+        # Idefics has no class for its text alone.
+        sees = has_tower and (
+            family.startswith("idefics") or bool(processor and settings.max_images)
+        )
+        module = _from_pretrained(folder, settings, dtype, sees).to(ops.device)
+        image_side = FAMILIES[family](module, processor) if sees else None
+        return TransformersModel(module, ops, summary, settings.max_total_tokens, image_side)
     except (Fault, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # transformers and a repository's code may raise anything
@@ -45,13 +55,15 @@ def load_fallback(
         ) from error
 
 
-def _from_pretrained(folder: Path, settings: Settings, dtype: torch.dtype) -> Any:
+def _from_pretrained(folder: Path, settings: Settings, dtype: torch.dtype, sees: bool) -> Any:
     import transformers  # an optional extra, and slow to import
 
     transformers.logging.disable_progress_bar()
     trust = {"trust_remote_code": settings.trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(folder, **trust)
-    if config.is_encoder_decoder:
+    if sees:
+        auto_class = transformers.AutoModelForImageTextToText
+    elif config.is_encoder_decoder:
         auto_class = transformers.AutoModelForSeq2SeqLM
     else:
         auto_class = transformers.AutoModelForCausalLM

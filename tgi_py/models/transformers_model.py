@@ -2,17 +2,20 @@
 
 import inspect
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tgi_py.errors import InvalidRequest
 from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.ops import Ops
+from tgi_py.models.vision.fallback.families import FallbackVision, PromptFeatures
+from tgi_py.models.vision.fallback.slices import in_slices
 from tgi_py.models.vision.job import EncodeJob
-from tgi_py.protocol.media import ImagePixels
+from tgi_py.protocol.media import ImagePixels, ImageSpan
 from tgi_py.protocol.step import Admit
 from tgi_py.specs.caches import CacheCosts, PoolSizes
 from tgi_py.specs.vision.spec import VisionSpec
@@ -33,6 +36,7 @@ class _SequenceState:
     num_cached: int = 0  # the tokens that `cache` covers
     cache: Any = None
     encoder_output: Any = None
+    images: PromptFeatures | None = None
 
     def drop_cache(self) -> None:
         self.num_cached, self.cache, self.encoder_output = 0, None, None
@@ -44,11 +48,21 @@ class TransformersModel:
     paged = False
     rope_fixed_until: int | None = None
     vision: VisionSpec | None = None
-    image_token_bytes = image_scratch_bytes = 0
+    image_scratch_bytes = 0  # unknown; the reference back end leaves half of a GPU's memory free
 
-    def __init__(self, module: Any, ops: Ops, summary: str, max_total_tokens: int | None) -> None:
+    def __init__(
+        self,
+        module: Any,
+        ops: Ops,
+        summary: str,
+        max_total_tokens: int | None,
+        image_side: FallbackVision | None = None,
+    ) -> None:
         self.ops, self.summary = ops, summary
-        self._module = module
+        self._module, self._image_side = module, image_side
+        self.image_token_bytes = (
+            image_side.token_values * module.dtype.itemsize if image_side else 0
+        )
         arguments = inspect.signature(module.forward).parameters
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in arguments), None)
         self._arguments = set(arguments)
@@ -65,7 +79,10 @@ class TransformersModel:
         self.max_length = limit if limit > 0 else max_total_tokens or _DEFAULT_MAX_LENGTH
         self.weight_bytes = sum(weight.nbytes for weight in module.parameters())
         self.cache_costs = CacheCosts(_kv_values_per_token(config) * module.dtype.itemsize)
-        self.vocab_size = self._warm_up()
+        self._num_logits = self.vocab_size = self._warm_up()
+        if image_side:  # Mllama's image token has an embedding, but no logit
+            image_token_id = getattr(module.config, "image_token_id", 0)
+            self.vocab_size = max(self.vocab_size, image_token_id + 1)
 
     def reserve(self, tokens: int, slots: int, outputs: int) -> None:
         """transformers allocates as it goes."""
@@ -81,7 +98,17 @@ class TransformersModel:
         self._sequences[admit.slot] = _SequenceState(admit.prompt_length, len(admit.tokens), scored)
 
     def encode_image(self, pixels: ImagePixels, slice_tokens: int) -> EncodeJob:
-        raise InvalidRequest("this model does not take images")
+        """A slice is one linear layer, with what follows it."""
+        assert self._image_side
+        return EncodeJob(in_slices(self._module, partial(self._image_side.encode, pixels)))
+
+    def add_images(self, slot: int, spans: Sequence[ImageSpan], features: Sequence[Tensor]) -> None:
+        """They are kept until `free`: cross-attention, or a cache that was dropped, reads them."""
+        sequence = self._sequences[slot]
+        sequence.images = PromptFeatures(sequence.prompt_length, spans, features)
+
+    def free(self, slot: int) -> None:
+        self._sequences.pop(slot, None)
 
     def forward(self, batch: Batch) -> None:
         self._logits.clear()
@@ -95,12 +122,13 @@ class TransformersModel:
 
     def logits(self, picks: Tensor, batch: Batch, out: Tensor) -> None:
         for row, pick in enumerate(picks.tolist() if self._logits else ()):
-            out[row] = self._logits[pick]
+            out[row, : self._num_logits] = self._logits[pick]
+        out[:, self._num_logits :] = -math.inf
 
     def _evict(self) -> None:
         """Drops the least recently used caches until the rest fit in the KV budget.
 
-        The model is not told when a sequence ends, so this is how a finished one's cache is freed.
+        Unless it takes images, the model is not told when a sequence ends, and only this frees it.
         """
         excess = (
             sum(sequence.num_cached for sequence in self._sequences.values())
@@ -152,7 +180,12 @@ class TransformersModel:
             inputs = {name: value for name, value in optional.items() if name in self._arguments}
             if self._cache_argument == "past_key_values":
                 inputs["attention_mask"] = torch.ones_like(ids[:, :end])
-            logits += self._run(sequence, input_ids=ids[:, sequence.num_cached : end], **inputs)
+            if self._image_side:
+                images = sequence.images or PromptFeatures(sequence.prompt_length)
+                inputs |= self._image_side.inputs(ids[:, :end], sequence.num_cached, images)
+            else:
+                inputs["input_ids"] = ids[:, sequence.num_cached : end]
+            logits += self._run(sequence, **inputs)
             sequence.num_cached = end
         return logits
 

@@ -26,7 +26,7 @@ class ImageSpan(Struct, frozen=True, kw_only=True):
     digest: bytes
     start: int
     end: int
-    grid: tuple[int, int] = (0, 0)  # rows and columns of image tokens, for M-RoPE
+    grid: tuple[int, int] = (0, 0)  # rows and columns of image tokens, for M-RoPE; Mllama's tiles
 
 
 class PromptImage(Struct, frozen=True):
@@ -40,6 +40,7 @@ class EncodeImage(Struct, frozen=True):
     """The control call that puts an image's features into rank 0's cache."""
 
     pixels: ImagePixels
+    num_tokens: int  # in its span that take a row each; another number of rows is an error
     # The digests of the images to keep; all others are evicted first. It is the whole list, so
     # that a call which was cancelled, at any point, leaves nothing behind for long.
     keep: tuple[bytes, ...] = ()

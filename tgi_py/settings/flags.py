@@ -274,6 +274,9 @@ IMAGES = _group(
          also=("--mm-processor-kwargs",), requires=(_SEES,)),
     Flag("image-pixel-cache-size", integer(0, 2**63 - 1, "BYTES"),
          "Memory for resized images, so that a chat's next turn decodes none", requires=(_SEES,)),
+    Flag("image-cache-size", BYTES,
+         "Memory for the vision tower's outputs, which must hold one request's images",
+         "256 MiB to 2 GiB, by the model", requires=(_SEES,)),
 )
 ADAPTERS = _group(
     _FILES,

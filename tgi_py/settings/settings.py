@@ -35,6 +35,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     s3_mirror: str | None = None
     no_cache: bool = False
     trust_remote_code: bool = False
+    model_impl: str = "auto"
 
     # How it runs
     device: Literal["auto", "cuda", "cpu"] = "auto"
@@ -85,6 +86,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     inline_images: bool | None = None
     image_processor_kwargs: str | None = None  # a JSON object
     image_pixel_cache_size: int = 512_000_000
+    image_cache_size: int | None = None
     image_payload_limit: int = 32_000_000  # a file of `max_image_bytes`, in base64, fits
 
     # Adapters

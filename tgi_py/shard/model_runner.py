@@ -12,7 +12,7 @@ from tgi_py.kernels.runtime import Replay
 from tgi_py.models.model import LoadedModel
 from tgi_py.protocol.step import NO_ADAPTER, Admit, Snapshot, StepPlan
 from tgi_py.shard.images.cache import ImageCache
-from tgi_py.shard.images.inputs import ImageInputs
+from tgi_py.shard.images.inputs import image_inputs
 from tgi_py.shard.inputs import BatchRow, InputBuffers, shape_of
 from tgi_py.shard.transfer import upload
 
@@ -56,8 +56,8 @@ class ModelRunner:
         windows = model.cache_costs.window_token_bytes
         self.inputs = InputBuffers(self.ops, max_shape, num_slots, max_length, windows)
         self.image_cache = ImageCache(model)
-        self._images = model.vision and ImageInputs(
-            self.ops, model.vision, max_shape.tokens, self.inputs.history, broadcast_features
+        self._images = image_inputs(
+            model, max_shape.tokens, self.inputs.history, broadcast_features
         )
         device, max_outputs = self.ops.device, max_shape.outputs
         self.logits = torch.empty(max_outputs if is_leader else 0, model.vocab_size, device=device)

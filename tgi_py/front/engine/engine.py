@@ -11,6 +11,7 @@ from typing import Self
 
 from tgi_py.errors import Fault, InvalidRequest, Overloaded, RequestError, Unavailable
 from tgi_py.front.engine.generation import Generation
+from tgi_py.front.engine.image_checks import check_images
 from tgi_py.front.engine.info import EngineInfo, length_limits
 from tgi_py.front.engine.pooling import Pooled, check_pooling, pooled_result
 from tgi_py.front.engine.prompt_encoder import PromptEncoder
@@ -129,6 +130,7 @@ class Engine:
         self.adapters = LoraRegistry(settings, shards, model.spec)
 
         self._shards = shards
+        self._vision = model.spec.vision if model.spec else None
         self._continues_prompt = not model.is_encoder_decoder
         self._step_loop = StepLoop(capabilities, self.metrics)
         self._in_flight: dict[Generation, LoraLease | None] = {}
@@ -190,6 +192,7 @@ class Engine:
         lengths = [self.info.check(request) for request in requests]
         for request in requests:
             check_packable(request)
+            check_images(request, self._step_loop.capabilities, self._vision)
         generations = list(map(self._create_generation, requests, lengths))
         self.leave(ticket)
         try:

@@ -82,7 +82,10 @@ class ImageScheduler(Generic[Owner]):
         return None
 
     def message(self, image: PromptImage) -> EncodeImage:
-        return EncodeImage(image.pixels, keep=tuple(self._resident))
+        """The control call for the image that `next_encode` has just given."""
+        assert self.encoding
+        tokens = self.encoding.request.prompt[image.span.start : image.span.end]
+        return EncodeImage(image.pixels, tokens.count(tokens[0]), keep=tuple(self._resident))
 
     def is_wanted(self, image: PromptImage) -> bool:
         return any(image.span.digest in needed for needed in self._needs.values())

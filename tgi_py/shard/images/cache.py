@@ -4,6 +4,7 @@ from collections.abc import Generator
 
 from torch import Tensor
 
+from tgi_py.errors import InvalidRequest
 from tgi_py.models.model import LoadedModel
 from tgi_py.protocol.media import EncodeImage
 from tgi_py.protocol.step import Admit
@@ -44,6 +45,11 @@ class ImageCache:
             if job.done:
                 break
             yield
+        if len(job.output) != image.num_tokens:
+            raise InvalidRequest(
+                f"an image has {image.num_tokens} tokens in the prompt, but the model's vision "
+                f"tower gave {len(job.output)}: its processor's config does not fit the model"
+            )
         self.by_digest[image.pixels.digest] = job.output
 
     def features(self, admit: Admit) -> list[Tensor | None]:

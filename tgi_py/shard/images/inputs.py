@@ -9,6 +9,8 @@ from torch import Tensor
 
 from tgi_py.kernels.batch import Batch, ImageRows
 from tgi_py.kernels.ops import Ops
+from tgi_py.models.model import LoadedModel
+from tgi_py.models.transformers_model import TransformersModel
 from tgi_py.protocol.step import Admit
 from tgi_py.shard.images.cache import ImageCache
 from tgi_py.shard.images.layout import PromptLayout
@@ -104,3 +106,37 @@ class ImageInputs:
         images = ImageRows(self._features[tokens], self._is_text[tokens], self._token_slots[tokens])
         last_visible = None if self._last_visible is None else self._last_visible[tokens]
         return replace(batch, images=images, last_visible=last_visible)
+
+
+class FallbackImageInputs:
+    """As `ImageInputs`, for a model that transformers runs."""
+
+    def __init__(self, model: TransformersModel) -> None:
+        self._model = model
+
+    def admit(self, admit: Admit, cache: ImageCache | None) -> None:
+        if cache and admit.images:
+            features = [
+                rows for rows in cache.features(admit) if rows is not None
+            ]  # it has no hits
+            self._model.add_images(admit.slot, admit.images, features)
+
+    def free(self, slot: int) -> None:
+        self._model.free(slot)
+
+    def fill(self, rows: Sequence[BatchRow]) -> bool:
+        return False
+
+    def extend(self, batch: Batch) -> Batch:
+        return batch
+
+
+def image_inputs(
+    model: LoadedModel, max_tokens: int, history: Tensor, broadcast: Callable[[Tensor], None]
+) -> ImageInputs | FallbackImageInputs | None:
+    """None for a model that takes only text."""
+    if model.vision:
+        return ImageInputs(model.ops, model.vision, max_tokens, history, broadcast)
+    if isinstance(model, TransformersModel) and model.image_token_bytes:
+        return FallbackImageInputs(model)
+    return None
