@@ -17,7 +17,9 @@ from tgi_py.models.layers.context import ForwardContext
 from tgi_py.models.layers.rotary import Rotary
 from tgi_py.models.pooler import Pooler
 from tgi_py.models.stack import Stack
+from tgi_py.models.vision.job import EncodeJob
 from tgi_py.models.vision.tower import VisionTower
+from tgi_py.protocol.media import ImagePixels
 from tgi_py.protocol.step import Admit
 from tgi_py.specs.caches import CacheCosts, PoolSizes
 from tgi_py.specs.layout import Layout
@@ -50,6 +52,9 @@ class Decoder:
         self.spec, self.ops, self.summary = spec, ops, summary
         self.rank, self.world_size = rank, world_size
         self.tower = tower  # on rank 0, if the model takes images
+        self.vision = spec.vision
+        self.image_token_bytes = spec.vision.width * ops.dtype.itemsize if spec.vision else 0
+        self.image_scratch_bytes = tower.working_bytes if tower else 0
         self.reader = reader  # DoRA adapters read base weights again
         self.vocab_size, self.max_length = spec.vocab_size, spec.max_length
         self.rope_fixed_until = spec.rope_fixed_until
@@ -85,7 +90,10 @@ class Decoder:
     def reserve(self, tokens: int, slots: int, outputs: int) -> None:
         self._buffers = Buffers(self.ops, tokens, (*self.embedding.scratch, *self.stack.scratch))
         self._hidden = self._buffers.view(self.stack.output, tokens)
-        self._rotaries = {rope: Rotary(rope, self.ops, tokens, slots) for rope in self.spec.ropes}
+        mrope = self.vision.mrope if self.vision else None
+        self._rotaries = {
+            rope: Rotary(rope, self.ops, tokens, slots, mrope) for rope in self.spec.ropes
+        }
         if self.head:
             self.head.reserve(self.ops, outputs)
 
@@ -99,6 +107,13 @@ class Decoder:
         for rotary in self._rotaries.values():
             rotary.admit(admit.slot, admit.prompt_length)
 
+    def encode_image(self, pixels: ImagePixels, slice_tokens: int) -> EncodeJob:
+        assert self.tower is not None, "only rank 0 has the tower"
+        matrices = (linear.projection for linear in self.linears)
+        in_layers = (matrix for matrix in matrices if matrix is not self._layout.head)
+        token_flops = sum(2 * matrix.outputs * len(matrix.columns) for matrix in in_layers)
+        return self.tower.encode(pixels, max_cost=slice_tokens * token_flops)
+
     def forward(self, batch: Batch) -> None:
         step = ForwardContext(
             self.ops,
@@ -110,7 +125,13 @@ class Decoder:
             tensor_parallel=self.world_size > 1,
         )
         self.embedding(step, self._buffers.view(self.stack.input, batch.shape.tokens))
-        self.stack(step)
+        num_done = 0
+        if batch.images:  # deepstack: each of the first layers is followed by more image features
+            _, *deepstack = batch.images.features.split(self.spec.hidden, dim=1)
+            for num_done, features in enumerate(deepstack, 1):
+                self.stack(step, range(num_done - 1, num_done))
+                self.stack.add_to_output(step, num_done - 1, features)
+        self.stack(step, range(num_done, len(self.stack.layers)))
 
     def logits(self, picks: Tensor, batch: Batch, out: Tensor) -> None:
         assert self.head is not None, "only rank 0 has the head"

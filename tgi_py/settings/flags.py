@@ -184,6 +184,9 @@ MODEL = _group(
          read_by=_LOCATION),
     Flag("trust-remote-code", SWITCH, "Let a model of an unknown architecture run its own code",
          also=("HF_MODEL_TRUST_REMOTE_CODE",)),
+    Flag("model-impl", choice("auto", "transformers", aliases={"vllm": "auto"}),
+         "With transformers, a built-in family runs through that library too: slower, but Llama 4 "
+         "then takes images"),
 )
 COMPUTE = _group(
     _ENGINE,

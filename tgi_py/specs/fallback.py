@@ -38,8 +38,11 @@ def check_fallback(config: Mapping[str, Any], settings: Settings, num_shards: in
             f"A {family} model runs through transformers, which cannot take {', '.join(flags)}",
             "start without, or serve a model of a family that docs/models.md lists",
         )
+    reason = f"{family} is not one of the built-in families, so it"
+    if settings.model_impl == "transformers":
+        reason = f"As --model-impl asks, this {family} model"
     return (
-        f"{family} is not one of the built-in families, so it runs through transformers: "
+        f"{reason} runs through transformers: "
         "slower, one request after another in each step, and with no shared prefixes, "
         "speculation or adapters."
     )
@@ -95,6 +98,8 @@ def _check_generates(config: Mapping[str, Any], settings: Settings, package: Pat
     if (family in masked and not is_decoder) or name.endswith("EncoderModel"):
         raise not_generative(config, "an encoder, such as an embedding model")
     if family in (seq2seq if config.get("is_encoder_decoder") else causal | seq2seq):
+        return
+    if family in ("idefics", "idefics2"):  # they load whole, as image-to-text models
         return
     if "vision_config" in config:
         raise not_generative(config, "a vision model whose text part cannot be run alone")

@@ -1,4 +1,4 @@
-"""Images from a request to the logits, under the real scheduler and worker, against transformers."""
+"""Images from a request to the logits, under the real scheduler, against transformers."""
 
 import pytest
 import torch

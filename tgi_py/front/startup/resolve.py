@@ -121,7 +121,8 @@ def _build_spec(
     settings, weights = discovery.settings, discovery.weights
     if weights:
         check_task(config, weights.tensors, has_pooling=discovery.has_pooling)
-    spec = specs.spec_from_config(config, settings)
+    is_forced = settings.model_impl == "transformers"
+    spec = None if is_forced else specs.spec_from_config(config, settings)
     if spec is None:
         log.warning("%s", specs.check_fallback(config, settings, num_shards))
     if spec is None or weights is None:

@@ -108,10 +108,13 @@ class ImageProcessor(ABC):
             pixels=ImagePixels(digest=digest.digest(), data=data, shape=shape, layout=layout),
             text=text,
             num_tokens=text.count(self.image_token),
-            grid=self._model.vision.grid(shape) if self._model.vision else (0, 0),
+            grid=self._grid(shape, layout),
             num_opening_tokens=len(encode(opening[0])),
             num_closing_tokens=len(encode(closing[2])),
         )
+
+    def _grid(self, shape: Shape, layout: Layout) -> tuple[int, int]:
+        return self._model.vision.grid(shape) if self._model.vision else (0, 0)
 
     def expand(self, prompt: str, images: Sequence[ProcessedImage]) -> str:
         """The prompt with each image's text for its placeholder. It has one for each."""

@@ -72,6 +72,9 @@ class MllamaProcessor(_CanvasProcessor):
     def _tile(self, image: Image.Image) -> Tiles:
         return self._on_canvas(image)
 
+    def _grid(self, shape: Shape, layout: Layout) -> tuple[int, int]:
+        return layout[0], layout[1]
+
     def _text(self, shape: Shape, layout: Layout) -> str:
         return self.image_token
 

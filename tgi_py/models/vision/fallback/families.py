@@ -129,7 +129,7 @@ class Mllama(FallbackVision):
 
 
 class Idefics(FallbackVision):
-    """By cross-attention, a token reads the last image before it, unless an end token is between."""
+    """By cross-attention, a token reads the last image before it, until an end token."""
 
     default_statistics = _CLIP_MEAN, _CLIP_STD
 
