@@ -33,7 +33,7 @@ async def ours(options: Namespace, weights: str) -> AsyncIterator[Client]:
 
 @asynccontextmanager
 async def theirs(
-    options: Namespace, weights: str, flash: str, slots: int, length: int
+    options: Namespace, weights: str, flash: str, slots: int, length: int, *extra: str | Path
 ) -> AsyncIterator[Client]:
     """It has room for just `slots` sequences of `length` tokens, which suits it best."""
     program = options.peer / "bin" / "llama-server"
@@ -46,6 +46,7 @@ async def theirs(
     url = f"http://127.0.0.1:{port}"
     flags = f"-t {usable_cores()} -fa {flash} -np {slots} -c {slots * length} --cache-ram 0"
     command = [program, "-m", model, "--host", "127.0.0.1", "--port", str(port), *flags.split()]
+    command += extra
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(command, stdout=log, stderr=log) as process,

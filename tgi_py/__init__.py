@@ -16,7 +16,6 @@ if TYPE_CHECKING:
         OutputMessage,
         ToolCall,
     )
-    from tgi_py.front.api.pooling.types import Entity, Prediction, RankedDocument
     from tgi_py.library.async_llm import AsyncLLM
     from tgi_py.library.llm import LLM
 
@@ -28,12 +27,9 @@ __all__ = [
     "ChatCompletion",
     "ChatCompletionChunk",
     "Completion",
-    "Entity",
     "Fault",
     "InvalidRequest",
     "OutputMessage",
-    "Prediction",
-    "RankedDocument",
     "RequestError",
     "ToolCall",
     "__version__",
@@ -46,7 +42,6 @@ _MODULES = {
         ("ChatCompletion", "ChatCompletionChunk", "Completion", "OutputMessage", "ToolCall"),
         "front.api.openai.types",
     ),
-    **dict.fromkeys(("Entity", "Prediction", "RankedDocument"), "front.api.pooling.types"),
     **dict.fromkeys(("Fault", "InvalidRequest", "RequestError"), "errors"),
 }
 

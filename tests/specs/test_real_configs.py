@@ -11,12 +11,16 @@ from transformers.core_model_loading import revert_weight_conversion
 from tests.support.server import ROOT
 from tgi_py.settings import Settings
 from tgi_py.specs import FAMILIES, match_tensors, spec_from_config
+from tgi_py.specs.families.wrappers import WRAPPERS
+from tgi_py.specs.vision.matching import match_tower
+from tgi_py.specs.vision.registry import has_tower, read_vision
 
 CONFIGS = {
     path.stem: json.loads(path.read_bytes())
     for path in sorted((ROOT.parent / "shared/data/configs").glob("*.json"))
 }
-NATIVE = [name for name, config in CONFIGS.items() if config.get("model_type") in FAMILIES]
+BUILT_IN = {*FAMILIES, *WRAPPERS}
+NATIVE = [name for name, config in CONFIGS.items() if config.get("model_type") in BUILT_IN]
 ALWAYS = ("Qwen--Qwen3.5-27B", "openai--gpt-oss-20b", "dbrx_132b", "phimoe")
 
 pytestmark = pytest.mark.skipif(not CONFIGS, reason="the collection of configs is not here")
@@ -24,7 +28,14 @@ pytestmark = pytest.mark.skipif(not CONFIGS, reason="the collection of configs i
 
 def test_most_are_native():
     specs = [spec_from_config(config, Settings()) for config in CONFIGS.values()]
-    assert sum(spec is not None for spec in specs) == len(NATIVE) >= 88
+    assert sum(spec is not None for spec in specs) == len(NATIVE) >= 100
+
+
+def test_every_tower_parses():
+    specs = [(CONFIGS[name], spec_from_config(CONFIGS[name], Settings())) for name in NATIVE]
+    towers = [read_vision(config, {}, text) for config, text in specs if has_tower(config, text)]
+    families = {"gemma3", "gemma4", "llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"}
+    assert {tower.family for tower in towers} == families and len(towers) >= 27
 
 
 def unquantised(config):
@@ -64,6 +75,8 @@ def saved_shapes(values):
 )
 def test_tensor_names_and_shapes_are_those_of_transformers(name):
     config = unquantised(CONFIGS[name])
-    match = match_tensors(spec_from_config(config, Settings()), saved_shapes(config))
+    match = match_tensors(spec_from_config(config, Settings()), shapes := saved_shapes(config))
     assert [fault.problem for fault in match.faults] == []
     assert match.unexpected == ()
+    if has_tower(config, match.spec):  # this raises if a tensor is missing or misshapen
+        match_tower(match.spec, config, {"preprocessor_config.json": b'{"do_resize": 1}'}, shapes)

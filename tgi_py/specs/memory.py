@@ -11,7 +11,8 @@ from tgi_py.specs.pieces import NormSource, Parameter, Piece, pieces, projection
 from tgi_py.specs.projection import Projection
 from tgi_py.specs.quantization import QuantScheme
 from tgi_py.specs.spec import DecoderSpec
-from tgi_py.specs.vision.layout import tower_pieces
+from tgi_py.specs.vision.layout import tower_pieces, working_bytes
+from tgi_py.specs.vision.spec import VisionSpec
 
 _FP32_BYTES = 4  # norms, biases and small parameters are fp32
 # The defaults of --max-batch-prefill-tokens. A windowed layer holds a step's tokens too.
@@ -23,7 +24,7 @@ GPU_STEP_TOKENS = 8192
 class ModelMemory:
     """The bytes that a model takes on each tensor-parallel rank."""
 
-    weights: tuple[int, ...]  # rank 0's include the vision tower
+    weights: tuple[int, ...]  # of the text model; see `tower_bytes`
     caches: tuple[CacheCosts, ...]
 
     @property
@@ -35,13 +36,17 @@ class ModelMemory:
 def estimate_memory(spec: DecoderSpec, dtypes: ModelDtypes, num_shards: int = 1) -> ModelMemory:
     dense_bytes = FLOAT_BYTES[dtypes.weights]
     layouts = [shard_layout(spec, rank, num_shards) for rank in range(num_shards)]
-    weights = [_decoder_bytes(spec, layout, dense_bytes) for layout in layouts]
-    if vision := spec.vision:
-        weights[0] += _weight_bytes(tower_pieces(vision), vision.scheme, dense_bytes)
     return ModelMemory(
-        weights=tuple(weights),
+        weights=tuple(_decoder_bytes(spec, layout, dense_bytes) for layout in layouts),
         caches=tuple(_cache_costs(spec, layout, dtypes.kv_cache) for layout in layouts),
     )
+
+
+def tower_bytes(vision: VisionSpec, dtypes: ModelDtypes, on_gpu: bool) -> int:
+    """A vision tower's weights, and its activations for the largest image. Rank 0 has them."""
+    dense_bytes = FLOAT_BYTES[dtypes.weights]
+    weights = _weight_bytes(tower_pieces(vision), vision.scheme, dense_bytes)
+    return weights + working_bytes(vision, dense_bytes if on_gpu else _FP32_BYTES, on_gpu)
 
 
 def _cache_costs(spec: DecoderSpec, layout: Layout, dtype: str) -> CacheCosts:

@@ -1,6 +1,7 @@
 """Checks that a model fits the machine's memory, and finds the flags with which it would."""
 
 import dataclasses
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,11 +15,13 @@ from tgi_py.settings import Settings
 from tgi_py.specs import DecoderSpec
 from tgi_py.specs.caches import CacheCosts
 from tgi_py.specs.dtypes import FLOAT_BYTES
-from tgi_py.specs.memory import CPU_STEP_TOKENS, GPU_STEP_TOKENS
+from tgi_py.specs.memory import CPU_STEP_TOKENS, GPU_STEP_TOKENS, tower_bytes
 from tgi_py.specs.quantization import quant_scheme_of
 from tgi_py.store.files import format_bytes
 from tgi_py.system.devices import Gpu
 from tgi_py.system.memory import available_memory, memory_limit
+
+log = logging.getLogger(__name__)
 
 _WORKING_BYTES = 200 << 20  # what a shard needs beyond weights and KV cache: buffers and kernels
 _MIN_CONTEXT_TOKENS = 256  # the KV cache must hold this many, unless --max-total-tokens is given
@@ -31,6 +34,7 @@ class MemoryEstimate:
     needed: int
     available: int
     caches: CacheCosts | None  # on the shard that keeps most; None if transformers runs the model
+    tower: int = 0  # the part of `needed` that is the vision tower's weights and activations
 
     @property
     def fits(self) -> bool:
@@ -52,11 +56,26 @@ class MemoryCheck:
 
     def estimate(self) -> MemoryEstimate:
         model_bytes, caches = self._model_memory()
-        needed = model_bytes + _WORKING_BYTES
+        needed, tower = model_bytes + _WORKING_BYTES, self._tower_bytes()
         if not self.gpus:
-            return MemoryEstimate(needed * self.num_local_shards, available_memory(), caches)
-        smallest = min(gpu.memory for gpu in self.gpus)
-        return MemoryEstimate(needed, int(smallest * self.settings.cuda_memory_fraction), caches)
+            needed = needed * self.num_local_shards + tower
+            return MemoryEstimate(needed, available_memory(), caches, tower)
+        available = min(gpu.memory for gpu in self.gpus) * self.settings.cuda_memory_fraction
+        return MemoryEstimate(needed + tower, int(available), caches, tower)
+
+    def without_tower_if_too_large(self) -> Self:
+        """This check, or one of the text model alone if only that fits."""
+        if not (self.spec and self.spec.vision) or (estimate := self.estimate()).fits:
+            return self
+        if estimate.needed - estimate.tower > estimate.available:
+            return self
+        log.warning(
+            "Only text is served: the vision tower needs %s more, which does not fit. To take "
+            "images, give it more memory, pass --quantize, or make images smaller with "
+            "--image-processor-kwargs",
+            format_bytes(estimate.tower),
+        )
+        return dataclasses.replace(self, spec=dataclasses.replace(self.spec, vision=None))
 
     def require_fit(self, estimate: MemoryEstimate) -> None:
         """Raises a `Fault` that names the flags which would help, unless the estimate fits."""
@@ -74,8 +93,15 @@ class MemoryCheck:
         problem = f"{self.settings.model_id} needs {format_bytes(estimate.needed)}, and {supply}"
         raise Fault("does-not-fit", problem, remedy)
 
+    def _tower_bytes(self) -> int:
+        if not (self.spec and self.spec.vision):
+            return 0
+        gpu = self.gpus[0] if self.gpus else None
+        dtypes = specs.choose_dtypes(self.settings, self.stored_dtype, gpu, fallback=False)
+        return tower_bytes(self.spec.vision, dtypes, on_gpu=gpu is not None)
+
     def _model_memory(self) -> tuple[int, CacheCosts | None]:
-        """The weights, one sequence's KV and the states, in bytes on the shard that has most."""
+        """The text's weights, one sequence's KV and the states, on the shard that has most."""
         settings, spec, gpu = self.settings, self.spec, self.gpus[0] if self.gpus else None
         dtypes = specs.choose_dtypes(settings, self.stored_dtype, gpu, fallback=spec is None)
         if spec is None:

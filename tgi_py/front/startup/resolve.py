@@ -97,8 +97,8 @@ def _run_checks(
                 gpus=inspection.gpus,
                 num_shards=num_shards,
                 num_local_shards=num_local_shards,
-            )
-            inspection.memory = check.estimate()
+            ).without_tower_if_too_large()
+            inspection.spec, inspection.memory = check.spec, check.estimate()
             check.require_fit(inspection.memory)
     return inspection
 
@@ -150,4 +150,6 @@ def _build_spec(
     if match.unexpected:
         names = abbreviate(match.unexpected)
         log.warning("Tensors that %s has no use for are skipped: %s", spec.family, names)
+    if settings.max_images == 0:
+        return match.spec
     return with_vision(match.spec, config, discovery.files, weights.shapes)

@@ -17,7 +17,7 @@ from tgi_py.models.vision.stages import Stages
 from tgi_py.models.vision.transformer import LayersPass, TowerLayers
 from tgi_py.protocol.media import ImagePixels
 from tgi_py.specs.pieces import Parameter, Piece
-from tgi_py.specs.vision.layout import CPU_SLICE_PATCHES, GPU_SLICE_PATCHES, working_bytes
+from tgi_py.specs.vision.layout import max_slice_patches, working_bytes
 from tgi_py.specs.vision.spec import VisionSpec
 
 
@@ -42,13 +42,13 @@ class VisionTower:
         self._class_token = vectors.get(embedding.class_token or "")
         self._newline = vectors.get(spec.newline or "")
 
-        self._slice_patches = CPU_SLICE_PATCHES if device.type == "cpu" else GPU_SLICE_PATCHES
+        self._slice_patches = max_slice_patches(on_gpu := device.type != "cpu")
         self.weight_bytes = loaded_bytes(loaded)
         # The most that one job allocates.
-        self.working_bytes = working_bytes(spec, ops.dtype.itemsize, self._slice_patches)
+        self.working_bytes = working_bytes(spec, ops.dtype.itemsize, on_gpu)
 
     def encode(self, pixels: ImagePixels, max_cost: float = math.inf) -> EncodeJob:
-        """A job that has done nothing yet. No slice of it exceeds `max_cost` FLOPs by choice."""
+        """A job that has not begun. Only a slice of 64 patches may exceed `max_cost` FLOPs."""
         self._check(pixels)
         slicer = Slicer(max_cost, self._slice_patches, self.spec.merge**2)
         return EncodeJob(self._encode(pixels, slicer))
@@ -83,8 +83,11 @@ class VisionTower:
             tiles = image[first : first + together]
             out = features[first * per_tile :][: len(tiles) * per_tile]
             yield from self._encode_tiles(tiles, grid, slicer, out)
-        order = prompt_order(spec, pixels, grid).to(ops.device, torch.int32)
-        ops.gather(features, order, output := self._empty(len(order), spec.width))
+        order = prompt_order(spec, pixels, grid)
+        if torch.equal(order, torch.arange(len(features) - 1)):
+            return features[:-1]
+        output = self._empty(len(order), spec.width)
+        ops.gather(features, order.to(ops.device, torch.int32), output)
         return output
 
     def _encode_tiles(

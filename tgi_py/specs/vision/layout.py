@@ -15,9 +15,10 @@ from tgi_py.specs.vision.stages import Stage
 
 WINDOWS = "windows"  # names the segments of the layers that attend within windows
 
-# The most patches that pass through a layer at once.
-CPU_SLICE_PATCHES = 1024
-GPU_SLICE_PATCHES = 8192
+
+def max_slice_patches(on_gpu: bool) -> int:
+    """The most patches that pass through a layer at once."""
+    return 8192 if on_gpu else 1024
 
 
 def tower_stack(spec: VisionSpec) -> tuple[StackSpec, StackLayout] | None:
@@ -84,7 +85,7 @@ def clipped_modules(fused: Projection) -> tuple[tuple[Projection, tuple[Paramete
     )
 
 
-def working_bytes(spec: VisionSpec, value_bytes: int, slice_patches: int) -> int:
+def working_bytes(spec: VisionSpec, value_bytes: int, on_gpu: bool) -> int:
     """The activations, each of `value_bytes`, that encoding the largest image holds at once."""
     # For each patch of a tile: the residual stream, its norm, and the features kept for later.
     kept = sum(len(each.depths) for each in spec.projectors if len(each.depths) > 1)
@@ -93,6 +94,8 @@ def working_bytes(spec: VisionSpec, value_bytes: int, slice_patches: int) -> int
         attention = tower.attention
         tile += (attention.heads + 2 * attention.kv_heads + 2) * attention.head_size  # and angles
         in_slice += 3 * tower.mlp.width
-    tile += 2 * spec.width // spec.merge**2
+    is_reordered = spec.newline or spec.drop_first or (tower and tower.window)
+    tile += spec.width * (2 if is_reordered else 1) // spec.merge**2
+    slice_patches = max_slice_patches(on_gpu)
     patches = max(spec.max_patches + 1, slice_patches)
     return value_bytes * (patches * tile + slice_patches * in_slice)

@@ -31,8 +31,6 @@ def with_vision(
     try:
         vision = match_tower(text, config, files, shapes)
     except Fault as fault:
-        if text.family == "paligemma":  # it was never trained on text alone
-            raise
         log.warning("Only text is served. %s. To take images, %s", fault.problem, fault.remedy)
         return text
 
