@@ -21,7 +21,7 @@ def log_unknown_fields(body: bytes, kind: type) -> None:
         return
     try:
         fields = _top_level(body)
-    except UnicodeDecodeError:  # in a name, which decoding the struct skipped unread
+    except ValueError:  # bad UTF-8 in a name, which decoding the struct skipped unread
         return
     for name in sorted(fields.keys() - _field_names(kind))[:MAX_LOGGED_NAMES]:
         shown = name[:_MAX_NAME_LENGTH]
