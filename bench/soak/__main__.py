@@ -82,7 +82,9 @@ def main() -> None:
     parser.add_argument("--most-seconds", type=float, default=900)
     parser.add_argument("--rounds", type=int, default=5, help="of the stream")
     options = parser.parse_args()
-    rows = [row for name in ([options.only] if options.only else parts) for row in parts[name](options)]
+    rows = [
+        row for name in ([options.only] if options.only else parts) for row in parts[name](options)
+    ]
     table = Table(["Soak".ljust(28), "Measured", "Needed", "Met"])
     for name, measured, needed, met in rows:
         table.add([name, measured, needed, "yes" if met else "NO"])

@@ -26,7 +26,9 @@ def _slow_regex(index: int) -> bytes:
 
 
 def _deep_schema(index: int) -> bytes:
-    chain = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(1000)}
+    chain = {
+        f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(1000)
+    }
     schema = {"$defs": chain | {"d1000": {"const": index}}, "$ref": "#/$defs/d0"}
     parameters = {"grammar": {"type": "json", "value": schema}, "max_new_tokens": 4}
     return json.dumps({"inputs": "Hi", "parameters": parameters}).encode()
@@ -57,7 +59,9 @@ async def harass(server: Server, key: dict[str, str], outcomes: Counter[str]) ->
             while True:
                 data, outcome = body(next(_attempts)), "hung up"
                 with suppress(aiohttp.ClientError, TimeoutError):
-                    async with session.post(path, data=data, headers=key if has_key else {}) as reply:
+                    async with session.post(
+                        path, data=data, headers=key if has_key else {}
+                    ) as reply:
                         outcome = str(reply.status)
                 outcomes[f"{name}: {outcome}"] += 1
                 await asyncio.sleep(PAUSE_SECONDS)

@@ -83,5 +83,7 @@ def answer_of(replies: list[Json]) -> Any:
         "logprobs": [each for c in choices for each in (c["logprobs"] or {}).get("content") or ()],
         "reasoning": "".join(each.get("reasoning_content") or "" for each in messages),
         "content": "".join(each.get("content") or "" for each in messages),
-        "calls": "".join((each.get("name") or "") + (each.get("arguments") or "") for each in calls),
+        "calls": "".join(
+            (each.get("name") or "") + (each.get("arguments") or "") for each in calls
+        ),
     }
