@@ -67,7 +67,9 @@ def pytest_collection_modifyitems(config, items):
 def _snapshot(repo):
     from huggingface_hub import snapshot_download
 
-    wanted = {"allow_patterns": ["*.json", "model.safetensors", "merges.txt", "*.model"]}
+    wanted = {
+        "allow_patterns": ["*.json", "model.safetensors", "merges.txt", "vocab.txt", "*.model"]
+    }
     wanted["ignore_patterns"] = ["onnx/*"]
     try:
         folder = Path(snapshot_download(repo, local_files_only=True, **wanted))
@@ -87,6 +89,26 @@ def smollm():
 @pytest.fixture(scope="session")
 def smolvlm():
     return _snapshot("HuggingFaceTB/SmolVLM-256M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    return _snapshot("sentence-transformers/all-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
+def ms_marco():
+    return _snapshot("cross-encoder/ms-marco-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
+def bert_ner():
+    return _snapshot("dslim/bert-base-NER")
+
+
+@pytest.fixture(scope="session")
+def sst2():
+    return _snapshot("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         OutputMessage,
         ToolCall,
     )
+    from tgi_py.front.api.pooling.types import Entity, Prediction, RankedDocument
     from tgi_py.library.async_llm import AsyncLLM
     from tgi_py.library.llm import LLM
 
@@ -27,9 +28,12 @@ __all__ = [
     "ChatCompletion",
     "ChatCompletionChunk",
     "Completion",
+    "Entity",
     "Fault",
     "InvalidRequest",
     "OutputMessage",
+    "Prediction",
+    "RankedDocument",
     "RequestError",
     "ToolCall",
     "__version__",
@@ -42,6 +46,7 @@ _MODULES = {
         ("ChatCompletion", "ChatCompletionChunk", "Completion", "OutputMessage", "ToolCall"),
         "front.api.openai.types",
     ),
+    **dict.fromkeys(("Entity", "Prediction", "RankedDocument"), "front.api.pooling.types"),
     **dict.fromkeys(("Fault", "InvalidRequest", "RequestError"), "errors"),
 }
 

@@ -5,15 +5,29 @@ import os
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, Self, Unpack, overload
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tgi_py.errors import RequestError
 from tgi_py.front.api.openai.types import ChatCompletion, ChatCompletionChunk, Completion
-from tgi_py.library import jobs
-from tgi_py.library.fields import ChatFields, CompletionFields, Messages, Prompt
+from tgi_py.front.api.pooling.types import Entity, Prediction, RankedDocument
+from tgi_py.library import jobs, pooling
+from tgi_py.library.fields import (
+    ChatFields,
+    ClassifyFields,
+    CompletionFields,
+    EmbedFields,
+    Messages,
+    Prompt,
+    RerankFields,
+)
 from tgi_py.library.progress import request_progress
 from tgi_py.library.requests import RequestBatch, chat_requests, completion_requests, stream_request
 from tgi_py.library.start import start_engine
+
+T = TypeVar("T")
 
 
 class AsyncLLM:
@@ -123,6 +137,42 @@ class AsyncLLM:
     def stream(self, prompt: Prompt | Messages, **fields: Any) -> AsyncGenerator[Any, None]:
         """See `LLM.stream`. Read it with `async for`."""
         return self._stream(stream_request(prompt, fields))
+
+    async def embed(
+        self,
+        texts: Prompt | Iterable[Prompt],
+        *,
+        progress: bool = True,
+        **fields: Unpack[EmbedFields],
+    ) -> NDArray[np.float32]:
+        """See `LLM.embed`."""
+        return await self._pool(pooling.embed_call(texts, fields), progress)
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        progress: bool = True,
+        **fields: Unpack[RerankFields],
+    ) -> list[RankedDocument]:
+        """See `LLM.rerank`."""
+        return await self._pool(pooling.rerank_call(query, documents, fields), progress)
+
+    async def classify(
+        self,
+        texts: str | Iterable[str | tuple[str, str]],
+        *,
+        progress: bool = True,
+        **fields: Unpack[ClassifyFields],
+    ) -> list[list[Prediction]] | list[list[Entity]]:
+        """See `LLM.classify`."""
+        return await self._pool(pooling.classify_call(texts, fields), progress)
+
+    async def _pool(self, call: pooling.PoolingCall[T], progress: bool) -> T:
+        count = len(call.inputs)
+        with request_progress(count, progress and count > 1) as advance:
+            return await asyncio.wrap_future(self._engine.submit(partial(call.run, advance)))
 
     async def _complete(
         self, requests: RequestBatch, progress: bool, return_exceptions: bool

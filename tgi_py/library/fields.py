@@ -1,6 +1,6 @@
-"""The arguments of `generate`, `chat` and `stream`, for type checkers and editors.
+"""The arguments of the library's calls, for type checkers and editors.
 
-They are the fields of the OpenAI routes, which docs/api.md describes.
+They are the fields of the HTTP routes, which docs/api.md and docs/embeddings.md describe.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,10 +12,21 @@ Prompt = str | Sequence[int]  # text or token ids
 Messages = Sequence[Mapping[str, Any] | OutputMessage]
 
 
-class SharedFields(TypedDict, total=False):
-    """The fields of both /v1/completions and /v1/chat/completions."""
+class ServingFields(TypedDict, total=False):
+    """The fields of every call: its adapter and its scheduling."""
 
     model: str | None
+    adapter_id: str | None
+    adapter_source: Literal["hub", "s3", "local"] | None
+    merged_adapters: Mapping[str, Any] | None
+    api_token: str | None
+    priority: int | None
+    cache_salt: str | None
+
+
+class SharedFields(ServingFields, total=False):
+    """The fields of both /v1/completions and /v1/chat/completions."""
+
     max_tokens: int | None
     n: int | None
     temperature: float | None
@@ -31,12 +42,6 @@ class SharedFields(TypedDict, total=False):
     ignore_eos_token: bool | None
     response_format: Mapping[str, Any] | None
     stream_options: Mapping[str, Any] | None
-    adapter_id: str | None
-    adapter_source: Literal["hub", "s3", "local"] | None
-    merged_adapters: Mapping[str, Any] | None
-    api_token: str | None
-    priority: int | None
-    cache_salt: str | None
     min_p: float | None
     typical_p: float | None
     min_tokens: int | None
@@ -81,3 +86,39 @@ class ChatFields(SharedFields, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     add_generation_prompt: bool | None
     continue_final_message: bool | None
+
+
+class InputFields(ServingFields, total=False):
+    """The fields of every route of an embedder, a reranker or a classifier."""
+
+    truncate: bool | None
+    truncation_direction: Literal["left", "right"] | None
+    truncate_prompt_tokens: int | None
+    prompt_name: str | None
+    add_special_tokens: bool | None
+
+
+class EmbedFields(InputFields, total=False):
+    """The fields of /v1/embeddings, apart from the input and its encoding."""
+
+    dimensions: int | None
+    normalize: bool | None
+
+
+class RerankFields(InputFields, total=False):
+    """The fields of /v1/rerank, apart from the query and the documents."""
+
+    top_n: int | None
+    return_documents: bool | None
+    max_tokens_per_doc: int | None
+    raw_scores: bool | None
+
+
+class ClassifyFields(InputFields, total=False):
+    """The fields of /predict and /classify, apart from the inputs."""
+
+    raw_scores: bool | None
+    function_to_apply: Literal["sigmoid", "softmax", "none"] | None
+    top_k: int | None
+    aggregation_strategy: Literal["simple", "none"] | None
+    ignore_labels: Sequence[str] | None

@@ -8,11 +8,13 @@ from tgi_py.errors import RequestError, Unavailable
 from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.openai.conversation import ImageObjects
 from tgi_py.front.api.openai.endpoints import Endpoint
+from tgi_py.front.api.pooling.endpoints import PoolingEndpoint
 from tgi_py.library.progress import Advance
 from tgi_py.library.requests import RequestBatch
 from tgi_py.system.tasks import gather_or_cancel
 
 T = TypeVar("T")
+AnyEndpoint = Endpoint | PoolingEndpoint
 
 
 async def for_each(
@@ -28,10 +30,12 @@ async def for_each(
 
 
 async def complete(
-    handler: RequestHandler, endpoint: Endpoint, body: bytes, images: ImageObjects | None = None
+    handler: RequestHandler, endpoint: AnyEndpoint, body: bytes, images: ImageObjects | None = None
 ) -> Any:
     """One reply. Raises `RequestError`, or the `Fault` that stopped the engine."""
     try:
+        if isinstance(endpoint, PoolingEndpoint):
+            return await endpoint.complete(handler, body)
         return await endpoint.complete(handler, body, images)
     except Unavailable:
         await handler.engine.wait_closed()

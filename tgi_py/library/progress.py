@@ -22,7 +22,8 @@ def request_progress(total: int, bar: bool = True) -> Iterator[Advance]:
         def advance(generated: int) -> None:
             nonlocal done, tokens
             done, tokens = done + 1, tokens + generated
-            show(done, f"{tokens / max(time.monotonic() - began, 1e-3):,.0f} tokens/s")
+            count, unit = (tokens, "tokens") if tokens else (done, "requests")
+            show(done, f"{count / max(time.monotonic() - began, 1e-3):,.0f} {unit}/s")
 
         yield advance
 
@@ -33,7 +34,7 @@ def _bar(total: int) -> Iterator[Callable[[int, str], None]]:
     from rich.console import Console
 
     columns = (
-        progress.TextColumn("Generating"),
+        progress.TextColumn("Running"),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TextColumn("{task.description}"),

@@ -34,15 +34,7 @@ class RequestBatch:
     fields: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        # The server ignores fields that it does not know. In Python code, one is a mistake.
-        known = set(self.endpoint.body_type.__struct_fields__) - {self.endpoint.input_field}
-        for name in self.fields:
-            if name == "stream":
-                raise invalid(name, "is not a field here: call `stream()` to stream")
-            if name not in known | _WITHOUT_EFFECT:
-                meant = get_close_matches(_OTHER_NAMES.get(name, name), known, 1, 0.8)
-                hint = "".join(f": try `{near}`" for near in meant)
-                raise invalid(name, f"is not a field of this request{hint}")
+        check_fields(self.fields, self.endpoint.body_type, self.endpoint.input_field)
 
     def body(self, index: int) -> tuple[bytes, ImageObjects]:
         """The JSON, and the images that go beside it. Raises `InvalidRequest`."""
@@ -52,16 +44,32 @@ class RequestBatch:
             problem = "holds several where one prompt or chat is expected"
             raise invalid(self.endpoint.input_field, problem)
         given, images = extract_images(given) if self.endpoint is CHAT else (given, {})
-        body = {**self.fields, self.endpoint.input_field: given}
-        try:
-            return json.dumps(body, default=_plain, allow_nan=False).encode(), images
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidRequest(f"The request cannot be written as JSON: {error}") from None
+        return to_json({**self.fields, self.endpoint.input_field: given}), images
+
+
+def check_fields(fields: Iterable[str], body_type: type[msgspec.Struct], input_field: str) -> None:
+    """The server ignores fields that it does not know. In Python code, one is a mistake."""
+    known = set(body_type.__struct_fields__) - {input_field}
+    for name in fields:
+        if name == "stream":
+            raise invalid(name, "is not a field here: call `stream()` to stream")
+        if name not in known | _WITHOUT_EFFECT:
+            meant = get_close_matches(_OTHER_NAMES.get(name, name), known, 1, 0.8)
+            hint = "".join(f": try `{near}`" for near in meant)
+            raise invalid(name, f"is not a field of this request{hint}")
+
+
+def to_json(body: Mapping[str, Any]) -> bytes:
+    """Raises `InvalidRequest`."""
+    try:
+        return json.dumps(body, default=_plain, allow_nan=False).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"The request cannot be written as JSON: {error}") from None
 
 
 def completion_requests(prompts: object, fields: Mapping[str, Any]) -> RequestBatch:
     """`prompts` is one prompt, as text or token ids, or any number of them."""
-    items = [prompts] if isinstance(prompts, str) else _items(prompts, "prompts")
+    items = [prompts] if isinstance(prompts, str) else as_list(prompts, "prompts")
     if _is_conversation(items) or (items and _is_conversation(items[0])):
         raise invalid("prompts", "holds chat messages: call `chat()` for those")
     is_one_prompt = bool(items) and isinstance(items[0], Integral)
@@ -70,7 +78,7 @@ def completion_requests(prompts: object, fields: Mapping[str, Any]) -> RequestBa
 
 def chat_requests(messages: object, fields: Mapping[str, Any]) -> RequestBatch:
     """`messages` is one conversation, or any number of them."""
-    items = [messages] if isinstance(messages, str) else _items(messages, "messages")
+    items = [messages] if isinstance(messages, str) else as_list(messages, "messages")
     if items and isinstance(items[0], str):
         raise invalid("messages", 'holds text where {"role": "user", "content": text} is expected')
     return RequestBatch(CHAT, [items] if _is_conversation(items) else items, fields)
@@ -78,7 +86,7 @@ def chat_requests(messages: object, fields: Mapping[str, Any]) -> RequestBatch:
 
 def stream_request(prompt: object, fields: Mapping[str, Any]) -> RequestBatch:
     """`prompt` is one prompt or one conversation."""
-    items = prompt if isinstance(prompt, str) else _items(prompt, "prompt")
+    items = prompt if isinstance(prompt, str) else as_list(prompt, "prompt")
     if _is_conversation(items):
         return RequestBatch(CHAT, [items], fields)
     return RequestBatch(COMPLETIONS, [items], fields)
@@ -89,7 +97,7 @@ def _is_conversation(items: object) -> bool:
     return isinstance(first, Mapping | OutputMessage)
 
 
-def _items(value: Any, name: str) -> list[Any]:
+def as_list(value: Any, name: str) -> list[Any]:
     if hasattr(value, "tolist"):  # numpy, torch and pandas
         value = value.tolist()
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):

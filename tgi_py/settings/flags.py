@@ -43,6 +43,7 @@ class Deployment(NamedTuple):
     preloaded_adapters: bool
     traces: bool
     images: bool
+    pools: bool
 
 
 class Requirement(NamedTuple):
@@ -69,6 +70,7 @@ _PRELOADED = Requirement(
     lambda deployment: deployment.preloaded_adapters, "there are no --preloaded-adapter-ids"
 )
 _SEES = Requirement(lambda deployment: deployment.images, "the model takes no images")
+_POOLS = Requirement(lambda deployment: deployment.pools, "the model only generates text")
 _TRACING_ON = Requirement(
     lambda deployment: deployment.traces, "an OTEL_* variable turns tracing off"
 )
@@ -256,6 +258,14 @@ LIMITS = _group(
     Flag("payload-limit", BYTES, "The size of a request's body"),
     Flag("disable-grammar-support", SWITCH, "Refuse structured output and tool calling"),
 )
+EMBEDDINGS = _group(
+    _ENGINE,
+    Flag("embedding-dim", COUNT, "Keep only the first so many values of an embedding",
+         "the model's width"),
+    Flag("auto-truncate", SWITCH,
+         "Cut a text to embed, rerank or classify that is too long, unless the request says not to",
+         requires=(_POOLS,)),
+)
 IMAGES = _group(
     _ENGINE,
     Flag("max-images", integer(0), "Images in one request; 0 serves text alone",
@@ -344,6 +354,7 @@ GROUPS = {
     "Shards": SHARDS,
     "Limits": LIMITS,
     "Images": IMAGES,
+    "Embeddings": EMBEDDINGS,
     "Adapters": ADAPTERS,
     "Serving": SERVING,
     "Telemetry": TELEMETRY,

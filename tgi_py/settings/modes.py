@@ -27,6 +27,8 @@ class Mode:
     # parse it, unless the request has tools or reasoning fields.
     always_separates_reasoning: bool = False
 
+    lorax_embed_reply: bool = False  # /embed gives {"embeddings": ...}, and not TEI's bare list
+
     # Units in replies
     offsets_in_bytes: bool = True  # of /tokenize; otherwise in characters
     compute_time_in_seconds: bool = True  # of x-compute-time; otherwise in milliseconds
@@ -44,6 +46,7 @@ MODES = {
         greedy_completions=True,
         root_returns_full_text=False,
         tgi_penalties=False,
+        lorax_embed_reply=True,
         offsets_in_bytes=False,
         compute_time_in_seconds=False,
     ),

@@ -31,6 +31,7 @@ def ineffective_flags(
     adapters: bool,
     traces: bool,
     images: bool = True,
+    pools: bool = True,
 ) -> list[str]:
     """A notice for each setting that was changed, and that the started engine cannot use."""
     deployment = Deployment(
@@ -41,6 +42,7 @@ def ineffective_flags(
         preloaded_adapters=bool(settings.preloaded_adapter_ids),
         traces=traces,
         images=images,
+        pools=pools,
     )
     defaults, notices = Settings(**settings.behaviour.defaults), []
     for flag in FLAGS:

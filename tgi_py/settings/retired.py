@@ -71,5 +71,4 @@ REFUSED = (
     Flag("ngrok-authtoken", _VALUE, _NO_TUNNEL),
     Flag("ngrok-edge", _VALUE, _NO_TUNNEL),
     Flag("predibase-api-token", _VALUE, "Predibase's hosted service is not supported"),
-    Flag("embedding-dim", _VALUE, "embedding models are not served"),
 )

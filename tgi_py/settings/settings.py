@@ -89,6 +89,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     image_cache_size: int | None = None
     image_payload_limit: int = 32_000_000  # a file of `max_image_bytes`, in base64, fits
 
+    # Embeddings
+    embedding_dim: int | None = None
+    auto_truncate: bool = False
+
     # Adapters
     adapter_id: str | None = None
     adapter_source: Literal["hub", "s3", "local"] = "hub"

@@ -88,3 +88,15 @@ def guarded(smollm):
     with serve(smollm, *flags, fake=slow, grpc=True) as server:
         server.key = {"Authorization": "Bearer the-api-secret"}
         yield server
+
+
+@pytest.fixture(scope="session")
+def embedder(minilm):
+    with serve(minilm, grpc=True) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def reranker(ms_marco):
+    with serve(ms_marco, grpc=True) as server:
+        yield server

@@ -231,3 +231,28 @@ def test_deadlines_and_cancellation_stop_the_work(slow, guarded, pb):
         stream.cancel()
     wait_until_idle()
     assert "Traceback" not in guarded.log
+
+
+def test_embed(embedder, stubs, pb):
+    expected = embedder.post("/v1/embeddings", {"input": ["a", "b"], "dimensions": 4}).json
+    with channel_to(embedder) as channel:
+        client = stubs.TextGenerationStub(channel)
+        reply = client.Embed(pb.EmbedRequest(input=["a", "b"], dimensions=4))
+        with pytest.raises(grpc.RpcError, match="at most 256 tokens"):
+            client.Embed(pb.EmbedRequest(input=["a " * 300]))
+        cut = client.Embed(pb.EmbedRequest(input=["a " * 300], options={"truncate": True}))
+    assert [list(each.embedding) for each in reply.data] == [
+        each["embedding"] for each in expected["data"]
+    ]
+    assert cut.usage.prompt_tokens == 256
+
+
+def test_rerank_and_classify(reranker, stubs, pb):
+    with channel_to(reranker) as channel:
+        client = stubs.TextGenerationStub(channel)
+        ranked = client.Rerank(pb.RerankRequest(query="sky", documents=["A cat.", "The sky."]))
+        labelled = client.Classify(
+            pb.ClassifyRequest(inputs=[{"text": "sky", "text_pair": "The sky."}])
+        )
+    assert [each.index for each in ranked.results] == [1, 0]
+    assert labelled.results[0].predictions[0].score == ranked.results[0].relevance_score

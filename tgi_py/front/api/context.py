@@ -15,6 +15,7 @@ from tgi_py.front.api.request_log import RequestLog
 from tgi_py.front.chat.format import Prompt
 from tgi_py.front.engine.engine import Engine
 from tgi_py.front.engine.generation import Generation
+from tgi_py.front.engine.pooling import Pooled
 from tgi_py.front.lora.registry import MergedLora
 from tgi_py.protocol.request import LoraRequest, OutputToken, Request
 from tgi_py.settings import Settings
@@ -48,6 +49,7 @@ class RequestContext:
         self.hub_token = hub_token  # for a private adapter
         self.num_prompt_characters = 0
         self.generations: list[Generation] = []
+        self.pooled: list[Pooled] = []  # in their place, for an embedder or a classifier
         self.reply_id: str | None = None
         self.adapter: LoraRequest | None = None  # known even if it then fails to load
         self._request_log = request_log
@@ -121,6 +123,20 @@ class RequestContext:
         self.generations += started
         return [self._token_stream(generation) for generation in started]
 
+    async def pool(self, requests: Sequence[Request]) -> list[Pooled]:
+        """Embeds or classifies all of the inputs, or none if one is refused."""
+        self._validation.end()
+        self.adapter = requests[0].adapter
+        self.pooled = await self.engine.pool(requests, self._wait, self)
+        return self.pooled
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        """The tokens of the first prompt, or of all the pooled inputs."""
+        if self.generations:
+            return len(self.generations[0].request.prompt)
+        return sum(each.num_tokens for each in self.pooled)
+
     def close(self, error: BaseException | None = None) -> None:
         """Cancels the sequences that are still running."""
         self._validation.end(error)
@@ -145,6 +161,8 @@ class RequestContext:
 
     def timings(self) -> Timings:
         """The timings of the sequence that finished last."""
+        if self.pooled:
+            return self._pooling_timings()
         last = max(self.generations, key=lambda generation: generation.finished_at)
         inference = last.finished_at - last.started_at
         return Timings(
@@ -154,6 +172,18 @@ class RequestContext:
             inference=inference,
             first_token=last.first_token_at - self._arrived_at,
             per_token=inference / max(last.generated, 1),
+        )
+
+    def _pooling_timings(self) -> Timings:
+        first, finished_at = self.pooled[0], max(each.finished_at for each in self.pooled)
+        total, inference = finished_at - self._arrived_at, finished_at - first.started_at
+        return Timings(
+            total=total,
+            validation=first.queued_at - self._arrived_at,
+            queue=first.started_at - first.queued_at,
+            inference=inference,
+            first_token=total,
+            per_token=inference / self.num_prompt_tokens,
         )
 
     async def _start(

@@ -1,4 +1,4 @@
-"""The entry point of every generation request, whatever its transport."""
+"""The entry point of every request that runs the model, whatever its transport."""
 
 import logging
 from collections.abc import Iterator
@@ -10,9 +10,11 @@ from tgi_py.front.api import budgets
 from tgi_py.front.api.budgets import BodyBudget, ConnectionBudget
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import to_request_error
+from tgi_py.front.api.pooling.tasks import require_task
 from tgi_py.front.api.reporting import report_failure, report_success
 from tgi_py.front.api.request_log import RequestLog
 from tgi_py.front.engine.engine import Engine
+from tgi_py.specs.pooling import TaskKind
 from tgi_py.telemetry import tracing
 
 
@@ -32,12 +34,16 @@ class RequestHandler:
     )
 
     @contextmanager
-    def open(self, route: str, traceparent: str, hub_token: str | None) -> Iterator[RequestContext]:
+    def open(
+        self, route: str, traceparent: str, hub_token: str | None, generates: bool = True
+    ) -> Iterator[RequestContext]:
         """An unexpected exception in the block is logged, and raised as a `RequestError`."""
         self.engine.metrics.request_count.add()
         with tracing.span(route, parent=traceparent, server=True) as span:
             context = RequestContext(self.engine, hub_token, self.request_log, self.wait)
             try:
+                if generates:
+                    require_task(self.engine.info.task, TaskKind.GENERATE)
                 if not self.wait:
                     self.engine.check_room()
                 yield context

@@ -18,6 +18,8 @@ MAX_MESSAGES = 4096
 MAX_TOOLS = 128
 MAX_LOGIT_BIASES = 1024
 MAX_MERGED_ADAPTERS = 16
+MAX_POOLED_INPUTS = 2048  # as at OpenAI, unless --max-client-batch-size is more
+MAX_TOKEN_EMBEDDING_VALUES = 1 << 23  # in a reply of /embed_all
 
 HEADER_SECONDS = 10
 BODY_SECONDS = 30

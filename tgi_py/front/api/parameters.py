@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import invalid
-from tgi_py.front.api.types import CommonParameters
+from tgi_py.front.api.types import CommonParameters, ServingParameters
 from tgi_py.protocol.request import LoraMerge, LoraRequest, Request, SamplingParams
 from tgi_py.settings import Settings
 
@@ -77,7 +77,7 @@ def check_limit(value: int, field: str, settings: Settings, setting: str) -> int
 
 
 def to_adapter(
-    context: RequestContext, params: CommonParameters, model: str = ""
+    context: RequestContext, params: ServingParameters, model: str = ""
 ) -> LoraRequest | None:
     """The LoRA adapter or merge that a request asks for, or None.
 

@@ -56,7 +56,6 @@ def report_success(context: RequestContext, route: str, span: tracing.Span, log_
     metrics.request_success.add()
     metrics.request_duration.observe(timings.total)
     metrics.request_validation_duration.observe(timings.validation)
-    request = context.generations[0].request
     times = {
         "total_time": round(timings.total, 6),
         "validation_time": round(timings.validation, 6),
@@ -65,28 +64,36 @@ def report_success(context: RequestContext, route: str, span: tracing.Span, log_
         "time_per_token": round(timings.per_token, 6),
     }
     generated = sum(generation.generated for generation in context.generations)
-    counts = {"prompt_tokens": len(request.prompt), "generated_tokens": generated}
+    counts = {"prompt_tokens": context.num_prompt_tokens, "generated_tokens": generated}
     fields = {"route": route, **counts, **times, **_identify(context, span)}
     log.log(log_level, "Success", extra={"fields": fields})
     if not span.recording:
         return
+    span.set(
+        {
+            **times,
+            "gen_ai.operation.name": "embeddings" if route.startswith("embed") else route,
+            "gen_ai.provider.name": "tgi-py",
+            "gen_ai.request.model": context.engine.info.model_id,
+            "gen_ai.response.model": context.engine.info.model_id,
+            "gen_ai.usage.input_tokens": context.num_prompt_tokens,
+        }
+    )
+    if not context.generations:
+        return
+    request = context.generations[0].request
     sampling = request.sampling
     hit_length = [generation.finish is FinishReason.LENGTH for generation in context.generations]
     span.set(
         {
-            **times,
             "seed": str(sampling.seed) if sampling.temperature else None,  # OTLP has no u64
             "gen_ai.operation.name": "chat" if route in _CHAT_ROUTES else "text_completion",
-            "gen_ai.provider.name": "tgi-py",
-            "gen_ai.request.model": context.engine.info.model_id,
             "gen_ai.request.max_tokens": request.max_new_tokens,
             "gen_ai.request.temperature": sampling.temperature,
             "gen_ai.request.top_p": sampling.top_p,
             "gen_ai.request.top_k": sampling.top_k or None,
             "gen_ai.request.choice.count": len(context.generations),
-            "gen_ai.response.model": context.engine.info.model_id,
             "gen_ai.response.finish_reasons": ["length" if hit else "stop" for hit in hit_length],
-            "gen_ai.usage.input_tokens": len(request.prompt),
             "gen_ai.usage.output_tokens": generated,
         }
     )

@@ -9,9 +9,11 @@ from contextlib import AsyncExitStack
 from tgi_py.front.api import listen
 from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.http import app
+from tgi_py.front.api.pooling.tasks import ROUTES
 from tgi_py.front.api.request_log import RequestLog
 from tgi_py.front.engine.engine import Engine
 from tgi_py.settings import Settings
+from tgi_py.specs.pooling import TaskKind
 
 log = logging.getLogger(__name__)
 
@@ -55,17 +57,18 @@ def _drain_on_signals(engine: Engine) -> None:
 def _announce(engine: Engine, settings: Settings, listeners: listen.Listeners) -> None:
     """Logs the addresses, and a curl command that suits the model."""
     url = f"http://{listen.address(listeners.http)}"
-    if engine.text.template.names:
+    task = engine.info.task
+    chats = task.generates and bool(engine.text.template.names)
+    if chats:
         log.info("%s", engine.text.chat_format.notation.describe())
     log.info("Connected")  # scripts written for TGI wait for this line
     if listeners.grpc:
         log.info("gRPC is at %s", listen.address(listeners.grpc))
     log.info("Serving %s at %s (open it in a browser, or see /docs)", engine.info.model_id, url)
-    if engine.text.template.names:
+    if chats and task.kind is TaskKind.GENERATE:
         path = "/v1/chat/completions"
         body = '{"messages":[{"role":"user","content":"Why is the sky blue?"}],"stream":true}'
     else:
-        path = "/generate_stream"
-        body = '{"inputs":"The sky is blue because","parameters":{"max_new_tokens":20}}'
+        path, body = ROUTES[task.kind].path, ROUTES[task.kind].example
     key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
     log.info("curl -N %s%s -H 'Content-Type: application/json'%s -d '%s'", url, path, key, body)

@@ -21,8 +21,19 @@ class MergedAdapters(Struct):
     majority_sign_method: Literal["total", "frequency"] | None = None
 
 
-class CommonParameters(Struct, kw_only=True):
-    """The fields of every generation route: sampling, structured output, adapters, scheduling."""
+class ServingParameters(Struct, kw_only=True):
+    """The adapter and scheduling fields of every route that runs the model."""
+
+    adapter_id: Name | None = None
+    adapter_source: Literal["hub", "s3", "local", "pbase"] | None = None
+    merged_adapters: MergedAdapters | None = None
+    api_token: Annotated[Name, Meta(description="For a private adapter on the Hub.")] | None = None
+    priority: limits.Priority | None = None
+    cache_salt: limits.CacheSalt | None = None
+
+
+class CommonParameters(ServingParameters, kw_only=True):
+    """The sampling and structured output fields of every generation route."""
 
     temperature: limits.Temperature | None = None
     repetition_penalty: PositiveFloat | None = None
@@ -31,12 +42,6 @@ class CommonParameters(Struct, kw_only=True):
     seed: Annotated[int, Meta(description="64 bits. Random if unset.")] | None = None
     ignore_eos_token: bool | None = None
     response_format: Format | None = None
-    adapter_id: Name | None = None
-    adapter_source: Literal["hub", "s3", "local", "pbase"] | None = None
-    merged_adapters: MergedAdapters | None = None
-    api_token: Annotated[Name, Meta(description="For a private adapter on the Hub.")] | None = None
-    priority: limits.Priority | None = None
-    cache_salt: limits.CacheSalt | None = None
 
 
 class ErrorResponse(Struct):

@@ -30,6 +30,7 @@ from tgi_py.protocol.request import Grammar, LoraRequest, Request
 from tgi_py.protocol.worker import Capabilities
 from tgi_py.settings import Settings
 from tgi_py.settings.notices import ineffective_flags
+from tgi_py.specs.pooling import TaskKind
 from tgi_py.system.tasks import cancel_and_wait, run_with_watchdogs
 from tgi_py.telemetry import tracing
 from tgi_py.telemetry.metrics import Metrics
@@ -59,6 +60,7 @@ class Engine:
                 gpu=engine.info.device == "cuda",
                 other_hosts=engine.info.shards > len(local.processes),
                 adapters=engine.info.adapter_slots > 0,
+                pools=engine.info.task.kind is not TaskKind.GENERATE,
                 traces=span is not tracing.NO_SPAN,
                 images=engine.text.images.processor is not None,
             ):

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, TypedDict
 
 import tokenizers
@@ -18,6 +19,7 @@ from tgi_py.front.text.files import (
     tokenizer_config,
     unreadable,
 )
+from tgi_py.front.text.input_layout import InputLayout
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +92,18 @@ class Tokenizer:
             [text], add_special_tokens=add_special_tokens
         )[0].ids
         return ids if truncate is None else self.truncate(ids, truncate)
+
+    def encode_texts(self, texts: list[str], with_offsets: bool) -> list[tokenizers.Encoding]:
+        """Several texts at once, with no special tokens: `input_layouts` has those."""
+        for text in texts:
+            _check_unicode(text)
+        encode = self._inner.encode_batch if with_offsets else self._inner.encode_batch_fast
+        return list(encode(texts, add_special_tokens=False))
+
+    @cached_property
+    def input_layouts(self) -> tuple[InputLayout, InputLayout]:
+        """The special tokens around one text, and around a pair."""
+        return InputLayout.of(self._inner.encode("a")), InputLayout.of(self._inner.encode("a", "a"))
 
     def encode_continuation(self, text: str) -> list[int]:
         """The ids of a text that follows other text: SentencePiece puts no space before it."""

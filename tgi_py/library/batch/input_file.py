@@ -12,10 +12,13 @@ from msgspec import Meta, Struct
 from tgi_py.errors import Fault, RequestError
 from tgi_py.front.api.decoding import decode
 from tgi_py.front.api.errors import Malformed, NotFound, TooLarge, invalid
-from tgi_py.front.api.openai.endpoints import BY_PATH, Endpoint
+from tgi_py.front.api.openai import endpoints as openai
+from tgi_py.front.api.pooling import endpoints as pooling
+from tgi_py.library.jobs import AnyEndpoint
 from tgi_py.settings import Settings
 
 ID_PREFIX = "batch_req_"
+BY_PATH: dict[str, AnyEndpoint] = {**openai.BY_PATH, **pooling.BY_PATH}
 
 
 class _Named(Struct):
@@ -39,7 +42,7 @@ class InputLine:
     number: int
     id: str  # a digest of the model and the request, so a later run can tell whether it changed
     custom_id: str | int | None
-    request: tuple[Endpoint, bytes] | RequestError
+    request: tuple[AnyEndpoint, bytes] | RequestError
 
 
 def read_input(path: Path, settings: Settings) -> Iterator[InputLine]:
@@ -112,6 +115,7 @@ def _model_identity(settings: Settings) -> tuple[object, ...]:
         settings.kv_cache_dtype,
         settings.rope_scaling,
         settings.rope_factor,
+        *filter(None, (settings.embedding_dim, settings.auto_truncate)),
     )
 
 

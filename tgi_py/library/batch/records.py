@@ -38,7 +38,8 @@ class BatchRecord(Struct):
 
 
 def encode_reply(line: InputLine, reply: Any) -> bytes:
-    return _encode(BatchRecord(line.id, line.custom_id, BatchResponse(200, reply.id, reply), None))
+    response = BatchResponse(200, getattr(reply, "id", line.id), reply)
+    return _encode(BatchRecord(line.id, line.custom_id, response, None))
 
 
 def encode_error(line: InputLine, error: RequestError) -> bytes:

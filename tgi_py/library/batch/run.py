@@ -12,6 +12,7 @@ from pathlib import Path
 from tgi_py.errors import Fault, RequestError
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.handler import RequestHandler
+from tgi_py.front.api.openai.endpoints import Endpoint
 from tgi_py.library import jobs
 from tgi_py.library.batch.input_file import InputLine, read_input
 from tgi_py.library.batch.output_file import OutputFile, open_output
@@ -105,6 +106,7 @@ class _BatchRun:
             else:
                 self._output.append(line, encode_reply(line, reply))
                 self.counts["answered"] += 1
-                advance(reply.usage.completion_tokens)
+                generates = isinstance(line.request[0], Endpoint)
+                advance(reply.usage.completion_tokens if generates else 0)
 
         await jobs.for_each(handler, self._lines(), process)

@@ -5,15 +5,19 @@ from typing import Any, TypeVar
 
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
+from msgspec.structs import asdict
 
 from tgi_py.front.api.decoding import convert, decode_object
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.grpc import public_pb2 as pb
 from tgi_py.front.api.openai.conversation import attach_images
 from tgi_py.front.api.openai.types import ChatRequest
+from tgi_py.front.api.pooling.classify import Entities, Predictions
+from tgi_py.front.api.pooling.types import Entity
 from tgi_py.front.api.tgi.types import GenerateRequest
 
 M = TypeVar("M", bound=Message)
+T = TypeVar("T")
 
 
 def generate_request(message: pb.GenerateRequest, base_names: Container[str]) -> GenerateRequest:
@@ -49,6 +53,33 @@ def chat_request(message: pb.ChatRequest, base_names: Container[str]) -> ChatReq
     request = convert(fields, ChatRequest)
     attach_images(request, images)
     return request
+
+
+def pooling_request(
+    message: pb.EmbedRequest | pb.RerankRequest | pb.ClassifyRequest,
+    kind: type[T],
+    base_names: Container[str],
+) -> T:
+    fields = _to_builtins(message)
+    fields |= fields.pop("options", {})
+    fields["adapter_id"] = _adapter_id(message.options.model, base_names)
+    if isinstance(message, pb.ClassifyRequest):
+        fields["inputs"] = [
+            [each.text, each.text_pair] if each.HasField("text_pair") else each.text
+            for each in message.inputs
+        ]
+    return convert(fields, kind)
+
+
+def classify_response(results: list[Predictions] | list[Entities]) -> pb.ClassifyResponse:
+    response = pb.ClassifyResponse()
+    for found in results:
+        result = response.results.add()
+        for each in found:
+            (result.entities if isinstance(each, Entity) else result.predictions).add(
+                **asdict(each)
+            )
+    return response
 
 
 def to_message(value: object, kind: type[M]) -> M:

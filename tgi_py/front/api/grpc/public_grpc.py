@@ -31,6 +31,18 @@ class TextGenerationBase(abc.ABC):
         pass
 
     @abc.abstractmethod
+    async def Embed(self, stream: 'grpclib.server.Stream[tgi_py.front.api.grpc.public_pb2.EmbedRequest, tgi_py.front.api.grpc.public_pb2.EmbedResponse]') -> None:
+        pass
+
+    @abc.abstractmethod
+    async def Rerank(self, stream: 'grpclib.server.Stream[tgi_py.front.api.grpc.public_pb2.RerankRequest, tgi_py.front.api.grpc.public_pb2.RerankResponse]') -> None:
+        pass
+
+    @abc.abstractmethod
+    async def Classify(self, stream: 'grpclib.server.Stream[tgi_py.front.api.grpc.public_pb2.ClassifyRequest, tgi_py.front.api.grpc.public_pb2.ClassifyResponse]') -> None:
+        pass
+
+    @abc.abstractmethod
     async def Tokenize(self, stream: 'grpclib.server.Stream[tgi_py.front.api.grpc.public_pb2.TokenizeRequest, tgi_py.front.api.grpc.public_pb2.TokenizeResponse]') -> None:
         pass
 
@@ -63,6 +75,24 @@ class TextGenerationBase(abc.ABC):
                 grpclib.const.Cardinality.UNARY_STREAM,
                 tgi_py.front.api.grpc.public_pb2.ChatRequest,
                 tgi_py.front.api.grpc.public_pb2.ChatStreamResponse,
+            ),
+            '/tgi.v1.TextGeneration/Embed': grpclib.const.Handler(
+                self.Embed,
+                grpclib.const.Cardinality.UNARY_UNARY,
+                tgi_py.front.api.grpc.public_pb2.EmbedRequest,
+                tgi_py.front.api.grpc.public_pb2.EmbedResponse,
+            ),
+            '/tgi.v1.TextGeneration/Rerank': grpclib.const.Handler(
+                self.Rerank,
+                grpclib.const.Cardinality.UNARY_UNARY,
+                tgi_py.front.api.grpc.public_pb2.RerankRequest,
+                tgi_py.front.api.grpc.public_pb2.RerankResponse,
+            ),
+            '/tgi.v1.TextGeneration/Classify': grpclib.const.Handler(
+                self.Classify,
+                grpclib.const.Cardinality.UNARY_UNARY,
+                tgi_py.front.api.grpc.public_pb2.ClassifyRequest,
+                tgi_py.front.api.grpc.public_pb2.ClassifyResponse,
             ),
             '/tgi.v1.TextGeneration/Tokenize': grpclib.const.Handler(
                 self.Tokenize,
@@ -105,6 +135,24 @@ class TextGenerationStub:
             '/tgi.v1.TextGeneration/ChatStream',
             tgi_py.front.api.grpc.public_pb2.ChatRequest,
             tgi_py.front.api.grpc.public_pb2.ChatStreamResponse,
+        )
+        self.Embed = grpclib.client.UnaryUnaryMethod(
+            channel,
+            '/tgi.v1.TextGeneration/Embed',
+            tgi_py.front.api.grpc.public_pb2.EmbedRequest,
+            tgi_py.front.api.grpc.public_pb2.EmbedResponse,
+        )
+        self.Rerank = grpclib.client.UnaryUnaryMethod(
+            channel,
+            '/tgi.v1.TextGeneration/Rerank',
+            tgi_py.front.api.grpc.public_pb2.RerankRequest,
+            tgi_py.front.api.grpc.public_pb2.RerankResponse,
+        )
+        self.Classify = grpclib.client.UnaryUnaryMethod(
+            channel,
+            '/tgi.v1.TextGeneration/Classify',
+            tgi_py.front.api.grpc.public_pb2.ClassifyRequest,
+            tgi_py.front.api.grpc.public_pb2.ClassifyResponse,
         )
         self.Tokenize = grpclib.client.UnaryUnaryMethod(
             channel,

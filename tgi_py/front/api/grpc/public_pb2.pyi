@@ -895,6 +895,335 @@ class ChatStreamResponse(google.protobuf.message.Message):
 global___ChatStreamResponse = ChatStreamResponse
 
 @typing.final
+class InputOptions(google.protobuf.message.Message):
+    """How texts become tokens, and which adapter reads them."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    TRUNCATE_FIELD_NUMBER: builtins.int
+    TRUNCATION_DIRECTION_FIELD_NUMBER: builtins.int
+    PROMPT_NAME_FIELD_NUMBER: builtins.int
+    ADAPTER_SOURCE_FIELD_NUMBER: builtins.int
+    API_TOKEN_FIELD_NUMBER: builtins.int
+    MERGED_ADAPTERS_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """an adapter; empty or the model's own id for none"""
+    truncate: builtins.bool
+    """cut a text that is too long, rather than refuse it"""
+    truncation_direction: builtins.str
+    """the end to cut: "right" (the default) or "left" """
+    prompt_name: builtins.str
+    """one of the model's prompts"""
+    adapter_source: builtins.str
+    """"hub", "s3" or "local" """
+    api_token: builtins.str
+    """for a private adapter on the Hub"""
+    priority: builtins.int
+    """lower is served sooner"""
+    cache_salt: builtins.str
+    @property
+    def merged_adapters(self) -> global___MergedAdapters:
+        """in place of a model"""
+
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        truncate: builtins.bool | None = ...,
+        truncation_direction: builtins.str = ...,
+        prompt_name: builtins.str = ...,
+        adapter_source: builtins.str = ...,
+        api_token: builtins.str = ...,
+        merged_adapters: global___MergedAdapters | None = ...,
+        priority: builtins.int = ...,
+        cache_salt: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_truncate", b"_truncate", "merged_adapters", b"merged_adapters", "truncate", b"truncate"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_truncate", b"_truncate", "adapter_source", b"adapter_source", "api_token", b"api_token", "cache_salt", b"cache_salt", "merged_adapters", b"merged_adapters", "model", b"model", "priority", b"priority", "prompt_name", b"prompt_name", "truncate", b"truncate", "truncation_direction", b"truncation_direction"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_truncate", b"_truncate"]) -> typing.Literal["truncate"] | None: ...
+
+global___InputOptions = InputOptions
+
+@typing.final
+class EmbedRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INPUT_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    DIMENSIONS_FIELD_NUMBER: builtins.int
+    NORMALIZE_FIELD_NUMBER: builtins.int
+    dimensions: builtins.int
+    """keep only the first so many"""
+    normalize: builtins.bool
+    """unset: as the model's files say"""
+    @property
+    def input(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def options(self) -> global___InputOptions: ...
+    def __init__(
+        self,
+        *,
+        input: collections.abc.Iterable[builtins.str] | None = ...,
+        options: global___InputOptions | None = ...,
+        dimensions: builtins.int | None = ...,
+        normalize: builtins.bool | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_dimensions", b"_dimensions", "_normalize", b"_normalize", "dimensions", b"dimensions", "normalize", b"normalize", "options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_dimensions", b"_dimensions", "_normalize", b"_normalize", "dimensions", b"dimensions", "input", b"input", "normalize", b"normalize", "options", b"options"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_dimensions", b"_dimensions"]) -> typing.Literal["dimensions"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_normalize", b"_normalize"]) -> typing.Literal["normalize"] | None: ...
+
+global___EmbedRequest = EmbedRequest
+
+@typing.final
+class EmbedResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Embedding(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        INDEX_FIELD_NUMBER: builtins.int
+        EMBEDDING_FIELD_NUMBER: builtins.int
+        index: builtins.int
+        @property
+        def embedding(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+        def __init__(
+            self,
+            *,
+            index: builtins.int = ...,
+            embedding: collections.abc.Iterable[builtins.float] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["embedding", b"embedding", "index", b"index"]) -> None: ...
+
+    DATA_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    @property
+    def data(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EmbedResponse.Embedding]: ...
+    @property
+    def usage(self) -> global___Usage: ...
+    def __init__(
+        self,
+        *,
+        data: collections.abc.Iterable[global___EmbedResponse.Embedding] | None = ...,
+        model: builtins.str = ...,
+        usage: global___Usage | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "model", b"model", "usage", b"usage"]) -> None: ...
+
+global___EmbedResponse = EmbedResponse
+
+@typing.final
+class RerankRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    QUERY_FIELD_NUMBER: builtins.int
+    DOCUMENTS_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    TOP_N_FIELD_NUMBER: builtins.int
+    RAW_SCORES_FIELD_NUMBER: builtins.int
+    query: builtins.str
+    top_n: builtins.int
+    """0: all"""
+    raw_scores: builtins.bool
+    """logits, with no sigmoid"""
+    @property
+    def documents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def options(self) -> global___InputOptions: ...
+    def __init__(
+        self,
+        *,
+        query: builtins.str = ...,
+        documents: collections.abc.Iterable[builtins.str] | None = ...,
+        options: global___InputOptions | None = ...,
+        top_n: builtins.int = ...,
+        raw_scores: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["documents", b"documents", "options", b"options", "query", b"query", "raw_scores", b"raw_scores", "top_n", b"top_n"]) -> None: ...
+
+global___RerankRequest = RerankRequest
+
+@typing.final
+class RerankResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Result(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        INDEX_FIELD_NUMBER: builtins.int
+        RELEVANCE_SCORE_FIELD_NUMBER: builtins.int
+        index: builtins.int
+        relevance_score: builtins.float
+        def __init__(
+            self,
+            *,
+            index: builtins.int = ...,
+            relevance_score: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["index", b"index", "relevance_score", b"relevance_score"]) -> None: ...
+
+    ID_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    RESULTS_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    model: builtins.str
+    @property
+    def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RerankResponse.Result]:
+        """the most relevant first"""
+
+    @property
+    def usage(self) -> global___Usage: ...
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        model: builtins.str = ...,
+        results: collections.abc.Iterable[global___RerankResponse.Result] | None = ...,
+        usage: global___Usage | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "model", b"model", "results", b"results", "usage", b"usage"]) -> None: ...
+
+global___RerankResponse = RerankResponse
+
+@typing.final
+class ClassifyRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Input(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        TEXT_FIELD_NUMBER: builtins.int
+        TEXT_PAIR_FIELD_NUMBER: builtins.int
+        text: builtins.str
+        text_pair: builtins.str
+        def __init__(
+            self,
+            *,
+            text: builtins.str = ...,
+            text_pair: builtins.str | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["_text_pair", b"_text_pair", "text_pair", b"text_pair"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_text_pair", b"_text_pair", "text", b"text", "text_pair", b"text_pair"]) -> None: ...
+        def WhichOneof(self, oneof_group: typing.Literal["_text_pair", b"_text_pair"]) -> typing.Literal["text_pair"] | None: ...
+
+    INPUTS_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    RAW_SCORES_FIELD_NUMBER: builtins.int
+    raw_scores: builtins.bool
+    """logits, not probabilities"""
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ClassifyRequest.Input]: ...
+    @property
+    def options(self) -> global___InputOptions: ...
+    def __init__(
+        self,
+        *,
+        inputs: collections.abc.Iterable[global___ClassifyRequest.Input] | None = ...,
+        options: global___InputOptions | None = ...,
+        raw_scores: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "options", b"options", "raw_scores", b"raw_scores"]) -> None: ...
+
+global___ClassifyRequest = ClassifyRequest
+
+@typing.final
+class ClassifyResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Prediction(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        LABEL_FIELD_NUMBER: builtins.int
+        SCORE_FIELD_NUMBER: builtins.int
+        label: builtins.str
+        score: builtins.float
+        def __init__(
+            self,
+            *,
+            label: builtins.str = ...,
+            score: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["label", b"label", "score", b"score"]) -> None: ...
+
+    @typing.final
+    class Entity(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        ENTITY_GROUP_FIELD_NUMBER: builtins.int
+        SCORE_FIELD_NUMBER: builtins.int
+        WORD_FIELD_NUMBER: builtins.int
+        START_FIELD_NUMBER: builtins.int
+        END_FIELD_NUMBER: builtins.int
+        entity_group: builtins.str
+        score: builtins.float
+        word: builtins.str
+        start: builtins.int
+        """in characters"""
+        end: builtins.int
+        def __init__(
+            self,
+            *,
+            entity_group: builtins.str = ...,
+            score: builtins.float = ...,
+            word: builtins.str = ...,
+            start: builtins.int = ...,
+            end: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["end", b"end", "entity_group", b"entity_group", "score", b"score", "start", b"start", "word", b"word"]) -> None: ...
+
+    @typing.final
+    class Result(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        PREDICTIONS_FIELD_NUMBER: builtins.int
+        ENTITIES_FIELD_NUMBER: builtins.int
+        @property
+        def predictions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ClassifyResponse.Prediction]:
+            """likeliest first"""
+
+        @property
+        def entities(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ClassifyResponse.Entity]:
+            """in their place, from a token classifier"""
+
+        def __init__(
+            self,
+            *,
+            predictions: collections.abc.Iterable[global___ClassifyResponse.Prediction] | None = ...,
+            entities: collections.abc.Iterable[global___ClassifyResponse.Entity] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["entities", b"entities", "predictions", b"predictions"]) -> None: ...
+
+    RESULTS_FIELD_NUMBER: builtins.int
+    @property
+    def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ClassifyResponse.Result]:
+        """one for each input"""
+
+    def __init__(
+        self,
+        *,
+        results: collections.abc.Iterable[global___ClassifyResponse.Result] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["results", b"results"]) -> None: ...
+
+global___ClassifyResponse = ClassifyResponse
+
+@typing.final
 class TokenizeRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

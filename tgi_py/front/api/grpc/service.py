@@ -12,11 +12,19 @@ from tgi_py.front.api.answer import Answer
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import Malformed, TooSlow
 from tgi_py.front.api.grpc import public_pb2 as pb
-from tgi_py.front.api.grpc.mapping import chat_request, generate_request, to_message
+from tgi_py.front.api.grpc.mapping import (
+    chat_request,
+    classify_response,
+    generate_request,
+    pooling_request,
+    to_message,
+)
 from tgi_py.front.api.grpc.public_grpc import TextGenerationBase
 from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.keys import Caller
 from tgi_py.front.api.openai import chat
+from tgi_py.front.api.pooling import classify, embed, rerank
+from tgi_py.front.api.pooling import types as pooling
 from tgi_py.front.api.tgi import describe, generate
 from tgi_py.system.offload import offload
 
@@ -55,6 +63,31 @@ class TextGeneration(TextGenerationBase):
             answer = await chat.start(context, chat_request(await _receive(stream), self._names))
             await _send_events(stream, answer, pb.ChatStreamResponse)
 
+    async def Embed(self, stream: Stream[pb.EmbedRequest, pb.EmbedResponse]) -> None:
+        with self._open(stream, "embeddings", generates=False) as context:
+            body = pooling_request(await _receive(stream), pooling.EmbeddingsRequest, self._names)
+            reply = await embed.embeddings(context, body)
+            size = sum(each.values.size for each in context.pooled) // 16
+            await _send(
+                stream, await offload(lambda: to_message(reply, pb.EmbedResponse), size=size)
+            )
+
+    async def Rerank(self, stream: Stream[pb.RerankRequest, pb.RerankResponse]) -> None:
+        with self._open(stream, "rerank", generates=False) as context:
+            body = pooling_request(
+                await _receive(stream), pooling.RerankDocumentsRequest, self._names
+            )
+            await _send(
+                stream, to_message(await rerank.rerank_documents(context, body), pb.RerankResponse)
+            )
+
+    async def Classify(self, stream: Stream[pb.ClassifyRequest, pb.ClassifyResponse]) -> None:
+        with self._open(stream, "classify", generates=False) as context:
+            body = pooling_request(await _receive(stream), pooling.ClassifyRequest, self._names)
+            results = await classify.classify_each(context, body)
+            size = sum(map(len, results))
+            await _send(stream, await offload(lambda: classify_response(results), size=size))
+
     async def Tokenize(self, stream: Stream[pb.TokenizeRequest, pb.TokenizeResponse]) -> None:
         self._authenticate(stream)
         tokenized = await describe.tokenize(self._engine, (await _receive(stream)).inputs)
@@ -71,9 +104,11 @@ class TextGeneration(TextGenerationBase):
         caller.require_key()
         return caller
 
-    def _open(self, stream: Stream[Any, Any], route: str) -> AbstractContextManager[RequestContext]:
+    def _open(
+        self, stream: Stream[Any, Any], route: str, generates: bool = True
+    ) -> AbstractContextManager[RequestContext]:
         hub_token = self._authenticate(stream).hub_token
-        return self._handler.open(route, _metadata(stream, "traceparent"), hub_token)
+        return self._handler.open(route, _metadata(stream, "traceparent"), hub_token, generates)
 
 
 def _metadata(stream: Stream[Any, Any], key: str) -> str:

@@ -49,10 +49,13 @@ class _Invocation(Struct):
     prompt: object = None
 
 
-def open_context(request: web.Request, route: str) -> AbstractContextManager[RequestContext]:
+def open_context(
+    request: web.Request, route: str, generates: bool = True
+) -> AbstractContextManager[RequestContext]:
     """Opens a request's context, with the trace parent and Hub token from its headers."""
     traceparent = request.headers.get("traceparent", "")
-    return request.app[REQUEST_HANDLER].open(route, traceparent, caller_of(request).hub_token)
+    hub_token = caller_of(request).hub_token
+    return request.app[REQUEST_HANDLER].open(route, traceparent, hub_token, generates)
 
 
 async def compat_generate(request: web.Request) -> web.StreamResponse:

@@ -15,7 +15,7 @@ def initial_headers(context: RequestContext) -> dict[str, str]:
         "x-compute-characters": str(context.num_prompt_characters),
         "x-model-id": _header_value(info.model_id),
     }
-    if adapter := context.generations[0].request.adapter:
+    if adapter := context.adapter:
         source = adapter.source or settings.default_adapter_source or settings.adapter_source
         headers |= {
             "x-adapter-id": _header_value(",".join(adapter.ids)),
@@ -27,7 +27,7 @@ def initial_headers(context: RequestContext) -> dict[str, str]:
 def final_headers(context: RequestContext) -> dict[str, str]:
     """The headers of a non-streaming response: the initial ones, timings and token counts."""
     timings, generations = context.timings(), context.generations
-    prompt = len(generations[0].request.prompt)
+    prompt = context.num_prompt_tokens
     generated = sum(generation.generated for generation in generations)
     seconds = {
         "x-total-time": timings.total,

@@ -11,6 +11,8 @@ from tgi_py.front.api.http import (
     generation,
     pages,
     platforms,
+    pooling,
+    pooling_routes,
     responses,
     status,
     tokenizer,
@@ -29,7 +31,6 @@ _GENERATE = {"inputs": "The capital of France is", "parameters": {"max_new_token
 _CHAT = {"messages": [{"role": "user", "content": "What is a token?"}], "max_tokens": 40}
 _NATIVE_EVENTS = (native.StreamResponse, ErrorResponse)
 _MODEL = "/v2/models/{model}/versions/{version}"
-_ENCODER_PATHS = ("/embed", "/v1/embeddings", "/classify", "/classify_batch")
 _OPEN, _ADMIN = Access.OPEN, Access.ADMIN
 
 _OPENAI = [
@@ -65,7 +66,6 @@ _OPENAI = [
         access=_OPEN,
         response_type=openai.Model,
     ),
-    *(Route(f"POST {path}", status.not_an_encoder) for path in _ENCODER_PATHS),
 ]
 
 _RESPONSES = [
@@ -145,7 +145,7 @@ _NATIVE = [
     ),
     Route(
         "POST /",
-        generation.compat_generate,
+        pooling.unless_generating(generation.compat_generate),
         "Continue a prompt, with or without streaming",
         request_type=native.CompatGenerateRequest,
         response_type=list[native.GenerateResponse],
@@ -226,7 +226,7 @@ _SERVER = [
 _PLATFORMS = [
     Route(
         "POST /invocations",
-        generation.invocations,
+        pooling.unless_generating(generation.invocations),
         "SageMaker: `inputs` acts as `/`, `messages` as a chat, `prompt` as a completion",
         request_type=(native.CompatGenerateRequest, openai.ChatRequest, openai.CompletionRequest),
         response_type=(list[native.GenerateResponse], openai.ChatCompletion, openai.Completion),
@@ -271,6 +271,7 @@ GROUPS = {
     "OpenAI Responses": _RESPONSES,
     "Anthropic": _ANTHROPIC,
     "Native": _NATIVE,
+    "Embeddings, reranking and classification": pooling_routes.ROUTES,
     "Adapters": _ADAPTERS,
     "Server": _SERVER,
     "Platforms": _PLATFORMS,

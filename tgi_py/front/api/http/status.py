@@ -5,7 +5,7 @@ import asyncio
 from aiohttp import hdrs, web
 
 from tgi_py.errors import Unavailable
-from tgi_py.front.api.errors import NotFound, Unsupported
+from tgi_py.front.api.errors import NotFound
 from tgi_py.front.api.http.generation import open_context
 from tgi_py.front.api.http.messages import caller_of, engine_of, json_response, large_json_response
 from tgi_py.front.api.http.tokenizer import render_chat
@@ -33,11 +33,11 @@ async def live(request: web.Request) -> web.Response:
 
 
 async def startup(request: web.Request) -> web.Response:
-    """The startup probe, which generates one token.
+    """The startup probe, which generates one token. An encoder has run in its warm-up.
 
     It needs no key, so it stops generating after its first success.
     """
-    if not request.app[STARTED].is_set():
+    if engine_of(request).info.task.generates and not request.app[STARTED].is_set():
         probe = GenerateRequest("Ready?", GenerateParameters(max_new_tokens=1))
         with open_context(request, "startup") as context:
             await (await generate.start(context, probe, stream=False)).response()
@@ -72,10 +72,6 @@ async def chat_tokenize(request: web.Request) -> web.Response:
     spans = await engine.text.tokenize_chat(prompt, engine.settings.behaviour.offsets_in_bytes)
     reply = ChatTokenizeResponse(await describe.simple_tokens(spans), prompt.text)
     return await large_json_response(reply, len(spans))
-
-
-async def not_an_encoder(request: web.Request) -> web.Response:
-    raise Unsupported("This server only generates text: it has no embeddings and no classifier")
 
 
 def _models(request: web.Request) -> ModelList:
