@@ -54,15 +54,13 @@ def _positions(field: Field, index: int) -> list[int]:
     return [8 * byte + shift + bit for byte, shift, count in field(index) for bit in range(count)]
 
 
-def _code_lines(form: BlockFormat, first: int, start: int, count: int) -> Iterator[dict[int, int]]:
-    """The words that hold bits [start, start + count) of the 32 codes from `first` on."""
-    for word in range(count):
-        sources = {}
-        for layer, byte in product(range(8 // count), range(4)):
-            quad = word * 8 // count + layer
-            positions = _positions(form.codes, first + 4 * quad + byte)[start : start + count]
-            sources |= dict(enumerate(positions, 8 * byte + layer * count))
-        yield sources
+def _word(form: BlockFormat, first: int, start: int, count: int) -> dict[int, int]:
+    """The sources of a word that holds bits [start, start + count) of the codes from `first` on."""
+    sources: dict[int, int] = {}
+    for quad, byte in product(range(8 // count), range(4)):
+        positions = _positions(form.codes, first + 4 * quad + byte)[start : start + count]
+        sources |= dict(enumerate(positions, 8 * byte + quad * count))
+    return sources
 
 
 def _lines(form: BlockFormat, dot: str | None) -> Iterator[_Line]:
@@ -77,8 +75,10 @@ def _lines(form: BlockFormat, dot: str | None) -> Iterator[_Line]:
         for field in filter(None, (form.subscales, form.suboffsets)):
             for group in range(first // form.group, (first + INPUT_GROUP) // form.group):
                 yield _Line(1, dict(enumerate(_positions(field, group))))
-        for start, count in ((low, form.code_bits - low), (0, low)):
-            yield from (_Line(4, each, flipped) for each in _code_lines(form, first, start, count))
+        for quad in range(_QUADS):
+            for start, count in ((low, form.code_bits - low), (0, low)):
+                if count and quad * count % 8 == 0:
+                    yield _Line(4, _word(form, first + 4 * quad, start, count), flipped)
 
 
 @cache
@@ -119,6 +119,7 @@ def constants(form: BlockFormat, dot: str | None) -> dict[str, Any]:
     return {
         "BLOCK_DOT": dot or "plain",
         "BLOCK_SPANS": spans,
+        "HEADER_BYTES": 2 if form.offset_at is None else 4,
         "SPAN_GROUPS": groups,
         "SPAN_BYTES": sub_lines + 4 * form.code_bits,
         "SPAN_PREFETCHES": -(-packed_bytes(form) // (8 * spans)),

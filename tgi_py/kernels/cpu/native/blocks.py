@@ -12,11 +12,13 @@ from tgi_py.kernels.cpu.native.constants import (
     EXPONENT_SCALE,
     HAS_OFFSETS,
     HAS_TABLE,
+    HEADER_BYTES,
     HIGH_BITS,
     INPUT_GROUP,
     ISA,
     LOW_BITS,
     PANEL,
+    PREFETCH_BYTES,
     RUN_QUADS,
     SPAN_BYTES,
     SPAN_GROUPS,
@@ -25,7 +27,7 @@ from tgi_py.kernels.cpu.native.constants import (
     SUB_LINES,
     SUBSCALE_ZERO,
 )
-from tgi_py.kernels.cpu.native.language import Bytes, Const, Floats, Tile, inline, unrolled
+from tgi_py.kernels.cpu.native.language import Bytes, Const, Floats, Ints, Tile, inline, unrolled
 from tgi_py.kernels.cpu.native.tiles import MatrixArgs, PrefetchPlan
 from tgi_py.kernels.cpu.native.vector import (
     absolute,
@@ -46,6 +48,7 @@ from tgi_py.kernels.cpu.native.vector import (
     store,
     stream,
     times,
+    touch,
     where,
 )
 
@@ -93,17 +96,26 @@ def _of_group(of_block: Tile, span: Bytes, line: int, zero: int, lanes: Const) -
 
 
 @inline
+def _low_word(span: Bytes, quad: int) -> Ints:
+    before = quad * LOW_BITS // 8 + (quad * HIGH_BITS // 8 + 1 if HIGH_BITS else 0)
+    return cast(span + (SUB_LINES + 4 * before) * PANEL, "i32")
+
+
+@inline
+def _high_word(span: Bytes, quad: int) -> Ints:
+    before = quad * HIGH_BITS // 8 * (1 + LOW_BITS // max(HIGH_BITS, 1))
+    return cast(span + (SUB_LINES + 4 * before) * PANEL, "i32")
+
+
+@inline
 def _codes(span: Bytes, quad: int, table: Floats, lane: int, lanes: Const) -> Tile:
     """The codes of four inputs, as the bytes of a word."""
-    words = cast(span + SUB_LINES * PANEL, "i32") + lane
-    at = quad * LOW_BITS
-    codes = load(words + (HIGH_BITS + (at >> 3)) * PANEL, 1, lanes)
+    codes = load(_low_word(span, quad) + lane, 1, lanes)
     if LOW_BITS < 8:
-        codes = (codes >> (at & 7)) & ((1 << LOW_BITS) - 1) * 0x01010101
+        codes = (codes >> quad * LOW_BITS % 8) & ((1 << LOW_BITS) - 1) * 0x01010101
     if HIGH_BITS > 0:
-        at = quad * HIGH_BITS
-        by = LOW_BITS - (at & 7)
-        high = load(words + (at >> 3) * PANEL, 1, lanes) << max(by, 0) >> max(-by, 0)
+        by = LOW_BITS - quad * HIGH_BITS % 8
+        high = load(_high_word(span, quad) + lane, 1, lanes) << max(by, 0) >> max(-by, 0)
         codes = codes | (high & (((1 << HIGH_BITS) - 1) << LOW_BITS) * 0x01010101)
     if HAS_TABLE:
         return look_up_bytes(ISA, table, codes)
@@ -111,8 +123,17 @@ def _codes(span: Bytes, quad: int, table: Floats, lane: int, lanes: Const) -> Ti
 
 
 @inline
-def _prefetch(span: Bytes, quad: int, ahead: int) -> None:
-    """Spreads a span's prefetches over its quads, which also keeps LLVM's loads in order."""
+def _fetch(span: Bytes, quad: int, ahead: int, rows: int) -> None:
+    """One quad's share of bringing weights from memory."""
+    if PREFETCH_BYTES == 0:  # the hardware prefetches, and does best if lines are read in order
+        if quad == 0:
+            touch(span, times(SUB_LINES, PANEL))
+        if HIGH_BITS > 0 and quad * HIGH_BITS % 8 == 0:
+            touch(_high_word(span, quad), PANEL)
+        if quad * LOW_BITS % 8 == 0:
+            touch(_low_word(span, quad), PANEL)
+        if rows == 1:  # so there is one tile, and no next strip to prefetch
+            return
     if quad * SPAN_PREFETCHES % _QUADS < SPAN_PREFETCHES:
         piece = quad * SPAN_PREFETCHES // _QUADS
         stream(span + piece * 8 * PANEL, 1, times(8, PANEL), ahead, STREAMS)
@@ -128,7 +149,7 @@ def _products(span: Bytes, group: int, table: Floats, x: Floats, ahead: int, row
         partial = full(0, "i32", rows, PANEL) if BLOCK_DOT == "short pairs" else sums
         for step in unrolled(RUN_QUADS):
             quad = group * (_QUADS // SPAN_GROUPS) + run * RUN_QUADS + step
-            _prefetch(span, quad, ahead)
+            _fetch(span, quad, ahead, rows)
             codes = _codes(span, quad, table, 0, PANEL)
             partial = dot(BLOCK_DOT, partial, codes, load(words + quad, rows, 1))
         sums = sums + add_pairs(partial) if BLOCK_DOT == "short pairs" else partial
@@ -143,8 +164,10 @@ def block_tile(
     w, sums = row(matrix.weights, panel), full(0, "f32", rows, PANEL)
     ahead, lag = prefetching
     for _ in range(matrix.depth // (BLOCK_SPANS * INPUT_GROUP)):
+        if PREFETCH_BYTES == 0:
+            touch(w, times(HEADER_BYTES, PANEL))
         scales, offsets = _block_float(w, 0, 0, PANEL), _block_float(w, HAS_OFFSETS, 0, PANEL)
-        w += (2 + 2 * HAS_OFFSETS) * PANEL
+        w += HEADER_BYTES * PANEL
         for _ in range(BLOCK_SPANS):
             for group in unrolled(SPAN_GROUPS):
                 products = convert(_products(w, group, matrix.table, x, ahead, rows), "f32")
@@ -163,7 +186,7 @@ def read_row(matrix: MatrixArgs, panel: int, lane: int, factor: float, out: Floa
     w = row(matrix.weights, panel)
     for _ in range(matrix.depth // (BLOCK_SPANS * INPUT_GROUP)):
         scales, offsets = _block_float(w, 0, lane, 1), _block_float(w, HAS_OFFSETS, lane, 1)
-        w += (2 + 2 * HAS_OFFSETS) * PANEL
+        w += HEADER_BYTES * PANEL
         for _ in range(BLOCK_SPANS):
             for quad in range(_QUADS):
                 group = quad * SPAN_GROUPS // _QUADS

@@ -35,6 +35,7 @@ METHOD: Any = None  # of multiplying by a matrix: "dense", "dequantizing", "inte
 # quad is four.
 BLOCK_DOT: Any = None  # DOT, for this format's codes
 BLOCK_SPANS: Any = None
+HEADER_BYTES: Any = None  # a block's scale and offset, for each output
 SPAN_GROUPS: Any = None
 SPAN_BYTES: Any = None  # for each output
 SPAN_PREFETCHES: Any = None  # of 8 bytes for each output, to cover a span

@@ -216,6 +216,22 @@ def stream(b: Builder, p: PointerValue, rows: int, lanes: int, ahead: Value, pag
     )
 
 
+class _VolatileLoad(ir.LoadInstr):
+    """A load that LLVM neither drops nor moves past another of its kind."""
+
+    def descr(self, buf: list[str]) -> None:
+        super().descr(buf)
+        buf[-1] = buf[-1].replace("load", "load volatile", 1)
+
+
+@primitive
+def touch(b: Builder, p: PointerValue, lanes: int) -> None:
+    """Reads a byte of each cache line that `load` would, in order. LLVM reorders other loads."""
+    for line in range(0, lanes * _bits(ELEMENTS[p.kind]) // 8, 64):
+        address = _advance(b, p._replace(kind="u8"), line).address
+        b._insert(_VolatileLoad(b.block, address, typ=I8))
+
+
 # Making and reshaping tiles
 
 
