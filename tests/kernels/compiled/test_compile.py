@@ -105,7 +105,7 @@ def test_decode_is_one_replay_that_is_queued_before_the_last_step_is_awaited(rep
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "kind", ["attention", "wide_head", "scan", "mixture", "matrix", "small_kernel"]
+    "kind", ["attention", "wide_head", "scan", "mixture", "matrix", "block_format", "small_kernel"]
 )
 @pytest.mark.parametrize("capability", SCENARIOS)
 def test_every_variant_compiles_soundly_within_shared_memory(capability, kind):

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.kernels.conformance import test_latent as latent
 from tests.kernels.conformance import test_recurrent as recurrent
 from tests.kernels.conformance.rig import Rig
+from tests.support.blocks import random_blocks
 from tests.support.random_llama import LLAMA_8B, MetaCheckpoint, llama, tensor_shapes
 from tgi_py import specs
 from tgi_py.kernels.latent import LatentParams
@@ -23,6 +24,7 @@ from tgi_py.protocol.step import Admit, StepPlan
 from tgi_py.settings import Settings
 from tgi_py.shard.worker import ModelWorker
 from tgi_py.specs.activation import Activation
+from tgi_py.specs.block_formats import BLOCK_FORMATS
 from tgi_py.specs.routing import Routing, Scoring
 
 BF16 = torch.bfloat16
@@ -228,6 +230,7 @@ def beyond_llama(gpu):
     rig = _rig(gpu)
     _attend(rig, AttentionParams(16, 8, 256, 0.06, window=4096, cap=50.0))
     _multiply(rig, rig.quantized(Code.INT4, 512, 1024, 128, zeros=True), [1, 300])
+    _multiply(rig, random_blocks("Q5_K", 512, 1024), [1])
     _mixture(rig)
     _recur(rig, recurrent.REAL_HEADS["qwen3.5"])
     _attend_latents(rig, 16)
@@ -294,6 +297,12 @@ def every_matrix(gpu):
         _mixture(rig)
         bank, batch = rig.ops.new_lora_bank(4, 1024, 512, 64), rig.batch([(0, 0, 1)])
         rig.ops.lora(rig.empty(3, 1024), bank, batch, rig.empty(3, 512))
+
+
+def every_block_format(gpu):
+    rig = _rig(gpu)
+    for name in BLOCK_FORMATS:
+        _multiply(rig, random_blocks(name, 512, 1024), [1, 200, 300])
 
 
 def every_small_kernel(gpu):

@@ -1,6 +1,7 @@
 """Matmuls: cuBLAS for dense weights, and a fused kernel for quantised weights and experts."""
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -50,9 +51,14 @@ def _multiply(
     scales: tl.tensor,
     zeros: tl.tensor,
     table: tl.tensor,
+    offsets: tl.tensor,
+    subscales: tl.tensor,
+    suboffsets: tl.tensor,
     outputs: tl.tensor,
     width: tl.tensor,
     CODE: tl.constexpr,
+    BITS: tl.constexpr,
+    ZERO: tl.constexpr,
     SCALES: tl.constexpr,
     STEPS_PER_SCALE: tl.constexpr,
     THREAD_COLUMNS: tl.constexpr,
@@ -75,7 +81,7 @@ def _multiply(
     n, split = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(2)
     steps = tl.cdiv(width, STEP)
     split_steps = tl.cdiv(steps, splits)
-    matrix = (codes, scales, zeros, table, outputs, steps)
+    matrix = (codes, scales, zeros, table, outputs, steps, offsets, subscales, suboffsets)
     inputs = x + m // FAN_OUT * x_stride
     sums = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     for step in range(split * split_steps, tl.minimum((split + 1) * split_steps, steps)):
@@ -88,6 +94,8 @@ def _multiply(
             step,
             tile.dtype,
             CODE,
+            BITS,
+            ZERO,
             SCALES,
             STEPS_PER_SCALE,
             THREAD_COLUMNS,
@@ -181,9 +189,14 @@ def _dequantize(
     scales: tl.tensor,
     zeros: tl.tensor,
     table: tl.tensor,
+    offsets: tl.tensor,
+    subscales: tl.tensor,
+    suboffsets: tl.tensor,
     outputs: tl.tensor,
     width: tl.tensor,
     CODE: tl.constexpr,
+    BITS: tl.constexpr,
+    ZERO: tl.constexpr,
     SCALES: tl.constexpr,
     STEPS_PER_SCALE: tl.constexpr,
     THREAD_COLUMNS: tl.constexpr,
@@ -192,7 +205,17 @@ def _dequantize(
 ) -> None:
     i, step = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1)
     n = (first + i) % outputs if ids is None else tl.load(ids + i, i < rows, other=0)
-    matrix = (codes, scales, zeros, table, outputs, tl.num_programs(1))
+    matrix = (
+        codes,
+        scales,
+        zeros,
+        table,
+        outputs,
+        tl.num_programs(1),
+        offsets,
+        subscales,
+        suboffsets,
+    )
     weights = load_weights(
         matrix,
         tl.zeros([], tl.int32),
@@ -200,6 +223,8 @@ def _dequantize(
         step,
         out.dtype.element_ty,
         CODE,
+        BITS,
+        ZERO,
         SCALES,
         STEPS_PER_SCALE,
         THREAD_COLUMNS,
@@ -231,10 +256,14 @@ def multiply_dense(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) 
         out.add_(bias)
 
 
+def _padded(x: Tensor, matrix: TiledMatrix) -> Tensor:
+    return F.pad(x, (0, 1)) if matrix.pads_inputs else x
+
+
 def multiply_quantized(runtime: TritonRuntime, x: Tensor, matrix: TiledMatrix, out: Tensor) -> None:
     """The fused kernel for few tokens; else dequantises in pieces and calls cuBLAS."""
     if (columns := matrix.tensors.get("columns")) is not None:
-        x = x.index_select(1, columns[0])
+        x = _padded(x, matrix).index_select(1, columns[0])
     if len(x) <= FUSED_TOKENS:
         multiply(runtime, x, matrix, out)
         return
@@ -251,5 +280,6 @@ def multiply_experts(
     runtime: TritonRuntime, x: Tensor, stack: TiledMatrix, experts: Tensor, out: Tensor
 ) -> None:
     if (columns := stack.tensors.get("columns")) is not None:
-        x = x.repeat_interleave(len(out) // len(x), 0).gather(1, columns[experts.flatten()].long())
+        x = _padded(x, stack).repeat_interleave(len(out) // len(x), 0)
+        x = x.gather(1, columns[experts.flatten()].long())
     multiply(runtime, x, stack, out, experts)

@@ -11,10 +11,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tgi_py.kernels.operands import Code, Weight
+from tgi_py.kernels.blocks import unpack
+from tgi_py.kernels.operands import Blocks, Code, Quantized, Weight
+from tgi_py.kernels.triton import blocks
+from tgi_py.kernels.triton.blocks import load_blocks
 from tgi_py.kernels.triton.runtime import TritonRuntime
+from tgi_py.specs.block_formats import BlockFormat
 
 STEP = 128  # columns that a kernel takes at a time
+_KERNEL_TENSORS = ("codes", "scales", "zeros", "table", "offsets", "subscales", "suboffsets")
+_UNPACKED_VALUES = 1 << 26  # of GGUF blocks at a time, which bounds the extra memory
 
 
 def _copy(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -43,13 +49,14 @@ class TiledMatrix:
     contiguous read. Scales and zeros have fewer steps where a group spans several.
     """
 
-    code: Code | None  # None is dense
+    code: Code | BlockFormat | None  # None is dense
     outputs: int
     width: int
     steps_per_scale: int
     thread_columns: int  # as in `_to_words`
-    tensors: dict[str, Tensor]  # codes; and any of scales, zeros, table and columns
+    tensors: dict[str, Tensor]  # codes; and any of the other _KERNEL_TENSORS, and columns
     bias: Tensor | None = None
+    pads_inputs: bool = False  # `columns` may name an input of zero, after the last
 
     @property
     def experts(self) -> int:
@@ -62,11 +69,14 @@ class TiledMatrix:
 
     def arguments(self) -> dict[str, Any]:
         """What a kernel hands on to `load_weights`."""
-        scales = self.tensors.get("scales")
-        return {name: self.tensors.get(name) for name in ("codes", "scales", "zeros", "table")} | {
+        scales = self.tensors.get("subscales", self.tensors.get("scales"))
+        form = self.code if isinstance(self.code, BlockFormat) else None
+        return {name: self.tensors.get(name) for name in _KERNEL_TENSORS} | {
             "outputs": self.outputs,
             "width": self.width,
-            "CODE": self.code.name if self.code else "DENSE",
+            "CODE": "BLOCKS" if form else self.code.name if self.code else "DENSE",
+            "BITS": form.code_bits if form else 0,
+            "ZERO": form.zero if form else 0,
             "SCALES": 1 if scales is None else scales.shape[-1],
             "STEPS_PER_SCALE": self.steps_per_scale,
             "THREAD_COLUMNS": self.thread_columns,
@@ -102,6 +112,8 @@ def _tile_one(weight: Weight, runtime: TritonRuntime, dtype: torch.dtype) -> Til
     if isinstance(weight, Tensor):
         codes = _by_step(_copy(weight, device, dtype), STEP)
         return TiledMatrix(None, len(weight), weight.shape[1], 1, thread_columns, {"codes": codes})
+    if isinstance(weight, Blocks):
+        return _tile_blocks(weight, runtime, dtype)
     codes_per_byte = 2 if weight.code in (Code.INT4, Code.TABLE4) else 1
     width = weight.codes.shape[1] * codes_per_byte
     codes = _by_step(_copy(weight.codes, device), STEP // codes_per_byte)
@@ -120,6 +132,44 @@ def _tile_one(weight: Weight, runtime: TritonRuntime, dtype: torch.dtype) -> Til
     return TiledMatrix(
         weight.code, len(weight.codes), width, steps_per_scale, thread_columns, tensors
     )
+
+
+def _tile_block_rows(weight: Blocks, runtime: TritonRuntime, dtype: torch.dtype) -> TiledMatrix:
+    form, fields = weight.format, unpack(weight)
+    table = None if form.table is None else torch.tensor(form.table).float()
+    if form.code_bits in (4, 8) and fields.offsets is None and fields.subscales is None:
+        code = Code.INT8 if form.code_bits == 8 else Code.INT4 if table is None else Code.TABLE4
+        codes = fields.codes
+        codes = codes if code is Code.INT8 else codes[:, 0::2] | codes[:, 1::2] << 4
+        plain = Quantized(code, codes, fields.scales, form.size, table=table)
+        return _tile_one(plain, runtime, dtype)
+
+    thread_columns, codes = runtime.tiles.thread_columns, _by_step(fields.codes, STEP)
+    tensors = {"codes": blocks.to_words(codes, form.code_bits, thread_columns)}
+    for name, values in fields._asdict().items():
+        if name != "codes" and values is not None:
+            columns = form.group if name.startswith("sub") else form.size
+            tensors[name] = _by_step(values, max(STEP // columns, 1))
+    if table is not None:
+        tensors["table"] = _copy(table, runtime.device)
+    return TiledMatrix(form, len(weight.data), weight.width, 1, thread_columns, tensors)
+
+
+def _tile_blocks(weight: Blocks, runtime: TritonRuntime, dtype: torch.dtype) -> TiledMatrix:
+    """The blocks are unpacked on the device. Formats that `Quantized` can hold take its kernels."""
+    chunks = [
+        _tile_block_rows(Blocks(weight.format, rows.to(runtime.device)), runtime, dtype)
+        for rows in weight.data.split(max(1, _UNPACKED_VALUES // weight.width))
+    ]
+    tensors = {
+        name: first if name == "table" else torch.cat([each.tensors[name] for each in chunks], 1)
+        for name, first in chunks[0].tensors.items()
+    }
+    pads_inputs = False
+    if (columns := weight.columns) is not None:
+        pads_inputs = bool((columns < 0).any())
+        tensors["columns"] = _copy(columns.where(columns >= 0, columns.max() + 1), runtime.device)
+    return replace(chunks[0], outputs=len(weight.data), tensors=tensors, pads_inputs=pads_inputs)
 
 
 def tile_weights(
@@ -163,7 +213,7 @@ def _unpack(words: tl.tensor, CODE: tl.constexpr, HALF: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def load_weights(
+def _load_codes(
     matrix: tl.tuple,
     expert: tl.tensor,
     n: tl.tensor,
@@ -175,8 +225,7 @@ def load_weights(
     THREAD_COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """One step of the rows `n`, which must all exist, as [rows, STEP]."""
-    codes, scales, zeros, table, outputs, steps = matrix
+    codes, scales, zeros, table, outputs, steps, _, _, _ = matrix
     ROWS: tl.constexpr = n.shape[0]
     STEP_SIZE: tl.constexpr = (
         STEP if CODE == "DENSE" else 32 if CODE == "INT8" or CODE == "FP8" else 16
@@ -213,3 +262,28 @@ def load_weights(
             weights = values * (scale.to(DTYPE) if CODE == "INT4" else scale)
         weights = weights.reshape(ROWS, STEP).to(DTYPE)
     return weights
+
+
+@triton.jit
+def load_weights(
+    matrix: tl.tuple,
+    expert: tl.tensor,
+    n: tl.tensor,
+    step: tl.tensor,
+    DTYPE: tl.constexpr,
+    CODE: tl.constexpr,
+    BITS: tl.constexpr,
+    ZERO: tl.constexpr,
+    SCALES: tl.constexpr,
+    STEPS_PER_SCALE: tl.constexpr,
+    THREAD_COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """One step of the rows `n`, which must all exist, as [rows, STEP]."""
+    if CODE == "BLOCKS":
+        weights = load_blocks(matrix, expert, n, step, BITS, ZERO, SCALES, THREAD_COLUMNS, STEP)
+    else:
+        weights = _load_codes(
+            matrix, expert, n, step, DTYPE, CODE, SCALES, STEPS_PER_SCALE, THREAD_COLUMNS, STEP
+        )
+    return weights.to(DTYPE)
