@@ -198,7 +198,6 @@ def test_it_covers_the_calls_of_real_steps_and_no_others(tiny, row):
 
     driver = Driver(folder, adjust, kernels="reference", dtype="float32")
     grammar = Grammar(GrammarKind.REGEX, "[a-z]+")
-    driver.worker.compile_grammar(grammar)
     penalized = SamplingParams(temperature=1.0, repetition_penalty=1.2)
     driver.generate([[5] * 20], 2, sampling=penalized, grammar=grammar, adapter_slot=0)
     ops = spy_on(reference(torch.float32), lambda *call: checked.add(layout_of(*call)))

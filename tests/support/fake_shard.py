@@ -91,10 +91,12 @@ class FakeWorker:
         self.fake = fake
         self.slots = {}
         self._cache = {}
+        self._grammars = {}
         self._groups = FakeGroups(fake.block_size, fake.window_blocks, fake.states)
         self._pending = []
         self._drafted = 0
         self._eos_token_ids = (0,)
+        self._rank = 0
         self.capabilities = Capabilities(
             device="cpu",
             dtype="float32",
@@ -121,7 +123,7 @@ class FakeWorker:
             time.sleep(0.5)  # for the report to get out
             signal.signal(signal.SIGILL, signal.SIG_DFL)  # nothing on stderr
             os.kill(os.getpid(), self.fake.load_signal)
-        self._eos_token_ids = load.eos_token_ids
+        self._eos_token_ids, self._rank = load.eos_token_ids, load.rank
         vocab_size = (load.spec or self.capabilities).vocab_size
         return msgspec.structs.replace(self.capabilities, vocab_size=vocab_size)
 
@@ -155,9 +157,16 @@ class FakeWorker:
         pending, self._pending = self._pending, []
         return pending
 
-    def compile_grammar(self, grammar):
+    async def compile_grammar(self, id, grammar):
         if "nope" in grammar.text:
             raise InvalidRequest("the grammar is not valid", field="grammar")
+        if "crash" in grammar.text:
+            os.kill(os.getpid(), signal.SIGKILL)
+        self._grammars[id] = grammar
+        return len(grammar.text)
+
+    def evict_grammar(self, id):
+        self._grammars.pop(id, None)
 
     def load_adapter(self, slot, adapter):
         return len(adapter)
@@ -186,6 +195,7 @@ class FakeWorker:
 
     def _admit(self, admit):
         assert admit.slot not in self.slots and 0 <= admit.slot < self.fake.slots
+        assert admit.grammar is None or self._rank or admit.grammar in [*self._grammars.values()]
         assert admit.num_cached_tokens < len(admit.tokens) <= admit.max_length
         assert not (admit.num_cached_tokens and admit.logprob_options.prompt_logprobs)
         prompt, salt = admit.tokens[: admit.prompt_length], admit.adapter_slot + 1

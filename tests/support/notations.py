@@ -17,7 +17,7 @@ from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.text.detokenizer import Detokenizer
 from tgi_py.front.text.tokenizer import Tokenizer as ModelTokenizer
 from tgi_py.protocol.request import FinishReason
-from tgi_py.shard.sampling.grammars import GrammarCompiler, fill_masks
+from tgi_py.shard.grammars.compiler import GrammarCompiler
 
 # Found without importing trl, which would import torch.
 TRL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -87,9 +87,8 @@ class Model:
         self.tokenizer = tokenizer = ModelTokenizer(files)
         self.template = ChatTemplate(files)
         self.format = ChatFormat(self.template, tokenizer)
-        self.compiler = GrammarCompiler(
-            tokenizer.json, tokenizer.vocab_size, tokenizer.eos_token_ids
-        )
+        compiler = GrammarCompiler(tokenizer.json, tokenizer.vocab_size, tokenizer.eos_token_ids)
+        self.compile = cache(compiler.compile)
 
     def turn(self, answer=None, **fields):
         fields.setdefault("messages", (ChatMessage("user", "Hello"),))
@@ -117,12 +116,12 @@ class Turn:
         return self._model.tokenizer.encode(text, add_special_tokens=False)
 
     def matcher(self):
-        return self._model.compiler.matcher(self.grammar, [])
+        return self._model.compile(self.grammar).matcher([])
 
     def allowed(self, matcher):
         """The ids that the shard's mask allows next."""
         masks = np.zeros((1, -(-self._model.tokenizer.vocab_size // 32)), np.int32)
-        fill_masks([(matcher.states([])[0], 0)], masks)
+        matcher.fill((), masks)
         return set(np.flatnonzero(np.unpackbits(masks.view(np.uint8), bitorder="little")).tolist())
 
     def refused_at(self, text):

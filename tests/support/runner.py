@@ -124,6 +124,8 @@ class SchedulerLoop:
 
     def add(self, request, adapter_slot=NO_ADAPTER, eos_token_ids=(), tokens=None):
         """Returns the `Generated` that later steps fill in."""
+        if grammar := request.grammar:  # as the engine does first, but with no sandbox
+            self.worker.grammars.put(0, grammar, self.worker.grammars.compiler.compile(grammar))
         out = Generated()
         sequence = Sequence(
             out,

@@ -23,7 +23,11 @@ class ShardBase(abc.ABC):
         pass
 
     @abc.abstractmethod
-    async def CompileGrammar(self, stream: 'grpclib.server.Stream[tgi_py.protocol.shard_pb2.Grammar, tgi_py.protocol.shard_pb2.Nothing]') -> None:
+    async def CompileGrammar(self, stream: 'grpclib.server.Stream[tgi_py.protocol.shard_pb2.Grammar, tgi_py.protocol.shard_pb2.GrammarSize]') -> None:
+        pass
+
+    @abc.abstractmethod
+    async def EvictGrammar(self, stream: 'grpclib.server.Stream[tgi_py.protocol.shard_pb2.Grammar, tgi_py.protocol.shard_pb2.Nothing]') -> None:
         pass
 
     @abc.abstractmethod
@@ -35,7 +39,7 @@ class ShardBase(abc.ABC):
         pass
 
     @abc.abstractmethod
-    async def Heartbeat(self, stream: 'grpclib.server.Stream[tgi_py.protocol.shard_pb2.Nothing, tgi_py.protocol.shard_pb2.Nothing]') -> None:
+    async def Heartbeat(self, stream: 'grpclib.server.Stream[tgi_py.protocol.shard_pb2.Nothing, tgi_py.protocol.shard_pb2.Pulse]') -> None:
         pass
 
     @abc.abstractmethod
@@ -60,6 +64,12 @@ class ShardBase(abc.ABC):
                 self.CompileGrammar,
                 grpclib.const.Cardinality.UNARY_UNARY,
                 tgi_py.protocol.shard_pb2.Grammar,
+                tgi_py.protocol.shard_pb2.GrammarSize,
+            ),
+            '/tgi_py.shard.Shard/EvictGrammar': grpclib.const.Handler(
+                self.EvictGrammar,
+                grpclib.const.Cardinality.UNARY_UNARY,
+                tgi_py.protocol.shard_pb2.Grammar,
                 tgi_py.protocol.shard_pb2.Nothing,
             ),
             '/tgi_py.shard.Shard/LoadAdapter': grpclib.const.Handler(
@@ -78,7 +88,7 @@ class ShardBase(abc.ABC):
                 self.Heartbeat,
                 grpclib.const.Cardinality.UNARY_UNARY,
                 tgi_py.protocol.shard_pb2.Nothing,
-                tgi_py.protocol.shard_pb2.Nothing,
+                tgi_py.protocol.shard_pb2.Pulse,
             ),
             '/tgi_py.shard.Shard/EncodeImage': grpclib.const.Handler(
                 self.EncodeImage,
@@ -108,6 +118,12 @@ class ShardStub:
             channel,
             '/tgi_py.shard.Shard/CompileGrammar',
             tgi_py.protocol.shard_pb2.Grammar,
+            tgi_py.protocol.shard_pb2.GrammarSize,
+        )
+        self.EvictGrammar = grpclib.client.UnaryUnaryMethod(
+            channel,
+            '/tgi_py.shard.Shard/EvictGrammar',
+            tgi_py.protocol.shard_pb2.Grammar,
             tgi_py.protocol.shard_pb2.Nothing,
         )
         self.LoadAdapter = grpclib.client.StreamUnaryMethod(
@@ -126,7 +142,7 @@ class ShardStub:
             channel,
             '/tgi_py.shard.Shard/Heartbeat',
             tgi_py.protocol.shard_pb2.Nothing,
-            tgi_py.protocol.shard_pb2.Nothing,
+            tgi_py.protocol.shard_pb2.Pulse,
         )
         self.EncodeImage = grpclib.client.StreamUnaryMethod(
             channel,

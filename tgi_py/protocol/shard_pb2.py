@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btgi_py/protocol/shard.proto\x12\x0ctgi_py.shard\"\t\n\x07Nothing\"2\n\x0bLoadRequest\x12\x0e\n\x06packed\x18\x01 \x01(\x0c\x12\x13\n\x0btraceparent\x18\x02 \x01(\t\"@\n\tLoadEvent\x12\x12\n\x08progress\x18\x01 \x01(\x0cH\x00\x12\x16\n\x0c\x63\x61pabilities\x18\x02 \x01(\x0cH\x00\x42\x07\n\x05\x65vent\"\x16\n\x04Plan\x12\x0e\n\x06packed\x18\x01 \x01(\x0c\"\'\n\x06Result\x12\x0e\n\x06packed\x18\x01 \x01(\x0c\x12\r\n\x05\x66\x61ult\x18\x02 \x01(\t\"\x19\n\x07Grammar\x12\x0e\n\x06packed\x18\x01 \x01(\x0c\"&\n\x07\x41\x64\x61pter\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\r\n\x05piece\x18\x02 \x01(\x0c\"\x1b\n\x0b\x41\x64\x61pterSize\x12\x0c\n\x04used\x18\x01 \x01(\x04\"\x16\n\x05Image\x12\r\n\x05piece\x18\x01 \x01(\x0c\"C\n\x04Host\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0e\n\x06shards\x18\x03 \x01(\r\x12\x0c\n\x04port\x18\x04 \x01(\r2\xb4\x03\n\x05Shard\x12<\n\x04Load\x12\x19.tgi_py.shard.LoadRequest\x1a\x17.tgi_py.shard.LoadEvent0\x01\x12\x34\n\x04Step\x12\x12.tgi_py.shard.Plan\x1a\x14.tgi_py.shard.Result(\x01\x30\x01\x12>\n\x0e\x43ompileGrammar\x12\x15.tgi_py.shard.Grammar\x1a\x15.tgi_py.shard.Nothing\x12\x41\n\x0bLoadAdapter\x12\x15.tgi_py.shard.Adapter\x1a\x19.tgi_py.shard.AdapterSize(\x01\x12<\n\x0c\x45victAdapter\x12\x15.tgi_py.shard.Adapter\x1a\x15.tgi_py.shard.Nothing\x12\x39\n\tHeartbeat\x12\x15.tgi_py.shard.Nothing\x1a\x15.tgi_py.shard.Nothing\x12;\n\x0b\x45ncodeImage\x12\x13.tgi_py.shard.Image\x1a\x15.tgi_py.shard.Nothing(\x01\x32<\n\x05Group\x12\x33\n\x04Join\x12\x12.tgi_py.shard.Host\x1a\x15.tgi_py.shard.Nothing0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btgi_py/protocol/shard.proto\x12\x0ctgi_py.shard\"\t\n\x07Nothing\"2\n\x0bLoadRequest\x12\x0e\n\x06packed\x18\x01 \x01(\x0c\x12\x13\n\x0btraceparent\x18\x02 \x01(\t\"@\n\tLoadEvent\x12\x12\n\x08progress\x18\x01 \x01(\x0cH\x00\x12\x16\n\x0c\x63\x61pabilities\x18\x02 \x01(\x0cH\x00\x42\x07\n\x05\x65vent\"\x16\n\x04Plan\x12\x0e\n\x06packed\x18\x01 \x01(\x0c\"\'\n\x06Result\x12\x0e\n\x06packed\x18\x01 \x01(\x0c\x12\r\n\x05\x66\x61ult\x18\x02 \x01(\t\"%\n\x07Grammar\x12\x0e\n\x06packed\x18\x01 \x01(\x0c\x12\n\n\x02id\x18\x02 \x01(\x04\"\x1e\n\x0bGrammarSize\x12\x0f\n\x07\x61t_most\x18\x01 \x01(\x04\"\"\n\x05Pulse\x12\x19\n\x11\x64ropped_log_lines\x18\x01 \x01(\x04\"&\n\x07\x41\x64\x61pter\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\r\n\x05piece\x18\x02 \x01(\x0c\"\x1b\n\x0b\x41\x64\x61pterSize\x12\x0c\n\x04used\x18\x01 \x01(\x04\"\x16\n\x05Image\x12\r\n\x05piece\x18\x01 \x01(\x0c\"C\n\x04Host\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0e\n\x06shards\x18\x03 \x01(\r\x12\x0c\n\x04port\x18\x04 \x01(\r2\xf4\x03\n\x05Shard\x12<\n\x04Load\x12\x19.tgi_py.shard.LoadRequest\x1a\x17.tgi_py.shard.LoadEvent0\x01\x12\x34\n\x04Step\x12\x12.tgi_py.shard.Plan\x1a\x14.tgi_py.shard.Result(\x01\x30\x01\x12\x42\n\x0e\x43ompileGrammar\x12\x15.tgi_py.shard.Grammar\x1a\x19.tgi_py.shard.GrammarSize\x12<\n\x0c\x45victGrammar\x12\x15.tgi_py.shard.Grammar\x1a\x15.tgi_py.shard.Nothing\x12\x41\n\x0bLoadAdapter\x12\x15.tgi_py.shard.Adapter\x1a\x19.tgi_py.shard.AdapterSize(\x01\x12<\n\x0c\x45victAdapter\x12\x15.tgi_py.shard.Adapter\x1a\x15.tgi_py.shard.Nothing\x12\x37\n\tHeartbeat\x12\x15.tgi_py.shard.Nothing\x1a\x13.tgi_py.shard.Pulse\x12;\n\x0b\x45ncodeImage\x12\x13.tgi_py.shard.Image\x1a\x15.tgi_py.shard.Nothing(\x01\x32<\n\x05Group\x12\x33\n\x04Join\x12\x12.tgi_py.shard.Host\x1a\x15.tgi_py.shard.Nothing0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,17 +42,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RESULT']._serialized_start=198
   _globals['_RESULT']._serialized_end=237
   _globals['_GRAMMAR']._serialized_start=239
-  _globals['_GRAMMAR']._serialized_end=264
-  _globals['_ADAPTER']._serialized_start=266
-  _globals['_ADAPTER']._serialized_end=304
-  _globals['_ADAPTERSIZE']._serialized_start=306
-  _globals['_ADAPTERSIZE']._serialized_end=333
-  _globals['_IMAGE']._serialized_start=335
-  _globals['_IMAGE']._serialized_end=357
-  _globals['_HOST']._serialized_start=359
-  _globals['_HOST']._serialized_end=426
-  _globals['_SHARD']._serialized_start=429
-  _globals['_SHARD']._serialized_end=865
-  _globals['_GROUP']._serialized_start=867
-  _globals['_GROUP']._serialized_end=927
+  _globals['_GRAMMAR']._serialized_end=276
+  _globals['_GRAMMARSIZE']._serialized_start=278
+  _globals['_GRAMMARSIZE']._serialized_end=308
+  _globals['_PULSE']._serialized_start=310
+  _globals['_PULSE']._serialized_end=344
+  _globals['_ADAPTER']._serialized_start=346
+  _globals['_ADAPTER']._serialized_end=384
+  _globals['_ADAPTERSIZE']._serialized_start=386
+  _globals['_ADAPTERSIZE']._serialized_end=413
+  _globals['_IMAGE']._serialized_start=415
+  _globals['_IMAGE']._serialized_end=437
+  _globals['_HOST']._serialized_start=439
+  _globals['_HOST']._serialized_end=506
+  _globals['_SHARD']._serialized_start=509
+  _globals['_SHARD']._serialized_end=1009
+  _globals['_GROUP']._serialized_start=1011
+  _globals['_GROUP']._serialized_end=1071
 # @@protoc_insertion_point(module_scope)

@@ -108,15 +108,51 @@ class Grammar(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PACKED_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
     packed: builtins.bytes
+    """empty to evict"""
+    id: builtins.int
     def __init__(
         self,
         *,
         packed: builtins.bytes = ...,
+        id: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["packed", b"packed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "packed", b"packed"]) -> None: ...
 
 global___Grammar = Grammar
+
+@typing.final
+class GrammarSize(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AT_MOST_FIELD_NUMBER: builtins.int
+    at_most: builtins.int
+    """bytes"""
+    def __init__(
+        self,
+        *,
+        at_most: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["at_most", b"at_most"]) -> None: ...
+
+global___GrammarSize = GrammarSize
+
+@typing.final
+class Pulse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DROPPED_LOG_LINES_FIELD_NUMBER: builtins.int
+    dropped_log_lines: builtins.int
+    """since the last"""
+    def __init__(
+        self,
+        *,
+        dropped_log_lines: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dropped_log_lines", b"dropped_log_lines"]) -> None: ...
+
+global___Pulse = Pulse
 
 @typing.final
 class Adapter(google.protobuf.message.Message):

@@ -84,8 +84,14 @@ class Worker(Protocol):
     def encode_image(self, image: EncodeImage) -> Generator[None, None, None]:
         """Encodes an image on rank 0, before an `Admit` names it: a slice for each `next`."""
 
-    def compile_grammar(self, grammar: Grammar) -> None:
-        """Compiles a grammar on rank 0, before an `Admit` names it. Raises `InvalidRequest`."""
+    async def compile_grammar(self, id: int, grammar: Grammar) -> int:
+        """Compiles a grammar on rank 0, before an `Admit` names it, and bounds its bytes.
+
+        It runs on the gRPC thread's loop, and stops if it is cancelled. Raises `InvalidRequest`.
+        """
+
+    def evict_grammar(self, id: int) -> None:
+        """Frees a grammar that no request will be admitted with."""
 
     def load_adapter(self, slot: int, adapter: bytes) -> int:
         """Fills an idle adapter slot, and returns the bytes used. Raises `Fault`."""

@@ -7,11 +7,11 @@ import time
 
 from tgi_py.kernels.batch import SHORT_ROW
 from tgi_py.protocol.step import StepPlan, StepResult
+from tgi_py.shard.grammars.store import GrammarStore
 from tgi_py.shard.model_runner import ModelRunner
 from tgi_py.shard.pooling import pool_rows
 from tgi_py.shard.request_state import ActiveRow, PlannedRow, RequestState
 from tgi_py.shard.results import LaunchedStep
-from tgi_py.shard.sampling.grammars import GrammarCompiler
 from tgi_py.shard.sampling.prompt_logprobs import score_prompt_chunk
 from tgi_py.shard.sampling.sampler import Sampler
 from tgi_py.shard.speculation.policy import MAX_DRAFTING_TOKENS, DraftPolicy
@@ -29,7 +29,7 @@ class LeaderExecutor:
         self,
         model_runner: ModelRunner,
         sampler: Sampler,
-        grammars: GrammarCompiler,
+        grammars: GrammarStore,
         group: TensorParallelGroup,
         draft_policy: DraftPolicy,
     ) -> None:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from tgi_py.protocol.request import FinishReason, SamplingParams
 from tgi_py.protocol.step import Admit, RowResult
+from tgi_py.shard.grammars.matcher import Matcher
 from tgi_py.shard.inputs import BatchRow
-from tgi_py.shard.sampling.grammars import GrammarMatcher
 from tgi_py.shard.sampling.token_filter import TokenFilter
 from tgi_py.shard.speculation.ngram import NgramProposer
 
@@ -51,7 +51,7 @@ class RequestState:
     On a GPU, the next step's `next_row` may come between the two.
     """
 
-    def __init__(self, admit: Admit, matcher: GrammarMatcher | None) -> None:
+    def __init__(self, admit: Admit, matcher: Matcher | None) -> None:
         self.admit = admit
         self.matcher = matcher
         self.proposer = NgramProposer({admit.tokens[span.start] for span in admit.images})
@@ -123,7 +123,8 @@ class RequestState:
                 result.error = _NOTHING_ALLOWED
             elif self.matcher:
                 self.matcher.advance([token])
-                result.error = self.matcher.error
+                if problem := self.matcher.problem:
+                    result.error = f"the grammar cannot go on: {problem}"
             if not result.error and math.isnan(logprob):
                 result.error = _NOT_FINITE
             if result.error:

@@ -19,7 +19,7 @@ from tgi_py.protocol.shard_grpc import ShardBase
 from tgi_py.protocol.step import StepPlan
 from tgi_py.protocol.worker import LoadProgress
 from tgi_py.shard.worker_thread import WorkerThread
-from tgi_py.telemetry import tracing
+from tgi_py.telemetry import logs, tracing
 
 
 class ShardService(ShardBase):
@@ -53,11 +53,16 @@ class ShardService(ShardBase):
         finally:
             reader.cancel()
 
-    async def CompileGrammar(self, stream: Stream[pb.Grammar, pb.Nothing]) -> None:
+    async def CompileGrammar(self, stream: Stream[pb.Grammar, pb.GrammarSize]) -> None:
         async for request in stream:
             with sending_errors("compiling a grammar"):
                 grammar = unpack_grammar(request.packed)
-                await asyncio.to_thread(self._worker_thread.worker.compile_grammar, grammar)
+                num_bytes = await self._worker_thread.worker.compile_grammar(request.id, grammar)
+            await stream.send_message(pb.GrammarSize(at_most=num_bytes))
+
+    async def EvictGrammar(self, stream: Stream[pb.Grammar, pb.Nothing]) -> None:
+        async for request in stream:
+            self._worker_thread.worker.evict_grammar(request.id)
             await stream.send_message(pb.Nothing())
 
     async def LoadAdapter(self, stream: Stream[pb.Adapter, pb.AdapterSize]) -> None:
@@ -74,9 +79,9 @@ class ShardService(ShardBase):
                 await asyncio.to_thread(self._worker_thread.worker.evict_adapter, request.slot)
             await stream.send_message(pb.Nothing())
 
-    async def Heartbeat(self, stream: Stream[pb.Nothing, pb.Nothing]) -> None:
-        async for nothing in stream:
-            await stream.send_message(nothing)
+    async def Heartbeat(self, stream: Stream[pb.Nothing, pb.Pulse]) -> None:
+        async for _ in stream:
+            await stream.send_message(pb.Pulse(dropped_log_lines=logs.take_num_dropped()))
 
     async def EncodeImage(self, stream: Stream[pb.Image, pb.Nothing]) -> None:
         packed = bytearray()

@@ -17,7 +17,7 @@ class LogWriter:
 
     def __init__(self, descriptor: int, describe_gap: Callable[[int], str]) -> None:
         """`describe_gap` gives the line that stands for a number of dropped ones."""
-        self.num_dropped = 0
+        self._num_dropped = 0
         self._descriptor = descriptor
         self._describe_gap = describe_gap
         self._queue: deque[bytes | int] = deque()  # lines, and counts of dropped ones
@@ -32,12 +32,17 @@ class LogWriter:
                 self._queue.append(data)
                 self._num_bytes += len(data)
             else:
-                self.num_dropped += 1
+                self._num_dropped += 1
                 if self._queue and isinstance(last := self._queue[-1], int):
                     self._queue[-1] = last + 1
                 else:
                     self._queue.append(1)
             self._changed.notify_all()
+
+    def take_num_dropped(self) -> int:
+        with self._changed:
+            num_dropped, self._num_dropped = self._num_dropped, 0
+        return num_dropped
 
     def flush(self, timeout: float) -> None:
         with self._changed:
@@ -54,7 +59,7 @@ class LogWriter:
             is_written = self._write_all(item)
             with self._changed:
                 self._num_bytes -= len(item)
-                self.num_dropped += not is_written
+                self._num_dropped += not is_written
                 self._changed.notify_all()
 
     def _write_all(self, data: bytes) -> bool:

@@ -26,6 +26,7 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _EXIT_FLUSH_SECONDS = 2.0
 
 _writer: LogWriter | None = None
+_num_dropped_by_shards = 0
 
 
 def configure(settings: Settings, process: str = "front") -> None:
@@ -58,8 +59,17 @@ def never_block() -> None:
             atexit.register(_writer.flush, _EXIT_FLUSH_SECONDS)
 
 
-def num_dropped_lines() -> int:
-    return _writer.num_dropped if _writer else 0
+def count_dropped(num_lines: int) -> None:
+    """Adds the lines that a shard has dropped to those of this process."""
+    global _num_dropped_by_shards
+    _num_dropped_by_shards += num_lines
+
+
+def take_num_dropped() -> int:
+    """The lines dropped since the last call."""
+    global _num_dropped_by_shards
+    num_lines, _num_dropped_by_shards = _num_dropped_by_shards, 0
+    return num_lines + (_writer.take_num_dropped() if _writer else 0)
 
 
 def _describe_gap(num_lines: int) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tgi_py.settings.modes import MODES
+from tgi_py.telemetry import logs
 from tgi_py.telemetry.instruments import Counter, Gauge, Histogram, Instrument
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -88,9 +89,11 @@ class Metrics:
             "Seconds to encode an image, with the steps between its slices", _SECONDS
         )
         self.shard_restart_count = Counter("Restarts of the shards")
+        self.log_dropped_lines = Counter("Log lines dropped, since standard error was not read")
 
     def instruments(self) -> Iterator[tuple[str, Instrument]]:
         """Each metric with its full name."""
+        self.log_dropped_lines.add(logs.take_num_dropped())
         renamed = self._mode.metric_names
         for name, instrument in vars(self).items():
             if isinstance(instrument, Instrument):

@@ -223,7 +223,7 @@ def test_a_new_matcher_resumes_anywhere_in_a_turn():
     turn = qwen.turn(DIGITS, tools=TOOLS, reasoning=ReasoningOptions(budget=3))
     ids, matcher = turn.ids(f"<think>abc\n</think>\n\n{CALL}"), turn.matcher()
     for index, token in enumerate(ids):
-        resumed = qwen.compiler.matcher(turn.grammar, ids[:index])
+        resumed = qwen.compile(turn.grammar).matcher(ids[:index])
         assert token in turn.allowed(matcher) == turn.allowed(resumed)
         matcher.advance([token])
 

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import tokenizers
+from msgspec.structs import astuple
 from sentencepiece import SentencePieceProcessor
 
 from tgi_py.errors import Fault, InvalidRequest
@@ -100,8 +101,8 @@ def test_truncation_saved_in_the_file_is_not_applied(smollm_files):
 
 
 def test_offsets_are_in_bytes_or_characters(byte_level):
-    assert byte_level.locate("é cat")[-1][1:] == (" cat", 2, 6)
-    assert byte_level.locate("é cat", in_bytes=False)[-1][1:] == (" cat", 1, 5)
+    assert astuple(byte_level.locate("é cat")[-1])[1:] == (" cat", 2, 6)
+    assert astuple(byte_level.locate("é cat", in_bytes=False)[-1])[1:] == (" cat", 1, 5)
 
 
 def test_a_lone_surrogate_is_the_callers_mistake(byte_level):

@@ -52,6 +52,6 @@ def test_a_resumed_request_carries_on_within_its_grammar(driver):
         (GrammarKind.REGEX, "(a", "unclosed group"),
     ],
 )
-def test_a_bad_grammar_is_refused_with_its_cause(driver, kind, text, cause):
+async def test_a_bad_grammar_is_refused_with_its_cause(driver, kind, text, cause):
     with pytest.raises(InvalidRequest, match=cause):
-        driver.worker.compile_grammar(Grammar(kind, text))
+        await driver.worker.compile_grammar(0, Grammar(kind, text))

@@ -10,7 +10,8 @@ from time import monotonic
 from typing import Self
 
 from tgi_py.errors import Fault, InvalidRequest, Overloaded, RequestError, Unavailable
-from tgi_py.front.engine.generation import Generation
+from tgi_py.front.engine.generation import Cancelled, Generation
+from tgi_py.front.engine.grammar_cache import CachedGrammar, GrammarCache
 from tgi_py.front.engine.image_checks import check_images
 from tgi_py.front.engine.info import EngineInfo, length_limits
 from tgi_py.front.engine.pooling import Pooled, check_pooling, pooled_result
@@ -40,6 +41,7 @@ log = logging.getLogger(__name__)
 # How many steps' tokens one call of `pool` may have queued: enough to keep the pipeline full,
 # and few enough that a query does not wait behind another client's whole corpus.
 _POOLING_STEPS_AHEAD = 4
+_MAX_FAILED_RESTORES = 2
 
 
 class Engine:
@@ -85,7 +87,7 @@ class Engine:
 
         load_start = monotonic()
         load = await build_load_request(model, download.checkpoint, text.tokenizer, world_size)
-        shards = Supervisor(load, local, hosts)
+        shards = Supervisor(load, download, local, hosts)
         stack.callback(shards.close)
         capabilities = await run_with_watchdogs(shards.start(), download.wait())
         await download.wait()  # streamed weights may still be being verified
@@ -136,6 +138,9 @@ class Engine:
         self._continues_prompt = not model.is_encoder_decoder
         self._step_loop = StepLoop(capabilities, self.metrics)
         self._in_flight: dict[Generation, LoraLease | None] = {}
+        self._grammars = GrammarCache(shards)
+        self._grammar_leases: dict[Generation, CachedGrammar] = {}
+        self._num_failed_restores = 0  # in a row, by the shards' dying
         self._num_pool_calls = self._num_pool_inputs = 0  # the inputs are among `_in_flight`
         self._preparing: set[object] = set()  # see `admit`
         self._stopped = False
@@ -198,8 +203,9 @@ class Engine:
         generations = list(map(self._create_generation, requests, lengths))
         self.leave(ticket)
         try:
-            for grammar in {request.grammar for request in requests if request.grammar}:
-                await self._compile_grammar(grammar)
+            for generation in generations:
+                if generation.request.grammar:
+                    await self._lease_grammar(generation, generation.request.grammar)
             await self._enqueue_all(generations, lora)
         except BaseException:
             for generation in generations:
@@ -295,13 +301,14 @@ class Engine:
         self._num_pool_inputs += request.pooling is not None
         return generation
 
-    async def _compile_grammar(self, grammar: Grammar) -> None:
+    async def _lease_grammar(self, generation: Generation, grammar: Grammar) -> None:
         if self.settings.disable_grammar_support:
             raise InvalidRequest("grammar is not supported", field="grammar")
-        try:
-            await self._shards.compile_grammar(grammar)
-        except Fault as fault:
-            raise RequestError(f"the grammar could not be compiled: {fault.problem}") from None
+        lease = await self._grammars.acquire(grammar)
+        if generation.error:  # the engine stopped meanwhile
+            self._grammars.release(lease)
+            raise generation.error
+        self._grammar_leases[generation] = lease
 
     async def _find_adapters(
         self, requests: Sequence[Request]
@@ -328,29 +335,46 @@ class Engine:
         self._step_loop.add(generation)
 
     def _retire(self, generation: Generation) -> None:
-        """Frees a finished request. Its LoRA slot is held until the steps in flight end."""
+        """Frees a finished request. Its adapter and grammar stay until the steps in flight end."""
         self._step_loop.retire(generation)
         self._num_pool_inputs -= generation.request.pooling is not None
         if lease := self._in_flight.pop(generation):
             self._step_loop.when_landed(lease.release)
+        if grammar := self._grammar_leases.pop(generation, None):
+            if generation.error and not isinstance(generation.error, Cancelled):
+                self._grammars.distrust(grammar)
+            self._step_loop.when_landed(lambda: self._grammars.release(grammar))
         self._request_finished.set()
         self._close_if_idle()
 
     async def _run(self) -> None:
         restarts = self.metrics.shard_restart_count
         try:
-            await self._shards.run(self._step_loop, self._restore_adapters, restarts)
+            await self._shards.run(self._step_loop, self._restore, restarts)
         except Exception as error:
             self._failure = error
             self._shards.close()
             self._stop(error.problem if isinstance(error, Fault) else "the engine failed")
 
-    async def _restore_adapters(self) -> None:
-        """Reloads the adapters after a restart, and fails requests whose adapter cannot be."""
-        lost_slots = await self.adapters.restore()
+    async def _restore(self) -> None:
+        """Gives new shards the adapters and grammars in use, and fails the requests of any lost.
+
+        If that keeps killing the shards, it is those requests that end, and not the server.
+        """
+        if self._num_failed_restores >= _MAX_FAILED_RESTORES:
+            for generation, lease in list(self._in_flight.items()):
+                if lease or generation in self._grammar_leases:
+                    generation.end(
+                        RequestError("loading an adapter or a grammar crashed the model")
+                    )
+        self._num_failed_restores += 1
+        lost_slots, lost_grammars = await self.adapters.restore(), await self._grammars.restore()
+        self._num_failed_restores = 0
         for generation, lease in list(self._in_flight.items()):
             if lease and lease.slot in lost_slots:
                 generation.end(RequestError("the adapter could not be loaded after a restart"))
+            elif self._grammar_leases.get(generation) in lost_grammars:
+                generation.end(RequestError("the grammar could not be compiled after a restart"))
 
     def _stop(self, reason: str) -> None:
         self._refusal_reason, self._stopped = reason, True
@@ -366,4 +390,5 @@ class Engine:
     async def _close(self) -> None:
         self._stop(SHUTTING_DOWN)
         await cancel_and_wait([self._task])
+        await self._grammars.close()
         await self.adapters.close()

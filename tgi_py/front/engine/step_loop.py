@@ -76,17 +76,22 @@ class StepLoop:
         encoding = self._image_loop.run(self._scheduler.images, shards.clients[0])
         await run_with_watchdogs(self._send_plans(shards), self._receive_results(shards), encoding)
 
-    def handle_crash(self) -> bool:
-        """Queues the running requests again. Returns whether one was to blame, and was failed."""
+    def handle_crash(self, has_other_cause: bool) -> bool:
+        """Queues the running requests again, and fails one that is to blame.
+
+        Returns whether any request was in the crash, even one that has since been cancelled.
+        """
         lost_steps, self._in_flight = self._in_flight, deque()
-        culprit = self._scheduler.requeue_after_crash()
+        lost = {run.sequence for each in lost_steps for run, _ in each.step.rows}
+        had_work = bool(lost or self._scheduler.images.encoding)
+        culprit = self._scheduler.requeue_after_crash(lost, has_other_cause)
         if culprit:
             culprit.owner.end(RequestError("this request crashed the model, even when run alone"))
         for in_flight in lost_steps:
             self._metrics.record_lost_step(in_flight.step)
             for callback in in_flight.done_callbacks:
                 callback()
-        return culprit is not None
+        return had_work
 
     def reset(self, capabilities: Capabilities) -> None:
         """Adopts the limits of restarted shards."""

@@ -14,6 +14,7 @@ from tgi_py.front.shards.group import ShardGroup
 from tgi_py.front.shards.hosts import RemoteHosts
 from tgi_py.front.shards.process import LocalShards
 from tgi_py.front.shards.progress_log import ProgressLog
+from tgi_py.front.startup.download import ModelDownload
 from tgi_py.protocol import shard_pb2 as pb
 from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.packing import pack
@@ -27,7 +28,7 @@ T = TypeVar("T")
 
 SHUTTING_DOWN = "the server is shutting down"
 # This many futile runs in a row are a crash loop. A run of the shards is futile if it is short,
-# finishes no request, and ends with no request to blame.
+# finishes no request, and ends with no caller's work in flight. So no request can cause one.
 MAX_FUTILE_RUNS = 5
 _STABLE_RUN_SECONDS = 60
 _REJOIN_TIMEOUT_FACTOR = 2  # other hosts get this many --shard-timeouts to join again
@@ -48,8 +49,8 @@ class SupervisedLoop(Protocol):
     async def run(self, shards: ShardGroup) -> NoReturn:
         """Runs steps until the shards fail."""
 
-    def handle_crash(self) -> bool:
-        """Queues the running requests again. Returns whether one was to blame."""
+    def handle_crash(self, has_other_cause: bool) -> bool:
+        """Queues the running requests again. Returns whether any request was in the crash."""
 
     def reset(self, capabilities: Capabilities) -> None:
         """Adopts the limits of restarted shards."""
@@ -61,15 +62,23 @@ class Supervisor:
     Control calls (grammars and LoRA adapters) wait through a restart.
     """
 
-    def __init__(self, load: LoadRequest, local: LocalShards, hosts: RemoteHosts | None) -> None:
+    def __init__(
+        self,
+        load: LoadRequest,
+        download: ModelDownload,
+        local: LocalShards,
+        hosts: RemoteHosts | None,
+    ) -> None:
         self.serving = False
         self._load_request = load
+        self._download = download
         self._local = local
         self._hosts = hosts
         self._timeout = load.settings.shard_timeout
         self._group: ShardGroup | None = None
         self._loaded: asyncio.Future[ShardGroup | None] = asyncio.Future()  # None once closed
         self._load_seconds = 0.0
+        self._calls_in_flight: set[object] = set()  # control calls sent to the current group
 
     async def start(self) -> Capabilities:
         """Loads the model for the first time. A failure is not retried: it would only recur."""
@@ -77,21 +86,26 @@ class Supervisor:
         started_at = monotonic()
         capabilities = await self._load_group()
         self._load_seconds = monotonic() - started_at
+        self._loaded.set_result(self._current_group)
         self.serving = True
         return capabilities
 
     async def run(
         self,
         step_loop: SupervisedLoop,
-        restore_adapters: Callable[[], Awaitable[None]],
+        restore: Callable[[], Awaitable[None]],
         restart_counter: Counter,
     ) -> NoReturn:
-        """Runs the step loop, restarting the shards after each fault. Raises `Fault` to give up."""
+        """Runs the step loop, restarting the shards after each fault. Raises `Fault` to give up.
+
+        `restore` gives new shards the adapters and grammars of the requests in flight.
+        """
 
         async def serve() -> NoReturn:
             if not self.serving:
                 await self._probe()
-                await restore_adapters()
+                self._loaded.set_result(self._current_group)
+                await restore()
                 self.serving = True
                 log.info("The shards are back")
             await step_loop.run(self._current_group)
@@ -99,18 +113,25 @@ class Supervisor:
         num_futile_runs = 0
         while True:
             num_finished, loaded_at = step_loop.num_finished, None
+            if not self.serving:  # as at a start, a fault in the weights is not retried
+                await self._download.verify_again()
             try:
                 if not self.serving:
                     await self._reload(step_loop)
                 loaded_at = monotonic()
                 await self._current_group.serve(serve, answers=True)
             except Fault as fault:
+                # With `_loaded` done and nothing served, the shards died in `restore`.
+                had_calls = bool(self._calls_in_flight) or (
+                    self._loaded.done() and not self.serving
+                )
+                self._calls_in_flight = set()
                 self.serving = False
                 if self._loaded.done():
                     self._loaded = asyncio.Future()
                 was_stable = loaded_at is not None and monotonic() - loaded_at > _STABLE_RUN_SECONDS
-                found_culprit = step_loop.handle_crash()
-                progressed = found_culprit or was_stable or step_loop.num_finished > num_finished
+                had_work = step_loop.handle_crash(has_other_cause=had_calls) or had_calls
+                progressed = had_work or was_stable or step_loop.num_finished > num_finished
                 num_futile_runs = 0 if progressed else num_futile_runs + 1
                 if num_futile_runs >= MAX_FUTILE_RUNS:
                     problem = f"The shards failed {num_futile_runs} times in a row. {fault.problem}"
@@ -131,8 +152,11 @@ class Supervisor:
             self._loaded = asyncio.Future()
         self._loaded.set_result(None)
 
-    async def compile_grammar(self, grammar: Grammar) -> None:
-        await self._control_call(lambda group: group.clients[0].compile_grammar(grammar))
+    async def compile_grammar(self, id: int, grammar: Grammar) -> int:
+        return await self._control_call(lambda group: group.clients[0].compile_grammar(id, grammar))
+
+    async def evict_grammar(self, id: int) -> None:
+        await (await self._loaded_group()).clients[0].evict_grammar(id)
 
     async def load_adapter(self, slot: int, payload: bytes) -> int:
         """Fills an adapter slot on every shard, and returns the most bytes that one used."""
@@ -150,10 +174,23 @@ class Supervisor:
         """Retries only once after a restart, since the call itself may be what kills a shard."""
         group = await self._loaded_group()
         try:
-            return await call(group)
+            return await self._call_group(call, group)
         except ConnectionLost:
             await asyncio.wait([group.disconnected], timeout=self._timeout)
-            return await call(await self._loaded_group())
+            return await self._call_group(call, await self._loaded_group())
+
+    async def _call_group(self, call: Callable[[ShardGroup], Awaitable[T]], group: ShardGroup) -> T:
+        """A call that gets no answer stays in `_calls_in_flight`, as a possible cause of a crash."""
+        calls, token, is_lost = self._calls_in_flight, object(), False
+        calls.add(token)
+        try:
+            return await call(group)
+        except ConnectionLost:
+            is_lost = True
+            raise
+        finally:
+            if not is_lost:
+                calls.discard(token)
 
     async def _loaded_group(self) -> ShardGroup:
         if group := await asyncio.shield(self._loaded):
@@ -169,9 +206,10 @@ class Supervisor:
         rendezvous = self._local.fresh_rendezvous()
         if self._hosts:
             rendezvous = f"tcp://{settings.master_addr}:{settings.master_port}"
-        load = replace(self._load_request, rendezvous=rendezvous)
+        load = replace(
+            self._load_request, rendezvous=rendezvous, checkpoint=self._download.checkpoint
+        )
         capabilities = await self._current_group.load(load, ProgressLog())
-        self._loaded.set_result(self._current_group)
         prefix_caching = capabilities.prefix_caching and settings.prefix_caching
         return replace(capabilities, prefix_caching=prefix_caching)
 
@@ -183,6 +221,7 @@ class Supervisor:
         except TimeoutError:
             problem = f"The new shards did not load in {seconds:.0f} s"
             raise Fault("shard-hung", problem, "check the device and the storage") from None
+        await self._download.check_unchanged()
         old = step_loop.capabilities
         if new.max_length < old.max_length or new.adapter_slots < old.adapter_slots:
             raise Fault(

@@ -10,6 +10,9 @@ from tgi_py.front.scheduler.sequence import Owner, Sequence
 # A sequence is a suspect after this many crashes, each within `PROBATION_TOKENS` of the last.
 SUSPECT_CRASHES = 2
 PROBATION_TOKENS = 16
+# After this many, it is blamed even if it was not alone. Else a steady supply of other work
+# would let it crash the shards for ever.
+MAX_CRASHES = 6
 
 
 def is_suspect(sequence: Sequence[Owner]) -> bool:
@@ -17,16 +20,22 @@ def is_suspect(sequence: Sequence[Owner]) -> bool:
 
 
 def record_crash(
-    running: list[Sequence[Owner]],
+    running: list[Sequence[Owner]], in_crash: set[Sequence[Owner]], has_other_cause: bool
 ) -> tuple[list[Sequence[Owner]], Sequence[Owner] | None]:
-    """Counts a crash against the running sequences. Returns those to resume, and the culprit."""
-    survivors, culprit = running, None
-    if running and is_suspect(running[-1]):  # a suspect only ever runs alone
-        survivors, culprit = running[:-1], running[-1]
-    for sequence in survivors:
+    """Counts a crash against the sequences that were in it. Returns those to resume, and a culprit.
+
+    `in_crash` includes sequences that have been cancelled since. `has_other_cause` says that the
+    shards were also loading an adapter or a grammar.
+    """
+    present = [sequence for sequence in running if sequence in in_crash]
+    culprit = None
+    if present and is_suspect(last := present[-1]):
+        was_alone = len(in_crash) == 1 and not has_other_cause
+        culprit = last if was_alone or last.num_crashes >= MAX_CRASHES else None
+    for sequence in present:
         sequence.num_crashes = sequence.num_crashes + 1 if _on_probation(sequence) else 1
         sequence.probation_end = len(sequence.tokens) + PROBATION_TOKENS
-    return survivors, culprit
+    return [sequence for sequence in running if sequence is not culprit], culprit
 
 
 def _on_probation(sequence: Sequence[Owner]) -> bool:

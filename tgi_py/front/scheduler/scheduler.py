@@ -128,16 +128,23 @@ class Scheduler(Generic[Owner]):
             outputs.append((sequence.owner, row))
         return outputs
 
-    def requeue_after_crash(self) -> Sequence[Owner] | None:
-        """Queues the running sequences again, except one to blame, which is returned."""
+    def requeue_after_crash(
+        self, lost: set[Sequence[Owner]] | None = None, has_other_cause: bool = False
+    ) -> Sequence[Owner] | None:
+        """Queues the running sequences again, except one to blame, which is returned.
+
+        `lost` are those with a row in a step that never ended; by default, all that run.
+        """
         sequences = [run.sequence for run in self.running]
+        in_crash = set(sequences if lost is None else lost)
         for sequence in sequences:
             sequence.run = None
         if encoding := self.images.encoding:  # its image may be what crashed the shard
             self.images.discard(encoding)
             sequences.append(encoding)
+            in_crash.add(encoding)
         self.images.requeue()
-        survivors, culprit = record_crash(sequences)
+        survivors, culprit = record_crash(sequences, in_crash, has_other_cause)
         for sequence in reversed(survivors):
             self.waiting.prepend(sequence)
         self.reset(self.capabilities)

@@ -17,13 +17,12 @@ from tgi_py.protocol.packing import pack, unpack_capabilities, unpack_progress
 from tgi_py.protocol.request import Grammar
 from tgi_py.protocol.shard_grpc import ShardStub
 from tgi_py.protocol.worker import Capabilities, LoadProgress
-from tgi_py.telemetry import tracing
+from tgi_py.telemetry import logs, tracing
 
 StepStream = Stream[pb.Plan, pb.Result]
 
 _PIECE_BYTES = 128 << 10  # of an adapter or an image, in one message
-# Well below the size of the shard's own cache, in which a chat turn's grammar takes two places.
-_MAX_KNOWN_GRAMMARS = 32
+_MAX_OPEN_COMPILES = 64  # a connection has 100 streams, and a heartbeat must always get one
 
 
 class ConnectionLost(Fault):
@@ -68,13 +67,15 @@ class ShardClient:
         self._channels = connect(), connect()
         self._stub, self._bulk_stub = map(ShardStub, self._channels)
         self._metadata = metadata or {}
-        self._compiled: dict[Grammar, None] = {}  # the least recently used first
+        self._compiles = asyncio.Semaphore(_MAX_OPEN_COMPILES)
 
     async def load(
         self, load: LoadRequest, on_progress: Callable[[LoadProgress], None]
     ) -> Capabilities:
         request = pb.LoadRequest(packed=pack(load), traceparent=tracing.current().traceparent)
         with receiving_errors(self.name):
+            # Connects now, since a cleaner of temporary files may remove the socket's path.
+            await self._bulk_stub.Heartbeat(pb.Nothing(), metadata=self._metadata)
             async with self._stub.Load.open(metadata=self._metadata) as stream:
                 await stream.send_message(request, end=True)
                 async for event in stream:
@@ -94,17 +95,17 @@ class ShardClient:
                 await stream.send_request()
                 yield stream
 
-    async def compile_grammar(self, grammar: Grammar) -> None:
-        """An agent sends the same tools every time, so a recent grammar is not sent again."""
-        compiled = self._compiled
-        if grammar not in compiled:
+    async def compile_grammar(self, id: int, grammar: Grammar) -> int:
+        """Returns a bound on the bytes that it takes. Cancelling it stops the shard's work."""
+        async with self._compiles:
             with receiving_errors(self.name):
-                request = pb.Grammar(packed=pack(grammar))
-                await self._stub.CompileGrammar(request, metadata=self._metadata)
-        compiled.pop(grammar, None)
-        compiled[grammar] = None
-        if len(compiled) > _MAX_KNOWN_GRAMMARS:
-            del compiled[next(iter(compiled))]
+                request = pb.Grammar(packed=pack(grammar), id=id)
+                size = await self._stub.CompileGrammar(request, metadata=self._metadata)
+        return size.at_most
+
+    async def evict_grammar(self, id: int) -> None:
+        with receiving_errors(self.name):
+            await self._stub.EvictGrammar(pb.Grammar(id=id), metadata=self._metadata)
 
     async def load_adapter(self, slot: int, payload: bytes) -> int:
         """Sends an adapter into an adapter slot, and returns the bytes that it uses there."""
@@ -137,7 +138,8 @@ class ShardClient:
 
     async def heartbeat(self) -> None:
         with receiving_errors(self.name):
-            await self._stub.Heartbeat(pb.Nothing(), metadata=self._metadata)
+            pulse = await self._stub.Heartbeat(pb.Nothing(), metadata=self._metadata)
+        logs.count_dropped(pulse.dropped_log_lines)
 
     def close(self) -> None:
         for channel in self._channels:

@@ -26,9 +26,10 @@ from tgi_py.protocol.packing import join_adapter, pack, unpack_load
 from tgi_py.protocol.shard_grpc import GroupStub, ShardBase
 from tgi_py.protocol.worker import Capabilities, LoadProgress
 from tgi_py.settings import Settings
+from tgi_py.store.identity import WeightIdentities
 from tgi_py.system.network import own_address
 from tgi_py.system.tasks import run_with_watchdogs
-from tgi_py.telemetry import tracing
+from tgi_py.telemetry import logs, tracing
 
 _RETRY_SECONDS = 0.5
 
@@ -45,6 +46,8 @@ class Relay(ShardBase):
         self.joined = False
         self._settings = settings
         self._local = local
+        # The front's manifest at the last load, and this host's files for it.
+        self._loaded: tuple[bytes, WeightIdentities] | None = None
         self._group = ShardGroup(local, settings.shard_timeout)
 
     async def run(self, should_run: Callable[[], bool]) -> None:
@@ -89,7 +92,10 @@ class Relay(ShardBase):
         async for _ in stream:  # keep the stream open until the front has read that and closed it
             pass
 
-    async def CompileGrammar(self, stream: Stream[pb.Grammar, pb.Nothing]) -> None:
+    async def CompileGrammar(self, stream: Stream[pb.Grammar, pb.GrammarSize]) -> None:
+        raise GRPCError(Status.UNIMPLEMENTED, "grammars live on rank 0")
+
+    async def EvictGrammar(self, stream: Stream[pb.Grammar, pb.Nothing]) -> None:
         raise GRPCError(Status.UNIMPLEMENTED, "grammars live on rank 0")
 
     async def EncodeImage(self, stream: Stream[pb.Image, pb.Nothing]) -> None:
@@ -107,9 +113,9 @@ class Relay(ShardBase):
                 await self._group.evict_adapter(request.slot)
             await stream.send_message(pb.Nothing())
 
-    async def Heartbeat(self, stream: Stream[pb.Nothing, pb.Nothing]) -> None:
-        async for nothing in stream:
-            await stream.send_message(nothing)
+    async def Heartbeat(self, stream: Stream[pb.Nothing, pb.Pulse]) -> None:
+        async for _ in stream:
+            await stream.send_message(pb.Pulse(dropped_log_lines=logs.take_num_dropped()))
 
     def _report(self, fault: Fault) -> Fault:
         """Logs a fault on this host, and returns it with the host's rank for the front's log."""
@@ -149,6 +155,9 @@ class Relay(ShardBase):
             tokenizer_config_path=None,
             chat_template=None,
         )
+        if self._loaded and self._loaded[0] == load.checkpoint:  # the server is restarting us
+            await asyncio.to_thread(self._loaded[1].changed)
+        front_checkpoint = load.checkpoint
         model, download = await preflight(settings, load.world_size, len(self._local.processes))
         try:
             load = replace(load, settings=model.settings, checkpoint=download.checkpoint)
@@ -160,6 +169,10 @@ class Relay(ShardBase):
                 self._group.load(load, ProgressLog()), download.wait()
             )
             await download.wait()
+            self._loaded = (
+                front_checkpoint,
+                await asyncio.to_thread(WeightIdentities, download.fetch.manifest),
+            )
             return capabilities
         finally:
             await download.close()

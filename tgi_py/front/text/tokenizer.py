@@ -4,9 +4,10 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 import tokenizers
+from msgspec import Struct
 
 from tgi_py.errors import Fault, InvalidRequest
 from tgi_py.front.text.added_tokens import add_tokens
@@ -39,7 +40,7 @@ class _EosConfig(TypedDict, total=False):
     eos_token_id: int | list[int | None] | None
 
 
-class TokenSpan(NamedTuple):
+class TokenSpan(Struct, gc=False):  # a million tuples would stall the loop in each collection
     """A token of a prompt, with the text that it covers. An inserted BOS or EOS covers none."""
 
     id: int

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tgi_py.protocol.request import TopTokens
 from tgi_py.settings import Settings
+from tgi_py.shard.grammars.matcher import MaskRequest, fill_masks
 from tgi_py.shard.model_runner import ModelRunner
 from tgi_py.shard.request_state import ActiveRow
-from tgi_py.shard.sampling.grammars import fill_masks
 from tgi_py.shard.sampling.logprobs import LogprobTensors
 from tgi_py.shard.transfer import download, upload, upload_floats
 
@@ -131,15 +131,12 @@ class Sampler:
     def _token_masks(self, rows: Sequence[ActiveRow], num_outputs: int) -> Tensor:
         """A bit for each token, set where it is allowed. An unconstrained output allows all."""
         masks = np.full((num_outputs, -(-self._model_runner.model.vocab_size // 32)), -1, np.int32)
-        states = [
-            (state, output)
+        requests = [
+            MaskRequest(active.request.matcher, active.row.drafts, active.first_output)
             for active in rows
             if active.request.matcher
-            for output, state in enumerate(
-                active.request.matcher.states(active.row.drafts), active.first_output
-            )
         ]
-        fill_masks(states, masks)
+        fill_masks(requests, masks)
         for active in rows:
             if token_filter := active.request.filter:
                 own_masks = masks[active.outputs.start : active.outputs.stop]
