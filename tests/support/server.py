@@ -63,10 +63,10 @@ class Command:
     """Any `tgi-py` command, with its output in `log`. Leaving a `with` block ends it.
 
     A variable of `env` that is None is unset. `prefix` is a command that runs it. `module` is
-    another entry point, such as `tests.support.compiled_shard`.
+    another entry point, such as `tests.support.compiled_shard`. `stderr` takes the log instead.
     """
 
-    def __init__(self, *words, fake=None, env=None, prefix=(), module="tgi_py"):
+    def __init__(self, *words, fake=None, env=None, prefix=(), module="tgi_py", stderr=None):
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         variables = {**os.environ, "PYTHONPATH": path, **(env or {})}
         if fake:
@@ -78,7 +78,7 @@ class Command:
             [*prefix, sys.executable, "-m", module, *map(str, words)],
             stdin=subprocess.DEVNULL,
             stdout=self._output,
-            stderr=subprocess.STDOUT,
+            stderr=stderr or subprocess.STDOUT,
             env={name: str(value) for name, value in variables.items() if value is not None},
         )
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from grpclib import GRPCError, Status
 from msgspec import json
 
-from tgi_py.errors import Fault, Faults, InvalidRequest, rebuild_fault
+from tgi_py.errors import Fault, Faults, InvalidRequest, Overloaded, rebuild_fault
 
 MEMORY_ADVICE = (
     "lower --max-batch-total-tokens or --max-batch-prefill-tokens, "
@@ -59,15 +59,19 @@ def sending_errors(activity: str) -> Iterator[None]:
     except InvalidRequest as error:
         summary = json.encode([error.message[:_MAX_CHARACTERS], error.field])
         raise GRPCError(Status.INVALID_ARGUMENT, summary.decode()) from None
+    except Overloaded as error:
+        raise GRPCError(Status.RESOURCE_EXHAUSTED, error.message) from None
     except Exception as error:
         raise GRPCError(Status.FAILED_PRECONDITION, pack_fault(as_fault(error, activity))) from None
 
 
-def received_error(error: GRPCError) -> Fault | InvalidRequest | None:
+def received_error(error: GRPCError) -> Fault | InvalidRequest | Overloaded | None:
     """The error that the other side raised, or None if the call itself broke."""
     if error.status is Status.INVALID_ARGUMENT:
         message, field = json.decode(error.message or "")
         return InvalidRequest(message, field=field)
+    if error.status is Status.RESOURCE_EXHAUSTED:
+        return Overloaded(error.message or "")
     if error.status is Status.FAILED_PRECONDITION:
         return unpack_fault(error.message or "")
     return None

@@ -180,7 +180,7 @@ class Supervisor:
             return await self._call_group(call, await self._loaded_group())
 
     async def _call_group(self, call: Callable[[ShardGroup], Awaitable[T]], group: ShardGroup) -> T:
-        """A call that gets no answer stays in `_calls_in_flight`, as a possible cause of a crash."""
+        """An unanswered call stays in `_calls_in_flight`, as a possible cause of the crash."""
         calls, token, is_lost = self._calls_in_flight, object(), False
         calls.add(token)
         try:

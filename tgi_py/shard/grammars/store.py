@@ -9,6 +9,7 @@ minutes and gigabytes.
 import asyncio
 from collections.abc import Sequence
 
+from tgi_py.errors import Overloaded
 from tgi_py.protocol.request import Grammar, GrammarKind
 from tgi_py.protocol.turn_grammar import MAX_PATTERN_LENGTH, TurnGrammar
 from tgi_py.shard.grammars import messages
@@ -17,6 +18,7 @@ from tgi_py.shard.grammars.matcher import Matcher
 from tgi_py.shard.grammars.sandbox import Sandbox, SandboxFactory, SandboxLost
 
 _QUICK_SECONDS = 0.25  # a compile that takes longer makes way for those behind it
+_MAX_SLOW = 48  # fewer than the calls that the front keeps open, so that a new one gets through
 _MAX_CHEAP_CPU_SECONDS, _MAX_CHEAP_BYTES = 0.5, 32 << 20
 _MAX_REUSED_BYTES = 4 << 20  # a sandbox that has grown more would overstate later grammars' sizes
 _SANDBOX_BYTES = 8 << 20  # what a process takes besides its grammar
@@ -34,6 +36,7 @@ class GrammarStore:
         self._by_id: dict[int, Grammar] = {}
         self._compiled: dict[Grammar, CompiledGrammar | Sandbox] = {}
         self._quick_lane, self._slow_lane = asyncio.Lock(), asyncio.Lock()
+        self._num_slow = 0
 
     def warm_up(self) -> None:
         """Does the first grammar's set-up early. It holds the GIL for tenths of a second."""
@@ -83,12 +86,16 @@ class GrammarStore:
             return sandbox, trial.result()
         if must_wait := self._slow_lane.locked():
             trial.cancel()
+        self._num_slow += 1
         try:
+            if self._num_slow > _MAX_SLOW:
+                raise Overloaded("Too many grammars that are slow to compile are waiting")
             async with self._slow_lane:
                 if must_wait:
                     sandbox, trial = self._start_trial(grammar)
                 return sandbox, await trial
         finally:
+            self._num_slow -= 1
             trial.cancel()
 
     def _start_trial(self, grammar: Grammar) -> tuple[Sandbox, asyncio.Future[messages.Compiled]]:
