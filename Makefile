@@ -75,7 +75,8 @@ test-compiled: dev $(TRITONS:%=.tools/triton/%/.installed)
 
 # The tests that reach each dependency, and need no oracle newer than the oldest transformers.
 LOWEST_TESTS := tests/store/sources tests/store/formats tests/front/schemas tests/front/text \
-	tests/shard/sampling tests/front/api/test_grpc.py tests/front/api/test_structured.py \
+	tests/shard/sampling tests/shard/grammars \
+	tests/front/api/test_grpc.py tests/front/api/test_structured.py \
 	tests/telemetry tests/cli/test_bench.py tests/e2e/test_oracle.py tests/models/test_fallback.py
 
 .tools/lowest/.installed: pyproject.toml tests/lowest.py

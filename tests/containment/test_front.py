@@ -5,15 +5,15 @@ import os
 import re
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from http.client import HTTPResponse
 
 import pytest
 
 from tests.support import agent_model
 from tests.support.adapters import write_random
 from tests.support.caps import MIB, restarts, serve_capped
-from tests.support.completions import at_once, generate
+from tests.support.completions import at_once, body, generate, send
 from tests.support.fake_shard import Fake
 from tests.support.server import wait_for
 from tests.support.tiny import CONFIGS
@@ -48,11 +48,9 @@ def server(tiny_llama, tmp_path_factory):
 
 
 def answer(server, **fields):
-    reply = server.post("/v1/chat/completions", HI | fields, KEY)
+    reply = server.post("/v1/chat/completions", HI | {"logprobs": True} | fields, KEY)
     assert reply.status == 200, reply.text
-    return server.post("/v1/chat/completions", HI | fields | {"logprobs": True}, KEY).json[
-        "choices"
-    ]
+    return reply.json["choices"]
 
 
 def test_an_unread_log_loses_lines_counts_them_and_stops_nothing(tiny_llama):
@@ -62,13 +60,13 @@ def test_an_unread_log_loses_lines_counts_them_and_stops_nothing(tiny_llama):
         serve_capped(tiny_llama, fake=Fake(), stderr=writer, max_bytes=500 * MIB) as server,
     ):
         os.close(writer)
-        long_id = {"x-request-id": "i" * 200}
+        wordy = body("a", 1, adapter_id="a" * 1000)  # its line in the log has this name
 
         def overflow():
             before = server.metrics()["tgi_log_dropped_lines"]
             while server.metrics()["tgi_log_dropped_lines"] == before:
-                for _ in range(200):
-                    assert server.post("/generate", {"inputs": ""}, long_id).status == 422
+                for _ in range(100):
+                    assert server.post("/generate", wordy).status == 424
 
         overflow()
         assert generate(server, "a", 3)
@@ -145,13 +143,14 @@ def test_sigterm_lets_an_auto_tool_request_finish(tmp_path):
     tool = {"type": "function", "function": {"name": "get_weather", "parameters": agent_model.CITY}}
     chat = {"messages": [{"role": "user", "content": "Say think"}], "tools": [tool]}
     model, flags = agent_model.write(tmp_path), ("--kernels", "reference", "--max-batch-size", 4)
-    with serve_capped(model, *flags, max_bytes=1500 * MIB) as server, ThreadPoolExecutor() as pool:
+    with serve_capped(model, *flags, max_bytes=1500 * MIB) as server:
         with server.paused():  # so its grammar is not even compiled yet
-            reply = pool.submit(server.post, "/v1/chat/completions", chat)
+            caller = send(server, "/v1/chat/completions", chat)
             wait_for(lambda: server.metrics()["tgi_request_count"])
-            server.post("/chat_tokenize", chat)
             server.process.terminate()
             wait_for(lambda: server.get("/health").status == 503)
-        [call] = reply.result().json["choices"][0]["message"]["tool_calls"]
+        with caller, HTTPResponse(caller) as reply:
+            reply.begin()
+            [call] = json.load(reply)["choices"][0]["message"]["tool_calls"]
         assert json.loads(call["function"]["arguments"]) == agent_model.ARGUMENTS
         assert server.wait() == 0
