@@ -21,8 +21,9 @@ def make_adapter(folder, base, seed=0, strength=0.3, **options):
     from peft import LoraConfig, get_peft_model
 
     options = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | options
+    options = {"task_type": "CAUSAL_LM"} | options
     torch.manual_seed(seed)
-    model = get_peft_model(copy.deepcopy(base), LoraConfig(task_type="CAUSAL_LM", **options))
+    model = get_peft_model(copy.deepcopy(base), LoraConfig(**options))
     for name, weight in model.named_parameters():
         if weight.requires_grad and "lora_A" not in name:
             weight.data += strength * torch.randn_like(weight) / (4 if weight.dim() == 2 else 1)

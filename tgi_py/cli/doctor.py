@@ -61,6 +61,7 @@ class DoctorReport(Struct, kw_only=True):
     layout: str | None
     commit: str | None
     family: str | None
+    task: str | None  # what the model gives: text, embeddings or labels
     chat_notation: str | None  # how the model writes tool calls and reasoning
     weight_files: list[str] | None
     weight_bytes: int | None
@@ -123,6 +124,7 @@ async def examine(settings: Settings, *, deep: bool = False) -> DoctorReport:
         layout=listing.layout if listing else None,
         commit=listing.commit if listing else None,
         family=inspection.spec.family if inspection.spec else None,
+        task=inspection.spec.task.describe() if inspection.spec else None,
         chat_notation=chat_notation,
         weight_files=[file.name for file in weights.files] if weights else None,
         weight_bytes=weights.size if weights else None,
@@ -276,6 +278,7 @@ def _format_report(report: DoctorReport) -> str:
         "Found": report.layout and f"{report.location} ({report.layout})",
         "Commit": report.commit,
         "Family": report.family,
+        "Task": report.task,
         "Chat": report.chat_notation,
     }
     if report.weight_files:

@@ -56,7 +56,9 @@ class Decoder:
         self.image_token_bytes = spec.vision.width * ops.dtype.itemsize if spec.vision else 0
         self.image_scratch_bytes = tower.working_bytes if tower else 0
         self.reader = reader  # DoRA adapters read base weights again
-        self.vocab_size, self.max_length = spec.vocab_size, spec.max_length
+        self.vocab_size, self.task = spec.vocab_size, spec.task
+        self.max_length = spec.max_length if spec.task.generates else spec.task.max_length
+        self.takes_whole_prompts = spec.takes_whole_prompts
         self.rope_fixed_until = spec.rope_fixed_until
 
         self._layout, self._loaded = layout, loaded
@@ -94,6 +96,7 @@ class Decoder:
         self._rotaries = {
             rope: Rotary(rope, self.ops, tokens, slots, mrope) for rope in self.spec.ropes
         }
+        self.embedding.reserve(self.ops, slots, self.max_length)
         if self.head:
             self.head.reserve(self.ops, outputs)
 
@@ -104,6 +107,7 @@ class Decoder:
         self.caches.copy_state(source, target)
 
     def admit(self, admit: Admit) -> None:
+        self.embedding.admit(admit)
         for rotary in self._rotaries.values():
             rotary.admit(admit.slot, admit.prompt_length)
 

@@ -32,7 +32,7 @@ from tgi_py.specs.pieces import (
     Piece,
     pieces,
 )
-from tgi_py.specs.projection import Projection
+from tgi_py.specs.projection import Projection, Role
 from tgi_py.specs.spec import DecoderSpec
 from tgi_py.specs.tensors import tensors_of
 from tgi_py.specs.vision.layout import tower_pieces
@@ -207,7 +207,9 @@ class _Packer:
             bias = self.reader.bias(head.parts[0])  # the tied head adds it; a lookup does not
         if self.samples:
             return self.samples.pack(weight, bias, len(projection.columns))
-        return (self.ops.pack_encoder if self.is_encoder else self.ops.pack)(weight, bias)
+        only_prompts = not self.spec.task.generates and projection.role is Role.BODY
+        pack = self.ops.pack_encoder if self.is_encoder or only_prompts else self.ops.pack
+        return pack(weight, bias)
 
     def _parameter(self, source: Parameter) -> Tensor:
         stored = self.reader.checkpoint.read(source.name)

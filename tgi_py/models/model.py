@@ -10,6 +10,7 @@ from tgi_py.models.vision.job import EncodeJob
 from tgi_py.protocol.media import ImagePixels
 from tgi_py.protocol.step import Admit
 from tgi_py.specs.caches import CacheCosts, PoolSizes
+from tgi_py.specs.pooling import Task
 from tgi_py.specs.vision.spec import VisionSpec
 
 
@@ -22,6 +23,8 @@ class LoadedModel(Protocol):
     max_length: int  # the longest sequence that its position encoding allows
     rope_fixed_until: int | None  # longer prompts get RoPE frequencies of their own
     paged: bool  # has a paged KV cache, which prefix caching, speculation and LoRA need
+    task: Task
+    takes_whole_prompts: bool  # a prompt cannot run in chunks, nor come from the prefix cache
     weight_bytes: int
     vision: VisionSpec | None  # if images enter its steps through `Batch`
     image_token_bytes: int  # of the tower's output, for a token of a span; 0 if it cannot see

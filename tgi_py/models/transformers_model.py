@@ -18,6 +18,7 @@ from tgi_py.models.vision.job import EncodeJob
 from tgi_py.protocol.media import ImagePixels, ImageSpan
 from tgi_py.protocol.step import Admit
 from tgi_py.specs.caches import CacheCosts, PoolSizes
+from tgi_py.specs.pooling import Task
 from tgi_py.specs.vision.spec import VisionSpec
 
 # What `forward` calls its cache: first in recent transformers, then in older code.
@@ -46,6 +47,8 @@ class TransformersModel:
     """A `LoadedModel` that runs a batch's rows one after another, each with its own cache."""
 
     paged = False
+    task = Task()
+    takes_whole_prompts = False
     rope_fixed_until: int | None = None
     vision: VisionSpec | None = None
     image_scratch_bytes = 0  # unknown; the reference back end leaves half of a GPU's memory free

@@ -60,7 +60,10 @@ class ModelRunner:
             model, max_shape.tokens, self.inputs.history, broadcast_features
         )
         device, max_outputs = self.ops.device, max_shape.outputs
-        self.logits = torch.empty(max_outputs if is_leader else 0, model.vocab_size, device=device)
+        self._has_head = is_leader and model.task.generates
+        self.logits = torch.empty(
+            max_outputs if self._has_head else 0, model.vocab_size, device=device
+        )
         self.tokens = torch.zeros(max_outputs, dtype=torch.int32, device=device)
         self._logprobs = torch.zeros(max_outputs, device=device)
         model.reserve(max_shape.tokens, num_slots, max_outputs)
@@ -146,7 +149,7 @@ class ModelRunner:
 
     def warm_up_matmuls(self) -> None:
         """Runs the warmed-up steps' matmuls at their other sizes, up to the LM head's largest."""
-        if self._is_leader:
+        if self._has_head:
             self.compute_logits(0, len(self.logits), NO_ADAPTER)
         self._runtime.warm_up_matmuls(len(self.logits))
 
@@ -197,5 +200,5 @@ class ModelRunner:
     def _forward(self, shape: BatchShape) -> None:
         batch = self.inputs.batch(shape)
         self.model.forward(self._images.extend(batch) if self._images else batch)
-        if shape.outputs and self._is_leader:
+        if shape.outputs and self._has_head:
             self.model.logits(*self.inputs.output_batch(shape), self.logits[: shape.outputs])

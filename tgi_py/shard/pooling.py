@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -19,12 +20,11 @@ Span = tuple[int, int]  # of a step's tokens, which pool to one vector
 
 def pool_rows(model_runner: ModelRunner, rows: Sequence[ActiveRow]) -> dict[int, Tensor]:
     """Host tensors by index in the plan, which are valid once the step's event has completed."""
-    model = model_runner.model
+    model = cast(Decoder, model_runner.model)  # no other takes a pooling request
     # Rows are pooled together if they share an adapter, and both or neither skip the dense layers.
     groups: dict[tuple[int, bool], dict[int, list[Span]]] = defaultdict(dict)
     for active in rows:
         if params := active.request.admit.pooling:
-            assert isinstance(model, Decoder)
             if spans := _spans(model.spec, active):
                 groups[active.row.adapter_slot, not params.per_token][active.plan_index] = spans
     results: dict[int, Tensor] = {}
@@ -62,8 +62,7 @@ def _spans(spec: DecoderSpec, active: ActiveRow) -> list[Span]:
 
 
 def _pool(model_runner: ModelRunner, spans: list[Span], adapter_slot: int, dense: bool) -> Tensor:
-    model, runtime = model_runner.model, model_runner.ops.runtime
-    assert isinstance(model, Decoder)
+    model, runtime = cast(Decoder, model_runner.model), model_runner.ops.runtime
     _, batch = model_runner.inputs.span_batch(0, len(spans), adapter_slot)
     if not (dense and (answers := model.spec.pooler.answer_tokens)):
         return model.pool(upload(runtime, spans), batch, dense)

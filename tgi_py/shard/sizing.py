@@ -51,8 +51,14 @@ class BatchLimits:
         if settings.speculate and not model.paged:
             log.warning("--speculate is off: models that run through transformers cannot draft")
         lora = model.paged and not settings.merge_adapter_weights
+        if not model.task.generates:
+            if settings.speculate:
+                log.warning("--speculate has no effect: the model does not generate text")
+            drafts, max_sequences = 0, policy.default_max_batch_size  # a request has many inputs
         num_slots = settings.max_batch_size or min(max_sequences, policy.default_max_batch_size)
         step_tokens = settings.max_batch_prefill_tokens or policy.default_max_step_tokens
+        if model.takes_whole_prompts:
+            step_tokens = max(step_tokens, model.max_length)
         if (unsplit := _longest_unsplit(model, settings)) and unsplit + num_slots > step_tokens:
             step_tokens = unsplit + num_slots
             if settings.max_batch_prefill_tokens:

@@ -12,12 +12,14 @@ from tgi_py.models.model import LoadedModel
 from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.worker import LoadProgress
 from tgi_py.shard.model_runner import ModelRunner
+from tgi_py.shard.pooling import warm_up_pooler
 from tgi_py.shard.pools import PoolPlanner
 from tgi_py.shard.sampling.sampler import Sampler
 from tgi_py.shard.sizing import BatchLimits, image_cache_size, max_sequence_length, spare_memory
 from tgi_py.shard.tensor_parallel import TensorParallelGroup
 from tgi_py.shard.transfer import reserve_staging
 from tgi_py.specs.caches import PoolSizes
+from tgi_py.specs.pooling import TaskKind
 
 OnProgress = Callable[[LoadProgress], None]
 
@@ -75,6 +77,7 @@ def warm_up(
     model.allocate_cache(PoolSizes())
     _run_shapes(model_runner, shapes, on_progress, "warming up kernels")
     if shapes:
+        warm_up_pooler(model_runner, limits.max_step_tokens, limits.num_adapter_slots > 0)
         model_runner.warm_up_matmuls()
     _warm_up_other_ops(model_runner, sampler, group)
 
@@ -123,6 +126,8 @@ def _warm_up_other_ops(
     """Runs what a step does around its forward pass, so that this memory is measured too."""
     model_runner.inputs.fill([])
     model_runner.inputs.write(model_runner.inputs.block_table, [(0, 0, 0)])
+    if not model_runner.model.task.generates:
+        return
     if group.is_leader:
         sampler.warm_up()
     group.broadcast_tokens(model_runner.tokens[:1])  # NCCL takes its memory on first use
@@ -136,4 +141,6 @@ def _reserve_staging(model_runner: ModelRunner, max_length: int) -> None:
         event.synchronize()  # so that the warm-up's own staging buffers are free again
         mask_words = len(model_runner.logits) * -(-vocab_size // 32)
         max_words = max(model_runner.inputs.num_words, max_length, vocab_size, mask_words)
+        if (task := model_runner.model.task).kind is not TaskKind.GENERATE:
+            max_words = max(max_words, len(model_runner.tokens) * task.dimensions)
         reserve_staging(runtime, max_words)

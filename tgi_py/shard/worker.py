@@ -22,6 +22,7 @@ from tgi_py.shard.sizing import BatchLimits, max_cached_blocks, max_cached_state
 from tgi_py.shard.speculation.policy import DraftPolicy
 from tgi_py.shard.tensor_parallel import TensorParallelGroup
 from tgi_py.shard.warm_up import OnProgress, warm_up
+from tgi_py.specs.pooling import TaskKind
 from tgi_py.specs.vision.spec import SpanAttention
 
 # For `Capabilities.min_weight_bytes_per_second`, by where the weights are.
@@ -44,7 +45,7 @@ class ModelWorker:
         if num_threads := model.ops.runtime.policy.torch_threads:
             torch.set_num_threads(num_threads)
         gc.freeze()  # else each full collection walks all of torch, in the middle of a step
-        if load.rank == 0 and not load.settings.disable_grammar_support:
+        if load.rank == 0 and model.task.generates and not load.settings.disable_grammar_support:
             threading.Thread(target=self._index_vocabulary_when_idle, daemon=True).start()
         return capabilities
 
@@ -69,6 +70,7 @@ class ModelWorker:
             )
         else:
             self._executor = FollowerExecutor(warmed.model_runner, group)
+        needs_every_token = model.takes_whole_prompts or model.task.kind is TaskKind.CLASSIFY_TOKENS
         return Capabilities(
             device=ops.device.type,
             dtype=str(ops.dtype).removeprefix("torch."),
@@ -84,7 +86,8 @@ class ModelWorker:
             max_drafts=limits.max_drafts,
             # A follower runs each plan exactly once, so only a lone shard may take extra steps.
             max_extra_steps=policy.max_extra_steps if load.world_size == 1 else 0,
-            prefix_caching=model.paged,
+            prefix_caching=model.paged and not needs_every_token,
+            chunked_prefill=not model.takes_whole_prompts,
             max_cached_blocks=max_cached_blocks(model, warmed.max_length),
             max_cached_states=max_cached_states(model, load.settings),
             rope_fixed_until=model.rope_fixed_until,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -66,15 +67,20 @@ def _transformers_has(package: Path, family: str) -> bool:
     return any(f'("{family}", "' in source.read_text("utf-8") for source in sources)
 
 
+@cache
+def _auto_classes_source(package: Path) -> str:
+    try:
+        return (package / "models" / "auto" / "modeling_auto.py").read_text("utf-8")
+    except OSError:
+        return ""
+
+
 def auto_model_types(package: Path, task: str) -> set[str]:
     """The model types of one of transformers' `AutoModelFor…` classes, such as "CAUSAL_LM".
 
     They are read from its source. The set is empty if that is laid out in an unknown way.
     """
-    try:
-        source = (package / "models" / "auto" / "modeling_auto.py").read_text("utf-8")
-    except OSError:
-        return set()
+    source = _auto_classes_source(package)
     table = re.search(
         rf"^MODEL_FOR_{task}_MAPPING_NAMES = .*?^\)", source, re.MULTILINE | re.DOTALL
     )
@@ -96,7 +102,7 @@ def _check_generates(config: Mapping[str, Any], settings: Settings, package: Pat
     # BERT and its kin have a causal class too, for the few that were trained as decoders.
     is_decoder = config.get("is_decoder") or config.get("causal") or family in seq2seq
     if (family in masked and not is_decoder) or name.endswith("EncoderModel"):
-        raise not_generative(config, "an encoder, such as an embedding model")
+        raise not_generative(config, "an encoder of no built-in family")
     if family in (seq2seq if config.get("is_encoder_decoder") else causal | seq2seq):
         return
     if family in ("idefics", "idefics2"):  # they load whole, as image-to-text models

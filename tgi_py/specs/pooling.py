@@ -50,6 +50,22 @@ class Task:
     # A pair is a chat of the roles "query" and "document", after any prompt as "system".
     pair_as_chat: bool = False
 
+    def describe(self) -> str:
+        """One line, for `doctor` and the log."""
+        if self.kind is TaskKind.GENERATE:
+            return self.kind.value
+        labels = ", ".join(self.labels[:5]) + (", ..." if len(self.labels) > 5 else "")
+        facts = (
+            self.kind is TaskKind.EMBED and f"{self.dimensions} dimensions",
+            len(self.labels) > 1 and f"{len(self.labels)} labels ({labels})",
+            self.pooling and f"{self.pooling} pooling",
+            self.normalizes and "normalised",
+            f"up to {self.max_length} tokens",
+            self.prompts and f"prompts named {' and '.join(self.prompts)}",
+        )
+        kinds = f"{self.kind}, and generate" if self.generates else self.kind
+        return f"{kinds}: {', '.join(fact for fact in facts if fact)}"
+
 
 @dataclass(frozen=True, slots=True)
 class Dense:

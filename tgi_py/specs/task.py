@@ -95,6 +95,18 @@ def with_task(
     return _finish(_projected(spec), config, modules)
 
 
+def as_lorax_embedder(spec: DecoderSpec, config: Mapping[str, Any], shapes: Shapes) -> DecoderSpec:
+    """Under --embedding-dim, LoRAX takes a decoder's mean, then any `linear` of the checkpoint."""
+    if not spec.task.generates or _has_scores(config, shapes):
+        return with_task(spec, config, shapes, {})
+    spec = _projected(spec)
+    layers, width = spec.pooler.layers, spec.task.dimensions
+    if shape := shapes.get("linear.weight"):
+        layers, width = (*layers, Dense("linear", shape[0], "linear.bias" in shapes)), shape[0]
+    task = replace(spec.task, kind=TaskKind.EMBED, pooling=Pooling.MEAN, dimensions=width)
+    return _headless(replace(spec, task=task, pooler=PoolerSpec(layers)))
+
+
 def _has_scores(config: Mapping[str, Any], tensors: Collection[str]) -> bool:
     if _SCORER_CLASS.search(model_class(config)):
         return any(map(_SCORER_TENSOR.search, tensors)) or any("v_head" in t for t in tensors)
@@ -183,30 +195,3 @@ def _finish(
             independent_labels=count == 1 or is_multi_label,
         )
     return replace(spec, task=sentence_transformers.with_input_options(task, modules))
-
-
-def check_task(config: Mapping[str, Any], tensors: Collection[str], *, has_pooling: bool) -> None:
-    """Raises `Fault` for a reward model, a classifier or an embedder.
-
-    The tensors decide, since `architectures` is often left over from another stage of training.
-    `has_pooling` says that the repository has sentence-transformers' pooling module.
-    """
-    name, has_head = model_class(config), any(map(_HEAD_TENSOR.search, tensors))
-    has_scores = any(map(_SCORER_TENSOR.match, tensors))
-    if _SCORER_CLASS.search(name):
-        has_scores = any(map(_SCORER_TENSOR.search, tensors)) or any("v_head" in t for t in tensors)
-    if has_scores and (_SCORER_CLASS.search(name) or not has_head):
-        raise not_generative(config, "a reward model or a classifier")
-    if has_pooling and not has_head:
-        raise not_generative(config, "an embedding model")
-    if has_pooling:
-        log.warning("This is an embedding model with an LM head: it may generate nonsense")
-
-
-def check_headless(config: Mapping[str, Any]) -> None:
-    """For a checkpoint that lacks its LM head: raises `Fault` if it was saved without one."""
-    if name := model_class(config):
-        if _SCORER_CLASS.search(name):
-            raise not_generative(config, "a reward model or a classifier")
-        if name.endswith("Model") and "LMHead" not in name:
-            raise not_generative(config, "an embedding model, with no LM head")

@@ -5,6 +5,7 @@ import hashlib
 import logging
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -27,7 +28,15 @@ from tgi_py.store.names import ADAPTER, INDEX, MODEL, WeightNames
 from tgi_py.store.repo import Repo
 from tgi_py.store.sources.ranged_reads import each_fault, gather_faults
 
-__all__ = ["ADAPTER", "MODEL", "WeightIndex", "find_weights", "has_weights", "sibling_names"]
+__all__ = [
+    "ADAPTER",
+    "MODEL",
+    "WeightIndex",
+    "find_module_weights",
+    "find_weights",
+    "has_weights",
+    "sibling_names",
+]
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +60,15 @@ class WeightIndex:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: info.shape for name, info in self.tensors.items()}
+
+    def renamed(self, names: Mapping[str, str]) -> "WeightIndex":
+        """The index with only these tensors. `names` maps each one's new name to its old."""
+        return WeightIndex(
+            {
+                file: {new: tensors[old] for new, old in names.items() if old in tensors}
+                for file, tensors in self.files.items()
+            }
+        )
 
     @property
     def size(self) -> int:
@@ -114,6 +132,16 @@ async def find_weights(
     if faults:
         raise Faults(faults)
     return weights
+
+
+async def find_module_weights(repo: Repo, folder: str) -> WeightIndex:
+    """Indexes the one weight file of a subfolder. Its tensors' names begin with the folder's."""
+    names = [f"{folder}/{name}" for name in MODEL]
+    for name in names:
+        if file := await repo.look_up(name):
+            tensors = await _read_header(repo, file)
+            return WeightIndex({file: {f"{folder}.{key}": info for key, info in tensors.items()}})
+    raise repo.missing(names[0])
 
 
 def has_weights(known: list[str]) -> bool:

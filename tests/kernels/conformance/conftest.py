@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(items):
     """The interpreter takes seconds for a case of attention: `make test` has one of each test."""
     seen = set()
     for item in items:
-        is_attention = item.path.name in ("test_attention.py", "test_latent.py")
+        is_attention = item.path.name in ("test_attention.py", "test_latent.py", "test_encoder.py")
         if is_attention and "[triton-fp16" in item.name and not item.get_closest_marker("gpu"):
             if item.function in seen:
                 item.add_marker(pytest.mark.slow)

@@ -49,7 +49,7 @@ _FIELDS = {
     "weight": "weight",
 }
 _PATTERN_SECONDS = 5
-_CLASSIFIERS = ("classifier", "score")
+CLASSIFIER = regex.compile(r"^(pre_classifier|classifier|score)(\.|$)")  # its modules
 
 
 class LoraConfig(msgspec.Struct):
@@ -245,7 +245,9 @@ class LoraTargets:
                     f"The adapter has a {key} of its own "
                     f"({'another vocabulary size' if is_resized else 'modules_to_save'}), which "
                     "cannot share a batch with the base model's",
-                    "start a server with it as --adapter-id",
+                    "start a server with it as --adapter-id"
+                    if self.head in self._shapes
+                    else "merge it into the model with PEFT's merge_and_unload(), and serve that",
                 )
 
     def _target(
@@ -260,10 +262,11 @@ class LoraTargets:
                 f"The adapter changes {module}, which works only when merged into the weights",
                 "serve it with --adapter-id and --merge-adapter-weights",
             )
-        if target.weight and key in _CLASSIFIERS and self._shapes.get(key) != target.weight.shape:
+        is_classifier = CLASSIFIER.search(module)
+        if is_classifier and target.weight and self._shapes.get(key) != target.weight.shape:
             raise Fault(
                 "adapter-misfit",
-                f"The adapter has a classifier of {list(target.weight.shape)}, and the model has "
+                f"The adapter has a {module} of {list(target.weight.shape)}, and the model has "
                 f"{list(self._shapes[key]) if key in self._shapes else 'none'}",
                 "start a server with it as --adapter-id; that one takes other adapters with as "
                 "many labels",

@@ -60,9 +60,11 @@ class Sequence(Generic[Owner]):
 
     @property
     def needs_every_token(self) -> bool:
-        """Whether each token of the prompt gives an output, so that none may come from a cache."""
+        """Whether a token before the last gives an output, so that none may come from a cache."""
         pooling = self.request.pooling
-        return self.needs_prompt_logprobs or bool(pooling and pooling.per_token)
+        return self.needs_prompt_logprobs or bool(
+            pooling and (pooling.per_token or pooling.num_padding)
+        )
 
     def admit(self, slot: int, num_cached_tokens: int) -> Admit:
         """The message that builds its slot from scratch. Partial outputs start again."""

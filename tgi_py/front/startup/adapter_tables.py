@@ -84,8 +84,8 @@ def swap_tables(
         )
     return TableSwap(
         replace(spec, vocab_size=vocab_size, tied=tied, tables_from=adapter.weights.fingerprint),
-        _select(base, renamed),
-        _select(adapter.weights, own),
+        base.renamed(renamed),
+        adapter.weights.renamed(own),
     )
 
 
@@ -95,13 +95,3 @@ def _table_modules(names: Names) -> tuple[str, str]:
 
 def _trains(config: LoraConfig, module: str) -> bool:
     return any(module_key(name) == module_key(module) for name in config.modules_to_save)
-
-
-def _select(weights: WeightIndex, names: dict[str, str]) -> WeightIndex:
-    """The index with only these tensors. `names` maps each one's new name to its old."""
-    return WeightIndex(
-        {
-            file: {new: tensors[old] for new, old in names.items() if old in tensors}
-            for file, tensors in weights.files.items()
-        }
-    )

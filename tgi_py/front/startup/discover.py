@@ -11,9 +11,11 @@ from tgi_py.errors import Fault, first_fault
 from tgi_py.front.startup.faults import FaultList
 from tgi_py.front.startup.gguf import read_gguf_model
 from tgi_py.front.startup.model import ModelStorage
+from tgi_py.front.startup.module_files import read_module_files
 from tgi_py.front.startup.overrides import override_files
 from tgi_py.front.text.files import OPTIONAL_FILES, TEMPLATE_FOLDER, VOCABULARIES
 from tgi_py.settings import Settings
+from tgi_py.specs.families.encoders import ENCODERS
 from tgi_py.store.documents import plain_json, plain_text
 from tgi_py.store.errors import (
     FileMissing,
@@ -43,7 +45,6 @@ _QUANTIZATION_FILES = {
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
 }
-_POOLING_CONFIG = "1_Pooling/config.json"
 # These mean that the mirror is incomplete. Any other fault may mean that it is damaged.
 _NOT_MIRRORED = (S3WrongPrefix, RevisionNotFound, LinksLost, FileMissing)
 
@@ -64,9 +65,15 @@ class Discovery:
     files: dict[str, bytes] = field(default_factory=dict)
     weights: WeightIndex | None = None
     is_gguf: bool = False
-    has_pooling: bool = False  # sentence-transformers would pool its hidden states
+    module_files: dict[str, bytes] = field(default_factory=dict)  # sentence-transformers' configs
     tables: tuple[Repo, WeightIndex] | None = None  # see `ModelStorage`
     faults: FaultList = field(default_factory=FaultList)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the checkpoint's tensors, and of those that the default adapter brings."""
+        indexes = self.weights, self.tables and self.tables[1]
+        return {name: shape for index in indexes if index for name, shape in index.shapes.items()}
 
     def storage(self) -> ModelStorage:
         """Where the model is. Raises the faults, if there are any."""
@@ -242,18 +249,20 @@ async def _read_repo(
     if is_adapter(repo):
         await _read_small_files(discovery, repo)
     else:
-        discovery.has_pooling = await _has_pooling(repo)
         await gather_or_cancel(
             [_read_small_files(discovery, repo), _read_weight_headers(discovery, repo, exits)]
         )
+        await _read_modules(discovery, repo)
 
 
-async def _has_pooling(repo: Repo) -> bool:
-    """By the names alone, so that a cache or a mirror need not hold these files."""
-    known = {*repo.listing.files, *repo.listing.absent}
-    if "modules.json" not in known or repo.listing.pipeline_tag == "text-generation":
-        return False
-    return _POOLING_CONFIG in known or await repo.look_up(_POOLING_CONFIG) is not None
+async def _read_modules(discovery: Discovery, repo: Repo) -> None:
+    if discovery.config is None or not (discovery.weights and discovery.weights_repo):
+        return
+    is_encoder = str(discovery.config.get("model_type")) in ENCODERS
+    with discovery.faults.collect():
+        discovery.module_files, discovery.weights = await read_module_files(
+            repo, discovery.weights_repo, discovery.weights, is_encoder
+        )
 
 
 async def _read_small_files(discovery: Discovery, repo: Repo) -> None:

@@ -14,10 +14,11 @@ from tgi_py.front.startup.memory_check import MemoryCheck, MemoryEstimate
 from tgi_py.front.startup.model import ResolvedModel
 from tgi_py.front.startup.overrides import override_files
 from tgi_py.front.startup.resolve_adapters import ResolvedAdapter, resolve_default_adapter
+from tgi_py.front.startup.task import resolve_task
 from tgi_py.settings import Settings
 from tgi_py.specs import DecoderSpec
 from tgi_py.specs.families.registry import model_type
-from tgi_py.specs.task import check_headless, check_task
+from tgi_py.specs.task import check_generates
 from tgi_py.specs.tensors import abbreviate
 from tgi_py.specs.vision.matching import with_vision
 from tgi_py.store.formats.tensors import DTYPES
@@ -119,24 +120,19 @@ def _build_spec(
 ) -> DecoderSpec | None:
     """The spec, matched to the checkpoint if there is one. None if transformers runs the model."""
     settings, weights = discovery.settings, discovery.weights
-    if weights:
-        check_task(config, weights.tensors, has_pooling=discovery.has_pooling)
     is_forced = settings.model_impl == "transformers"
     spec = None if is_forced else specs.spec_from_config(config, settings)
     if spec is None:
+        check_generates(config, discovery.shapes, discovery.module_files)
         log.warning("%s", specs.check_fallback(config, settings, num_shards))
     if spec is None or weights is None:
         return spec
-    match = specs.match_tensors(spec, weights.shapes)
-    if (
-        match.faults
-        and not match.spec.tied
-        and f"{match.spec.names.head}.weight" not in weights.shapes
-    ):
-        check_headless(config)
+    spec = resolve_task(spec, discovery, adapter)
+    match = specs.match_tensors(spec, discovery.shapes)
     match.raise_faults()
     merging = settings.merge_adapter_weights
-    if adapter and (swap := swap_tables(spec, match.spec, weights, adapter, merging)):
+    generates = spec.task.generates
+    if adapter and generates and (swap := swap_tables(spec, match.spec, weights, adapter, merging)):
         match = specs.match_tensors(swap.spec, swap.base.shapes | swap.own.shapes)
         match.raise_faults()
         discovery.weights, discovery.tables = swap.base, (adapter.repo, swap.own)
@@ -151,5 +147,7 @@ def _build_spec(
         names = abbreviate(match.unexpected)
         log.warning("Tensors that %s has no use for are skipped: %s", spec.family, names)
     if settings.max_images == 0:
+        return match.spec
+    if not generates:
         return match.spec
     return with_vision(match.spec, config, discovery.files, weights.shapes)

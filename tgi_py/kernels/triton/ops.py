@@ -8,7 +8,6 @@ from torch import Tensor
 from tgi_py.kernels.batch import Batch, SamplingBatch
 from tgi_py.kernels.operands import AttentionParams, NormParams, RouterParams, Weight
 from tgi_py.kernels.ops import Ops
-from tgi_py.kernels.reference.encoder import ReferenceEncoderOps
 from tgi_py.kernels.triton import (
     conv,
     elementwise,
@@ -20,6 +19,7 @@ from tgi_py.kernels.triton import (
 )
 from tgi_py.kernels.triton.attention import attend
 from tgi_py.kernels.triton.cache import TritonKvCache, rope_store
+from tgi_py.kernels.triton.encoder import TritonEncoderOps
 from tgi_py.kernels.triton.latent import TritonLatentOps
 from tgi_py.kernels.triton.lora import Bank, lora
 from tgi_py.kernels.triton.norm import norm_slice, normalize, sum_squares
@@ -29,7 +29,7 @@ from tgi_py.kernels.triton.weights import DenseMatrix, TiledMatrix, tile_weights
 from tgi_py.specs.activation import Activation
 
 
-class TritonOps(ReferenceEncoderOps, TritonLatentOps, Ops):
+class TritonOps(TritonEncoderOps, TritonLatentOps, Ops):
     """`Ops` on Triton's kernels, with cuBLAS for dense matmuls."""
 
     name = "triton"

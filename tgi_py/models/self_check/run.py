@@ -10,7 +10,15 @@ import torch
 from tgi_py.errors import Fault
 from tgi_py.kernels.ops import Ops
 from tgi_py.models.decoder import Decoder
-from tgi_py.models.self_check import attention, latent, pointwise, products, recurrent, sampling
+from tgi_py.models.self_check import (
+    attention,
+    encoder,
+    latent,
+    pointwise,
+    products,
+    recurrent,
+    sampling,
+)
 from tgi_py.models.self_check.harness import Harness, Mismatch
 from tgi_py.models.self_check.samples import MatrixSamples
 from tgi_py.models.self_check.trace import OpCall, trace
@@ -46,6 +54,9 @@ _CHECK_FUNCTIONS: tuple[Callable[..., None], ...] = (
     products.lora,
     attention.rope_store,
     attention.attend,
+    encoder.rope,
+    encoder.bidirectional_attend,
+    encoder.pool,
     latent.head_linear,
     latent.latent_store,
     latent.latent_attend,
@@ -75,6 +86,8 @@ class SelfCheck:
         """The distinct op calls of this shard's forward pass and of its sampler."""
         adapters = not settings.merge_adapter_weights
         calls = trace(model, self.samples, settings.max_adapter_rank if adapters else None)
+        if not model.spec.task.generates:
+            return calls
         sampler = ["penalize", "apply_token_mask", "sample"] if model.rank == 0 else []
         return calls + [OpCall(op, (model.vocab_size,)) for op in [*sampler, "write_tokens"]]
 

@@ -102,7 +102,10 @@ def trace(model: Decoder, samples: MatrixSamples, max_adapter_rank: int | None) 
         traced_model.forward(
             replace(batch, images=ImageRows(features, torch.empty(tokens, 1), index))
         )
-    if model.rank == 0:
+    if model.pooler:
+        for dense in (True, False):
+            traced_model.pool(torch.zeros(tokens, 2, dtype=torch.int32), batch, dense)
+    if model.head:
         traced_model.logits(index, batch, torch.empty(tokens, model.vocab_size))
     distinct: dict[Hashable, OpCall] = {}
     for call in tracer.calls:

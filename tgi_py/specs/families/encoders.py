@@ -36,6 +36,27 @@ def as_encoder(spec: DecoderSpec, radius: int | None = None) -> DecoderSpec:
     return replace(spec.map(Attention, both_ways), task=task, tied=False)
 
 
+def with_causality(spec: DecoderSpec, config: Config) -> DecoderSpec:
+    """A decoder's spec, as an encoder if its config says so, as EmbeddingGemma's does."""
+    config, key = config.text_model(), "use_bidirectional_attention"
+    if config.values.get(key) not in (None, False, "vision"):  # which concerns only images
+        if config.values.get("model_type") != "gemma3_text":
+            config.refuse(key)
+        return as_encoder(spec, (config.optional_integer("sliding_window") or 4096) // 2)
+    if config.flag("is_causal", True):
+        return spec
+    if not all(_is_plain(layer.mixer) for layer in spec.layers):
+        raise config.bad("is_causal", "true: these layers cannot attend both ways here")
+    return as_encoder(spec)
+
+
+def _is_plain(mixer: object) -> bool:
+    if not isinstance(mixer, Attention) or mixer.kv_source is not None:
+        return False
+    traits = mixer.window, mixer.sinks, mixer.slopes, mixer.clip, mixer.query_scaling
+    return not (any(traits) or mixer.output_gate)
+
+
 def _post_norm(config: Config, activation_key: str = "hidden_act") -> DecoderSpec:
     config.choice("position_embedding_type", {"absolute": None}, "absolute")
     config = config.with_defaults(max_position_embeddings=512)

@@ -71,7 +71,6 @@ def qwen3_moe(config: Config) -> DecoderSpec:
 def gemma(config: Config, activation_key: str = "hidden_act") -> DecoderSpec:
     config = config.with_defaults(head_dim=256)
     base = read_shape(config, activation=(activation_key, "gelu_pytorch_tanh"), tied=True)
-    config.refuse("use_bidirectional_attention")
     # The first uploads say "gelu", and were trained with its approximation.
     if activation_key == "hidden_act" and base.first(Mlp).activation is Activation.GELU:
         base = base.update(Mlp, activation=Activation.GELU_TANH)

@@ -20,6 +20,7 @@ from tgi_py.specs.families import (
     qwen_vl,
     recurrent,
 )
+from tgi_py.specs.families.encoders import ENCODERS, with_causality
 from tgi_py.specs.families.wrappers import WRAPPERS, text_config
 from tgi_py.specs.layers.attention import Attention
 from tgi_py.specs.quantization import quant_scheme_of
@@ -107,10 +108,14 @@ def spec_from_config(config: Mapping[str, Any], settings: Settings) -> DecoderSp
     if family in WRAPPERS:
         values = text_config(family, values)
         text_family = model_type(values.values)
-    if text_family not in FAMILIES:
+    is_encoder = family in ENCODERS and not values.flag("is_decoder")
+    if text_family not in FAMILIES and not is_encoder:
         return None
     scaling = _rope_scaling_from_flags(settings)
-    spec = FAMILIES[text_family](values.with_values(rope_scaling=scaling) if scaling else values)
+    build = ENCODERS[family] if is_encoder else FAMILIES[text_family]
+    spec = build(values.with_values(rope_scaling=scaling) if scaling else values)
+    if not is_encoder:
+        spec = with_causality(spec, values)
     if scaling and not spec.ropes:
         raise Fault(
             "bad-rope-flags",
