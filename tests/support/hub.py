@@ -20,7 +20,7 @@ from aiohttp import web
 
 from tests.support.loopback import serve_app
 
-LARGE = (".safetensors", ".bin")
+LARGE = (".safetensors", ".gguf", ".bin")
 
 
 @dataclass
