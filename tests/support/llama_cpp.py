@@ -7,6 +7,7 @@ tiny models in the folders that it is given, in one process, since the imports t
 import os
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
@@ -49,13 +50,14 @@ def _convert_here(folder):
             kind = gguf.GGUFValueType.UINT32 if key.endswith("_id") else None
             self.gguf_writer.add_key_value(key, value, kind or gguf.GGUFValueType.get_type(value))
 
-    conversion.TextModel.set_vocab = set_vocab
     config = conversion.ModelBase.load_hparams(folder, False)
     kind = conversion.get_model_class(config["architectures"][0])
+    kind.no_mtp = True  # transformers saves no multi-token prediction layers
+    can_fuse = gguf.MODEL_TENSOR.FFN_GATE_UP_EXP in gguf.MODEL_TENSORS[kind.model_arch]
     for name, fused in (("F32", False), ("fused", True)):
         model = kind(
             folder, gguf.LlamaFileType.ALL_F32, folder / f"{name}.gguf",
-            eager=True, fuse_qkv=fused, fuse_gate_up_exps=fused and "qwen" in config["model_type"],
+            eager=True, fuse_qkv=fused, fuse_gate_up_exps=fused and can_fuse,
         )  # fmt: skip
         model = getattr(model, "impl", model)
         model.set_vocab = set_vocab.__get__(model)
@@ -67,7 +69,5 @@ if __name__ == "__main__":
     for each in map(Path, sys.argv[1:]):
         try:
             _convert_here(each)
-        except Exception:
-            import traceback
-
+        except Exception:  # that model's test shows it
             (each / "failure.txt").write_text(traceback.format_exc())

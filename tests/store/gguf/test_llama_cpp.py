@@ -3,6 +3,7 @@
 import pytest
 
 from tests.models.compare import TOLERANCE, error_of
+from tests.models.test_qwen_vl import wrapper
 from tests.store.starting import edit_json, warnings
 from tests.support import llama_cpp
 from tests.support.gguf_files import save_distinct, stored_values, with_values_of
@@ -132,9 +133,18 @@ def converted(request, tmp_path_factory):
 
 
 def test_every_architecture_has_a_model():
-    # These have the text models, and the converter's code, of the others.
     with_towers = {"qwen2vl", "qwen3vl", "qwen3vlmoe"}
     assert {row[0] for row in MODELS.values()} | with_towers == set(ARCHITECTURES)
+
+
+def test_a_vision_model_serves_text_and_says_so(tmp_path, caplog):
+    families = "qwen2_vl", "qwen3_vl", "qwen3_vl_moe"
+    oracles = {tmp_path / family: wrapper(family, tmp_path / family) for family in families}
+    llama_cpp.convert_tiny(oracles)
+    for folder, oracle in oracles.items():
+        assert not (failure := folder / "failure.txt").exists(), failure.read_text()
+        assert error_of(folder / "F32.gguf", oracle) < TOLERANCE
+    assert ["Only text is served" in warning for warning in warnings(caplog)] == [True] * 3
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from tests.models.compare import FLAGS, MOVED, TOLERANCE, error_of
 from tests.models.test_lora import assert_matches
 from tests.models.test_shards import split  # noqa: F401
-from tests.store.starting import start, warnings
+from tests.store.starting import assert_same, start, warnings
 from tests.support.adapters import choose, make_adapter
 from tests.support.gguf_files import convert, save_distinct, with_values_of, write
 from tests.support.runner import Driver
@@ -43,7 +43,7 @@ def mixed(name):
 
 
 @pytest.fixture(scope="module")
-def made(tmp_path_factory):
+def made(tmp_path_factory, llama):
     """made(architecture) gives its folder, its quantised file, and that file's oracle."""
     cache = {}
 
@@ -91,9 +91,10 @@ def test_logprobs_are_those_of_transformers(made, split, caplog, architecture, s
 )
 def test_an_adapter_of_the_original_model_fits(made, tmp_path, architecture, modules):
     _, file, base = made(architecture)
-    oracle = make_adapter(tmp_path, base, strength=0.6, target_modules=modules, use_dora=True)
-    flags = FLAGS | {"kernels": "reference", "allow_adapters_from": (str(tmp_path),)}
-    assert_matches(Driver(file, device="cpu", **flags), choose(tmp_path), oracle, base)
+    adapter = tmp_path / "adapter"
+    oracle = make_adapter(adapter, base, strength=0.6, target_modules=modules, use_dora=True)
+    flags = FLAGS | {"kernels": "reference", "allow_adapters_from": (str(adapter),)}
+    assert_matches(Driver(file, device="cpu", **flags), choose(adapter), oracle, base)
 
 
 def test_rope_factors_are_read_from_their_tensors(tmp_path):
@@ -106,6 +107,15 @@ def test_rope_factors_are_read_from_their_tensors(tmp_path):
     divisors = plain / model.model.rotary_emb.inv_freq.numpy()
     tensors["rope_freqs.weight"] = divisors.astype(np.float32)
     assert error_of(write(tmp_path / "b.gguf", metadata, tensors), model, (15,), 1) < TOLERANCE
+
+
+def test_multi_token_prediction_layers_are_skipped(llama, tmp_path, caplog):
+    keys = {"llama.block_count": 3, "llama.nextn_predict_layers": 1}
+    names = "blk.2.attn_norm.weight", "blk.2.nextn.enorm.weight"
+    tensors = llama.tensors | dict.fromkeys(names, np.ones(64, np.float32))
+    model = start(write(tmp_path / "a.gguf", llama.metadata | keys, tensors))
+    assert_same(model.tensors, llama.folder)
+    assert not warnings(caplog)
 
 
 def test_fused_projections_are_taken_apart(made, tmp_path):

@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as Type
 
 from tests.store.starting import refusal, settings_for, start, warnings
 from tests.support.gguf_files import write
+from tests.support.server import Command
 from tgi_py.errors import Fault
 from tgi_py.front.startup.gguf import read_gguf_model
 from tgi_py.front.text.tokenizer import Tokenizer
@@ -55,6 +56,12 @@ def test_only_a_file_of_floats_can_be_quantised_at_load(llama, tmp_path):
     assert start(llama.file, quantize="int8").tensors
     file = write(tmp_path / "a.gguf", llama.metadata, llama.tensors, lambda _: Type.Q8_0)
     assert "already gguf" in refusal(file, "quantization-mismatch", quantize="int4")
+
+
+def test_neither_transformers_nor_convert_takes_one(llama, tmp_path):
+    assert "--model-impl" in refusal(llama.file, "gguf-unsupported", model_impl="transformers")
+    with Command("convert", "--model-id", llama.file, "--output", tmp_path / "out") as command:
+        assert command.wait() == 1 and "is not converted" in command.log
 
 
 def test_a_setting_that_is_not_used_gets_a_warning(llama, tmp_path, caplog):

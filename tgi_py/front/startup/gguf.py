@@ -12,7 +12,7 @@ from tgi_py.front.text.gguf import tokenizer_files
 from tgi_py.settings import Settings
 from tgi_py.specs.tensors import abbreviate
 from tgi_py.store.gguf.choose import has_vision_tower
-from tgi_py.store.gguf.metadata import Metadata
+from tgi_py.store.gguf.metadata import Metadata, unsupported
 from tgi_py.store.gguf.read import GgufCheckpoint, read_checkpoint
 from tgi_py.store.names import CONFIG
 from tgi_py.store.repo import Repo
@@ -31,6 +31,10 @@ class GgufFiles(NamedTuple):
 
 async def read_gguf_model(repo: Repo, tag: str | None) -> GgufFiles:
     """Raises `Fault`. Files beside the model, such as a config.json, are not read."""
+    if repo.settings.model_impl == "transformers":
+        raise unsupported(
+            "--model-impl transformers cannot load a GGUF file", "leave that flag out"
+        )
     checkpoint = await read_checkpoint(repo, tag)
     metadata, config, weights = checkpoint.metadata, checkpoint.config, checkpoint.weights
     await asyncio.to_thread(_check_tensors, checkpoint)

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 from tokenizers import (
-    AddedToken,
     Regex,
     Tokenizer,
     decoders,
@@ -43,21 +43,26 @@ def tokenizer_files(metadata: Metadata) -> dict[str, bytes]:
         splitting = _splitting(metadata)
         tokenizer, adds_bos = _byte_level(vocabulary, splitting), splitting.adds_bos
     elif kind in ("llama", "gemma4"):
-        tokenizer, adds_bos = _sentencepiece(vocabulary, has_merges=kind == "gemma4"), True
+        tokenizer, adds_bos = _sentencepiece(vocabulary), True
     else:
         raise metadata.unsupported(f"has a tokenizer of the kind {kind!r:.40}, which is not read")
     # Phi-3's markers take the whitespace that follows them. GGUF has no key for that.
     strips = kind == "llama" and metadata.architecture == "phi3"
-    tokenizer.add_tokens(list(vocabulary.added_tokens(strips)))
+    added_tokens = list(vocabulary.added_tokens(strips))
     # Early Gemma 4 files deny that they need a BOS, which llama.cpp overrules too.
     adds_bos = kind == "gemma4" or metadata.get(f"{_KEY}add_bos_token", bool, adds_bos)
     tokenizer.post_processor = _post_processor(vocabulary, adds_bos)
+
+    # The vocabulary goes straight into the JSON: building a large one twice would take seconds.
+    document = json.loads(tokenizer.to_str()) | {"added_tokens": added_tokens}
+    merges = vocabulary.merges_by_score() if kind == "llama" else vocabulary.stored_merges()
+    document["model"] |= {"vocab": vocabulary.ids, "merges": merges}
 
     named = {name: vocabulary.named(key) for name, key in _NAMED.items()}
     config = {name: vocabulary.tokens[index] for name, index in named.items() if index is not None}
     generation = {"eos_token_id": vocabulary.end_ids(), **_sampling_defaults(metadata)}
     return {
-        "tokenizer.json": tokenizer.to_str().encode(),
+        "tokenizer.json": msgspec.json.encode(document),
         "tokenizer_config.json": json.dumps(config).encode(),
         "generation_config.json": json.dumps(generation).encode(),
         **_templates(metadata),
@@ -91,11 +96,18 @@ class _Vocabulary:
         index = self.metadata.get(f"{_KEY}{name}_token_id", int, -1)
         return index if 0 <= index < len(self.tokens) else None
 
-    def added_tokens(self, strips: bool) -> Iterator[AddedToken]:
-        for text, kind in zip(self.tokens, self.types, strict=True):
+    def added_tokens(self, strips: bool) -> Iterator[dict[str, Any]]:
+        """The tokens that are matched whole before anything else, as tokenizer.json lists them."""
+        flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+        for index, (text, kind) in enumerate(zip(self.tokens, self.types, strict=True)):
             if kind in (*_SPECIAL, PieceType.USER_DEFINED):
                 rstrip = strips and text not in ("<unk>", "<s>", "<|endoftext|>")
-                yield AddedToken(text, special=kind in _SPECIAL, normalized=False, rstrip=rstrip)
+                yield flags | {
+                    "id": index,
+                    "content": text,
+                    "special": kind in _SPECIAL,
+                    "rstrip": rstrip,
+                }
 
     def end_ids(self) -> list[int]:
         texts = _END_TOKENS & self.ids.keys()
@@ -110,8 +122,8 @@ class _Vocabulary:
     def stored_merges(self) -> list[tuple[str, str]]:
         """Less any that makes no token, which llama.cpp accepts and `tokenizers` does not."""
         lines, ids = self.metadata.array(f"{_KEY}merges", str), self.ids
-        pairs = (line.partition(" ")[::2] for line in lines)
-        return [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
+        parts = (line.partition(" ") for line in lines)
+        return [(a, b) for a, _, b in parts if a in ids and b in ids and a + b in ids]
 
     def merges_by_score(self) -> list[tuple[str, str]]:
         """SentencePiece merges the pair whose concatenation scores highest."""
@@ -140,8 +152,7 @@ def _splitting(metadata: Metadata) -> Splitting:
 
 
 def _byte_level(vocabulary: _Vocabulary, splitting: Splitting) -> Tokenizer:
-    merges = vocabulary.stored_merges()
-    tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, ignore_merges=splitting.whole_words))
+    tokenizer = Tokenizer(models.BPE(ignore_merges=splitting.whole_words))
     if vocabulary.metadata.get(f"{_KEY}normalizer.nfc", bool, splitting.nfc):
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
@@ -151,12 +162,9 @@ def _byte_level(vocabulary: _Vocabulary, splitting: Splitting) -> Tokenizer:
     return tokenizer
 
 
-def _sentencepiece(vocabulary: _Vocabulary, has_merges: bool) -> Tokenizer:
-    merges = vocabulary.stored_merges() if has_merges else vocabulary.merges_by_score()
+def _sentencepiece(vocabulary: _Vocabulary) -> Tokenizer:
     unknown = "<unk>" if "<unk>" in vocabulary.ids else None
-    tokenizer = Tokenizer(
-        models.BPE(vocabulary.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    )
+    tokenizer = Tokenizer(models.BPE(unk_token=unknown, fuse_unk=True, byte_fallback=True))
     steps: list[Any] = [normalizers.Replace(" ", SPACE)]
     decoding: list[Any] = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     is_gemma = vocabulary.metadata.architecture.startswith("gemma")

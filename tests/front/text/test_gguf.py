@@ -6,6 +6,7 @@ import random
 import pytest
 
 from tests.support import llama_cpp
+from tests.support.gguf_files import tiny_vocabulary
 from tests.support.tiny import CHAT_TEMPLATE
 from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.text.gguf import tokenizer_files
@@ -18,7 +19,7 @@ KEY = "tokenizer.ggml."
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 PIECES = (
     "Hello", " world", "it's", "I'M", "camelCaseURL", "1234567", "3.14", " ", "   ", "\n", "\n\n",
-    "\t", "\r\n", "naïve", "e\u0301", "Привет", "你好，世界", "مرحبا", "नमस्ते", "🦙", "👩‍👩‍👧", "?!...",  # noqa: RUF001
+    "\t", "\r\n", "naïve", "e\u0301", "Привет", "你好，世界", "مرحبا", "नमस्ते", "🦙", "👩‍👩‍👧", "?!...",
     "def f(x):\n    return x", "<|im_start|>", "<|im_end|>", "<|endoftext|>", "</s>", "\xa0", "½",
 )  # fmt: skip
 
@@ -127,10 +128,10 @@ def test_templates_and_sampling_defaults():
     assert (generation["temperature"], generation["top_k"]) == (0.6, 20)
 
 
-def test_every_pre_tokenizer_compiles_and_loses_no_text(llama):
+def test_every_pre_tokenizer_compiles_and_loses_no_text(tiny_llama):
     text = "".join(piece for piece in PIECES if piece not in ("e\u0301", "</s>"))
     for name in SPLITTINGS:
-        tokenizer = Tokenizer(files_of(others=llama.metadata | {f"{KEY}pre": name}))
+        tokenizer = Tokenizer(files_of(others=tiny_vocabulary(tiny_llama) | {f"{KEY}pre": name}))
         assert tokenizer.decode(tokenizer.encode(text)) == text, name
 
 
@@ -146,8 +147,13 @@ def test_every_pre_tokenizer_compiles_and_loses_no_text(llama):
 def test_the_ids_that_llama_cpp_recorded_from_the_original_tokenizers(name):
     path = llama_cpp.BUILD / f"src/models/ggml-vocab-{name}.gguf"
     data = path.read_bytes()
-    tokenizer = Tokenizer(tokenizer_files(Metadata(read_gguf(data, len(data)).metadata, name)))
+    values = read_gguf(data, len(data)).metadata
+    if name == "qwen35":  # its ids were recorded without the NFC that transformers applies
+        values[f"{KEY}normalizer.nfc"] = False
+    tokenizer = Tokenizer(tokenizer_files(Metadata(values, name)))
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
-    for text, line in zip(texts[:-1], lines, strict=True):
-        assert tokenizer.encode(text, add_special_tokens=False) == list(map(int, line.split())), text
+    for text, line in zip(texts if texts[-1] else texts[:-1], lines, strict=True):
+        assert tokenizer.encode(text, add_special_tokens=False) == list(map(int, line.split())), (
+            text
+        )
