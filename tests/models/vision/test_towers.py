@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.models.checked import Checked
 from tests.models.compare import FLAGS, TOLERANCE, error_of
+from tests.models.test_self_check import BACK_ENDS, MARGIN
 from tests.support.loading import load_on, prepare_load
 from tests.support.tiny_vision import TINY, oracle_features, random_pixels
 from tgi_py.errors import InvalidRequest
@@ -121,3 +123,11 @@ def test_a_wrappers_text_model_is_that_of_transformers(tiny_vision, name):
     if name == "paligemma":  # without an image, it is Gemma
         oracle.config.text_config.use_bidirectional_attention = False
     assert error_of(folder, oracle) < TOLERANCE
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "gemma4_clipped"])
+def test_the_self_check_covers_the_towers_layers(tiny_vision, name, back_end):
+    checked = Checked(tiny_vision(name)[0], back_end(), lora=False)
+    assert {"rope", "bidirectional_attend"} <= {call.op for call in checked.calls}
+    assert 0 < checked.run("rope", "bidirectional_attend", "linear", "norm_heads") < MARGIN

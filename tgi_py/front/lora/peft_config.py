@@ -169,6 +169,7 @@ class LoraTargets:
         layout = shard_layout(spec)
         self._max_rank = max_rank
         self._tables_from = spec.tables_from
+        self._takes_images = spec.vision is not None
         self.head = module_key(spec.names.head)
         self._embedding = module_key(layout.embedding.parts[0].module)
         # An adapter may bring its own weights for these: a classifier, and the layers before it.
@@ -212,6 +213,11 @@ class LoraTargets:
         options, targets = _ModuleOptions(config), {}
         modules = _by_module(tensors)
         self._check_tables(config, modules)
+        if self._takes_images and any(map(TOWERS.search, tensors)):
+            log.warning(
+                "The adapter's weights for the vision tower are not applied: images are encoded "
+                "by the base model. If they were trained, merge the adapter with PEFT"
+            )
         for module, fields in modules.items():
             if self._tables_from and module_key(module) in (self.head, self._embedding):
                 fields = {k: v for k, v in fields.items() if k not in ("weight", "bias")}

@@ -36,7 +36,7 @@ class VisionTower:
         self._patch_embedding = Stages(embedding.stages, loaded, ops)
         self._positions = loaded[embedding.positions] if embedding.positions else None
         self._after_positions = Stages(embedding.after_positions, loaded, ops)
-        self._layers = TowerLayers(spec, loaded, ops) if spec.transformer else None
+        self.layers = TowerLayers(spec, loaded, ops) if spec.transformer else None
         self._projectors = [Stages(projector.stages, loaded, ops) for projector in spec.projectors]
         vectors = {key.name: value for key, value in loaded.items() if isinstance(key, Parameter)}
         self._class_token = vectors.get(embedding.class_token or "")
@@ -52,6 +52,17 @@ class VisionTower:
         self._check(pixels)
         slicer = Slicer(max_cost, self._slice_patches, self.spec.merge**2)
         return EncodeJob(self._encode(pixels, slicer))
+
+    def warm_up(self) -> None:
+        """Runs one block of patches, so that no image has to wait for a kernel to compile."""
+        spec, patches = self.spec, self.spec.merge**2
+        x = self._patch_embedding(self._empty(patches, 3 * spec.patch**2).zero_())
+        self.ops.add(x.clone(), x)
+        x = self._after_positions(x)
+        if self.layers:
+            self.layers.run_on_zeros(self.ops, patches + 1)
+        for projector, stages in zip(spec.projectors, self._projectors, strict=True):
+            stages(x.repeat(1, len(projector.depths)))
 
     def _check(self, pixels: ImagePixels) -> None:
         spec, (tiles, height, width) = self.spec, pixels.shape
@@ -98,7 +109,7 @@ class VisionTower:
             yield cost
             hidden[rows] = self._embed(tiles, grid, torch.arange(rows.start, rows.stop))
 
-        layers = self._layers and LayersPass(self._layers, grid, hidden, slicer)
+        layers = self.layers and LayersPass(self.layers, grid, hidden, slicer)
         states: dict[int, Tensor] = {}  # by depth, for a projector that reads several
         outputs = out.split(spec.text_hidden, dim=1)
         for depth in range(1 + (spec.transformer.depth if spec.transformer else 0)):

@@ -42,6 +42,17 @@ class TowerLayers:
         self.qkv_cost = 2 * spec.hidden * self.qkv_width
         self.rest_cost = 2 * spec.hidden * (self.q_width + (2 + mlp.gated) * mlp.width)
 
+    def run_on_zeros(self, ops: Ops, tokens: int) -> None:
+        """Calls every op of the layers, to compile its kernel or to trace it."""
+        buffers, segments = (
+            Buffers(ops, tokens, self.stack.scratch),
+            _segments([tokens], ops.device),
+        )
+        buffers.view(self.stack.input, tokens).zero_()
+        zeros = torch.zeros(tokens, self.spec.attention.head_size, device=ops.device)
+        by_name, angles = dict.fromkeys((ROWS, WINDOWS), segments), dict.fromkeys(self.ropes, zeros)
+        self.stack(ForwardContext.cacheless(ops, buffers, tokens, by_name, angles))
+
 
 class LayersPass:
     """Some tiles of one image on their way through the layers.

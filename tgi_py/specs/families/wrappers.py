@@ -28,8 +28,10 @@ _DEFAULTS = {
 
 def text_config(wrapper: str, config: Config) -> Config:
     """The config of a wrapper's text model, with its `model_type` and the sizes that it omits."""
-    text = config.text_model() if config.has("text_config") else config.section("text_config")
-    text = text.with_defaults(model_type=WRAPPERS[wrapper])
+    if config.has("text_config"):
+        text = config.text_model().with_defaults(model_type=WRAPPERS[wrapper])
+    else:  # LLaVA's own uploads have the text model's keys at the top
+        text = config.with_values(model_type=WRAPPERS[wrapper])
     if wrapper == "paligemma":  # its prompt sees ahead, as `VisionSpec.span_attention` says
         text = text.with_values(use_bidirectional_attention=None)
     sizes = _DEFAULTS.get(str(text.values["model_type"]), ())

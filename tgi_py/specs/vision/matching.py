@@ -26,6 +26,11 @@ def with_vision(
     text: DecoderSpec, config: Mapping[str, Any], files: Mapping[str, bytes], shapes: Shapes
 ) -> DecoderSpec:
     """The spec with its `vision`. If the tower cannot run, it logs why and leaves that None."""
+    if "mm_vision_tower" in config and not has_tower(config, text):
+        log.warning(
+            "Only text is served. This is LLaVA's own format, whose vision tower is another model. "
+            "To take images, serve an upload in transformers' format, as llava-hf's are"
+        )
     if not has_tower(config, text):
         return text
     try:
