@@ -16,12 +16,16 @@ import msgspec
 
 from tests.support.fake_groups import FakeGroups, FakeRow
 from tgi_py.errors import InvalidRequest
+from tgi_py.protocol.media import bidirectional_ranges
 from tgi_py.protocol.request import FinishReason
 from tgi_py.protocol.step import Admit, RowResult, StepResult
 from tgi_py.protocol.worker import Capabilities, LoadProgress
+from tgi_py.specs.vision.spec import SpanAttention
 
 VARIABLE = "FAKE_SHARD"
 FIRST_ID, ID_COUNT = 300, 16  # plain tokens, in the tiny tokenizer too
+# An image whose first byte is one of these is never done, cannot be encoded, or kills the shard.
+ENDLESS, BROKEN, FATAL = 251, 252, 253
 
 
 class Fake(msgspec.Struct, kw_only=True):
@@ -49,12 +53,21 @@ class Fake(msgspec.Struct, kw_only=True):
     hang_on: int | None = None
     exhaust_on: int | None = None  # raises MemoryError
     fail_on: int | None = None  # a token id that fails its row
+    image_cache_bytes: int = 0  # it takes images if this is set; a token of one takes a byte
+    span_attention: SpanAttention = SpanAttention.CAUSAL
+    tower_log: str = os.devnull  # gets a line when an `ENDLESS` image starts, and when it stops
     load_signal: int | None = None  # the shard gets this signal while it loads,
     load_signal_if: str = "/"  # if this path exists
 
 
 def _mix(state, token):
     return (state * 6364136223846793005 + token + 1) % (1 << 61)
+
+
+def _image_value(admit, position):
+    """What an image adds to the token at a position, so that another's KV gives wrong tokens."""
+    inside = (span for span in admit.images if span.start <= position < span.end)
+    return sum(int.from_bytes(span.digest[:6]) for span in inside) if admit.images else 0
 
 
 def _sample(state, seed=0):
@@ -90,6 +103,7 @@ class FakeWorker:
     def __init__(self, fake):
         self.fake = fake
         self.slots = {}
+        self.images = {}  # the bytes of each resident one, by digest
         self._cache = {}
         self._grammars = {}
         self._groups = FakeGroups(fake.block_size, fake.window_blocks, fake.states)
@@ -115,6 +129,10 @@ class FakeWorker:
             rope_fixed_until=fake.rope_fixed_until,
             adapter_slots=fake.adapter_slots,
             adapter_bytes=1 << 30,
+            takes_images=fake.image_cache_bytes > 0,
+            image_cache_bytes=fake.image_cache_bytes,
+            image_token_bytes=1,
+            span_attention=fake.span_attention,
         )
 
     def load(self, load, report):
@@ -157,6 +175,24 @@ class FakeWorker:
         pending, self._pending = self._pending, []
         return pending
 
+    def encode_image(self, image):
+        self.images = {digest: self.images[digest] for digest in image.keep}
+        yield
+        if image.pixels.data[0] == FATAL:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if image.pixels.data[0] == BROKEN:
+            raise MemoryError
+        if image.pixels.data[0] == ENDLESS:
+            with open(self.fake.tower_log, "a", buffering=1) as log:
+                log.write("started\n")
+                try:
+                    while True:
+                        yield time.sleep(0.005)
+                finally:
+                    log.write("stopped\n")
+        self.images[image.pixels.digest] = image.num_tokens
+        assert sum(self.images.values()) <= self.fake.image_cache_bytes
+
     async def compile_grammar(self, id, grammar):
         if "nope" in grammar.text:
             raise InvalidRequest("the grammar is not valid", field="grammar")
@@ -176,6 +212,12 @@ class FakeWorker:
 
     def _run_rows(self, plan):
         slots = [self.slots[index] for index, _ in plan.rows]
+        for slot, (_, max_tokens) in zip(slots, plan.rows, strict=True):
+            if spans := slot.admit.images:
+                ranges = bidirectional_ranges(
+                    self.fake.span_attention, spans, slot.admit.prompt_length
+                )
+                assert not any(slot.computed + max_tokens in each[1:] for each in ranges)
         if not (self.fake.window_blocks or self.fake.states):
             return [self._run(slot, row[1]) for slot, row in zip(slots, plan.rows, strict=True)]
         results, ran = [], []
@@ -198,6 +240,8 @@ class FakeWorker:
         assert admit.grammar is None or self._rank or admit.grammar in [*self._grammars.values()]
         assert admit.num_cached_tokens < len(admit.tokens) <= admit.max_length
         assert not (admit.num_cached_tokens and admit.logprob_options.prompt_logprobs)
+        for span in admit.images:
+            assert span.end <= admit.num_cached_tokens or span.digest in self.images
         prompt, salt = admit.tokens[: admit.prompt_length], admit.adapter_slot + 1
         if len(prompt) > (self.fake.rope_fixed_until or len(prompt)):
             salt += len(prompt)
@@ -223,6 +267,7 @@ class FakeWorker:
         if token == self.fake.exhaust_on:
             raise MemoryError
         before = self._cache[self._cell(slot, position - 1)] if position else slot.salt
+        token += _image_value(slot.admit, position)
         state = self._cache[self._cell(slot, position)] = _mix(before, token)
         slot.computed += 1
         return state
@@ -230,7 +275,7 @@ class FakeWorker:
     def _audit(self, slot):
         state = slot.salt
         for position in range(slot.computed):
-            state = _mix(state, slot.admit.tokens[position])
+            state = _mix(state, slot.admit.tokens[position] + _image_value(slot.admit, position))
             assert self._cache[self._cell(slot, position)] == state
 
     def _run(self, slot, max_tokens):

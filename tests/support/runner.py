@@ -170,8 +170,9 @@ class SchedulerLoop:
         self.in_flight.clear()
         self.worker.image_cache.by_digest.clear()
         self._encode = None
-        for tensor in chain.from_iterable(self.driver.model.caches.states.values()):
-            tensor.fill_(math.nan)
+        if self.driver.capabilities.states:
+            for tensor in chain.from_iterable(self.driver.model.caches.states.values()):
+                tensor.fill_(math.nan)
         culprit = self._scheduler.requeue_after_crash()
         return culprit and culprit.owner
 
