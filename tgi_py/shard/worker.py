@@ -15,9 +15,9 @@ from tgi_py.protocol.request import Grammar
 from tgi_py.protocol.step import StepPlan, StepResult
 from tgi_py.protocol.worker import Capabilities, LoadProgress
 from tgi_py.shard.executor import FollowerExecutor, LeaderExecutor
+from tgi_py.shard.grammars.store import GrammarStore
 from tgi_py.shard.images.cache import ImageCache
 from tgi_py.shard.lora import LoraLoader
-from tgi_py.shard.sampling.grammars import GrammarCompiler
 from tgi_py.shard.sizing import BatchLimits, max_cached_blocks, max_cached_states
 from tgi_py.shard.speculation.policy import DraftPolicy
 from tgi_py.shard.tensor_parallel import TensorParallelGroup
@@ -33,7 +33,7 @@ class ModelWorker:
     """One rank's model, executor, adapters and grammars. `protocol.worker.Worker` has its API."""
 
     _executor: LeaderExecutor | FollowerExecutor
-    _grammars: GrammarCompiler
+    grammars: GrammarStore
     _adapters: LoraLoader
     image_cache: ImageCache
     _stepped_recently = True
@@ -46,7 +46,7 @@ class ModelWorker:
             torch.set_num_threads(num_threads)
         gc.freeze()  # else each full collection walks all of torch, in the middle of a step
         if load.rank == 0 and model.task.generates and not load.settings.disable_grammar_support:
-            threading.Thread(target=self._index_vocabulary_when_idle, daemon=True).start()
+            threading.Thread(target=self._warm_up_grammars_when_idle, daemon=True).start()
         return capabilities
 
     def init_runtime(
@@ -59,14 +59,14 @@ class ModelWorker:
         group = TensorParallelGroup(load, ops.device)
         limits = BatchLimits.of(model, load.settings)
         self._adapters = LoraLoader(model, limits.num_adapter_slots, load.settings)
-        self._grammars = GrammarCompiler(load.tokenizer, model.vocab_size, load.eos_token_ids)
+        self.grammars = GrammarStore(load.tokenizer, model.vocab_size, load.eos_token_ids)
 
         warmed = warm_up(model, load, limits, group, report)
         self.image_cache = warmed.model_runner.image_cache
         if group.is_leader:
             draft_policy = DraftPolicy(limits.max_drafts, policy.ridge_tokens)
             self._executor = LeaderExecutor(
-                warmed.model_runner, warmed.sampler, self._grammars, group, draft_policy
+                warmed.model_runner, warmed.sampler, self.grammars, group, draft_policy
             )
         else:
             self._executor = FollowerExecutor(warmed.model_runner, group)
@@ -118,8 +118,11 @@ class ModelWorker:
     def encode_image(self, image: EncodeImage) -> Generator[None, None, None]:
         return self.image_cache.encode(image)
 
-    def compile_grammar(self, grammar: Grammar) -> None:
-        self._grammars.compile(grammar)
+    async def compile_grammar(self, id: int, grammar: Grammar) -> int:
+        return await self.grammars.add(id, grammar)
+
+    def evict_grammar(self, id: int) -> None:
+        self.grammars.evict(id)
 
     def load_adapter(self, slot: int, adapter: bytes) -> int:
         return self._adapters.load(slot, adapter)
@@ -127,9 +130,9 @@ class ModelWorker:
     def evict_adapter(self, slot: int) -> None:
         self._adapters.evict(slot)
 
-    def _index_vocabulary_when_idle(self) -> None:
+    def _warm_up_grammars_when_idle(self) -> None:
         """Waits for a second with no step, so that neither start-up nor a stream is delayed."""
         while self._stepped_recently:
             self._stepped_recently = False
             time.sleep(1)
-        self._grammars.index_vocabulary()
+        self.grammars.warm_up()
