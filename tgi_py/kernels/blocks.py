@@ -29,7 +29,7 @@ def _locations(field: Field, count: int) -> list[Tensor]:
     pieces = []
     for piece in range(max(map(len, values))):
         rows = [
-            (*bits[piece][:2], (1 << bits[piece].count) - 1, sum(b.count for b in bits[:piece]))
+            (*bits[piece][:2], (1 << bits[piece].width) - 1, sum(b.width for b in bits[:piece]))
             if piece < len(bits)
             else (0, 0, 0, 0)
             for bits in values

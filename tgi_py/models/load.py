@@ -101,7 +101,7 @@ def load_decoder(
 
     # Rank 0 alone encodes images. A merged adapter changes only the text model.
     vision = spec.vision if load.rank == 0 else None
-    tower_reader = WeightReader(checkpoint, vision and vision.scheme, load.settings, ops)
+    tower_reader = WeightReader(checkpoint, vision.scheme if vision else None, load.settings, ops)
     tower_packer = replace(packer, reader=tower_reader, is_encoder=True)
     of_tower: dict[Piece, Any] = dict.fromkeys(tower_pieces(vision) if vision else ())
 

@@ -17,7 +17,7 @@ class Bits(NamedTuple):
 
     byte: int
     shift: int
-    count: int
+    width: int
 
 
 # From a value's index in the block to its bits, the low ones first.
@@ -44,7 +44,7 @@ class BlockFormat:
 
     @property
     def code_bits(self) -> int:
-        return sum(bits.count for bits in self.codes(0))
+        return sum(bits.width for bits in self.codes(0))
 
     @property
     def memory_bits(self) -> float:

@@ -216,8 +216,9 @@ class LoraCache:
         return version
 
     async def _reload(self, version: LoraVersion) -> bytes:
-        if version.paths and await asyncio.to_thread(all, map(Path.exists, version.paths)):
-            data = await asyncio.to_thread(_read, version.paths)
+        paths = version.paths
+        if paths and await asyncio.to_thread(lambda: all(map(Path.exists, paths))):
+            data = await asyncio.to_thread(_read, paths)
         else:
             async with await self._open(version.query) as repo:
                 _, data = await _download(repo, await self._weights(repo))

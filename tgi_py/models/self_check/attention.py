@@ -93,7 +93,7 @@ def check_rows(
         ]
         tables["last_visible"] = torch.tensor(last_visible, dtype=torch.int32)
 
-    batch = harness.batch(decode + prefill, **tables)
+    batch = harness.batch(decode + prefill, 0, **tables)
     tokens, decode_tokens = batch.host.shape.tokens, sum(row.tokens for row in decode)
     queries, [result] = make_queries(tokens), harness.buffers(tokens, traced[-1])
     harness.run(op, *queries, *operands, batch, result)

@@ -120,7 +120,8 @@ class Harness:
             "history": [[0]],
         }
         tensors = {name: torch.tensor(values, dtype=torch.int32) for name, values in lists.items()}
-        return self.pair_fields(Batch(shape, window_tables={}, **tensors | tables))
+        fields: dict[str, Any] = tensors | tables
+        return self.pair_fields(Batch(shape, window_tables={}, **fields))
 
     def pair_fields(self, host: Any) -> Pair:
         """A dataclass of host tensors, and its copy on the device."""

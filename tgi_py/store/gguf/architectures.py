@@ -9,6 +9,9 @@ from tgi_py.store.gguf.configs import GgufModel, RawConfig
 Names = Mapping[str, str]
 
 
+_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+
+
 @dataclass(frozen=True, slots=True)
 class Architecture:
     """How to undo llama.cpp's converter for one value of `general.architecture`.
@@ -54,7 +57,6 @@ def _state_space(module: str) -> Names:
     return {key: f"{module}.{name}" for key, name in names.items()}
 
 
-_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _BACKBONE = {**_OUTER, "token_embd": "backbone.embeddings", "output_norm": "backbone.norm_f"}
 _LLAMA = {
     "attn_norm": "input_layernorm",
