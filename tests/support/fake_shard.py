@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+from array import array
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -55,6 +56,7 @@ class Fake(msgspec.Struct, kw_only=True):
     fail_on: int | None = None  # a token id that fails its row
     image_cache_bytes: int = 0  # it takes images if this is set; a token of one takes a byte
     span_attention: SpanAttention = SpanAttention.CAUSAL
+    image_faults: bool = True  # whether `ENDLESS`, `BROKEN` and `FATAL` have their effects
     tower_log: str = os.devnull  # gets a line when an `ENDLESS` image starts, and when it stops
     load_signal: int | None = None  # the shard gets this signal while it loads,
     load_signal_if: str = "/"  # if this path exists
@@ -111,6 +113,7 @@ class FakeWorker:
         self._drafted = 0
         self._eos_token_ids = (0,)
         self._rank = 0
+        self._task = None
         self.capabilities = Capabilities(
             device="cpu",
             dtype="float32",
@@ -142,6 +145,7 @@ class FakeWorker:
             signal.signal(signal.SIGILL, signal.SIG_DFL)  # nothing on stderr
             os.kill(os.getpid(), self.fake.load_signal)
         self._eos_token_ids, self._rank = load.eos_token_ids, load.rank
+        self._task = load.spec and load.spec.task
         vocab_size = (load.spec or self.capabilities).vocab_size
         return msgspec.structs.replace(self.capabilities, vocab_size=vocab_size)
 
@@ -178,11 +182,12 @@ class FakeWorker:
     def encode_image(self, image):
         self.images = {digest: self.images[digest] for digest in image.keep}
         yield
-        if image.pixels.data[0] == FATAL:
+        fault = image.pixels.data[0] if self.fake.image_faults else None
+        if fault == FATAL:
             os.kill(os.getpid(), signal.SIGKILL)
-        if image.pixels.data[0] == BROKEN:
+        if fault == BROKEN:
             raise MemoryError
-        if image.pixels.data[0] == ENDLESS:
+        if fault == ENDLESS:
             with open(self.fake.tower_log, "a", buffering=1) as log:
                 log.write("started\n")
                 try:
@@ -293,6 +298,11 @@ class FakeWorker:
             row.prompt_logprobs = [-position / 8 for position in scored]
             if admit.logprob_options.top_n:
                 row.prompt_top = [self._top(admit, tokens[position]) for position in scored]
+        if admit.pooling:
+            is_per_token = admit.pooling.per_token or not self._task.pooling
+            num_vectors = count if is_per_token else int(slot.computed == len(tokens))
+            values = array("f", range(1, self._task.dimensions + 1))
+            row.pooled = values.tobytes() * num_vectors
         if slot.computed < len(tokens):
             return row
         if self.fake.fail_on in tokens[start:]:

@@ -53,7 +53,7 @@ class RequestContext:
         self.reply_id: str | None = None
         self.adapter: LoraRequest | None = None  # known even if it then fails to load
         self._request_log = request_log
-        self._wait = wait
+        self.waits = wait  # for room in the engine, as a caller in this process does
         self._arrived_at = time.monotonic()
         self._validation = tracing.start("validate")
 
@@ -64,7 +64,7 @@ class RequestContext:
 
     def admit(self) -> None:
         """Takes a place among the concurrent requests. Call it before any work on the request."""
-        if not self._wait:
+        if not self.waits:
             self.engine.admit(self)
 
     async def encode(
@@ -127,7 +127,7 @@ class RequestContext:
         """Embeds or classifies all of the inputs, or none if one is refused."""
         self._validation.end()
         self.adapter = requests[0].adapter
-        self.pooled = await self.engine.pool(requests, self._wait, self)
+        self.pooled = await self.engine.pool(requests, self.waits, self)
         return self.pooled
 
     @property
@@ -190,7 +190,7 @@ class RequestContext:
         self, requests: Sequence[Request], grammar_field: str, lora: MergedLora | None
     ) -> list[Generation]:
         try:
-            return await self.engine.submit_all(requests, self._wait, self, lora)
+            return await self.engine.submit_all(requests, self.waits, self, lora)
         except InvalidRequest as error:
             if error.field != "grammar":
                 raise

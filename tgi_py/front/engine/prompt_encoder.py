@@ -116,15 +116,19 @@ class PromptEncoder:
 
     async def _run(self, function: Callable[[], T], text: str, max_tokens: int | None = None) -> T:
         def run() -> T:
-            if len(text) > LARGE_SIZE:
-                self._check_length(text, max_tokens or self.max_tokens)
+            self.check_length(text, max_tokens or self.max_tokens)
             return function()
 
         with tracing.span("tokenize"):
             return await offload_if_large(run, size=len(text))
 
-    def _check_length(self, text: str, limit: int) -> None:
-        """Counts tokens a piece at a time, which takes little memory and can stop at any piece."""
+    def check_length(self, text: str, limit: int) -> None:
+        """Refuses a large text with far too many tokens. Call this on a thread.
+
+        It counts a piece at a time, which takes little memory and can stop at any piece.
+        """
+        if len(text) <= LARGE_SIZE:
+            return
         at_least, max_per_character = 0, 1 if text.isascii() else 4
         for start in range(0, len(text), _PIECE_CHARACTERS):
             checkpoint()

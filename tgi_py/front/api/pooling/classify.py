@@ -92,6 +92,7 @@ async def _find_entities(context: RequestContext, body: types.ClassifyRequest) -
     inputs = await run.encode(context, body, texts, fields)
     pooled = await run.pool(context, body, inputs)
     function = "none" if body.raw_scores else body.function_to_apply
+    ignored = {"O"} if body.ignore_labels is None else set(body.ignore_labels)
 
     def entities_of(index: int, text: str) -> Entities:
         checkpoint()
@@ -100,7 +101,6 @@ async def _find_entities(context: RequestContext, body: types.ClassifyRequest) -
         found = find_entities(
             text, offsets, scores, task.labels, body.aggregation_strategy != "none"
         )
-        ignored = ["O"] if body.ignore_labels is None else body.ignore_labels
         return [entity for entity in found if entity.entity_group not in ignored]
 
     size = context.num_prompt_tokens

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 
 from tokenizers import Encoding
 
 from tgi_py.errors import InvalidRequest
-from tgi_py.front.api.errors import invalid
+from tgi_py.front.api.errors import BatchTooLarge, invalid
 from tgi_py.front.api.pooling.types import InputOptions
 from tgi_py.front.chat.quoting import BREAK, Quoter
 from tgi_py.front.engine.engine import Engine
@@ -52,12 +53,18 @@ class InputEncoder:
         if self._truncates is None:
             self._truncates = bool(length or max_second_length or engine.settings.auto_truncate)
         self._encoded: dict[str, Encoding] = {}
+        # A query comes once for each document, and must not be copied for each.
+        self._prepare = cache(partial(_prepared, task.lower_case))
 
-    def encode(self, items: Sequence[Item], fields: Sequence[str]) -> list[ModelInput]:
+    def encode(
+        self, items: Sequence[Item], fields: Sequence[str], max_total_tokens: int | None
+    ) -> list[ModelInput]:
         """`fields` name the items in errors. Call this on a thread. Raises `InvalidRequest`."""
         items = list(map(self._with_prompt, items, fields))
         texts = [text for item in items for text in _texts(item)]
-        distinct = list(dict.fromkeys(texts))  # a query comes once for each document
+        distinct = list(dict.fromkeys(texts))
+        for text in distinct:
+            self._text.check_length(text, self._text.max_tokens)
         needs_offsets = self._task.pair_as_chat or self._task.kind is TaskKind.CLASSIFY_TOKENS
         for start in range(0, len(distinct), _TEXTS_PER_CALL):
             checkpoint()
@@ -65,7 +72,7 @@ class InputEncoder:
             encodings = self._tokenizer.encode_texts(batch, needs_offsets)
             self._encoded.update(zip(batch, encodings, strict=True))
         ids = {text: encoding.ids for text, encoding in self._encoded.items()}
-        inputs = []
+        inputs, num_tokens = [], 0
         for item, name in zip(items, fields, strict=True):
             checkpoint()
             if isinstance(item, list):
@@ -74,6 +81,10 @@ class InputEncoder:
                 inputs.append(self._as_chat(item, name))
             else:
                 inputs.append(self._from_texts(item, [ids[text] for text in _texts(item)], name))
+            num_tokens += len(inputs[-1].ids)
+            if max_total_tokens and num_tokens > max_total_tokens:
+                problem = f"takes the request over {max_total_tokens} tokens: send fewer inputs"
+                raise invalid(name, problem, BatchTooLarge)
         return inputs
 
     def _with_prompt(self, item: Item, name: str) -> Item:
@@ -82,9 +93,8 @@ class InputEncoder:
         if isinstance(item, list):
             return item
         first, *rest = _texts(item)
-        texts = [first if self._task.pair_as_chat else self._prompt + first, *rest]
-        texts = [text.lower() for text in texts] if self._task.lower_case else texts
-        return (texts[0], texts[1]) if rest else texts[0]
+        first = self._prepare("" if self._task.pair_as_chat else self._prompt, first)
+        return (first, self._prepare("", rest[0])) if rest else first
 
     def _layout(self, num_texts: int) -> InputLayout:
         if self._adds_special_tokens is False:
@@ -162,6 +172,10 @@ class InputEncoder:
             slice(length - count, length) if self._keeps_end else slice(0, count)
             for length, count in zip(lengths, longest_first(wanted, room), strict=True)
         ]
+
+
+def _prepared(lower_case: bool, prompt: str, text: str) -> str:
+    return (prompt + text).lower() if lower_case else prompt + text
 
 
 def _texts(item: Item) -> tuple[str, ...]:

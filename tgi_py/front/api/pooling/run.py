@@ -53,8 +53,10 @@ async def encode(
     encoder = InputEncoder(context.engine, options, max_second_length)
     size = sum(sum(map(len, item)) if isinstance(item, tuple) else len(item) for item in items)
     context.num_prompt_characters += size
+    # A query is repeated for each document, so a small body can make gigabytes of ids.
+    max_total_tokens = None if context.waits else context.engine.text.max_tokens
     with tracing.span("tokenize"):
-        return await offload(lambda: encoder.encode(items, fields), size=size)
+        return await offload(lambda: encoder.encode(items, fields, max_total_tokens), size=size)
 
 
 async def pool(
