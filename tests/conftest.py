@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.snapshots import snapshot
 from tgi_py.system.devices import find_gpus
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -64,61 +65,45 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if _is_for_this_run(item.path, config)]
 
 
-def _snapshot(repo):
-    from huggingface_hub import snapshot_download
-
-    wanted = {
-        "allow_patterns": ["*.json", "model.safetensors", "merges.txt", "vocab.txt", "*.model"]
-    }
-    wanted["ignore_patterns"] = ["onnx/*"]
-    try:
-        folder = Path(snapshot_download(repo, local_files_only=True, **wanted))
-        if (folder / "model.safetensors").exists():
-            return folder
-    except OSError:
-        pass
-    return Path(snapshot_download(repo, **wanted))
-
-
 @pytest.fixture(scope="session")
 def smollm():
     """The folder of the default model."""
-    return _snapshot("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return snapshot("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="session")
 def smolvlm():
-    return _snapshot("HuggingFaceTB/SmolVLM-256M-Instruct")
+    return snapshot("HuggingFaceTB/SmolVLM-256M-Instruct")
 
 
 @pytest.fixture(scope="session")
 def minilm():
-    return _snapshot("sentence-transformers/all-MiniLM-L6-v2")
+    return snapshot("sentence-transformers/all-MiniLM-L6-v2")
 
 
 @pytest.fixture(scope="session")
 def ms_marco():
-    return _snapshot("cross-encoder/ms-marco-MiniLM-L6-v2")
+    return snapshot("cross-encoder/ms-marco-MiniLM-L6-v2")
 
 
 @pytest.fixture(scope="session")
 def bert_ner():
-    return _snapshot("dslim/bert-base-NER")
+    return snapshot("dslim/bert-base-NER")
 
 
 @pytest.fixture(scope="session")
 def sst2():
-    return _snapshot("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    return snapshot("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
 
 
 @pytest.fixture(scope="session")
 def gpt2():
-    return _snapshot("openai-community/gpt2")
+    return snapshot("openai-community/gpt2")
 
 
 @pytest.fixture(scope="session")
 def flan_t5():
-    return _snapshot("google/flan-t5-small")
+    return snapshot("google/flan-t5-small")
 
 
 @pytest.fixture(scope="session")

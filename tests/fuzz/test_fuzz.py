@@ -6,7 +6,7 @@ import pytest
 
 from tests.fuzz.targets import KEPT, NAMES, load
 
-NUM_MUTATIONS = {"notations": 100, "bodies": 400}
+NUM_MUTATIONS = {"notations": 100, "bodies": 400, "pooling_bodies": 300, "image_bodies": 200}
 
 
 @pytest.fixture(params=NAMES)

@@ -6,8 +6,9 @@ from http.client import HTTPConnection
 
 import pytest
 
+from tests.support.caps import MIB, serve_capped
 from tests.support.fake_shard import Fake
-from tests.support.server import serve, wait_for
+from tests.support.server import wait_for
 
 PROMPT = "word " * 100
 CHAT = [{"role": "user", "content": PROMPT}]
@@ -18,7 +19,7 @@ def server(smollm):
     fake = Fake(
         step_seconds=0.002, slots=2, max_length=2_000_000, blocks=250_000, max_step_tokens=64
     )
-    with serve(smollm, fake=fake) as server:
+    with serve_capped(smollm, fake=fake, max_bytes=1000 * MIB) as server:
         yield server
 
 

@@ -1,45 +1,14 @@
-"""No request body gets a 500, a broken stream, or an error in the log.
+"""No body on any route of a language model gets a 500, a broken stream, or an error in the log."""
 
-An input is a line with the route, then the body. It goes over the loopback to the real HTTP app and
-engine, in this process, whose shard is the fake one. The model takes no images and no adapters, so
-no body can make it fetch anything.
-"""
-
-import asyncio
-import atexit
 import json
-import logging
-import os
-import tempfile
-from contextlib import AsyncExitStack, ExitStack
-from functools import cache
-from pathlib import Path
-from unittest.mock import patch
 
-import aiohttp
-import msgspec
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.fuzz import json_values
-from tests.fuzz.targets import mutate_bytes
-from tests.support import fake_shard
+from tests.fuzz import requests
+from tests.fuzz.server import FuzzedServer
 from tests.support.notations import tokenizer_files, trl_template
-from tgi_py.front.api import listen
-from tgi_py.front.api.handler import RequestHandler
-from tgi_py.front.api.http import app
-from tgi_py.front.api.http.route import Access
-from tgi_py.front.api.http.routes import GROUPS
-from tgi_py.front.engine.engine import Engine
-from tgi_py.front.shards import process
-from tgi_py.settings import Settings
 
-_ROUTES = {
-    route.path: route
-    for group in GROUPS.values()
-    for route in group
-    if route.request_type and route.example and route.access is not Access.ADMIN
-}
 _SCHEMA = {"type": "object", "properties": {"a": {"anyOf": [{"type": "string"}, {"enum": [1]}]}}}
 _CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"a":1}'}}
 _USER = {"role": "user", "content": "Hi"}
@@ -78,110 +47,15 @@ _RICH_EXAMPLES = {
 
 
 def seeds():
-    examples = [(path, route.example) for path, route in _ROUTES.items()]
-    return [_joined(*each) for each in (*examples, *_RICH_EXAMPLES.items())]
+    examples = [(path, route.example) for path, route in requests.ROUTES.items()]
+    return [requests.join(*each) for each in (*examples, *_RICH_EXAMPLES.items())]
 
 
-def mutate(data, rng):
-    path, body = _split(data)
-    try:
-        document = json.loads(body)
-    except (ValueError, RecursionError):
-        document = None
-    if not isinstance(document, dict) or rng.random() < 0.05:
-        return path.encode() + b"\n" + mutate_bytes(body, rng)
-    if rng.random() < 0.5:
-        json_values.change(document, rng)
-    else:
-        field = rng.choice(rng.choice(_fields(path)))
-        document[field.encode_name] = json_values.fitting(field.type, rng)
-    return _joined(path, document)
+mutate = requests.mutate
 
 
 def check(data):
-    server = _server()
-    status, text = server.post(*_split(data))
-    assert status < 500 and "The server failed" not in text, text
-    assert not server.errors, server.errors.pop().getMessage()
-
-
-def close():
-    if _server.cache_info().currsize:
-        _server().close()
-        _server.cache_clear()
-
-
-def _joined(path, document):
-    return f"{path}\n{json.dumps(document)}".encode()
-
-
-def _split(data):
-    line, _, body = data.partition(b"\n")
-    path = line.decode(errors="replace")
-    return path if path in _ROUTES else "/v1/chat/completions", body
-
-
-@cache
-def _fields(path):
-    """The fields of each kind of body that the route takes."""
-    kinds = _ROUTES[path].request_type
-    kinds = kinds if isinstance(kinds, tuple) else (kinds,)
-    return [each.fields for each in msgspec.inspect.multi_type_info(kinds)]
-
-
-class _Server(logging.Handler):
-    """The server, on an event loop that runs only during a request, and the errors that it logs."""
-
-    def __init__(self):
-        super().__init__(logging.ERROR)
-        self.errors = []
-        self._exits, self._async_exits = ExitStack(), AsyncExitStack()
-        self._loop = asyncio.new_event_loop()
-        self._loop.run_until_complete(self._start())
-        logging.root.addHandler(self)
-
-    def emit(self, record):
-        self.errors.append(record)
-        print(self.format(record))
-
-    def post(self, path, body):
-        async def post():
-            url = self._url + path.replace("{name}", "m").replace("{version}", "1")
-            async with self._client.post(url, data=body) as response:
-                return response.status, await response.text()
-
-        return self._loop.run_until_complete(post())
-
-    def close(self):
-        if not self._loop.is_closed():
-            logging.root.removeHandler(self)
-            self._loop.run_until_complete(self._async_exits.aclose())
-            self._exits.close()
-            self._loop.close()
-
-    async def _start(self):
-        enter = self._async_exits.enter_async_context
-        folder = _write_model(Path(self._exits.enter_context(tempfile.TemporaryDirectory())))
-        settings = Settings(model_id=str(folder), hostname="127.0.0.1", port=0, num_shard=1)
-        fake = msgspec.json.encode(fake_shard.Fake(scripts=[([], [70, 71, 72])], max_length=2048))
-        with (
-            patch.dict(os.environ, {fake_shard.VARIABLE: fake.decode()}),
-            patch.object(process, "SHARD_MODULE", fake_shard.__name__),
-        ):
-            shards = self._exits.enter_context(process.LocalShards(settings))
-        engine = await enter(Engine.start(settings, shards))
-        sock = listen.start_listening(listen.bind(settings).http)
-        await enter(app.serving(RequestHandler(engine), sock))
-        self._url = f"http://{listen.address(sock)}"
-        self._client = await enter(
-            aiohttp.ClientSession(headers={"Content-Type": "application/json"})
-        )
-
-
-@cache
-def _server():
-    atexit.register(close)
-    return _Server()
+    _SERVER.check(*requests.split(data))
 
 
 def _write_model(folder):
@@ -199,3 +73,7 @@ def _write_model(folder):
     tensors = {f"{name}.weight": np.zeros(shape, "f2") for name, shape in shapes.items()}
     save_file(tensors, folder / "model.safetensors")
     return folder
+
+
+_SERVER = FuzzedServer(_write_model)
+close = _SERVER.close
