@@ -26,6 +26,7 @@ _OF_VLLM = (
     Flag("guided-decoding-backend", _VALUE, "grammars always run on llguidance"),
     Flag("disable-log-requests", SWITCH, "prompts are never logged; see --log-level"),
     Flag("swap-space", _VALUE, "a preempted request is computed again, not swapped out"),
+    Flag("scheduling-policy", _VALUE, "requests always start by `priority`, then by arrival"),
     Flag("block-size", _VALUE, "the kernels set the size of a KV block"),
     Flag("seed", _VALUE, "each request has its own `seed`"),
 )
