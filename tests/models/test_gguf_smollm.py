@@ -1,16 +1,19 @@
 """SmolLM2, as llama.cpp converts and quantises it, against the original and through a server."""
 
+import os
+from pathlib import Path
+
 import gguf
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM
 
 from tests.front.text.test_gguf import assert_tokenizes_like, original_of
 from tests.models.compare import TOLERANCE, distance, serve
 from tests.support import llama_cpp, server
-from tests.support.gguf_files import stored_values
 from tests.support.loading import prepare_load
-from tests.support.tiny import load_oracle
 from tgi_py.weights.checkpoint import open_checkpoint
 
 pytestmark = [pytest.mark.slow, llama_cpp.needs_llama_cpp]
@@ -24,21 +27,37 @@ def file(smollm, tmp_path_factory):
     return llama_cpp.quantize(llama_cpp.convert(smollm, path, "bf16"), "Q4_K_M")
 
 
-def test_tensors_token_ids_and_logprobs(smollm, file):
+def assert_matches_transformers(original, file):
     load, tokenizer = prepare_load(file)
-    assert_tokenizes_like(tokenizer, original_of(smollm))
-    oracle, stored = load_oracle(smollm), stored_values(file)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 30)
+    assert_tokenizes_like(tokenizer, original_of(original))
+    # Every weight is replaced below, so the original's are left on the disk, in their own type.
+    oracle = AutoModelForCausalLM.from_pretrained(original, attn_implementation="eager")
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, oracle.config.num_hidden_layers)
     with open_checkpoint(load.checkpoint) as checkpoint:
         assert len(checkpoint.names) == len(stored)
         for name, weight in oracle.named_parameters():
-            values = np.array(stored[names.get_name(name, (".weight",))][1])
-            if name.endswith(("q_proj.weight", "k_proj.weight")):
-                values = values.reshape(-1, 32, 2, 576).swapaxes(1, 2).reshape(values.shape)
+            tensor = stored[names.get_name(name, (".weight",))]
+            values = np.array(gguf.dequantize(tensor.data, tensor.tensor_type))
+            if name.endswith(("q_proj.weight", "k_proj.weight")):  # heads of 64, in rotary pairs
+                paired = values.reshape(-1, 32, 2, values.shape[1])
+                values = paired.swapaxes(1, 2).reshape(values.shape)
             weight.data = torch.from_numpy(values)
             assert torch.equal(checkpoint.read(name), weight.data), name
-    prompts = [tokenizer.encode("The capital of France is Paris, and the capital of Italy is")]
-    assert distance(oracle, prompts, serve(file, prompts, 2)) < TOLERANCE
+    prompts = [tokenizer.encode("The capital of France is Paris, and of Italy")]
+    assert distance(oracle, prompts, serve(file, prompts, 1)) < TOLERANCE
+
+
+def test_tensors_token_ids_and_logprobs(smollm, file):
+    assert_matches_transformers(smollm, file)
+
+
+@pytest.mark.skipif("SMOLLM2_1_7B_GGUF" not in os.environ, reason="SMOLLM2_1_7B_GGUF is not set")
+def test_those_of_the_model_that_is_wide_enough_for_k_quants():
+    """Its file takes minutes to make, so this is given one that the benchmarks use."""
+    repo = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+    original = snapshot_download(repo, allow_patterns=["*.json", "model.safetensors"])
+    assert_matches_transformers(Path(original), Path(os.environ["SMOLLM2_1_7B_GGUF"]))
 
 
 def test_two_shards_answer_a_chat_and_follow_a_schema(file):

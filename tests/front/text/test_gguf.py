@@ -19,8 +19,9 @@ KEY = "tokenizer.ggml."
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 PIECES = (
     "Hello", " world", "it's", "I'M", "camelCaseURL", "1234567", "3.14", " ", "   ", "\n", "\n\n",
-    "\t", "\r\n", "naïve", "e\u0301", "Привет", "你好，世界", "مرحبا", "नमस्ते", "🦙", "👩‍👩‍👧", "?!...",
-    "def f(x):\n    return x", "<|im_start|>", "<|im_end|>", "<|endoftext|>", "</s>", "\xa0", "½",
+    "\t", "\r\n", "naïve", "e\u0301", "Привет", "你好，世界", "مرحبا", "नमस्ते", "🦙", "👩‍👩‍👧",
+    "?!...", "def f(x):\n    return x", "<|im_start|>", "<|im_end|>", "<|endoftext|>", "</s>",
+    "\xa0", "½",
 )  # fmt: skip
 
 

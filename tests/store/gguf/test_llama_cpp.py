@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.models.compare import TOLERANCE, error_of
+from tests.models.compare import TOLERANCE, distance, error_of, generate_scored, prompt, start
 from tests.models.test_qwen_vl import wrapper
 from tests.store.starting import edit_json, warnings
 from tests.support import llama_cpp
@@ -157,5 +157,8 @@ def test_logprobs_are_those_of_transformers_on_the_files_values(converted, caplo
     assert error_of(folder / "fused.gguf", oracle) < TOLERANCE
     rounded = llama_cpp.quantize(exact, "MXFP4_MOE" if model == "gpt_oss" else "Q4_K_M")
     assert {"Q4_K", "MXFP4"} & {kind.name for kind, _ in stored_values(rounded).values()}
-    assert error_of(rounded, with_values_of(oracle, exact, rounded)) < TOLERANCE
+    driver, prompts = start(rounded), [prompt(37), prompt(3)]
+    outs = generate_scored(driver, prompts)
+    assert distance(with_values_of(oracle, exact, rounded), prompts, outs) < TOLERANCE
+    assert driver.model.weight_bytes <= 1.15 * rounded.stat().st_size  # nothing was widened
     assert not warnings(caplog)

@@ -60,7 +60,7 @@ def test_only_a_file_of_floats_can_be_quantised_at_load(llama, tmp_path):
 
 def test_neither_transformers_nor_convert_takes_one(llama, tmp_path):
     assert "--model-impl" in refusal(llama.file, "gguf-unsupported", model_impl="transformers")
-    with Command("convert", "--model-id", llama.file, "--output", tmp_path / "out") as command:
+    with Command("convert", llama.file, tmp_path / "out") as command:
         assert command.wait() == 1 and "is not converted" in command.log
 
 
