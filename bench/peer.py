@@ -24,8 +24,14 @@ def add_peer_options(parser: ArgumentParser) -> None:
 @asynccontextmanager
 async def ours(options: Namespace, weights: str) -> AsyncIterator[Client]:
     rounding = () if weights == "16-bit" else ("--quantize", weights)
-    flags = ("--device", "cpu", "--threads", usable_cores(), "--speculate", 0, *rounding)
-    with serve(model_id(options), *flags) as server:
+    async with our_server(model_id(options), *rounding) as client:
+        yield client
+
+
+@asynccontextmanager
+async def our_server(model: str | Path, *extra: str) -> AsyncIterator[Client]:
+    flags = ("--device", "cpu", "--threads", usable_cores(), "--speculate", 0, *extra)
+    with serve(model, *flags) as server:
         async with connect(server.url) as client:
             await client.stream(completion(32, 4, 1))
             yield client
@@ -35,10 +41,18 @@ async def ours(options: Namespace, weights: str) -> AsyncIterator[Client]:
 async def theirs(
     options: Namespace, weights: str, flash: str, slots: int, length: int, *extra: str | Path
 ) -> AsyncIterator[Client]:
-    """It has room for just `slots` sequences of `length` tokens, which suits it best."""
-    program = options.peer / "bin" / "llama-server"
     folder = options.gguf or options.peer.parent / "gguf"
     model = folder / f"{model_name(options)}-{GGUF_TYPES[weights]}.gguf"
+    async with llama_server(options.peer, model, flash, slots, length, *extra) as client:
+        yield client
+
+
+@asynccontextmanager
+async def llama_server(
+    peer: Path, model: Path, flash: str, slots: int, length: int, *extra: str | Path
+) -> AsyncIterator[Client]:
+    """It has room for just `slots` sequences of `length` tokens, which suits it best."""
+    program = peer / "bin" / "llama-server"
     for path in (program, model):
         if not path.exists():
             raise SystemExit(f"{path} is missing: docs/performance.md says how to make it")
