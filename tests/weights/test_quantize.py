@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.weights.reading import projection, reader_of
+from tgi_py.kernels.cpu.ops import CpuOps
 from tgi_py.kernels.reference.ops import ReferenceOps
 from tgi_py.kernels.reference.storage import dequantize as reference_dequantize
 from tgi_py.specs.projection import Role
@@ -39,6 +40,32 @@ def test_the_error_is_what_the_bits_allow(name, inputs):
     before, after = dense.clone(), rounded(dense, name)
     assert torch.equal(dense, before) and not after[0].any()
     assert ERRORS[name] / 2 < (after - dense).norm() / dense.norm() < ERRORS[name]
+
+
+@pytest.mark.parametrize("name", AT_LOAD)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_cpu_kernel_gives_the_values_that_torch_does(name, dtype):
+    dense = torch.randn(70, 384, generator=torch.Generator().manual_seed(0))
+    dense *= torch.logspace(-6, 2, 70)[:, None]
+    dense[0], dense[1, :64], dense[2, 5], dense[3, :2] = 0, 0, 1000, torch.tensor([1.0, -1.0])
+    # int4's least-squares sum is exact, in any order, only for weights of 16 bits.
+    dense = dense.bfloat16().to(dtype)
+    chunks, ops = [dense[:33], dense[33:].T.contiguous().T], CpuOps(torch.int16, 2)
+    assert ops.quantizer.takes(384, AT_LOAD[name].group or 384)
+    native, plain = (
+        quantize(chunks, dense.shape, AT_LOAD[name], ops.device, quantizer)
+        for quantizer in (ops.quantizer, None)
+    )
+    assert torch.equal(native.scales, plain.scales)
+    assert torch.equal(*(dequantize(raw.cut(range(384)), 384) for raw in (native, plain)))
+
+
+@pytest.mark.parametrize("name", AT_LOAD)
+def test_the_cpu_kernel_does_not_hide_a_nan(name):
+    dense, ops = torch.ones(2, 64), CpuOps(torch.int16, 1)
+    dense[1, 3] = torch.nan
+    raw = quantize([dense], dense.shape, AT_LOAD[name], ops.device, ops.quantizer)
+    assert raw.scales.isnan().any(1).tolist() == [False, True]
 
 
 @pytest.mark.parametrize("name", AT_LOAD)

@@ -18,6 +18,7 @@ from tgi_py.kernels.batch import Batch, SamplingBatch
 from tgi_py.kernels.encoder import EncoderOps
 from tgi_py.kernels.latent import LatentOps
 from tgi_py.kernels.operands import AttentionParams, LoraPart, NormParams, RouterParams, Weight
+from tgi_py.kernels.packed import MatrixCodec, RowQuantizer
 from tgi_py.kernels.recurrent import RecurrentOps
 from tgi_py.kernels.runtime import Runtime
 from tgi_py.specs.activation import Activation
@@ -62,6 +63,8 @@ class Ops(EncoderOps, LatentOps, RecurrentOps):
     dtype: torch.dtype  # of activations
     kv_dtype: torch.dtype  # integer and 8-bit caches keep a scale for each token and head
     block_size: int
+    quantizer: RowQuantizer | None = None  # without one, torch quantises on `device`
+    matrix_codec: MatrixCodec | None = None  # with one, packed weights are cached on disk
 
     # Storage
 

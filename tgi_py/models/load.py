@@ -39,6 +39,7 @@ from tgi_py.specs.vision.layout import tower_pieces
 from tgi_py.weights.checkpoint import Checkpoint, open_checkpoint
 from tgi_py.weights.experts import pack_alike
 from tgi_py.weights.linear import WeightReader
+from tgi_py.weights.packed_cache import PackedCache, packed_cache_for
 from tgi_py.weights.raw_quantized import dequantize
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ def load_model(load: LoadRequest, report: ProgressCallback) -> LoadedModel:
 def _load_verified(load: LoadRequest, report: ProgressCallback) -> LoadedModel:
     model: LoadedModel
     check: SelfCheck | None = None
+    cache: PackedCache | None = None
     with open_checkpoint(load.checkpoint) as checkpoint:
         if load.spec is None:
             model = load_fallback(load, checkpoint, report)
@@ -73,9 +75,12 @@ def _load_verified(load: LoadRequest, report: ProgressCallback) -> LoadedModel:
             )
             check = self_check_for(ops)
             samples = check.samples if check else None
-            model = load_decoder(load.spec, load, checkpoint, ops, summary, report, samples)
+            cache = packed_cache_for(load, ops)
+            model = load_decoder(load.spec, load, checkpoint, ops, summary, report, samples, cache)
         report(LoadProgress("verifying weights"))
         checkpoint.finish()
+    if cache:
+        cache.save_in_background()
     if check and isinstance(model, Decoder):
         check.run(model, load.settings, report)
     return model
@@ -89,6 +94,7 @@ def load_decoder(
     summary: str,
     report: ProgressCallback,
     samples: MatrixSamples | None = None,
+    cache: PackedCache | None = None,
 ) -> Decoder:
     """Reads and packs this rank's slices one at a time, in the order in which they download.
 
@@ -107,14 +113,20 @@ def load_decoder(
 
     queue = sorted([*pieces(layout), *of_tower], key=packer.download_order)
     loaded: dict[Piece, Any] = {}
+    # The cache knows a piece by its place in the layout, which the order of files does not change.
+    numbers = {piece: number for number, piece in enumerate([*pieces(layout), *of_tower])}
+    restored, packed = cache.restore() if cache else {}, {}
     for num_done, piece in enumerate(queue):
         report(LoadProgress("loading weights", num_done, len(queue)))
-        if piece in of_tower:
-            of_tower[piece] = tower_packer.pack(piece)
+        into, its_packer = (of_tower, tower_packer) if piece in of_tower else (loaded, packer)
+        if numbers[piece] in restored:
+            into[piece] = restored[numbers[piece]]
         elif packer.is_tied(piece):
-            loaded[piece] = loaded[layout.embedding]
+            into[piece] = loaded[layout.embedding]
         else:
-            loaded[piece] = packer.pack(piece)
+            into[piece] = packed[numbers[piece]] = its_packer.pack(piece)
+    if cache and not restored:
+        cache.stage(packed)
     tower = VisionTower(vision, of_tower, ops) if vision else None
     if spec.scheme:
         summary += f" The weights are quantised as {spec.scheme.name}."

@@ -184,6 +184,9 @@ MODEL = _group(
     Flag("s3-mirror", BUCKET, "Read from this mirror of the Hub, and upload missing files to it"),
     Flag("no-cache", SWITCH, "Stream the weights to memory, and write nothing to disk",
          read_by=_LOCATION),
+    Flag("packed-cache-size", integer(0, 2**63 - 1, "BYTES"),
+         "Disk space for quantised weights that a CPU has packed, which speeds later starts; 0 is "
+         "off"),
     Flag("trust-remote-code", SWITCH, "Let a model of an unknown architecture run its own code",
          also=("HF_MODEL_TRUST_REMOTE_CODE",)),
     Flag("model-impl", choice("auto", "transformers", aliases={"vllm": "auto"}),

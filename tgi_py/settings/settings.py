@@ -34,6 +34,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     strict_model_name: bool = False
     s3_mirror: str | None = None
     no_cache: bool = False
+    packed_cache_size: int = 20 << 30
     trust_remote_code: bool = False
     model_impl: str = "auto"
 

@@ -1,4 +1,4 @@
-"""Tells whether the weights on a disk are still those that a server first loaded."""
+"""Tells whether weights are the same as those that were loaded before."""
 
 import os
 from pathlib import Path
@@ -32,6 +32,23 @@ class WeightIdentities:
                     "start the server again, to serve what is there now",
                 )
         return list(map(Path, paths))
+
+
+def content_key(manifest: CheckpointManifest) -> list[object] | None:
+    """A value that changes whenever the checkpoint's bytes do, found without reading them.
+
+    It has each file's hash or ETag, or else its path and identity. None if a file has neither.
+    """
+    key: list[object] = []
+    for each in manifest.files:
+        if each.file.blob:
+            key.append(each.file.blob)
+        elif each.path and (identity := _identity(each.path)):
+            key.append((os.fsencode(os.path.realpath(each.path)), identity))
+        else:
+            return None
+        key.append(sorted(each.tensors))  # an adapter's tables may take the place of some
+    return key
 
 
 def _identity(path: str) -> _Identity | None:

@@ -181,7 +181,8 @@ class WeightReader:
         start = columns.start - columns.start % group
         aligned = range(start, min(columns.stop + -columns.stop % group, projection.inputs))
         chunks = self._row_chunks(projection, aligned)
-        raw = quantize(chunks, (projection.outputs, len(aligned)), scheme, self._ops.device)
+        shape = projection.outputs, len(aligned)
+        raw = quantize(chunks, shape, scheme, self._ops.device, self._ops.quantizer)
         weight = raw.cut(range(columns.start - start, columns.stop - start))
         return replace(weight, integer_math=scheme.name in _INTEGER_SCHEMES)
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tgi_py.kernels.operands import Code
+from tgi_py.kernels.packed import RowQuantizer
 from tgi_py.specs.quantization import QuantScheme
 from tgi_py.weights.raw_quantized import FOUR_BIT_CODES, RawQuantized, pack_nibbles
 
@@ -96,38 +97,54 @@ _QUANTIZERS: dict[str, tuple[Code, Quantizer]] = {
 
 
 def quantize(
-    row_chunks: Iterable[Tensor], shape: tuple[int, int], scheme: QuantScheme, device: torch.device
+    row_chunks: Iterable[Tensor],
+    shape: tuple[int, int],
+    scheme: QuantScheme,
+    device: torch.device,
+    native: RowQuantizer | None = None,
 ) -> RawQuantized:
     """Quantises a matrix on `device`, a chunk of rows at a time. The result is on the host."""
     code, quantizer = _QUANTIZERS[scheme.name]
     outputs, inputs = shape
     group = scheme.group or inputs
     num_groups = -(-inputs // group)
-    # On a CPU the temporaries should stay in its cache; a GPU wants few, large launches.
-    rows_per_pass = max(1, (1 << 17 if device.type == "cpu" else 1 << 24) // inputs)
     codes = torch.empty(
         outputs, num_groups * group // (2 if code in FOUR_BIT_CODES else 1), dtype=torch.uint8
     )
+    has_half_scales = scheme.group and scheme.scale_bits == 16
+    scales = torch.empty(outputs, num_groups, dtype=torch.half if has_half_scales else torch.float)
+    table = torch.tensor(_TABLES[scheme.name]) if code is Code.TABLE4 else None
+    raw = RawQuantized(code, codes, scales, group, table=table)
 
-    def quantize_rows(rows: Tensor, out: Tensor) -> Tensor:
-        """Writes the codes to `out`, and returns the scales."""
+    if native and native.takes(inputs, group):
+        grid = None if table is None else _nearest_code_grid(_TABLES[scheme.name], device)
+        for rows, chunk in _numbered(row_chunks):
+            native(chunk, code, grid, codes[rows], scales[rows])
+        return raw
+
+    def quantize_rows(rows: Tensor, out: Tensor, out_scales: Tensor) -> None:
         rows = rows.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         if inputs % group:
             rows = F.pad(rows, (0, -inputs % group))
         rounded, scale = quantizer(rows.view(-1, num_groups, group), scheme)
         rounded = rounded.flatten(1)
         out[:] = pack_nibbles(rounded) if code in FOUR_BIT_CODES else rounded
-        return scale.flatten(1).cpu()
+        out_scales[:] = scale.flatten(1)
 
-    scales: list[Tensor] = []
-    start = 0
+    # On a CPU the temporaries should stay in its cache; a GPU wants few, large launches.
+    rows_per_pass = max(1, (1 << 17 if device.type == "cpu" else 1 << 24) // inputs)
     with _parallel_map(device) as map_passes:
-        for chunk in row_chunks:
-            outs = codes[start : start + len(chunk)].split(rows_per_pass)
-            scales += map_passes(quantize_rows, chunk.to(device).split(rows_per_pass), outs)
-            start += len(chunk)
-    table = torch.tensor(_TABLES[scheme.name]) if code is Code.TABLE4 else None
-    return RawQuantized(code, codes, torch.cat(scales), group, table=table)
+        for rows, chunk in _numbered(row_chunks):
+            operands = chunk.to(device), codes[rows], scales[rows]
+            list(map_passes(quantize_rows, *(x.split(rows_per_pass) for x in operands)))
+    return raw
+
+
+def _numbered(row_chunks: Iterable[Tensor]) -> Iterator[tuple[slice, Tensor]]:
+    """Each chunk, with the rows of the matrix that it holds."""
+    start = 0
+    for chunk in row_chunks:
+        yield slice(start, start := start + len(chunk)), chunk
 
 
 @contextmanager

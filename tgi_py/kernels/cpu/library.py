@@ -22,6 +22,7 @@ from tgi_py.kernels.cpu.native.language import Native, leaves
 from tgi_py.kernels.cpu.target import CpuTarget
 from tgi_py.specs import activation
 from tgi_py.specs.block_formats import BLOCK_FORMATS
+from tgi_py.system.folders import cache_home
 
 log = logging.getLogger(__name__)
 
@@ -89,9 +90,8 @@ def _sources_digest() -> str:
 
 def _folders() -> Iterator[Path]:
     """Where to keep object files, best first."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    if home.is_absolute():
-        yield home / "tgi-py" / "kernels"
+    if (home := cache_home()).is_absolute():
+        yield home / "kernels"
     with contextlib.suppress(OSError):
         shared = Path(tempfile.gettempdir(), f"tgi-py-kernels-{os.getuid()}")
         shared.mkdir(mode=0o700, exist_ok=True)

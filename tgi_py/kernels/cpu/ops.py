@@ -12,6 +12,7 @@ from torch import Tensor
 from tgi_py.kernels.batch import Batch, SamplingBatch
 from tgi_py.kernels.cpu import storage
 from tgi_py.kernels.cpu.blocks import pack_blocks
+from tgi_py.kernels.cpu.codec import CpuMatrixCodec
 from tgi_py.kernels.cpu.context_splits import ContextSplits, token_args
 from tgi_py.kernels.cpu.encoder import CpuEncoderOps
 from tgi_py.kernels.cpu.latent import CpuLatentOps
@@ -30,6 +31,7 @@ from tgi_py.kernels.cpu.native.constants import (
     TILE_ROWS,
 )
 from tgi_py.kernels.cpu.pool import BASE_UNIT, shared_pool
+from tgi_py.kernels.cpu.quantizer import CpuQuantizer
 from tgi_py.kernels.cpu.recurrent import CpuRecurrentOps
 from tgi_py.kernels.cpu.runtime import CpuRuntime
 from tgi_py.kernels.cpu.storage import CpuKvCache, CpuLoraBank, CpuMatrix
@@ -100,6 +102,8 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
         self._launch = Launcher(shared_pool(self.target, threads))
         self.runtime = CpuRuntime(self._launch)
         self._arena = Arena()
+        self.quantizer = CpuQuantizer(self.target, self._launch)
+        self.matrix_codec = CpuMatrixCodec(self.target, kv_dtype)
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> CpuMatrix:
         return self.pack_experts([weight], 1, bias)

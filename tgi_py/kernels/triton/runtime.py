@@ -18,6 +18,7 @@ from tgi_py.kernels.batch import BatchShape
 from tgi_py.kernels.runtime import Event, Replay, Runtime
 from tgi_py.kernels.triton import shapes
 from tgi_py.kernels.triton.tiles import SM_80, Architecture, architecture
+from tgi_py.system.folders import cache_home
 
 log = logging.getLogger(__name__)
 
@@ -209,8 +210,7 @@ def start_triton() -> None:
 
 
 def _cache_folder() -> str:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = os.path.join(home, "tgi-py", "triton")
+    folder = str(cache_home() / "triton")
     with suppress(OSError):
         os.makedirs(folder, exist_ok=True)
     if os.access(folder, os.W_OK):
