@@ -1,6 +1,7 @@
 """SmolVLM-256M and one photo: the first token against llama.cpp's, and a second question's.
 
-llama.cpp's own script converts the model and its tower, both to F16.
+It also times a running stream's longest pause while an image arrives, and while as many tokens of
+text do. llama.cpp's own script converts the model and its tower, both to F16.
 """
 
 import argparse
@@ -14,13 +15,14 @@ from statistics import median
 from huggingface_hub import snapshot_download
 
 from bench.peer import add_peer_options, ours, theirs
-from bench.rounds import add_round_options, rounds, verdict
+from bench.rounds import add_round_options, completion, rounds, verdict
 from tests.support.images import file_of, image_part, picture, text_part
-from tgi_py.cli.bench.client import Client, RequestTiming
+from tgi_py.cli.bench.client import Body, Client, RequestTiming
 from tgi_py.cli.bench.report import Table
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PHOTO = 2016, 1512  # it becomes 12 tiles and a thumbnail
+STRIP = 2048, 400  # 4 tiles and a thumbnail
 PEER_GOAL, SECOND_QUESTION_GOAL = 1.5, 10
 COLUMNS = ["To the first token", "Seconds", "Against", "Rounds", "Ratio  ", "Goal", "Met"]
 
@@ -46,12 +48,35 @@ async def two_questions(client: Client, photo: bytes) -> tuple[RequestTiming, Re
     return first, await client.stream({"messages": messages, "max_tokens": 2})
 
 
+async def longest_pause(client: Client, body: Body, num_tokens: int) -> tuple[float, int]:
+    """Of a stream of `num_tokens` while `body` waits for its first token; and that one's length."""
+    running = asyncio.create_task(client.stream(completion(32, num_tokens, 1)))
+    await asyncio.sleep(0.3)
+    arriving = await client.stream({**body, "max_tokens": 1})
+    stream = await running
+    if stream.arrivals[-1] < arriving.arrivals[0]:
+        print("The stream ended before the prompt did, so its longest pause may be missed.")
+    return max(stream.pauses), arriving.prompt_tokens or 0
+
+
+async def report_pauses(client: Client) -> None:
+    content = [image_part(file_of(picture(*STRIP), "JPEG")), text_part("What is this?")]
+    chat = {"messages": [{"role": "user", "content": content}]}
+    by_image, num_tokens = await longest_pause(client, chat, 600)
+    by_text, _ = await longest_pause(client, completion(num_tokens, 1, 1), 100)
+    print(
+        f"A stream pauses for at most {1000 * by_image:.0f} ms while an image of {num_tokens} "
+        f"tokens arrives, and {1000 * by_text:.0f} ms for as much text."
+    )
+
+
 async def run(options: argparse.Namespace) -> None:
     tower = convert(options)
     async with (
         ours(options, "16-bit") as client,
         theirs(options, "16-bit", options.flash, 1, 2048, "--mmproj", tower) as peer,
     ):
+        await report_pauses(client)
         timings = []
         for index in rounds(options):
             photo = file_of(picture(*PHOTO, seed=index), "JPEG", quality=90)

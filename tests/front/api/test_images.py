@@ -136,7 +136,7 @@ def test_a_tools_image_makes_one_prompt_in_every_dialect(server):
 def test_tgis_inputs(server, client, photos, expected):
     inputs = f"<|turn|>user\n![]({photos}/0)or![]({URLS[1]})</s><|turn|>assistant\n"
     hub = InferenceClient(base_url=server.url)
-    assert hub.text_generation(inputs, max_new_tokens=12) == expected[0]
+    assert hub.text_generation(inputs, max_new_tokens=12, return_full_text=False) == expected[0]
     assert hub.chat_completion(MESSAGES, **GREEDY).choices[0].message.content == expected[0]
     completion = client.completions.create(model="m", prompt=inputs, **GREEDY)
     assert (completion.choices[0].text, completion.usage.prompt_tokens) == expected
@@ -218,7 +218,7 @@ def test_batch(model, expected, tmp_path):
     messages = ask(image_part(FILES[0] + bytes(3_000_000)), image_part(URLS[1]))
     line = {"custom_id": "a", "url": CHAT, "body": {"messages": messages, **GREEDY}}
     (source := tmp_path / "in.jsonl").write_text(json.dumps(line))
-    words = ["batch", "-i", source, "-o", tmp_path / "out.jsonl", "--model-id", model]
+    words = ["batch", source, tmp_path / "out.jsonl", "--model-id", model]
     with Command(*words, "--kernels", "reference", "--mode", "tgi") as command:
         assert command.wait() == 0
     reply = json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]

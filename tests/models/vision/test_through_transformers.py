@@ -62,7 +62,7 @@ MODELS = {
         {
             "text_config": TEXT
             | {"head_dim": 16, "num_local_experts": 2, "intermediate_size_mlp": 64}
-            | {"attention_chunk_size": 16},
+            | {"attention_chunk_size": 16, "no_rope_layers": [1, 0]},  # one layer sees everything
             "image_token_index": IMAGE_TOKEN_ID,
             "vision_config": TOWER
             | {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 128}
@@ -72,6 +72,12 @@ MODELS = {
     ),
 }
 PICTURES = [picture(30, 14, 0), picture(20, 28, 1), picture(12, 12, 2)]
+
+
+def normalized_tiles(prompt):
+    tiles = [torch.tensor(array_of(image.pixels)) / 255 for image in prompt.images]
+    tiles = torch.cat(tiles) if tiles else torch.zeros(1, 16, 16, 3)
+    return ((tiles - torch.tensor(MEAN)) / torch.tensor(STD)).permute(0, 3, 1, 2)
 
 
 class Served:
@@ -110,10 +116,8 @@ class Served:
 
     def _inputs(self, ids, prompt, pictures):
         """By transformers' own processors, where they need no torchvision."""
-        tiles = [torch.tensor(array_of(image.pixels)) / 255 for image in prompt.images]
-        tiles = torch.cat(tiles) if tiles else torch.zeros(1, 16, 16, 3)
-        tiles = ((tiles - torch.tensor(MEAN)) / torch.tensor(STD)).permute(0, 3, 1, 2)
         if self.name == "idefics":
+            tiles = normalized_tiles(prompt)
             tokenizer = SimpleNamespace(
                 convert_tokens_to_ids=lambda _: IMAGE_TOKEN_ID, eos_token_id=2
             )
@@ -124,7 +128,7 @@ class Served:
             mask = processing_idefics.incremental_to_binary_attention_mask(last, "pt", len(tiles))
             return {"pixel_values": tiles[None], "image_attention_mask": mask}
         if not pictures or self.name == "llama4":
-            return {"pixel_values": tiles} if pictures else {}
+            return {"pixel_values": normalized_tiles(prompt)} if pictures else {}
         kind = Idefics2ImageProcessorPil if self.name == "idefics2" else MllamaImageProcessorPil
         processor = kind(**{k: v for k, v in self.options.items() if k != "image_seq_len"})
         if self.name == "idefics2":  # the padding to its largest tile must not matter
