@@ -15,6 +15,13 @@ from tgi_py.front.api.http.routes import GROUPS
 Json = dict[str, Any]
 
 _PARAMETER = re.compile(r"\{(\w+)[^}]*\}")
+_DESCRIPTION = """\
+The routes that generate have a list of **Examples**: streaming, a JSON schema, tools and an image.
+If the server has an API key, enter it under **Authorize**, and the curl lines will hold it too.
+
+In a request, a null means the same as leaving a field out.
+"""
+_PATH_EXAMPLES = {"model": "tgi", "version": "1"}  # KServe's, which may be anything
 _SECURITY: dict[Access, list[Json]] = {
     Access.OPEN: [],
     Access.KEY: [{}, {"apiKey": []}, {"apiKeyHeader": []}],
@@ -42,7 +49,7 @@ def document() -> Json:
     }
     return {
         "openapi": "3.1.0",
-        "info": {"title": "tgi-py", "version": __version__},
+        "info": {"title": "tgi-py", "version": __version__, "description": _DESCRIPTION},
         "tags": [{"name": group} for group in GROUPS],
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": keys},
@@ -58,19 +65,27 @@ def _operation(route: Route, schemas: Json) -> Json:
         "operationId": "_".join(re.findall(r"\w+", route.line.lower())),
         "summary": route.summary,
         "security": _SECURITY[route.access],
-        "parameters": [
-            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-            for name in _PARAMETER.findall(route.path)
-        ],
+        "parameters": list(map(_path_parameter, _PARAMETER.findall(route.path))),
         "responses": {
             "200": {"description": "Success", "content": content},
             "default": {"description": "An error", "content": failure},
         },
     }
     if route.request_type:
-        body = _media(route.request_type, schemas) | {"example": route.example}
+        body = _media(route.request_type, schemas) | _examples(route)
         operation["requestBody"] = {"required": True, "content": {"application/json": body}}
     return operation
+
+
+def _path_parameter(name: str) -> Json:
+    example = {"example": _PATH_EXAMPLES[name]} if name in _PATH_EXAMPLES else {}
+    return {"name": name, "in": "path", "required": True, "schema": {"type": "string"}, **example}
+
+
+def _examples(route: Route) -> Json:
+    if not route.examples:
+        return {"example": route.example}
+    return {"examples": {title: {"value": body} for title, body in route.examples.items()}}
 
 
 def _media(kinds: Any, schemas: Json) -> Json:

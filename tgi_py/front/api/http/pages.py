@@ -1,16 +1,21 @@
-"""Serves the playground and the API reference, which are plain files in `api/page`."""
+"""Serves the playground, which is plain files in `api/page`, and Swagger UI."""
 
 from functools import cache
-from importlib.resources import files
+from importlib.metadata import distribution
+from pathlib import Path
 
 from aiohttp import hdrs, web
 
 from tgi_py.front.api.errors import NotFound
 from tgi_py.front.api.http import status
 
+_PAGE = Path(__file__).parents[1] / "page"
+_SWAGGER_FILES = ("swagger-ui-bundle.js", "swagger-ui.css")
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
+    ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
@@ -25,8 +30,8 @@ async def root(request: web.Request) -> web.Response:
     return await status.health(request)
 
 
-async def reference(request: web.Request) -> web.Response:
-    return _file("reference.html")
+async def docs(request: web.Request) -> web.Response:
+    return _file("docs.html")
 
 
 async def asset(request: web.Request) -> web.Response:
@@ -42,4 +47,9 @@ def _file(name: str) -> web.Response:
 
 @cache
 def _files() -> dict[str, bytes]:
-    return {file.name: file.read_bytes() for file in (files("tgi_py.front.api") / "page").iterdir()}
+    """Every file that may be served, by its name alone, wherever it lies."""
+    # Only this package's files are used. Importing it would load Flask.
+    swagger = Path(str(distribution("flask-swagger-ui").locate_file("flask_swagger_ui/dist")))
+    paths = [path for suffix in _TYPES for path in _PAGE.rglob(f"*.{suffix}")]
+    paths += [swagger / name for name in _SWAGGER_FILES]
+    return {path.name: path.read_bytes() for path in paths}

@@ -31,7 +31,8 @@ class Route:
     response_type: Any = None
     event_type: Any = None
     error_type: Any = ErrorResponse
-    example: dict[str, Any] | None = None
+    example: dict[str, Any] | None = None  # a request's body
+    examples: dict[str, dict[str, Any]] | None = None  # or several, by their titles
 
     @property
     def method(self) -> str:

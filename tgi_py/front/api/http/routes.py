@@ -8,6 +8,7 @@ from tgi_py.front.api.anthropic.request_types import CountTokensRequest, Message
 from tgi_py.front.api.http import (
     adapters,
     anthropic,
+    examples,
     generation,
     pages,
     platforms,
@@ -27,8 +28,8 @@ from tgi_py.front.api.tgi.describe import Info
 from tgi_py.front.api.types import ErrorResponse
 from tgi_py.front.lora.registry import AdapterInfo
 
-_GENERATE = {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 8}}
-_CHAT = {"messages": [{"role": "user", "content": "What is a token?"}], "max_tokens": 40}
+_GENERATE = examples.GENERATE[examples.TEXT]
+_CHAT = examples.CHAT[examples.TEXT]
 _NATIVE_EVENTS = (native.StreamResponse, ErrorResponse)
 _MODEL = "/v2/models/{model}/versions/{version}"
 _OPEN, _ADMIN = Access.OPEN, Access.ADMIN
@@ -41,7 +42,7 @@ _OPENAI = [
         request_type=openai.ChatRequest,
         response_type=openai.ChatCompletion,
         event_type=(openai.ChatCompletionChunk, openai.OpenAiError),
-        example=_CHAT,
+        examples=examples.CHAT,
     ),
     Route(
         "POST /v1/completions",
@@ -50,7 +51,7 @@ _OPENAI = [
         request_type=openai.CompletionRequest,
         response_type=openai.Completion,
         event_type=(openai.Completion, openai.OpenAiError),
-        example={"prompt": "The capital of France is", "max_tokens": 8},
+        examples=examples.COMPLETION,
     ),
     Route(
         "GET /v1/models",
@@ -77,7 +78,7 @@ _RESPONSES = [
         response_type=response_replies.Response,
         event_type=response_replies.EVENT_TYPES,
         error_type=ResponseError,
-        example={"input": "What is a token?", "max_output_tokens": 40},
+        examples=examples.RESPONSE,
     ),
     Route(
         "POST /v1/responses/input_tokens",
@@ -113,7 +114,7 @@ _ANTHROPIC = [
         response_type=anthropic_replies.AnthropicMessage,
         event_type=(*get_args(anthropic_replies.MessageEvent), AnthropicError),
         error_type=AnthropicError,
-        example=_CHAT,
+        examples=examples.MESSAGE,
     ),
     Route(
         "POST /v1/messages/count_tokens",
@@ -133,7 +134,7 @@ _NATIVE = [
         "Continue a prompt",
         request_type=native.GenerateRequest,
         response_type=native.GenerateResponse,
-        example=_GENERATE,
+        examples=examples.GENERATE,
     ),
     Route(
         "POST /generate_stream",
@@ -141,7 +142,7 @@ _NATIVE = [
         "Continue a prompt, with an event for each token",
         request_type=native.GenerateRequest,
         event_type=_NATIVE_EVENTS,
-        example=_GENERATE,
+        examples=examples.GENERATE,
     ),
     Route(
         "POST /",
@@ -219,7 +220,7 @@ _SERVER = [
         response_type=str,
     ),
     Route("GET /", pages.root, "The playground for a browser, else `/health`", access=_OPEN),
-    Route("GET /docs", pages.reference, access=_OPEN),
+    Route("GET /docs", pages.docs, access=_OPEN),
     Route("GET /page/{name}", pages.asset, access=_OPEN),
 ]
 

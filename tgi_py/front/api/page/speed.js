@@ -1,5 +1,5 @@
 // The speed of one answer, as this browser sees it.
-import { byId } from "./common.js";
+import { byId } from "./dom.js";
 
 const WINDOW = 8; // tokens that each point of the line averages over
 const POINTS = 120;

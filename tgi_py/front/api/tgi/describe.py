@@ -6,6 +6,7 @@ from tgi_py import __version__
 from tgi_py.front.api.tgi.types import SimpleToken
 from tgi_py.front.engine.engine import Engine
 from tgi_py.front.text.tokenizer import TokenSpan
+from tgi_py.specs.pooling import TaskKind
 from tgi_py.system.offload import offload_if_large
 
 
@@ -28,6 +29,7 @@ class Info(Struct, kw_only=True):
     max_total_tokens: int
     max_batch_total_tokens: int
     max_batch_prefill_tokens: int
+    tasks: list[TaskKind]  # the main one first; a few embedders and rerankers also generate
     supports_images: bool
     max_images: int  # in a request
     version: str = __version__
@@ -43,6 +45,7 @@ class Info(Struct, kw_only=True):
 def info(engine: Engine) -> Info:
     model, settings = engine.info, engine.settings
     sees = engine.text.images.processor is not None
+    also_generates = [TaskKind.GENERATE] if model.task.generates else []
     return Info(
         model_id=model.model_id,
         model_sha=model.model_sha,
@@ -60,6 +63,7 @@ def info(engine: Engine) -> Info:
         max_total_tokens=model.max_total_tokens,
         max_batch_total_tokens=model.max_batch_total_tokens,
         max_batch_prefill_tokens=model.max_batch_prefill_tokens,
+        tasks=list(dict.fromkeys([model.task.kind, *also_generates])),
         supports_images=sees,
         max_images=settings.max_images if sees else 0,
     )

@@ -1,0 +1,84 @@
+// Calls the server, and turns each failure into a sentence.
+// Paths are relative, so the page also works under a proxy's prefix.
+import { Problem } from "./notice.js";
+import { fields } from "./settings.js";
+
+const UNREACHABLE = "The server did not answer. Check that it is running, then try again.";
+const BROKEN = "The connection broke before the answer ended. Check that the server is running.";
+const NO_KEY = "This server needs its API key. Enter it in the settings, then try again.";
+const WRONG_KEY = "The server refused this API key. Correct it in the settings, then try again.";
+const SHORTEN = "Shorten it, or clear the conversation.";
+
+export const apiKey = () => fields.key.value.trim();
+
+/** A request's JSON. Its `seed` is a string of digits, since a JavaScript number would round it. */
+export function encode({ seed, ...rest }) {
+  const json = JSON.stringify(rest);
+  return seed ? `${json.slice(0, -1)},"seed":${seed}}` : json;
+}
+
+export async function json(path, body) {
+  const response = await request(path, body);
+  return response.json().catch(() => Promise.reject(new Problem(BROKEN)));
+}
+
+/** Yields the chunks of a streamed reply. Once `signal` is aborted, it throws a `Problem`. */
+export async function* stream(path, body, signal) {
+  const response = await request(path, body, signal);
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (;;) {
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done || signal.aborted) throw new Problem(BROKEN);
+    const events = (unfinished + value).split("\n\n");
+    unfinished = events.pop();
+    for (const event of events.filter((event) => event.startsWith("data: "))) {
+      if (event === "data: [DONE]") return;
+      const chunk = JSON.parse(event.slice("data: ".length));
+      if (chunk.error) throw new Problem(`The answer failed: ${chunk.error.message}`);
+      yield chunk;
+    }
+  }
+}
+
+/** A GET, or with a body a POST. */
+async function request(path, body, signal) {
+  const headers = { "Content-Type": "application/json" };
+  // `fetch` throws on other characters. Such a key is left out, and the server then refuses it.
+  if (/^[ -~]+$/.test(apiKey())) headers.Authorization = `Bearer ${apiKey()}`;
+  const options = body ? { method: "POST", body: encode(body) } : {};
+  const response = await fetch(path, { ...options, headers, signal }).catch(() => null);
+  if (!response) throw new Problem(UNREACHABLE);
+  if (!response.ok) throw Object.assign(await explain(response), { status: response.status });
+  return response;
+}
+
+async function explain(response) {
+  const { status } = response;
+  const error = (await response.json().catch(() => null))?.error;
+  if (status === 401) return new Problem(apiKey() ? WRONG_KEY : NO_KEY, "key");
+  if (status === 413) return new Problem(`This is more than the server accepts. ${SHORTEN}`);
+  if (typeof error !== "string") {
+    return new Problem(
+      `A proxy answered in place of the server (HTTP ${status}). ` +
+        "The server may be starting or stopped: wait, then try again.",
+    );
+  }
+  if (status === 429) return new Problem("The server is busy. Wait a moment, then try again.");
+  if (status === 503) return new Problem("The server is not ready. Wait a moment, then try again.");
+  const reason = error.replace("Input validation error: ", "");
+  return new Problem(explainLength(reason) ?? `The server refused this: ${reason}`);
+}
+
+/** Advice in place of a length error. The words matched are TGI's and OpenAI's, which are fixed. */
+function explainLength(reason) {
+  const total = reason.match(/(?:length is (\d+) .* asks for|`max_new_tokens` must be <= (\d+))/);
+  if (total) {
+    return (
+      `This leaves too little room for an answer: the model holds ${total[1] ?? total[2]} ` +
+      `tokens in all. Lower Max tokens in the settings, or shorten the text.`
+    );
+  }
+  const input = reason.match(/(?:length is .* at most|must have less than) (\d+)/);
+  return input && `This is too long for the model, which reads up to ${input[1]} tokens. ${SHORTEN}`;
+}
