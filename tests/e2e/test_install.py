@@ -54,3 +54,8 @@ def test_an_installed_copy_serves(source, tiny_llama, tmp_path, monkeypatch):
         body = {"inputs": "Hello", "parameters": {"max_new_tokens": 3, "details": True}}
         assert server.post("/generate", body).json["details"]["generated_tokens"] == 3
         assert "<html" in server.get("/docs").text
+        page = ROOT / "tgi_py/front/api/page"
+        for file in filter(lambda path: path.suffix in (".js", ".css", ".svg"), page.rglob("*")):
+            assert server.get(f"/page/{file.name}").text == file.read_text()
+        assert server.get("/page/swagger-ui-bundle.js").status == 200
+    assert (site / page.relative_to(ROOT) / "vendor/LICENSES.txt").exists()

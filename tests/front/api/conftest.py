@@ -77,6 +77,17 @@ def faked(smollm, fake):
 
 
 @pytest.fixture(scope="session")
+def faked_vision(tmp_path_factory):
+    from tests.support.tiny_vision import make_tiny_vision
+    from tests.support.vision_tokenizer import write_vision_tokenizer
+
+    model, _ = make_tiny_vision(tmp_path_factory.mktemp("llava"), "llava")
+    write_vision_tokenizer(model, "llava")
+    with serve(model, fake=Fake(image_cache_bytes=4096)) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def guarded(smollm):
     """Slow, with room for one request and one waiting, a key, a small body limit, no grammars."""
     flags = [

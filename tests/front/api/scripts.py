@@ -6,7 +6,11 @@ SCRIPTS = {
     "alphabet": ["AB", "C", "DE", "F", "G"],
     "partial": ["AB", "C", "DE"],
     "separator": "a\u2028b\x85c",
-    "markup": '<img src=x onerror="document.title=1"> is **markup**',
+    "document": (
+        '# Title\n\nSome **bold** text, and <img src=x onerror="document.title=1">.\n\n'
+        f"```python\nprint({'1 + ' * 20}1 < 2)\n```\n\n| a | b |\n|--:|---|\n| 1 | 2 |\n\n"
+        "[run](javascript:void(0)) ![a chart](http://127.0.0.1/chart.png)"
+    ),
     "greeting": "Hello there, how are you?",
     "doomed": "It was poison all along",  # fails once it has begun
 }

@@ -8,6 +8,9 @@ const BROKEN = "The connection broke before the answer ended. Check that the ser
 const NO_KEY = "This server needs its API key. Enter it in the settings, then try again.";
 const WRONG_KEY = "The server refused this API key. Correct it in the settings, then try again.";
 const SHORTEN = "Shorten it, or clear the conversation.";
+const NO_ROOM_IN_CHAT = /context length is (\d+) .* has (\d+), .* asks for/;
+const NO_ROOM = /`max_new_tokens` must be <= (\d+)\. Given: (\d+)/;
+const TOO_LONG = /(?:context length is .* at most|must have less than) (\d+)/;
 
 export const apiKey = () => fields.key.value.trim();
 
@@ -70,15 +73,15 @@ async function explain(response) {
   return new Problem(explainLength(reason) ?? `The server refused this: ${reason}`);
 }
 
-/** Advice in place of a length error. The words matched are TGI's and OpenAI's, which are fixed. */
+/** Advice in place of a length error. A chat words it differently from a completion. */
 function explainLength(reason) {
-  const total = reason.match(/(?:length is (\d+) .* asks for|`max_new_tokens` must be <= (\d+))/);
-  if (total) {
+  const [, total, given] = reason.match(NO_ROOM_IN_CHAT) ?? reason.match(NO_ROOM) ?? [];
+  if (Number(given) < Number(total)) {
     return (
-      `This leaves too little room for an answer: the model holds ${total[1] ?? total[2]} ` +
-      `tokens in all. Lower Max tokens in the settings, or shorten the text.`
+      `This leaves room for only ${total - given} tokens of an answer. ` +
+      "Lower Max tokens in the settings, or shorten the text."
     );
   }
-  const input = reason.match(/(?:length is .* at most|must have less than) (\d+)/);
-  return input && `This is too long for the model, which reads up to ${input[1]} tokens. ${SHORTEN}`;
+  const limit = total ? total - 1 : reason.match(TOO_LONG)?.[1];
+  return limit && `This is too long for the model, which reads up to ${limit} tokens. ${SHORTEN}`;
 }

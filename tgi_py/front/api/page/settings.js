@@ -35,7 +35,10 @@ export const adapterOption = () => ({ adapter_id: fields.adapter.value.trim() ||
 
 /** The sampling fields of a request. Throws a `Problem` that names a field which is not valid. */
 export function samplingOptions() {
-  const count = (...given) => Number(wholeNumber(...given, MAX_COUNT) ?? 0) || undefined;
+  const count = (...given) => {
+    const digits = wholeNumber(...given, MAX_COUNT);
+    return digits && Number(digits);
+  };
   return {
     ...adapterOption(),
     ...Object.fromEntries(SLIDERS.map((name) => [name, Number(fields[name].value)])),

@@ -18,7 +18,8 @@ export function requestFor(mode, turns) {
     ...turns.slice(0, -1).flatMap((turn) => [...sentMessages(turn.sent), replyMessage(turn.reply)]),
     ...sentMessages(sent),
   ];
-  return ["v1/chat/completions", { messages, ...options }];
+  // In TGI's mode, reasoning stays in `content` unless it is asked for.
+  return ["v1/chat/completions", { messages, ...options, include_reasoning: true }];
 }
 
 function sentMessages({ text, images, results }) {

@@ -1,0 +1,24 @@
+from playwright.sync_api import expect
+
+from tests.front.api.page.playground import run_curl
+
+
+def test_a_schemas_example_runs_on_a_phone_with_the_playgrounds_key(phone, agent):
+    page = phone.page
+    phone.visit(agent.url)
+    phone.say("Hi")
+    phone.setting("key").fill("secret")
+    page.get_by_role("link", name="API").tap()
+    paths = agent.get("/api-doc/openapi.json").json["paths"]
+    expect(page.locator(".opblock")).to_have_count(sum(map(len, paths.values())))
+    phone.picture("swagger")
+
+    route = page.locator(".opblock[id$=post_v1_chat_completions]")
+    route.locator(".opblock-summary-method").tap()
+    route.locator(".examples-select select").first.select_option("A JSON schema")
+    route.get_by_role("button", name="Execute").tap()
+    expect(route.locator(".live-responses-table .response")).to_contain_text("city")
+    assert phone.fits_the_width()
+    phone.picture("swagger-reply")
+    reply = run_curl(route.locator(".curl").inner_text())
+    assert "city" in reply["choices"][0]["message"]["content"]
