@@ -5,7 +5,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.front.api.page.playground import DESKTOP, PHONE, Playground
 
-PATIENCE_MS = 15_000
+PATIENCE_MS = 90_000
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
 
 

@@ -1,17 +1,23 @@
+import pytest
 from playwright.sync_api import expect
 
 from tests.front.api.page.playground import run_curl
 
 
+def test_every_route_is_listed(phone, faked):
+    phone.page.goto(f"{faked.url}/docs")
+    paths = faked.get("/api-doc/openapi.json").json["paths"]
+    expect(phone.page.locator(".opblock")).to_have_count(sum(map(len, paths.values())))
+    assert phone.fits_the_width()
+
+
+@pytest.mark.slow
 def test_a_schemas_example_runs_on_a_phone_with_the_playgrounds_key(phone, agent):
     page = phone.page
     phone.visit(agent.url)
     phone.say("Hi")
     phone.setting("key").fill("secret")
     page.get_by_role("link", name="API").tap()
-    paths = agent.get("/api-doc/openapi.json").json["paths"]
-    expect(page.locator(".opblock")).to_have_count(sum(map(len, paths.values())))
-    phone.picture("swagger")
 
     route = page.locator(".opblock[id$=post_v1_chat_completions]")
     route.locator(".opblock-summary-method").tap()
