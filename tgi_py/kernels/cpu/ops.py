@@ -80,10 +80,6 @@ def _sampling_args(batch: SamplingBatch) -> sampling.SamplingArgs:
     )
 
 
-def _tile_rows(matrix: CpuMatrix) -> int:
-    return INTEGER_ROWS if matrix.unit.method in ("integer", "blocks") else TILE_ROWS
-
-
 class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
     """`Ops` on compiled CPU kernels, with fp32 activations."""
 
@@ -149,6 +145,11 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
     def gather(self, x: Tensor, index: Tensor, out: Tensor) -> None:
         self._launch(self._basics[rows.gather], *out.shape, x, index, out.shape[1], out)
 
+    def _tile_rows(self, matrix: CpuMatrix) -> int:
+        if matrix.unit.method == "words":
+            return self.target.tiling.word_rows
+        return INTEGER_ROWS if matrix.unit.rounds_inputs else TILE_ROWS
+
     def _inputs(self, x: Tensor, matrix: CpuMatrix, experts: Tensor | None = None) -> Tensor:
         """x, reordered and quantised as the matrix needs. `experts` gives each row's expert."""
         count, depth = x.shape[0], matrix.panels.depth
@@ -165,7 +166,7 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
 
     def linear(self, x: Tensor, matrix: CpuMatrix, out: Tensor) -> None:
         x = self._inputs(x, matrix)
-        (count, width), tile = x.shape, _tile_rows(matrix)
+        (count, width), tile = x.shape, self._tile_rows(matrix)
         tiles = -(-count // tile)
         bands = -(-tiles // max(_BAND_BYTES // (4 * width * tile), _MIN_BAND_TILES))
         band = -(-tiles // max(bands, 1))
@@ -303,11 +304,12 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
             x = by_expert(self._inputs(x, stack))
         else:
             x = self._inputs(by_expert(x), stack, row_experts)
+        order = linear.ExpertRows(runs, sources, self._tile_rows(stack), tokens)
         self._launch(
             stack.library[linear.expert_linear],
             len(runs) * -(-outputs // STRIP),
             STRIP * stack.panels.depth,
-            *(x, linear.ExpertRows(runs, sources, _tile_rows(stack), tokens), stack.panels, out),
+            *(x, order, stack.panels, out),
             scratch=tokens * STRIP,
             commit=stack.library[linear.expert_commit],
         )

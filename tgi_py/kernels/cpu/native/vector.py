@@ -431,9 +431,8 @@ def dot(
             w, x = (_instruction(b, "x86.avx2.psign.b", 8, [I8] * 3, v, w) for v in (w, x))
         pairs = _instruction(b, "x86.avx2.pmadd.ub.sw", 8, [I16, I8, I8], w, x)
         if method == "pairs":
-            return b.add(acc, _add_pairs(b, pairs))
-        shorts = ir.VectorType(I16, 2 * acc.type.count)
-        return b.bitcast(b.add(b.bitcast(acc, shorts), b.bitcast(pairs, shorts)), acc.type)
+            return _add_in_order(b, acc, _add_pairs(b, pairs), 8, I32)
+        return _add_in_order(b, acc, pairs, 8, I16)
 
     return _elementwise(b, emit, sums, weights, inputs)
 
@@ -454,12 +453,28 @@ def dot_words(
             return _instruction(b, f"x86.avx512.vpdpwssd.{method[4:]}", lanes, [I32] * 4, acc, w, x)
         if method.startswith("pairs"):
             name = "x86.avx512.pmaddw.d.512" if lanes == 16 else "x86.avx2.pmadd.wd"
-            return b.add(acc, _instruction(b, name, lanes, [I32, I16, I16], w, x))
+            products = _instruction(b, name, lanes, [I32, I16, I16], w, x)
+            return _add_in_order(b, acc, products, lanes, I32)
         for product in map(b.mul, halves(w), halves(x)):
             acc = b.add(acc, product)
         return acc
 
     return _elementwise(b, emit, sums, weights, inputs)
+
+
+def _add_in_order(b: Builder, sums: Any, terms: Any, lanes: int, element: Any) -> Any:
+    """An integer addition in x86 registers of `lanes` 32-bit lanes, which LLVM leaves in place.
+
+    It would otherwise turn an unrolled loop's chain of additions into a tree, whose partial sums
+    spill from the registers. It cannot look through the empty `asm` statement.
+    """
+    register, parts = ir.VectorType(element, 32 * lanes // _bits(element)), []
+    for start in range(0, sums.type.count, lanes):
+        pieces = (_shuffle(b, v, range(start, start + lanes)) for v in (sums, terms))
+        total = b.add(*(b.bitcast(piece, register) for piece in pieces))
+        total = b.asm(ir.FunctionType(register, [register]), "", "=v,0", [total], side_effect=True)
+        parts.append(b.bitcast(total, ir.VectorType(I32, lanes)))
+    return _concatenate(b, parts)
 
 
 def _add_pairs(b: Builder, v: Any) -> Any:
