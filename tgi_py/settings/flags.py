@@ -268,6 +268,9 @@ EMBEDDINGS = _group(
     Flag("auto-truncate", SWITCH,
          "Cut a text to embed, rerank or classify that is too long, unless the request says not to",
          requires=(_POOLS,)),
+    Flag("openai-token-ids", SWITCH,
+         "Read the token ids of /v1/embeddings as OpenAI's, which LangChain sends, for any `model`",
+         requires=(_POOLS,)),
 )
 IMAGES = _group(
     _ENGINE,

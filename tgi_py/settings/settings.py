@@ -93,6 +93,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     # Embeddings
     embedding_dim: int | None = None
     auto_truncate: bool = False
+    openai_token_ids: bool = False
 
     # Adapters
     adapter_id: str | None = None

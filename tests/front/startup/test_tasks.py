@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.loading import prepare_load
 from tests.support.tiny import make_tiny, tiny_model, write_tokenizer
+from tests.support.tiny_encoders import SEQUENCE
 from tgi_py.cli.doctor import examine
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
@@ -51,31 +52,52 @@ def edit_config(folder, **changes):
     return folder
 
 
+def task_of(folder):
+    """What `doctor` and `serve` both say that the model does."""
+    report = asyncio.run(examine(Settings(model_id=str(folder), device="cpu")))
+    assert report.ok
+    assert report.task == prepare_load(folder, device="cpu")[0].spec.task.describe()
+    return report.task
+
+
 @pytest.mark.parametrize("tied", [False, True])
-def test_a_reward_model_is_refused_whatever_its_config_calls_it(tmp_path, tied):
-    config = tiny_model("llama", tie_word_embeddings=tied).config
-    saved(tmp_path, "AutoModelForSequenceClassification", config)
-    assert "LlamaForSequenceClassification checkpoint is a reward model" in verdict(tmp_path)
-    assert "reward model" in verdict(edit_config(tmp_path, architectures=["LlamaForCausalLM"]))
+def test_a_reward_model_scores_whatever_its_config_calls_it(tmp_path, tied):
+    config = tiny_model("llama", tie_word_embeddings=tied, num_labels=1).config
+    assert task_of(saved(tmp_path, SEQUENCE, config)).startswith("rerank: last_token pooling")
+    assert task_of(edit_config(tmp_path, architectures=["LlamaForCausalLM"])).startswith("rerank: ")
+    assert "a head of its own" in verdict(edit_config(tmp_path, architectures=["LlamaRewardModel"]))
 
 
-def test_an_embedder_is_refused(tmp_path):
+def test_a_decoder_with_no_lm_head_only_embeds(tmp_path):
     tied = with_pooling(make_tiny(tmp_path / "tied", "qwen3", tie_word_embeddings=True))
-    assert "is an embedding model" in verdict(tied)
     config = tiny_model("mistral", tie_word_embeddings=False).config
-    assert "with no LM head" in verdict(saved(tmp_path / "headless", "AutoModel", config))
+    for folder in (tied, saved(tmp_path / "headless", "AutoModel", config)):
+        assert task_of(folder).startswith("embed: 64 dimensions, last_token pooling")
 
 
 @pytest.mark.parametrize("auto_class", ["AutoModel", "AutoModelForMaskedLM"])
-def test_an_encoder_is_refused(tmp_path, auto_class):
+def test_an_encoder_embeds(tmp_path, auto_class):
     config = transformers.BertConfig(intermediate_size=16, **SIZES)
-    assert "is an encoder" in verdict(saved(tmp_path, auto_class, config))
+    assert task_of(saved(tmp_path, auto_class, config)).startswith("embed: 16 dimensions, mean")
+
+
+@pytest.mark.parametrize(
+    ("family", "auto_class", "words"),
+    [
+        ("bert", "AutoModelForQuestionAnswering", "with a head of its own kind"),
+        ("electra", "AutoModel", "is an encoder of no built-in family"),
+        ("electra", SEQUENCE, "of no built-in family"),
+    ],
+)
+def test_other_encoders_and_heads_are_refused(tmp_path, family, auto_class, words):
+    config = transformers.AutoConfig.for_model(family, intermediate_size=16, **SIZES)
+    assert words in verdict(saved(tmp_path, auto_class, config))
 
 
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "llava", "vision_config": {}}, "is a vision model"),
+        ({"model_type": "clip", "vision_config": {}}, "is a vision model"),
         ({"model_type": "vit"}, "no text-generation class"),
         ({"model_type": "whisper", "is_encoder_decoder": True}, "no text-generation class"),
         ({"model_type": "nonesuch"}, "nor known to the installed transformers"),
@@ -85,9 +107,9 @@ def test_what_transformers_cannot_generate_with_is_refused(tmp_path, changes, wo
     assert words in verdict(edit_config(make_tiny(tmp_path), **changes))
 
 
-def test_models_that_only_look_like_those_still_start(tmp_path, caplog):
+def test_models_that_only_look_like_those_still_generate(tmp_path):
     config = tiny_model("gpt2").config
-    assert verdict(saved(tmp_path / "bare", "AutoModel", config)) is None  # as GPT-2 is uploaded
+    assert task_of(saved(tmp_path / "bare", "AutoModel", config)) == "generate"  # as it is uploaded
 
     config = transformers.BertConfig(intermediate_size=16, is_decoder=True, **SIZES)
     assert verdict(saved(tmp_path / "decoder", "AutoModelForCausalLM", config)) is None
@@ -95,13 +117,12 @@ def test_models_that_only_look_like_those_still_start(tmp_path, caplog):
     policy = make_tiny(tmp_path / "policy", tie_word_embeddings=True)  # from TRL's PPO
     tensors = {name: t.clone() for name, t in load_file(policy / "model.safetensors").items()}
     save_file(tensors | {"v_head.summary.weight": torch.ones(1, 64)}, policy / "model.safetensors")
-    assert verdict(policy) is None
+    assert task_of(policy) == "generate"
 
     mislabelled = make_tiny(tmp_path / "mislabelled", tie_word_embeddings=False)
     edit_config(mislabelled, architectures=["LlamaForSequenceClassification"])
-    assert verdict(mislabelled) is None
-    assert verdict(with_pooling(mislabelled)) is None
-    assert "embedding model with an LM head" in caplog.text
+    assert task_of(mislabelled) == "generate"
+    assert task_of(with_pooling(mislabelled)).startswith("embed, and generate: ")
 
 
 def test_a_damaged_gguf_file_is_refused_in_one_sentence_however_it_is_named(tmp_path):

@@ -54,6 +54,11 @@ class InputLayout:
     def suffix(self) -> list[int]:
         return list(self.parts[-1].ids)
 
+    def surrounds(self, ids: list[int]) -> bool:
+        """Whether it has special tokens, and `ids` are one text between them."""
+        inner = ids[len(self.prefix) : len(ids) - len(self.suffix)]
+        return self.num_special > 0 and self.fill([inner])[0] == ids
+
     def fill(self, texts: Sequence[Sequence[int]]) -> tuple[list[int], list[int]]:
         """An input's token ids and token types."""
         ids: list[int] = []

@@ -2,7 +2,10 @@
 
 import base64
 import json
+import re
 import shutil
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -12,6 +15,7 @@ from huggingface_hub import InferenceClient
 from tests.support.server import serve
 
 TEXTS = ["Why is the sky blue?", "猫 and naïve café [SEP] 🙂", " ", "Air scatters light. " * 30]
+OPENAI = {"model": "text-embedding-3-small"}
 LONG = " ".join(f"word{index}" for index in range(400))
 
 
@@ -60,22 +64,35 @@ def test_token_ids_give_their_texts_vector(embedder, oracle):
     assert (vectors(embedder, input=ids) == expected).all()
     assert (vectors(embedder, input=ids[0]) == expected[:1]).all()
     assert (vectors(embedder, input=ids[0][1:-1], add_special_tokens=True) == expected[:1]).all()
-    assert (vectors(embedder, input=ids[0], add_special_tokens=False) == expected[:1]).all()
+    as_they_are = vectors(embedder, input=ids[0], add_special_tokens=False, **OPENAI)
+    assert (as_they_are == expected[:1]).all()
 
 
-def test_another_tokenizers_ids_are_refused_with_langchains_remedy(embedder):
-    reply = embedder.post("/v1/embeddings", {"input": [[10445, 374, 279, 13180, 6437, 30]]})
-    assert reply.status == 422 and "check_embedding_ctx_length=False" in reply.text
-
-
-def test_langchain(embedder, oracle):
+@pytest.fixture
+def langchain(embedder, tiktoken_cache, monkeypatch):
     from langchain_openai import OpenAIEmbeddings
 
-    client = OpenAIEmbeddings(
-        base_url=f"{embedder.url}/v1", api_key="-", check_embedding_ctx_length=False
-    )
-    assert_same(client.embed_documents(TEXTS), oracle.encode(TEXTS))
-    assert_same(client.embed_query(TEXTS[0]), oracle.encode(TEXTS[0]))
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(tiktoken_cache))
+    return partial(OpenAIEmbeddings, base_url=f"{embedder.url}/v1", api_key="-")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"model": "text-embedding-3-large"},
+        {"model": "all-MiniLM-L6-v2", "check_embedding_ctx_length": False},
+    ],
+)
+def test_langchain(embedder, langchain, options):
+    client, expected = langchain(**options), vectors(embedder, input=TEXTS).tolist()
+    assert client.embed_documents(TEXTS) == expected
+    assert client.embed_query(TEXTS[0]) == expected[0]
+
+
+def test_langchains_ids_under_another_name_are_refused_with_the_remedy(langchain):
+    with pytest.raises(openai.UnprocessableEntityError, match="check_embedding_ctx_length=False"):
+        langchain(model="all-MiniLM-L6-v2").embed_query(TEXTS[0])
 
 
 def test_inference_client(embedder, oracle):
@@ -114,6 +131,9 @@ def test_a_long_text_is_refused_or_cut_as_the_request_says(embedder, oracle):
         ("/v1/embeddings", {"input": ["a", ""]}, "`input[1]` cannot be empty"),
         ("/v1/embeddings", {"input": ["a", 5]}, "mixes token ids"),
         ("/v1/embeddings", {"input": [101, 99_999, 102]}, "token id 99999"),
+        ("/v1/embeddings", OPENAI | {"input": [101, 2000, 102]}, "read as OpenAI's"),
+        ("/v1/embeddings", OPENAI | {"input": [[5], [200_000]]}, "`input[1]` has a token id"),
+        ("/v1/embeddings", OPENAI | {"input": [[5], []]}, "`input[1]` cannot be empty"),
         ("/v1/embeddings", {"input": ["a"] * 2049}, "at most 2048 items"),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 2}, "must leave room"),
         ("/embed", {"inputs": "a", "prompt_name": "nope"}, "`prompt_name` must be"),
@@ -137,7 +157,8 @@ def test_probes_and_sagemaker(embedder):
     assert embedder.post("/invocations", {"input": "a"}).json["data"][0]["embedding"] == expected[0]
 
 
-def test_prompts_flags_and_loraxs_reply(minilm, tmp_path):
+@pytest.mark.slow
+def test_prompts_flags_and_loraxs_reply(minilm, langchain, tiktoken_cache, tmp_path):
     from sentence_transformers import SentenceTransformer
 
     folder = shutil.copytree(minilm, tmp_path / "model")
@@ -149,9 +170,26 @@ def test_prompts_flags_and_loraxs_reply(minilm, tmp_path):
     pooling = folder / "1_Pooling" / "config.json"
     pooling.write_text(json.dumps(json.loads(pooling.read_text()) | {"include_prompt": False}))
     oracle = SentenceTransformer(str(folder), device="cpu", truncate_dim=32)
-    with serve(folder, "--mode", "lorax", "--embedding-dim", 32, "--auto-truncate") as server:
+    flags = "--mode", "lorax", "--embedding-dim", 32, "--auto-truncate", "--openai-token-ids"
+    with serve(folder, *flags, env={"TIKTOKEN_CACHE_DIR": tiktoken_cache}) as server:
         reply = server.post("/embed", {"inputs": LONG, "parameters": None, "stream": False})
         assert_same(reply.json["embeddings"], oracle.encode(LONG, normalize_embeddings=True))
         expected = oracle.encode(TEXTS[:2], prompt_name="query", normalize_embeddings=True)
         assert_same(vectors(server, input=TEXTS[:2], prompt_name="query"), expected)
         assert server.post("/embed", {"inputs": LONG, "truncate": False}).status == 422
+        client = langchain(base_url=f"{server.url}/v1", model=str(folder))
+        assert_same(client.embed_query(LONG), oracle.encode(LONG, normalize_embeddings=True))
+
+
+@pytest.mark.slow
+def test_the_manuals_examples_run(capsys):
+    page = (Path(__file__).parents[4] / "docs" / "embeddings.md").read_text()
+    for model, path, body in re.findall(r"serve (\S+)\n\ncurl \S+:3000(\S+).*?-d '(.*?)'", page, re.S):
+        with serve(model) as server:
+            assert server.post(path, json.loads(body)).status == 200
+        print(path)
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
+    *paths, cosines = capsys.readouterr().out.splitlines()
+    assert paths == ["/v1/embeddings", "/v1/rerank"]
+    related, unrelated = map(float, cosines.strip("[]").split())
+    assert related > unrelated + 0.3

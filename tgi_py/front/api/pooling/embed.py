@@ -9,6 +9,12 @@ from tgi_py.front.api.errors import BatchTooLarge, invalid
 from tgi_py.front.api.openai.common import reply_model
 from tgi_py.front.api.pooling import run, types
 from tgi_py.front.api.pooling.inputs import Item
+from tgi_py.front.api.pooling.openai_ids import (
+    OPENAI_MODELS,
+    SEND_TEXT,
+    decode_ids,
+    openai_encoding,
+)
 from tgi_py.front.api.pooling.tasks import require_task
 from tgi_py.front.engine.pooling import Pooled
 from tgi_py.protocol.pooling import PoolingParams
@@ -19,7 +25,11 @@ _VALUES_PER_MICROSECOND = 32  # that become Python floats
 
 
 async def embeddings(context: RequestContext, body: types.EmbeddingsRequest) -> types.EmbeddingList:
-    pooled = await _embed(context, body, *_items(context, body.input, "input"))
+    items, fields = _items(context, body.input, "input")
+    has_openai_ids = context.settings.openai_token_ids or body.model in OPENAI_MODELS
+    if has_openai_ids and body.add_special_tokens is None:
+        items = await _decode_openai_ids(context, items, fields)
+    pooled = await _embed(context, body, items, fields)
     data = [types.Embedding(*each) for each in enumerate(await _vectors(pooled, body))]
     return types.EmbeddingList(data, reply_model(context, body.model), run.usage(context))
 
@@ -74,6 +84,28 @@ def _items(context: RequestContext, given: types.Texts, field: str) -> tuple[lis
         raise invalid(field, "mixes token ids with texts or lists")
     run.check_count(context, field, len(given))
     return cast(list[Item], given), run.indexed(field, len(given))
+
+
+async def _decode_openai_ids(
+    context: RequestContext, items: list[Item], fields: list[str]
+) -> list[Item]:
+    """The items, with text in place of token ids."""
+    if not (num_ids := sum(len(item) for item in items if isinstance(item, list))):
+        return items
+    context.admit()
+    encoding = await openai_encoding("input")
+    layout = context.engine.text.tokenizer.input_layouts[0]
+
+    def as_text(item: Item, field: str) -> Item:
+        checkpoint()
+        if not isinstance(item, list):
+            return item
+        if layout.surrounds(item):
+            problem = "has this model's special tokens, but is to be read as OpenAI's token ids"
+            raise invalid(field, f"{problem}. {SEND_TEXT}, or set `add_special_tokens` to false")
+        return decode_ids(encoding, item, field)
+
+    return await offload(lambda: list(map(as_text, items, fields)), size=num_ids)
 
 
 async def _embed(

@@ -8,6 +8,7 @@ from tokenizers import Encoding
 
 from tgi_py.errors import InvalidRequest
 from tgi_py.front.api.errors import BatchTooLarge, invalid
+from tgi_py.front.api.pooling.openai_ids import SEND_TEXT
 from tgi_py.front.api.pooling.types import InputOptions
 from tgi_py.front.chat.quoting import BREAK, Quoter
 from tgi_py.front.engine.engine import Engine
@@ -120,17 +121,16 @@ class InputEncoder:
     def _from_ids(self, ids: list[int], name: str) -> ModelInput:
         layout = self._layout(1)
         if self._adds_special_tokens is None:
-            # LangChain sends the ids of OpenAI's tokenizer. Here they would be other words, and
-            # the missing special tokens are all that shows it.
-            inner = ids[len(layout.prefix) : len(ids) - len(layout.suffix)]
-            if layout.fill([inner])[0] != ids:
+            # Another tokenizer's ids would be other words here, and only the special tokens
+            # around them show whose they are.
+            if not layout.surrounds(ids):
                 raise invalid(
                     name,
-                    "lacks this model's special tokens, so its ids may be another tokenizer's. "
-                    "Send text (in LangChain: check_embedding_ctx_length=False), or set "
-                    "`add_special_tokens`",
+                    "has no special tokens of this model around it, so its ids may be another "
+                    f"tokenizer's. {SEND_TEXT}. Or, if they are this model's, set "
+                    "`add_special_tokens`; if OpenAI's, start the server with --openai-token-ids",
                 )
-            ids = inner
+            ids = ids[len(layout.prefix) : len(ids) - len(layout.suffix)]
         self._info.check_token_ids(name, ids)
         return self._from_texts(ids, [ids], name)
 
