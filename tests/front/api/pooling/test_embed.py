@@ -184,7 +184,9 @@ def test_prompts_flags_and_loraxs_reply(minilm, langchain, tiktoken_cache, tmp_p
 @pytest.mark.slow
 def test_the_manuals_examples_run(capsys):
     page = (Path(__file__).parents[4] / "docs" / "embeddings.md").read_text()
-    for model, path, body in re.findall(r"serve (\S+)\n\ncurl \S+:3000(\S+).*?-d '(.*?)'", page, re.S):
+    for model, path, body in re.findall(
+        r"serve (\S+)\n\ncurl \S+:3000(\S+).*?-d '(.*?)'", page, re.S
+    ):
         with serve(model) as server:
             assert server.post(path, json.loads(body)).status == 200
         print(path)

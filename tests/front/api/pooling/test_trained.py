@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.conftest import _snapshot
 from tests.front.api.pooling.test_embed import LONG, TEXTS, assert_same
+from tests.support.snapshots import snapshot
 from tgi_py import LLM
 
 pytestmark = pytest.mark.slow
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 def test_vectors_match_and_do_not_depend_on_the_batch(repo):
     from sentence_transformers import SentenceTransformer
 
-    folder, texts = _snapshot(repo), [*TEXTS, " Two  spaces,\n\na line's end\n", LONG]
+    folder, texts = snapshot(repo), [*TEXTS, " Two  spaces,\n\na line's end\n", LONG]
     expected = SentenceTransformer(str(folder), device="cpu").encode(texts, batch_size=1)
     with LLM(folder, device="cpu") as llm:
         vectors = llm.embed(texts, truncate=True)
