@@ -1,12 +1,16 @@
 """Hostile grammars against a real shard: each harms its own request, and nobody else."""
 
+from contextlib import suppress
 from itertools import islice
 
+import psutil
 import pytest
 
+from tests.support.adapters import write_random
 from tests.support.caps import MIB, descendants, private_bytes, restarts, serve_capped
 from tests.support.completions import body, generate, send, stream, tokens_of
 from tests.support.server import is_alive, wait_for
+from tests.support.tiny import CONFIGS
 from tgi_py.front.engine.grammar_cache import MAX_IDLE_BYTES
 from tgi_py.front.schemas.rewrite import MAX_SCHEMA_DEPTH
 
@@ -16,9 +20,12 @@ HUGE = "a?" * 30_000
 
 
 @pytest.fixture(scope="module")
-def server(tiny_llama):
+def server(tiny_llama, tmp_path_factory):
+    adapter = write_random(tmp_path_factory.mktemp("a"), CONFIGS["llama"] | {"model_type": "llama"})
     flags = ("--max-batch-total-tokens", 4096, "--max-batch-size", 8, "--kernels", "reference")
+    flags += ("--allow-adapters-from", adapter)
     with serve_capped(tiny_llama, *flags, "--dtype", "float32", max_bytes=1500 * MIB) as server:
+        server.adapter = str(adapter)
         yield server
 
 
@@ -48,21 +55,36 @@ def sandboxes(server):
     return [each for parent in server.shards()[0].children() for each in descendants(parent)]
 
 
+def freeze_slow_compile(server):
+    """Suspends the sandbox that has the turn among slow compiles, if there is one."""
+    for sandbox in sandboxes(server):
+        with suppress(psutil.NoSuchProcess):
+            if any(
+                psutil.Process(thread.id).nice() > sandbox.nice() for thread in sandbox.threads()
+            ):
+                sandbox.suspend()
+                return sandbox
+    return None
+
+
 def test_a_long_chain_of_references_is_refused_and_the_deepest_allowed_is_served(server):
     reply = server.post("/generate", body("a", 4, grammar=chain(1000)))
     assert reply.status == 422, reply.text
     assert generate(server, "a", 2, grammar=chain(MAX_SCHEMA_DEPTH // 2 - 2))
 
 
-def test_the_compiles_of_callers_who_hang_up_stop_and_hold_up_no_small_grammar(server):
+def test_the_compiles_of_callers_who_hang_up_stop_and_hold_up_no_small_grammar_or_adapter(server):
     assert generate(server, "a", 2, grammar=regex("b+"))
     before = private_bytes(*server.shards())
     callers = [send(server, "/generate", body("a", 1, grammar=regex(HUGE + c))) for c in "bcdefg"]
-    wait_for(lambda: any(private_bytes(each) > 60 * MIB for each in sandboxes(server)))
+    slow = wait_for(lambda: freeze_slow_compile(server))  # so that no caller's turn ever comes
     assert generate(server, "a", 2, grammar=regex("c+"))
+    assert generate(server, "a", 2, adapter_id=server.adapter)
     for caller in callers:
         caller.close()
     wait_for(lambda: server.metrics()['tgi_request_failure{err="dropped"}'])
+    with suppress(psutil.NoSuchProcess):
+        slow.resume()
     wait_for(lambda: len(sandboxes(server)) <= 1)  # the idle one
     assert private_bytes(*server.shards()) < before + 50 * MIB
 

@@ -1,8 +1,10 @@
 """Grammars that crash, or whose masks are slow, against real sandbox processes."""
 
+import asyncio
 import json
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.support.notations import tokenizer_files
@@ -11,6 +13,7 @@ from tgi_py.front.text.tokenizer import Tokenizer
 from tgi_py.protocol.request import Grammar, GrammarKind
 from tgi_py.shard.grammars import matcher as matchers
 from tgi_py.shard.grammars.matcher import MaskRequest, fill_masks
+from tgi_py.shard.grammars.messages import QUICK_CPU_SECONDS
 from tgi_py.shard.grammars.sandbox import SandboxMatcher
 from tgi_py.shard.grammars.store import GrammarStore
 
@@ -57,6 +60,16 @@ async def test_a_killed_parent_of_sandboxes_is_replaced(store):
     parent.kill()
     parent.wait()
     await store.add(1, DIGITS)
+
+
+async def test_a_small_grammar_that_a_busy_machine_delays_does_not_wait_for_slow_ones(store):
+    store.warm_up()
+    parent = psutil.Process(store._factory._parent[0].pid)
+    async with store._slow_lane:
+        parent.suspend()
+        asyncio.get_running_loop().call_later(2 * QUICK_CPU_SECONDS, parent.resume)
+        await store.add(0, DIGITS)
+    assert masks_of(store.matcher(DIGITS, [])).any()
 
 
 async def test_a_grammar_with_two_ids_stays_until_both_are_evicted(store):

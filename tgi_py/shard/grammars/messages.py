@@ -9,6 +9,8 @@ from msgspec import Struct, msgpack
 from tgi_py.protocol.request import Grammar
 
 COMPILE_CPU_SECONDS = 5.0
+# CPU time, so that a busy machine puts no small grammar behind the slow ones.
+QUICK_CPU_SECONDS = 0.25
 MAX_SANDBOX_BYTES = 256 << 20  # beyond what it has at its start
 
 
@@ -21,7 +23,7 @@ class Vocabulary(Struct, tag=True):
 
 
 class Compile(Struct, tag=True):
-    """Replaces the sandbox's grammar. The reply is `Compiled`, `Refused` or `Ended`."""
+    """Replaces the sandbox's grammar. `Slow` may precede `Compiled`, `Refused` or `Ended`."""
 
     grammar: Grammar
 
@@ -32,6 +34,10 @@ class Follow(Struct, tag=True):
     matcher: int
     tokens: list[int]
     finished: list[int]  # matchers that are no longer needed
+
+
+class Slow(Struct, tag=True):
+    """The compile has taken `QUICK_CPU_SECONDS`, and goes on at a low priority."""
 
 
 class Compiled(Struct, tag=True):
@@ -61,7 +67,7 @@ class Ended(Struct, tag=True):
     signal: int = 0  # that ended it, if that is known
 
 
-Message = Vocabulary | Compile | Follow | Compiled | Refused | Mask | Ended
+Message = Vocabulary | Compile | Follow | Slow | Compiled | Refused | Mask | Ended
 _decode = msgpack.Decoder(Message).decode
 
 

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 
 import numpy as np
@@ -77,13 +77,14 @@ class Sandbox:
         self._finished_matchers: list[int] = []
         self._problem: str | None = None
 
-    def compile(self, grammar: Grammar) -> messages.Compiled:
+    def compile(self, grammar: Grammar, on_slow: Callable[[], object]) -> messages.Compiled:
         """Blocks until it is done, or until another thread closes it. Raises `InvalidRequest`."""
         if self.other_end.fileno() >= 0:
             self._factory.fork(self)
         self._channel.socket.settimeout(_COMPILE_TIMEOUT_SECONDS)
         self._channel.send(messages.Compile(grammar))
-        reply = self._channel.receive()
+        while isinstance(reply := self._channel.receive(), messages.Slow):
+            on_slow()
         self._channel.socket.settimeout(_MASK_TIMEOUT_SECONDS)
         if isinstance(reply, messages.Compiled):
             self._eos_token_ids = reply.eos_token_ids

@@ -7,6 +7,7 @@ in a millisecond or two. The kernel ends a sandbox that passes its limit on CPU 
 import gc
 import os
 import resource
+import select
 import signal
 import socket
 import sys
@@ -26,8 +27,8 @@ from tgi_py.shard.grammars.messages import Channel
 
 # Less than any of the shard's threads has, so that what fits here cannot overflow a stack there.
 _STACK_BYTES = 1 << 20
-_FULL_PRIORITY_SECONDS = 0.1  # a compile that takes longer gives way to the model's threads
-_LOW_PRIORITY = 5
+_LOW_PRIORITY = 5  # of a slow compile, which gives way to the model's threads
+_POLL_MILLISECONDS = 20
 
 
 class _Sandbox:
@@ -39,6 +40,8 @@ class _Sandbox:
         self._mask = np.empty((1, -(-vocab_size // 32)), np.int32)
         self._compiled: CompiledGrammar | None = None
         self._matchers: dict[int, GrammarMatcher] = {}
+        self._owes_reply = False
+        self._reply_lock = threading.Lock()  # so that `Slow` never follows the reply
         self._process = psutil.Process()
         self._bytes_at_start = self._private_bytes()
 
@@ -60,11 +63,17 @@ class _Sandbox:
     def _start_compile(self, grammar: Grammar) -> None:
         """On a thread, so that this one sees at once if the shard hangs up."""
         thread = threading.Thread(target=self._compile, args=(grammar,))
+        self._owes_reply, slow_at = True, time.process_time() + messages.QUICK_CPU_SECONDS
         thread.start()
-        thread.join(_FULL_PRIORITY_SECONDS)
-        if thread.is_alive() and thread.native_id and sys.platform == "linux":
-            with suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, thread.native_id, _LOW_PRIORITY)
+        (incoming := select.poll()).register(self._channel.socket, select.POLLIN)
+        while self._owes_reply and time.process_time() < slow_at:
+            if incoming.poll(_POLL_MILLISECONDS):
+                return
+        with self._reply_lock, suppress(OSError):
+            if self._owes_reply:
+                self._channel.send(messages.Slow())
+                if thread.native_id and sys.platform == "linux":
+                    os.setpriority(os.PRIO_PROCESS, thread.native_id, _LOW_PRIORITY)
 
     def _compile(self, grammar: Grammar) -> None:
         signal.setitimer(signal.ITIMER_PROF, messages.COMPILE_CPU_SECONDS)
@@ -74,13 +83,18 @@ class _Sandbox:
             compiled.matcher([])
             growth = max(self._private_bytes() - self._bytes_at_start, 0)
             seconds = time.thread_time() - started_at
-            self._channel.send(messages.Compiled(seconds, growth, list(compiled.eos_token_ids)))
+            self._reply(messages.Compiled(seconds, growth, list(compiled.eos_token_ids)))
         except InvalidRequest as error:
-            self._channel.send(messages.Refused(error.message))
+            self._reply(messages.Refused(error.message))
         except MemoryError:
             os.abort()  # as Rust does
         except BaseException:  # such as a panic
             os._exit(1)
+
+    def _reply(self, message: messages.Message) -> None:
+        with self._reply_lock:
+            self._owes_reply = False
+            self._channel.send(message)
 
     def _follow(self, message: messages.Follow) -> messages.Mask:
         assert self._compiled

@@ -8,6 +8,8 @@ minutes and gigabytes.
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 from tgi_py.errors import Overloaded
 from tgi_py.protocol.request import Grammar, GrammarKind
@@ -17,7 +19,6 @@ from tgi_py.shard.grammars.compiler import CompiledGrammar, GrammarCompiler
 from tgi_py.shard.grammars.matcher import Matcher
 from tgi_py.shard.grammars.sandbox import Sandbox, SandboxFactory, SandboxLost
 
-_QUICK_SECONDS = 0.25  # a compile that takes longer makes way for those behind it
 _MAX_SLOW = 48  # fewer than the calls that the front keeps open, so that a new one gets through
 _MAX_CHEAP_CPU_SECONDS, _MAX_CHEAP_BYTES = 0.5, 32 << 20
 _MAX_REUSED_BYTES = 4 << 20  # a sandbox that has grown more would overstate later grammars' sizes
@@ -76,9 +77,10 @@ class GrammarStore:
     async def _try(self, grammar: Grammar) -> tuple[Sandbox, messages.Compiled]:
         """At most two compiles run: the latest arrival's, and one that has proved slow."""
         async with self._quick_lane:
-            sandbox, trial = self._start_trial(grammar)
+            proved_slow: asyncio.Future[Any] = asyncio.Future()
+            sandbox, trial = self._start_trial(grammar, proved_slow)
             try:
-                await asyncio.wait([trial], timeout=_QUICK_SECONDS)
+                await asyncio.wait([trial, proved_slow], return_when=asyncio.FIRST_COMPLETED)
             except asyncio.CancelledError:
                 trial.cancel()
                 raise
@@ -92,20 +94,24 @@ class GrammarStore:
                 raise Overloaded("Too many grammars that are slow to compile are waiting")
             async with self._slow_lane:
                 if must_wait:
-                    sandbox, trial = self._start_trial(grammar)
+                    sandbox, trial = self._start_trial(grammar, asyncio.Future())
                 return sandbox, await trial
         finally:
             self._num_slow -= 1
             trial.cancel()
 
-    def _start_trial(self, grammar: Grammar) -> tuple[Sandbox, asyncio.Future[messages.Compiled]]:
+    def _start_trial(
+        self, grammar: Grammar, proved_slow: asyncio.Future[Any]
+    ) -> tuple[Sandbox, asyncio.Future[messages.Compiled]]:
         sandbox, self._spare = self._spare or Sandbox(self._factory), None
 
         def close_if_failed(trial: asyncio.Future[messages.Compiled]) -> None:
             if trial.cancelled() or trial.exception():
                 sandbox.close()
 
-        trial = asyncio.get_running_loop().run_in_executor(None, sandbox.compile, grammar)
+        loop = asyncio.get_running_loop()
+        on_slow = partial(loop.call_soon_threadsafe, proved_slow.set_result, None)
+        trial = loop.run_in_executor(None, sandbox.compile, grammar, on_slow)
         trial.add_done_callback(close_if_failed)
         return sandbox, trial
 
