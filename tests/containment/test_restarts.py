@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.support.adapters import write_random
-from tests.support.caps import MIB, restarts, serve_capped
+from tests.support.caps import MIB, kill_shard, restarts, serve_capped
 from tests.support.completions import body, generate, send, stream, tokens_of
 from tests.support.fake_shard import Fake
 from tests.support.hub import fake_hub
@@ -17,12 +17,6 @@ from tgi_py.front.engine.supervisor import MAX_FUTILE_RUNS
 pytestmark = pytest.mark.timeout(400)
 
 SMALL = ("--max-batch-total-tokens", 1024, "--max-batch-size", 4, "--kernels", "reference")
-
-
-def kill_shard(server):
-    before = restarts(server)
-    server.shards()[0].kill()
-    wait_for(lambda: restarts(server) > before and server.healthy())
 
 
 def zero_weights(path):
@@ -80,7 +74,8 @@ def fragile(tiny_llama, tmp_path_factory):
     write_random(root / "a", CONFIGS["llama"] | {"model_type": "llama"})
     options = {"env": {"TMPDIR": temporary}, "max_bytes": 600 * MIB}
     fake = Fake(crash_on=7, adapter_slots=1, step_seconds=0.002)
-    with serve_capped(tiny_llama, "--allow-adapters-from", root, fake=fake, **options) as server:
+    flags = ("--allow-adapters-from", root, "--shard-timeout", 6000)  # so no heartbeat sees a death
+    with serve_capped(tiny_llama, *flags, fake=fake, **options) as server:
         server.adapter, server.temporary = str(root / "a"), temporary
         yield server
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from tests.support.server import is_alive, serve
+from tests.support.server import is_alive, serve, wait_for
 
 MIB = 1 << 20
 
@@ -51,3 +51,9 @@ def serve_capped(model, *flags, max_bytes, **options):
 
 def restarts(server):
     return server.metrics()["tgi_shard_restart_count"]
+
+
+def kill_shard(server):
+    before = restarts(server)
+    server.shards()[0].kill()
+    wait_for(lambda: restarts(server) > before and server.healthy())

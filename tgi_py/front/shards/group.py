@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
-from typing import NoReturn, TypeVar
+from typing import NoReturn, TypeVar, cast
 
 from grpclib.client import Channel
 from msgspec.structs import replace
@@ -79,7 +79,8 @@ class ShardGroup:
             async with AsyncExitStack() as stack:
                 self._streams = [await stack.enter_async_context(c.steps()) for c in self.clients]
                 fault_only = range(1 if answers else 0, len(self.clients))
-                await run_with_watchdogs(work(), *map(self._receive, fault_only))
+                faults = map(self._receive, fault_only)
+                await run_with_watchdogs(work(), self._watch_exits(), *faults)
 
         await self._run_monitored(with_streams(), self._timeout)
 
@@ -153,6 +154,11 @@ class ShardGroup:
             if time.monotonic() > self._result_deadline:
                 raise _hung_fault(f"A step was more than {heartbeat_timeout:g} s late")
             await asyncio.sleep(self._timeout / _HEARTBEATS_PER_TIMEOUT)
+
+    async def _watch_exits(self) -> NoReturn:
+        """Nothing reads an idle shard's stream, and the next request must not share the blame."""
+        await asyncio.wait(self._exits, return_when=asyncio.FIRST_COMPLETED)
+        raise cast(Fault, self._find_dead_shard())
 
     def _find_dead_shard(self) -> Fault | None:
         for client, exited in zip(self.clients, self._exits, strict=False):
