@@ -71,7 +71,7 @@ class Command:
         variables = {**os.environ, "PYTHONPATH": path, **(env or {})}
         if fake:
             variables[VARIABLE] = msgspec.json.encode(fake).decode()
-            module = "tests.support.fake_shard"
+            module = "tests.support.fake_shard" if module == "tgi_py" else module
         self._output = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         self._final_log = None
         self.process = subprocess.Popen(
@@ -185,7 +185,8 @@ class Server(Command):
             yield
         finally:
             for shard in shards:
-                shard.resume()
+                with suppress(psutil.NoSuchProcess):
+                    shard.resume()
 
     def together(self, send, items):
         """`send(item)` for each item. All are queued, in order, before the idle shards run any."""

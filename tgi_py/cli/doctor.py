@@ -17,7 +17,7 @@ from tgi_py.front.chat.conversation import ChatMessage, Conversation
 from tgi_py.front.chat.format import ChatFormat
 from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.lora import peft_config
-from tgi_py.front.lora.cache import tensor_locations
+from tgi_py.front.lora.fetcher import tensor_locations
 from tgi_py.front.lora.registry import lora_targets
 from tgi_py.front.startup.discover import Discovery
 from tgi_py.front.startup.resolve import Inspection, inspect_model

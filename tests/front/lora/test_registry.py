@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import threading
 
 import pytest
 import torch
@@ -12,9 +13,9 @@ from tests.support.hub import fake_hub
 from tests.support.tiny import CONFIGS
 from tgi_py.errors import Fault, Forbidden, InvalidRequest, RequestError
 from tgi_py.front.lora import cache as lora_cache
-from tgi_py.front.lora import peft_config
+from tgi_py.front.lora import fetcher, peft_config
 from tgi_py.front.lora.allowlist import SourceAllowlist
-from tgi_py.front.lora.cache import LoraSource
+from tgi_py.front.lora.fetcher import LoraSource
 from tgi_py.front.lora.registry import LoraRegistry
 from tgi_py.protocol.request import LoraMerge
 from tgi_py.protocol.worker import Capabilities
@@ -126,14 +127,14 @@ async def test_eight_adapters_take_turns_in_two_slots(start, root, shards):
 
 async def test_a_slow_source_holds_up_no_other_adapter(start, root, monkeypatch):
     slow, quick = (write_random(root / name, CONFIG, len(name)) for name in ("slow", "quick"))
-    adapters, opened, real = await start(), asyncio.Event(), lora_cache.open_repo
+    adapters, opened, real = await start(), threading.Event(), fetcher.open_repo
 
     async def open_repo(location, *arguments, **options):
         if location.path == slow:
-            await opened.wait()
+            await asyncio.to_thread(opened.wait)
         return await real(location, *arguments, **options)
 
-    monkeypatch.setattr(lora_cache, "open_repo", open_repo)
+    monkeypatch.setattr(fetcher, "open_repo", open_repo)
     waiting = asyncio.create_task(use(adapters, choose(slow)))
     assert (await use(adapters, choose(quick))).slot == 0 and not waiting.done()
     opened.set()
@@ -213,24 +214,24 @@ async def test_a_name_in_a_place_opened_for_adapters_never_means_the_base(start,
 
 
 async def test_a_lookup_stops_when_its_last_caller_leaves(start, root, monkeypatch):
-    adapters, started, stopped = await start(), asyncio.Event(), asyncio.Event()
+    adapters, started, stopped = await start(), threading.Event(), threading.Event()
 
-    async def hang(source):
+    async def hang(*_, **__):
         started.set()
         try:
             await asyncio.Event().wait()
         finally:
             stopped.set()
 
-    monkeypatch.setattr(adapters._cache, "_latest_version", hang)
+    monkeypatch.setattr(fetcher, "open_repo", hang)
     source = LoraSource(LocalFolder(root))
     first, second = (asyncio.create_task(adapters._cache.find(source)) for _ in range(2))
-    await started.wait()
+    assert await asyncio.to_thread(started.wait, 300)
     first.cancel()
     await asyncio.wait([first])
     assert not (stopped.is_set() or second.done())
     second.cancel()
-    await stopped.wait()
+    assert await asyncio.to_thread(stopped.wait, 300)
 
 
 async def test_unloading_waits_for_the_requests_in_hand(start, tmp_path, shards):

@@ -13,7 +13,8 @@ from msgspec import Struct
 from tgi_py.errors import Fault, InvalidRequest, RequestError, first_fault
 from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.lora.allowlist import SourceAllowlist
-from tgi_py.front.lora.cache import LoraCache, LoraSource, LoraVersion
+from tgi_py.front.lora.cache import LoraCache
+from tgi_py.front.lora.fetcher import LoraSource, LoraVersion
 from tgi_py.front.lora.peft_config import LoraTargets
 from tgi_py.front.lora.slots import LoraLease, LoraShards, LoraSlotManager, MergedLora
 from tgi_py.front.lora.templates import read_template
@@ -188,7 +189,8 @@ class LoraRegistry:
             lora_source = None if location or source else self._sources.get(name)
             if lora_source is None:
                 source = source or self._settings.adapter_source
-                lora_source = LoraSource(locate(location or name, source, self._settings))
+                found = await asyncio.to_thread(locate, location or name, source, self._settings)
+                lora_source = LoraSource(found)
             caller = CallerToken(token) if token else lora_source.caller
             lora_source = LoraSource(lora_source.location, revision or lora_source.revision, caller)
             await self._register(

@@ -11,7 +11,8 @@ from typing import Any, Protocol
 from msgspec import msgpack
 
 from tgi_py.errors import Fault, RequestError
-from tgi_py.front.lora.cache import LoraCache, LoraVersion
+from tgi_py.front.lora.cache import LoraCache
+from tgi_py.front.lora.fetcher import LoraVersion
 from tgi_py.front.lora.slot_allocator import LoraSlot, LoraSlotAllocator, SlotRequest
 from tgi_py.protocol.lora_payload import PayloadHeader, pack, trim
 from tgi_py.protocol.request import LoraMerge

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from tgi_py.errors import Fault
-from tgi_py.front.lora.cache import LoraSource
+from tgi_py.front.lora.fetcher import LoraSource
 from tgi_py.front.lora.registry import named_by_flags
 from tgi_py.front.startup.discover import Discovery, read_adapter_files
 from tgi_py.settings import Settings

@@ -1,5 +1,6 @@
 """Serves the playground, which is plain files in `api/page`, and Swagger UI."""
 
+import asyncio
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
@@ -26,23 +27,23 @@ async def root(request: web.Request) -> web.Response:
     is_browser = "text/html" in request.headers.get(hdrs.ACCEPT, "").partition(",")[0]
     # Java's default Accept also begins with text/html, and its callers want the health check.
     if is_browser and request.headers.get(hdrs.USER_AGENT, "").startswith("Mozilla/"):
-        return _file("index.html")
+        return await _file("index.html")
     return await status.health(request)
 
 
 async def docs(request: web.Request) -> web.Response:
-    return _file("docs.html")
+    return await _file("docs.html")
 
 
 async def asset(request: web.Request) -> web.Response:
-    return _file(request.match_info["name"])
+    return await _file(request.match_info["name"])
 
 
-def _file(name: str) -> web.Response:
-    if name not in _files():
+async def _file(name: str) -> web.Response:
+    if name not in (files := await asyncio.to_thread(_files)):
         raise NotFound("The page has no such file")
     kind = _TYPES[name.rpartition(".")[2]]
-    return web.Response(body=_files()[name], headers=_HEADERS, content_type=kind, charset="utf-8")
+    return web.Response(body=files[name], headers=_HEADERS, content_type=kind, charset="utf-8")
 
 
 @cache
