@@ -54,13 +54,13 @@ def answer(server, **fields):
 
 
 def test_an_unread_log_loses_lines_counts_them_and_stops_nothing(tiny_llama):
-    reader, writer = os.pipe()
+    (reader, writer), fake = os.pipe(), Fake(adapter_slots=1)
     with (
         open(reader, "rb") as log,
-        serve_capped(tiny_llama, fake=Fake(), stderr=writer, max_bytes=500 * MIB) as server,
+        serve_capped(tiny_llama, fake=fake, stderr=writer, max_bytes=500 * MIB) as server,
     ):
         os.close(writer)
-        wordy = body("a", 1, adapter_id="a" * 1000)  # its line in the log has this name
+        wordy = body("a", 1, adapter_id="🙂" * 1000)  # its line in the log has this name
 
         def overflow():
             before = server.metrics()["tgi_log_dropped_lines"]
