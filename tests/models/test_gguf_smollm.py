@@ -1,18 +1,19 @@
 """SmolLM2, as llama.cpp converts and quantises it, against the original and through a server."""
 
 import os
+from operator import attrgetter
 from pathlib import Path
 
 import gguf
-import numpy as np
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 from tests.front.text.test_gguf import assert_tokenizes_like, original_of
 from tests.models.compare import TOLERANCE, distance, serve
 from tests.support import llama_cpp, server
+from tests.support.gguf_files import llama_on
 from tests.support.loading import prepare_load
 from tgi_py.weights.checkpoint import open_checkpoint
 
@@ -30,20 +31,11 @@ def file(smollm, tmp_path_factory):
 def assert_matches_transformers(original, file):
     load, tokenizer = prepare_load(file)
     assert_tokenizes_like(tokenizer, original_of(original))
-    # Every weight is replaced below, so the original's are left on the disk, in their own type.
-    oracle = AutoModelForCausalLM.from_pretrained(original, attn_implementation="eager")
-    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, oracle.config.num_hidden_layers)
+    oracle = llama_on(file, AutoConfig.from_pretrained(original))
     with open_checkpoint(load.checkpoint) as checkpoint:
-        assert len(checkpoint.names) == len(stored)
-        for name, weight in oracle.named_parameters():
-            tensor = stored[names.get_name(name, (".weight",))]
-            values = np.array(gguf.dequantize(tensor.data, tensor.tensor_type))
-            if name.endswith(("q_proj.weight", "k_proj.weight")):  # heads of 64, in rotary pairs
-                paired = values.reshape(-1, 32, 2, values.shape[1])
-                values = paired.swapaxes(1, 2).reshape(values.shape)
-            weight.data = torch.from_numpy(values)
-            assert torch.equal(checkpoint.read(name), weight.data), name
+        assert len(checkpoint.names) == len(gguf.GGUFReader(file).tensors)
+        for name in checkpoint.names:
+            assert torch.equal(checkpoint.read(name), attrgetter(name)(oracle)), name
     prompts = [tokenizer.encode("The capital of France is Paris, and of Italy")]
     assert distance(oracle, prompts, serve(file, prompts, 1)) < TOLERANCE
 
@@ -56,7 +48,7 @@ def test_tensors_token_ids_and_logprobs(smollm, file):
 def test_those_of_the_model_that_is_wide_enough_for_k_quants():
     """Its file takes minutes to make, so this is given one that the benchmarks use."""
     repo = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-    original = snapshot_download(repo, allow_patterns=["*.json", "model.safetensors"])
+    original = snapshot_download(repo, allow_patterns="*.json")
     assert_matches_transformers(Path(original), Path(os.environ["SMOLLM2_1_7B_GGUF"]))
 
 

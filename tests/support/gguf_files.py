@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 from safetensors.numpy import load_file
+from torch.nn.utils import parametrize
+from transformers import AutoModelForCausalLM
 
 from tests.support.tiny import CHAT_TEMPLATE, SPECIAL_TOKENS, tiny_model, write_tokenizer
 
@@ -75,6 +77,38 @@ def with_values_of(model, exact, rounded):
         num_replaced += int(found.sum())
     assert num_replaced == len(old.unique())
     return model
+
+
+class _Stored(torch.nn.Module):
+    """A parametrization that gives a tensor's values by the `gguf` package, each time anew."""
+
+    def __init__(self, tensor, head_size):
+        super().__init__()
+        self.tensor, self.head_size = tensor, head_size
+
+    def forward(self, _):
+        values = np.array(gguf.dequantize(self.tensor.data, self.tensor.tensor_type))
+        if re.search(r"attn_[qk]\.", self.tensor.name):  # the converter made rotary pairs
+            paired = values.reshape(-1, self.head_size // 2, 2, values.shape[1])
+            values = paired.swapaxes(1, 2).reshape(values.shape)
+        return torch.from_numpy(values)
+
+
+def llama_on(file, config):
+    """transformers' Llama on a file's values. It holds one weight at a time, so it may be large."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
+    stored.setdefault("output.weight", stored["token_embd.weight"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, _ in list(model.named_parameters(remove_duplicate=False)):
+        module = model.get_submodule(name.removesuffix(".weight"))
+        values = _Stored(stored[names.get_name(name, (".weight",))], config.head_dim)
+        # Registering it calls it, so an identity stands in until then.
+        parametrize.register_parametrization(module, "weight", torch.nn.Identity())
+        module.parametrizations.weight[0] = values
+    return model.eval()
 
 
 def write(path, metadata, tensors, types=lambda name: Type.F32, **options):

@@ -6,13 +6,14 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
-from tests.models.compare import FLAGS, MOVED, TOLERANCE, error_of
+from tests.models.compare import FLAGS, MOVED, TOLERANCE, distance, error_of, prompt
 from tests.models.test_lora import assert_matches
 from tests.models.test_shards import split  # noqa: F401
 from tests.store.starting import assert_same, start, warnings
-from tests.support.adapters import choose, make_adapter
+from tests.support.adapters import choose, generate, make_adapter
 from tests.support.gguf_files import convert, save_distinct, with_values_of, write
 from tests.support.runner import Driver
+from tgi_py.errors import Fault
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -95,6 +96,16 @@ def test_an_adapter_of_the_original_model_fits(made, tmp_path, architecture, mod
     oracle = make_adapter(adapter, base, strength=0.6, target_modules=modules, use_dora=True)
     flags = FLAGS | {"kernels": "reference", "allow_adapters_from": (str(adapter),)}
     assert_matches(Driver(file, device="cpu", **flags), choose(adapter), oracle, base)
+
+
+def test_a_default_adapter_may_bring_its_own_tables_but_is_not_merged(made, tmp_path):
+    _, file, base = made("phi3")
+    oracle = make_adapter(tmp_path, base, modules_to_save=["embed_tokens", "lm_head"])
+    flags = FLAGS | {"kernels": "reference", "adapter_id": str(tmp_path), "adapter_source": "local"}
+    driver, ids = Driver(file, device="cpu", **flags), prompt(20)
+    assert distance(oracle, [ids], generate(driver, [None], [ids])) < TOLERANCE
+    with pytest.raises(Fault, match="cannot be merged into gguf weights"):
+        Driver(file, device="cpu", merge_adapter_weights=True, **flags)
 
 
 def test_rope_factors_are_read_from_their_tensors(tmp_path):
