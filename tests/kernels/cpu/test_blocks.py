@@ -5,7 +5,7 @@ import torch
 
 from tests.kernels.conformance.test_blocks import FORMATS
 from tests.kernels.cpu import test_targets as targets
-from tests.support.blocks import random_blocks
+from tests.support.blocks import gguf_values, random_blocks
 from tgi_py.kernels.cpu.blocks import blocks_unit
 from tgi_py.kernels.cpu.library import object_code
 from tgi_py.kernels.cpu.ops import CpuOps
@@ -29,6 +29,19 @@ def product(ops, name, heights):
 def test_a_rows_result_does_not_depend_on_its_batch(name):
     ops = CpuOps(torch.int16, 2)
     assert torch.equal(product(ops, name, [1, 2, 3, 4, 5, 6]), product(ops, name, [21]))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_largest_products_do_not_overflow(name):
+    """On AVX2 they are summed in 16 bits. Each output has all its codes at one extreme."""
+    ops, weight = CpuOps(torch.int16, 2), random_blocks(name, 3, 256)
+    form, x, out = weight.format, torch.ones(2, 256), torch.empty(2, 3)
+    blocks, x[1] = weight.data.view(3, -1, form.nbytes), -1
+    code_bytes = sorted({bits.byte for index in range(form.size) for bits in form.codes(index)})
+    blocks[..., code_bytes] = torch.tensor([0, 255, 127], dtype=torch.uint8).view(3, 1, 1)
+    ops.linear(x, ops.pack(weight), out)
+    values = gguf_values(weight)
+    assert ((out - x @ values.T).abs() <= 1e-5 * values.abs().sum(1)).all()
 
 
 @pytest.mark.slow

@@ -112,8 +112,11 @@ def constants(form: BlockFormat, dot: str | None) -> dict[str, Any]:
     """The format's values of `native.constants`."""
     groups = INPUT_GROUP // form.group
     run = _QUADS // groups
-    if dot == "pairs" and not _is_signed(form):  # as many as 16-bit sums can hold
-        dot, run = "short pairs", min(run, 128 >> form.code_bits)
+    if dot == "pairs" and not _is_signed(form):
+        # As many as 16-bit sums can hold. They may wrap on the way, since they start from the
+        # term for the zero point, which halves the range of the result.
+        dot, run = "short pairs", min(run, 128 // (form.zero or 1 << form.code_bits))
+        assert form.zero == 0 or run == _QUADS // groups
     sub_lines = groups * ((form.subscales is not None) + (form.suboffsets is not None))
     spans = form.size // INPUT_GROUP
     return {

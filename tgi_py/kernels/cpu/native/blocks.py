@@ -35,7 +35,7 @@ from tgi_py.kernels.cpu.native.vector import (
     bits,
     cast,
     convert,
-    dot,
+    dot_rows,
     fma,
     full,
     iota,
@@ -71,6 +71,11 @@ def quantize_span(x: Floats, out: Floats) -> None:
         out[_SCALE] += 0 * total  # so that a NaN is not lost
         if HAS_OFFSETS:
             out[_TERMS + group] = total * scale
+        elif BLOCK_DOT == "short pairs":  # a term for each half of a lane
+            is_low = (groups == group) & ((iota(INPUT_GROUP) & 2) == 0)
+            low, halves = reduce_sum(where(is_low, values, 0)), cast(out + _TERMS + group, "i16")
+            halves[0] = low * -CODE_ZERO
+            halves[1] = (total - low) * -CODE_ZERO
         else:
             cast(out, "i32")[_TERMS + group] = total * -CODE_ZERO
 
@@ -143,15 +148,15 @@ def _fetch(span: Bytes, quad: int, ahead: int, rows: int) -> None:
 def _products(span: Bytes, group: int, table: Floats, x: Floats, ahead: int, rows: Const) -> Tile:
     """A group's sums of (code - zero) * input."""
     words, sums = cast(x, "i32"), full(0, "i32", rows, PANEL)
-    if CODE_ZERO != 0:
-        sums += load(words + (_TERMS + group), rows, 1)
     for run in unrolled(_QUADS // SPAN_GROUPS // RUN_QUADS):
         partial = full(0, "i32", rows, PANEL) if BLOCK_DOT == "short pairs" else sums
+        if CODE_ZERO != 0:  # so the group is one run
+            partial += load(words + (_TERMS + group), rows, 1)
         for step in unrolled(RUN_QUADS):
             quad = group * (_QUADS // SPAN_GROUPS) + run * RUN_QUADS + step
             _fetch(span, quad, ahead, rows)
             codes = _codes(span, quad, table, 0, PANEL)
-            partial = dot(BLOCK_DOT, partial, codes, load(words + quad, rows, 1))
+            partial = dot_rows(BLOCK_DOT, partial, codes, words + quad)
         sums = sums + add_pairs(partial) if BLOCK_DOT == "short pairs" else partial
     return sums
 

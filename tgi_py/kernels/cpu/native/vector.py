@@ -438,6 +438,18 @@ def dot(
 
 
 @primitive
+def dot_rows(
+    b: Builder, method: str, sums: TileValue, weights: TileValue, inputs: PointerValue
+) -> TileValue:
+    """As `dot`, with a word from each row of `inputs`. Only one word at a time takes a register."""
+    rows = []
+    for r, acc in enumerate(sums.rows):
+        word = load.source(b, _row(b, inputs, r), 1, 1)
+        rows += dot.source(b, method, TileValue("i32", [acc]), weights, word).rows
+    return TileValue("i32", rows)
+
+
+@primitive
 def dot_words(
     b: Builder, method: str, sums: TileValue, weights: TileValue, inputs: TileValue
 ) -> TileValue:
