@@ -37,7 +37,8 @@ FROM ${BASE} AS runtime
 RUN python -m compileall -q -x "/tests?/" /usr/local/lib \
     && useradd --uid 1000 --no-create-home --home-dir /cache tgi \
     && install -d -m 1777 /data /cache
-# /data holds models, as in TGI. /cache holds compiled kernels, and models if /data is read-only.
+# /data holds models, as in TGI. /cache holds compiled kernels and packed weights, and
+# models if /data is read-only.
 ENV PATH=/opt/tgi-py/bin:${PATH} \
     PORT=80 \
     HF_HOME=/data \

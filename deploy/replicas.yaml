@@ -33,6 +33,7 @@ spec:
         - name: server
           image: tgi-py
           env:
+            # A prefix or a GGUF file. The model may also take images, embed or rerank.
             - {name: MODEL_ID, value: "s3://your-bucket/models/your-model"}
             - {name: DEVICE, value: cuda} # fail, rather than serve slowly on the CPU
             - {name: PORT, value: "8080"}
@@ -41,6 +42,8 @@ spec:
             - {name: MAX_BATCH_SIZE, value: "64"}
             - {name: MAX_CONCURRENT_REQUESTS, value: "128"}
             - {name: GRACEFUL_TERMINATION_TIMEOUT, value: "90"}
+            # Callers' image URLs cannot reach the cluster's network, unless a host is added here.
+            - {name: ALLOW_IMAGES_FROM, value: public}
           envFrom:
             # API_KEY, and AWS_ACCESS_KEY_ID with AWS_SECRET_ACCESS_KEY where there is no role.
             - secretRef: {name: tgi-py, optional: true}

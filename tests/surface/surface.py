@@ -141,7 +141,7 @@ def recorded():
 
 
 if __name__ == "__main__":
-    from tests.conftest import _snapshot
+    from tests.support.snapshots import snapshot
 
-    lines = recorded() | current(_snapshot("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    lines = recorded() | current(snapshot("HuggingFaceTB/SmolLM2-135M-Instruct"))
     RECORD.write_text("".join(f"{line}\n" for line in sorted(lines)), "utf-8")

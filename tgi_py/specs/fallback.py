@@ -21,7 +21,7 @@ def check_fallback(config: Mapping[str, Any], settings: Settings, num_shards: in
         raise Fault(
             "needs-transformers",
             f"A {family} model runs only through transformers, which is not installed",
-            "run `pip install 'tgi-py[transformers]'`",
+            "run `pip install 'transformers>=5.5'`",
         )
     untrusted = config.get("auto_map") and not settings.trust_remote_code
     if untrusted and not _transformers_has(Path(package.origin).parent, family):
