@@ -286,7 +286,7 @@ IMAGES = _group(
          requires=(_SEES,)),
     Flag("image-fetch-timeout", _POSITIVE._replace(metavar="SECONDS"),
          "The time to download an image, with its redirects", requires=(_SEES,)),
-    Flag("inline-images", BOOLEAN, "Read ![](URL) in a plain prompt as an image",
+    Flag("inline-images", BOOLEAN, "Read `![](URL)` in a plain prompt as an image",
          "true, except for Gemma 3", requires=(_SEES,)),
     Flag("image-processor-kwargs", JSON_OBJECT,
          "Override the image processor's config, as to shrink images", "the model's",

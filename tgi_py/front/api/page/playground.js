@@ -32,7 +32,7 @@ async function start() {
   startDraft(whyNoImages);
   connectControls();
   showMode();
-  byId("model").textContent = [info.model_id, info.model_device_type, info.model_dtype].join(" · ");
+  byId("model").textContent = `${info.model_id} · ${info.model_device_type}`;
   byId("draft").focus();
   await listAdapters();
 }
