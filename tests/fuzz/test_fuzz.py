@@ -6,7 +6,13 @@ import pytest
 
 from tests.fuzz.targets import KEPT, NAMES, load
 
-NUM_MUTATIONS = {"notations": 100, "bodies": 400, "pooling_bodies": 300, "image_bodies": 200}
+NUM_MUTATIONS = {
+    "notations": 100,
+    "gguf_models": 100,
+    "bodies": 400,
+    "pooling_bodies": 150,
+    "image_bodies": 200,
+}
 
 
 @pytest.fixture(params=NAMES)

@@ -7,7 +7,10 @@ check(data) raises if the parser fails in any way but a clean refusal.
 from importlib import import_module
 from pathlib import Path
 
-NAMES = ("notations", "pickles", "safetensors", "gguf", "bodies", "pooling_bodies", "image_bodies")
+NAMES = (
+    *("notations", "pickles", "safetensors", "gguf", "gguf_models"),
+    *("bodies", "pooling_bodies", "image_bodies"),
+)
 KEPT = Path(__file__).parents[1] / "kept"
 
 _EDGES = (0, 1, 2, 127, 255, 2**15, 2**31 - 1, 2**32 - 1, 2**40, 2**63 - 1, 2**64 - 1)
