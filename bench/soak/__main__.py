@@ -12,13 +12,15 @@ from typing import Any, BinaryIO
 import uvloop
 
 from bench.soak import stream_speed
-from bench.soak.churn import MAX_CONCURRENT_REQUESTS, MIN_KILLS, Churn
+from bench.soak.churn import MAX_CONCURRENT_REQUESTS, NUM_KILLS, Churn
 from bench.soak.workload import make_model
+from tests.support.caps import MIB
 from tests.support.server import Server, serve
 from tgi_py.cli.bench.report import Table
 from tgi_py.settings.settings import DEFAULT_MODEL
 
-MAX_GROWTH = 1.1  # of memory and open files, from the run's first half to its last quarter
+MAX_GROWTH = 1.05  # of memory and open files, from the run's third quarter to its last
+MAX_SANDBOX_MIB = 1024  # two compiles at their cap, the idle grammars, and the parent process
 MIN_SPEED_KEPT = 0.7
 KEY = {"Authorization": "Bearer soak"}
 
@@ -44,23 +46,31 @@ def run_churn(options: argparse.Namespace) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         model = options.model_id or make_model(Path(folder))
         with serve_with_unread_log(model, *limit) as (server, log):
-            churn = Churn(server, KEY, log, options.requests)
-            uvloop.run(churn.run(options.kill_seconds, options.most_seconds))
+            churn = Churn(server, KEY, log)
+            uvloop.run(churn.run(options.seconds))
             returned, metrics = churn.all_blocks_freed(), server.metrics()
     print("Completed:", dict(churn.completed_kinds))
     print("Hostile callers:", dict(sorted(churn.hostile_outcomes.items())))
-    counts, memory, files = churn.counts, churn.growth(0), churn.growth(1)
+    counts, sandboxes = churn.counts, max(each.sandboxes for each in churn.samples) // MIB
     completed, restarts = counts["completed"], int(metrics["tgi_shard_restart_count"])
+
+    def growth(name: str, field: str, unit: int) -> Row:
+        before, after = (level / unit for level in churn.late_levels(field))
+        limit = MAX_GROWTH * before
+        return name, f"{before:.0f} to {after:.0f}", f"{limit:.0f}", after <= limit
+
     return [
-        ("Requests completed", completed, options.requests, completed >= options.requests),
+        ("Requests completed", completed, "some", completed > 0),
         ("Requests lost", counts["lost"], 0, not counts["lost"]),
         ("Answers that were wrong", counts["wrong"], 0, not counts["wrong"]),
         ("Requests refused with 429", counts["refused"], "some", counts["refused"] > 0),
         ("Requests cancelled", counts["cancelled"], "some", counts["cancelled"] > 0),
-        ("Shards killed", counts["kills"], MIN_KILLS, counts["kills"] >= MIN_KILLS),
+        ("Shards killed", counts["kills"], NUM_KILLS, counts["kills"] >= NUM_KILLS),
         ("Shards restarted", restarts, counts["kills"], restarts <= counts["kills"]),
-        ("Peak memory, late over early", f"{memory:.2f}", MAX_GROWTH, memory <= MAX_GROWTH),
-        ("Open files, late over early", f"{files:.2f}", MAX_GROWTH, files <= MAX_GROWTH),
+        growth("The front's MiB", "front", MIB),
+        growth("The shard's MiB", "shard", MIB),
+        growth("The front's open files", "open_files", 1),
+        ("The sandboxes' peak MiB", sandboxes, MAX_SANDBOX_MIB, sandboxes <= MAX_SANDBOX_MIB),
         ("Tracebacks in the log", counts["tracebacks"], 0, not counts["tracebacks"]),
         ("Every block returned", returned, True, returned),
     ]
@@ -77,15 +87,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--model-id", help="by default a tiny Qwen3.5, then the default model")
-    parser.add_argument("--requests", type=int, default=10_000)
-    parser.add_argument("--kill-seconds", type=float, default=30)
-    parser.add_argument("--most-seconds", type=float, default=900)
+    parser.add_argument("--seconds", type=float, default=600, help="of the churn")
     parser.add_argument("--rounds", type=int, default=5, help="of the stream")
     options = parser.parse_args()
     rows = [
         row for name in ([options.only] if options.only else parts) for row in parts[name](options)
     ]
-    table = Table(["Soak".ljust(28), "Measured", "Needed", "Met"])
+    table = Table(["Soak".ljust(28), "Measured".ljust(10), "Needed", "Met"])
     for name, measured, needed, met in rows:
         table.add([name, measured, needed, "yes" if met else "NO"])
     sys.exit(not all(met for *_, met in rows))

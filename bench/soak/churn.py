@@ -1,51 +1,63 @@
 """Overload, disconnects, hostile callers, an unread log and killed shards, all at once.
 
-Each answer must equal the one that the same request got on the idle server.
+Each answer must equal the one that the same request got on the idle server. Shards are killed
+only in the first half of the run, so that the second shows whether one shard's memory levels off.
 """
 
 import asyncio
 import json
 import random
+import statistics
 import time
 from collections import Counter
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import aiohttp
 import psutil
 
 from bench.soak import hostile
 from bench.soak.workload import Case, answer_of, random_case
+from tests.support.caps import descendants, private_bytes
 from tests.support.server import Server, wait_for
 from tgi_py.system.tasks import cancel_and_wait
 
 MAX_CONCURRENT_REQUESTS = 16
 NUM_CLIENTS = 10 * MAX_CONCURRENT_REQUESTS
 NUM_DISTINCT_REQUESTS = 200
-MIN_KILLS = 2
+NUM_KILLS = 3
 DISCONNECT_SHARE = 0.2  # of the streams
-BACK_OFF_SECONDS = 0.4
+BACK_OFF_SECONDS = 2.0  # at most, so that the mean is the server's `Retry-After`
 READ_TIMEOUT_SECONDS = 120  # a request that receives nothing for this long counts as lost
 LOG_READ_SECONDS = 60  # between reads of the log's pipe, which fills in a few
+
+
+class Sample(NamedTuple):
+    """What the server holds at one moment. Memory is in bytes, without mapped files."""
+
+    progress: float  # the share of the run that has passed
+    front: int
+    shard: int
+    sandboxes: int
+    open_files: int  # of the front
 
 
 class Churn:
     """One run: the clients, the shard killer, and the counts of what happened."""
 
-    def __init__(self, server: Server, key: dict[str, str], log: BinaryIO, requests: int) -> None:
+    def __init__(self, server: Server, key: dict[str, str], log: BinaryIO) -> None:
         """`log` is the server's log, as a pipe that does not block."""
         self.server = server
         self.counts: Counter[str] = Counter()
         self.completed_kinds: Counter[str] = Counter()
         self.hostile_outcomes: Counter[str] = Counter()
-        self.samples: list[tuple[int, int]] = []  # memory and open files of all the processes
+        self.samples: list[Sample] = []
         self._key, self._log = key, log
-        self._min_completed = requests
         self._rng = random.Random(0)
         sees = server.get("/info").json["supports_images"]
         self._cases = [random_case(self._rng, sees) for _ in range(NUM_DISTINCT_REQUESTS)]
         self._expected: list[Any] = []
 
-    async def run(self, kill_seconds: float, most_seconds: float) -> None:
+    async def run(self, seconds: float) -> None:
         async with aiohttp.ClientSession(
             self.server.url,
             connector=aiohttp.TCPConnector(limit=0),
@@ -56,22 +68,22 @@ class Churn:
                 async with session.post(case.path, json=case.body, raise_for_status=True) as reply:
                     self._expected.append(await _read_answer(case, reply))
             jobs = (
-                self._kill_shards(kill_seconds),
-                self._sample_resources(),
+                self._kill_shards(seconds / 2 / (NUM_KILLS + 1)),
+                self._sample_resources(seconds),
                 self._read_log_seldom(),
                 hostile.harass(self.server, self._key, self.hostile_outcomes),
             )
             background = list(map(asyncio.create_task, jobs))
-            deadline = time.monotonic() + most_seconds
+            deadline = time.monotonic() + seconds
             await asyncio.gather(*(self._client(session, deadline) for _ in range(NUM_CLIENTS)))
             await cancel_and_wait(background)
         self._read_log()
 
-    def growth(self, index: int) -> float:
-        """The late peak over the early peak, of memory (index 0) or open files (index 1)."""
-        quarter = max(1, len(self.samples) // 4)
-        values = [sample[index] for sample in self.samples]
-        return max(values[-quarter:]) / max(values[: 2 * quarter])
+    def late_levels(self, field: str) -> tuple[float, float]:
+        """The medians of a field of `Sample`, in the run's third quarter and in its last."""
+        third = [getattr(each, field) for each in self.samples if 0.5 <= each.progress < 0.75]
+        last = [getattr(each, field) for each in self.samples if each.progress >= 0.75]
+        return statistics.median(third), statistics.median(last)
 
     def all_blocks_freed(self) -> bool:
         try:
@@ -79,11 +91,8 @@ class Churn:
         except AssertionError:
             return False
 
-    def _is_done(self) -> bool:
-        return self.counts["completed"] >= self._min_completed and self.counts["kills"] >= MIN_KILLS
-
     async def _client(self, session: aiohttp.ClientSession, deadline: float) -> None:
-        while not self._is_done() and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
             try:
                 outcome = await self._request(session, self._rng.randrange(NUM_DISTINCT_REQUESTS))
             except (aiohttp.ClientError, TimeoutError):
@@ -112,7 +121,7 @@ class Churn:
         return "completed"
 
     async def _kill_shards(self, seconds: float) -> None:
-        while True:
+        for _ in range(NUM_KILLS):
             await asyncio.sleep(seconds)
             for shard in self.server.shards():
                 shard.kill()
@@ -126,19 +135,15 @@ class Churn:
     def _read_log(self) -> None:
         self.counts["tracebacks"] += (self._log.read() or b"").count(b"Traceback")
 
-    async def _sample_resources(self) -> None:
-        """Keeps a sample only while requests complete, so never one of a half-loaded shard."""
-        front = psutil.Process(self.server.process.pid)
+    async def _sample_resources(self, seconds: float) -> None:
+        front, began = psutil.Process(self.server.process.pid), time.monotonic()
         while True:
-            before = self.counts["completed"]
-            await asyncio.sleep(0.25)
-            try:
-                processes = [front, *self.server.shards()]
-                sample = sum(p.memory_info().rss for p in processes), front.num_fds()
-            except psutil.NoSuchProcess:
-                continue
-            if self.counts["completed"] > before:
-                self.samples.append(sample)
+            await asyncio.sleep(0.5)
+            shards = self.server.shards()
+            sandboxes = [each for shard in shards for each in descendants(shard)]
+            memory = private_bytes(front), private_bytes(*shards), private_bytes(*sandboxes)
+            progress = (time.monotonic() - began) / seconds
+            self.samples.append(Sample(progress, *memory, front.num_fds()))
 
 
 async def _read_answer(case: Case, response: aiohttp.ClientResponse) -> Any:

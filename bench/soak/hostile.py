@@ -13,6 +13,7 @@ from tests.support.server import Server
 from tgi_py.system.tasks import gather_or_cancel
 
 PAUSE_SECONDS = 1.0  # between one caller's requests
+RETRY_SECONDS = 0.1  # after a 429, so that it gets in while the server is overloaded
 PATIENCE_SECONDS = 3.0  # after which it hangs up
 NUM_IDLE_CONNECTIONS = 500
 
@@ -64,7 +65,7 @@ async def harass(server: Server, key: dict[str, str], outcomes: Counter[str]) ->
                     ) as reply:
                         outcome = str(reply.status)
                 outcomes[f"{name}: {outcome}"] += 1
-                await asyncio.sleep(PAUSE_SECONDS)
+                await asyncio.sleep(RETRY_SECONDS if outcome == "429" else PAUSE_SECONDS)
 
         await gather_or_cancel([_hold_connections(server), *map(call, _CALLERS)])
 

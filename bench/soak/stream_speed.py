@@ -11,20 +11,31 @@ from bench.soak import hostile
 from tests.support.server import Server
 from tgi_py.system.tasks import cancel_and_wait
 
-_BODY = {"prompt": "Once", "max_tokens": 600, "ignore_eos": True, "temperature": 0, "stream": True}
+_NUM_TOKENS = 400
+_BODY = {
+    "prompt": "Once",
+    "max_tokens": _NUM_TOKENS,
+    "ignore_eos": True,
+    "temperature": 0,
+    "stream": True,
+}
 
 
 async def share_kept(server: Server, key: dict[str, str], rounds: int) -> float:
     """The median speed with them over the median without, measured in turns."""
-    alone, harassed = [], []
+    alone, harassed, outcomes = [], [], Counter[str]()
     async with aiohttp.ClientSession(server.url, headers=key) as session:
+        await _seconds(session)
         for _ in range(rounds):
             alone.append(await _seconds(session))
-            neighbours = asyncio.create_task(hostile.harass(server, key, Counter()))
+            neighbours = asyncio.create_task(hostile.harass(server, key, outcomes))
             await asyncio.sleep(hostile.PAUSE_SECONDS)
             harassed.append(await _seconds(session))
             await cancel_and_wait([neighbours])
             await asyncio.sleep(hostile.PATIENCE_SECONDS)  # for their work to end
+    for name, seconds in (("alone", alone), ("among hostile callers", harassed)):
+        print(f"Tokens a second, {name}:", *(f"{_NUM_TOKENS / each:.1f}" for each in seconds))
+    print("Hostile callers:", dict(sorted(outcomes.items())))
     return statistics.median(alone) / statistics.median(harassed)
 
 
