@@ -3,6 +3,8 @@
 A back end is a function from the KV cache's type, or None, to its `Ops`.
 """
 
+import platform
+
 import pytest
 import torch
 
@@ -22,6 +24,13 @@ def cpu(kv_dtype):
     from tgi_py.kernels.cpu.ops import CpuOps
 
     return CpuOps(kv_dtype or torch.int16, threads=2)
+
+
+def neon(kv_dtype):
+    """The CPU's kernels compiled for ARM, and emulated."""
+    from tests.support.neon import neon
+
+    return neon(kv_dtype)
 
 
 def triton(dtype, device):
@@ -77,6 +86,8 @@ def back_ends(config, interpreted=True):
         return
     yield pytest.param(reference, id="reference")
     yield pytest.param(cpu, id="cpu")
+    if platform.machine() == "x86_64":
+        yield pytest.param(neon, id="neon", marks=pytest.mark.slow)
     if torch.cuda.is_available():
         for name, dtype in HALF_TYPES.items():
             yield pytest.param(triton(dtype, "cuda:0"), id=f"triton-{name}", marks=pytest.mark.gpu)
@@ -99,7 +110,7 @@ def compare(
     rig = Rig(ops, ops.dtype, aligned)
     results, expected = case(ops, rig), case(oracle, Rig(oracle, ops.dtype))
     tolerance = tolerance if exact else max(tolerance, TOLERANCE[ops.dtype])
-    if make_ops is cpu:
+    if make_ops in (cpu, neon):
         tolerance = max(tolerance, cpu_tolerance)
     if unrounded and rig.caches:
         tolerance = max(tolerance, TOLERANCE[torch.int16])
