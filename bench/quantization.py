@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from bench.peer import GGUF_TYPES, add_peer_options
-from bench.rounds import model_id, model_name
+from bench.rounds import SIZES, model_id, model_name
 from tests.support.runner import Driver
 from tgi_py.cli.bench.report import Table
 from tgi_py.kernels.batch import Batch
@@ -138,7 +138,7 @@ def run(options: argparse.Namespace, peer: LlamaCpp) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m bench.quantization", description=__doc__)
     add_peer_options(parser)
-    parser.add_argument("--model", choices=["135M", "360M"], default="135M", help="of SmolLM2")
+    parser.add_argument("--model", choices=SIZES, default="135M", help="of SmolLM2")
     parser.add_argument("--chunks", type=int, default=8, help=f"of {CHUNK} tokens")
     parser.add_argument("--schemes", nargs="+", choices=AT_LOAD, default=list(AT_LOAD))
     arguments = parser.parse_args()

@@ -9,9 +9,11 @@ from typing import Any
 from tgi_py.cli.bench.client import Client, tokens_per_second
 from tgi_py.cli.bench.prompts import prompt
 
+SIZES = "135M", "360M", "1.7B"
+
 
 def add_model_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--model", choices=["135M", "360M"], default="135M", help="of SmolLM2")
+    parser.add_argument("--model", choices=SIZES, default="135M", help="of SmolLM2")
     parser.add_argument("--shrink", type=int, default=1, help="divides lengths, for a trial run")
 
 

@@ -1,0 +1,1 @@
+"""The comparison with OpenVINO GenAI, which runs in an environment of its own."""
