@@ -20,9 +20,9 @@ from tgi_py.protocol.media import bidirectional_ranges
 from tgi_py.protocol.step import RowResult, StepPlan, StepResult
 from tgi_py.protocol.worker import Capabilities
 
-# How long a shard may repeat a decode step before it reports (see `StepPlan`).
-# A client's stream then still moves about 25 times a second.
-MULTI_STEP_SECONDS = 0.035
+# How long a shard may repeat a decode step before it reports (see `StepPlan`). A report costs the
+# front time for each row, so few rows report often. Many still move about 25 times a second.
+MULTI_STEP_SECONDS, MULTI_STEP_SECONDS_PER_ROW = 0.035, 0.007
 # How far down the queue a step looks for short prompts. Each costs a prefix cache lookup.
 OVERTAKER_LOOKAHEAD = 32
 
@@ -95,7 +95,7 @@ class Scheduler(Generic[Owner]):
             self._schedule_whole_prompts(step)
         step.preempted += num_displaced  # only now, since `preempted` stops admissions
         if self.capabilities.max_extra_steps and not (step.num_prefill_tokens or self.waiting):
-            step.plan.seconds = MULTI_STEP_SECONDS
+            step.plan.seconds = min(MULTI_STEP_SECONDS_PER_ROW * len(step.rows), MULTI_STEP_SECONDS)
         step.plan.freed_slots, self._freed_since_last_plan = self._freed_since_last_plan, []
         return step if step.rows or step.plan.freed_slots else None
 
