@@ -101,5 +101,8 @@ def test_the_estimate_holds_for_the_back_ends_own_packing(smollm, quantize):
     gpu = A100 if model.ops.device.type == "cuda" else None
     dtypes = specs.choose_dtypes(load.settings, load.stored_dtype, gpu)
     estimate = specs.estimate_memory(model.spec, dtypes)
-    assert model.weight_bytes == pytest.approx(estimate.weights[0], rel=0.05)
+    # The estimate does not count on bf16 weights fitting in 12 bits, which depends on their values.
+    is_compact = model.ops.name == "cpu" and model.ops.target.tiling.compacts_bf16 and not quantize
+    share = 0.75 if is_compact else 1
+    assert model.weight_bytes == pytest.approx(share * estimate.weights[0], rel=0.05)
     assert model.block_bytes == estimate.kv_per_token[0] * model.ops.block_size

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from tests.kernels.conformance.test_matrices import WORD_INPUTS
 from tgi_py.kernels.operands import Code, RouterParams
 from tgi_py.specs.activation import Activation
 from tgi_py.specs.routing import Routing, Scoring
@@ -79,4 +80,4 @@ def test_experts_with_biases(conforms, quantised):
         ops.expert_linear(rig.random(3, 160), stack, rig.ints([[2, 0], [1, 2], [0, 1]]), out)
         return [out]
 
-    conforms(case)
+    conforms(case, cpu_tolerance=WORD_INPUTS * quantised)

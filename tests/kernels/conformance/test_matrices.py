@@ -9,6 +9,9 @@ from tests.kernels.conformance.rig import Rig
 from tgi_py.kernels.operands import Code, LoraPart
 
 ROUNDED_INPUTS = 0.05  # what `integer_math` may cost; only the CPU back end makes use of it
+# For other codes but fp8, the CPU rounds a row of inputs to steps of its norm / 46,000.
+# At 5,120 inputs, the outputs' error has a standard deviation of 4.5e-4.
+WORD_INPUTS = 4e-3
 HALF_ADAPTERS = 4e-3  # a back end may keep them in fp16
 
 
@@ -44,7 +47,9 @@ FORMATS = {
 
 
 def cpu_tolerance(name):
-    return ROUNDED_INPUTS if name.endswith("ours") else 0.0
+    if name.endswith("ours"):
+        return ROUNDED_INPUTS
+    return WORD_INPUTS if name.startswith(("int", "table")) else 0.0
 
 
 def check_linear(conforms, name, tokens):

@@ -12,7 +12,7 @@ import torch
 
 from tests.kernels.conformance import test_latent as latent
 from tests.kernels.conformance.test_attention import ROUNDED_KV, attend
-from tests.kernels.conformance.test_matrices import HALF_ADAPTERS, ROUNDED_INPUTS
+from tests.kernels.conformance.test_matrices import HALF_ADAPTERS, cpu_tolerance
 from tests.kernels.conformance.test_rowwise import make_norm
 from tests.kernels.conformance.test_sampling import FP32, sample
 from tgi_py.kernels.latent import LatentParams
@@ -42,7 +42,7 @@ def check_linear(conforms, name, tokens, inputs, outputs, aligned=True):
         ops.linear(rig.random(tokens, inputs), ops.pack(weight, rig.host(outputs)), out)
         return [out]
 
-    conforms(case, cpu_tolerance=ROUNDED_INPUTS * name.endswith("ours"), aligned=aligned)
+    conforms(case, cpu_tolerance=cpu_tolerance(name), aligned=aligned)
 
 
 @pytest.mark.parametrize("tokens", [2, 70])
@@ -92,7 +92,7 @@ def test_experts(conforms, name, tokens, inputs):
         ops.expert_linear(rig.random(tokens, inputs), stack, rig.ints(experts), out)
         return [out]
 
-    conforms(case)
+    conforms(case, cpu_tolerance=cpu_tolerance(name))
 
 
 @either_alignment

@@ -15,6 +15,8 @@ WEIGHTS = {
     "int8": lambda rig: rig.quantized(Code.INT8, 150, 96, 32, integer_math=True),
     "int4": lambda rig: rig.quantized(Code.INT4, 150, 96, 32, integer_math=True),
     "table": lambda rig: rig.quantized(Code.TABLE4, 150, 96, 48),
+    "int4-zeros": lambda rig: rig.quantized(Code.INT4, 150, 96, 48, zeros=True),
+    "fp8": lambda rig: rig.quantized(Code.FP8, 150, 96, 48),
 }
 
 
@@ -35,6 +37,21 @@ def test_linear(weights):
     whole = project(1, 2100)  # several bands
     for threads, rows in [(2, 2100), (3, 16), *((2, rows) for rows in range(1, 8))]:
         assert torch.equal(project(threads, rows), whole[:rows])
+
+
+@pytest.mark.parametrize(("code", "group"), [(Code.FP8, 601), (Code.FP8, 208), (Code.INT4, 208)])
+def test_weights_dequantised_once_for_many_rows(code, group):
+    """Groups straddle the chunks, and the last chunk is short."""
+    ops, rig = back_end(2, torch.float32)
+    inputs = 601 if group == 601 else 3 * group
+    matrix = ops.pack(rig.quantized(code, 70, inputs, group), rig.host(70))
+    assert matrix.unit.method == "dequantizing"
+    x, alone = rig.random(200, inputs), rig.empty(200, 70)
+    for row, out in zip(x.split(1), alone.split(1), strict=True):
+        ops.linear(row, matrix, out)
+    for rows in [*range(2, 20), 200]:
+        ops.linear(x[:rows], matrix, together := rig.empty(rows, 70))
+        assert torch.equal(together, alone[:rows])
 
 
 def attended(attention, kv_dtype, threads, cuts, neighbours=0):

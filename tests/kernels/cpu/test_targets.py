@@ -5,6 +5,7 @@ import torch
 
 from tests.kernels.conformance import test_latent as latent
 from tests.kernels.conformance.rig import Rig
+from tests.kernels.conformance.test_matrices import ROUNDED_INPUTS
 from tgi_py.errors import Fault
 from tgi_py.kernels.cpu import storage
 from tgi_py.kernels.cpu.library import CompilationUnit, object_code
@@ -13,7 +14,7 @@ from tgi_py.kernels.cpu.ops import CpuOps
 from tgi_py.kernels.cpu.pool import BASE_UNIT
 from tgi_py.kernels.cpu.target import CpuTarget, host
 from tgi_py.kernels.latent import LatentParams
-from tgi_py.kernels.operands import AttentionParams, Code, LoraPart, NormParams
+from tgi_py.kernels.operands import AttentionParams, Code, LoraPart, NormParams, Quantized
 from tgi_py.kernels.reference.ops import ReferenceOps
 from tgi_py.specs.activation import Activation
 
@@ -31,7 +32,7 @@ UNITS = [
     storage.attention_unit(torch.int16),
     storage.dense_unit(torch.bfloat16),
     CompilationUnit("linear", (linear,), "i8", "integer"),
-    CompilationUnit("linear", (linear,), "table", "dequantizing"),
+    CompilationUnit("linear", (linear,), "e4m3", "dequantizing"),
 ]
 WEIGHTS = {
     "bf16": lambda rig: rig.host(150, 96, scale=0.1).bfloat16(),
@@ -90,7 +91,23 @@ def test_avx2_multiplies_exactly_as_the_host_does(weights):
             ops.linear(rows, matrix, to)
         return out
 
-    assert torch.equal(project(runnable(AVX2)), project(CpuOps(torch.float16, 2)))
+    # Without VNNI, int8's inputs are rounded a little more coarsely.
+    tolerance = ROUNDED_INPUTS if weights == "int8" and host().dot != AVX2.dot else 0
+    on_avx2, on_host = project(runnable(AVX2)), project(CpuOps(torch.float16, 2))
+    torch.testing.assert_close(on_avx2, on_host, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("code", [127, -128])
+def test_the_largest_products_of_bytes_do_not_saturate(code):
+    ops, halves = runnable(AVX2), torch.arange(255)[:, None] / 2
+    x = torch.cat([halves, 127 - halves], 1).repeat(1, 16)  # pairs that both round up, among them
+    x = torch.cat([x, -x, x * torch.tensor([1, -1]).repeat(16), torch.ones(1, 32)])
+    codes, out = torch.full((1, 32), code).to(torch.int8).view(torch.uint8), torch.empty(len(x), 1)
+    weight = Quantized(Code.INT8, codes, torch.ones(1, 1).half(), 32, integer_math=True)
+    ops.linear(x, ops.pack(weight), out)
+    step = torch.maximum(x.abs().amax(1), x[:, :2].sum(1).abs()) / 127
+    expected = (x * (1 / step)[:, None]).round().sum(1) * step * code
+    torch.testing.assert_close(out.flatten(), expected, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize(

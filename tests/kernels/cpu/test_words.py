@@ -1,12 +1,14 @@
-"""Dense matrices that `pack_encoder` rounds to 16-bit integers."""
+"""Matmuls in 16-bit integers: dense matrices from `pack_encoder`, and quantised weights."""
 
 import pytest
 import torch
 
-from tests.kernels.cpu.test_targets import ALDER_LAKE, AVX2, SKYLAKE, runnable
+from tests.kernels.cpu.test_targets import ALDER_LAKE, AVX2, AVX512, SKYLAKE, runnable
 from tgi_py.kernels.cpu.library import object_code
 from tgi_py.kernels.cpu.ops import CpuOps
 from tgi_py.kernels.cpu.word_storage import WORDS_UNIT
+from tgi_py.kernels.operands import Code, Quantized
+from tgi_py.weights.quantize import FP4
 
 
 def multiply(x, weight, bias=None, ops=None):
@@ -58,7 +60,40 @@ def test_float32_rounds_nothing():
     torch.testing.assert_close(out, x @ weight.T, atol=5e-5, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("code", "byte", "zero", "group", "value", "method"),
+    [
+        (Code.INT8, 0x80, None, 128_000, -128, "words"),
+        (Code.INT8, 0x80, None, 132_000, -128, "dequantizing"),
+        (Code.INT8, 0x80, 255, 14_336, -383, "words"),
+        (Code.INT8, 0x80, 255, 16_384, -383, "dequantizing"),
+        (Code.TABLE4, 0x00, None, 64, -1, "words"),
+        (Code.TABLE4, 0x00, None, 80, -1, "dequantizing"),
+    ],
+)
+def test_a_group_whose_sum_could_overflow_is_multiplied_in_fp32(
+    code, byte, zero, group, value, method
+):
+    codes = torch.full((1, group // (1 + (code is Code.TABLE4))), byte, dtype=torch.uint8)
+    zeros = zero and torch.full((1, 1), zero, dtype=torch.uint8)
+    table = torch.linspace(-1, 1, 16) if code is Code.TABLE4 else None
+    ops, out = CpuOps(torch.int16, 1), torch.empty(1, 1)
+    matrix = ops.pack(Quantized(code, codes, torch.ones(1, 1), group, zeros, table))
+    ops.linear(torch.ones(1, group), matrix, out)
+    assert matrix.unit.method == (method if ops.target.tiling.isa != "neon" else "dequantizing")
+    assert out.item() == pytest.approx(value * group, rel=5e-3)
+
+
+def test_the_values_of_fp4_stay_exact():
+    ops, out = CpuOps(torch.int16, 1), torch.empty(16, 1)
+    codes = (torch.arange(0, 16, 2) * 17 + 16).to(torch.uint8)[None]  # 0 to 15
+    weight = Quantized(Code.TABLE4, codes, torch.ones(1, 1), 16, table=torch.tensor(FP4))
+    ops.linear(torch.eye(16), ops.pack(weight), out)
+    torch.testing.assert_close(out.flatten(), weight.table, rtol=1e-6, atol=0)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("target", [SKYLAKE, ALDER_LAKE], ids=lambda target: target.cpu)
-def test_it_compiles_for_other_processors(target):
-    assert object_code(WORDS_UNIT, target).startswith(b"\x7fELF")
+@pytest.mark.parametrize("target", [SKYLAKE, AVX512, ALDER_LAKE], ids=lambda target: target.cpu)
+@pytest.mark.parametrize("kind", ["i16", "i8", "nibble", "table"])
+def test_it_compiles_for_other_processors(target, kind):
+    assert object_code(WORDS_UNIT._replace(kind=kind), target).startswith(b"\x7fELF")

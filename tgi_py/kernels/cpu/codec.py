@@ -24,7 +24,7 @@ class CpuMatrixCodec:
     """The CPU's `MatrixCodec`."""
 
     target: CpuTarget
-    kv_dtype: torch.dtype  # which `pack_encoder` looks at
+    kv_dtype: torch.dtype  # which decides whether inputs may be rounded
 
     @property
     def layout(self) -> str:

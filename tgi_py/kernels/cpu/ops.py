@@ -13,6 +13,7 @@ from tgi_py.kernels.batch import Batch, SamplingBatch
 from tgi_py.kernels.cpu import storage
 from tgi_py.kernels.cpu.blocks import pack_blocks
 from tgi_py.kernels.cpu.codec import CpuMatrixCodec
+from tgi_py.kernels.cpu.compact_storage import COMPACT_UNIT, is_compactable, pack_compact
 from tgi_py.kernels.cpu.context_splits import ContextSplits, token_args
 from tgi_py.kernels.cpu.encoder import CpuEncoderOps
 from tgi_py.kernels.cpu.latent import CpuLatentOps
@@ -24,6 +25,8 @@ from tgi_py.kernels.cpu.native import linear, lora, rope, routing, rows, samplin
 from tgi_py.kernels.cpu.native.cache import NO_WINDOW, LayerArgs
 from tgi_py.kernels.cpu.native.constants import (
     BLOCK,
+    DEQUANTIZED_INPUTS,
+    DEQUANTIZED_ROWS,
     INTEGER_ROWS,
     LINE_WORDS,
     SEGMENT,
@@ -36,7 +39,7 @@ from tgi_py.kernels.cpu.recurrent import CpuRecurrentOps
 from tgi_py.kernels.cpu.runtime import CpuRuntime
 from tgi_py.kernels.cpu.storage import CpuKvCache, CpuLoraBank, CpuMatrix
 from tgi_py.kernels.cpu.target import CpuTarget, host
-from tgi_py.kernels.cpu.word_storage import pack_words
+from tgi_py.kernels.cpu.word_storage import WORDS_UNIT, pack_words
 from tgi_py.kernels.operands import AttentionParams, Blocks, NormParams, RouterParams, Weight
 from tgi_py.kernels.ops import Ops
 from tgi_py.specs.activation import Activation
@@ -98,6 +101,9 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
         self._launch = Launcher(shared_pool(self.target, threads))
         self.runtime = CpuRuntime(self._launch)
         self._arena = Arena()
+        # Whether a matmul's inputs may be rounded to 16-bit integers, which gains nothing on NEON.
+        # A cache of 32 bits means --dtype float32, which asks that nothing be rounded.
+        self._uses_words = kv_dtype != torch.float32 and self.target.tiling.isa != "neon"
         self.quantizer = CpuQuantizer(self.target, self._launch)
         self.matrix_codec = CpuMatrixCodec(self.target, kv_dtype)
 
@@ -105,9 +111,7 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
         return self.pack_experts([weight], 1, bias)
 
     def pack_encoder(self, weight: Weight, bias: Tensor | None = None) -> CpuMatrix:
-        # A cache of 32 bits means --dtype float32, which asks that nothing be rounded.
-        rounds = self.kv_dtype != torch.float32 and self.target.tiling.isa != "neon"
-        if rounds and isinstance(weight, Tensor):
+        if self._uses_words and isinstance(weight, Tensor):
             return pack_words(weight, bias, self.target, self._arena)
         return self.pack(weight, bias)
 
@@ -119,7 +123,9 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
         arguments = chain([first], rest), count, bias, self.target, self._arena
         if isinstance(first, Blocks):
             return pack_blocks(*arguments, self._launch)
-        return storage.pack(*arguments)
+        if is_compactable(first, self.target):
+            return pack_compact(*arguments, self._launch)
+        return storage.pack(*arguments, words=self._uses_words)
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> CpuKvCache:
         return CpuKvCache(blocks, kv_heads, head_size, self.kv_dtype, self.target)
@@ -146,8 +152,10 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
         self._launch(self._basics[rows.gather], *out.shape, x, index, out.shape[1], out)
 
     def _tile_rows(self, matrix: CpuMatrix) -> int:
-        if matrix.unit.method == "words":
-            return self.target.tiling.word_rows
+        if matrix.unit in (WORDS_UNIT, COMPACT_UNIT):
+            return self.target.tiling.short_tile_rows
+        if matrix.unit.method == "dequantizing":
+            return DEQUANTIZED_ROWS
         return INTEGER_ROWS if matrix.unit.rounds_inputs else TILE_ROWS
 
     def _inputs(self, x: Tensor, matrix: CpuMatrix, experts: Tensor | None = None) -> Tensor:
@@ -175,7 +183,7 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
             tiles * -(-matrix.outputs // STRIP),
             STRIP * matrix.panels.depth,
             *(x, linear.RowTiling(count, tiles, band), matrix.panels, out),
-            scratch=TILE_ROWS * STRIP,
+            scratch=(tile + DEQUANTIZED_INPUTS) * STRIP,
             commit=matrix.library[linear.commit],
             weights=matrix.panels.weights,
         )
@@ -310,7 +318,7 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
             len(runs) * -(-outputs // STRIP),
             STRIP * stack.panels.depth,
             *(x, order, stack.panels, out),
-            scratch=tokens * STRIP,
+            scratch=(tokens + DEQUANTIZED_INPUTS) * STRIP,
             commit=stack.library[linear.expert_commit],
         )
 

@@ -1,5 +1,6 @@
 """Matrices, caches and adapters, in the layouts that the kernels read."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from tgi_py.kernels.cpu.library import CompilationUnit, Library, load
 from tgi_py.kernels.cpu.memory import Arena, lazy_zeros
 from tgi_py.kernels.cpu.native import attention, latent, linear, lora, partials, rope, tiles
+from tgi_py.kernels.cpu.native.cache import MAX_NORM
 from tgi_py.kernels.cpu.native.constants import (
     BLOCK,
     BLOCK_INPUT_WORDS,
@@ -19,6 +21,7 @@ from tgi_py.kernels.cpu.native.constants import (
     RANK_TILE,
     STRIP,
 )
+from tgi_py.kernels.cpu.native.words import PADDED_TO
 from tgi_py.kernels.cpu.target import CpuTarget
 from tgi_py.kernels.operands import Code, LoraPart, Quantized
 
@@ -37,6 +40,9 @@ _SCALE_KINDS = {
     torch.bfloat16: tiles.BF16_SCALES,
     torch.float32: tiles.FP32_SCALES,
 }
+# A table's largest entry, as a 16-bit integer. A multiple of 192 keeps the entries of every FP4
+# format exact; NF4's move by up to 1e-4 of the largest.
+_TABLE_STEPS = 5568
 
 
 def dense_unit(dtype: torch.dtype) -> CompilationUnit:
@@ -55,7 +61,17 @@ def lora_unit(dtype: torch.dtype) -> CompilationUnit:
     return CompilationUnit("lora", (lora,), _KINDS[dtype])
 
 
-def _matrix_unit(weight: Tensor | Quantized, target: CpuTarget) -> CompilationUnit:
+def _fits_words(weight: Quantized) -> bool:
+    """Whether `words.widening_tile` can multiply it, with no sum overflowing."""
+    if weight.code is Code.FP8 or weight.group % 16:
+        return False
+    largest: float = _TABLE_STEPS if weight.code is Code.TABLE4 else 128
+    if weight.zeros is not None:
+        largest = math.inf if weight.code is Code.TABLE4 else largest + 255
+    return largest * math.sqrt(weight.group) <= MAX_NORM
+
+
+def _matrix_unit(weight: Tensor | Quantized, target: CpuTarget, words: bool) -> CompilationUnit:
     if isinstance(weight, Tensor):
         return dense_unit(weight.dtype)
     integer = (
@@ -64,9 +80,15 @@ def _matrix_unit(weight: Tensor | Quantized, target: CpuTarget) -> CompilationUn
         and weight.code in (Code.INT8, Code.INT4)
         and (weight.group, weight.scales.dtype, weight.zeros) == (INPUT_GROUP, torch.float16, None)
     )
-    return CompilationUnit(
-        "linear", (linear,), _CODES[weight.code], "integer" if integer else "dequantizing"
-    )
+    method = "integer" if integer else "words" if words and _fits_words(weight) else "dequantizing"
+    return CompilationUnit("linear", (linear,), _CODES[weight.code], method)
+
+
+def _table_row(table: Tensor) -> Tensor:
+    """The table in fp32, and then as `native.words` reads it."""
+    step = table.float().abs().amax(0, keepdim=True).clamp(min=1e-30) / _TABLE_STEPS
+    planes = (table / step).round().to(torch.int16).view(torch.uint8).view(16, 2).T.flatten()
+    return torch.cat([table.float(), planes.view(torch.float32), step])
 
 
 def _padded(x: Tensor, *multiples: int) -> Tensor:
@@ -79,12 +101,14 @@ def _planes(weight: Tensor | Quantized) -> list[Tensor | None]:
     """The weights, scales and zeros, each with a row for each output."""
     if isinstance(weight, Tensor):
         return [weight, None, None]
+    if weight.code is Code.FP8:
+        return [weight.codes, weight.scales, weight.zeros]
     words = _padded(weight.codes, 1, 4).flatten()
     words = words.clone() if words.storage_offset() % 4 else words
     return [words.view(torch.int32).view(len(weight.codes), -1), weight.scales, weight.zeros]
 
 
-def _transpose(rows: Tensor, panels: Tensor) -> None:
+def transpose_into(rows: Tensor, panels: Tensor) -> None:
     """Copies a row for each output into panels: [panels, columns, outputs in a panel]."""
     whole, rest = divmod(len(rows), width := panels.shape[2])
     panels[:whole] = rows[: whole * width].unflatten(0, (whole, width)).transpose(1, 2)
@@ -118,7 +142,7 @@ class CpuMatrix:
     def rounded_input_words(self) -> int:
         """The length of a row that `linear.quantize_inputs` writes."""
         if self.unit.method == "words":
-            return LINE_WORDS + self.panels.group // 2
+            return LINE_WORDS + (self.panels.depth + -self.panels.depth % PADDED_TO) // 2
         words = BLOCK_INPUT_WORDS if self.unit.method == "blocks" else INPUT_GROUP_WORDS
         return self.panels.depth // INPUT_GROUP * words
 
@@ -135,8 +159,12 @@ def pack(
     target: CpuTarget,
     arena: Arena,
     unit: CompilationUnit | None = None,
+    words: bool = False,
 ) -> CpuMatrix:
-    """Copies `count` weights of one shape and format into panels, one weight at a time."""
+    """Copies `count` weights of one shape and format into panels, one weight at a time.
+
+    With `words`, the inputs of quantised weights may be rounded to 16-bit integers.
+    """
     width = target.tiling.panel
     stacks: list[Tensor | None] = []
     orders: list[Tensor | None] = []
@@ -151,9 +179,9 @@ def pack(
         ]
         for plane, stack in zip(planes, stacks, strict=True):
             if plane is not None and stack is not None:
-                _transpose(plane, stack[index * num_panels :])
+                transpose_into(plane, stack[index * num_panels :])
         if isinstance(weight, Quantized) and weight.table is not None:
-            tables.append(weight.table.float().expand(num_panels, -1))
+            tables.append(_table_row(weight.table).expand(num_panels, -1))
         orders.append(weight.columns if isinstance(weight, Quantized) else None)
 
     if isinstance(weight, Tensor):
@@ -169,7 +197,7 @@ def pack(
     tensors = codes, scales, zeros, torch.cat(tables) if tables else None, pack_bias(bias, count)
     sizes = outputs, depth, group, scale_kind, width * codes.itemsize, codes[0].nbytes
     panels = tiles.MatrixArgs(*tensors, *sizes)
-    unit = unit or _matrix_unit(weight, target)
+    unit = unit or _matrix_unit(weight, target, words)
     return CpuMatrix(unit, load(unit, target), panels, columns, count)
 
 

@@ -20,13 +20,22 @@ class Tiling:
     tile_keys: tuple[int, ...]  # columns in attention's tile of 1, 2, ... rows
     streams: int = 1  # pages of weights that are prefetched at once
     prefetch_bytes: int = 4096  # how far ahead of the weights in use
-    word_rows: int = 6  # in a tile of 16-bit integers, whose products need a register too
+    short_tile_rows: int = 6  # in a tile that needs spare registers, for products or unpacking
+    compacts_bf16: bool = False  # see `native.compact`; it needs ports that the FMAs leave free
 
 
 _AVX512 = Tiling("avx512", 16, 64, (1, 1, 1, 1, 1, 1), (32, 32, 32, 32, 32, 32), streams=8)
 # AMD's hardware prefetcher follows one stream faster than any prefetch ahead of it does.
 _ZEN_AVX512 = replace(_AVX512, streams=1, prefetch_bytes=0)
-_AVX2 = Tiling("avx2", 8, 16, (2, 2, 1, 1, 1, 1), (32, 32, 16, 16, 16, 16), word_rows=5)
+_AVX2 = Tiling(
+    "avx2",
+    8,
+    16,
+    (2, 2, 1, 1, 1, 1),
+    (32, 32, 16, 16, 16, 16),
+    short_tile_rows=5,
+    compacts_bf16=True,
+)
 _NEON = Tiling("neon", 4, 16, (2, 2, 1, 1, 1, 1), (32, 32, 16, 16, 16, 16))
 
 

@@ -262,13 +262,19 @@ def compile_kernels(kernels: dict[str, Native], constants: dict[str, Any], machi
     linked.triple, linked.data_layout = machine.triple, str(machine.target_data)
     for module in [entries, *compilation.collector.modules]:
         module.triple, module.data_layout = linked.triple, linked.data_layout
+        for function in module.functions:
+            if module is entries or compilation.roles.get(function.name) == "function":
+                function.attributes.add("noinline")
+                # Otherwise a spilled register may straddle two cache lines, which halves the speed.
+                function.attributes.alignstack = 64
         linked.link_in(llvm.parse_assembly(str(module)))
     for function in linked.functions:
         if function.is_declaration and "numba" in function.name:
             raise TypeError(f"a kernel calls {function.name}, which only numba's JIT provides")
         if role := compilation.roles.get(function.name):
             function.linkage = "internal"
-            function.add_function_attribute("noinline" if role == "function" else "alwaysinline")
+            if role != "function":
+                function.add_function_attribute("alwaysinline")
 
     # The kernels are vectorised and tiled by hand; LLVM's attempts would only cost time.
     options = llvm.create_pipeline_tuning_options(speed_level=2)

@@ -10,6 +10,9 @@ INPUT_GROUP_WORDS = INPUT_GROUP // 4 + 2  # their bytes, the scale and an offset
 BLOCK_INPUT_WORDS = INPUT_GROUP_WORDS + 1  # for GGUF's blocks, whose groups may be half as long
 TILE_ROWS = 6  # the most input rows in a tile
 INTEGER_ROWS = 4  # the same for integer sums, which need twice the registers
+DEQUANTIZED_ROWS = 192  # the most input rows that share weights dequantised to fp32
+DEQUANTIZED_INPUTS = 256  # how much of a strip's depth is dequantised at a time
+COMPACT_LINE = 96  # bytes of a panel of 12-bit bf16 weights, for 4 inputs
 RANK_TILE = 8  # an adapter's ranks that are computed at once
 UNROLL = 4  # steps along the inputs in each iteration of a tile's loop
 LINE_WORDS = 16  # 32-bit words in a cache line
@@ -29,7 +32,9 @@ WORD_DOT: Any = None
 # a key of `vector.ELEMENTS`, or for quantised weights "i8", "e4m3", "nibble" or "table"; or the
 # name of a GGUF block format.
 KIND: Any = None
-METHOD: Any = None  # of multiplying by a matrix: "dense", "dequantizing", "integer" or "blocks"
+# How a matrix is multiplied: "dense", "compact" or "dequantizing" in fp32, "words" in 16-bit
+# integers, and "integer" or "blocks" in 8-bit integers.
+METHOD: Any = None
 
 # These describe a block format, and come from `block_layout`. A span is INPUT_GROUP inputs, and a
 # quad is four.

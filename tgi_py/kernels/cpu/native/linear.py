@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 from tgi_py.kernels.cpu.native.blocks import block_tile, quantize_span, read_row
+from tgi_py.kernels.cpu.native.compact import compact_tile, read_compact_row
 from tgi_py.kernels.cpu.native.constants import (
     BLOCK_INPUT_WORDS,
+    DOT,
     INPUT_GROUP,
     INPUT_GROUP_WORDS,
     KIND,
@@ -15,6 +17,7 @@ from tgi_py.kernels.cpu.native.constants import (
     TILE_PANELS,
     TILE_ROWS,
 )
+from tgi_py.kernels.cpu.native.dequantized import multiply_dequantized
 from tgi_py.kernels.cpu.native.language import (
     Const,
     Floats,
@@ -33,6 +36,7 @@ from tgi_py.kernels.cpu.native.tiles import (
     dequantizing_tile,
     group_scales,
     integer_tile,
+    panel_codes,
 )
 from tgi_py.kernels.cpu.native.vector import (
     absolute,
@@ -42,6 +46,7 @@ from tgi_py.kernels.cpu.native.vector import (
     evens_first,
     fma,
     load,
+    maximum,
     prefetch,
     reduce_max,
     reduce_sum,
@@ -49,9 +54,10 @@ from tgi_py.kernels.cpu.native.vector import (
     row,
     store,
     strided,
+    swap_pairs,
     times,
 )
-from tgi_py.kernels.cpu.native.words import quantize_row, word_tile
+from tgi_py.kernels.cpu.native.words import quantize_row, widening_tile, word_tile
 
 
 class RowTiling(NamedTuple):
@@ -80,10 +86,14 @@ def _strip(
         output = strip * STRIP + column
         if METHOD == "dense":
             sums = dense_tile(x, matrix, output // PANEL, prefetching, rows, panels)
+        elif METHOD == "compact":
+            sums = compact_tile(x, matrix, output // PANEL, prefetching, rows, panels)
         elif METHOD == "integer":
             sums = integer_tile(x, matrix, output // PANEL, prefetching, rows)
-        elif METHOD == "words":
+        elif METHOD == "words" and KIND == "i16":
             sums = word_tile(x, matrix, output // PANEL, prefetching, rows)
+        elif METHOD == "words":
+            sums = widening_tile(x, matrix, output // PANEL, prefetching, rows)
         elif METHOD == "blocks":
             sums = block_tile(x, matrix, output // PANEL, prefetching, rows)
         else:
@@ -98,7 +108,9 @@ def _multiply(
     x: Floats, rows: int, matrix: MatrixArgs, strip: int, prefetching: PrefetchPlan, out: Floats
 ) -> None:
     """A tile of rows times a strip. Each row count has its own compiled code."""
-    if rows == 1:
+    if METHOD == "dequantizing" and rows > TILE_ROWS:
+        multiply_dequantized(x, rows, matrix, strip, out)
+    elif rows == 1:
         _strip(x, matrix, strip, prefetching, out, 1, TILE_PANELS[0])
     elif rows == 2:
         _strip(x, matrix, strip, prefetching, out, 2, TILE_PANELS[1])
@@ -106,7 +118,9 @@ def _multiply(
         _strip(x, matrix, strip, prefetching, out, 3, TILE_PANELS[2])
     elif rows == 4:
         _strip(x, matrix, strip, prefetching, out, 4, TILE_PANELS[3])
-    elif METHOD != "integer" and METHOD != "blocks":
+    elif METHOD == "compact":
+        _strip(x, matrix, strip, prefetching, out, 5, TILE_PANELS[4])
+    elif METHOD == "dense" or METHOD == "dequantizing" or KIND == "i16":
         if rows == 5:
             _strip(x, matrix, strip, prefetching, out, 5, TILE_PANELS[4])
         else:
@@ -232,10 +246,12 @@ def lookup(t: int, matrix: MatrixArgs, ids: Ints, scale: float, out: Floats) -> 
         w = row(cast(matrix.weights, KIND), panel) + column
         for k in range(matrix.depth):
             store(row(out, t) + k, to_fp32(load(w + k * PANEL, 1, 1)) * scale)
+    elif METHOD == "compact":
+        read_compact_row(matrix, panel, column, scale, row(out, t))
     elif METHOD == "blocks":
         read_row(matrix, panel, column, scale, row(out, t))
-    elif METHOD != "words":
-        codes = row(cast(matrix.weights, "i32"), panel) + column
+    elif KIND != "i16":
+        codes = panel_codes(matrix, panel) + column
         for g in range(matrix.depth // matrix.group):
             scales, offsets = group_scales(matrix, panel, g * PANEL + column, 1, 1)
             for k in range(g * matrix.group, (g + 1) * matrix.group):
@@ -272,7 +288,12 @@ def quantize_inputs(t: int, x: Floats, depth: int, out: Floats) -> None:
             load(row(x, t) + g * INPUT_GROUP, 1, INPUT_GROUP),
             row(out, t) + g * INPUT_GROUP_WORDS,
         )
-        scale = max(reduce_max(absolute(values)), 1e-30) / 127
+        sizes = absolute(values)
+        if DOT == "pairs" and KIND == "i8":
+            # Without VNNI, two neighbours' products with codes of up to 255 are added in 16 bits.
+            # They fit if the neighbours' sum is at most 128, after each has been rounded.
+            sizes = maximum(absolute(values + swap_pairs(values)), sizes)
+        scale = max(reduce_max(sizes), 1e-30) / 127
         values = round_nearest(values * (1 / scale))
         codes = convert(convert(values, "i32"), "i8")
         if KIND == "nibble":  # a word's low nibbles are its even inputs

@@ -1,7 +1,7 @@
 """Matmul micro-kernels: a few rows of inputs times a few panels of weights, in registers.
 
 A panel is PANEL outputs wide and is stored transposed, so each step along the inputs reads the
-next addresses. Quantised panels are transposed in 32-bit words, of 4 or 8 consecutive codes.
+next addresses. Integer codes are transposed in 32-bit words, of 4 or 8 consecutive codes.
 Each output is one chain of multiply-adds in the order of the inputs, whatever the tile's shape.
 """
 
@@ -57,6 +57,8 @@ class MatrixArgs(NamedTuple):
     scale_kind: int
     line_bytes: int  # of one row of a panel's weights
     panel_bytes: int
+    escapes: Ints = None  # for `compact`: [count, 2], a place in a panel and a value
+    escape_starts: Ints = None  # [panels + 1]
 
 
 class PrefetchPlan(NamedTuple):
@@ -67,14 +69,18 @@ class PrefetchPlan(NamedTuple):
 
 
 @inline
+def bf16_values(weights: Tile) -> Tile:
+    """The even lanes in fp32, by a shift, and then the odd, by a mask. `interleave` undoes that."""
+    words = bits(weights, "i32")
+    return bits(join(words << 16, words & -0x10000), "f32")
+
+
+@inline
 def _dense_step(x: Floats, w: Bytes, sums: Tile, rows: Const, panels: Const) -> Tile:
     weights = flatten(load(w, panels, PANEL))
-    if KIND == "bf16":  # two to a word: a shift gives the even outputs, and a mask the odd
-        words = bits(weights, "i32")
-        values = bits(join(words << 16, words & -0x10000), "f32")
-    else:
-        values = to_fp32(weights)
-    return fma(load(x, rows, 1), values, sums)
+    if KIND == "bf16":
+        return fma(load(x, rows, 1), bf16_values(weights), sums)
+    return fma(load(x, rows, 1), to_fp32(weights), sums)
 
 
 @inline
@@ -102,8 +108,7 @@ def dense_tile(
 
 
 @inline
-def group_scales(matrix: MatrixArgs, panel: int, at: int, panels: Const, lanes: Const) -> Tile:
-    """A quantisation group's scales and offsets: a weight is code * scale + offset."""
+def stored_scales(matrix: MatrixArgs, panel: int, at: int, panels: Const, lanes: Const) -> Tile:
     if matrix.scale_kind == FP16_SCALES:
         scales = convert(load(row(cast(matrix.scales, "f16"), panel) + at, panels, lanes), "f32")
     elif matrix.scale_kind == BF16_SCALES:
@@ -111,22 +116,44 @@ def group_scales(matrix: MatrixArgs, panel: int, at: int, panels: Const, lanes: 
         scales = bits(convert(halves, "i32") << 16, "f32")
     else:
         scales = load(row(cast(matrix.scales, "f32"), panel) + at, panels, lanes)
-    zeros = full(8 if KIND == "nibble" else 0, "i32", panels, lanes)
-    if address_of(matrix.zeros):
-        zeros = convert(load(row(matrix.zeros, panel) + at, panels, lanes), "i32")
-    return flatten(scales), flatten(convert(zeros, "f32") * scales * -1)
+    return scales
 
 
 @inline
-def code_values(w: Ints, k: int, table: Floats, panels: Const, lanes: Const) -> Tile:
+def group_zeros(matrix: MatrixArgs, panel: int, at: int, panels: Const, lanes: Const) -> Tile:
+    if address_of(matrix.zeros):
+        return convert(load(row(matrix.zeros, panel) + at, panels, lanes), "i32")
+    return full(8 if KIND == "nibble" else 0, "i32", panels, lanes)
+
+
+@inline
+def group_scales(matrix: MatrixArgs, panel: int, at: int, panels: Const, lanes: Const) -> Tile:
+    """A quantisation group's scales and offsets: a weight is `code_values` * scale + offset."""
+    scales = stored_scales(matrix, panel, at, panels, lanes)
+    offsets = convert(group_zeros(matrix, panel, at, panels, lanes), "f32") * scales * -1
+    return flatten(scales * 256 if KIND == "e4m3" else scales), flatten(offsets)
+
+
+@inline
+def panel_codes(matrix: MatrixArgs, panel: int) -> Bytes:
+    if KIND == "e4m3":
+        return row(cast(matrix.weights, "i8"), panel)
+    return row(cast(matrix.weights, "i32"), panel)
+
+
+@inline
+def code_values(w: Bytes, k: int, table: Floats, panels: Const, lanes: Const) -> Tile:
     """What the codes of input k stand for, before their zeros and scales."""
     if KIND == "nibble" or KIND == "table":
         codes = (flatten(load(w + (k >> 3) * PANEL, panels, lanes)) >> (k & 7) * 4) & 15
         if KIND == "table":
             return look_up(ISA, table, codes)
         return convert(codes, "f32")
+    if KIND == "e4m3":  # read as an fp16, it is 256 times too small; the scale makes up for that
+        halves = (convert(flatten(load(w + k * PANEL, panels, lanes)), "i16") << 7) & ~0x4000
+        return convert(bits(halves, "f16"), "f32")
     codes = (flatten(load(w + (k >> 2) * PANEL, panels, lanes)) << (~k & 3) * 8) >> 24
-    return to_fp32(codes)
+    return convert(codes, "f32")
 
 
 @inline
@@ -134,19 +161,21 @@ def dequantizing_tile(
     x: Floats, matrix: MatrixArgs, panel: int, prefetching: PrefetchPlan, rows: Const, panels: Const
 ) -> Tile:
     """Multiplies in fp32, dequantising the weights as they are read."""
-    w = row(cast(matrix.weights, "i32"), panel)
+    w, table = panel_codes(matrix, panel), row(matrix.table, panel)
+    input_bytes = matrix.panel_bytes // matrix.depth
     sums = full(0, "f32", rows, times(panels, PANEL))
     for g in range(matrix.depth // matrix.group):
         scales, offsets = group_scales(matrix, panel, g * PANEL, panels, PANEL)
-        for k in range(g * matrix.group, (g + 1) * matrix.group):
-            if k & 3 == 0:
-                line = k >> 3 if KIND == "nibble" or KIND == "table" else k >> 2
-                prefetch(
-                    w + line * PANEL, panels, PANEL, prefetching.ahead - line * prefetching.lag
-                )
-            values = fma(
-                code_values(w, k, row(matrix.table, panel), panels, PANEL), scales, offsets
-            )
+        start, end = g * matrix.group, (g + 1) * matrix.group
+        for first in range(start, end - 7, 8):
+            ahead = prefetching.ahead + first * input_bytes
+            prefetch(w, panels, times(8 if KIND == "e4m3" else 2, PANEL), ahead)
+            for i in unrolled(8):
+                k = (first & -8) + i  # the mask tells LLVM that each code's shift is a constant
+                values = fma(code_values(w, k, table, panels, PANEL), scales, offsets)
+                sums = fma(load(x + k, rows, 1), values, sums)
+        for k in range(end - matrix.group % 8, end):
+            values = fma(code_values(w, k, table, panels, PANEL), scales, offsets)
             sums = fma(load(x + k, rows, 1), values, sums)
     return sums
 
@@ -154,14 +183,18 @@ def dequantizing_tile(
 @inline
 def _byte_products(w: Ints, x: Ints, ahead: int, lag: int, rows: Const) -> Tile:
     sums = full(0, "i32", rows, PANEL)
-    signed = DOT == "sdot" or DOT == "pairs"
-    if not signed:
+    if DOT != "sdot":
         sums += load(x + INPUT_GROUP // 4 + 1, rows, 1)
     for i in unrolled(INPUT_GROUP // 4):
         if i % 2 == 0:
             stream(w + i * PANEL, 1, times(2, PANEL), ahead - i * lag, STREAMS)
-        codes = load(w + i * PANEL, 1, PANEL)
-        sums = dot(DOT, sums, codes if signed else codes ^ -0x7F7F7F80, load(x + i, rows, 1))
+        codes, inputs = load(w + i * PANEL, 1, PANEL), load(x + i, rows, 1)
+        if DOT == "sdot":
+            sums = dot(DOT, sums, codes, inputs)
+        elif DOT == "pairs":  # `linear.quantize_inputs` keeps each pair's sum in range
+            sums = dot("unsigned pairs", sums, codes ^ -0x7F7F7F80, inputs)
+        else:
+            sums = dot(DOT, sums, codes ^ -0x7F7F7F80, inputs)
     return sums
 
 

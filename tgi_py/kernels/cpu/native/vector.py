@@ -270,6 +270,18 @@ def interleave(b: Builder, x: TileValue) -> TileValue:
 
 
 @primitive
+def zip_bytes(b: Builder, x: TileValue, y: TileValue, half: int) -> TileValue:
+    """Alternates the bytes of x and y, from the first or second half of each 16: x86's `punpck`."""
+    order = [i // 16 * 16 + half * 8 + i % 16 // 2 + i % 2 * x.lanes for i in range(x.lanes)]
+    return _elementwise(b, lambda low, high: _shuffle(b, low, order, high), x, y)
+
+
+@primitive
+def swap_pairs(b: Builder, x: TileValue) -> TileValue:
+    return _elementwise(b, lambda v: _shuffle(b, v, [i ^ 1 for i in range(x.lanes)]), x)
+
+
+@primitive
 def evens_first(b: Builder, x: TileValue, run: int) -> TileValue:
     """Within each `run` lanes, the even ones and then the odd."""
     return _elementwise(
@@ -381,6 +393,12 @@ def minimum(b: Builder, x: Value, y: Value) -> TileValue:
 
 
 @primitive
+def any_lane(b: Builder, mask: TileValue) -> Value:
+    flags = b.bitcast(mask.rows[0], ir.IntType(mask.lanes))
+    return b.icmp_unsigned("!=", flags, flags.type(0))
+
+
+@primitive
 def reduce_sum(b: Builder, x: TileValue) -> Value:
     return _reduce(b, b.fadd, x)
 
@@ -409,8 +427,9 @@ def dot(
 ) -> TileValue:
     """Adds to each lane the products of its four bytes. Inputs are signed.
 
-    Weights are signed for "sdot", "pairs" and "plain", and unsigned for "vnni*" and "short pairs".
-    The last leaves two 16-bit sums in each lane, for `add_pairs`.
+    Weights are signed for "sdot", "pairs" and "plain", and unsigned for the others. With "unsigned
+    pairs", each two products' sum must fit in 16 bits. "short pairs" leaves two 16-bit sums in each
+    lane, for `add_pairs`.
     """
 
     def quarters(v: Any) -> list[Any]:
@@ -430,9 +449,9 @@ def dot(
         if method == "pairs":  # the instruction wants unsigned weights: move their signs across
             w, x = (_instruction(b, "x86.avx2.psign.b", 8, [I8] * 3, v, w) for v in (w, x))
         pairs = _instruction(b, "x86.avx2.pmadd.ub.sw", 8, [I16, I8, I8], w, x)
-        if method == "pairs":
-            return _add_in_order(b, acc, _add_pairs(b, pairs), 8, I32)
-        return _add_in_order(b, acc, pairs, 8, I16)
+        if method == "short pairs":
+            return _add_in_order(b, acc, pairs, 8, I16)
+        return _add_in_order(b, acc, _add_pairs(b, pairs), 8, I32)
 
     return _elementwise(b, emit, sums, weights, inputs)
 
