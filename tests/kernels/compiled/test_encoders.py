@@ -39,6 +39,6 @@ def test_trained_minilm_gives_sentence_transformers_vectors(minilm):
 def test_the_self_check_passes_an_encoder(tmp_path):
     install(90)
     folder, _ = make_model(tmp_path, "modernbert", SEQUENCE)
-    checked = Checked(folder, back_end(90), PROCESSORS, max_active_adapters=0)
+    checked = Checked(folder, back_end(90), PROCESSORS, lora=False)
     assert {"bidirectional_attend", "rope", "pool"} <= {call.op for call in checked.calls}
     assert 0 < checked.run() < MARGIN
