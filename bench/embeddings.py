@@ -1,7 +1,8 @@
 """all-MiniLM-L6-v2 over HTTP, against sentence-transformers and ONNX Runtime in this process.
 
-The peers compute in fp32. They get all the texts at once and sort them by length, which spares them
-nearly all padding. The server gets them unsorted, in requests that follow one another.
+The sides take turns on each share of the texts. The peers compute in fp32. They get a share at once
+and sort it by length, which spares them nearly all padding. The server gets it unsorted, in
+requests that follow one another.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from bench.rounds import add_round_options, rounds, verdict
+from bench.rounds import verdict
 from tests.support.server import Server, serve
 from tgi_py.cli.bench.report import Table
 from tgi_py.system.memory import usable_cores
@@ -35,7 +36,6 @@ def make_texts(tokenizer: Tokenizer, count: int) -> list[str]:
     words = sorted(word for word in tokenizer.get_vocab() if word.isascii() and word.isalpha())
     generator = random.Random(0)
     lengths = np.linspace(MIN_TOKENS, MAX_TOKENS, count).round().astype(int).tolist()
-    generator.shuffle(lengths)
     return [" ".join(generator.choices(words, k=length - 2)) for length in lengths]
 
 
@@ -83,19 +83,22 @@ def onnx_runtime(tokenizer: Tokenizer, batch_size: int) -> Embed:
     return embed
 
 
-def compare(options: argparse.Namespace, texts: list[str], sides: dict[str, Embed]) -> None:
+def compare(texts: list[str], num_rounds: int, sides: dict[str, Embed]) -> None:
     for embed in sides.values():
         embed(texts[:TEXTS_PER_REQUEST])
     rates: dict[str, list[float]] = {name: [] for name in sides}
-    vectors = {}
-    for _ in rounds(options):
+    vectors: dict[str, list[NDArray[np.float32]]] = {name: [] for name in sides}
+    by_length = sorted(texts, key=lambda text: text.count(" "))
+    for index in range(num_rounds):
+        share = by_length[index::num_rounds]  # so that every round is as much work
+        random.Random(index).shuffle(share)
         for name, embed in sides.items():
             started_at = time.perf_counter()
-            vectors[name] = embed(texts)
-            rates[name].append(len(texts) / (time.perf_counter() - started_at))
+            vectors[name].append(embed(share))
+            rates[name].append(len(share) / (time.perf_counter() - started_at))
     table, ours = Table(COLUMNS), median(rates.pop("ours"))
     for name, theirs in rates.items():
-        cosine = (vectors["ours"].astype(np.float64) * vectors[name]).sum(1).min()
+        cosine = (np.vstack(vectors["ours"], dtype=float) * np.vstack(vectors[name])).sum(1).min()
         figures = [f"{ours:.1f}", f"{median(theirs):.1f}", f"{cosine:.6f}", len(theirs)]
         table.add([name, *figures, *verdict(ours / median(theirs), GOAL)])
 
@@ -104,7 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.embeddings", description=__doc__)
     parser.add_argument("--texts", type=int, default=2000, help="fewer, for a trial run")
     parser.add_argument("--peer-batch", type=int, default=8, help="texts in a peer's batch")
-    add_round_options(parser, seconds=240)
+    parser.add_argument("--rounds", type=int, default=5, help="that share out the texts")
     options = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
@@ -117,7 +120,7 @@ def main() -> None:
             "sentence-transformers": sentence_transformers(folder, options.peer_batch),
             "ONNX Runtime": onnx_runtime(tokenizer, options.peer_batch),
         }
-        compare(options, make_texts(tokenizer, options.texts), sides)
+        compare(make_texts(tokenizer, options.texts), options.rounds, sides)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from tests.conftest import _snapshot
 from tests.support.agent_model import ANSWER, ARGUMENTS, CITY, RESULT
 from tests.support.scripted import serve_scripted
 from tests.support.server import serve
+from tests.support.snapshots import snapshot
 
 # The Agents SDK keeps its connections for the life of the process.
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -176,7 +176,7 @@ async def test_a_model_whose_template_knows_no_tools(plain, run, loop):
 def smollm_1_7b(tmp_path_factory):
     """The clients set no temperature, so the model's own defaults make it greedy."""
     folder = tmp_path_factory.mktemp("greedy")
-    for path in _snapshot("HuggingFaceTB/SmolLM2-1.7B-Instruct").iterdir():
+    for path in snapshot("HuggingFaceTB/SmolLM2-1.7B-Instruct").iterdir():
         if path.name != "generation_config.json":
             (folder / path.name).symlink_to(path)
     (folder / "generation_config.json").write_text('{"eos_token_id": 2, "top_k": 1}')
