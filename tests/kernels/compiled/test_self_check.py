@@ -46,9 +46,9 @@ def test_it_passes_the_sampler_and_catches_a_deleted_loop(tmp_path, monkeypatch)
     ("capability", "family", "dtype", "kv_dtype", "flags"),
     [
         (90, "llama", BF16, None, {"quantize": "int4"}),
-        (90, "qwen2_moe", BF16, torch.float8_e4m3fn, {"max_active_adapters": 0}),
-        (80, "gemma2", FP16, torch.int8, {"quantize": "fp8", "max_active_adapters": 0}),
-        (80, "mpt", BF16, torch.float8_e5m2, {"max_active_adapters": 0}),
+        (90, "qwen2_moe", BF16, torch.float8_e4m3fn, {"lora": False}),
+        (80, "gemma2", FP16, torch.int8, {"quantize": "fp8", "lora": False}),
+        (80, "mpt", BF16, torch.float8_e5m2, {"lora": False}),
     ],
 )
 def test_right_kernels_pass(tmp_path, capability, family, dtype, kv_dtype, flags):
