@@ -39,9 +39,12 @@ def convert(options: argparse.Namespace) -> Path:
     return Path(target)
 
 
+def question(photo: bytes) -> list[Body]:
+    return [{"role": "user", "content": [image_part(photo), text_part("What is in this photo?")]}]
+
+
 async def two_questions(client: Client, photo: bytes) -> tuple[RequestTiming, RequestTiming]:
-    content = [image_part(photo), text_part("What is in this photo?")]
-    messages = [{"role": "user", "content": content}]
+    messages = question(photo)
     first = await client.stream({"messages": messages, "max_tokens": 8})
     messages += [{"role": "assistant", "content": [text_part(first.text)]}]
     messages += [{"role": "user", "content": [text_part("Which colour does it have most of?")]}]
@@ -60,8 +63,7 @@ async def longest_pause(client: Client, body: Body, num_tokens: int) -> tuple[fl
 
 
 async def report_pauses(client: Client) -> None:
-    content = [image_part(file_of(picture(*STRIP), "JPEG")), text_part("What is this?")]
-    chat = {"messages": [{"role": "user", "content": content}]}
+    chat = {"messages": question(file_of(picture(*STRIP), "JPEG"))}
     by_image, num_tokens = await longest_pause(client, chat, 600)
     by_text, _ = await longest_pause(client, completion(num_tokens, 1, 1), 100)
     print(
@@ -81,7 +83,8 @@ async def run(options: argparse.Namespace) -> None:
         for index in rounds(options):
             photo = file_of(picture(*PHOTO, seed=index), "JPEG", quality=90)
             pair = await two_questions(client, photo)
-            timings.append((*pair, (await two_questions(peer, photo))[0]))
+            body = {"messages": question(photo), "max_tokens": 8}
+            timings.append((*pair, await peer.stream(body)))
     first, second, other = (
         median(each.first_token_seconds for each in column) for column in zip(*timings, strict=True)
     )
