@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.fuzz.requests import examples_of
 from tests.support.adapters import write_random
 from tests.support.caps import MIB, serve_capped
 from tests.support.completions import body, generate
@@ -44,7 +45,8 @@ def test_no_route_and_no_adapter_makes_the_loop_use_the_disk(tiny_llama, tmp_pat
             assert server.post("/adapters", named, ADMIN).status == 200
             for route in (route for group in GROUPS.values() for route in group):
                 if route.path != "/adapters":  # whose example names a bucket
-                    reply = server.request(route.method, route.path, route.example, ADMIN)
+                    example = next(iter(examples_of(route)), None)
+                    reply = server.request(route.method, route.path, example, ADMIN)
                     assert reply.status < 500, route.line
             assert not uses(server, start)
 

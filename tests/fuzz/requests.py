@@ -14,8 +14,12 @@ ROUTES = {
     route.path: route
     for group in GROUPS.values()
     for route in group
-    if route.request_type and route.example and route.access is not Access.ADMIN
+    if route.request_type and route.access is not Access.ADMIN
 }
+
+
+def examples_of(route):
+    return [route.example] if route.example else list((route.examples or {}).values())
 
 
 def join(path, document):

@@ -47,7 +47,8 @@ _RICH_EXAMPLES = {
 
 
 def seeds():
-    examples = [(path, route.example) for path, route in requests.ROUTES.items()]
+    routes = requests.ROUTES.items()
+    examples = [(path, each) for path, route in routes for each in requests.examples_of(route)]
     return [requests.join(*each) for each in (*examples, *_RICH_EXAMPLES.items())]
 
 
