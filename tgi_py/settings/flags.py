@@ -160,7 +160,7 @@ _FRACTION_BELOW_ONE = number("FRACTION", "a number from 0 to below 1", lambda va
 # fmt: off
 MODEL = _group(
     _FILES,
-    Flag("model-id", text("ID"), "A Hub id, a folder, or s3://bucket/prefix",
+    Flag("model-id", text("ID"), "A Hub id, a folder, a GGUF file, or s3://bucket/prefix",
          also=("--model", "HF_MODEL_ID"), read_by=_LOCATION),
     Flag("revision", text("REVISION"), "A branch, tag or commit", "main",
          also=("HF_MODEL_REVISION",), read_by=_LOCATION),
