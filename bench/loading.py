@@ -60,10 +60,10 @@ def started(model: object, *flags: str, env: dict[str, str] | None = None) -> It
         yield server
 
 
-def first_token(model: object, env: dict[str, str] | None = None) -> float:
+def first_token(model: object, *flags: str, env: dict[str, str] | None = None) -> float:
     """Seconds from launching a server to its first token."""
     start = time.perf_counter()
-    with started(model, env=env):
+    with started(model, *flags, env=env):
         return time.perf_counter() - start
 
 
@@ -88,7 +88,7 @@ def launches(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
         lambda: tgi_py("--help"),
     )
     yield "Launch to first token, against `import torch`", warm, torch, "s", 2
-    first = first_token(download_snapshot(model), {"XDG_CACHE_HOME": str(scratch)})
+    first = first_token(download_snapshot(model), env={"XDG_CACHE_HOME": str(scratch)})
     yield "The first launch ever, compiling kernels", first, torch, "s", 15
     yield "`doctor`", doctor, torch, "s", 1
     yield "`--help`", help_seconds, torch, "s", 0.25
@@ -123,7 +123,7 @@ def from_s3(options: argparse.Namespace, scratch: Path) -> Iterator[Row]:
             return tgi_py("download", "--model-id", url, env=with_empty_cache(s3.url))
 
         with proxy_to(s3.url, rate=LINK, connection_rate=CONNECTION) as proxy:
-            streamed = first_token(url, with_empty_cache(proxy.url))
+            streamed = first_token(url, env=with_empty_cache(proxy.url))
             yield "S3 to first token, against the bytes on the link", streamed, on_link, "s", 1.25
             if not shutil.which("aws"):
                 print(
