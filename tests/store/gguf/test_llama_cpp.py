@@ -1,6 +1,7 @@
 """Files that llama.cpp's own converter and quantiser made, against transformers."""
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.models.compare import TOLERANCE, distance, error_of, generate_scored, prompt, start
 from tests.models.test_qwen_vl import wrapper
@@ -116,7 +117,11 @@ MODELS = {
         "moe_shared_expert_intermediate_size": 64, "routed_scaling_factor": 2.5}),
 }  # fmt: skip
 # What the converter reads from a published config.json, and transformers no longer saves.
-PUBLISHED_KEYS = {"cohere2": {"rotary_pct": 1.0}}
+PUBLISHED_KEYS = {
+    "cohere2": {"rotary_pct": 1.0},
+    "granitemoehybrid": {"layer_types": HYBRID["layer_types"]},
+    "deepseek_v2": {"q_lora_rank": 0},  # llama-quantize wants the key, unless there are 27 layers
+}
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +132,7 @@ def converted(request, tmp_path_factory):
     for name in {params["model"] for params in calls if params.get("model") in list(MODELS)}:
         folder, (_, family, changes) = tmp_path_factory.mktemp(name), MODELS[name]
         made[name] = folder, save_distinct(folder, family, **WIDE | changes)
-        edit_json(folder / "config.json", **PUBLISHED_KEYS.get(name, {}))
+        edit_json(folder / "config.json", **PUBLISHED_KEYS.get(family, {}))
     llama_cpp.convert_tiny(folder for folder, _ in made.values())
     return made
 
@@ -140,6 +145,9 @@ def test_every_architecture_has_a_model():
 def test_a_vision_model_serves_text_and_says_so(tmp_path, caplog):
     families = "qwen2_vl", "qwen3_vl", "qwen3_vl_moe"
     oracles = {tmp_path / family: wrapper(family, tmp_path / family) for family in families}
+    weights = tmp_path / "qwen3_vl_moe/model.safetensors"  # its published experts are transposed
+    saved = load_file(weights).items()
+    save_file({k: v.mT.contiguous() if ".experts." in k else v.clone() for k, v in saved}, weights)
     llama_cpp.convert_tiny(oracles)
     for folder, oracle in oracles.items():
         assert not (failure := folder / "failure.txt").exists(), failure.read_text()
