@@ -20,7 +20,7 @@ def prepare_load(folder, **flags):
         await download.wait()
         await download.close()
         tokenizer = Tokenizer(model.files)
-        load = await build_load_request(model, download.checkpoint, tokenizer)
+        load = await build_load_request(model, download, tokenizer)
         return unpack_load(pack(load)), tokenizer  # as a shard receives it
 
     return asyncio.run(prepare())

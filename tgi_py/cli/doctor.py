@@ -72,6 +72,7 @@ class DoctorReport(Struct, kw_only=True):
     memory_needed: int | None
     memory_available: int | None
     vision_tower_bytes: int | None  # the part of `memory_needed`; 0 if it takes no images
+    drafter_bytes: int | None  # likewise; 0 if only n-grams draft
     # What the caches take on a shard.
     kv_bytes_per_token: int | None  # in the layers that attend to the whole context
     window_bytes_per_token: dict[int, int] | None  # by window, in the layers that have it
@@ -136,6 +137,7 @@ async def examine(settings: Settings, *, deep: bool = False) -> DoctorReport:
         memory_needed=inspection.memory.needed if inspection.memory else None,
         memory_available=inspection.memory.available if inspection.memory else None,
         vision_tower_bytes=inspection.memory.tower if inspection.memory else None,
+        drafter_bytes=inspection.memory.drafter if inspection.memory else None,
         kv_bytes_per_token=caches.token_bytes if caches else None,
         window_bytes_per_token=dict(caches.window_token_bytes) if caches else None,
         state_bytes=caches.state_bytes if caches else None,
@@ -299,6 +301,10 @@ def _format_report(report: DoctorReport) -> str:
     if report.vision_tower_bytes:
         size = format_bytes(report.vision_tower_bytes)
         rows["Images"] = f"{size} of that is the vision tower, while it encodes the largest image"
+    if report.drafter_bytes:
+        rows["Drafter"] = (
+            f"{format_bytes(report.drafter_bytes)} of that is for speculative decoding"
+        )
     rows["Cache"] = ", plus ".join(_describe_caches(report))
     lines = [f"{label:9}{value}" for label, value in rows.items() if value]
     lines += [f"\nWarning: {warning}" for warning in report.warnings]

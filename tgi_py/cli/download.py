@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from tgi_py.errors import Fault
 from tgi_py.front.startup.discover import discover
 from tgi_py.front.startup.download import ModelDownload
+from tgi_py.front.startup.draft import discover_draft
 from tgi_py.front.startup.resolve_adapters import resolve_adapters
 from tgi_py.settings import Settings
 from tgi_py.store.fetch import fetch_checkpoint
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def download(settings: Settings) -> None:
-    """Downloads the model and the adapters that the flags name, and fills the mirror."""
+    """Downloads the model, draft model and adapters that the flags name, and fills the mirror."""
     if settings.no_cache:
         raise Fault(
             "flags-conflict", "A download with --no-cache would keep nothing", "leave that flag out"
@@ -29,8 +30,11 @@ async def _download(settings: Settings) -> None:
     async with AsyncExitStack() as exits:
         discovery = await discover(settings, exits)
         adapters = await resolve_adapters(discovery, exits)
+        draft = await discover_draft(discovery, exits)
         storage = discovery.storage()
-        transfer = ModelDownload(storage, AsyncExitStack())
+        transfer = ModelDownload(
+            storage, AsyncExitStack(), draft=draft.storage() if draft else None
+        )
         exits.push_async_callback(transfer.close)
         await transfer.begin(must_keep=True)
         await transfer.wait()

@@ -15,8 +15,10 @@ from tgi_py.models.head import LanguageHead
 from tgi_py.models.layers.base import LoadedWeights, loaded_bytes
 from tgi_py.models.layers.context import ForwardContext
 from tgi_py.models.layers.rotary import Rotary
+from tgi_py.models.mtp import MtpHead
 from tgi_py.models.pooler import Pooler
 from tgi_py.models.stack import Stack
+from tgi_py.models.traffic import WeightTraffic
 from tgi_py.models.vision.job import EncodeJob
 from tgi_py.models.vision.tower import VisionTower
 from tgi_py.protocol.media import ImagePixels
@@ -36,6 +38,7 @@ class Decoder:
     """
 
     paged = True
+    mtp: MtpHead | None = None  # on rank 0, if the spec has one; only speculation runs it
 
     def __init__(
         self,
@@ -77,6 +80,15 @@ class Decoder:
     @cached_property
     def cache_costs(self) -> CacheCosts:
         return self.caches.costs(self.max_length)
+
+    @cached_property
+    def traffic(self) -> WeightTraffic:
+        return WeightTraffic.of(self.spec, self._loaded)
+
+    @property
+    def hidden_states(self) -> Tensor:
+        """[tokens, hidden]: those of the last step, after the final norm."""
+        return self._hidden
 
     @property
     def block_bytes(self) -> int:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,12 +17,14 @@ from tgi_py.models.decoder import Decoder
 from tgi_py.models.fallback import load_fallback
 from tgi_py.models.layers.linear import SplitMatrix
 from tgi_py.models.model import LoadedModel
+from tgi_py.models.mtp import MtpHead
 from tgi_py.models.self_check.run import SelfCheck, self_check_for
 from tgi_py.models.self_check.samples import MatrixSamples
 from tgi_py.models.vision.tower import VisionTower
 from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.worker import LoadProgress
 from tgi_py.specs.layout import Layout, shard_layout
+from tgi_py.specs.mtp import mtp_layout
 from tgi_py.specs.pieces import (
     ExpertStack,
     HeadStack,
@@ -44,6 +46,7 @@ from tgi_py.weights.raw_quantized import dequantize
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 ProgressCallback = Callable[[LoadProgress], None]
 
 _COMPARED_ROWS = 4096  # of the head and the embedding, at a time
@@ -51,14 +54,19 @@ _COMPARED_ROWS = 4096  # of the head and the embedding, at a time
 
 def load_model(load: LoadRequest, report: ProgressCallback) -> LoadedModel:
     """Loads this rank's part of the model, and verifies the files that it came from."""
+    return retry_if_changed(lambda: _load_verified(load, report))
+
+
+def retry_if_changed(load: Callable[[], T]) -> T:
+    """Loads once more if a file was replaced while it was being read."""
     try:
-        return _load_verified(load, report)
+        return load()
     except Fault as fault:
         if not isinstance(first_fault(fault), FileChanged):
             raise
         # A file failed its hash check and was downloaded again, after some of it was read here.
         log.warning("%s: loading again", fault.problem)
-    return _load_verified(load, report)
+    return load()
 
 
 def _load_verified(load: LoadRequest, report: ProgressCallback) -> LoadedModel:
@@ -130,7 +138,15 @@ def load_decoder(
     tower = VisionTower(vision, of_tower, ops) if vision else None
     if spec.scheme:
         summary += f" The weights are quantised as {spec.scheme.name}."
-    return Decoder(spec, layout, loaded, reader, ops, summary, load.rank, load.world_size, tower)
+    model = Decoder(spec, layout, loaded, reader, ops, summary, load.rank, load.world_size, tower)
+    if spec.mtp and load.rank == 0:
+        report(LoadProgress("loading the MTP head"))
+        # A wrong draft changes no answer, so the self-check has no need of its matrices.
+        mtp_reader = WeightReader(checkpoint, spec.scheme, load.settings, ops)
+        pack, of_mtp = replace(packer, reader=mtp_reader, samples=None).pack, mtp_layout(spec.mtp)
+        mtp = {piece: pack(piece) for piece in sorted(pieces(of_mtp), key=packer.download_order)}
+        model.mtp = MtpHead(spec.mtp, of_mtp, mtp, model.embedding.table, ops)
+    return model
 
 
 @dataclass(frozen=True, slots=True)

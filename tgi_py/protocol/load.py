@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from tgi_py.settings import Settings
+from tgi_py.specs.medusa import MedusaSpec
 from tgi_py.specs.spec import DecoderSpec
 
 
@@ -17,6 +18,9 @@ class LoadRequest(Struct, kw_only=True):
     tokenizer: bytes  # tokenizer.json, for grammars
     eos_token_ids: tuple[int, ...]
     merged_adapter: bytes = b""  # a LoRA adapter to merge into the weights as they load
+    draft_spec: DecoderSpec | None = None  # of --draft-model, which only rank 0 loads
+    medusa: MedusaSpec | None = None  # in its place, if that flag names Medusa heads
+    draft_checkpoint: bytes = b""
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0  # which of this host's devices

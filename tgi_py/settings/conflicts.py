@@ -36,6 +36,8 @@ def _conflicts(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     cache = values.get("kv_cache_dtype", "fp8")
     if values.get("quantize") == "fp8-kv" and not cache.startswith("fp8"):
         yield f"{as_flag('quantize')} contradicts {as_flag('kv_cache_dtype')}", "give only one"
+    if values.get("draft_model") and values.get("speculate") == 0:
+        yield "--draft-model contradicts --speculate 0", "give only one"
     adapters = {entry.partition("=")[0] for entry in values.get("lora_adapters", ())}
     for name in sorted(adapters.intersection(values.get("served_model_name", ()))):
         yield f"--served-model-name and --lora-adapters both have the name {name}", "rename one"

@@ -44,6 +44,7 @@ class Deployment(NamedTuple):
     traces: bool
     images: bool
     pools: bool
+    draft_model: bool
 
 
 class Requirement(NamedTuple):
@@ -71,6 +72,7 @@ _PRELOADED = Requirement(
 )
 _SEES = Requirement(lambda deployment: deployment.images, "the model takes no images")
 _POOLS = Requirement(lambda deployment: deployment.pools, "the model only generates text")
+_DRAFT = Requirement(lambda deployment: deployment.draft_model, "there is no --draft-model")
 _TRACING_ON = Requirement(
     lambda deployment: deployment.traces, "an OTEL_* variable turns tracing off"
 )
@@ -212,7 +214,19 @@ COMPUTE = _group(
     Flag("cuda-memory-fraction", FRACTION, "The fraction of each GPU's memory to use",
          also=("--gpu-memory-utilization",), requires=(_GPU,)),
     Flag("speculate", integer(0, 15),
-         "Maximum draft tokens per step for n-gram speculative decoding; 0 is off", "adaptive"),
+         "Maximum draft tokens per step for speculative decoding; 0 is off", "adaptive",
+         also=("--num-speculative-tokens",)),
+    Flag("draft-model", text("ID"),
+         "What drafts for speculative decoding: a small model with the same tokenizer, or Medusa "
+         "heads",
+         also=("--speculative-model",), read_by=_FILES),
+    Flag("draft-revision", text("REVISION"), "A branch, tag or commit of --draft-model", "main",
+         read_by=_FILES, requires=(_DRAFT,)),
+    Flag("draft-quantize", choice("none", "int8", "int4"), "Quantize the draft model at load",
+         "int8 on a CPU", requires=(_DRAFT,)),
+    Flag("mtp", BOOLEAN,
+         "Draft with the checkpoint's multi-token prediction head, if there is no --draft-model",
+         own_variable=False, also=("TGI_MTP",)),
     Flag("prefix-caching", BOOLEAN, "Prefix caching: reuse the KV cache of shared prompt prefixes",
          also=("--enable-prefix-caching",),
          variants={"--no-enable-prefix-caching": switch_to(False)}),

@@ -43,6 +43,7 @@ def ineffective_flags(
         traces=traces,
         images=images,
         pools=pools,
+        draft_model=bool(settings.draft_model),
     )
     defaults, notices = Settings(**settings.behaviour.defaults), []
     for flag in FLAGS:

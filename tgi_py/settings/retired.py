@@ -9,7 +9,7 @@ _CHUNKS = "chunked prefill is always on; see --max-batch-prefill-tokens"
 _GRAPHS = "steps are recorded and replayed by default; see --cuda-graphs"
 _KERNELS = "the kernels follow from the device; see --kernels"
 _MEMORY = "memory is measured at start; see --cuda-memory-fraction"
-_SPECULATION = "n-gram speculative decoding is on by default, and adaptive; see --speculate"
+_SPECULATION = "speculative decoding is on by default, and adaptive; see --speculate"
 _NO_STATISTICS = "no usage statistics or crash reports are ever sent"
 _NO_TUNNEL = "no ngrok tunnel is built in, so run ngrok beside the server"
 _NO_PARSERS = "tool calls and reasoning are read in the notation of the model's chat template"
@@ -71,5 +71,11 @@ REFUSED = (
     Flag("ngrok", SWITCH, _NO_TUNNEL),
     Flag("ngrok-authtoken", _VALUE, _NO_TUNNEL),
     Flag("ngrok-edge", _VALUE, _NO_TUNNEL),
+    Flag(
+        "speculative-config",
+        _VALUE,
+        "pass --draft-model and --speculate instead",
+        own_variable=False,
+    ),
     Flag("predibase-api-token", _VALUE, "Predibase's hosted service is not supported"),
 )

@@ -50,6 +50,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     cuda_graphs: tuple[int, ...] | None = None  # () is off
     cuda_memory_fraction: float = 1.0
     speculate: int | None = None
+    draft_model: str | None = None
+    draft_revision: str | None = None
+    draft_quantize: Literal["none", "int8", "int4"] | None = None
+    mtp: bool = True
     prefix_caching: bool = True
     watermark_gamma: float = 0.5
     watermark_delta: float = 2.0

@@ -14,7 +14,7 @@ from tgi_py.shard.request_state import ActiveRow, PlannedRow, RequestState
 from tgi_py.shard.results import LaunchedStep
 from tgi_py.shard.sampling.prompt_logprobs import score_prompt_chunk
 from tgi_py.shard.sampling.sampler import Sampler
-from tgi_py.shard.speculation.policy import MAX_DRAFTING_TOKENS, DraftPolicy
+from tgi_py.shard.speculation.speculator import Speculator
 from tgi_py.shard.tensor_parallel import TensorParallelGroup
 
 
@@ -31,15 +31,15 @@ class LeaderExecutor:
         sampler: Sampler,
         grammars: GrammarStore,
         group: TensorParallelGroup,
-        draft_policy: DraftPolicy,
+        speculator: Speculator,
     ) -> None:
         self._model_runner = model_runner
         self._runtime = model_runner.ops.runtime
         self._sampler = sampler
         self._grammars = grammars
         self._group = group
-        self._draft_policy = draft_policy
-        self._max_drafts = draft_policy.max_drafts
+        self._speculator = speculator
+        self._max_drafts = speculator.max_drafts
         self._requests: dict[int, RequestState] = {}  # by slot
         self._in_flight: LaunchedStep | None = None
         self._last_finished_at = 0.0
@@ -47,18 +47,20 @@ class LeaderExecutor:
     def step(self, plan: StepPlan) -> list[StepResult]:
         """Launches a plan, and returns the results that are now known, oldest first."""
         started_at = time.perf_counter()
-        for slot in plan.freed_slots:
-            self._requests.pop(slot, None)
+        for slot in (*plan.freed_slots, *(admit.slot for admit in plan.admits)):
+            if request := self._requests.pop(slot, None):
+                self._speculator.free(request)
         for admit in plan.admits:
             generated = admit.tokens[admit.prompt_length :]
             matcher = self._grammars.matcher(admit.grammar, generated) if admit.grammar else None
-            self._requests[admit.slot] = RequestState(admit, matcher)
+            self._requests[admit.slot] = request = RequestState(admit, matcher)
+            self._speculator.admit(request)
+        self._speculator.add_blocks(plan.new_blocks)
         self._model_runner.update_tables(plan)
 
         planned = [(self._requests[slot], max_tokens) for slot, max_tokens in plan.rows]
-        min_acceptance = self._draft_policy.min_acceptance(planned)
-        results = self.flush() if self._needs_previous_tokens(planned, min_acceptance) else []
-        launched = self._launch(planned, min_acceptance, started_at)
+        results = self.flush() if self._needs_previous_tokens(planned) else []
+        launched = self._launch(planned, started_at)
         results += self.flush()
         if launched.event:
             self._in_flight = launched
@@ -86,17 +88,14 @@ class LeaderExecutor:
             remaining = [(request, limit - len(row.tokens)) for (request, limit), row in pairs]
             if any(request.finished or limit <= self._max_drafts for request, limit in remaining):
                 break
-            min_acceptance = self._draft_policy.min_acceptance(remaining)
-            extra = self._finish(self._launch(remaining, min_acceptance, self._last_finished_at))
+            extra = self._finish(self._launch(remaining, self._last_finished_at))
             for row, extra_row in zip(result.rows, extra.rows, strict=True):
                 row.extend(extra_row)
             result.seconds += extra.seconds
             result.num_draft_tokens += extra.num_draft_tokens
         return result
 
-    def _needs_previous_tokens(
-        self, planned: list[PlannedRow], min_acceptance: float | None
-    ) -> bool:
+    def _needs_previous_tokens(self, planned: list[PlannedRow]) -> bool:
         """Whether the host must read the step in flight before it can build this one.
 
         It must if that step had drafts, since its rows' lengths are then unknown; or if a row's
@@ -107,21 +106,18 @@ class LeaderExecutor:
         if any(active.row.drafts for active in self._in_flight.rows):
             return True
         return any(
-            request.needs_last_token
-            or (min_acceptance is not None and request.proposer.propose(limit - 1, min_acceptance))
-            for request, limit in planned
-            if request.length > len(request.tokens)
-        )
+            request.needs_last_token and request.length > len(request.tokens)
+            for request, _ in planned
+        ) or self._speculator.needs_last_tokens(planned)
 
-    def _launch(
-        self, planned: list[PlannedRow], min_acceptance: float | None, started_at: float
-    ) -> LaunchedStep:
-        """Queues the forward pass, sampling and prompt logprobs, without waiting for any."""
+    def _launch(self, planned: list[PlannedRow], started_at: float) -> LaunchedStep:
+        """Drafts; then queues the forward pass, sampling and prompt logprobs without waiting."""
         model_runner = self._model_runner
+        drafts = self._speculator.propose(planned)
         next_rows = [
             (request, row, plan_index)
             for plan_index, (request, max_tokens) in enumerate(planned)
-            if (row := request.next_row(max_tokens, min_acceptance, self._max_drafts))
+            if (row := request.next_row(max_tokens, drafts.get(request, ())))
         ]
         # The kernels want decode rows before prefill rows.
         next_rows.sort(key=lambda entry: entry[1].num_tokens > SHORT_ROW)
@@ -144,27 +140,23 @@ class LeaderExecutor:
             sampled = self._sampler.sample(active_rows, num_outputs)
             self._group.broadcast_tokens(model_runner.output_views(num_outputs).tokens)
             model_runner.append_sampled(num_outputs)
+        self._speculator.launched(active_rows)
         prompt_logprobs = {
             active.plan_index: score_prompt_chunk(model_runner, active)
             for active in active_rows
             if active.request.admit.logprob_options.prompt_logprobs
         }
         pooled = pool_rows(model_runner, active_rows)
-        update_proposers = bool(self._max_drafts) and len(active_rows) <= MAX_DRAFTING_TOKENS
         event = self._runtime.record_event()
         return LaunchedStep(
-            len(planned),
-            active_rows,
-            sampled,
-            prompt_logprobs,
-            pooled,
-            update_proposers,
-            event,
-            started_at,
+            len(planned), active_rows, sampled, prompt_logprobs, pooled, event, started_at
         )
 
     def _finish(self, launched: LaunchedStep) -> StepResult:
         rows, num_draft_tokens = launched.commit()
+        for active in launched.rows if self._max_drafts else ():
+            num_sampled = len(rows[active.plan_index].tokens)
+            self._speculator.observe(active, num_sampled, len(launched.rows))
         # Time spent queued behind the previous step is not this step's.
         started_at = max(launched.started_at, self._last_finished_at)
         self._last_finished_at = time.perf_counter()

@@ -9,7 +9,6 @@ from tgi_py.protocol.step import Admit, RowResult
 from tgi_py.shard.grammars.matcher import Matcher
 from tgi_py.shard.inputs import BatchRow
 from tgi_py.shard.sampling.token_filter import TokenFilter
-from tgi_py.shard.speculation.ngram import NgramProposer
 
 _U64 = (1 << 64) - 1
 _NOT_FINITE = (
@@ -45,7 +44,7 @@ def _has_penalties(sampling: SamplingParams) -> bool:
 
 
 class RequestState:
-    """One admitted request: its tokens, how many have KV, and its grammar's and proposer's state.
+    """One admitted request: its tokens, how many have KV, and its grammar's state.
 
     `next_row` advances it when a step is launched, and `commit` when that step's tokens are read.
     On a GPU, the next step's `next_row` may come between the two.
@@ -54,7 +53,6 @@ class RequestState:
     def __init__(self, admit: Admit, matcher: Matcher | None) -> None:
         self.admit = admit
         self.matcher = matcher
-        self.proposer = NgramProposer({admit.tokens[span.start] for span in admit.images})
         self.tokens = list(admit.tokens)  # those that the host knows
         self.length = len(self.tokens)  # also counts a sampled token that is still on the device
         self.num_computed_tokens = admit.num_cached_tokens
@@ -63,15 +61,23 @@ class RequestState:
         sampling = admit.sampling
         self.has_penalties = _has_penalties(sampling)
         self.penalty_start = 0 if sampling.tgi_penalties else admit.prompt_length
-        self._eos_token_ids = {*admit.eos_token_ids, *(matcher.eos_token_ids if matcher else ())}
-        self.filter = TokenFilter.of(admit, self._eos_token_ids)
+        self.eos_token_ids = {*admit.eos_token_ids, *(matcher.eos_token_ids if matcher else ())}
+        self.filter = TokenFilter.of(admit, self.eos_token_ids)
         self.needs_last_token = bool(  # on the host
             matcher or sampling.watermark or (self.filter and self.filter.needs_last_token)
         )
 
-    def next_row(
-        self, max_tokens: int, min_acceptance: float | None, max_drafts: int
-    ) -> BatchRow | None:
+    def room_for_drafts(self, max_tokens: int) -> int:
+        """The most drafts that its next row can have. Only a decode row has any."""
+        if self.finished or self.length - self.num_computed_tokens != 1:
+            return 0
+        return max(0, min(max_tokens, self.admit.max_length - self.length) - 1)
+
+    def allowed_prefix(self, drafts: list[int]) -> list[int]:
+        """The leading drafts that its grammar is known to allow."""
+        return self.matcher.allowed_prefix(drafts) if self.matcher else drafts
+
+    def next_row(self, max_tokens: int, drafts: Sequence[int] = ()) -> BatchRow | None:
         """Takes the next prefill chunk, or a decode token and its drafts. None once finished."""
         admit = self.admit
         start = self.num_computed_tokens
@@ -83,12 +89,6 @@ class RequestState:
         self.num_computed_tokens += num_tokens
         if self.num_computed_tokens < self.length or at_limit:  # nothing to sample
             return BatchRow(admit.slot, start, num_tokens, 0, admit.adapter_slot)
-        drafts: list[int] = []
-        if num_tokens == 1 and min_acceptance is not None and self.length == len(self.tokens):
-            max_drafts = min(max_tokens - 1, admit.max_length - self.length - 1, max_drafts)
-            drafts = self.proposer.propose(max_drafts, min_acceptance)
-            if drafts and self.matcher:
-                drafts = self.matcher.allowed_prefix(drafts)
         self.length += 1
         extra = len(drafts)
         return BatchRow(
@@ -131,7 +131,7 @@ class RequestState:
                 break
             result.tokens.append(token)
             result.logprobs.append(logprob)
-            if token in self._eos_token_ids:
+            if token in self.eos_token_ids:
                 result.finish = FinishReason.EOS
                 break
         self.tokens += result.tokens

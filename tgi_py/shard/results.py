@@ -21,7 +21,6 @@ class LaunchedStep:
     sampled: SamplerOutput | None
     prompt_logprobs: dict[int, list[LogprobTensors]]  # by index in the plan
     pooled: dict[int, Tensor]  # likewise
-    update_proposers: bool  # False in a batch too large to draft in, to save the n-gram search
     event: Event | None  # None where the device is synchronous
     started_at: float
 
@@ -48,8 +47,4 @@ class LaunchedStep:
                 add_prompt_logprobs(result, slices, request.admit.logprob_options.num_prompt_top)
             if plan_index in self.pooled:
                 result.pooled = self.pooled[plan_index].numpy().tobytes()
-            if result.tokens and self.update_proposers:
-                request.proposer.observe(request.tokens)
-            else:
-                request.proposer.discard_proposal()
         return results, num_draft_tokens

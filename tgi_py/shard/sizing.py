@@ -8,8 +8,7 @@ from tgi_py.kernels.batch import BatchShape
 from tgi_py.models.model import LoadedModel
 from tgi_py.settings import Settings
 from tgi_py.shard.pools import PoolPlanner
-from tgi_py.shard.speculation.ngram import MAX_DRAFTS
-from tgi_py.shard.speculation.policy import MAX_DRAFTING_TOKENS
+from tgi_py.shard.speculation.proposer import MAX_DRAFTING_TOKENS, MAX_DRAFTS
 from tgi_py.specs.vision.spec import SpanAttention
 from tgi_py.system.memory import available_memory
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from tgi_py.errors import Fault
 from tgi_py.protocol.load import LoadRequest
 from tgi_py.shard.inputs import BatchRow
-from tgi_py.shard.speculation.ngram import MAX_DRAFTS
+from tgi_py.shard.speculation.proposer import MAX_DRAFTS
 
 _NUM_SCALAR_FIELDS = len(BatchRow._fields) - 1  # all but `drafts`, which is last
 # Ranks join after loading, and one host may fetch its weights far more slowly than another.

@@ -5,7 +5,7 @@ kernels and graphs leave. Then the real pools are allocated, and the graphs are 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tgi_py.kernels.batch import BatchShape
 from tgi_py.models.model import LoadedModel
@@ -16,6 +16,7 @@ from tgi_py.shard.pooling import warm_up_pooler
 from tgi_py.shard.pools import PoolPlanner
 from tgi_py.shard.sampling.sampler import Sampler
 from tgi_py.shard.sizing import BatchLimits, image_cache_size, max_sequence_length, spare_memory
+from tgi_py.shard.speculation.model_proposer import ModelProposer
 from tgi_py.shard.tensor_parallel import TensorParallelGroup
 from tgi_py.shard.transfer import reserve_staging
 from tgi_py.specs.caches import PoolSizes
@@ -43,6 +44,7 @@ def warm_up(
     limits: BatchLimits,
     group: TensorParallelGroup,
     on_progress: OnProgress,
+    proposer: ModelProposer | None = None,
 ) -> WarmedModel:
     """Every rank must call it, since it has collectives. Raises `Fault` if memory is short."""
     settings, runtime = load.settings, model.ops.runtime
@@ -52,8 +54,11 @@ def warm_up(
         lone_rows = (shape for shape in shapes if shape.rows == 1 and not shape.adapters)
         shapes += dict.fromkeys([shape._replace(images=True) for shape in lone_rows])
 
+    costs = model.cache_costs
+    if proposer:
+        costs = replace(costs, token_bytes=costs.token_bytes + proposer.kv_token_bytes)
     planner = PoolPlanner(
-        costs=model.cache_costs,
+        costs=costs,
         settings=settings,
         block_size=model.ops.block_size,
         max_length=model.max_length,
@@ -76,6 +81,10 @@ def warm_up(
 
     model.allocate_cache(PoolSizes())
     _run_shapes(model_runner, shapes, on_progress, "warming up kernels")
+    if proposer:
+        proposer.reserve(model_runner, limits.max_shape(shapes))
+        proposer.allocate_cache(1)
+        proposer.warm_up(shapes)
     if shapes:
         warm_up_pooler(model_runner, limits.max_step_tokens, limits.num_adapter_slots > 0)
         model_runner.warm_up_matmuls()
@@ -92,6 +101,9 @@ def warm_up(
     model_runner.drop_captures()  # they hold the addresses of the profiling pools
     model.allocate_cache(pools)
     _run_shapes(model_runner, shapes, on_progress, "recording steps")
+    if proposer:
+        proposer.allocate_cache(pools.blocks)
+        proposer.warm_up(shapes)
     _reserve_staging(model_runner, max_length)
     return WarmedModel(
         model_runner,

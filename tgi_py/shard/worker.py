@@ -19,7 +19,9 @@ from tgi_py.shard.grammars.store import GrammarStore
 from tgi_py.shard.images.cache import ImageCache
 from tgi_py.shard.lora import LoraLoader
 from tgi_py.shard.sizing import BatchLimits, max_cached_blocks, max_cached_states
-from tgi_py.shard.speculation.policy import DraftPolicy
+from tgi_py.shard.speculation.load import load_proposer
+from tgi_py.shard.speculation.ngram import NgramProposer
+from tgi_py.shard.speculation.speculator import Speculator
 from tgi_py.shard.tensor_parallel import TensorParallelGroup
 from tgi_py.shard.warm_up import OnProgress, warm_up
 from tgi_py.specs.pooling import TaskKind
@@ -54,6 +56,7 @@ class ModelWorker:
     ) -> Capabilities:
         """Joins the other ranks and warms up a loaded model, after which it can run steps."""
         ops, policy = model.ops, model.ops.runtime.policy
+        self.proposer = load_proposer(model, load, report)
         if load.world_size > 1:
             report(LoadProgress("joining the other shards"))
         group = TensorParallelGroup(load, ops.device)
@@ -61,12 +64,13 @@ class ModelWorker:
         self._adapters = LoraLoader(model, limits.num_adapter_slots, load.settings)
         self.grammars = GrammarStore(load.tokenizer, model.vocab_size, load.eos_token_ids)
 
-        warmed = warm_up(model, load, limits, group, report)
+        warmed = warm_up(model, load, limits, group, report, self.proposer)
         self.image_cache = warmed.model_runner.image_cache
         if group.is_leader:
-            draft_policy = DraftPolicy(limits.max_drafts, policy.ridge_tokens)
+            proposers = NgramProposer(policy.ridge_tokens), self.proposer
+            speculator = Speculator([each for each in proposers if each], limits.max_drafts)
             self._executor = LeaderExecutor(
-                warmed.model_runner, warmed.sampler, self.grammars, group, draft_policy
+                warmed.model_runner, warmed.sampler, self.grammars, group, speculator
             )
         else:
             self._executor = FollowerExecutor(warmed.model_runner, group)

@@ -99,14 +99,13 @@ def shard_layout(spec: DecoderSpec, rank: int = 0, shards: int = 1) -> Layout:
     )
 
 
-def stack_layout(spec: StackSpec, split: TensorParallelSplit) -> StackLayout:
-    """The layers' weights on one rank."""
+def stack_layout(spec: StackSpec, split: TensorParallelSplit, first_index: int = 0) -> StackLayout:
+    """The layers' weights on one rank. The checkpoint numbers them from `first_index`."""
     names = spec.names
     prefix = names.prefix
     model = LayerSite(prefix, spec.hidden, spec.norm, spec.eps, spec.transposed, split, prefix)
-    sites = [
-        replace(model, prefix=f"{model.prefix}{names.layers}.{i}.") for i in range(len(spec.layers))
-    ]
+    indices = range(first_index, first_index + len(spec.layers))
+    sites = [replace(model, prefix=f"{model.prefix}{names.layers}.{i}.") for i in indices]
     norms: list[NormSource | None]
     if spec.wiring is Wiring.POST_NORM:
         norms = [None, *(site.norm(names.mlp_norm) for site in sites)]

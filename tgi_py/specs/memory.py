@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from tgi_py.specs.caches import CacheCosts
 from tgi_py.specs.dtypes import FLOAT_BYTES, ModelDtypes
 from tgi_py.specs.layout import Layout, shard_layout
+from tgi_py.specs.medusa import MedusaSpec
+from tgi_py.specs.mtp import mtp_layout
 from tgi_py.specs.pieces import NormSource, Parameter, Piece, pieces, projections
 from tgi_py.specs.projection import Projection
 from tgi_py.specs.quantization import QuantScheme
@@ -47,6 +49,25 @@ def tower_bytes(vision: VisionSpec, dtypes: ModelDtypes, on_gpu: bool) -> int:
     dense_bytes = FLOAT_BYTES[dtypes.weights]
     weights = _weight_bytes(tower_pieces(vision), vision.scheme, dense_bytes)
     return weights + working_bytes(vision, dense_bytes if on_gpu else _FP32_BYTES, on_gpu)
+
+
+def draft_bytes(draft: DecoderSpec | MedusaSpec, dtypes: ModelDtypes, num_tokens: int) -> int:
+    """A draft model's or Medusa heads' weights, and any KV cache of `num_tokens`."""
+    if isinstance(draft, MedusaSpec):
+        return _weight_bytes(pieces(draft.layout), draft.scheme, FLOAT_BYTES[dtypes.weights])
+    memory = estimate_memory(draft, dtypes)
+    return memory.weights[0] + memory.kv_per_token[0] * num_tokens
+
+
+def mtp_bytes(spec: DecoderSpec, dtypes: ModelDtypes, num_tokens: int) -> int:
+    """As `draft_bytes`, for the model's MTP head."""
+    if not spec.mtp:
+        return 0
+    layout = mtp_layout(spec.mtp)
+    caches, dtype = layout.stack.caches, dtypes.kv_cache
+    costs = CacheCosts.of(caches, lambda kv: kv.token_bytes(dtype), spec.max_length)
+    weights = _weight_bytes(pieces(layout), spec.scheme, FLOAT_BYTES[dtypes.weights])
+    return weights + costs.token_bytes * num_tokens
 
 
 def _cache_costs(spec: DecoderSpec, layout: Layout, dtype: str) -> CacheCosts:

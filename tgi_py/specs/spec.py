@@ -145,6 +145,16 @@ class StackSpec:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class MtpSpec(StackSpec):
+    """A multi-token prediction (MTP) head: one layer, and its input's modules after `prefix`."""
+
+    layer_index: int  # in the layer's name
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class DecoderSpec(StackSpec):
     """A decoder's or an encoder's architecture, as its family reads it from config.json."""
 
@@ -157,6 +167,7 @@ class DecoderSpec(StackSpec):
     scheme: QuantScheme | None = None
     tables_from: str | None = None  # the fingerprint of an adapter whose embedding or head it has
     vision: VisionSpec | None = None  # None if it takes only text
+    mtp: MtpSpec | None = None  # if the checkpoint has one, and it is to draft
 
     position_offset: int = 0  # unused first rows of the learned position embeddings
     # RoBERTa's: this token's id is also its position. Others count on from it, and pass over it.

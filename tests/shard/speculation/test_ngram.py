@@ -6,8 +6,7 @@ import pytest
 
 from tests.support.runner import Driver
 from tgi_py.protocol.request import Grammar, GrammarKind, LogprobOptions, SamplingParams
-from tgi_py.shard.speculation.ngram import NgramProposer
-from tgi_py.shard.speculation.policy import break_even_acceptance
+from tgi_py.shard.speculation.ngram import PromptLookup, break_even_acceptance
 
 
 def follow(proposer, tokens, start):
@@ -16,14 +15,14 @@ def follow(proposer, tokens, start):
 
 
 def test_a_copy_is_drafted_from_its_source():
-    proposer, source = NgramProposer(), list(range(100, 160))
+    proposer, source = PromptLookup(), list(range(100, 160))
     follow(proposer, source + source[:30], 60)
     assert proposer.propose(7, 0.3) == source[30:37]
     assert proposer.propose(2, 0.3) == source[30:32]
 
 
 def test_drafts_stop_when_they_miss_and_return_when_they_would_be_accepted():
-    proposer, rng = NgramProposer(), random.Random(0)
+    proposer, rng = PromptLookup(), random.Random(0)
     noise = [rng.randrange(6) for _ in range(300)]
     follow(proposer, noise, 1)
     assert proposer.propose(7, 0.4) == []

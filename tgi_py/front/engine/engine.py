@@ -86,7 +86,7 @@ class Engine:
         text = await asyncio.to_thread(PromptEncoder, model.files, model)
 
         load_start = monotonic()
-        load = await build_load_request(model, download.checkpoint, text.tokenizer, world_size)
+        load = await build_load_request(model, download, text.tokenizer, world_size)
         shards = Supervisor(load, download, local, hosts)
         stack.callback(shards.close)
         capabilities = await run_with_watchdogs(shards.start(), download.wait())

@@ -207,7 +207,10 @@ class Supervisor:
         if self._hosts:
             rendezvous = f"tcp://{settings.master_addr}:{settings.master_port}"
         load = replace(
-            self._load_request, rendezvous=rendezvous, checkpoint=self._download.checkpoint
+            self._load_request,
+            rendezvous=rendezvous,
+            checkpoint=self._download.checkpoint,
+            draft_checkpoint=self._download.draft_checkpoint,
         )
         capabilities = await self._current_group.load(load, ProgressLog())
         prefix_caching = capabilities.prefix_caching and settings.prefix_caching

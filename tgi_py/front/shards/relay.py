@@ -154,6 +154,9 @@ class Relay(ShardBase):
             weights_cache_override=host_settings.weights_cache_override,
             tokenizer_config_path=None,
             chat_template=None,
+            # Drafters run on rank 0, which is on the server's host.
+            draft_model=None,
+            mtp=False,
         )
         if self._loaded and self._loaded[0] == load.checkpoint:  # the server is restarting us
             await asyncio.to_thread(self._loaded[1].changed)

@@ -16,6 +16,7 @@ from tgi_py.front.startup.overrides import override_files
 from tgi_py.front.text.files import OPTIONAL_FILES, TEMPLATE_FOLDER, VOCABULARIES
 from tgi_py.settings import Settings
 from tgi_py.specs.families.encoders import ENCODERS
+from tgi_py.specs.medusa import is_medusa
 from tgi_py.store.documents import plain_json, plain_text
 from tgi_py.store.errors import (
     FileMissing,
@@ -89,14 +90,19 @@ class Discovery:
         )
 
 
-async def discover(settings: Settings, exits: AsyncExitStack) -> Discovery:
+async def discover(
+    settings: Settings, exits: AsyncExitStack, *, is_draft: bool = False
+) -> Discovery:
     """Finds the model that the settings name. `exits` closes the connections.
 
-    It writes nothing, and collects faults instead of raising them.
+    It writes nothing, and collects faults instead of raising them. Medusa heads stand for their
+    base model, as in TGI, unless they are wanted as the draft.
     """
     discovery = await _discover_source(settings, exits)
     if discovery.repo and not discovery.is_gguf and is_adapter(discovery.repo):
         discovery = await _discover_base_model(discovery, discovery.repo, exits)
+    elif is_medusa(discovery.config) and not is_draft:
+        discovery = await _discover_medusa_base(discovery, exits)
     with discovery.faults.collect():
         override_files(discovery.files, settings)
     return discovery
@@ -183,6 +189,33 @@ async def _discover_base_model(adapter: Discovery, repo: Repo, exits: AsyncExitS
         discovery.faults += adapter.faults
         discovery.adapter_repo = repo
     return discovery
+
+
+async def _discover_medusa_base(heads: Discovery, exits: AsyncExitStack) -> Discovery:
+    """Finds the base model of Medusa heads, with settings that have the heads draft for it."""
+    settings, config = heads.settings, heads.config or {}
+    base = config.get("base_model_name_or_path")
+    if not base or not isinstance(base, str) or settings.draft_model:
+        reason = "--draft-model names others" if settings.draft_model else "names no base model"
+        fault = Fault(
+            "draft-model-mismatch",
+            f"{settings.model_id} has Medusa heads rather than a model, and {reason}",
+            "pass their base model as --model-id, and the heads as --draft-model",
+        )
+        return Discovery(settings, faults=FaultList([fault]))
+    log.info("%s has Medusa heads; their base model is %s", settings.model_id, base)
+    location = locate(settings.model_id, settings.source, settings)
+    heads_id = str(location) if isinstance(location, LocalFolder) else settings.model_id
+    base_settings = replace(
+        settings,
+        model_id=base,
+        revision=None,
+        source="s3" if settings.source == "s3" else "hub",
+        served_model_name=settings.served_model_name or (settings.model_id,),
+        draft_model=None if settings.speculate == 0 else heads_id,
+        draft_revision=None if settings.speculate == 0 else settings.revision,
+    )
+    return await _discover_source(base_settings, exits)
 
 
 def use_adapter_tokenizer(discovery: Discovery, files: dict[str, bytes]) -> None:
@@ -280,6 +313,11 @@ async def _read_small_files(discovery: Discovery, repo: Repo) -> None:
         return
     if CONFIG not in repo:
         discovery.faults.append(repo.missing(CONFIG))
+    if CONFIG in discovery.files:
+        with discovery.faults.collect():
+            discovery.config = await _read_config(repo)
+    if is_medusa(discovery.config):  # the tokenizer is the base model's
+        return
     if not any(all(name in repo for name in names) for names in VOCABULARIES):
         expected = [name for name in names if any(name in each for each in VOCABULARIES)]
         any_tokenizer = (
@@ -288,9 +326,6 @@ async def _read_small_files(discovery: Discovery, repo: Repo) -> None:
         discovery.faults.append(repo.missing(*expected or [any_tokenizer]))
     if lacking := [name for name in names if name not in repo and name != CONFIG]:
         log.warning("%s lacks %s: %s", repo.listing.title, join_names(lacking), repo.listing.remedy)
-    if CONFIG in discovery.files:
-        with discovery.faults.collect():
-            discovery.config = await _read_config(repo)
 
 
 async def _read_config(repo: Repo) -> dict[str, Any]:

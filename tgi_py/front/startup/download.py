@@ -15,7 +15,7 @@ from tgi_py.store.identity import WeightIdentities
 from tgi_py.store.manifest import WeightFile
 from tgi_py.store.repo import Repo
 from tgi_py.store.weight_files import WeightIndex
-from tgi_py.system.tasks import cancel_and_wait
+from tgi_py.system.tasks import cancel_and_wait, gather_or_cancel
 
 log = logging.getLogger(__name__)
 
@@ -24,24 +24,41 @@ class ModelDownload:
     """The download of one model's weights into the cache, and from there into the mirror."""
 
     def __init__(
-        self, storage: ModelStorage, exits: AsyncExitStack, *, sliced: bool = False
+        self,
+        storage: ModelStorage,
+        exits: AsyncExitStack,
+        *,
+        sliced: bool = False,
+        draft: ModelStorage | None = None,
     ) -> None:
-        """`close` unwinds `exits`. `sliced` says that each shard reads only its own slices."""
+        """`close` unwinds `exits`. `sliced` says that each shard reads only its own slices.
+
+        Every method covers the weights of `draft` too.
+        """
         self.fetch = CheckpointFetch(storage.weights_repo, storage.weights, sliced=sliced)
         self.seconds: dict[str, float] = {}  # by phase of the start-up
         self._storage = storage
         self._exits = exits
         self._tasks: list[asyncio.Task[None]] = []  # the download, then the upload to the mirror
         self._identities: WeightIdentities | None = None  # from when the download ended
+        self._draft = ModelDownload(draft, AsyncExitStack()) if draft else None
+        if self._draft:
+            exits.push_async_callback(self._draft.close)
 
     @property
     def checkpoint(self) -> bytes:
         """The encoded manifest, which `weights.checkpoint.open_checkpoint` takes."""
         return self.fetch.manifest.encode()
 
+    @property
+    def draft_checkpoint(self) -> bytes:
+        return self._draft.checkpoint if self._draft else b""
+
     async def begin(self, *, must_keep: bool = False) -> None:
         """Starts the download. With `must_keep`, a cache that cannot hold it is a fault."""
         await self._begin_fetch(must_keep)
+        if self._draft:
+            await self._draft.begin(must_keep=must_keep)
         for repo in (self._storage.repo, self._storage.adapter_repo):
             if repo and repo is not self.fetch.repo:
                 await asyncio.to_thread(repo.write_to_cache)
@@ -53,11 +70,14 @@ class ModelDownload:
 
         Await it alongside the shards' load, which would wait for ever on a failed download.
         """
-        await asyncio.shield(self._tasks[0])
+        downloads = (self, self._draft) if self._draft else (self,)
+        await gather_or_cancel(asyncio.shield(each._tasks[0]) for each in downloads)
 
     async def wait_mirrored(self) -> None:
         """Returns when the mirror has the files that it lacked."""
         await self._tasks[1]
+        if self._draft:
+            await self._draft.wait_mirrored()
 
     async def verify_again(self) -> None:
         """Before a restart: checks and fetches as a start does, for the same listing of files.
@@ -76,6 +96,8 @@ class ModelDownload:
         self.fetch.manifest.extras = manifest.extras
         await self._begin_fetch(must_keep=False)
         await self._finish_fetch()
+        if self._draft:
+            await self._draft.verify_again()
 
     async def check_unchanged(self) -> None:
         """Raises `Fault` if a file has changed since it was verified, as during a shard's load."""
@@ -83,6 +105,8 @@ class ModelDownload:
         if changed := await asyncio.to_thread(self._identities.changed):
             problem = f"{changed[0]} changed while it was being read"
             raise FileChanged(problem, "start again once nothing is writing to it")
+        if self._draft:
+            await self._draft.check_unchanged()
 
     async def _begin_fetch(self, must_keep: bool) -> None:
         self._exits.callback(self.fetch.release)

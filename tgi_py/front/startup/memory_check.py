@@ -11,13 +11,21 @@ from msgspec.structs import replace
 
 from tgi_py import specs
 from tgi_py.errors import Fault
+from tgi_py.front.startup.model import ResolvedDraft
 from tgi_py.settings import Settings
 from tgi_py.specs import DecoderSpec
 from tgi_py.specs.caches import CacheCosts
 from tgi_py.specs.dtypes import FLOAT_BYTES
-from tgi_py.specs.memory import CPU_STEP_TOKENS, GPU_STEP_TOKENS, tower_bytes
+from tgi_py.specs.memory import (
+    CPU_STEP_TOKENS,
+    GPU_STEP_TOKENS,
+    draft_bytes,
+    mtp_bytes,
+    tower_bytes,
+)
 from tgi_py.specs.quantization import quant_scheme_of
 from tgi_py.store.files import format_bytes
+from tgi_py.store.formats.tensors import DTYPES
 from tgi_py.system.devices import Gpu
 from tgi_py.system.memory import available_memory, memory_limit
 
@@ -35,6 +43,7 @@ class MemoryEstimate:
     available: int
     caches: CacheCosts | None  # on the shard that keeps most; None if transformers runs the model
     tower: int = 0  # the part of `needed` that is the vision tower's weights and activations
+    drafter: int = 0  # the part that is a drafter's weights, and its KV cache for one sequence
 
     @property
     def fits(self) -> bool:
@@ -53,15 +62,27 @@ class MemoryCheck:
     gpus: tuple[Gpu, ...]  # none for the CPU
     num_shards: int
     num_local_shards: int  # on this host
+    draft: ResolvedDraft | None = None
 
     def estimate(self) -> MemoryEstimate:
         model_bytes, caches = self._model_memory()
         needed, tower = model_bytes + _WORKING_BYTES, self._tower_bytes()
+        drafter = self._drafter_bytes()
         if not self.gpus:
-            needed = needed * self.num_local_shards + tower
-            return MemoryEstimate(needed, available_memory(), caches, tower)
+            needed = needed * self.num_local_shards + tower + drafter
+            return MemoryEstimate(needed, available_memory(), caches, tower, drafter)
         available = min(gpu.memory for gpu in self.gpus) * self.settings.cuda_memory_fraction
-        return MemoryEstimate(needed + tower, int(available), caches, tower)
+        return MemoryEstimate(needed + tower + drafter, int(available), caches, tower, drafter)
+
+    def without_mtp_if_too_large(self) -> Self:
+        """This check, or one without the MTP head if the model does not fit with it."""
+        if not (self.spec and self.spec.mtp) or (estimate := self.estimate()).fits:
+            return self
+        log.warning(
+            "The MTP head is not used: it needs %s more, which does not fit",
+            format_bytes(estimate.drafter),
+        )
+        return dataclasses.replace(self, spec=dataclasses.replace(self.spec, mtp=None))
 
     def without_tower_if_too_large(self) -> Self:
         """This check, or one of the text model alone if only that fits."""
@@ -100,6 +121,19 @@ class MemoryCheck:
         dtypes = specs.choose_dtypes(self.settings, self.stored_dtype, gpu, fallback=False)
         return tower_bytes(self.spec.vision, dtypes, on_gpu=gpu is not None)
 
+    def _drafter_bytes(self) -> int:
+        """Rank 0 holds all of the drafter."""
+        if not self.spec:
+            return 0
+        settings, gpu = self.settings, self.gpus[0] if self.gpus else None
+        num_tokens = min(settings.max_total_tokens or _MIN_CONTEXT_TOKENS, self.spec.max_length)
+        if not self.draft:
+            dtypes = specs.choose_dtypes(settings, self.stored_dtype, gpu)
+            return mtp_bytes(self.spec, dtypes, num_tokens)
+        # A CPU keeps each checkpoint's own dtype, and a GPU converts both to the target's.
+        stored = self.stored_dtype if gpu else DTYPES[self.draft.storage.weights.dtype][0]
+        return draft_bytes(self.draft.spec, specs.choose_dtypes(settings, stored, gpu), num_tokens)
+
     def _model_memory(self) -> tuple[int, CacheCosts | None]:
         """The text's weights, one sequence's KV and the states, on the shard that has most."""
         settings, spec, gpu = self.settings, self.spec, self.gpus[0] if self.gpus else None
@@ -124,6 +158,8 @@ class MemoryCheck:
         }
         if (num_gpus := len(self.gpus)) > self.num_shards:
             options[f"--num-shard {num_gpus}"] = {"num_shards": num_gpus}
+        if self.draft and (alone := dataclasses.replace(self, draft=None).estimate()).fits:
+            yield f"no --draft-model ({format_bytes(alone.needed)})"
         for flag, changes in options.items():
             with suppress(Fault):  # this model cannot take that flag
                 estimate = self._what_if(**changes).estimate()

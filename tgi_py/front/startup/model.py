@@ -6,6 +6,7 @@ from typing import Any
 
 from tgi_py.settings import Settings
 from tgi_py.specs import DecoderSpec
+from tgi_py.specs.medusa import MedusaSpec
 from tgi_py.specs.pooling import Task
 from tgi_py.store.repo import Repo
 from tgi_py.store.sources.mirror import Mirror
@@ -25,6 +26,14 @@ class ModelStorage:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ResolvedDraft:
+    """What --draft-model names, once it is known to suit the model."""
+
+    spec: DecoderSpec | MedusaSpec
+    storage: ModelStorage
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ResolvedModel:
     """A model that has passed every check that needs none of its weights' bytes.
 
@@ -39,6 +48,7 @@ class ResolvedModel:
     stored_dtype: str  # of most of the checkpoint's floats
     files: dict[str, bytes]  # by name: the tokenizer's files, chat templates and configs
     storage: ModelStorage
+    draft: ResolvedDraft | None = None
 
     @property
     def task(self) -> Task:

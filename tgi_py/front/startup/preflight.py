@@ -17,7 +17,8 @@ async def preflight(
     async with AsyncExitStack() as on_failure:
         exits = await on_failure.enter_async_context(AsyncExitStack())
         model = await resolve(settings, exits, num_shards, num_local_shards)
-        download = ModelDownload(model.storage, exits, sliced=num_shards > 1)
+        draft = model.draft.storage if model.draft else None
+        download = ModelDownload(model.storage, exits, sliced=num_shards > 1, draft=draft)
         if model.spec is None:  # transformers reads these from the checkpoint's folder
             download.fetch.manifest.extras = model.files
         download.seconds["check"] = time.monotonic() - start_time

@@ -10,14 +10,16 @@ from typing import Any
 from tgi_py import specs
 from tgi_py.front.startup.adapter_tables import swap_tables
 from tgi_py.front.startup.discover import Discovery, discover, use_adapter_tokenizer
+from tgi_py.front.startup.draft import discover_draft, resolve_draft
 from tgi_py.front.startup.memory_check import MemoryCheck, MemoryEstimate
-from tgi_py.front.startup.model import ResolvedModel
+from tgi_py.front.startup.model import ResolvedDraft, ResolvedModel
 from tgi_py.front.startup.overrides import override_files
 from tgi_py.front.startup.resolve_adapters import ResolvedAdapter, resolve_default_adapter
 from tgi_py.front.startup.task import resolve_task
 from tgi_py.settings import Settings
 from tgi_py.specs import DecoderSpec
 from tgi_py.specs.families.registry import model_type
+from tgi_py.specs.mtp import with_mtp
 from tgi_py.specs.task import check_generates
 from tgi_py.specs.tensors import abbreviate
 from tgi_py.specs.vision.matching import with_vision
@@ -40,6 +42,7 @@ class Inspection:
     spec: DecoderSpec | None = None
     stored_dtype: str | None = None
     memory: MemoryEstimate | None = None
+    draft: ResolvedDraft | None = None
 
 
 async def resolve(
@@ -61,6 +64,7 @@ async def resolve(
         stored_dtype=inspection.stored_dtype,
         files=discovery.files,
         storage=storage,
+        draft=inspection.draft,
     )
 
 
@@ -72,11 +76,18 @@ async def inspect_model(
     adapter = (
         await resolve_default_adapter(discovery.settings, exits) if discovery.weights else None
     )
-    return await asyncio.to_thread(_run_checks, discovery, adapter, num_shards, num_local_shards)
+    draft = await discover_draft(discovery, exits)
+    return await asyncio.to_thread(
+        _run_checks, discovery, adapter, draft, num_shards, num_local_shards
+    )
 
 
 def _run_checks(
-    discovery: Discovery, adapter: ResolvedAdapter | None, num_shards: int, num_local_shards: int
+    discovery: Discovery,
+    adapter: ResolvedAdapter | None,
+    draft: Discovery | None,
+    num_shards: int,
+    num_local_shards: int,
 ) -> Inspection:
     settings, config, weights = discovery.settings, discovery.config, discovery.weights
     inspection = Inspection(discovery, stored_dtype=_stored_dtype(weights) if weights else None)
@@ -88,6 +99,11 @@ def _run_checks(
         return inspection
     with discovery.faults.collect():
         inspection.spec = _build_spec(config, discovery, adapter, num_shards)
+        if draft:
+            on_gpu = bool(inspection.gpus)
+            inspection.draft = resolve_draft(draft, discovery, inspection.spec, on_gpu)
+        elif inspection.spec and inspection.spec.task.generates and _wants_mtp(settings):
+            inspection.spec = with_mtp(inspection.spec, discovery.shapes)
         if weights and inspection.stored_dtype and device_is_known:
             check = MemoryCheck(
                 settings=settings,
@@ -98,10 +114,16 @@ def _run_checks(
                 gpus=inspection.gpus,
                 num_shards=num_shards,
                 num_local_shards=num_local_shards,
-            ).without_tower_if_too_large()
+                draft=inspection.draft,
+            )
+            check = check.without_mtp_if_too_large().without_tower_if_too_large()
             inspection.spec, inspection.memory = check.spec, check.estimate()
             check.require_fit(inspection.memory)
     return inspection
+
+
+def _wants_mtp(settings: Settings) -> bool:
+    return settings.mtp and settings.speculate != 0
 
 
 def _stored_dtype(weights: WeightIndex) -> str:

@@ -48,18 +48,25 @@ class SelfAttention:
         )
 
     def __call__(self, step: ForwardContext, x: Tensor, out: Tensor) -> None:
+        ops = step.ops
+        cache, batch = step.kv(self.cache_layer)
+        _, attended = step.scratch(self._own)
+
+        gate, q = self.store(step, x)
+        ops.attend(q, self.params, cache, batch, attended)
+        if self.gate_size:
+            ops.sigmoid_gate(gate, attended)
+        self.out_proj(ops, batch, attended, out)
+
+    def store(self, step: ForwardContext, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Projects and rotates, and caches K and V. Returns the gate and Q."""
         ops, params = step.ops, self.params
         cache, batch = step.kv(self.cache_layer)
-        projected, attended = step.scratch(self._own)
+        projected, _ = step.scratch(self._own)
         gate, qkv = projected[:, : self.gate_size], projected[:, self.gate_size :]
-        q = qkv[:, : params.heads * params.head_size]
-        angles = step.angles[self.rope] if self.rope else None
 
         self.qkv_proj(ops, batch, x, projected)
         if self.norms:
             self.norms(step, qkv)
-        ops.rope_store(qkv, params, angles, cache, batch)  # rotates Q and K; caches K and V
-        ops.attend(q, params, cache, batch, attended)
-        if self.gate_size:
-            ops.sigmoid_gate(gate, attended)
-        self.out_proj(ops, batch, attended, out)
+        ops.rope_store(qkv, params, step.angles[self.rope] if self.rope else None, cache, batch)
+        return gate, qkv[:, : params.heads * params.head_size]

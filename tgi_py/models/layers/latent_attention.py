@@ -39,9 +39,21 @@ class LatentSelfAttention:
         )
 
     def __call__(self, step: ForwardContext, x: Tensor, out: Tensor) -> None:
+        ops = step.ops
+        cache, batch = step.kv(self.layer)
+        q_latent, latent_attended, attended = step.scratch(self.scratch[2:])
+
+        q_plain, q_rotary = self.store(step, x)
+        ops.head_linear(q_plain, self.key_up, q_latent)
+        ops.latent_attend(q_latent, q_rotary, self.params, cache, batch, latent_attended)
+        ops.head_linear(latent_attended, self.value_up, attended)
+        self.out_proj(ops, batch, attended, out)
+
+    def store(self, step: ForwardContext, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Projects, and caches the latent and the rotary key. Returns the two parts of Q."""
         ops, params = step.ops, self.params
         cache, batch = step.kv(self.layer)
-        down, queries, q_latent, latent_attended, attended = step.scratch(self.scratch)
+        down, queries = step.scratch(self.scratch[:2])
         q, kv = down.split(self._down_widths, dim=1)
         latent = kv[:, : params.latent_size]
 
@@ -52,8 +64,5 @@ class LatentSelfAttention:
             q = queries
         q_plain, q_rotary = q.split(self._query_widths, dim=1)
         ops.norm(latent, self.latent_norm, latent)
-        ops.head_linear(q_plain, self.key_up, q_latent)
         ops.latent_store(q_rotary, kv, params, step.angles[self.rope], cache, batch)
-        ops.latent_attend(q_latent, q_rotary, params, cache, batch, latent_attended)
-        ops.head_linear(latent_attended, self.value_up, attended)
-        self.out_proj(ops, batch, attended, out)
+        return q_plain, q_rotary

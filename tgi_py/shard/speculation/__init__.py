@@ -1,1 +1,1 @@
-"""Speculative decoding: proposers of draft tokens."""
+"""Speculative decoding: proposers of draft tokens, and the policy that decides which to verify."""

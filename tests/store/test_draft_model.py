@@ -1,0 +1,26 @@
+"""A draft model comes from the same places as a model, through the same cache."""
+
+import pytest
+
+from tests.store.starting import REPO, assert_same, read_all, settings_for
+from tests.support.loading import prepare_load
+from tgi_py.cli.download import download
+
+DRAFT = "org/draft"
+
+
+@pytest.mark.parametrize("no_cache", [False, True])
+def test_from_the_hub_at_its_own_revision(hub, tiny, no_cache):
+    hub.add(DRAFT, tiny, revision="v2")
+    flags = {"draft_model": DRAFT, "draft_revision": "v2", "no_cache": no_cache}
+    load, _ = prepare_load(tiny, speculate=None, **flags)
+    assert_same(read_all(load.draft_checkpoint), tiny)
+
+
+def test_download_fetches_it_for_an_offline_start(hub, tiny, monkeypatch):
+    hub.add(REPO, tiny)
+    hub.add(DRAFT, tiny)
+    download(settings_for(REPO, draft_model=DRAFT))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    load, _ = prepare_load(REPO, speculate=None, draft_model=DRAFT)
+    assert_same(read_all(load.draft_checkpoint), tiny)
