@@ -96,7 +96,7 @@ if __name__ == "__main__":
     parser.add_argument("--prompts", type=int, default=len(CHATS))
     parser.add_argument("--tokens", type=int, default=64, help="in one stream's answer")
     parser.add_argument(
-        "--plain-tokens", type=int, default=16, help="without drafts, where the text does not count"
+        "--plain-tokens", type=int, default=12, help="without drafts, where the text does not count"
     )
     parser.add_argument("--crowd-tokens", type=int, default=24)
     parser.add_argument("--rounds", type=int, default=2, help="of the crowd")

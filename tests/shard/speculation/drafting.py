@@ -9,7 +9,7 @@ from tests.support.runner import Driver, SchedulerLoop
 from tgi_py.models.traffic import WeightTraffic
 from tgi_py.protocol.request import Grammar, GrammarKind, LogprobOptions, Request, SamplingParams
 from tgi_py.shard.speculation.acceptance import Acceptance
-from tgi_py.shard.speculation.cost import PassCost
+from tgi_py.shard.speculation.cost import PassCost, Roofline
 
 FLAGS = {"device": "cpu", "dtype": "float32", "threads": 1, "speculate": 5}
 FLAGS |= {"max_batch_size": 24, "max_batch_prefill_tokens": 128, "max_batch_total_tokens": 2048}
@@ -24,9 +24,10 @@ def drafting(folder, *, with_ngrams=False, **flags):
     At their real size, both would cost only the fixed overhead of a pass, and nothing would pay.
     """
     driver = Driver(folder, **FLAGS | flags)
-    proposer, policy = driver.worker.proposer, driver.model.ops.runtime.policy
-    proposer._target_cost = PassCost(WeightTraffic(3_400_000_000, 24), policy)
-    proposer._pass_cost = PassCost(WeightTraffic(150_000_000, 30), policy)
+    proposer, roofline = driver.worker.proposer, Roofline.of(driver.model.ops.runtime.policy)
+    proposer.timed = lambda rows, seconds: None
+    proposer._target_cost = PassCost(WeightTraffic(3_400_000_000, 24), roofline)
+    proposer._pass_cost = PassCost(WeightTraffic(150_000_000, 30), roofline)
     if not with_ngrams:
         driver.worker._executor._speculator._proposers = [proposer]
     return driver

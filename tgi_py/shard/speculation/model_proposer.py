@@ -14,7 +14,7 @@ from tgi_py.models.traffic import WeightTraffic
 from tgi_py.shard.model_runner import ModelRunner
 from tgi_py.shard.request_state import ActiveRow, RequestState
 from tgi_py.shard.speculation.acceptance import PRIOR_RATE, Acceptance
-from tgi_py.shard.speculation.cost import PassCost, StepEstimate
+from tgi_py.shard.speculation.cost import PassCost, Roofline, StepEstimate
 from tgi_py.shard.speculation.draft_runner import Draft
 from tgi_py.shard.speculation.proposer import MAX_DRAFTS, Proposal, Proposer
 
@@ -55,8 +55,9 @@ class ModelProposer(Proposer):
 
     def __init__(self, target: Decoder, traffic: WeightTraffic) -> None:
         policy = target.ops.runtime.policy
-        self._target_cost = PassCost(target.traffic, policy)
-        self._pass_cost = PassCost(traffic, policy)
+        roofline = Roofline.of(policy)
+        self._target_cost = PassCost(target.traffic, roofline)
+        self._pass_cost = PassCost(traffic, roofline)
         self._max_pass_tokens = _CATCH_UP_RIDGES * policy.ridge_tokens
         self._acceptance = Acceptance()
         self._records: dict[RequestState, _Record] = {}
@@ -116,6 +117,9 @@ class ModelProposer(Proposer):
             if chain.num_expected > chain.proposal.num_expected:
                 chain.proposal.drafts = chain.drafts
                 chain.proposal.num_expected = chain.num_expected
+
+    def timed(self, rows: Sequence[ActiveRow], seconds: float) -> None:
+        self._target_cost.fit(sum(active.row.num_tokens for active in rows), seconds)
 
     def launched(self, rows: Sequence[ActiveRow]) -> None:
         # It saves up for no more than the largest pass.

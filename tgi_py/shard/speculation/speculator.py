@@ -1,5 +1,6 @@
 """The executor's one interface to speculation."""
 
+import time
 from collections.abc import Sequence
 
 from tgi_py.shard.request_state import ActiveRow, PlannedRow, RequestState
@@ -12,6 +13,7 @@ class Speculator:
     def __init__(self, proposers: Sequence[Proposer], max_drafts: int) -> None:
         self.max_drafts = max_drafts  # per row; 0 turns speculation off
         self._proposers = proposers if max_drafts else ()
+        self._proposed_at = 0.0
 
     def admit(self, request: RequestState) -> None:
         for proposer in self._proposers:
@@ -37,10 +39,14 @@ class Speculator:
         proposals, num_tokens = self._open_proposals(planned, last_token_known=True)
         for proposer in self._proposers if proposals else ():
             proposer.propose(proposals, num_tokens)
+        self._proposed_at = time.perf_counter()
         return {proposal.request: proposal.drafts for proposal in proposals}
 
     def launched(self, rows: Sequence[ActiveRow]) -> None:
+        """Follows `propose` and the launch of the step."""
+        seconds = time.perf_counter() - self._proposed_at
         for proposer in self._proposers if rows else ():
+            proposer.timed(rows, seconds)
             proposer.launched(rows)
 
     def observe(self, active: ActiveRow, num_sampled: int, num_rows: int) -> None:
