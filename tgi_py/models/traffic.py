@@ -22,12 +22,11 @@ class WeightTraffic:
 
     @classmethod
     def of(cls, spec: StackSpec, loaded: Mapping[Piece, Any]) -> Self:
-        experts = {piece: item for piece, item in loaded.items() if isinstance(piece, ExpertStack)}
-        dense = {
-            piece: item
-            for piece, item in loaded.items()
-            if not (isinstance(piece, ExpertStack) or _is_only_looked_up(piece))
-        }
+        dense: dict[Piece, Any] = {}
+        experts: dict[Piece, Any] = {}
+        for piece, item in loaded.items():
+            if not _is_only_looked_up(piece):
+                (experts if isinstance(piece, ExpertStack) else dense)[piece] = item
         share = max((moe.chosen / moe.count for moe in spec.every(MoE)), default=0.0)
         return cls(loaded_bytes(dense), len(spec.layers), loaded_bytes(experts), share)
 
