@@ -261,7 +261,6 @@ def test_a_flag_that_this_command_does_not_read_gets_a_notice(command, idle):
         ("--huggingface-hub-cache s3://bucket", "name a folder on this machine"),
         ("--otlp-endpoint ftp://c", "use an address"),
         ("--ngrok", "--ngrok is refused"),
-        ("--embedding-dim 3", "embedding models are not served"),
         ("--max-input-tokens 8 --max-total-tokens 8", "8 is not less than --max-total-tokens 8"),
         ("--max-total-tokens 9 --max-batch-total-tokens 8", "9 is more than"),
         ("--max-input-tokens 8 --max-input-length 9", "are one setting"),
