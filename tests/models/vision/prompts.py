@@ -65,6 +65,13 @@ def oracle_logprobs(oracle, name, prompt, generated):
         inputs |= {
             key: types for key in ("token_type_ids", "mm_token_type_ids") if key in arguments
         }
+        if name == "gemma4_unified":
+            # Its `forward` lets an image see itself in every layer. Its `generate`, like ours and
+            # like the other Gemma 4 models, does so only in sliding-window layers.
+            embeddings, positions = torch.zeros(*ids.shape, 1), torch.arange(ids.shape[1])[None]
+            inputs["attention_mask"] = oracle.create_masks_for_generate(
+                oracle.config, embeddings, None, None, positions, types
+            )
 
     def restore_typed(module, arguments):
         if arguments[0].shape == ids.shape:

@@ -102,6 +102,8 @@ def trace(model: Decoder, samples: MatrixSamples, max_adapter_rank: int | None) 
         traced_model.forward(
             replace(batch, images=ImageRows(features, torch.empty(tokens, 1), index))
         )
+    if model.tower and model.tower.layers:
+        model.tower.layers.run_on_zeros(cast(Ops, tracer), tokens)
     if model.pooler:
         for dense in (True, False):
             traced_model.pool(torch.zeros(tokens, 2, dtype=torch.int32), batch, dense)
