@@ -198,7 +198,7 @@ def test_no_image_token_is_drafted(tiny_vision):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_cpu_kernels_give_the_same_bits_in_any_batch(tiny_vision, name):
-    model = Served(tiny_vision, name, kernels="cpu")
+    model = Served(tiny_vision, name, kernels="auto", device="cpu")
     prompt = model.prompt(text(model.block - 2), model.image(0), text(3), model.image(1), text(2))
     [alone] = model.run(model.loop(), prompt)
     model.check([prompt], [alone])
