@@ -61,7 +61,7 @@ MODELS = {
     "granitehybrid": ("granitehybrid", "granitemoehybrid", HYBRID | LOCAL_EXPERTS | {
         "shared_intermediate_size": 64}),
     "granitehybrid-dense": ("granitehybrid", "granitemoehybrid", HYBRID | {
-        "shared_intermediate_size": 256, "num_local_experts": 0}),
+        "shared_intermediate_size": 256, "num_local_experts": 0, "num_experts_per_tok": 0}),
     "qwen2": ("qwen2", "qwen2", NO_WINDOW | rope(rope_type="yarn", **SCALED)),
     "qwen2_moe": ("qwen2moe", "qwen2_moe", NO_WINDOW),
     "qwen3": ("qwen3", "qwen3", NO_WINDOW),
