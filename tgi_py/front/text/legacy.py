@@ -83,8 +83,8 @@ def from_merges(files: Files, config: Mapping[str, Any]) -> Tokenizer:
     add_tokens(tokenizer, files, config)
     if read_object(files, "config.json").get("model_type") == "roberta":
         tokenizer.add_special_tokens(["<s>", "</s>", "<pad>", "<unk>"])
-        ends = ((text, vocabulary[text]) for text in ("</s>", "<s>"))
-        tokenizer.post_processor = processors.RobertaProcessing(*ends, add_prefix_space=prefix)
+        sep, cls = ((text, vocabulary[text]) for text in ("</s>", "<s>"))
+        tokenizer.post_processor = processors.RobertaProcessing(sep, cls, add_prefix_space=prefix)
         return tokenizer
     _add_bos_eos(tokenizer, {"bos_token": "<|endoftext|>", "eos_token": "<|endoftext|>"}, config)
     return tokenizer
