@@ -82,7 +82,7 @@ def test_a_bad_native_parameter_is_named(faked, path, parameters, field):
         ("/generate", {"inputs": "a " * 5000}, "must have less than 4095 tokens", "validation"),
         ("/invocations", {}, "inputs", "validation"),
         ("/vertex", {"instances": [{"inputs": ""}]}, "inputs", "validation"),
-        ("/v1/embeddings", {}, "embeddings", "unsupported"),
+        ("/v1/embeddings", {"input": "a"}, "embeds texts", "unsupported"),
     ],
 )
 def test_a_bad_body_is_named(faked, path, change, field, kind):
