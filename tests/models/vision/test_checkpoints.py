@@ -58,7 +58,9 @@ def test_stored_in_bfloat16(tmp_path, name):
     oracle = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     rows = encoded(folder, name, kernels="auto", dtype=None)
     expected = oracle_features(oracle, name, random_pixels(name))
-    torch.testing.assert_close(rows, expected, atol=2e-3, rtol=2e-3)
+    assert_matches(encoded(folder, name, kernels="auto"), expected)
+    # Without --dtype float32, an x86 CPU multiplies in 16 bits.
+    assert ((rows - expected).norm(dim=1) / expected.norm(dim=1)).max() < 5e-3
 
 
 def test_quantize_leaves_the_tower_as_it_is(tiny_vision):
