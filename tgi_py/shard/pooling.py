@@ -24,9 +24,9 @@ def pool_rows(model_runner: ModelRunner, rows: Sequence[ActiveRow]) -> dict[int,
     # Rows are pooled together if they share an adapter, and both or neither skip the dense layers.
     groups: dict[tuple[int, bool], dict[int, list[Span]]] = defaultdict(dict)
     for active in rows:
-        if params := active.request.admit.pooling:
-            if spans := _spans(model.spec, active):
-                groups[active.row.adapter_slot, not params.per_token][active.plan_index] = spans
+        params = active.request.admit.pooling
+        if params and (spans := _spans(model.spec, active)):
+            groups[active.row.adapter_slot, not params.per_token][active.plan_index] = spans
     results: dict[int, Tensor] = {}
     for (adapter_slot, dense), by_row in groups.items():
         joined = [span for spans in by_row.values() for span in spans]

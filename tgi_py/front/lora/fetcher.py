@@ -156,7 +156,8 @@ class LoraFetcher:
 
     async def _reload(self, version: LoraVersion) -> bytes | None:
         paths = version.paths
-        if paths and await asyncio.to_thread(lambda: all(map(Path.exists, paths))):
+        all_exist = await asyncio.to_thread(lambda: all(map(Path.exists, paths or ())))
+        if paths and all_exist:
             data = await asyncio.to_thread(_read, paths)
         else:
             async with await self._open(version.query) as repo:

@@ -34,11 +34,14 @@ class BidirectionalAttention(Attention, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, causal: Attention, **changes: Any) -> "BidirectionalAttention":
-        return cls(**structs.asdict(causal) | {"window": None} | changes)
+        traits: dict[str, Any] = structs.asdict(causal) | {"window": None} | changes
+        return cls(**traits)
 
     def layout(self, site: LayerSite) -> "BidirectionalLayout":
         causal, bias = super().layout(site), self.bucketed_bias
-        table = bias and Parameter(site.model_prefix + bias.tensor, (bias.buckets, self.heads))
+        table = None
+        if bias:
+            table = Parameter(site.model_prefix + bias.tensor, (bias.buckets, self.heads))
         return BidirectionalLayout(
             **{field.name: getattr(causal, field.name) for field in fields(causal)},
             bucketed_bias=table,

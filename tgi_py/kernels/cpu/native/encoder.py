@@ -53,17 +53,17 @@ class AttentionArgs(NamedTuple):
 
 
 class QueryRange(NamedTuple):
-    """The segments, and the tokens [first, first + count) that are computed."""
+    """The segments, and the tokens [first, first + tokens) that are computed."""
 
     starts: Ints
     segments: int
     first: int
-    count: int
+    tokens: int
 
 
 @inline
 def _num_before(queries: QueryRange, segment: int) -> int:
-    return min(max(queries.starts[segment] - queries.first, 0), queries.count)
+    return min(max(queries.starts[segment] - queries.first, 0), queries.tokens)
 
 
 @inline
