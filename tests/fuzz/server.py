@@ -70,7 +70,7 @@ class FuzzedServer(logging.Handler):
             loop.close()
 
     async def _post(self, path, body):
-        url = self._url + path.replace("{name}", "m").replace("{version}", "1")
+        url = self._url + path.replace("{model}", "m").replace("{version}", "1")
         async with self._client.post(url, data=body) as response:
             return response.status, await response.text()
 
