@@ -69,11 +69,13 @@ def test_changed_weights_that_have_no_hash_are_not_served(tiny_llama, tmp_path):
 
 @pytest.fixture(scope="module")
 def fragile(tiny_llama, tmp_path_factory):
-    """A shard that dies at the token 7, or at a grammar with the word `crash`."""
+    """A shard that dies at the token 7, or at a grammar that says `crash` or names a file."""
     root, temporary = tmp_path_factory.mktemp("adapters"), tmp_path_factory.mktemp("t")
     write_random(root / "a", CONFIGS["llama"] | {"model_type": "llama"})
     options = {"env": {"TMPDIR": temporary}, "max_bytes": 600 * MIB}
-    fake = Fake(crash_on=7, adapter_slots=1, step_seconds=0.002)
+    fake = Fake(
+        crash_on=7, adapter_slots=1, step_seconds=0.002, max_length=2_000_000, blocks=250_000
+    )
     flags = ("--allow-adapters-from", root, "--shard-timeout", 6000)  # so no heartbeat sees a death
     with serve_capped(tiny_llama, *flags, fake=fake, **options) as server:
         server.adapter, server.temporary = str(root / "a"), temporary
@@ -107,3 +109,16 @@ def test_a_control_call_that_crashes_the_shard_gets_no_bystander_blamed(fragile)
     reply = fragile.post("/generate", body("a", 1, grammar={"type": "regex", "value": "crash"}))
     assert reply.status == 424
     assert tokens_of([first, *events]) == expected
+
+
+def test_a_grammar_that_kills_each_new_shard_ends_only_its_own_request(fragile, tmp_path):
+    def endless(pattern):
+        grammar = {"type": "regex", "value": str(pattern)}
+        return send(fragile, "/generate", body("a", 1_000_000, grammar=grammar))
+
+    with endless("a"), endless(tmp_path / "fatal") as culprit:
+        wait_for(lambda: fragile.num_in_scheduler() == 2)
+        (tmp_path / "fatal").touch()
+        kill_shard(fragile)
+        assert culprit.recv(12) == b"HTTP/1.1 424"
+        assert fragile.num_in_scheduler() == 1

@@ -201,7 +201,8 @@ class FakeWorker:
     async def compile_grammar(self, id, grammar):
         if "nope" in grammar.text:
             raise InvalidRequest("the grammar is not valid", field="grammar")
-        if "crash" in grammar.text:
+        names_a_file = grammar.text.startswith("/") and os.path.isfile(grammar.text)
+        if "crash" in grammar.text or names_a_file:
             os.kill(os.getpid(), signal.SIGKILL)
         self._grammars[id] = grammar
         return len(grammar.text)

@@ -140,6 +140,7 @@ class Engine:
         self._in_flight: dict[Generation, LoraLease | None] = {}
         self._grammars = GrammarCache(shards)
         self._grammar_leases: dict[Generation, CachedGrammar] = {}
+        self._last_restored: int | CachedGrammar | None = None  # an adapter's slot, or a grammar
         self._num_failed_restores = 0  # in a row, by the shards' dying
         self._num_pool_calls = self._num_pool_inputs = 0  # the inputs are among `_in_flight`
         self._preparing: set[object] = set()  # see `admit`
@@ -359,16 +360,23 @@ class Engine:
     async def _restore(self) -> None:
         """Gives new shards the adapters and grammars in use, and fails the requests of any lost.
 
-        If that keeps killing the shards, it is those requests that end, and not the server.
+        If that keeps killing the shards, the requests of the one that was being loaded end, and
+        not the server.
         """
-        if self._num_failed_restores >= _MAX_FAILED_RESTORES:
+
+        def note(loading: int | CachedGrammar) -> None:
+            self._last_restored = loading
+
+        if self._num_failed_restores >= _MAX_FAILED_RESTORES and self._last_restored is not None:
             for generation, lease in list(self._in_flight.items()):
-                if lease or generation in self._grammar_leases:
+                held = lease.slot if lease else None, self._grammar_leases.get(generation)
+                if self._last_restored in held:
                     generation.end(
                         RequestError("loading an adapter or a grammar crashed the model")
                     )
         self._num_failed_restores += 1
-        lost_slots, lost_grammars = await self.adapters.restore(), await self._grammars.restore()
+        lost_slots = await self.adapters.restore(note)
+        lost_grammars = await self._grammars.restore(note)
         self._num_failed_restores = 0
         for generation, lease in list(self._in_flight.items()):
             if lease and lease.slot in lost_slots:

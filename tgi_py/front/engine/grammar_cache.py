@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -86,7 +87,9 @@ class GrammarCache:
             excess -= oldest.num_bytes
             self._evict(oldest)
 
-    async def restore(self) -> set[CachedGrammar]:
+    async def restore(
+        self, on_each: Callable[[CachedGrammar], None] = lambda _: None
+    ) -> set[CachedGrammar]:
         """Compiles the grammars in use again after a restart. Returns those that failed."""
         held = [entry for entry in self._entries.values() if entry.num_bytes]
         for entry in held:
@@ -97,6 +100,7 @@ class GrammarCache:
         for entry in held:
             try:
                 if entry.num_users:
+                    on_each(entry)
                     await self._shards.compile_grammar(entry.id, entry.grammar)
             except (Fault, RequestError):
                 lost.add(entry)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
 from functools import lru_cache
@@ -210,9 +211,9 @@ class LoraRegistry:
         self._sources.pop(name, None)
         self._drop(versions)
 
-    async def restore(self) -> set[int]:
+    async def restore(self, on_each: Callable[[int], None] = lambda _: None) -> set[int]:
         """Reloads adapters after a shard restart. Returns the LoRA slots in use that failed."""
-        return await self._slots.restore() if self._slots else set()
+        return await self._slots.restore(on_each) if self._slots else set()
 
     async def close(self) -> None:
         if self._slots:

@@ -130,7 +130,7 @@ class LoraSlotManager:
         }
         self._reconcile()
 
-    async def restore(self) -> set[int]:
+    async def restore(self, on_each: Callable[[int], None]) -> set[int]:
         """Reloads the adapters in use after a restart. Returns the LoRA slots where that failed."""
         lost = set()
         async with self._change_lock:
@@ -138,6 +138,7 @@ class LoraSlotManager:
             for lora_slot, lora in loaded:
                 try:
                     if lora_slot.users:
+                        on_each(lora_slot.slot)
                         await self._send_to_shards(lora_slot, lora)
                         continue
                 except Fault as fault:
