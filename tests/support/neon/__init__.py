@@ -28,6 +28,7 @@ QEMU, GCC, NM = "qemu-aarch64", "aarch64-linux-gnu-gcc", "aarch64-linux-gnu-nm"
 
 # A page's emulated address is its own less this: the same alignment, clear of qemu's own memory.
 OFFSET = 1 << 46
+MAX_BYTES = 1 << 30
 LOADED = set()  # the units that have been compiled for NEON
 
 
@@ -99,6 +100,8 @@ class EmulatedPool:
             first, *rest = _words([argument], [])
             words += [first - OFFSET if rest and first else first, *rest]
         arguments, regions = launch.entry.layout.pack(*words), pages_of(spans)
+        if sum(end - start for start, end in regions) > MAX_BYTES:
+            pytest.skip("its tensors are too large to copy to the emulator")
         entries = [addresses[each.address] if each else 0 for each in (launch.entry, launch.commit)]
         sizes = launch.tasks, 4 * launch.scratch, len(arguments), len(regions)
         process.stdin.write(struct.pack("6q", *entries, *sizes) + arguments)
