@@ -43,6 +43,7 @@ class Fake(msgspec.Struct, kw_only=True):
     slots: int = 256
     max_length: int = 4096
     max_step_tokens: int = 512
+    min_prefill_tokens: int = 0
     max_drafts: int = 0
     max_extra_steps: int = 0  # it takes them as drafts
     prefix_caching: bool = True
@@ -126,6 +127,7 @@ class FakeWorker:
             slots=fake.slots,
             max_length=min(fake.max_length, fake.blocks * fake.block_size),
             max_step_tokens=fake.max_step_tokens,
+            min_prefill_tokens=fake.min_prefill_tokens,
             max_drafts=fake.max_drafts,
             max_extra_steps=fake.max_extra_steps,
             prefix_caching=fake.prefix_caching,

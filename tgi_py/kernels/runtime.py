@@ -37,6 +37,7 @@ class DevicePolicy:
     # reading the weights. Below it, a draft token is nearly free.
     ridge_tokens: int
     host_visible: bool  # the host can write into device tensors directly
+    min_prefill_tokens: int = 0  # the floor of the prefill budget, beside decode rows
     max_extra_steps: int = 0  # multi-step decoding: steps that may follow a plan's first
     torch_threads: int | None = None  # torch's thread count while serving; None leaves it
 
@@ -54,6 +55,7 @@ GPU_POLICY = DevicePolicy(
     default_num_drafts=3,
     ridge_tokens=128,
     host_visible=False,
+    min_prefill_tokens=512,
 )
 
 
@@ -65,7 +67,10 @@ class Runtime(ABC):
         self.policy = CPU_POLICY if device.type == "cpu" else GPU_POLICY
 
     def bucket(self, shape: BatchShape) -> BatchShape | None:
-        """The shape, no smaller, under which a step is captured and replayed; None for eager."""
+        """The shape, no smaller, under which a step is captured and replayed; None for eager.
+
+        It may have no outputs, and then the LM head runs after the replay.
+        """
         return None
 
     def padded_tokens(self, num_tokens: int) -> int:

@@ -37,6 +37,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     slots: int  # batch slots: the most sequences that can run at once
     max_length: int  # of one sequence; it always fits the KV cache
     max_step_tokens: int  # the token budget of a step
+    min_prefill_tokens: int = 0  # prompts may have this many of them, however long that takes
     max_drafts: int = 0  # speculative tokens for each row
     max_extra_steps: int = 0  # repeats of a decode step; see `StepPlan`
     prefix_caching: bool = True

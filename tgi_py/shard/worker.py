@@ -87,6 +87,7 @@ class ModelWorker:
             slots=warmed.num_slots,
             max_length=warmed.max_length,
             max_step_tokens=limits.max_step_tokens,
+            min_prefill_tokens=policy.min_prefill_tokens,
             max_drafts=limits.max_drafts,
             # A follower runs each plan exactly once, so only a lone shard may take extra steps.
             max_extra_steps=policy.max_extra_steps if load.world_size == 1 else 0,

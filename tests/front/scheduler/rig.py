@@ -26,7 +26,7 @@ class Rig:
 
     def __init__(self, depth=2, **fake):
         self.depth = depth
-        self.worker = FakeWorker(Fake(audits=True, **fake))
+        self.worker = FakeWorker(Fake(**{"audits": True} | fake))
         self.scheduler = Scheduler(self.worker.capabilities)
         self.in_flight = deque()
         self.steps = []

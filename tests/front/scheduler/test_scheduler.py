@@ -99,6 +99,47 @@ def test_a_fast_device_keeps_large_chunks():
     assert budget.max_tokens(0) > 1500
 
 
+def prefill_chunks(fixed, per_token, stream_steps=20, eager=0.0, **limits):
+    """A long prompt's chunks beside a stream. Beyond 576 tokens, `eager` is the least time."""
+    rig = Rig(max_step_tokens=8192, max_length=16_384, audits=False, **limits)
+    run = rig.worker.step
+
+    def timed(plan):
+        (result,), tokens = run(plan), sum(count for _, count in plan.rows)
+        result.seconds = max(fixed + per_token * tokens, eager * (tokens > 576))
+        return [result]
+
+    rig.worker.step = timed
+    rig.add([1], 500)
+    for _ in range(stream_steps):
+        rig.tick()
+    prompt = rig.add([2] * 10_000, 1)
+    while not prompt.ended:
+        rig.tick()
+    return [step.num_prefill_tokens for step in rig.steps[1:] if step.num_prefill_tokens][:-1]
+
+
+@pytest.mark.parametrize(("fixed", "tokens"), [(0.01, 800), (0.06, 1200), (0.1, 2000)])
+def test_a_steps_fixed_cost_is_not_charged_to_its_prompt(fixed, tokens):
+    """A prompt fills an unnoticed pause, or gets as much time as the fixed cost."""
+    chunks = prefill_chunks(fixed, per_token=50e-6)
+    assert chunks[-1] == pytest.approx(tokens, rel=0.25) and max(chunks) <= 1.05 * tokens
+
+
+@pytest.mark.parametrize(
+    "costs", [{"fixed": 0.06, "stream_steps": 1}, {"fixed": 0.01, "eager": 0.06}]
+)
+def test_a_gpu_keeps_its_floor_where_decode_steps_have_not_shown_the_fixed_cost(costs):
+    assert min(prefill_chunks(per_token=50e-6, min_prefill_tokens=512, **costs)) == 512
+
+
+def test_one_slow_decode_step_does_not_make_the_pauses_longer():
+    budget = PrefillBudget()
+    for tokens, seconds in [(0, 30.0), (0, 0.02), (160, 0.5), (160, 0.5)]:
+        budget.observe(tokens, seconds)
+    assert budget.max_tokens(0) == 160
+
+
 def test_a_stream_gets_a_row_in_every_step_of_a_long_prompt():
     rig = Rig()
     stream = rig.add([1], 50)

@@ -103,7 +103,8 @@ class Scheduler(Generic[Owner]):
         self, step: ScheduledStep[Owner], result: StepResult
     ) -> list[tuple[Owner, RowResult]]:
         """Applies a step's result. Returns each row that has tokens or ended, with its owner."""
-        self._prefill_budget.observe(step.num_prefill_tokens, result.seconds)
+        if step.rows and not step.plan.seconds:  # else the time is not that of one step
+            self._prefill_budget.observe(step.num_prefill_tokens, result.seconds)
         if step.admitted:
             self.images.commit(step.plan.admits)
         outputs = []
@@ -255,6 +256,7 @@ class Scheduler(Generic[Owner]):
                 return
             if has_decodes:
                 max_tokens = self._prefill_budget.max_tokens(run.num_scheduled)
+                max_tokens = max(max_tokens, self.capabilities.min_prefill_tokens)
                 budget = min(budget, max_tokens - step.num_prefill_tokens)
             overtakers = self._overtakers(run) if run.num_prompt_left > budget else []
             shared = min(budget // 2, sum(num_left for _, num_left in overtakers))
