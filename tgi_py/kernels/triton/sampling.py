@@ -17,6 +17,7 @@ _REPETITION = tl.constexpr(SamplingField.REPETITION.value)
 _FREQUENCY = tl.constexpr(SamplingField.FREQUENCY.value)
 _PRESENCE = tl.constexpr(SamplingField.PRESENCE.value)
 _INF = tl.constexpr(float("inf"))
+_SAMPLE_BLOCK = 8192
 
 
 @triton.jit(do_not_specialize=["history_stride"])
@@ -124,23 +125,84 @@ def _first_maximum(logits: tl.tensor, vocab_size: tl.tensor, BLOCK: tl.constexpr
 
 @triton.jit
 def _moments(
-    logits: tl.tensor, vocab_size: tl.tensor, max_logit: tl.tensor, BLOCK: tl.constexpr
+    logits: tl.tensor,
+    vocab_size: tl.tensor,
+    max_logit: tl.tensor,
+    temperature: tl.tensor,
+    centre: tl.tensor,
+    radius: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> tl.tuple:
-    """The sum of exp(logit - top), and the mean of logit - top under those weights."""
+    """The sum of exp(x) for x = logit - `max_logit`, and the mean of x under those weights.
+
+    In the same pass it divides by a `temperature`, or drops the tokens that are further than a
+    `radius` from `centre`, and writes the result back.
+    """
     mass, moment = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for first in range(0, vocab_size, BLOCK):
-        x = _read(logits, first + tl.arange(0, BLOCK), vocab_size) - max_logit
+        token = first + tl.arange(0, BLOCK)
+        x = _read(logits, token, vocab_size) - max_logit
+        if temperature is not None:
+            x = tl.div_rn(x, temperature)
+        if radius is not None:
+            x = tl.where(tl.abs(x - centre) > radius, -_INF, x)
+        if temperature is not None or radius is not None:
+            tl.store(logits + token, x, token < vocab_size)
         weight = tl.exp(x)
         mass += weight
         moment += tl.where(weight > 0, weight * x, 0)
+    tl.debug_barrier()
     total = tl.sum(mass)
     return total, tl.sum(moment) / total
+
+
+@triton.jit
+def _bisect(
+    logits: tl.tensor,
+    size: tl.tensor,
+    goal: tl.tuple,
+    low: tl.tensor,
+    high: tl.tensor,
+    ENOUGH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """Narrows the radius's bounds until they meet, or only `ENOUGH` logits lie between them.
+
+    Each bound moves on to a distance that some logit really has, so the search is exact. Returns
+    the bounds, and the count or mass of the logits that are nearer than `low`.
+    """
+    centre, target, by_count = goal
+    i = tl.arange(0, BLOCK)
+    settled, num_settled = tl.zeros([], tl.float32), tl.zeros([], tl.int32)
+    num_within = size + tl.zeros([], tl.int32)
+    while (low < high) & (num_within - num_settled > ENOUGH):
+        # While there is no upper bound, search outwards in growing strides.
+        middle = tl.minimum(low + (high - low) / 2, 2 * low + 8)
+        middle = tl.where(middle < high, middle, low)
+        masses, counts = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.int32)
+        inner, outer = masses - 1, masses + _INF
+        for first in range(0, size, BLOCK):
+            x = _read(logits, first + i, size)
+            distance = tl.abs(x - centre)
+            near = distance <= middle
+            masses += tl.where(near, tl.exp(x), 0.0)
+            counts += near.to(tl.int32)
+            inner = tl.maximum(inner, tl.where(near, distance, -1.0))
+            outer = tl.minimum(outer, tl.where(near, _INF, distance))
+        count = tl.sum(counts)
+        kept = tl.where(by_count, count.to(tl.float32), tl.sum(masses))
+        if (kept >= target) & (count > 0):
+            high, num_within = tl.max(inner), count
+        else:
+            low, settled, num_settled = tl.min(outer), kept, count
+    return low, high, settled
 
 
 @triton.jit
 def _find_radius(
     logits: tl.tensor,
     vocab_size: tl.tensor,
+    scratch: tl.tensor,
     centre: tl.tensor,
     target: tl.tensor,
     by_count: tl.tensor,
@@ -148,45 +210,23 @@ def _find_radius(
 ) -> tl.tensor:
     """The least distance from `centre` within which the logits' count, or mass, reaches `target`.
 
-    It bisects for that distance. Each bound moves on to a distance that some logit really has, so
-    the search is exact, and takes about as many passes as are needed to separate two neighbours.
+    Once the logits that are still in question fit one block, they are copied to `scratch`, so
+    that the remaining steps of the search do not read the whole vocabulary.
     """
-    i = tl.arange(0, BLOCK)
     low, high = tl.zeros([], tl.float32), tl.full([], _INF, tl.float32)
-    while low < high:
-        # While there is no upper bound, search outwards in growing strides.
-        middle = tl.minimum(low + (high - low) / 2, 2 * low + 8)
-        middle = tl.where(middle < high, middle, low)
-        kept = tl.zeros([BLOCK], tl.float32)
-        inner, outer = kept - 1, kept + _INF
+    goal = (centre, target, by_count)
+    low, high, settled = _bisect(logits, vocab_size, goal, low, high, BLOCK, BLOCK)
+    if low < high:
+        size = tl.zeros([], tl.int32)
         for first in range(0, vocab_size, BLOCK):
-            x = _read(logits, first + i, vocab_size)
-            distance = tl.abs(x - centre)
-            near = distance <= middle
-            kept += tl.where(near, tl.where(by_count, 1.0, tl.exp(x)), 0.0)
-            inner = tl.maximum(inner, tl.where(near, distance, -1.0))
-            outer = tl.minimum(outer, tl.where(near, _INF, distance))
-        within = tl.max(inner)
-        if (tl.sum(kept) >= target) & (within >= 0):
-            high = within
-        else:
-            low = tl.min(outer)
+            token = first + tl.arange(0, BLOCK)
+            x = _read(logits, token, vocab_size)
+            is_open = (tl.abs(x - centre) >= low) & (tl.abs(x - centre) <= high) & (x > -_INF)
+            tl.store(scratch + size + tl.cumsum(is_open.to(tl.int32), 0) - 1, x, is_open)
+            size += tl.sum(is_open.to(tl.int32))
+        tl.debug_barrier()
+        high = _bisect(scratch, size, (centre, target - settled, by_count), low, high, 0, BLOCK)[1]
     return high
-
-
-@triton.jit
-def _keep_within(
-    logits: tl.tensor,
-    vocab_size: tl.tensor,
-    centre: tl.tensor,
-    radius: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    i = tl.arange(0, BLOCK)
-    for first in range(0, vocab_size, BLOCK):
-        far = tl.abs(_read(logits, first + i, vocab_size) - centre) > radius
-        tl.store(logits + first + i, -_INF, far & (first + i < vocab_size))
-    tl.debug_barrier()
 
 
 @triton.jit
@@ -222,6 +262,7 @@ def _sample(
     sampling_params: tl.tensor,
     tokens: tl.tensor,
     logprobs: tl.tensor,
+    scratch: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -232,18 +273,10 @@ def _sample(
     if tl.abs(max_logit) == _INF:
         token, logprob = token * 0, max_logit - max_logit  # NaN
     elif temperature == 0:
-        total, _ = _moments(logits, vocab_size, max_logit, BLOCK)
+        total, _ = _moments(logits, vocab_size, max_logit, None, None, None, BLOCK)
         logprob = -tl.log(total)
     else:
-        for first in range(0, vocab_size, BLOCK):
-            i = first + tl.arange(0, BLOCK)
-            tl.store(
-                logits + i,
-                tl.div_rn(_read(logits, i, vocab_size) - max_logit, temperature),
-                i < vocab_size,
-            )
-        tl.debug_barrier()
-        total, mean = _moments(logits, vocab_size, 0.0, BLOCK)
+        total, mean = _moments(logits, vocab_size, max_logit, temperature, None, None, BLOCK)
         for field in range(_TOP_K, _TYPICAL_P + 1):
             target, by_count = tl.load(sampling_params + field), field == _TOP_K
             is_on = tl.where(field == _MIN_P, target > 0, target < 1)
@@ -254,9 +287,10 @@ def _sample(
                     radius = tl.maximum(-tl.log(target), 0.0)
                 else:
                     target *= tl.where(by_count, 1.0, total)
-                    radius = _find_radius(logits, vocab_size, centre, target, by_count, BLOCK)
-                _keep_within(logits, vocab_size, centre, radius, BLOCK)
-                total, mean = _moments(logits, vocab_size, 0.0, BLOCK)
+                    radius = _find_radius(
+                        logits, vocab_size, scratch + row * BLOCK, centre, target, by_count, BLOCK
+                    )
+                total, mean = _moments(logits, vocab_size, 0.0, None, centre, radius, BLOCK)
         token = _draw(logits, vocab_size, tl.load(sampling_params + _DRAW) * total, BLOCK)
         logprob = tl.load(logits + token) - tl.log(total)
     tl.store(tokens + row, token)
@@ -272,7 +306,8 @@ def sample(logits: Tensor, sampling_batch: SamplingBatch, tokens: Tensor, logpro
         sampling_batch.sampling_params,
         tokens,
         logprobs,
-        BLOCK=8192,
+        torch.empty(rows, _SAMPLE_BLOCK, device=logits.device),
+        BLOCK=_SAMPLE_BLOCK,
         num_warps=16,
     )
 
