@@ -63,6 +63,9 @@ class MetaCheckpoint:
     def dtype(self, name):
         return self._tensors[name].dtype
 
+    def block_format(self, name):
+        return None
+
     def position(self, name):
         return name
 

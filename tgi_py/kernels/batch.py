@@ -1,9 +1,9 @@
 """The rows of one step, as kernels see them."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -17,7 +17,8 @@ class BatchShape(NamedTuple):
 
     tokens: int
     rows: int
-    short_rows: int  # these come first
+    # These come first. A graph for prefill takes any mix of rows, and there it is `rows`.
+    short_rows: int
     short_tokens: int  # no short row has more
     long_tokens: int  # no other row has more; 0 without any
     outputs: int  # tokens whose logits are computed
@@ -63,6 +64,9 @@ class Batch:
     # [tokens] the last position that a token attends to, in the layers that see ahead. Within a
     # row it never decreases, and it lies between the token's own position and the row's last.
     last_visible: Tensor | None = None
+    # Where a back end keeps what it derives from the rows, for the later layers. It must last for
+    # one forward pass only, since the next step has other rows in the same tensors.
+    memo: dict[Hashable, Any] | None = None
 
     def attends_until(self, sees_ahead: bool) -> Tensor:
         """[tokens] the last position that each token attends to, in a layer of either kind."""

@@ -1,6 +1,7 @@
 """The text model that serves every family, decoder or encoder, on every back end."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -133,7 +134,7 @@ class Decoder:
     def forward(self, batch: Batch) -> None:
         step = ForwardContext(
             self.ops,
-            batch,
+            replace(batch, memo={}),
             self._buffers,
             angles={rope: rotary.angles(batch) for rope, rotary in self._rotaries.items()},
             kv_caches=self.caches.kv,

@@ -122,6 +122,8 @@ class ModelRunner:
             shape = shape._replace(images=True)
         if bucket := self._bucket(shape):
             (self._warm_captures.get(bucket) or self._lazy_captures(bucket))()
+            if not bucket.outputs:
+                self._run_head(shape)
         else:
             self._forward(shape._replace(tokens=self._runtime.padded_tokens(shape.tokens)))
         if self._is_recurrent:
@@ -139,13 +141,12 @@ class ModelRunner:
         return out
 
     def warm_up(self, shape: BatchShape) -> None:
-        """Runs a step of nothing but padding, and captures it if its shape has a bucket."""
+        """Runs a step of nothing but padding, and captures it if its shape is a bucket."""
         self.inputs.fill([])
-        bucket = self._bucket(shape)
-        if not bucket:
+        if self._bucket(shape) != shape:
             self._forward(shape)
-        elif bucket not in self._warm_captures:
-            self._warm_captures[bucket] = self._capture(bucket)
+        elif shape not in self._warm_captures:
+            self._warm_captures[shape] = self._capture(shape)
 
     def warm_up_matmuls(self) -> None:
         """Runs the warmed-up steps' matmuls at their other sizes, up to the LM head's largest."""
@@ -200,5 +201,8 @@ class ModelRunner:
     def _forward(self, shape: BatchShape) -> None:
         batch = self.inputs.batch(shape)
         self.model.forward(self._images.extend(batch) if self._images else batch)
+        self._run_head(shape)
+
+    def _run_head(self, shape: BatchShape) -> None:
         if shape.outputs and self._has_head:
             self.model.logits(*self.inputs.output_batch(shape), self.logits[: shape.outputs])

@@ -76,6 +76,8 @@ def test_products_use_tensor_cores_and_do_not_spill(reports, capability):
             assert kernel["spilled"] == 0, kernel
         if kernel["name"] == "_attend" and constants["SIZE"] == "128":
             spill_checks += 1
+            if constants["SHORT"] == "True" and constants["FORMAT"] == "None":
+                assert kernel["shared"] >= 2 * 2 * 64 * 128 * 2, "one K/V tile cannot be prefetched"
             assert kernel["spilled"] == 0, kernel
             if capability == 90 and constants["SHORT"] == "False":
                 assert "wgmma.mma_async" in uses
@@ -88,10 +90,11 @@ def test_no_step_compiles_captures_or_blocks_on_a_copy(reports, scenario):
 
 
 def test_a_prompt_goes_through_all_32_layers(reports):
-    layer = ["_rope_store", "_attend", "_norm", "_activate", "_norm"]
+    layer = ["_rope_store", "_attend", "_merge", "_norm", "_activate", "_norm"]
     before, after = ["_angles", "_read_tokens", "_gather", "_norm"], ["_gather", "_sample"]
+    first_layer = [layer[0], "_list_tiles", "_list_work", *layer[1:]]
     step = reports[90]["llama_8b"]["steps"]["prompt"]
-    assert step["launches"] == [*before, *layer * 32, *after, "_write_tokens"]
+    assert step["launches"] == [*before, *first_layer, *layer * 31, *after, "_write_tokens"]
 
 
 def test_decode_is_one_replay_that_is_queued_before_the_last_step_is_awaited(reports):
@@ -99,8 +102,16 @@ def test_decode_is_one_replay_that_is_queued_before_the_last_step_is_awaited(rep
     assert steps["decode"]["launches"] == ["_sample", "_write_tokens"]
     for name in ("decode", "crowd", "crowd with an adapter"):
         assert steps[name]["events"] == ["replay", "event", "wait"], name
-    for name in ("mixed", "more rows than any graph"):
-        assert steps[name]["events"] == ["event", "wait"], name
+    assert steps["more rows than any graph"]["events"] == ["event", "wait"]
+
+
+@pytest.mark.parametrize("scenario", ["llama_8b", "mixtral_int4"])
+def test_a_step_with_a_prompt_of_up_to_512_tokens_is_one_replay(reports, scenario):
+    """Only the head and the sampler are launched after it."""
+    for name in ("mixed", "tails", "512 tokens", "adapter"):
+        step = reports[90][scenario]["steps"][name]
+        assert step["events"] == ["replay", "event", "wait"], name
+        assert step["launches"][0] == "_gather" and len(step["launches"]) <= 9, name
 
 
 @pytest.mark.slow

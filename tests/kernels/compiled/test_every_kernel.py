@@ -10,6 +10,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from tests.kernels.conformance import test_encoder as encoder
 from tests.kernels.conformance import test_latent as latent
 from tests.kernels.conformance import test_matrices as matrices
 from tests.kernels.conformance import test_real_sizes as real
@@ -27,6 +28,7 @@ FOR_SM_90 = [
     partial(real.test_linear_with_many_inputs, name="int4-ours", tokens=2),
     partial(matrices.test_lookup, name="int8-ours"),
     partial(real.test_experts, name="dense", tokens=2, inputs=5120),
+    partial(real.test_experts, name="dense", tokens=17, inputs=256),
     partial(real.test_routing_among_128_experts, aligned=True),
     partial(real.test_lora, aligned=True),
     partial(real.test_decode_in_a_padded_graph, name="smollm", rows=64),
@@ -41,6 +43,9 @@ FOR_SM_90 = [
     partial(real.test_penalties_and_masks, vocabulary=50_257),
     sampling.test_write_tokens,
     recurrent.test_every_recurrent_kernel_briefly,
+    partial(encoder.test_segments_of_several_tiles, lengths=[130, 3]),
+    partial(encoder.test_rope, heads=3, size=32, pairs=16, stride=16),
+    partial(encoder.test_pool, maximum=False),
 ]
 
 

@@ -23,6 +23,7 @@ class Rig:
         self.generator = torch.Generator().manual_seed(0)
         self.frames = []
         self.caches = []
+        self.mixed_graphs = False  # whether a batch's shape is that of a graph for any mix of rows
 
     def host(self, *shape, scale=1.0):
         return (torch.randn(shape, generator=self.generator) * scale).to(self.precision).float()
@@ -97,6 +98,12 @@ class Rig:
             outputs=tokens,
             adapters=adapters is not None,
         )
+
+        if self.mixed_graphs:
+            long_tokens = tokens if tokens > SHORT_ROW else 0
+            shape = shape._replace(
+                short_rows=shape.rows, short_tokens=SHORT_ROW, long_tokens=long_tokens
+            )
 
         def by_token(values):
             return [v for v, n in zip(values, counts, strict=True) for _ in range(n)]

@@ -73,10 +73,12 @@ def test_lookup(conforms):
     conforms(case)
 
 
-@pytest.mark.parametrize(("tokens", "inputs"), [(2, 5120), (600, 2048)])
+@pytest.mark.parametrize(
+    ("tokens", "inputs"), [(2, 5120), (16, 640), (17, 640), (150, 640), (600, 1024)]
+)
 @pytest.mark.parametrize("name", ["dense", "int4-zeros"])
 def test_experts(conforms, name, tokens, inputs):
-    """600 tokens are grouped in two passes, and give each expert several tiles."""
+    """16 tokens are not grouped. 600 are in two passes, and take the largest tile."""
 
     def weight(rig):
         if name == "dense":
@@ -145,11 +147,50 @@ def test_prefill_after_a_long_prefix(conforms, name):
 @pytest.mark.parametrize("rows", [64, 512])
 @pytest.mark.parametrize("name", ["llama", "smollm", "gemma"])
 def test_decode_in_a_padded_graph(conforms, name, rows):
-    """64 rows split each context, and 512 do not."""
     layer = LAYERS[name]
     context = 2100 if (name, rows) == ("llama", 64) else 520
     case = attend([(2, context, 1), (0, 70, 1)], layer, layer.head_size, padding=rows - 2)
     conforms(case, tolerance=ROUNDED_KV)
+
+
+def test_a_context_in_more_parts_than_the_merge_takes_at_once(conforms):
+    conforms(attend([(2, 4400, 2)], LAYERS["llama"], 128), tolerance=ROUNDED_KV)
+
+
+def test_more_rows_than_the_work_list_takes_at_once(conforms):
+    """Rows share slots, so their keys are stored beforehand. Split rows lie at both ends."""
+    layer = AttentionParams(2, 1, 32, 0.2)
+
+    def case(ops, rig):
+        table = rig.block_table(1, 700)
+        cache = rig.cache(table, 1, 32)
+        ops.rope_store(rig.random(702, 128), layer, None, cache, rig.batch([(0, 0, 700)], table))
+        rows = [(0, 699, 1), *((0, i % 70, 1 + i % 2) for i in range(300)), (0, 500, 3)]
+        batch = rig.batch([*rows, (0, 650, 9)], table)
+        q, out = rig.random(batch.shape.tokens, 64), rig.empty(batch.shape.tokens, 64)
+        ops.attend(q, layer, cache, batch, out)
+        return [out[:-2]]
+
+    conforms(case)
+
+
+@pytest.mark.parametrize(
+    ("traits", "options"),
+    [
+        ({}, {"sinks": True, "alibi": True}),
+        ({"window": 600}, {}),
+        ({"window": 580, "chunked": True}, {}),
+        ({"sees_ahead": True}, {"spans": [range(1110, 1190)]}),
+    ],
+    ids=["sinks", "window", "chunks", "spans"],
+)
+def test_a_prompts_keys_in_several_parts(conforms, traits, options):
+    layer = AttentionParams(2, 1, 32, 0.2, **traits)
+    conforms(attend([(1, 1100, 100)], layer, **options), tolerance=ROUNDED_KV)
+
+
+def test_a_prompts_latents_in_several_parts(conforms):
+    conforms(latent.attend([(1, 1100, 12)], latent.SMALL), tolerance=ROUNDED_KV)
 
 
 def test_heads_of_512(conforms):

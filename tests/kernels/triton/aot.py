@@ -74,9 +74,8 @@ def frozen_variables(kernel):
 def defined_kernels():
     """The names of the back end's Triton functions that have a launcher."""
     source = "".join(path.read_text() for path in Path(package.__file__).parent.glob("*.py"))
-    return {
-        name for name in re.findall(r"@triton\.jit.*\ndef (\w+)", source) if f"{name}[" in source
-    }
+    jitted = re.findall(r"@triton\.jit.*?\ndef (\w+)", source, re.DOTALL)
+    return {name for name in jitted if re.search(rf"\b{name}\[", source)}
 
 
 def describe(kernel):

@@ -12,6 +12,7 @@ from tests.kernels.conformance.rig import Rig
 from tests.support.blocks import random_blocks
 from tests.support.random_llama import LLAMA_8B, MetaCheckpoint, llama, tensor_shapes
 from tgi_py import specs
+from tgi_py.kernels.encoder import BidirectionalParams, Segments
 from tgi_py.kernels.latent import LatentParams
 from tgi_py.kernels.operands import AttentionParams, Code, NormParams, RouterParams
 from tgi_py.kernels.triton.ops import TritonOps
@@ -155,10 +156,11 @@ def serve(gpu, config, kv_dtype, **flags):
     step("mixed", [3, 17, 33], [0], sampling=sampling, logprob_options=LogprobOptions(top_n=2))
     step("tails", [1] * 14 + [7], range(4))
     step("crowd", running=range(19))
-    step("adapter", [48], range(19), adapter_slot=3)
+    step("adapter", [512], range(19), adapter_slot=3)
     step("crowd with an adapter", running=range(20))
     step("scores", [400], range(20), logprob_options=LogprobOptions(prompt_logprobs=True))
     step("more rows than any graph", running=range(21))
+    step("512 tokens", [512], range(5))
     return {"steps": steps}
 
 
@@ -238,6 +240,11 @@ def beyond_llama(gpu):
     rig.ops.sum_squares(x, 1.0, squares)
     rig.ops.norm_slice(squares, NormParams(rig.put(torch.ones(3072)), None, 1e-5), x)
     rig.ops.sigmoid_gate(rig.empty(2, 4096), rig.empty(2, 4096))
+    qkv, out = rig.empty(300, 3 * 768), rig.empty(300, 768)
+    layer, segments = BidirectionalParams(12, 12, 64, 0.125), Segments(rig.ints([0, 300]), 300)
+    rig.ops.rope(qkv[:, : 2 * 768], 64, rig.empty(300, 64, torch.float32), 32)
+    rig.ops.bidirectional_attend(qkv, layer, segments, out)
+    rig.ops.pool(out, rig.ints([[0, 300]]), rig.empty(1, 768))
 
 
 def every_attention(gpu):
@@ -278,7 +285,7 @@ def every_mixture(gpu):
         (512, 22, Routing(Scoring.SIGMOID), Code.TABLE4, 1024, 2688, 16),  # Nemotron 3 Super
         (128, 4, Routing(), Code.TABLE4, 5760, 2880, 32),  # gpt-oss
     ]
-    for (count, top_k, routing, *matrix), tokens in product(cases, (1, 600)):
+    for (count, top_k, routing, *matrix), tokens in product(cases, (1, 600, 6000)):
         ops, (_, outputs, inputs, _) = rig.ops, matrix
         experts, weights = rig.ints([[0] * top_k] * tokens), rig.put(torch.ones(tokens, top_k))
         router = RouterParams(routing, rig.put(torch.ones(count)))

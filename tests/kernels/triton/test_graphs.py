@@ -1,11 +1,14 @@
 """Steps padded to a bucket and replayed, against the same steps run as they are."""
 
+from itertools import product
+
 import pytest
 import torch
 
 from tests.support.random_llama import LLAMA_8B, TOY, write_model
 from tests.support.runner import Driver
 from tgi_py.kernels.batch import BatchShape
+from tgi_py.shard.inputs import BatchRow, shape_of
 
 triton = pytest.importorskip("triton")
 
@@ -35,9 +38,33 @@ def test_a_step_takes_the_smallest_bucket_that_holds_it():
     assert ops.runtime.bucket(decode(97)) == decode(100)  # the most rows that there can be
 
 
+def mixed(tokens, rows, adapters=False):
+    return BatchShape(tokens, rows, rows, 8, tokens, 0, adapters)
+
+
+def test_a_step_with_a_prompt_takes_a_graph_for_any_mix_of_rows():
+    bucket = warmed(None).runtime.bucket
+    assert bucket(BatchShape(10, 2, 1, 1, 9, 2)) == bucket(decode(1, 5)) == mixed(32, 32)
+    assert bucket(BatchShape(300, 1, 0, 0, 300, 1, adapters=True)) == mixed(320, 64, adapters=True)
+    assert bucket(BatchShape(300, 65, 64, 1, 236, 65)) == mixed(320, 100)
+
+
+@pytest.mark.parametrize("max_rows", [1, 20, 100, 512])
+def test_any_prompt_of_up_to_512_tokens_has_a_graph_beside_any_number_of_streams(max_rows):
+    bucket = warmed(None, max_rows).runtime.bucket
+    lengths, streams = (1, 2, 5, 8, 9, 33, 200, 511, 512), range(max_rows)
+    for length, num_streams, adapter in product(lengths, streams, (-1, 0)):
+        rows = [BatchRow(0, 0, 1, 1)] * num_streams + [BatchRow(0, 0, length, 1, adapter)]
+        graph = bucket(step := shape_of(rows))
+        assert graph.adapters == step.adapters and graph.rows >= step.rows
+        assert graph.tokens >= step.tokens
+        assert graph.outputs or graph.tokens < step.tokens + 128
+        assert bucket(graph) == graph, "the warm-up would not capture it"
+
+
 def test_other_steps_run_eagerly():
-    assert warmed(None).runtime.bucket(BatchShape(10, 2, 1, 1, 9, 2)) is None
-    assert warmed(None).runtime.bucket(decode(1, 5)) is None
+    assert warmed(None).runtime.bucket(BatchShape(700, 1, 0, 0, 700, 1)) is None
+    assert warmed(None).runtime.bucket(BatchShape(9, 1, 0, 0, 9, 1, images=True)) is None
     assert warmed((1, 2)).runtime.bucket(decode(3)) is None
     assert warmed(()).runtime.bucket(decode(1)) is None
 
@@ -52,7 +79,8 @@ def test_padding_a_prompts_step_changes_no_token(tmp_path, monkeypatch):
     monkeypatch.setattr(shapes, "_EXACT_TOKENS", 8)
     monkeypatch.setattr(shapes, "_TOKEN_MULTIPLE", 16)
     folder, prompts = write_model(tmp_path, TOY | {"num_hidden_layers": 1}), [[5, 6], [*range(9)]]
-    padding = Driver(folder, kernels="triton", dtype="float32", max_batch_prefill_tokens=32)
+    flags = {"dtype": "float32", "max_batch_prefill_tokens": 32, "cuda_graphs": ()}
+    padding = Driver(folder, kernels="triton", **flags)
     assert padding.model.ops.runtime.padded_tokens(11) == 16
     expected = Driver(folder, kernels="reference", dtype="float32").generate(prompts, 1)
     for ours, reference in zip(padding.generate(prompts, 1), expected, strict=True):
@@ -63,7 +91,7 @@ def test_padding_a_prompts_step_changes_no_token(tmp_path, monkeypatch):
 def test_graphs_give_what_eager_steps_give(tmp_path):
     """Without a GPU nothing is captured, but the steps are padded all the same."""
     folder = write_model(tmp_path, TOY | {"num_hidden_layers": 2 if GPU else 1})
-    prompts, flags = [[5, 6, 5, 6, 5], [9], [3, 4]], {"kernels": "triton", "dtype": "float32"}
+    prompts, flags = [[5, 6] * 5, [9], [3, 4]], {"kernels": "triton", "dtype": "float32"}
     replayed, eager = (
         Driver(folder, cuda_graphs=buckets, speculate=3, **flags).generate(
             prompts, 70 if GPU else 2

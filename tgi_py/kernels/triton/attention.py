@@ -1,8 +1,8 @@
 """Flash attention over the paged pool, for prefill and for decode.
 
-A program takes one row and one KV head. Its tile of queries runs over (token, head of the
-group) pairs, so one `tl.dot` serves every head that shares those keys. When decode rows are too
-few to fill the GPU, each one's context is split among programs, and a second kernel merges them.
+A program takes one KV head, a tile of one row's queries, and a range of keys from the work list
+(`splits`). The tile runs over (token, head of the group) pairs, so one `tl.dot` serves every head
+that shares those keys.
 """
 
 import triton
@@ -14,13 +14,20 @@ from tgi_py.kernels.operands import AttentionParams
 from tgi_py.kernels.triton.cache import TritonKvCache, from_bytes
 from tgi_py.kernels.triton.rows import row_groups
 from tgi_py.kernels.triton.runtime import TritonRuntime
-from tgi_py.kernels.triton.splits import LOG2_E, LOWEST, ContextSplits
+from tgi_py.kernels.triton.splits import (
+    LOG2_E,
+    LOWEST,
+    Tiling,
+    WorkList,
+    first_visible,
+    partial_index,
+    read_work,
+)
 from tgi_py.kernels.triton.tiles import BLOCK_SIZE
 
-
-@triton.jit
-def _first_visible(position: tl.tensor, window: tl.tensor, CHUNKED: tl.constexpr) -> tl.tensor:
-    return position - position % window if CHUNKED else tl.maximum(position - window + 1, 0)
+# Shares of the keys for each multiprocessor: about twice the programs that it runs at once, so that
+# those with a full share do not end long after the rest.
+_SHORT_SHARES_PER_SM, _LONG_SHARES_PER_SM = 8, 2
 
 
 @triton.jit
@@ -70,7 +77,7 @@ def _attend_range(
         if slopes is not None:
             scores -= slope[:, None] * distance
         if MASKED:
-            visible = distance >= 0 if last is None else key[None, :] <= last[:, None]
+            visible = key[None, :] <= last[:, None]
             if window is not None:
                 visible &= distance < window
             scores = tl.where(visible, scores, float("-inf"))
@@ -87,7 +94,7 @@ def _attend_range(
     return sums, max_score, total
 
 
-@triton.jit(do_not_specialize=["table_stride", "first_row", "row_tokens", "splits", "window"])
+@triton.jit(do_not_specialize=["table_stride", "window"])
 def _attend(
     q: tl.tensor,
     q_stride: tl.tensor,
@@ -101,11 +108,9 @@ def _attend(
     row_slots: tl.tensor,
     row_lengths: tl.tensor,
     last_visible: tl.tensor,
-    first_row: tl.tensor,
-    row_tokens: tl.tensor,
+    work: tl.tensor,
     partials: tl.tensor,
     partial_lse: tl.tensor,
-    splits: tl.tensor,
     scale: tl.tensor,
     cap: tl.tensor,
     window: tl.tensor,
@@ -122,16 +127,14 @@ def _attend(
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    # The last tile has the most keys, so it goes first.
-    first_pair = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK_M
-    kv_head, split = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS
-    row = first_row + tl.program_id(2)
+    row, first_pair, start, end, part, slot = read_work(work)
+    if row < 0:
+        return
+    kv_head = tl.program_id(1)
     first_token = tl.load(row_starts + row)
     count = tl.load(row_starts + row + 1) - first_token
     num_computed = tl.load(row_lengths + row) - count
     pages = block_table + tl.load(row_slots + row) * table_stride
-    if first_pair >= count * GROUP:
-        return
 
     pair, d = first_pair + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     token, head = pair // GROUP, kv_head * GROUP + pair % GROUP
@@ -140,39 +143,30 @@ def _attend(
     tile = tl.load(q + (token.to(tl.int64) * q_stride + head * SIZE)[:, None] + d, valid, other=0)
     if FORMAT is not None and tile.dtype == tl.bfloat16:
         tile = tile.to(tl.float16)  # the type that `from_bytes` gives
-    last = None
+    last = num_computed + token
     if last_visible is not None:
         last = tl.load(last_visible + first_token + tl.minimum(token, count - 1))
     queries = (tile, num_computed + token, last, head, slopes)
     pool = (values, scales, pages, kv_head)
     total = tl.zeros([BLOCK_M], tl.float32)
     max_score = total + LOWEST
-    if sinks is not None:  # a score of weight 1 whose value is 0, which the first split holds
-        max_score = tl.where(split == 0, tl.load(sinks + head) / scale, max_score)
-        total += tl.where(split == 0, 1.0, 0.0)
+    if sinks is not None:  # a score of weight 1 whose value is 0, which the first part holds
+        max_score = tl.where(part == 0, tl.load(sinks + head) / scale, max_score)
+        total += tl.where(part == 0, 1.0, 0.0)
     state = (tl.zeros([BLOCK_M, BLOCK_D], tl.float32), max_score, total)
 
-    earliest = num_computed + first_pair // GROUP
-    end = num_computed + tl.minimum((first_pair + BLOCK_M - 1) // GROUP + 1, count)
-    start = 0
     if window is not None:
-        start = _first_visible(earliest, window, CHUNKED) // BLOCK_N * BLOCK_N
-        shared = _first_visible(end - 1, window, CHUNKED)  # no query's window starts later
+        latest = num_computed + tl.minimum((first_pair + BLOCK_M - 1) // GROUP, count - 1)
+        shared = first_visible(latest, window, CHUNKED)  # no query's window starts later
         if CHUNKED:  # each query's window reaches back to the start of its chunk
             window = ((num_computed + token) % window + 1)[:, None]
-    seen_by_all = earliest
-    if last_visible is not None:
-        seen_by_all, end = tl.min(last), tl.max(last) + 1
-    if SHORT:
-        split_size = tl.cdiv(tl.cdiv(end - start, BLOCK_N), splits) * BLOCK_N
-        start += split * split_size
-        end = tl.minimum(start + split_size, end)
-    else:
+    if not SHORT:
         # Every query of the tile sees the keys [unmasked, diagonal), so those need no mask.
-        diagonal = (seen_by_all + 1) // BLOCK_N * BLOCK_N
+        seen_by_all = num_computed + first_pair // GROUP if last_visible is None else tl.min(last)
+        diagonal = tl.minimum(tl.maximum((seen_by_all + 1) // BLOCK_N * BLOCK_N, start), end)
         unmasked = start
         if window is not None:
-            unmasked = tl.minimum(tl.cdiv(shared, BLOCK_N) * BLOCK_N, diagonal)
+            unmasked = tl.minimum(tl.maximum(tl.cdiv(shared, BLOCK_N) * BLOCK_N, start), diagonal)
             state = _attend_range(
                 state, queries, pool, scale, cap, window, start, unmasked,
                 True, KV_HEADS, SIZE, FORMAT, PAGE, BLOCK_N,
@@ -187,10 +181,10 @@ def _attend(
         True, KV_HEADS, SIZE, FORMAT, PAGE, BLOCK_N,
     )  # fmt: skip
 
-    total = tl.maximum(total, 1e-30)  # a split may hold no key that a query sees
+    total = tl.maximum(total, 1e-30)  # a part may hold no key that a query sees
     result = sums * (1 / total)[:, None]
-    if SHORT and splits > 1:
-        partial = ((row * row_tokens + token) * (KV_HEADS * GROUP) + head) * splits + split
+    if slot >= 0:
+        partial = partial_index(slot, tl.arange(0, BLOCK_M), BLOCK_M)
         tl.store(partials + partial[:, None] * SIZE + d, result, valid)
         tl.store(
             partial_lse + partial, max_score * (scale * LOG2_E) + tl.log2(total), token < count
@@ -212,9 +206,10 @@ def attend(
     group, padded_size = heads // kv_heads, max(16, triton.next_power_of_2(size))
     for rows in row_groups(batch.shape):
         tile = runtime.tiles.attention_tile(size, group, q.dtype, rows.short)
-        tiles = triton.cdiv(rows.max_tokens * group, tile.rows)
-        splits = ContextSplits(runtime, rows, tiles * kv_heads, heads, size)
-        _attend[tiles, kv_heads * splits.count, rows.num_rows](
+        shares = runtime.num_sms * (_SHORT_SHARES_PER_SM if rows.short else _LONG_SHARES_PER_SM)
+        mask = attention.window, attention.chunked, attention.sees_ahead
+        work_list = WorkList(batch, Tiling(rows, tile, group, kv_heads, shares, *mask), size)
+        _attend[work_list.grid](
             q,
             q.stride(0),
             out,
@@ -227,11 +222,9 @@ def attend(
             batch.row_slots,
             batch.row_lengths,
             batch.last_visible if attention.sees_ahead else None,
-            rows.first,
-            rows.max_tokens,
-            splits.partials,
-            splits.partial_lse,
-            splits.count,
+            work_list.work,
+            work_list.partials,
+            work_list.partial_lse,
             float(attention.scale),
             None if attention.cap is None else float(attention.cap),
             attention.window,
@@ -250,4 +243,4 @@ def attend(
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
-        splits.merge(batch, out)
+        work_list.merge(out)

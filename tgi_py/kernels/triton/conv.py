@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tgi_py.kernels.batch import SHORT_ROW, Batch
 from tgi_py.kernels.recurrent import ConvParams
-from tgi_py.kernels.triton.rows import row_groups
+from tgi_py.kernels.triton.rows import read_tile, row_groups, row_tiles
 
 _LONG_TILE = 16  # tokens; at least taps - 1, so that only a row's first tile reads the ring
 _CHANNEL_TILE = 128
@@ -23,7 +23,7 @@ def _inputs(
     return values
 
 
-@triton.jit(do_not_specialize=["first_row"])
+@triton.jit
 def _causal_conv(
     x: tl.tensor,
     x_stride: tl.tensor,
@@ -31,7 +31,7 @@ def _causal_conv(
     bias: tl.tensor,
     ring: tl.tensor,
     ring_stride: tl.tensor,
-    first_row: tl.tensor,
+    tiles: tl.tensor,
     row_starts: tl.tensor,
     row_slots: tl.tensor,
     row_lengths: tl.tensor,
@@ -45,18 +45,18 @@ def _causal_conv(
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, tile = first_row + tl.program_id(1), tl.program_id(2)
+    row, offset = read_tile(tiles, tl.program_id(1))
+    if row < 0:
+        return
     start = tl.load(row_starts + row)
     count = tl.load(row_starts + row + 1) - start
-    if tile * TOKENS >= count:
-        return
     position = tl.load(row_lengths + row) - count
     channel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     real = channel < CHANNELS
     ring += tl.load(state_table + tl.load(row_slots + row)).to(tl.int64) * ring_stride + channel
     x += start.to(tl.int64) * x_stride + channel
 
-    t = tile * TOKENS + tl.arange(0, TOKENS)[:, None]
+    t = offset + tl.arange(0, TOKENS)[:, None]
     valid = (t < count) & real
     y = tl.zeros((TOKENS, BLOCK), tl.float32)
     for back in tl.static_range(TAPS):
@@ -74,7 +74,7 @@ def _causal_conv(
         y *= tl.sigmoid(y)
     tl.store(out + (start + t).to(tl.int64) * out_stride + channel, y, valid)
 
-    if tile == 0:
+    if offset == 0:
         tl.debug_barrier()  # other threads have read what these overwrite
         for first in range(tl.maximum(count - RING, 0), count, TOKENS):
             kept = (first + t < count) & real
@@ -86,19 +86,15 @@ def causal_conv(x: Tensor, conv: ConvParams, ring: Tensor, batch: Batch, out: Te
     taps, channels = conv.weight.shape
     for rows in row_groups(batch.shape):
         tile = SHORT_ROW if rows.short else _LONG_TILE
-        grid = (
-            triton.cdiv(channels, _CHANNEL_TILE),
-            rows.num_rows,
-            triton.cdiv(rows.max_tokens, tile),
-        )
-        _causal_conv[grid](
+        tiles = row_tiles(batch, rows, tile)
+        _causal_conv[triton.cdiv(channels, _CHANNEL_TILE), len(tiles)](
             x,
             x.stride(0),
             conv.weight,
             conv.bias,
             ring,
             ring.stride(0),
-            rows.first,
+            tiles,
             batch.row_starts,
             batch.row_slots,
             batch.row_lengths,

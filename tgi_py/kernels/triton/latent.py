@@ -16,8 +16,10 @@ from tgi_py.kernels.latent import LatentOps, LatentParams
 from tgi_py.kernels.triton.cache import BYTE_FORMATS, ByteFormat, from_bytes, to_bytes
 from tgi_py.kernels.triton.rows import row_groups
 from tgi_py.kernels.triton.runtime import TritonRuntime
-from tgi_py.kernels.triton.splits import LOG2_E, LOWEST, ContextSplits
+from tgi_py.kernels.triton.splits import LOG2_E, LOWEST, Tiling, WorkList, partial_index, read_work
 from tgi_py.kernels.triton.tiles import BLOCK_SIZE
+
+_SHARES_PER_SM = 2  # of the keys; a multiprocessor runs one of these programs at a time
 
 
 class TritonLatentCache:
@@ -137,7 +139,7 @@ def _latent_store(
     tl.store(values + LATENT + r, key, r < ROTARY)
 
 
-@triton.jit(do_not_specialize=["table_stride", "first_row", "row_tokens", "splits"])
+@triton.jit(do_not_specialize=["table_stride"])
 def _latent_attend(
     q_latent: tl.tensor,
     latent_stride: tl.tensor,
@@ -152,11 +154,9 @@ def _latent_attend(
     row_starts: tl.tensor,
     row_slots: tl.tensor,
     row_lengths: tl.tensor,
-    first_row: tl.tensor,
-    row_tokens: tl.tensor,
+    work: tl.tensor,
     partials: tl.tensor,
     partial_lse: tl.tensor,
-    splits: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     LATENT: tl.constexpr,
@@ -168,15 +168,13 @@ def _latent_attend(
     BLOCK_L: tl.constexpr,
     BLOCK_R: tl.constexpr,
 ) -> None:
-    # The last tile has the most keys, so it goes first.
-    first_pair = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK_M
-    split, row = tl.program_id(1), first_row + tl.program_id(2)
+    row, first_pair, start, end, _part, slot = read_work(work)
+    if row < 0:
+        return
     first_token = tl.load(row_starts + row)
     count = tl.load(row_starts + row + 1) - first_token
     num_computed = tl.load(row_lengths + row) - count
     pages = block_table + tl.load(row_slots + row) * table_stride
-    if first_pair >= count * HEADS:
-        return
 
     pair, n = first_pair + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
     d, r = tl.arange(0, BLOCK_L)[None, :], tl.arange(0, BLOCK_R)[None, :]
@@ -189,12 +187,9 @@ def _latent_attend(
     if FORMAT is not None and q.dtype == tl.bfloat16:
         q, rotated = q.to(tl.float16), rotated.to(tl.float16)  # the type that `from_bytes` gives
 
-    end = num_computed + tl.minimum((first_pair + BLOCK_M - 1) // HEADS + 1, count)
-    split_size = tl.cdiv(tl.cdiv(end, BLOCK_N), splits) * BLOCK_N
-    end = tl.minimum((split + 1) * split_size, end)
     sums, total = tl.zeros([BLOCK_M, BLOCK_L], tl.float32), tl.zeros([BLOCK_M], tl.float32)
     max_score = total + LOWEST
-    for first in range(split * split_size, end, BLOCK_N):
+    for first in range(start, end, BLOCK_N):
         page = tl.load(pages + first // PAGE).to(tl.int64)
         offset = tl.multiple_of(first % PAGE, BLOCK_N)
         # What lies past the end may be NaN, which a weight of 0 would not remove.
@@ -225,10 +220,10 @@ def _latent_attend(
         sums = tl.dot(weights.to(q.dtype), latents, sums * rescale[:, None], input_precision="ieee")
         max_score = new_max
 
-    total = tl.maximum(total, 1e-30)  # a split may hold no key that a query sees
+    total = tl.maximum(total, 1e-30)  # a part may hold no key that a query sees
     result = sums * (1 / total)[:, None]
-    if partials is not None and splits > 1:
-        partial = ((row * row_tokens + token) * HEADS + head) * splits + split
+    if slot >= 0:
+        partial = partial_index(slot, tl.arange(0, BLOCK_M), BLOCK_M)
         tl.store(partials + partial[:, None] * LATENT + d, result, real & (d < LATENT))
         tl.store(partial_lse + partial, max_score + tl.log2(total), token < count)
     else:
@@ -309,9 +304,9 @@ class TritonLatentOps(LatentOps):
     ) -> None:
         for rows in row_groups(batch.shape):
             tile = self.runtime.tiles.latent_tile(latent.heads, out.dtype, rows.short)
-            tiles = triton.cdiv(rows.max_tokens * latent.heads, tile.rows)
-            splits = ContextSplits(self.runtime, rows, tiles, latent.heads, latent.latent_size)
-            _latent_attend[tiles, splits.count, rows.num_rows](
+            tiling = Tiling(rows, tile, latent.heads, 1, self.runtime.num_sms * _SHARES_PER_SM)
+            work_list = WorkList(batch, tiling, latent.latent_size)
+            _latent_attend[work_list.grid](
                 *(each for heads in (q_latent, q_rotary, out) for each in (heads, heads.stride(0))),
                 cache.values,
                 cache.scales,
@@ -320,11 +315,9 @@ class TritonLatentOps(LatentOps):
                 batch.row_starts,
                 batch.row_slots,
                 batch.row_lengths,
-                rows.first,
-                rows.max_tokens,
-                splits.partials,
-                splits.partial_lse,
-                splits.count,
+                work_list.work,
+                work_list.partials,
+                work_list.partial_lse,
                 float(latent.scale),
                 BLOCK_M=tile.rows,
                 BLOCK_N=tile.columns,
@@ -332,4 +325,4 @@ class TritonLatentOps(LatentOps):
                 num_stages=tile.stages,
                 **_sizes(latent, cache),
             )
-            splits.merge(batch, out)
+            work_list.merge(out)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.recurrent import L2_EPS, LinearAttentionParams, ScanState
-from tgi_py.kernels.triton.rows import row_groups
+from tgi_py.kernels.triton.rows import read_tile, row_groups, row_tiles
 from tgi_py.kernels.triton.scans import LOG_TOKENS, as_base, num_accepted, softplus
 
 _CHUNK_BITS = tl.constexpr(5)
@@ -194,7 +194,7 @@ def _steps_and_gains(
     return tl.where(valid, steps, 0), tl.where(valid, gains, 0)
 
 
-@triton.jit(do_not_specialize=["first_row"])
+@triton.jit
 def _linear_attention(
     q: tl.tensor,
     k: tl.tensor,
@@ -215,7 +215,7 @@ def _linear_attention(
     matrices_stride: tl.tensor,
     logs: tl.tensor,
     logs_stride: tl.tensor,
-    first_row: tl.tensor,
+    tiles: tl.tensor,
     row_starts: tl.tensor,
     row_slots: tl.tensor,
     row_lengths: tl.tensor,
@@ -230,11 +230,11 @@ def _linear_attention(
     VALUE_BLOCK: tl.constexpr,
     SHORT: tl.constexpr,
 ) -> None:
-    head, part, row = tl.program_id(0), tl.program_id(1), first_row + tl.program_id(2)
+    head, part, row = tl.program_id(0), tl.program_id(1), read_tile(tiles, tl.program_id(2))[0]
+    if row < 0:
+        return
     start = tl.load(row_starts + row)
     count = tl.load(row_starts + row + 1) - start
-    if count == 0:
-        return
     position, first = tl.load(row_lengths + row) - count, start.to(tl.int64)
     entry = tl.load(state_table + tl.load(row_slots + row)).to(tl.int64)
     key, value = tl.arange(0, KEY_BLOCK), part * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)
@@ -302,13 +302,14 @@ def linear_attention(
     key_block = max(16, triton.next_power_of_2(params.key_size))
     for rows in row_groups(batch.shape):
         value_block = triton.next_power_of_2(params.value_size) if rows.short else _VALUE_TILE
-        _linear_attention[params.heads, triton.cdiv(params.value_size, value_block), rows.num_rows](
+        tiles = row_tiles(batch, rows, rows.max_tokens)  # each is a whole row
+        _linear_attention[params.heads, triton.cdiv(params.value_size, value_block), len(tiles)](
             *(q, k, v, dt, beta),
             *(0 if x is None else x.stride(0) for x in (q, k, v, dt, beta)),
             *(params.rate, params.step_bias, params.skip),
             *(float(params.min_step), float(params.max_step)),
             *(state.matrices, state.matrices.stride(0), state.logs, state.logs.stride(0)),
-            *(rows.first, batch.row_starts, batch.row_slots, batch.row_lengths, batch.state_table),
+            *(tiles, batch.row_starts, batch.row_slots, batch.row_lengths, batch.state_table),
             *(out, out.stride(0)),
             GROUP=params.heads // params.key_heads,
             KEYS=params.key_size,

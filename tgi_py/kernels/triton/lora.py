@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tgi_py.kernels.batch import Batch
 from tgi_py.kernels.operands import LoraPart
-from tgi_py.kernels.triton.rows import row_groups
+from tgi_py.kernels.triton.rows import all_rows, read_tile, row_tiles
 from tgi_py.kernels.triton.runtime import TritonRuntime
 
 _PARTS = tl.constexpr(3)
@@ -69,15 +69,13 @@ class Bank:
 
 
 @triton.jit
-def _find_tokens(
-    adapters: tl.tensor, row_starts: tl.tensor, first_row: tl.tensor, tiles: tl.tensor
-) -> tl.tuple:
+def _find_tokens(adapters: tl.tensor, row_starts: tl.tensor, tiles: tl.tensor) -> tl.tuple:
     """This program's adapter slot, or -1; its tokens as a column; and which of them are valid."""
-    row = first_row + tl.program_id(0) // tiles
-    first = tl.load(row_starts + row) + tl.program_id(0) % tiles * _TILE_TOKENS
+    row, offset = read_tile(tiles, tl.program_id(0))
+    first = tl.load(row_starts + row, row >= 0, other=0) + offset
     end = tl.load(row_starts + row + 1)
     token = first + tl.arange(0, _TILE_TOKENS)[:, None]
-    return tl.load(adapters + first, first < end, other=-1), token.to(tl.int64), token < end
+    return tl.load(adapters + first, row >= 0, other=-1), token.to(tl.int64), token < end
 
 
 @triton.jit
@@ -85,7 +83,7 @@ def _pointer(field: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return tl.multiple_of(tl.load(field).to(tl.pointer_type(dtype)), 16)
 
 
-@triton.jit(do_not_specialize=["adapters", "row_starts", "first_row", "tiles"])
+@triton.jit(do_not_specialize=["adapters", "row_starts"])
 def _shrink(
     x: tl.tensor,
     x_stride: tl.tensor,
@@ -94,12 +92,11 @@ def _shrink(
     table: tl.tensor,
     adapters: tl.tensor,
     row_starts: tl.tensor,
-    first_row: tl.tensor,
     tiles: tl.tensor,
     MAX_RANK: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    adapter, token, valid = _find_tokens(adapters, row_starts, first_row, tiles)
+    adapter, token, valid = _find_tokens(adapters, row_starts, tiles)
     if adapter < 0:
         return
     part, split = tl.program_id(1), tl.program_id(2)
@@ -120,7 +117,7 @@ def _shrink(
         tl.store(shrunk + r[None, :], sums, valid)
 
 
-@triton.jit(do_not_specialize=["adapters", "row_starts", "first_row", "tiles"])
+@triton.jit(do_not_specialize=["adapters", "row_starts"])
 def _expand(
     out: tl.tensor,
     out_stride: tl.tensor,
@@ -129,13 +126,12 @@ def _expand(
     table: tl.tensor,
     adapters: tl.tensor,
     row_starts: tl.tensor,
-    first_row: tl.tensor,
     tiles: tl.tensor,
     DTYPE: tl.constexpr,
     MAX_RANK: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    adapter, token, valid = _find_tokens(adapters, row_starts, first_row, tiles)
+    adapter, token, valid = _find_tokens(adapters, row_starts, tiles)
     if adapter < 0:
         return
     first = tl.program_id(1) * BLOCK_N
@@ -170,12 +166,11 @@ def lora(x: Tensor, bank: Bank, batch: Batch, out: Tensor) -> None:
     (tokens, inputs), outputs = x.shape, out.shape[1]
     shrunk = torch.empty(tokens, _PARTS.value, _SPLITS.value, bank.max_rank, device=x.device)
     dtype = getattr(tl, str(x.dtype).removeprefix("torch."))
-    for rows in row_groups(batch.shape):
-        tiles = triton.cdiv(rows.max_tokens, _TILE_TOKENS.value)
-        shared = (shrunk, bank.table, batch.adapters, batch.row_starts, rows.first, tiles)
-        _shrink[rows.num_rows * tiles, _PARTS.value, _SPLITS.value](
-            x, x.stride(0), inputs, *shared, bank.max_rank, BLOCK_K=128, num_stages=4
-        )
-        _expand[rows.num_rows * tiles, triton.cdiv(outputs, 256)](
-            out, out.stride(0), outputs, *shared, dtype, bank.max_rank, BLOCK_N=256, num_stages=1
-        )
+    tiles = row_tiles(batch, all_rows(batch.shape), _TILE_TOKENS.value)
+    shared = (shrunk, bank.table, batch.adapters, batch.row_starts, tiles)
+    _shrink[len(tiles), _PARTS.value, _SPLITS.value](
+        x, x.stride(0), inputs, *shared, bank.max_rank, BLOCK_K=128, num_stages=4
+    )
+    _expand[len(tiles), triton.cdiv(outputs, 256)](
+        out, out.stride(0), outputs, *shared, dtype, bank.max_rank, BLOCK_N=256, num_stages=1
+    )

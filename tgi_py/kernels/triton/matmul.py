@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tgi_py.kernels.triton.routing import group_by_expert
 from tgi_py.kernels.triton.runtime import TritonRuntime
-from tgi_py.kernels.triton.tiles import FUSED_TOKENS
+from tgi_py.kernels.triton.tiles import FUSED_TOKENS, UNGROUPED_TOKENS
 from tgi_py.kernels.triton.weights import STEP, TiledMatrix, load_weights
 
 _MAX_SPLITS = 8
@@ -34,6 +34,22 @@ def _find_tile(
     return expert, tl.load(order + tl.sum(tl.where(earlier, count, 0)) + m, valid, other=-1)
 
 
+@triton.jit
+def _find_ungrouped_tile(
+    routed: tl.tensor, rows: tl.tensor, TOP_K: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tl.tuple:
+    """For at most one tile of tokens, with a program for each row. Returns as `_find_tile` does.
+
+    The first row that chose an expert computes all of its rows. The others get no expert: -1.
+    """
+    expert = tl.load(routed + tl.program_id(0))
+    m = tl.full([BLOCK_M], -1, tl.int32)
+    for j in tl.static_range(TOP_K):
+        row = tl.arange(0, BLOCK_M) * TOP_K + j
+        m = tl.where(tl.load(routed + row, row < rows, other=-1) == expert, row, m)
+    return tl.where(tl.min(tl.where(m >= 0, m, rows)) == tl.program_id(0), expert, -1), m
+
+
 @triton.jit(do_not_specialize=["rows", "splits", "experts"])
 def _multiply(
     x: tl.tensor,
@@ -44,6 +60,7 @@ def _multiply(
     bias: tl.tensor,
     partials: tl.tensor,
     splits: tl.tensor,
+    routed: tl.tensor,
     order: tl.tensor,
     counts: tl.tensor,
     experts: tl.tensor,
@@ -64,12 +81,17 @@ def _multiply(
     THREAD_COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     FAN_OUT: tl.constexpr,
+    TOP_K: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
     """The weights are the left operand, so that a few tokens still fill a tensor core."""
-    if order is None:
+    if routed is not None:
+        expert, m = _find_ungrouped_tile(routed, rows, TOP_K, BLOCK_M)
+        if expert < 0:
+            return
+    elif order is None:
         expert = tl.zeros([], tl.int32)
         m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
         m = tl.where(m < rows, m, -1)
@@ -145,12 +167,17 @@ def multiply(
 ) -> None:
     """The fused matmul. With few rows it uses split-K, and adds the partial sums in order."""
     rows, count = len(out), matrix.experts
-    tile = runtime.tiles.matmul_tile(triton.cdiv(rows, count), x.dtype)
+    tile = runtime.tiles.matmul_tile(triton.cdiv(rows, count), x.dtype, experts is not None)
     tiles = min(rows, triton.cdiv(rows, tile.rows) + count - 1)
     panels = triton.cdiv(matrix.outputs, tile.columns)
     splits = runtime.splits(tiles * panels, min(_MAX_SPLITS, triton.cdiv(matrix.width, STEP)))
     partials = torch.empty(rows * splits * matrix.outputs if splits > 1 else 1, device=x.device)
-    order, counts = (None, None) if experts is None else group_by_expert(experts, count)
+    routed = order = counts = None
+    if experts is not None and len(experts) <= UNGROUPED_TOKENS:
+        assert experts.is_contiguous()
+        routed, tiles = experts, rows
+    elif experts is not None:
+        order, counts = group_by_expert(experts, count)
     _multiply[tiles, panels, splits](
         x,
         x.stride(0),
@@ -160,11 +187,13 @@ def multiply(
         matrix.bias,
         partials,
         splits,
+        routed,
         order,
         counts,
         count,
         **matrix.arguments(),
         FAN_OUT=rows // len(x),
+        TOP_K=0 if routed is None else routed.shape[1],
         BLOCK_E=triton.next_power_of_2(count),
         BLOCK_M=tile.rows,
         BLOCK_N=tile.columns,

@@ -39,14 +39,14 @@ class TritonRuntime(Runtime):
         self.tiles = tiles
         self.graph_batch_sizes: Sequence[int] = shapes.DEFAULT_GRAPH_BATCH_SIZES
         self.warming_up = False  # from `warm_up_shapes` until `warm_up_matmuls`
-        self._num_sms = num_sms
+        self.num_sms = num_sms
         self._graph_shapes: list[BatchShape] = []
         self._max_tokens = 0
         self._matmuls: dict[object, tuple[range, Callable[[int], None]]] = {}
 
     def splits(self, num_programs: int, max_splits: int) -> int:
         """Into how many parts to split each program's work, in order to fill the GPU."""
-        return max(1, min(max_splits, _PROGRAMS_PER_SM * self._num_sms // num_programs))
+        return max(1, min(max_splits, _PROGRAMS_PER_SM * self.num_sms // num_programs))
 
     def bucket(self, shape: BatchShape) -> BatchShape | None:
         """Only ever one of `warm_up_shapes`, so that no request waits for a capture."""
@@ -67,7 +67,7 @@ class TritonRuntime(Runtime):
         self.warming_up, self._matmuls = True, {}
         self.reset_peak_memory()
         # The largest graph first, so that the others fit in the memory that it took.
-        return [*reversed(self._graph_shapes), *shapes.eager_shapes(max_tokens)]
+        return [*sorted(self._graph_shapes, reverse=True), *shapes.eager_shapes(max_tokens)]
 
     def note_matmul(self, kind: object, row_counts: range, run: Callable[[int], None]) -> None:
         """Keeps the largest matmul of each `kind` that cuBLAS tells apart, to be warmed up.

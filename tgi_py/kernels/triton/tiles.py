@@ -11,6 +11,8 @@ import triton
 BLOCK_SIZE = 64
 # With more tokens, it pays to dequantise a matrix once and hand it to cuBLAS.
 FUSED_TOKENS = 256
+# So many tokens fit the smallest tile of a matmul, so they need no grouping by expert.
+UNGROUPED_TOKENS = 16
 
 
 class TileConfig(NamedTuple):
@@ -37,6 +39,7 @@ class Architecture:
     decode: Mapping[int, TileConfig]
     latent: TileConfig  # of latent attention, whose heads are 512 + 64 wide
     matmul: tuple[TileConfig, ...]  # in order of rows
+    experts: TileConfig | None = None  # larger than those, for experts that average more rows
 
     def attention_tile(
         self, head_size: int, group: int, dtype: torch.dtype, short: bool
@@ -53,9 +56,11 @@ class Architecture:
             return _FP32_WIDE
         return self.latent._replace(rows=16) if short and heads <= 16 else self.latent
 
-    def matmul_tile(self, rows: int, dtype: torch.dtype) -> TileConfig:
+    def matmul_tile(self, rows: int, dtype: torch.dtype, grouped: bool = False) -> TileConfig:
         if dtype is torch.float32:
             return _FP32
+        if grouped and self.experts and rows > self.experts.rows:
+            return self.experts
         return next((tile for tile in self.matmul if tile.rows >= rows), self.matmul[-1])
 
 
@@ -69,12 +74,13 @@ SM_80 = Architecture(
         512: TileConfig(32, 32, 8, 2),
     },
     decode={
-        128: TileConfig(16, 64, 4, 3),
-        256: TileConfig(16, 32, 4, 3),
+        128: TileConfig(16, 64, 4, 5),
+        256: TileConfig(16, 32, 4, 5),
         512: TileConfig(16, 32, 8, 2),
     },
     latent=TileConfig(32, 32, 8, 3),
     matmul=(TileConfig(16, 64, 4, 4), TileConfig(64, 64, 4, 3)),
+    experts=TileConfig(128, 128, 8, 2),
 )
 SM_89 = Architecture(
     shared_memory=101_376,
@@ -86,8 +92,8 @@ SM_89 = Architecture(
         512: TileConfig(32, 16, 8, 2),
     },
     decode={
-        128: TileConfig(16, 64, 4, 3),
-        256: TileConfig(16, 32, 4, 3),
+        128: TileConfig(16, 64, 4, 5),
+        256: TileConfig(16, 32, 4, 5),
         512: TileConfig(16, 16, 8, 2),
     },
     latent=TileConfig(32, 16, 8, 3),
@@ -103,12 +109,13 @@ SM_90 = Architecture(
         512: TileConfig(32, 32, 8, 3),
     },
     decode={
-        128: TileConfig(16, 64, 4, 3),
-        256: TileConfig(16, 32, 4, 3),
+        128: TileConfig(16, 64, 4, 5),
+        256: TileConfig(16, 32, 4, 5),
         512: TileConfig(16, 32, 8, 3),
     },
     latent=TileConfig(32, 32, 8, 3),
     matmul=(TileConfig(16, 64, 4, 4), TileConfig(64, 128, 8, 3)),
+    experts=TileConfig(128, 128, 8, 3),
 )
 
 

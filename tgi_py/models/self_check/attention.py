@@ -14,7 +14,9 @@ from tgi_py.models.self_check.harness import SUM_EPSILONS, CheckedRow, Harness, 
 FULL_BLOCKS = 3  # KV blocks that are filled; long contexts repeat them in a random order
 _TAIL = 13  # tokens in the partly filled block that ends every context
 _SPAN = 75  # tokens that see each other; it crosses blocks, and tiles of queries
-_WINDOW_BLOCKS = 5  # longer sliding windows are cut to about this; the compiled code is the same
+# Longer sliding windows are cut to about this. The compiled code is the same, and prefill still has
+# enough keys to split them.
+_WINDOW_BLOCKS = 9
 # Keys and values, as fractions of their head's largest. None is near a rounding tie in any 8-bit
 # type, where two correct kernels could round differently.
 _LEVELS = (1 / 8, 1 / 4, 5 / 8, 1.0)
@@ -64,7 +66,6 @@ def check_rows(
     make_queries: Callable[[int], list[Pair]],
     operands: Sequence[Any],
     heads: int,
-    programs_per_row: int,
     span: int | None = None,
 ) -> None:
     """Checks `op(*queries, *operands, batch, out)` on decode and prefill rows.
@@ -73,52 +74,57 @@ def check_rows(
     to the end of its run of that many, as an image's tokens do.
     """
     block = harness.ops.block_size
-    # Decode: one token on a long context, and one with draft tokens. Prefill: a later chunk, and a
-    # whole prompt of more than one tile of queries.
-    decode = [CheckedRow(0, 12 * block + _TAIL, 1), CheckedRow(1, block + _TAIL - 2, 4)]
+    # Decode: one token on a context of more parts than the merge takes at once, and a row with
+    # drafts whose context is not split. Prefill: a later chunk whose keys are split, and a whole
+    # prompt of more than one tile of queries.
+    num_blocks = max(12, harness.processors // 2)
+    decode = [CheckedRow(0, num_blocks * block + _TAIL, 1), CheckedRow(1, block + _TAIL - 2, 4)]
     prefill = [
-        CheckedRow(2, 6 * block + _TAIL, 20),
+        CheckedRow(2, 10 * block + _TAIL, 20),
         CheckedRow(3, 2 * block + _TAIL, 2 * block + _TAIL),
     ]
-    table = harness.integers(FULL_BLOCKS, 4, 16)
+    table = harness.integers(FULL_BLOCKS, 4, num_blocks + 1)
     for row in decode + prefill:
         table[row.slot, row.length // block] = FULL_BLOCKS
 
-    tables = {"block_table": table}
-    if span:
-        last_visible = [
-            min(position - position % span + span, row.length) - 1
-            for row in decode + prefill
-            for position in range(row.length - row.tokens, row.length)
-        ]
-        tables["last_visible"] = torch.tensor(last_visible, dtype=torch.int32)
+    def make_batch(rows: list[CheckedRow], padding: int) -> Pair:
+        tables = {"block_table": table}
+        if span:
+            last_visible = [
+                min(position - position % span + span, row.length) - 1
+                for row in rows
+                for position in range(row.length - row.tokens, row.length)
+            ]
+            tables["last_visible"] = torch.tensor(last_visible, dtype=torch.int32)
+        return harness.batch(rows, padding, **tables)
 
-    batch = harness.batch(decode + prefill, 0, **tables)
+    batch = make_batch(decode + prefill, 0)
     tokens, decode_tokens = batch.host.shape.tokens, sum(row.tokens for row in decode)
     queries, [result] = make_queries(tokens), harness.buffers(tokens, traced[-1])
     harness.run(op, *queries, *operands, batch, result)
     expected = result.host.unflatten(1, (heads, -1))
     typical = expected.square().mean(2, keepdim=True).sqrt()
 
-    def expect(actual: Tensor, rows: slice, what: str) -> None:
-        by_head = Pair(actual[rows].unflatten(1, (heads, -1)), expected[rows])
+    def expect(actual: Tensor, rows: slice | list[int], what: str) -> None:
+        by_head = Pair(actual.unflatten(1, (heads, -1)), expected[rows])
         harness.expect(
             by_head, f"{what}, on a cache that the kernels filled", SUM_EPSILONS, typical[rows]
         )
 
-    expect(result.device, slice(decode_tokens), "decode attention")
-    expect(result.device, slice(decode_tokens, None), "prefill attention")
-    # Decode attention splits each context into fewer parts as the batch grows. Padding rows reach
-    # the cases of a few parts and of one.
+    expect(result.device[:decode_tokens], slice(decode_tokens), "decode attention")
+    expect(result.device[decode_tokens:], slice(decode_tokens, None), "prefill attention")
+
+    # The decode rows again, padded as in a graph, and so many that the work list takes two passes.
+    repeats, padding = 5 * harness.processors // 2, 2
+    rows = [decode[0], *[decode[1]] * repeats, decode[0]]
+    sources = [0, *[*range(1, decode_tokens)] * repeats, 0]
+    *repeated, actual = harness.on_device(len(sources) + padding, *traced)
+    index = torch.tensor(sources).to(harness.ops.device)
+    for target, source in zip(repeated, queries, strict=True):
+        target[:-padding] = source.device[index]
     on_device = [each.device if isinstance(each, Pair) else each for each in operands]
-    for programs in (harness.processors, 4 * harness.processors):
-        padding = max(1, programs // programs_per_row - len(decode))
-        *padded, actual = harness.on_device(decode_tokens + padding, *traced)
-        for target, source in zip(padded, queries, strict=True):
-            target[:decode_tokens] = source.device[:decode_tokens]
-        batch = harness.batch(decode, padding, **tables)
-        getattr(harness.ops, op)(*padded, *on_device, batch.device, actual)
-        expect(actual, slice(decode_tokens), f"decode attention with {len(decode) + padding} rows")
+    getattr(harness.ops, op)(*repeated, *on_device, make_batch(rows, padding).device, actual)
+    expect(actual[:-padding], sources, f"decode attention with {len(rows)} rows")
 
 
 def _new_caches(harness: Harness, attention: AttentionParams, blocks: int) -> Pair:
@@ -188,6 +194,4 @@ def attend(
 
     operands = harness.pair_fields(attention), caches
     for span in (None, _SPAN) if attention.sees_ahead else (None,):
-        check_rows(
-            harness, "attend", (q, out), make_queries, operands, heads, attention.kv_heads, span
-        )
+        check_rows(harness, "attend", (q, out), make_queries, operands, heads, span)

@@ -81,4 +81,4 @@ def latent_attend(
         return queries
 
     traced = q_latent, q_rotary, out
-    check_rows(harness, "latent_attend", traced, make_queries, (latent, caches), latent.heads, 1)
+    check_rows(harness, "latent_attend", traced, make_queries, (latent, caches), latent.heads)

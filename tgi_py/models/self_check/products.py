@@ -27,8 +27,9 @@ from tgi_py.models.self_check.trace import TRACED_TOKENS, BankShape
 _DENSE_TOKENS = (1, 40)
 _QUANTIZED_TOKENS = (3, 150, 257)
 _COMPARED_TOKENS = 64
-# The large tile is chosen by the rows for each expert, and rows are grouped 1,024 at a time.
-_ROWS_PER_EXPERT, _MIN_EXPERT_ROWS = 40, 1100
+# Up to 16 tokens are not grouped by expert. For more, a tile is chosen by the rows for each expert.
+_UNGROUPED_TOKENS, _ROWS_PER_EXPERT = 16, (40, 130)
+_MIN_EXPERT_ROWS = 1100  # in the last case, since rows are grouped 1,024 at a time
 _LORA_RANKS = (24, 3)  # more than one tile of ranks, and less than one
 
 
@@ -108,7 +109,9 @@ def expert_linear(
         stack.packed, harness.reference.pack_experts(stack.weights, num_experts, stack.bias)
     )
     typical = _output_magnitudes(harness, stack)
-    for tokens in (2, max(_ROWS_PER_EXPERT * num_experts, _MIN_EXPERT_ROWS) // top_k):
+    some_rows, many_rows = (rows * num_experts for rows in _ROWS_PER_EXPERT)
+    grouped = _UNGROUPED_TOKENS + 1, some_rows // top_k, max(many_rows, _MIN_EXPERT_ROWS) // top_k
+    for tokens in (3, *grouped):
         inputs, outputs = harness.on_device(tokens, x, out)
         _mark_unwritten(outputs)
         # Uneven, so that some experts fill several tiles and others less than one.
