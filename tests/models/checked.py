@@ -17,19 +17,17 @@ class Checked:
 
     def __init__(self, folder, ops, processors=4, rank=0, world_size=1, lora=True, **flags):
         load, _ = prepare_load(folder, **flags)
-        # A shard turns LoRA off only for a merged adapter. Set late, the flag needs no adapter.
-        settings = replace(load.settings, merge_adapter_weights=not lora)
-        self.load = load = replace(load, rank=rank, world_size=world_size, settings=settings)
+        self.load = load = replace(load, rank=rank, world_size=world_size, may_load_adapters=lora)
         self.check = SelfCheck(ops, processors)
         spec = load.spec
         with open_checkpoint(load.checkpoint) as checkpoint:
             self.model = load_decoder(spec, load, checkpoint, ops, "", ignore, self.check.samples)
-        self.calls = self.check.calls(self.model, load.settings)
+        self.calls = self.check.calls(self.model, load)
 
     def run(self, *only):
         """Checks all ops, or those named. Returns the worst error, as a share of that allowed."""
         if not only:
-            self.check.run(self.model, self.load.settings, ignore)
+            self.check.run(self.model, self.load, ignore)
         for call in self.calls:
             if call.op in only:
                 self.check.check(call)

@@ -20,6 +20,7 @@ from tests.models.rows.table import ROWS
 from tests.models.test_quantised import as_gptq
 from tests.support.loading import prepare_load
 from tests.support.runner import Driver
+from tests.support.tiny_encoders import SEQUENCE, make_model
 from tgi_py.errors import Fault
 from tgi_py.kernels.batch import SamplingField
 from tgi_py.kernels.ops import Ops
@@ -246,7 +247,9 @@ WRITES = {
     "penalize": 0,
     "apply_token_mask": 0,
 }
-WRITES |= {"add": 1, "lookup": 2, "sample": 2, "add_norm": 3}  # any other writes its last argument
+WRITES |= {"add": 1, "lookup": 2, "sample": 2, "add_norm": 3, "angles": 2}
+WRITES |= {"rope": 0, "pool": 2, "bidirectional_attend": 3}  # any other writes its last argument
+ENCODER_OPS = ("rope", "pool", "bidirectional_attend")
 USERS = dict.fromkeys(["route", "expert_linear", "moe_combine", "add_gated"], "qwen2_moe")
 USERS |= {"add": "gpt2", "norm_heads": "qwen3", "scale_logits": "gemma2"}
 USERS |= {"sigmoid_gate": "qwen3_next", "linear_attention": "qwen3_next"}
@@ -281,13 +284,17 @@ def failure(checked, *only):
 
 @pytest.mark.parametrize("corrupt", [do_nothing, spoil_last_column])
 @pytest.mark.parametrize("op", KERNELS)
-def test_a_wrong_kernel_is_named(tiny, op, corrupt):
+def test_a_wrong_kernel_is_named(tiny, tmp_path, op, corrupt):
     ops, family = reference(), USERS.get(op, "llama")
     if family not in FAMILIES:
         pytest.skip("no family calls it")
     corrupt(ops, op)
     shards = 2 if family == "olmo2" else 1  # only a norm that spans shards needs its two ops
-    assert f"The {op} kernel " in failure(Checked(folder_of(tiny, family), ops, world_size=shards))
+    is_encoder = op in ENCODER_OPS
+    folder = (
+        make_model(tmp_path, "modernbert", SEQUENCE)[0] if is_encoder else folder_of(tiny, family)
+    )
+    assert f"The {op} kernel " in failure(Checked(folder, ops, world_size=shards))
 
 
 def short_vocabulary(sample):

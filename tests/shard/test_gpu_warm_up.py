@@ -33,21 +33,37 @@ def prompt(length):
     return [1 + (length + 7 * i) % 255 for i in range(length)]
 
 
-def start_with_eight_graphs(cuda, folder):
+def start_with_ten_graphs(cuda, folder):
     flags = {"speculate": 3, "max_batch_prefill_tokens": 32, "adapter_memory_fraction": 0.01}
-    return Driver(folder, ops=QuickOps(cuda, (2, 4)), **FLAGS | flags)
+    return Driver(folder, ops=QuickOps(cuda, (2, 4)), admin_key="key", **FLAGS | flags)
 
 
-@pytest.mark.parametrize("graph_mib", [1, 80])
+@pytest.mark.parametrize("graph_mib", [1, 64])
 def test_the_pool_leaves_room_for_the_graphs_whatever_they_cost(folder, graph_mib):
-    with FakeCuda(total_bytes=(320 + 8 * graph_mib) * MIB, graph_bytes=graph_mib * MIB) as cuda:
-        driver = start_with_eight_graphs(cuda, folder)
-        assert cuda.memory.driver_bytes == 8 * graph_mib * MIB  # the profiling pass's are gone
+    with FakeCuda(total_bytes=(320 + 10 * graph_mib) * MIB, graph_bytes=graph_mib * MIB) as cuda:
+        driver = start_with_ten_graphs(cuda, folder)
+        assert cuda.memory.driver_bytes == 10 * graph_mib * MIB  # the profiling pass's are gone
         assert 256 * MIB < cuda.memory.available < 260 * MIB
         assert driver.capabilities.blocks * driver.model.block_bytes > 50 * MIB
         replays = cuda.replays
         [out] = driver.generate([prompt(3)], 4)
         assert (len(out.tokens), out.error) == (4, None) and cuda.replays > replays
+
+
+def test_adapters_get_memory_and_graphs_only_if_one_can_load(folder):
+    def start(**flags):
+        with FakeCuda(total_bytes=300 * MIB) as cuda:
+            ops, flags = QuickOps(cuda, (2,)), FLAGS | flags
+            limits = Driver(folder, ops=ops, max_batch_prefill_tokens=2, **flags).capabilities
+            return limits.adapter_bytes, limits.blocks, cuda.captures
+
+    adapter_bytes, blocks, captures = start()
+    assert adapter_bytes == 0
+    ways = {"admin_key": "key", "allow_adapters_from": ("hub",), "lora_adapters": ("org/a",)}
+    for flag, value in (ways | {"mode": "lorax"}).items():
+        adapter_bytes, fewer_blocks, more_captures = start(**{flag: value})
+        assert adapter_bytes > 0 and more_captures == 2 * captures, flag
+        assert fewer_blocks == pytest.approx(0.9 * blocks, rel=0.1) and fewer_blocks < blocks
 
 
 def test_without_the_profiling_graphs_the_pool_would_take_their_memory(folder, monkeypatch):
@@ -57,7 +73,7 @@ def test_without_the_profiling_graphs_the_pool_would_take_their_memory(folder, m
         FakeCuda(total_bytes=600 * MIB, graph_bytes=40 * MIB) as cuda,
         pytest.raises(torch.OutOfMemoryError, match="for a graph"),
     ):
-        start_with_eight_graphs(cuda, folder)
+        start_with_ten_graphs(cuda, folder)
 
 
 def test_a_gpu_may_cache_in_its_whole_pool_and_gets_a_gpus_step_deadline(folder):
@@ -70,7 +86,7 @@ def test_a_gpu_may_cache_in_its_whole_pool_and_gets_a_gpus_step_deadline(folder)
 
 def test_the_pool_leaves_room_for_cublas_kernels(folder):
     with FakeCuda(total_bytes=700 * MIB, kernel_bytes=4 * MIB) as cuda:
-        start_with_eight_graphs(cuda, folder)
+        start_with_ten_graphs(cuda, folder)
         assert len(cuda.cublas_kernels) == 3 * 32  # matrix shapes, token counts
         assert 256 * MIB < cuda.memory.available < 260 * MIB
 
@@ -116,7 +132,7 @@ def test_without_their_warm_up_the_first_request_would_do_both(folder, monkeypat
     with FakeCuda() as cuda:
         driver = start_for_many_sizes(cuda, folder)
         kernels, pinned = len(cuda.cublas_kernels), len(cuda.pinned.host_allocs)
-        driver.generate([prompt(37)], 1)
+        driver.generate([prompt(650)], 1)  # too long for a graph
         assert len(cuda.cublas_kernels) > kernels and len(cuda.pinned.host_allocs) > pinned
 
 

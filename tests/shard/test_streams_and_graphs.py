@@ -30,6 +30,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it replaces t
 
 CONFIG = llama(64, 128, 1, 4, 2, 256)
 FLAGS = {"device": "cpu", "dtype": "float32", "max_batch_size": 6, "max_active_adapters": 2}
+FLAGS |= {"admin_key": "lets adapters load"}
 # So that drafts are made, and some are accepted.
 LOOPING = SamplingParams(logit_bias=((40, 14.0), (41, 13.0)))
 # Its masks depend on tokens that the device may not have returned yet.
@@ -178,6 +179,23 @@ def test_graphs_drafts_preemption_and_adapter_loads_change_no_token(cuda, folder
     assert out.tokens[:6] == [40, 40, 41] * 2
     assert loop.driver.num_planned_ahead > 50 and cuda.replays - replays > 50
     assert cuda.captures == captures
+
+
+def test_each_step_with_a_prompt_is_one_replay(cuda, folder, expect, adapters):
+    """Beside a stream, with and without adapters, up to the 512 tokens of the prefill budget."""
+    flags = {"max_batch_total_tokens": 2048, "max_batch_size": 2, "speculate": 0}
+    loop = SchedulerLoop(Driver(folder, ops=QuickOps(cuda, (2,)), **FLAGS | flags))
+    loop.worker.load_adapter(0, adapters[0])
+    captures, replays = cuda.captures, cuda.replays
+    streamed = loop.add(stream := request(8, 4, 20))
+    for length, adapter_slot in ((5, -1), (70, 0), (512, -1), (512, 0)):
+        out = loop.add(prompted := request(length, length, 2), adapter_slot)
+        while not (out.finish or out.error):
+            loop.step()
+        expect(out, prompted, adapter_slot)
+    loop.finish()
+    expect(streamed, stream)
+    assert cuda.replays - replays == loop.driver.steps == 20 and cuda.captures == captures
 
 
 def test_tritons_own_kernels_and_their_scratch_buffers_run_on_it(cuda, folder, expect, adapters):

@@ -90,7 +90,7 @@ def _load_verified(load: LoadRequest, report: ProgressCallback) -> LoadedModel:
     if cache:
         cache.save_in_background()
     if check and isinstance(model, Decoder):
-        check.run(model, load.settings, report)
+        check.run(model, load, report)
     return model
 
 

@@ -21,6 +21,7 @@ class LoadRequest(Struct, kw_only=True):
     draft_spec: DecoderSpec | None = None  # of --draft-model, which only rank 0 loads
     medusa: MedusaSpec | None = None  # in its place, if that flag names Medusa heads
     draft_checkpoint: bytes = b""
+    may_load_adapters: bool = True  # if not, they get no memory and no CUDA graphs
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0  # which of this host's devices

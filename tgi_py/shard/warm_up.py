@@ -49,7 +49,8 @@ def warm_up(
     """Every rank must call it, since it has collectives. Raises `Fault` if memory is short."""
     settings, runtime = load.settings, model.ops.runtime
     shapes = runtime.warm_up_shapes(limits.num_slots, limits.max_step_tokens, 1 + limits.max_drafts)
-    shapes = [shape for shape in shapes if limits.num_adapter_slots or not shape.adapters]
+    has_adapters = limits.num_adapter_slots > 0 and load.may_load_adapters
+    shapes = [shape for shape in shapes if has_adapters or not shape.adapters]
     if model.vision:  # image steps run eagerly, so one row of each length covers their kernels
         lone_rows = (shape for shape in shapes if shape.rows == 1 and not shape.adapters)
         shapes += dict.fromkeys([shape._replace(images=True) for shape in lone_rows])
@@ -86,7 +87,7 @@ def warm_up(
         proposer.allocate_cache(1)
         proposer.warm_up(shapes)
     if shapes:
-        warm_up_pooler(model_runner, limits.max_step_tokens, limits.num_adapter_slots > 0)
+        warm_up_pooler(model_runner, limits.max_step_tokens, has_adapters)
         model_runner.warm_up_matmuls()
     _warm_up_other_ops(model_runner, sampler, group)
 
@@ -94,7 +95,7 @@ def warm_up(
     image_cache_bytes = image_cache_size(model, settings, spare)
     if group.is_leader and not runtime.policy.host_visible:  # the host has more than `spare`
         spare = max(0, spare - image_cache_bytes - model.image_scratch_bytes)
-    adapter_bytes = int(spare * settings.adapter_memory_fraction) if limits.num_adapter_slots else 0
+    adapter_bytes = int(spare * settings.adapter_memory_fraction) if has_adapters else 0
     pools = _smallest_of_ranks(planner.plan(spare - adapter_bytes), group)
     planner.check(pools)
 

@@ -355,6 +355,12 @@ def named_by_flags(settings: Settings) -> dict[str, LoraSource]:
     return sources
 
 
+def may_load_adapters(settings: Settings) -> bool:
+    """Whether the flags leave any way to load an adapter: at start, by a request or by an admin."""
+    by_request = settings.allow_adapters_from or settings.behaviour.allows_adapter_sources
+    return bool(named_by_flags(settings) or by_request or settings.admin_key)
+
+
 def _caller_message(name: str, fault: Fault) -> str:
     """The message for an API caller.
 

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from tgi_py.front.lora.registry import merged_adapter
+from tgi_py.front.lora.registry import may_load_adapters, merged_adapter
 from tgi_py.front.startup.download import ModelDownload
 from tgi_py.front.startup.model import ResolvedModel
 from tgi_py.front.text.tokenizer import Tokenizer
@@ -32,5 +32,6 @@ async def build_load_request(
         draft_spec=draft if isinstance(draft, DecoderSpec) else None,
         medusa=draft if isinstance(draft, MedusaSpec) else None,
         draft_checkpoint=download.draft_checkpoint,
+        may_load_adapters=may_load_adapters(model.settings),
         world_size=world_size,
     )

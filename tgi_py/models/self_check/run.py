@@ -22,8 +22,8 @@ from tgi_py.models.self_check import (
 from tgi_py.models.self_check.harness import Harness, Mismatch
 from tgi_py.models.self_check.samples import MatrixSamples
 from tgi_py.models.self_check.trace import OpCall, trace
+from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.worker import LoadProgress
-from tgi_py.settings import Settings
 from tgi_py.system import devices
 
 log = logging.getLogger(__name__)
@@ -82,9 +82,10 @@ class SelfCheck:
         self.harness = Harness(ops, processors)
         self._ops = ops
 
-    def calls(self, model: Decoder, settings: Settings) -> list[OpCall]:
+    def calls(self, model: Decoder, load: LoadRequest) -> list[OpCall]:
         """The distinct op calls of this shard's forward pass and of its sampler."""
-        adapters = not settings.merge_adapter_weights
+        settings = load.settings
+        adapters = load.may_load_adapters and not settings.merge_adapter_weights
         calls = trace(model, self.samples, settings.max_adapter_rank if adapters else None)
         if not model.spec.task.generates:
             return calls
@@ -92,11 +93,11 @@ class SelfCheck:
         return calls + [OpCall(op, (model.vocab_size,)) for op in [*sampler, "write_tokens"]]
 
     def run(
-        self, model: Decoder, settings: Settings, report: Callable[[LoadProgress], None]
+        self, model: Decoder, load: LoadRequest, report: Callable[[LoadProgress], None]
     ) -> None:
         """Raises `Fault` at the first wrong kernel."""
         start = time.monotonic()
-        calls = self.calls(model, settings)
+        calls = self.calls(model, load)
         for done, call in enumerate(calls):
             report(LoadProgress("checking kernels", done, len(calls)))
             self.check(call)
