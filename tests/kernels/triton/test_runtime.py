@@ -104,6 +104,19 @@ def test_another_thread_can_work_aside_during_a_capture(cuda):
     assert x.item() == 2  # before and during the capture, and in no replay
 
 
+def test_weights_go_through_a_few_pinned_buffers_and_the_host_does_not_wait(cuda, monkeypatch):
+    monkeypatch.setattr(runtime, "_UPLOAD_BYTES", 1024)
+    gpu, stream = runtime.CudaRuntime(cuda.device, 1.0), cuda.context.default_stream
+    weights = [torch.randn(33, 100).bfloat16() for _ in range(3)] + [torch.tensor(2.0)]
+    expected = [weight.clone() for weight in weights]
+    copies = [gpu.upload_weight(weight) for weight in weights]
+    assert stream.done < stream.queued and cuda.pinned.host_allocs.count(1024) <= 5
+    for weight in weights:
+        weight.zero_()
+    assert all(map(torch.equal, (copy.cpu() for copy in copies), expected))
+    assert torch.equal(gpu.upload_weight(expected[0].T).cpu(), expected[0].T)
+
+
 def test_the_interpreter_is_refused_on_a_gpu(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with pytest.raises(Fault, match=r"TRITON_INTERPRET is set.*--device cpu"):

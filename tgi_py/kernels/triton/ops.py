@@ -55,7 +55,7 @@ class TritonOps(TritonEncoderOps, TritonLatentOps, Ops):
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> DenseMatrix | TiledMatrix:
         if isinstance(weight, Tensor):
-            return DenseMatrix(weight, bias, self.device, self.dtype)
+            return DenseMatrix(weight, bias, self.runtime, self.dtype)
         return tile_weights([weight], 1, bias, self.runtime, self.dtype)
 
     def pack_experts(

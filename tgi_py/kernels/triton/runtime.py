@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 
 # Enough programs on each multiprocessor to hide the latency of memory.
 _PROGRAMS_PER_SM = 4
+# Weights go to the GPU in pieces of this size, of which so many may be on their way at once.
+_UPLOAD_BYTES, _MAX_UPLOADS = 32 << 20, 4
 
 
 class TritonRuntime(Runtime):
@@ -84,6 +87,10 @@ class TritonRuntime(Runtime):
                 if num_rows <= max_outputs or num_rows == self.padded_tokens(num_rows):
                     run(num_rows)
 
+    def upload_weight(self, tensor: Tensor) -> Tensor:
+        """A copy on the device, for later work on this stream. `tensor` may be changed at once."""
+        return tensor.to(self.device, copy=True)
+
     @contextmanager
     def side_stream(self) -> Iterator[None]:
         """For work that neither waits for the steps nor holds them up. It is done on leaving."""
@@ -110,6 +117,7 @@ class CudaRuntime(TritonRuntime):
         # Freeing one graph frees the cuBLAS workspace that all graphs of its stream use
         # (pytorch/pytorch#193402). So they are all held here, and only ever freed together.
         self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._uploads: deque[Event] = deque()
 
     def capture(self, run: Callable[[], None]) -> Replay:
         if not self._graphs:
@@ -141,6 +149,21 @@ class CudaRuntime(TritonRuntime):
     def staging(self, size: int) -> Tensor:
         # torch pools pinned memory, and reuses a buffer only after its copies are done.
         return torch.empty(size, dtype=torch.int32, pin_memory=True)
+
+    def upload_weight(self, tensor: Tensor) -> Tensor:
+        """Through pinned buffers, so that the host reads the next weight during the copy."""
+        if tensor.device.type != "cpu" or not tensor.is_contiguous():
+            return super().upload_weight(tensor)
+        out = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+        source, target, size = tensor.view(-1), out.view(-1), _UPLOAD_BYTES // tensor.itemsize
+        for first in range(0, len(source), size):
+            if len(self._uploads) == _MAX_UPLOADS:  # then torch's pool has a buffer to reuse
+                self._uploads.popleft().synchronize()
+            piece = source[first : first + size]
+            staged = torch.empty(len(piece), dtype=piece.dtype, pin_memory=True).copy_(piece)
+            target[first : first + size].copy_(staged, non_blocking=True)
+            self._uploads.append(self.record_event())
+        return out
 
     def record_event(self) -> Event:
         event = torch.cuda.Event()

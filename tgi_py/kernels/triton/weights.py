@@ -23,9 +23,9 @@ _KERNEL_TENSORS = ("codes", "scales", "zeros", "table", "offsets", "subscales", 
 _UNPACKED_VALUES = 1 << 26  # of GGUF blocks at a time, which bounds the extra memory
 
 
-def _copy(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+def _copy(tensor: Tensor, runtime: TritonRuntime, dtype: torch.dtype | None = None) -> Tensor:
     """A device copy. It is converted there, which is faster than on the host."""
-    moved = tensor.to(device, copy=True)
+    moved = runtime.upload_weight(tensor)
     return moved.to(dtype or moved.dtype).contiguous()
 
 
@@ -33,10 +33,10 @@ class DenseMatrix:
     """An unquantised weight [outputs, inputs] and its bias, for cuBLAS."""
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, device: torch.device, dtype: torch.dtype
+        self, weight: Tensor, bias: Tensor | None, runtime: TritonRuntime, dtype: torch.dtype
     ) -> None:
-        self.weight = _copy(weight, device, dtype)
-        self.bias = None if bias is None else _copy(bias, device, dtype)
+        self.weight = _copy(weight, runtime, dtype)
+        self.bias = None if bias is None else _copy(bias, runtime, dtype)
         self.outputs = len(weight)
         self.nbytes = self.weight.nbytes + (0 if self.bias is None else self.bias.nbytes)
 
@@ -108,15 +108,15 @@ def _to_words(codes: Tensor, codes_per_byte: int, thread_columns: int) -> Tensor
 
 def _tile_one(weight: Weight, runtime: TritonRuntime, dtype: torch.dtype) -> TiledMatrix:
     """One weight in the tiled layout, without the dimension for experts."""
-    device, thread_columns = runtime.device, runtime.tiles.thread_columns
+    thread_columns = runtime.tiles.thread_columns
     if isinstance(weight, Tensor):
-        codes = _by_step(_copy(weight, device, dtype), STEP)
+        codes = _by_step(_copy(weight, runtime, dtype), STEP)
         return TiledMatrix(None, len(weight), weight.shape[1], 1, thread_columns, {"codes": codes})
     if isinstance(weight, Blocks):
         return _tile_blocks(weight, runtime, dtype)
     codes_per_byte = 2 if weight.code in (Code.INT4, Code.TABLE4) else 1
     width = weight.codes.shape[1] * codes_per_byte
-    codes = _by_step(_copy(weight.codes, device), STEP // codes_per_byte)
+    codes = _by_step(_copy(weight.codes, runtime), STEP // codes_per_byte)
     tensors = {"codes": _to_words(codes, codes_per_byte, thread_columns)}
 
     group = weight.group if weight.group < width else width + -width % STEP
@@ -124,11 +124,11 @@ def _tile_one(weight: Weight, runtime: TritonRuntime, dtype: torch.dtype) -> Til
     steps_per_scale, repeats = (group // run, 1) if run == STEP else (1, group // run)
     for name, values in (("scales", weight.scales), ("zeros", weight.zeros)):
         if values is not None:
-            by_run = _copy(values, device).repeat_interleave(repeats, 1)
+            by_run = _copy(values, runtime).repeat_interleave(repeats, 1)
             tensors[name] = _by_step(by_run, STEP // run)
     for name, values in (("table", weight.table), ("columns", weight.columns)):
         if values is not None:
-            tensors[name] = _copy(values, device)
+            tensors[name] = _copy(values, runtime)
     return TiledMatrix(
         weight.code, len(weight.codes), width, steps_per_scale, thread_columns, tensors
     )
@@ -151,14 +151,14 @@ def _tile_block_rows(weight: Blocks, runtime: TritonRuntime, dtype: torch.dtype)
             columns = form.group if name.startswith("sub") else form.size
             tensors[name] = _by_step(values, max(STEP // columns, 1))
     if table is not None:
-        tensors["table"] = _copy(table, runtime.device)
+        tensors["table"] = _copy(table, runtime)
     return TiledMatrix(form, len(weight.data), weight.width, 1, thread_columns, tensors)
 
 
 def _tile_blocks(weight: Blocks, runtime: TritonRuntime, dtype: torch.dtype) -> TiledMatrix:
     """The blocks are unpacked on the device. Formats that `Quantized` can hold take its kernels."""
     chunks = [
-        _tile_block_rows(Blocks(weight.format, rows.to(runtime.device)), runtime, dtype)
+        _tile_block_rows(Blocks(weight.format, runtime.upload_weight(rows)), runtime, dtype)
         for rows in weight.data.split(max(1, _UNPACKED_VALUES // weight.width))
     ]
     tensors = {
@@ -168,7 +168,7 @@ def _tile_blocks(weight: Blocks, runtime: TritonRuntime, dtype: torch.dtype) -> 
     pads_inputs = False
     if (columns := weight.columns) is not None:
         pads_inputs = bool((columns < 0).any())
-        tensors["columns"] = _copy(columns.where(columns >= 0, columns.max() + 1), runtime.device)
+        tensors["columns"] = _copy(columns.where(columns >= 0, columns.max() + 1), runtime)
     return replace(chunks[0], outputs=len(weight.data), tensors=tensors, pads_inputs=pads_inputs)
 
 
@@ -189,7 +189,7 @@ def tile_weights(
         assert stacked.keys() == tiled.tensors.keys(), "experts differ in their format"
         for name, tensor in tiled.tensors.items():
             stacked[name][index] = tensor
-    bias = None if bias is None else _copy(bias, runtime.device, dtype)
+    bias = None if bias is None else _copy(bias, runtime, dtype)
     return replace(tiled, tensors=stacked, bias=bias)
 
 

@@ -1,7 +1,9 @@
 """A shard's readers for a file on disk, complete or still downloading. Every call blocks."""
 
 import os
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
 
@@ -12,6 +14,8 @@ from tgi_py.store.sources.ranged_reads import PART_BYTES
 
 _POLL_SECONDS = 0.01
 _MAX_ATTEMPTS = 3  # a network mount fails a read now and then
+# One thread fills fresh memory far more slowly than an SSD or the page cache can deliver.
+_THREADS, _PIECE_BYTES = 8, 8 << 20
 
 
 class BlockingReader(Protocol):
@@ -37,8 +41,21 @@ class FileReader:
         self._size = size
         self._descriptor: int | None = None
         self._mtime = 0
+        self._opening = threading.Lock()
 
     def read_into(self, start: int, out: memoryview) -> None:
+        if len(out) <= _PIECE_BYTES:
+            self._read_piece(start, out)
+            return
+        with ThreadPoolExecutor(_THREADS) as pool:
+            pieces = [
+                pool.submit(self._read_piece, start + offset, out[offset : offset + _PIECE_BYTES])
+                for offset in range(0, len(out), _PIECE_BYTES)
+            ]
+        for piece in pieces:
+            piece.result()
+
+    def _read_piece(self, start: int, out: memoryview) -> None:
         failures = 0
         while len(out):
             try:
@@ -54,10 +71,11 @@ class FileReader:
             start, out = start + count, out[count:]
 
     def _open(self) -> int:
-        if self._descriptor is None:
-            self._descriptor = os.open(self._path, os.O_RDONLY)
-            self._mtime = os.fstat(self._descriptor).st_mtime_ns
-        return self._descriptor
+        with self._opening:
+            if self._descriptor is None:
+                self._descriptor = os.open(self._path, os.O_RDONLY)
+                self._mtime = os.fstat(self._descriptor).st_mtime_ns
+            return self._descriptor
 
     def finish(self) -> None:
         if self._descriptor is not None:
