@@ -94,8 +94,8 @@ def test_every_form_of_input(llm, expected):
         ([[["a"], ["b"]]], {}, "`prompt"),
         ([["a", "b"]], {}, "one prompt"),
         ("\ud800", {}, "surrogate"),
-        (" a" * 5000, {}, "`prompt` must have less than 4095 tokens"),
-        (" a" * 4090, {"max_tokens": 9}, "4090 `prompt` tokens and 9 `max_tokens`"),
+        (" a" * 5000, {}, "`prompt` may have at most 4095"),
+        (" a" * 4090, {"max_tokens": 9}, "`prompt` has 4090, and `max_tokens` asks for 9 more"),
     ],
 )
 def test_a_bad_request_names_its_cause(llm, prompts, fields, message):

@@ -113,8 +113,28 @@ def test_unreadable_json_is_explained(faked, body, cause):
     assert cause in reply.json["error"]
 
 
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ({"prompt": " a" * 5000}, "`prompt` may have at most 4095. Given: 5000"),
+        ({"prompt": " a" * 200_000}, "or more"),
+        ({"prompt": [[5], [5] * 4090], "max_tokens": 9}, "has 4090, and `max_tokens` asks for 9"),
+    ],
+    ids=["long", "far too long", "no room"],
+)
+def test_a_completion_that_is_too_long_names_its_own_fields(faked, body, words):
+    error = faked.post(COMPLETIONS, body, {"User-Agent": "OpenAI/"}).json["error"]
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "prompt")
+    assert words in error["message"]
+
+
 def test_an_error_that_quotes_a_lone_surrogate_can_be_sent():
     assert client_message(TemplateError("no tool \ud800")).encode() == b"no tool \\ud800"
+
+
+def test_a_body_may_begin_with_a_byte_order_mark(faked):
+    saved = '{"inputs": "Hi"}\r\n'.encode("utf-8-sig")
+    assert faked.post("/tokenize", saved).json == faked.post("/tokenize", {"inputs": "Hi"}).json
 
 
 def test_brackets_in_strings_are_not_depth(faked):

@@ -5,7 +5,7 @@ from PIL import Image
 
 from tests.support.completions import body, generate, send
 from tests.support.fake_shard import BROKEN, ENDLESS, FATAL, Fake
-from tests.support.images import data_url
+from tests.support.images import data_url, image_part, picture
 from tests.support.server import serve, wait_for
 from tests.support.tiny_vision import make_tiny_vision
 from tests.support.vision_tokenizer import write_vision_tokenizer
@@ -65,6 +65,8 @@ def test_an_image_that_cannot_be_encoded_fails_only_its_request(server):
 def test_images_that_outgrow_the_cache_are_refused(server):
     reply = server.post("/generate", body(prompt(5, side=64), 1))
     assert reply.status == 422 and "--image-cache-size" in reply.json["error"]
+    messages = [{"role": "user", "content": [image_part(picture(64, 64))]}]
+    assert "--image-cache-size" in server.post("/v1/chat/completions", {"messages": messages}).text
 
 
 def test_an_image_that_kills_the_shard_is_blamed_and_others_are_sent_again(server):

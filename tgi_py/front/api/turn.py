@@ -10,18 +10,17 @@ from tgi_py.errors import InvalidRequest
 from tgi_py.front.api import parameters
 from tgi_py.front.api.answer import TokenStream, merge
 from tgi_py.front.api.context import RequestContext
-from tgi_py.front.api.errors import ContextLengthExceeded, ToolError, invalid
+from tgi_py.front.api.errors import ToolError, invalid
 from tgi_py.front.api.grammars import check_size
+from tgi_py.front.api.lengths import length_errors_naming
 from tgi_py.front.api.turn_reader import ParsingTurnReader, TurnReader
-from tgi_py.front.chat.conversation import ChatMessage, Conversation, FieldNames
+from tgi_py.front.chat.conversation import ChatMessage, Conversation
 from tgi_py.front.chat.events import End, Event, to_message
 from tgi_py.front.chat.format import ChatFormat, PreparedTurn, Prompt, callable_tools
 from tgi_py.front.chat.images import images_in
 from tgi_py.front.chat.parser import TurnParser
 from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.engine.engine import Engine
-from tgi_py.front.engine.info import EngineInfo
-from tgi_py.front.engine.prompt_encoder import TooManyTokens
 from tgi_py.protocol.request import LoraRequest, Request
 from tgi_py.system.offload import offload
 
@@ -72,11 +71,8 @@ async def start(
             f"{subject} cannot be used: the server has --disable-grammar-support",
             field="tools" if plan.tools else None,
         )
-    try:
+    with length_errors_naming(engine.info, names.messages, names.max_tokens):
         request = await context.with_rendered_prompt(request, prompt, max_prompt_tokens)
-    except TooManyTokens as error:
-        problem = f"may have at most {error.limit}. Given: {error.at_least} or more"
-        raise _context_exceeded(engine.info, names, problem) from None
     # Reasoning that stayed in the text would break its format, and wrapped text is unreadable.
     is_parsed = plan.needs_parser and bool(
         conversation.reasoning.set_apart or turn.grammar or plan.notation.wraps_text
@@ -87,16 +83,12 @@ async def start(
         stop=() if is_parsed else request.stop,
         stop_token_ids=request.stop_token_ids + _own_end_token(context, template, request),
     )
-    try:
+    with length_errors_naming(engine.info, names.messages, names.max_tokens):
         streams = await context.submit(
             parameters.with_distinct_seeds(submitted, num_choices),
             "tools" if plan.tools else names.output_format,
             lora,
         )
-    except InvalidRequest as error:
-        if error.field in ("inputs", "max_new_tokens") and request.prompt:
-            raise _too_long(engine.info, submitted, names) from None
-        raise
     readers = [
         ParsingTurnReader(generation, TurnParser(turn.patterns), request.stop)
         if is_parsed
@@ -200,23 +192,3 @@ def _check_tools(conversation: Conversation) -> None:
     for tool in tools:
         if (tool.parameters or {}).get("type", "object") != "object":
             raise invalid("tools", f"must give {tool.name} an object as parameters", ToolError)
-
-
-def _too_long(info: EngineInfo, request: Request, names: FieldNames) -> ContextLengthExceeded:
-    """The engine's refusal, in the caller's terms and in the words that OpenAI's clients match."""
-    num_tokens = len(request.prompt)
-    if num_tokens > info.max_input_tokens:
-        problem = f"may have at most {info.max_input_tokens}. Given: {num_tokens}"
-    else:
-        problem = (
-            f"has {num_tokens}, and `{names.max_tokens}` asks for {request.max_new_tokens} more"
-        )
-    return _context_exceeded(info, names, problem)
-
-
-def _context_exceeded(info: EngineInfo, names: FieldNames, problem: str) -> ContextLengthExceeded:
-    return ContextLengthExceeded(
-        f"This model's maximum context length is {info.max_total_tokens} tokens: "
-        f"`{names.messages}` {problem}",
-        field=names.messages,
-    )

@@ -17,6 +17,14 @@ _MAX_STRICT_NEW_TOKENS = 1024
 log = logging.getLogger(__name__)
 
 
+class PromptTooLong(InvalidRequest):
+    """A prompt does not fit, alone or with the `requested` new tokens."""
+
+    def __init__(self, message: str, field: str, num_tokens: int, requested: int | None) -> None:
+        super().__init__(message, field=field)
+        self.num_tokens, self.requested = num_tokens, requested
+
+
 class EngineInfo(Struct, frozen=True, kw_only=True):
     """The served model and its length limits, as `/info` reports them."""
 
@@ -47,16 +55,20 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
             raise InvalidRequest("`inputs` cannot be empty", field="inputs")
         num_left = self.max_total_tokens - num_prompt_tokens
         if requested is not None and num_left < requested <= _MAX_STRICT_NEW_TOKENS:
-            raise InvalidRequest(
+            raise PromptTooLong(
                 f"`inputs` tokens + `max_new_tokens` must be <= {self.max_total_tokens}. "
                 f"Given: {num_prompt_tokens} `inputs` tokens and {requested} `max_new_tokens`",
                 field="max_new_tokens",
+                num_tokens=num_prompt_tokens,
+                requested=requested,
             )
         if num_prompt_tokens > self.max_input_tokens:
-            raise InvalidRequest(
+            raise PromptTooLong(
                 f"`inputs` must have less than {self.max_input_tokens} tokens. "
                 f"Given: {num_prompt_tokens}",
                 field="inputs",
+                num_tokens=num_prompt_tokens,
+                requested=requested,
             )
         # Mllama's image token has an embedding but no logit, so it lies past `vocab_size`.
         image_ids = {request.prompt[image.span.start] for image in request.images}

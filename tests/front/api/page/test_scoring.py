@@ -22,6 +22,11 @@ def test_texts_are_ranked(phone, model, request):
     phone.reload()
     phone.button("Rank").tap()
     expect(scores.first).to_contain_text("Cats purr")
+    phone.page.get_by_label("Texts").fill("a\n" + "word " * 600)
+    phone.button("Rank").tap()
+    subject = "Text 2" if model == "embedder" else "Text 2, with the query,"
+    expect(phone.problem).to_contain_text(f"{subject} is too long for the model")
+    expect(phone.problem).to_be_in_viewport(ratio=1)
 
 
 @pytest.mark.slow

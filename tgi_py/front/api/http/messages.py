@@ -1,6 +1,7 @@
 """Reads JSON request bodies, and writes JSON responses and errors."""
 
 import asyncio
+from codecs import BOM_UTF8
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -86,7 +87,7 @@ async def read_body(request: web.Request) -> bytes:
     max_values = engine_of(request).settings.payload_limit
     if len(data) > max_values and sum(map(data.count, (b",", b"[", b"{"))) > max_values:
         raise TooLarge(f"The body must have at most {max_values} values (--payload-limit)")
-    return data
+    return data.removeprefix(BOM_UTF8)  # as in a file that Windows saved, sent by `curl -d @`
 
 
 def body_budget_of(request: web.Request) -> BodyBudget:

@@ -11,6 +11,7 @@ from tgi_py.front.api import parameters
 from tgi_py.front.api.answer import TokenStream, collect, merge, text_of
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import BatchTooLarge, SuffixError, invalid
+from tgi_py.front.api.lengths import length_errors_naming
 from tgi_py.front.api.openai import common, prompt_options, structured_outputs, types
 from tgi_py.front.api.openai.types import Completion, CompletionChoice
 from tgi_py.front.text.tokenizer import Tokenizer
@@ -46,14 +47,15 @@ async def start(context: RequestContext, body: types.CompletionRequest) -> "Comp
     max_prompt_tokens = prompt_options.max_prompt_tokens(context, body, body.max_tokens)
     add_special_tokens = body.add_special_tokens is not False
     requests = []
-    for index, given in enumerate(prompts):
-        request, is_cut = await _with_prompt(
-            context, shared, given, add_special_tokens, max_prompt_tokens
-        )
-        if is_cut:
-            prompts[index] = request.prompt  # `echo` then shows what the model saw
-        requests += parameters.with_distinct_seeds(request, num_choices)
-    streams = await context.submit(requests, structured_outputs.grammar_field(body))
+    with length_errors_naming(context.engine.info, "prompt", "max_tokens"):
+        for index, given in enumerate(prompts):
+            request, is_cut = await _with_prompt(
+                context, shared, given, add_special_tokens, max_prompt_tokens
+            )
+            if is_cut:
+                prompts[index] = request.prompt  # `echo` then shows what the model saw
+            requests += parameters.with_distinct_seeds(request, num_choices)
+        streams = await context.submit(requests, structured_outputs.grammar_field(body))
     return CompletionAnswer(context, body, prompts, streams)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from tgi_py.errors import InvalidRequest
 from tgi_py.front.api.answer import Answer
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.decoding import decode
@@ -33,16 +32,11 @@ class Endpoint:
     ) -> AsyncIterator[Answer]:
         """Submits a request. Leaving the block cancels it. Raises `RequestError`."""
         with handler.open(self.name, traceparent="", hub_token=None) as context:
-            try:
-                request: Any = decode(body, self.body_type)
-                log_unknown_fields(body, self.body_type)
-                if images:
-                    attach_images(request, images)
-                answer = await self.start(context, request)
-            except InvalidRequest as error:
-                self._rename_fields(error)
-                raise
-            yield answer
+            request: Any = decode(body, self.body_type)
+            log_unknown_fields(body, self.body_type)
+            if images:
+                attach_images(request, images)
+            yield await self.start(context, request)
 
     async def complete(
         self, handler: RequestHandler, body: bytes, images: ImageObjects | None = None
@@ -50,13 +44,6 @@ class Endpoint:
         """The reply that HTTP would give without streaming."""
         async with self.open(handler, body, images) as answer:
             return await answer.response()
-
-    def _rename_fields(self, error: InvalidRequest) -> None:
-        """Errors about length use TGI's field names, which these callers have never seen."""
-        for tgi_name, name in (("inputs", self.input_field), ("max_new_tokens", "max_tokens")):
-            error.message = error.message.replace(f"`{tgi_name}`", f"`{name}`")
-            error.field = name if error.field == tgi_name else error.field
-        error.args = (error.message,)
 
 
 COMPLETIONS = Endpoint("completions", CompletionRequest, "prompt", completions.start)

@@ -8,9 +8,9 @@ const BROKEN = "The connection broke before the answer ended. Check that the ser
 const NO_KEY = "This server needs its API key. Enter it in the settings, then try again.";
 const WRONG_KEY = "The server refused this API key. Correct it in the settings, then try again.";
 const SHORTEN = "Shorten it, or clear the conversation.";
-const NO_ROOM_IN_CHAT = /context length is (\d+) .* has (\d+), .* asks for/;
-const NO_ROOM = /`max_new_tokens` must be <= (\d+)\. Given: (\d+)/;
-const TOO_LONG = /(?:context length is .* at most|must have less than) (\d+)/;
+const NO_ROOM = /context length is (\d+) .* has (\d+), .* asks for/;
+const TOO_LONG = /context length is .* at most (\d+)/;
+const TEXT_TOO_LONG = /^`([\w.]+)(?:\[(\d+)\])?` must have at most (\d+) tokens/;
 
 export const apiKey = () => fields.key.value.trim();
 
@@ -70,18 +70,27 @@ async function explain(response) {
   if (status === 429) return new Problem("The server is busy. Wait a moment, then try again.");
   if (status === 503) return new Problem("The server is not ready. Wait a moment, then try again.");
   const reason = error.replace("Input validation error: ", "");
-  return new Problem(explainLength(reason) ?? `The server refused this: ${reason}`);
+  const advice = explainLength(reason) ?? explainTextLength(reason);
+  return new Problem(advice ?? `The server refused this: ${reason}`);
 }
 
-/** Advice in place of a length error. A chat words it differently from a completion. */
+/** Advice in place of a length error. */
 function explainLength(reason) {
-  const [, total, given] = reason.match(NO_ROOM_IN_CHAT) ?? reason.match(NO_ROOM) ?? [];
+  const [, total, given] = reason.match(NO_ROOM) ?? [];
   if (Number(given) < Number(total)) {
     return (
       `This leaves room for only ${total - given} tokens of an answer. ` +
       "Lower Max tokens in the settings, or shorten the text."
     );
   }
-  const limit = total ? total - 1 : reason.match(TOO_LONG)?.[1];
+  const limit = reason.match(TOO_LONG)?.[1];
   return limit && `This is too long for the model, which reads up to ${limit} tokens. ${SHORTEN}`;
+}
+
+/** The same for a model that scores texts. A reranker reads each of its `texts` with the query. */
+function explainTextLength(reason) {
+  const [, field, index, limit] = reason.match(TEXT_TOO_LONG) ?? [];
+  const text = index ? `Text ${Number(index) + 1}` : "The query";
+  const subject = field === "texts" ? `${text}, with the query,` : text;
+  return limit && `${subject} is too long for the model, which reads up to ${limit} tokens. Shorten it.`;
 }
