@@ -59,6 +59,13 @@ def test_max_tokens_per_doc(reranker):
     assert score(TEXTS[1] * 100, max_tokens_per_doc=4) == score("The sky is blue")
 
 
+def test_only_a_documents_text_is_ranked(reranker):
+    body = {"query": QUERY, "documents": [{"text": "a", "title": "b"}]}
+    assert reranker.post("/v1/rerank", body | {"rank_fields": ["text"]}).status == 200
+    reply = reranker.post("/v1/rerank", body | {"rank_fields": ["title"]})
+    assert reply.status == 422 and "`rank_fields`" in reply.text
+
+
 def test_predict_takes_a_pair_or_a_batch(reranker, logits):
     expected = logits(QUERY, TEXTS[:1]).sigmoid().item()
     one = reranker.post("/predict", {"inputs": [QUERY, TEXTS[0]]}).json

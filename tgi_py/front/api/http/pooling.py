@@ -11,6 +11,7 @@ from tgi_py.front.api.http import headers
 from tgi_py.front.api.http.generation import open_context
 from tgi_py.front.api.http.messages import engine_of, large_json_response, read_body
 from tgi_py.front.api.pooling import endpoints
+from tgi_py.front.api.pooling.tasks import require_task
 from tgi_py.specs.pooling import TaskKind
 
 
@@ -21,6 +22,14 @@ class _Keys(Struct):
     inputs: object = None
     documents: object = None
     texts: object = None
+    messages: object = None
+    stream: object = None
+    parameters: object = None
+
+    @property
+    def asks_to_generate(self) -> bool:
+        has_length = isinstance(self.parameters, dict) and self.parameters.get("max_new_tokens")
+        return bool(self.messages or self.stream or has_length)
 
 
 def at(path: str) -> Handler:
@@ -38,7 +47,10 @@ def unless_generating(generate: Handler) -> Handler:
 
 async def by_body(request: web.Request) -> web.StreamResponse:
     """Picks the endpoint by the model's task and the body's keys."""
-    kind, keys = engine_of(request).info.task.kind, decode(await read_body(request), _Keys)
+    task, keys = engine_of(request).info.task, decode(await read_body(request), _Keys)
+    kind = task.kind
+    if keys.asks_to_generate:
+        require_task(task, TaskKind.GENERATE)
     if keys.documents is not None:
         endpoint = endpoints.RERANK
     elif keys.texts is not None or request.path == "/rerank":

@@ -49,6 +49,8 @@ class InputEncoder:
         self._keeps_end = (options.truncation_direction or "").lower() == "left"
         self._max_length = task.max_length
         self._truncates = options.truncate
+        if options.truncate_prompt_tokens == 0:
+            raise invalid("truncate_prompt_tokens", "must be at least 1, or -1 for as many as fit")
         if (length := options.truncate_prompt_tokens) and length > 0:
             self._max_length = min(length, task.max_length)
         if self._truncates is None:

@@ -19,6 +19,8 @@ async def rerank_texts(context: RequestContext, body: types.RerankRequest) -> li
 async def rerank_documents(
     context: RequestContext, body: types.RerankDocumentsRequest
 ) -> types.RerankResponse:
+    if body.rank_fields and body.rank_fields != ["text"]:
+        raise invalid("rank_fields", 'may only be ["text"]: join the fields into that one')
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     ranks = await _rank(context, body, texts, "documents", body.max_tokens_per_doc)
     results = [

@@ -126,6 +126,7 @@ class RerankDocumentsRequest(InputOptions, kw_only=True):
     documents: list[str | Document]
     top_n: Annotated[Count, Meta(description="Only the best so many; 0 is all.")] | None = None
     return_documents: bool | None = None
+    rank_fields: Annotated[list[Name], Meta(description='Only ["text"] is served.')] | None = None
     max_tokens_per_doc: Annotated[Positive, Meta(description="Implies `truncate`.")] | None = None
     raw_scores: Annotated[bool, Meta(description="Logits, with no sigmoid.")] | None = None
 
