@@ -1,5 +1,6 @@
 """The cache of packed weights gives the answers of a start without it, whatever befalls it."""
 
+import hashlib
 import os
 import shutil
 import threading
@@ -71,6 +72,29 @@ def test_other_weights_or_flags_never_hit(tmp_path, cache):
     shutil.copyfile(other / "model.safetensors", folder / "model.safetensors")
     os.utime(folder / "model.safetensors", ns=(times.st_atime_ns, times.st_mtime_ns))
     assert answer(folder) == answer(other, packed_cache_size=0) != first
+
+
+def test_damage_to_a_cached_copy_does_not_outlive_it(tmp_path, quantized):
+    root = tmp_path / "models--org--name"
+    folder = make_tiny(root / "snapshots" / ("0" * 40), dtype=torch.bfloat16)
+    link = folder / "model.safetensors"
+    whole = link.read_bytes()
+    (root / "blobs").mkdir()
+    blob = link.rename(root / "blobs" / hashlib.sha256(whole).hexdigest())
+    link.symlink_to(f"../../blobs/{blob.name}")
+    right, times = answer(folder, packed_cache_size=0), blob.stat()
+
+    def answer_with(data):
+        """The size and mtime stay, so the file is not hashed again."""
+        blob.write_bytes(data)
+        os.utime(blob, ns=(times.st_atime_ns, times.st_mtime_ns))
+        return answer(folder)
+
+    half = len(whole) // 4 * 2
+    assert answer_with(whole[:half] + whole[half + 2 :] + bytes(2)) != right
+    assert answer_with(whole) == right
+    quantized.clear()
+    assert answer(folder) == right and not quantized
 
 
 def test_a_merged_adapter_is_part_of_the_key(tmp_path, model):

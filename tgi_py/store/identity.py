@@ -51,6 +51,18 @@ def content_key(manifest: CheckpointManifest) -> list[object] | None:
     return key
 
 
+def cached_copies(manifest: CheckpointManifest) -> set[str]:
+    """The identities of the files that are known by a hash or ETag, and are on a disk already.
+
+    Such a copy may be trusted on its stamp alone, so its bytes may not be what its hash says.
+    """
+    return {
+        f"{each.file.blob} {_identity(each.path)}"
+        for each in manifest.files
+        if each.file.blob and each.path and not each.downloading
+    }
+
+
 def _identity(path: str) -> _Identity | None:
     try:
         file_stat = os.stat(path)

@@ -30,7 +30,7 @@ from tgi_py.kernels.ops import Matrix, Ops
 from tgi_py.kernels.packed import MatrixCodec
 from tgi_py.protocol.load import LoadRequest
 from tgi_py.store.cache.atomic import temporary_path
-from tgi_py.store.identity import content_key
+from tgi_py.store.identity import cached_copies, content_key
 from tgi_py.store.manifest import CheckpointManifest
 from tgi_py.system.folders import cache_home
 
@@ -54,20 +54,24 @@ class _Index(Struct):
     """What a file holds."""
 
     key: str  # also its name, which a copy or a rename could change
+    copies: set[str]  # the `cached_copies` that it was made from
     matrices: dict[int, tuple[bytes, list[_SavedTensor]]]  # by the piece's number in the model
 
 
 class PackedCache:
     """The cache's entry for one shard of one model. No failure of it is an error."""
 
-    def __init__(self, folder: Path, key: str, codec: MatrixCodec, max_bytes: int) -> None:
+    def __init__(
+        self, folder: Path, key: str, copies: set[str], codec: MatrixCodec, max_bytes: int
+    ) -> None:
         self._path, self._key = folder / f"{key}.packed", key
+        self._copies = copies
         self._codec = codec
         self._max_bytes = max_bytes
         self._unsaved: Mapping[int, object] = {}
 
     def restore(self) -> dict[int, Matrix]:
-        """All of the saved matrices, by number; or none, if the file is missing or damaged."""
+        """All the saved matrices, by number; or none, if the file is missing, stale or damaged."""
         try:
             with self._path.open("rb", buffering=0) as file:
                 matrices = self._read(file.fileno())
@@ -76,9 +80,10 @@ class PackedCache:
         except (OSError, ValueError, struct.error, msgspec.DecodeError) as error:
             log.warning("%s is unusable (%s), so the weights are packed again", self._path, error)
             return {}
-        with suppress(OSError):
-            os.utime(self._path)  # files are evicted by their mtime
-        log.info("Read the packed weights from %s", self._path)
+        if matrices:
+            with suppress(OSError):
+                os.utime(self._path)  # files are evicted by their mtime
+            log.info("Read the packed weights from %s", self._path)
         return matrices
 
     def stage(self, pieces: Mapping[int, object]) -> None:
@@ -99,6 +104,10 @@ class PackedCache:
         index = msgpack.decode(encoded, type=_Index)
         if index.key != self._key:
             raise ValueError("it is of another model")
+        # Otherwise the damage of a copy would outlive its replacement.
+        if not index.copies <= self._copies:
+            log.info("%s was made from another copy of the weights, and is not used", self._path)
+            return {}
 
         saved = [tensor for _, tensors in index.matrices.values() for tensor in tensors]
         tensors = self._codec.allocate([(each.shape, getattr(torch, each.dtype)) for each in saved])
@@ -124,7 +133,7 @@ class PackedCache:
                     number: (description, [_write_tensor(file, tensor) for tensor in tensors])
                     for number, (description, tensors) in flat.items()
                 }
-                index = msgpack.encode(_Index(self._key, matrices))
+                index = msgpack.encode(_Index(self._key, self._copies, matrices))
                 file.write(index + _TRAILER.pack(len(index), crc32(index)))
             temporary.replace(self._path)
             log.info("Saved the packed weights to %s, for later starts", self._path)
@@ -148,7 +157,8 @@ def packed_cache_for(load: LoadRequest, ops: Ops) -> PackedCache | None:
     key = model, ops.matrix_codec.layout, _code_digest()
     digest = hashlib.sha256(msgpack.encode(key, order="deterministic"))
     max_bytes = 0 if settings.no_cache else settings.packed_cache_size
-    return PackedCache(home / "packed", digest.hexdigest()[:32], ops.matrix_codec, max_bytes)
+    name, copies = digest.hexdigest()[:32], cached_copies(manifest)
+    return PackedCache(home / "packed", name, copies, ops.matrix_codec, max_bytes)
 
 
 @functools.cache
