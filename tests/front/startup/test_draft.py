@@ -48,6 +48,15 @@ def test_a_missing_folder(tiny_llama, tmp_path):
         resolve(tiny_llama, tmp_path / "absent")
 
 
+def test_a_remedy_names_the_draft_models_flags(tiny_llama, tmp_path):
+    with pytest.raises(Fault, match="any branch in --draft-revision"):
+        resolve(tiny_llama, tmp_path / "absent")
+    for name in ("tiny-Q4_0.gguf", "tiny-Q8_0.gguf"):
+        (tmp_path / name).touch()
+    with pytest.raises(Fault, match="end --draft-model with :Q4_0"):
+        resolve(tiny_llama, tmp_path)
+
+
 def test_the_targets_flags_do_not_apply_to_it(tiny_llama):
     load = resolve(tiny_llama, tiny_llama, quantize="int4", rope_factor=2.0, draft_quantize="none")
     assert (load.spec.scheme.name, load.draft_spec.scheme) == ("int4", None)

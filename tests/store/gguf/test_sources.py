@@ -58,6 +58,24 @@ def test_split_files_by_any_of_them_or_their_folder(llama, published, tmp_path):
     refusal(tmp_path / "F32", "index-mismatch")
     shutil.copy(published / PARTS[0], tmp_path / "renamed.gguf")
     assert "one of 3 files" in refusal(tmp_path / "renamed.gguf", "index-mismatch")
+    shutil.copy(published / PARTS[1], tmp_path / "renamed.gguf")
+    assert "and not its first" in refusal(tmp_path / "renamed.gguf", "index-mismatch")
+
+
+def test_a_copy_of_a_repository_offers_the_files_in_its_subfolders(llama, published, s3, bucket):
+    assert_same(start(f"{published}:F32").tensors, llama.folder)
+    assert "models: BF16, F32, Q4_K_M" in refusal(published, "gguf-choice")
+    s3.upload(published / "F32", bucket, "tiny/F32")
+    s3.upload(published / "F32", bucket, "tiny/old")
+    s3.put(bucket, "tiny/tiny-Q8_0.gguf", (published / "tiny-Q8_0.gguf").read_bytes())
+    listed = f"models: {PARTS[0]}, tiny-Q8_0.gguf: choose"
+    assert listed in refusal(f"s3://{bucket}/tiny", "gguf-choice")
+
+
+def test_a_file_that_is_cut_short_has_the_same_remedy_by_its_folder(llama, tmp_path):
+    (tmp_path / "tiny.gguf").write_bytes(llama.file.read_bytes()[:-1000])
+    for model_id in (tmp_path, tmp_path / "tiny.gguf"):
+        assert "copy it again" in refusal(model_id, "wrong-size")
 
 
 @pytest.mark.parametrize(

@@ -118,8 +118,11 @@ def _check_tokenizer(draft: Discovery, target: Discovery) -> None:
 
 
 def _of_draft(fault: Fault) -> Fault:
-    """Says which of the two models a fault is about."""
-    return Fault(fault.code, f"--draft-model: {fault.problem}", fault.remedy)
+    """Says which of the two models a fault is about, and names its flags in the remedy."""
+    remedy = fault.remedy.replace("--revision", "--draft-revision")
+    if fault.code == "gguf-choice":
+        remedy = remedy.replace("--model-id", "--draft-model")
+    return Fault(fault.code, f"--draft-model: {fault.problem}", remedy)
 
 
 def _unusable(problem: str) -> Fault:

@@ -1,12 +1,16 @@
 """Decides whether a repository is served from GGUF, and from which of its files."""
 
 import re
-from posixpath import basename
+from posixpath import basename, join
+from typing import cast
+
+from msgspec.structs import replace
 
 from tgi_py.errors import Fault
 from tgi_py.store.errors import NoWeights
-from tgi_py.store.files import Listing, join_names
+from tgi_py.store.files import ListableSource, Listing, is_safe_name, join_names
 from tgi_py.store.names import CONFIG
+from tgi_py.store.repo import Repo
 from tgi_py.store.weight_files import has_weights, sibling_names
 
 # These accompany a model: a vision tower, calibration data, and a draft head.
@@ -27,6 +31,22 @@ def is_gguf_model(listing: Listing, tag: str | None) -> bool:
 
 def has_vision_tower(listing: Listing) -> bool:
     return any("mmproj" in name.lower() for name in (*listing.files, *listing.absent))
+
+
+async def list_quantization_folders(repo: Repo) -> None:
+    """Adds the GGUF files in subfolders such as `Q4_K_M/` to the listing of a folder or a prefix.
+
+    Repositories keep split files there, and a copy of one must offer the same choices.
+    """
+    listing, source = repo.listing, cast(ListableSource, repo.source)
+    if listing.folder is None or not listing.listed:
+        return
+    for folder in (await source.children(listing.folder)).folders:
+        if _quantization(f"{folder}.gguf"):
+            for file in (await source.children(join(listing.folder, folder))).files.values():
+                name = join(folder, file.name)
+                if _is_gguf(name) and is_safe_name(name) and name not in listing.absent:
+                    listing.files.setdefault(name, replace(file, name=name))
 
 
 def choose_files(listing: Listing, tag: str | None) -> list[str]:

@@ -13,7 +13,7 @@ from tgi_py.store.formats.gguf import GgufHeader, UnsupportedGguf, read_gguf
 from tgi_py.store.formats.sniff import sniff, wrong_size
 from tgi_py.store.formats.tensors import MalformedHeader, NeedMoreBytes, Truncated
 from tgi_py.store.gguf.architectures import ARCHITECTURES, Architecture
-from tgi_py.store.gguf.choose import choose_files
+from tgi_py.store.gguf.choose import choose_files, list_quantization_folders
 from tgi_py.store.gguf.configs import GgufModel, RawConfig
 from tgi_py.store.gguf.metadata import Metadata, unsupported
 from tgi_py.store.gguf.tensors import TensorRenamer
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _FIRST_READ_BYTES, _GROWTH = 256 << 10, 4
 _ROPE_TENSORS = ("rope_freqs", "rope_factors_long", "rope_factors_short")
 _MAX_ROPE_PAIRS = 2048
+_SPLIT_REMEDY = "get all the files again from one upload, and keep their names (-00001-of-…)"
 # Keys that the tensors or other keys repeat, or that only images use.
 _REDUNDANT_KEYS = (
     ".vocab_size", ".context_length", ".feed_forward_length", ".expert_", ".attention.head_count",
@@ -47,12 +48,16 @@ class GgufCheckpoint:
 
 async def read_checkpoint(repo: Repo, tag: str | None) -> GgufCheckpoint:
     """Chooses the files and reads their headers. Raises `Fault`."""
+    await list_quantization_folders(repo)
     names = choose_files(repo.listing, tag)
     files = [file for file in await gather_faults(map(repo.look_up, names)) if file]
     if len(files) < len(names):
         raise repo.missing(*set(names) - {file.name for file in files})
     parts = await gather_faults(_read_header(repo, file) for file in files)
     headers = dict(zip(files, parts, strict=True))
+    if parts[0].metadata.get("split.no"):  # only the first part describes the model
+        problem = f"{repo.where(files[0])} is a part of a split model, and not its first"
+        raise Fault("index-mismatch", problem, _SPLIT_REMEDY)
     metadata = Metadata(parts[0].metadata, repo.where(files[0]))
     architecture = _architecture(metadata)
     _check_split(metadata, parts)
@@ -126,7 +131,7 @@ def _check_split(metadata: Metadata, parts: Sequence[GgufHeader]) -> None:
             "index-mismatch",
             f"{metadata.where} is one of {count} files with {expected} tensors, and the "
             f"{len(parts)} found, with {len(names)} tensors, are not those",
-            "get all the files again from one upload, and keep their names (-00001-of-…)",
+            _SPLIT_REMEDY,
         )
 
 

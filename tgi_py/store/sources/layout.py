@@ -67,7 +67,8 @@ async def flat_listing(source: ListableSource, folder: str, children: Children) 
     """Lists a folder that holds the model's files directly."""
     inner = f"; it has the folders {join_names(children.folders)}" if children.folders else ""
     remedy = "upload it again" if source.address else "copy it again from where it came"
-    if not _CONFIG_NAMES & set(children.files):
+    has_gguf = any(name.lower().endswith(".gguf") for name in children.files)
+    if not (has_gguf or _CONFIG_NAMES & set(children.files)):
         remedy = f"name the folder that holds the model's files{inner}"
     if children.dangling:
         remedy = (
