@@ -131,6 +131,12 @@ def test_the_hub_is_asked_for_the_chosen_files_alone(llama, published, hub, no_c
     assert hub.fetched() == set(PARTS)
 
 
+def test_a_refusal_of_every_part_is_reported_once(published, hub):
+    hub.add(REPO, published)
+    hub.errors["resolvers"] = [(402, {"X-Error-Message": "The allowance is spent"})] * 99
+    assert refusal(f"{REPO}:F32", "hub-refused").count("The allowance is spent") == 1
+
+
 def test_a_download_serves_offline(llama, published, hub, monkeypatch):
     hub.add(REPO, published)
     download(settings_for(f"{REPO}:F32"))

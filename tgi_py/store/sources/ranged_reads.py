@@ -126,7 +126,8 @@ async def gather_faults(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         for job in queued:
             job.close()
     if faults:
-        raise Faults(sorted(faults, key=str))
+        distinct = {str(fault): fault for fault in faults}  # a refusal is the same for every file
+        raise Faults(sorted(distinct.values(), key=str))
     return [value for result in results for value in result]
 
 
