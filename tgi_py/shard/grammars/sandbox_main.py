@@ -26,7 +26,8 @@ from tgi_py.shard.grammars.matcher import MASK_BURST_SECONDS, MASK_SECONDS, Gram
 from tgi_py.shard.grammars.messages import Channel
 
 # Less than any of the shard's threads has, so that what fits here cannot overflow a stack there.
-_STACK_BYTES = 1 << 20
+# glibc gives a thread 2 MiB or more by default, and a chain of 500 rules takes up to 1.25 MiB.
+_STACK_BYTES = 1792 << 10
 _LOW_PRIORITY = 5  # of a slow compile, which gives way to the model's threads
 _POLL_MILLISECONDS = 20
 
