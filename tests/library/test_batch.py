@@ -63,7 +63,8 @@ def test_each_bad_line_gets_an_error_record_and_stops_nothing(run):
         (line("e", prompt="x" * 3000), None, 413, "--payload-limit"),
         (line("first", prompt="again"), "first", 422, "already used by line 1"),
     ]
-    first, *errors, last = run(line("first"), *(row[0] for row in bad), line(7), payload_limit=999)
+    limits = {"payload_limit": 999, "image_payload_limit": 999}  # --payload-limit sets both
+    first, *errors, last = run(line("first"), *(row[0] for row in bad), line(7), **limits)
     for record, name in ((first, "first"), (last, 7)):
         assert (record["custom_id"], record["error"]) == (name, None)
         assert record["response"]["body"]["usage"]["completion_tokens"] == 3
