@@ -35,6 +35,7 @@ def completion(prompt, max_tokens, **fields):
         ("/v1/messages", lambda salt: {"messages": CHAT, "max_tokens": 1} | salt),
         ("/v1/responses", lambda salt: {"input": CHAT, "max_output_tokens": 16} | salt),
         ("/generate", lambda salt: {"inputs": PROMPT, "parameters": {"max_new_tokens": 1} | salt}),
+        ("/", lambda salt: {"inputs": PROMPT, "parameters": {"max_new_tokens": 1}} | salt),
     ],
 )
 def test_callers_with_different_salts_share_nothing(server, path, request_with):

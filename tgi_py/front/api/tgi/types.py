@@ -8,7 +8,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from tgi_py.front.api.grammars import Format
-from tgi_py.front.api.limits import Count, Positive, ProbabilityMass, Stop
+from tgi_py.front.api.limits import CacheSalt, Count, Positive, ProbabilityMass, Stop
 from tgi_py.front.api.types import CommonParameters
 from tgi_py.protocol.request import FinishReason
 
@@ -44,6 +44,13 @@ class GenerateRequest(Struct):
 
     inputs: str
     parameters: GenerateParameters | None = None
+    # Also taken here, where the OpenAI routes have it: a salt that is ignored isolates nobody.
+    cache_salt: CacheSalt | None = None
+
+    def __post_init__(self) -> None:
+        if self.cache_salt:
+            self.parameters = self.parameters or GenerateParameters()
+            self.parameters.cache_salt = self.parameters.cache_salt or self.cache_salt
 
 
 class CompatGenerateRequest(GenerateRequest):
