@@ -126,9 +126,9 @@ def test_another_family_is_left_to_transformers():
     assert "slower" in check_fallback(config, Settings())  # transformers has its own T5
 
 
-def test_the_fallback_names_the_extra(monkeypatch):
+def test_the_fallback_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(Fault, match=r"tgi-py\[transformers\]"):
+    with pytest.raises(Fault, match="pip install 'transformers>="):
         check_fallback({"model_type": "t5"}, Settings())
 
 

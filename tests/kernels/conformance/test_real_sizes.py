@@ -162,6 +162,8 @@ def test_more_rows_than_the_work_list_takes_at_once(conforms):
     layer = AttentionParams(2, 1, 32, 0.2)
 
     def case(ops, rig):
+        if ops.name == "cpu":
+            pytest.skip("it has no work list, and tells rows apart by their slots")
         table = rig.block_table(1, 700)
         cache = rig.cache(table, 1, 32)
         ops.rope_store(rig.random(702, 128), layer, None, cache, rig.batch([(0, 0, 700)], table))

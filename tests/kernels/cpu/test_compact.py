@@ -5,13 +5,11 @@ import torch
 
 from tests.kernels.cpu.test_targets import AVX2, runnable
 from tgi_py.kernels.cpu import compact_storage
-from tgi_py.kernels.cpu.ops import CpuOps
-from tgi_py.kernels.cpu.target import host
 
 
 @pytest.fixture
 def ops():
-    return CpuOps(torch.int16, 2) if host().tiling.compacts_bf16 else runnable(AVX2)
+    return runnable(AVX2)
 
 
 def randn(*shape, seed=0):

@@ -43,9 +43,13 @@ WEIGHTS = {
 
 
 @pytest.mark.parametrize("target", [AVX2, AVX512, NEON], ids=lambda target: target.tiling.isa)
-@pytest.mark.parametrize("unit", UNITS, ids=lambda unit: unit.label)
+@pytest.mark.parametrize(
+    "unit",
+    [pytest.param(u, marks=() if u.method == "integer" else pytest.mark.slow) for u in UNITS],
+    ids=lambda unit: unit.label,
+)
 def test_compiles(unit, target):
-    if target.tiling == host().tiling:
+    if target.tiling.isa == host().tiling.isa:
         target = host()  # which the other tests have compiled already
     assert object_code(unit, target)[18] == ELF_MACHINES[target.triple]
 
@@ -76,6 +80,8 @@ def test_an_old_processor_is_refused_with_a_remedy():
 
 
 def runnable(target):
+    if (target.tiling.isa, target.dot) == (host().tiling.isa, host().dot):
+        target = host()  # which the other tests have compiled already
     if host().triple != X86 or not set(target.features) <= set(host().features):
         pytest.skip("this processor cannot run that code")
     return CpuOps(torch.int16, 2, target)

@@ -73,8 +73,6 @@ def _constants(unit: CompilationUnit, target: CpuTarget) -> dict[str, Any]:
         constants["TILE_PANELS"] = (2, 1, 1, 1, 1)
     if unit.kind in BLOCK_FORMATS:
         constants |= block_layout.constants(BLOCK_FORMATS[unit.kind], target.dot)
-        if target.tiling.isa == "avx2" and target.cpu.startswith("znver"):
-            constants["PREFETCH_BYTES"] = 1024  # Zen 3 then reads them a tenth faster
     return constants
 
 

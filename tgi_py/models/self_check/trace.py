@@ -74,8 +74,8 @@ class _TracingOps:
                 qkv, _, angles = self.calls[-1].arguments
                 kept += [qkv, angles]
             elif op == "latent_attend":  # likewise
-                assert self.calls[-1].op == "latent_store"
-                _, kv, _, angles = self.calls[-1].arguments
+                store = next(call for call in reversed(self.calls) if call.op == "latent_store")
+                _, kv, _, angles = store.arguments
                 kept += [kv, angles]
             self.calls.append(OpCall(op, tuple(kept)))
 
