@@ -11,7 +11,7 @@ from tgi_py.kernels.cpu.memory import Arena
 from tgi_py.kernels.cpu.native import compact, linear
 from tgi_py.kernels.cpu.native.constants import COMPACT_LINE, STRIP
 from tgi_py.kernels.cpu.native.tiles import MatrixArgs
-from tgi_py.kernels.cpu.storage import CpuMatrix, pack_bias, transpose_into
+from tgi_py.kernels.cpu.storage import CpuMatrix, pack_bias
 from tgi_py.kernels.cpu.target import CpuTarget
 from tgi_py.kernels.operands import Weight
 
@@ -20,7 +20,7 @@ COMPACT_UNIT = CompilationUnit("linear", (linear, compact), "bf16", "compact")
 MIN_WEIGHTS = 1 << 16  # a smaller matrix is too small a part of a step
 _MAX_ESCAPES = 0.003  # as a share of the weights; each costs as much as 16 other weights or more
 _SAMPLE_SIDE = 128  # rows and columns from which a matrix's table is chosen
-_CHUNK_WEIGHTS = 1 << 20  # transposed and encoded at a time
+_CHUNK_WEIGHTS = 1 << 24  # encoded at a time; the list of escapes has untouched room for them all
 
 
 def _table(weight: Tensor) -> tuple[Tensor, float]:
@@ -64,17 +64,16 @@ def pack_compact(
             stack = arena.zeros((count * num_panels, panel_bytes), torch.uint8)
             counts = torch.zeros(1 + count * num_panels, dtype=torch.int32)
             chunk_panels = min(max(_CHUNK_WEIGHTS // (depth * width), 1), num_panels)
-            dense = torch.empty(chunk_panels, depth, width, dtype=torch.bfloat16)
             found = torch.empty(chunk_panels, depth * width, 2, dtype=torch.int32)
         table, _ = _table(weight)
         tables.append(table.view(torch.float32).expand(num_panels, -1))
         for number, rows in enumerate(weight.split(chunk_panels * width)):
             first, panels = index * num_panels + number * chunk_panels, -(-len(rows) // width)
-            dense[panels - 1] = 0
-            transpose_into(rows, dense)
+            dense = rows if rows.stride(1) == 1 else rows.contiguous()
             own_counts = counts[1 + first :][:panels]
-            arguments = dense, depth, table, stack[first:], found, own_counts
-            launch(library[compact.compact_panel], panels, depth * width, *arguments)
+            arguments = dense, len(rows), depth, table, stack[first:], found, own_counts
+            size = depth * width
+            launch(library[compact.compact_panel], panels, size, *arguments, scratch=size // 2)
             most = int(own_counts.max())
             escapes.append(found[:panels, :most][torch.arange(most) < own_counts[:, None]])
 

@@ -108,7 +108,7 @@ def _planes(weight: Tensor | Quantized) -> list[Tensor | None]:
     return [words.view(torch.int32).view(len(weight.codes), -1), weight.scales, weight.zeros]
 
 
-def transpose_into(rows: Tensor, panels: Tensor) -> None:
+def _transpose(rows: Tensor, panels: Tensor) -> None:
     """Copies a row for each output into panels: [panels, columns, outputs in a panel]."""
     whole, rest = divmod(len(rows), width := panels.shape[2])
     panels[:whole] = rows[: whole * width].unflatten(0, (whole, width)).transpose(1, 2)
@@ -179,7 +179,7 @@ def pack(
         ]
         for plane, stack in zip(planes, stacks, strict=True):
             if plane is not None and stack is not None:
-                transpose_into(plane, stack[index * num_panels :])
+                _transpose(plane, stack[index * num_panels :])
         if isinstance(weight, Quantized) and weight.table is not None:
             tables.append(_table_row(weight.table).expand(num_panels, -1))
         orders.append(weight.columns if isinstance(weight, Quantized) else None)

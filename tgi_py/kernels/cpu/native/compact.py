@@ -14,6 +14,7 @@ from tgi_py.kernels.cpu.native.language import (
     Const,
     Floats,
     Ints,
+    Scratch,
     Tile,
     inline,
     kernel,
@@ -100,12 +101,31 @@ def _in_zip_order(x: Tile) -> Tile:
     return bits(evens_first(bits(x, "i64"), 4), "i32")
 
 
+@inline
+def _transpose(rows: Bytes, count: int, depth: int, out: Bytes) -> None:
+    """`count` rows of weights to [depth, PANEL], in pieces that stay in the L1 cache."""
+    for start in range(0, depth, 256):
+        for lane in range(PANEL):
+            source = row(rows, min(lane, count - 1))  # the outputs that pad a panel are never used
+            for k in range(start, min(start + 256, depth)):
+                out[k * PANEL + lane] = source[k]
+
+
 @kernel
 def compact_panel(
-    panel: int, dense: Bytes, depth: int, table: Bytes, out: Bytes, escapes: Ints, counts: Ints
+    panel: int,
+    scratch: Scratch,
+    dense: Bytes,
+    outputs: int,
+    depth: int,
+    table: Bytes,
+    out: Bytes,
+    escapes: Ints,
+    counts: Ints,
 ) -> None:
-    """Encodes a panel of bf16 weights, [depth, PANEL]. The table's first entry is 0."""
-    source, found, count = row(cast(dense, "i16"), panel), row(escapes, panel), 0
+    """Encodes one panel's rows of a bf16 matrix. The table's first entry is 0."""
+    source, found, count = cast(scratch, "i16"), row(escapes, panel), 0
+    _transpose(row(cast(dense, "i16"), panel * PANEL), outputs - panel * PANEL, depth, source)
     for at in range(0, depth * PANEL, 2 * PANEL):
         weights = load(source + at, 1, times(2, PANEL))
         high, indices = convert(weights >> 8, "i8"), full(-1, "i8", 1, times(2, PANEL))
