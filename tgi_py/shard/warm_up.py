@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tgi_py.kernels.batch import BatchShape
+from tgi_py.models.decoder import Decoder
 from tgi_py.models.model import LoadedModel
 from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.worker import LoadProgress
@@ -139,7 +140,9 @@ def _warm_up_other_ops(
     """Runs what a step does around its forward pass, so that this memory is measured too."""
     model_runner.inputs.fill([])
     model_runner.inputs.write(model_runner.inputs.block_table, [(0, 0, 0)])
-    if not model_runner.model.task.generates:
+    if isinstance(model := model_runner.model, Decoder) and model.tower:
+        model.tower.warm_up()
+    if not model.task.generates:
         return
     if group.is_leader:
         sampler.warm_up()

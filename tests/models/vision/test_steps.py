@@ -7,6 +7,7 @@ from tests.models.compare import MOVED, TOLERANCE, start
 from tests.models.vision.prompts import distance, image_prompt, text
 from tests.support.runner import SchedulerLoop
 from tests.support.tiny_vision import IMAGE_TOKEN_ID, TINY, random_pixels
+from tgi_py.kernels.cpu import encoder
 from tgi_py.protocol.request import LogprobOptions, SamplingParams
 
 # Between them: separators; M-RoPE in sections, and interleaved with deepstack; images that see
@@ -221,3 +222,11 @@ def test_the_triton_kernels(tiny_vision, name):
     small = (1, 8, 24) if name.startswith("qwen") else None
     prompt = model.prompt(text(3), model.image(0, small), text(4))
     model.check([prompt], model.run(model.loop(), prompt, new_tokens=2))
+
+
+def test_the_start_compiles_the_towers_kernels(tiny_vision, monkeypatch):
+    """Otherwise the first image would pause every stream for the compiler."""
+    units, load = [], encoder.load
+    monkeypatch.setattr(encoder, "load", lambda unit, cpu: units.append(unit) or load(unit, cpu))
+    Served(tiny_vision, "idefics3", kernels="auto", device="cpu")
+    assert encoder.ENCODER_UNIT in units

@@ -90,15 +90,6 @@ def check_size(value: object, field: str) -> None:
         raise invalid(field, f"must have at most {MAX_GRAMMAR_BYTES} bytes. Given: {size}")
 
 
-def schema_text(schema: Schema, options: Schema | None = None) -> str:
-    """Serialises a strict tool's schema, with `options` for llguidance's compiler."""
-    try:
-        schema = enforceable_schema(schema, strict=True)
-    except UnenforceableSchema as error:
-        raise invalid("tools", f"is not valid: {error}") from None
-    return msgspec.json.encode(schema | {"x-guidance": options} if options else schema).decode()
-
-
 def _ascii_digits(pattern: str) -> str:
     """Limits the digit class to 0-9: llguidance's has all Unicode digits, and models pick them."""
     return re.sub(r"\\.", lambda escape: "[0-9]" if escape[0] == r"\d" else escape[0], pattern)
