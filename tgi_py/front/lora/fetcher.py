@@ -156,8 +156,7 @@ class LoraFetcher:
 
     async def _reload(self, version: LoraVersion) -> bytes | None:
         paths = version.paths
-        all_exist = await asyncio.to_thread(lambda: all(map(Path.exists, paths or ())))
-        if paths and all_exist:
+        if len(paths) > 0 and await asyncio.to_thread(lambda: all(map(Path.exists, paths))):
             data = await asyncio.to_thread(_read, paths)
         else:
             async with await self._open(version.query) as repo:

@@ -10,9 +10,9 @@ from tgi_py.kernels.cpu.launcher import Launcher
 from tgi_py.kernels.cpu.library import CompilationUnit, load
 from tgi_py.kernels.cpu.memory import Arena
 from tgi_py.kernels.cpu.native import linear, repack
-from tgi_py.kernels.cpu.native.constants import INPUT_GROUP, STRIP
+from tgi_py.kernels.cpu.native.constants import INPUT_GROUP
 from tgi_py.kernels.cpu.native.tiles import MatrixArgs
-from tgi_py.kernels.cpu.storage import CpuMatrix, pack_bias
+from tgi_py.kernels.cpu.storage import CpuMatrix, count_panels, pack_bias
 from tgi_py.kernels.cpu.target import CpuTarget
 from tgi_py.kernels.operands import Blocks
 
@@ -47,7 +47,7 @@ def pack_blocks(
     for index, weight in enumerate(weights):
         if index == 0:
             form, outputs, depth = weight.format, len(weight.data), weight.width
-            num_panels = -(-outputs // STRIP) * STRIP // target.tiling.panel
+            num_panels = count_panels(outputs, target)
             panel_bytes = depth // form.size * block_layout.packed_bytes(form) * target.tiling.panel
             stack = arena.zeros((count * num_panels, panel_bytes), torch.uint8)
         _repack(weight, stack[index * num_panels :][:num_panels], target, launch)

@@ -9,9 +9,9 @@ from tgi_py.kernels.cpu.launcher import Launcher
 from tgi_py.kernels.cpu.library import CompilationUnit, load
 from tgi_py.kernels.cpu.memory import Arena
 from tgi_py.kernels.cpu.native import compact, linear
-from tgi_py.kernels.cpu.native.constants import COMPACT_LINE, STRIP
+from tgi_py.kernels.cpu.native.constants import COMPACT_LINE
 from tgi_py.kernels.cpu.native.tiles import MatrixArgs
-from tgi_py.kernels.cpu.storage import CpuMatrix, pack_bias
+from tgi_py.kernels.cpu.storage import CpuMatrix, count_panels, pack_bias
 from tgi_py.kernels.cpu.target import CpuTarget
 from tgi_py.kernels.operands import Weight
 
@@ -57,10 +57,7 @@ def pack_compact(
     for index, weight in enumerate(weights):
         if index == 0:
             outputs, depth = weight.shape
-            num_panels, panel_bytes = (
-                -(-outputs // STRIP) * STRIP // width,
-                depth // 4 * COMPACT_LINE,
-            )
+            num_panels, panel_bytes = count_panels(outputs, target), depth // 4 * COMPACT_LINE
             stack = arena.zeros((count * num_panels, panel_bytes), torch.uint8)
             counts = torch.zeros(1 + count * num_panels, dtype=torch.int32)
             chunk_panels = min(max(_CHUNK_WEIGHTS // (depth * width), 1), num_panels)

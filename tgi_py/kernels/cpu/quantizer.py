@@ -8,10 +8,10 @@ from torch import Tensor
 from tgi_py.kernels.cpu.launcher import Launcher
 from tgi_py.kernels.cpu.library import CompilationUnit, load
 from tgi_py.kernels.cpu.native import quantize
+from tgi_py.kernels.cpu.storage import CODE_KINDS
 from tgi_py.kernels.cpu.target import CpuTarget
 from tgi_py.kernels.operands import Code
 
-_KINDS = {Code.INT8: "i8", Code.FP8: "e4m3", Code.INT4: "nibble", Code.TABLE4: "table"}
 _DTYPES = {torch.float16: quantize.FP16, torch.bfloat16: quantize.BF16}
 
 
@@ -36,7 +36,7 @@ class CpuQuantizer:
             all_codes = torch.arange(16, dtype=torch.uint8)
             first_cells = torch.searchsorted(code_of_cell, all_codes, out_int32=True)
             grid_steps = len(code_of_cell) // 2
-        library = load(CompilationUnit("quantize", (quantize,), _KINDS[code]), self.target)
+        library = load(CompilationUnit("quantize", (quantize,), CODE_KINDS[code]), self.target)
         self.launch(
             library[quantize.quantize_weights],
             *rows.shape,

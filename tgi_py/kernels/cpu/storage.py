@@ -34,7 +34,7 @@ _KINDS = {
     torch.float8_e4m3fn: "e4m3",
     torch.float8_e5m2: "e5m2",
 }
-_CODES = {Code.INT8: "i8", Code.FP8: "e4m3", Code.INT4: "nibble", Code.TABLE4: "table"}
+CODE_KINDS = {Code.INT8: "i8", Code.FP8: "e4m3", Code.INT4: "nibble", Code.TABLE4: "table"}
 _SCALE_KINDS = {
     torch.float16: tiles.FP16_SCALES,
     torch.bfloat16: tiles.BF16_SCALES,
@@ -81,7 +81,7 @@ def _matrix_unit(weight: Tensor | Quantized, target: CpuTarget, words: bool) -> 
         and (weight.group, weight.scales.dtype, weight.zeros) == (INPUT_GROUP, torch.float16, None)
     )
     method = "integer" if integer else "words" if words and _fits_words(weight) else "dequantizing"
-    return CompilationUnit("linear", (linear,), _CODES[weight.code], method)
+    return CompilationUnit("linear", (linear,), CODE_KINDS[weight.code], method)
 
 
 def _table_row(table: Tensor) -> Tensor:
@@ -147,6 +147,11 @@ class CpuMatrix:
         return self.panels.depth // INPUT_GROUP * words
 
 
+def count_panels(outputs: int, target: CpuTarget) -> int:
+    """The panels of one matrix, which is padded to whole strips."""
+    return -(-outputs // STRIP) * STRIP // target.tiling.panel
+
+
 def pack_bias(bias: Tensor | None, count: int) -> Tensor | None:
     """The biases of `count` matrices, each padded to whole strips."""
     return None if bias is None else _copy(_padded(bias.view(count, -1), 1, STRIP), torch.float32)
@@ -172,7 +177,7 @@ def pack(
     for index, weight in enumerate(weights):
         planes = _planes(weight)
         outputs = len(weight if isinstance(weight, Tensor) else weight.codes)
-        num_panels = -(-outputs // STRIP) * STRIP // width
+        num_panels = count_panels(outputs, target)
         stacks = stacks or [
             None if x is None else arena.zeros((count * num_panels, x.shape[1], width), x.dtype)
             for x in planes
