@@ -40,6 +40,8 @@ def test_an_example_works(path, title, body, request, adapters):
         num_images = server.metrics()["tgi_image_cache_query_count"]
     elif title in (examples.SCHEMA, examples.TOOLS):
         server = request.getfixturevalue("real")
+        # A sampled answer may space its JSON in any way. The native routes are greedy already.
+        body = body if "inputs" in body else body | {"temperature": 0}
     else:
         server = request.getfixturevalue(SERVERS.get(path, "faked"))
     if path == "/adapters":  # its bucket is made up

@@ -98,7 +98,8 @@ def test_chat_agrees_with_http(real, client, pb):
 def test_tools_and_grammars(client, pb):
     schema = json.dumps({"type": "object", "properties": {"on": {"const": 1}}, "required": ["on"]})
     tools = [pb.Tool(name="light", parameters=schema)]
-    reply = client.Chat(pb.ChatRequest(messages=ask("on"), tools=tools, tool_choice="light"))
+    request = pb.ChatRequest(messages=ask("on"), tools=tools, tool_choice="light", temperature=0)
+    reply = client.Chat(request)
     [call] = reply.choices[0].message.tool_calls
     assert (call.function.name, call.function.arguments) == ("light", '{"on": 1}')
     shaped = {"grammar": {"type": "json", "value": schema}}
