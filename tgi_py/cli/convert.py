@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tgi_py.errors import Fault
-from tgi_py.front.startup.discover import is_adapter
+from tgi_py.front.startup.read_repo import is_adapter
 from tgi_py.settings import Settings
 from tgi_py.store.documents import parse_json, plain_json
 from tgi_py.store.fetch import fetch_checkpoint

@@ -18,8 +18,8 @@ from tgi_py.front.chat.format import ChatFormat
 from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.lora import peft_config
 from tgi_py.front.lora.fetcher import tensor_locations
-from tgi_py.front.lora.registry import lora_targets
-from tgi_py.front.startup.discover import Discovery
+from tgi_py.front.lora.targets import LoraTargets
+from tgi_py.front.startup.discovery import Discovery
 from tgi_py.front.startup.resolve import Inspection, inspect_model
 from tgi_py.front.startup.resolve_adapters import ResolvedAdapter, resolve_adapters
 from tgi_py.front.text.files import VOCABULARIES
@@ -197,7 +197,7 @@ def _check_adapters(inspection: Inspection, adapters: list[ResolvedAdapter]) -> 
         with discovery.faults.collect():
             config = peft_config.read_config(adapter.config)
             if inspection.spec:
-                model = lora_targets(
+                model = LoraTargets(
                     inspection.spec, settings.max_adapter_rank, settings.merge_adapter_weights
                 )
                 model.check_identity(adapter.weights.fingerprint)

@@ -16,7 +16,8 @@ from tests.models.vision.test_towers import assert_matches, tower_of
 from tests.support.loading import load_on, prepare_load
 from tests.support.tiny_vision import TINY, make_tiny_vision, oracle_features, random_pixels
 from tgi_py.cli.doctor import examine
-from tgi_py.front.lora.peft_config import LoraTargets, read_config
+from tgi_py.front.lora.peft_config import read_config
+from tgi_py.front.lora.targets import LoraTargets
 from tgi_py.front.startup import memory_check
 from tgi_py.protocol.lora_payload import TensorLocation
 from tgi_py.settings import Settings

@@ -16,7 +16,7 @@ from tgi_py.front.chat.format import Prompt
 from tgi_py.front.engine.engine import Engine
 from tgi_py.front.engine.generation import Generation
 from tgi_py.front.engine.pooling import Pooled
-from tgi_py.front.lora.registry import MergedLora
+from tgi_py.front.lora.slots import MergedLora
 from tgi_py.protocol.request import LoraRequest, OutputToken, Request
 from tgi_py.settings import Settings
 from tgi_py.system.offload import offload_if_large

@@ -19,7 +19,8 @@ from tgi_py.front.engine.prompt_encoder import PromptEncoder
 from tgi_py.front.engine.sampling_defaults import read_sampling_defaults
 from tgi_py.front.engine.step_loop import StepLoop
 from tgi_py.front.engine.supervisor import SHUTTING_DOWN, Supervisor
-from tgi_py.front.lora.registry import LoraLease, LoraRegistry, MergedLora
+from tgi_py.front.lora.registry import LoraRegistry
+from tgi_py.front.lora.slots import LoraLease, MergedLora
 from tgi_py.front.shards.hosts import RemoteHosts
 from tgi_py.front.shards.process import LocalShards
 from tgi_py.front.startup.load_request import build_load_request

@@ -7,7 +7,7 @@ from time import monotonic
 
 from tgi_py.errors import Fault, first_fault
 from tgi_py.front.lora.fetcher import LoraFetcher, LoraSource, LoraVersion
-from tgi_py.front.lora.peft_config import LoraTargets
+from tgi_py.front.lora.targets import LoraTargets
 from tgi_py.settings import Settings
 from tgi_py.store.errors import HubUnreachable
 from tgi_py.store.location import HubRepo, LocalFolder

@@ -14,7 +14,8 @@ from msgspec import msgpack
 
 from tgi_py.errors import Fault, FileChanged, first_fault
 from tgi_py.front.chat.template import ChatTemplate
-from tgi_py.front.lora.peft_config import LoraTargets, read_config
+from tgi_py.front.lora.peft_config import read_config
+from tgi_py.front.lora.targets import LoraTargets
 from tgi_py.front.lora.templates import read_template
 from tgi_py.protocol.lora_payload import LoraTarget, TensorLocation
 from tgi_py.settings import Settings

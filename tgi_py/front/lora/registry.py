@@ -2,10 +2,7 @@
 
 import asyncio
 import logging
-import math
 from collections.abc import Callable
-from contextlib import aclosing
-from dataclasses import replace
 from functools import lru_cache
 from typing import Literal
 
@@ -16,8 +13,10 @@ from tgi_py.front.chat.template import ChatTemplate
 from tgi_py.front.lora.allowlist import SourceAllowlist
 from tgi_py.front.lora.cache import LoraCache
 from tgi_py.front.lora.fetcher import LoraSource, LoraVersion
-from tgi_py.front.lora.peft_config import LoraTargets
+from tgi_py.front.lora.flags import named_by_flags, parse_source
+from tgi_py.front.lora.merge_checks import check_merge_members, check_merge_options
 from tgi_py.front.lora.slots import LoraLease, LoraShards, LoraSlotManager, MergedLora
+from tgi_py.front.lora.targets import LoraTargets
 from tgi_py.front.lora.templates import read_template
 from tgi_py.protocol.request import LoraRequest
 from tgi_py.protocol.worker import Capabilities
@@ -28,18 +27,8 @@ from tgi_py.store.location import HubRepo, LocalFolder, Location, S3Prefix, loca
 from tgi_py.store.open_repo import CallerToken, open_repo
 from tgi_py.system.tasks import gather_or_cancel
 
-__all__ = [
-    "AdapterError",
-    "AdapterInfo",
-    "LoraLease",
-    "LoraRegistry",
-    "MergedLora",
-    "merged_adapter",
-]
-
 log = logging.getLogger(__name__)
 
-STRATEGIES = ("linear", "ties", "dare_linear", "dare_ties")
 _SOURCE_NAMES = {HubRepo: "hub", S3Prefix: "s3", LocalFolder: "local"}
 
 
@@ -87,7 +76,7 @@ class LoraRegistry:
         """Loads the adapters that the flags name. Raises `Fault`."""
         settings, sources = self._settings, named_by_flags(self._settings)
         if settings.merge_adapter_weights and settings.adapter_id:
-            merged = _parse_source(settings, settings.adapter_id, settings.adapter_source)
+            merged = parse_source(settings, settings.adapter_id, settings.adapter_source)
             async with await open_repo(merged.location, settings, merged.revision) as repo:
                 self._merged_template = await read_template(repo)
         if not (self._spec and capabilities.adapter_slots):
@@ -96,7 +85,7 @@ class LoraRegistry:
                 problem = f"The adapter {name} cannot be served, since {self._refusal_reason}"
                 raise Fault("bad-adapter-flags", problem, "merge it with PEFT, or leave it out")
             return
-        self._cache = LoraCache(settings, lora_targets(self._spec, settings.max_adapter_rank))
+        self._cache = LoraCache(settings, LoraTargets(self._spec, settings.max_adapter_rank))
         self._slots = LoraSlotManager(
             self._shards, self._cache, capabilities.adapter_slots, capabilities.adapter_bytes
         )
@@ -110,9 +99,11 @@ class LoraRegistry:
         """The current version of a request's adapter; None for the base. Raises `RequestError`."""
         if not (request := self._effective(request)):
             return None
-        versions = await self._find_all(request)
+        self._require_slots()
+        check_merge_options(request)
+        versions = await gather_or_cancel(self._find(name, request) for name in request.ids)
         if request.merge:
-            _check_members(request.ids, versions)
+            check_merge_members(request.ids, versions)
         return MergedLora(tuple(versions), request.merge)
 
     async def acquire(
@@ -235,11 +226,6 @@ class LoraRegistry:
             raise InvalidRequest(self._refusal_reason, field="adapter_id")
         return self._slots
 
-    async def _find_all(self, request: LoraRequest) -> list[LoraVersion]:
-        self._require_slots()
-        _check_merge(request)
-        return await gather_or_cancel(self._find(name, request) for name in request.ids)
-
     async def _find(self, name: str, request: LoraRequest) -> LoraVersion:
         if name in self._named:
             return self._named[name]
@@ -266,7 +252,7 @@ class LoraRegistry:
     def _drop(self, versions: set[LoraVersion]) -> None:
         versions -= set(self._named.values())
         self._cache.forget(versions)
-        self._require_slots().dismiss(versions)
+        self._require_slots().evict_when_idle(versions)
 
     def _all_versions(self) -> list[tuple[str, LoraVersion]]:
         cached = self._cache.versions() if self._slots else []
@@ -284,81 +270,11 @@ class LoraRegistry:
             requests=0,
             named=self._named.get(name) is version,
         )
-        if slot_state := self._require_slots().seat_of(version.digest):
+        if slot_state := self._require_slots().slot_of(version.digest):
             lora_slot, loaded = slot_state
             info.state = "resident" if loaded else "loading"
             info.bytes, info.requests = lora_slot.size, lora_slot.users
         return info
-
-
-def lora_targets(spec: DecoderSpec, max_rank: int, merging: bool = False) -> LoraTargets:
-    """The modules that adapters may change.
-
-    An adapter names the embedding and the head apart, even if the checkpoint saved them as one.
-    """
-    names = replace(spec.names, embedding_in_head=False)
-    return LoraTargets(replace(spec, names=names), max_rank, merging)
-
-
-async def merged_adapter(settings: Settings, spec: DecoderSpec | None) -> bytes:
-    """The payload that the shards merge into the weights, or empty if none. Raises `Fault`."""
-    if not settings.merge_adapter_weights:
-        return b""
-    remedy = "leave out --merge-adapter-weights"
-    if not settings.adapter_id:
-        raise Fault("bad-adapter-flags", "There is no --adapter-id to merge", remedy)
-    if spec is None:
-        problem = "An adapter cannot be merged into a model that runs through transformers"
-        raise Fault("bad-adapter-flags", problem, "merge it with PEFT's merge_and_unload()")
-    if spec.scheme and spec.scheme.stored:
-        problem = f"An adapter cannot be merged into {spec.scheme.name} weights"
-        raise Fault("bad-adapter-flags", problem, remedy)
-    targets = lora_targets(spec, max_rank=spec.hidden, merging=True)
-    async with aclosing(LoraCache(settings, targets)) as cache:
-        version = await cache.find(
-            _parse_source(settings, settings.adapter_id, settings.adapter_source)
-        )
-        if spec.tied and targets.head in version.targets:
-            problem = (
-                f"The adapter changes {targets.head}, "
-                "and merging would change the tied embedding too"
-            )
-            raise Fault("bad-adapter-flags", problem, remedy)
-        return await MergedLora((version,)).payload(cache)
-
-
-def _parse_source(settings: Settings, reference: str, source: str) -> LoraSource:
-    """The source that a flag names. `reference` may end in `@revision`."""
-    location = locate(reference, source, settings)
-    if "@" not in reference or (isinstance(location, LocalFolder) and location.path.is_dir()):
-        return LoraSource(location)
-    reference, _, revision = reference.rpartition("@")
-    return LoraSource(locate(reference, source, settings), revision)
-
-
-def named_by_flags(settings: Settings) -> dict[str, LoraSource]:
-    """The adapters that the flags ask to load at start-up, by name."""
-    sources: dict[str, LoraSource] = {}
-    for entry in settings.lora_adapters:
-        name, _, reference = entry.partition("=")
-        lora_source = _parse_source(settings, reference or name, settings.adapter_source)
-        name = name if reference else name.removesuffix(f"@{lora_source.revision}")
-        if not name or sources.setdefault(name, lora_source) != lora_source:
-            problem = f"--lora-adapters has {entry!r}, whose id is {'taken' if name else 'empty'}"
-            raise Fault("bad-adapter-flags", problem, "give each adapter its own, as ID=PATH")
-    source = settings.preloaded_adapter_source or settings.adapter_source
-    sources |= {
-        name: _parse_source(settings, name, source) for name in settings.preloaded_adapter_ids
-    }
-    if (default := settings.adapter_id) and not settings.merge_adapter_weights:
-        sources.setdefault(default, _parse_source(settings, default, settings.adapter_source))
-    return sources
-
-
-def may_load_adapters(settings: Settings) -> bool:
-    """Whether the flags leave any way to load an adapter: at start, by a request or by an admin."""
-    by_request = settings.allow_adapters_from or settings.behaviour.allows_adapter_sources
-    return bool(named_by_flags(settings) or by_request or settings.admin_key)
 
 
 def _caller_message(name: str, fault: Fault) -> str:
@@ -386,31 +302,3 @@ def _warn_of_untrusted_template(name: str) -> None:
         "--lora-adapters, or its owner in --allow-adapters-from",
         name,
     )
-
-
-def _bad_merge(problem: str) -> InvalidRequest:
-    return InvalidRequest(f"`merged_adapters` {problem}", field="merged_adapters")
-
-
-def _check_merge(request: LoraRequest) -> None:
-    if (merge := request.merge) is None:
-        return
-    if len(merge.weights) != len(request.ids) or not all(map(math.isfinite, merge.weights)):
-        raise _bad_merge("needs one finite number in `weights` for each id")
-    if merge.strategy not in STRATEGIES:
-        raise _bad_merge(f"has the merge_strategy {merge.strategy!r}, not one of {STRATEGIES}")
-    if merge.majority_sign_method not in ("total", "frequency"):
-        raise _bad_merge("needs a majority_sign_method of total or frequency")
-    if merge.strategy != "linear" and not 0 < merge.density <= 1:
-        raise _bad_merge(f"needs a density above 0 and at most 1 for {merge.strategy}")
-
-
-def _check_members(names: tuple[str, ...], versions: list[LoraVersion]) -> None:
-    """Adapters can be merged only if they are plain LoRA, with equal ranks in each module."""
-    ranks: dict[str, int] = {}
-    for name, version in zip(names, versions, strict=True):
-        for key, target in version.targets.items():
-            if not target.a or target.magnitude or target.bias or target.b_bias or target.weight:
-                raise _bad_merge(f"takes plain LoRA only, and {name!r} has more for {key}")
-            if ranks.setdefault(key, target.a.shape[0]) != target.a.shape[0]:
-                raise _bad_merge(f"needs adapters of one rank, and {name!r} differs at {key}")

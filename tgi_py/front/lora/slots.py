@@ -85,7 +85,7 @@ class LoraSlotManager:
         self._allocator = LoraSlotAllocator(slots, budget)
         self._waiting: dict[SlotRequest, tuple[MergedLora, asyncio.Event]] = {}
         self._loaded: dict[LoraSlot, LoadedLora] = {}
-        self._evict_when_idle: set[LoraSlot] = set()
+        self._unwanted: set[LoraSlot] = set()  # evicted as soon as they are idle
         # Loads and evictions run one at a time, in the order decided. That bounds their memory,
         # and how much they slow the running requests.
         self._change_lock = asyncio.Lock()
@@ -118,14 +118,14 @@ class LoraSlotManager:
             raise
         return LoraLease(request.lora_slot.slot, request.key, release)
 
-    def seat_of(self, digest: bytes) -> tuple[LoraSlot, bool] | None:
+    def slot_of(self, digest: bytes) -> tuple[LoraSlot, bool] | None:
         """An adapter's LoRA slot, if it has one, and whether its load has ended."""
         lora_slot = self._allocator.resident.get(digest)
         return (lora_slot, self._loaded[lora_slot].loading.done()) if lora_slot else None
 
-    def dismiss(self, versions: set[LoraVersion]) -> None:
+    def evict_when_idle(self, versions: set[LoraVersion]) -> None:
         """Evicts these adapters as soon as their requests have ended."""
-        self._evict_when_idle |= {
+        self._unwanted |= {
             key for key, each in self._loaded.items() if versions & {*each.lora.versions}
         }
         self._reconcile()
@@ -145,7 +145,7 @@ class LoraSlotManager:
                     log.warning("An adapter was lost in the restart: %s", fault)
                     lost.add(lora_slot.slot)
                 if lora_slot in self._loaded:
-                    self._evict_when_idle.add(lora_slot)
+                    self._unwanted.add(lora_slot)
                     self._reconcile()
         return lost
 
@@ -154,12 +154,12 @@ class LoraSlotManager:
 
     def _reconcile(self) -> None:
         """Advances the allocator, and starts the evictions and loads that it decides on."""
-        idle = [lora_slot for lora_slot in self._evict_when_idle if not lora_slot.users]
+        idle = [lora_slot for lora_slot in self._unwanted if not lora_slot.users]
         for lora_slot in idle:
             self._allocator.evict(lora_slot)
         evicted, granted = self._allocator.advance()
         for lora_slot in idle + evicted:
-            self._evict_when_idle.discard(lora_slot)
+            self._unwanted.discard(lora_slot)
             del self._loaded[lora_slot]
             self._spawn(self._evict(lora_slot))
         for request in granted:
@@ -189,11 +189,11 @@ class LoraSlotManager:
                 if lora_slot in self._loaded and lora_slot.users:
                     await self._send_to_shards(lora_slot, lora)
                 elif lora_slot in self._loaded:  # its callers left while it waited
-                    self._evict_when_idle.add(lora_slot)
+                    self._unwanted.add(lora_slot)
                     self._reconcile()
         except Exception:
             if lora_slot in self._loaded:
-                self._evict_when_idle.add(lora_slot)
+                self._unwanted.add(lora_slot)
                 self._reconcile()
             raise
 

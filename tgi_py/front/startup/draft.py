@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from tgi_py import specs
 from tgi_py.errors import Fault, Faults
-from tgi_py.front.startup.discover import Discovery, discover
+from tgi_py.front.startup.discover import discover
+from tgi_py.front.startup.discovery import Discovery
 from tgi_py.front.startup.model import ResolvedDraft
 from tgi_py.front.text.files import VOCABULARIES
 from tgi_py.front.text.tokenizer import Tokenizer

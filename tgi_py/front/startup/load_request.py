@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from tgi_py.front.lora.registry import may_load_adapters, merged_adapter
+from tgi_py.front.lora.flags import may_load_adapters, merged_adapter
 from tgi_py.front.startup.download import ModelDownload
 from tgi_py.front.startup.model import ResolvedModel
 from tgi_py.front.text.tokenizer import Tokenizer

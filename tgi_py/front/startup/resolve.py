@@ -9,7 +9,8 @@ from typing import Any
 
 from tgi_py import specs
 from tgi_py.front.startup.adapter_tables import swap_tables
-from tgi_py.front.startup.discover import Discovery, discover, use_adapter_tokenizer
+from tgi_py.front.startup.discover import discover, use_adapter_tokenizer
+from tgi_py.front.startup.discovery import Discovery
 from tgi_py.front.startup.draft import discover_draft, resolve_draft
 from tgi_py.front.startup.memory_check import MemoryCheck, MemoryEstimate
 from tgi_py.front.startup.model import ResolvedDraft, ResolvedModel
@@ -168,8 +169,6 @@ def _build_spec(
     if match.unexpected:
         names = abbreviate(match.unexpected)
         log.warning("Tensors that %s has no use for are skipped: %s", spec.family, names)
-    if settings.max_images == 0:
-        return match.spec
-    if not generates:
+    if settings.max_images == 0 or not generates:
         return match.spec
     return with_vision(match.spec, config, discovery.files, weights.shapes)

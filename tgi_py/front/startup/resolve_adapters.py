@@ -1,4 +1,4 @@
-"""Finds the LoRA adapters that the flags name, for `doctor` and `download`."""
+"""Reads the configs and weight headers of the LoRA adapters that the flags name."""
 
 from contextlib import AsyncExitStack, suppress
 from typing import Any, NamedTuple
@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from tgi_py.errors import Fault
 from tgi_py.front.lora.fetcher import LoraSource
-from tgi_py.front.lora.registry import named_by_flags
-from tgi_py.front.startup.discover import Discovery, read_adapter_files
+from tgi_py.front.lora.flags import named_by_flags
+from tgi_py.front.startup.discovery import Discovery
+from tgi_py.front.startup.read_repo import read_adapter_files
 from tgi_py.settings import Settings
 from tgi_py.store.names import ADAPTER, ADAPTER_CONFIG
 from tgi_py.store.open_repo import open_repo

@@ -8,7 +8,7 @@ from typing import Any
 
 from tgi_py.errors import Fault
 from tgi_py.front.lora.peft_config import CLASSIFIER, whole_tensors
-from tgi_py.front.startup.discover import Discovery
+from tgi_py.front.startup.discovery import Discovery
 from tgi_py.front.startup.resolve_adapters import ResolvedAdapter
 from tgi_py.front.text.files import read_object
 from tgi_py.settings import Settings
