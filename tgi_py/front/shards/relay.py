@@ -159,6 +159,7 @@ class Relay(ShardBase):
             mtp=False,
         )
         if self._loaded and self._loaded[0] == load.checkpoint:  # the server is restarting us
+            # This raises `Fault` for a changed file that `preflight` could not check by a hash.
             await asyncio.to_thread(self._loaded[1].changed)
         front_checkpoint = load.checkpoint
         model, download = await preflight(settings, load.world_size, len(self._local.processes))

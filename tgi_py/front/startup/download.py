@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 import psutil
 
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class ModelDownload:
-    """The download of one model's weights into the cache, and from there into the mirror."""
+    """The downloads of a model's weights, and of its draft model's if it has one."""
 
     def __init__(
         self,
@@ -31,19 +32,19 @@ class ModelDownload:
         sliced: bool = False,
         draft: ModelStorage | None = None,
     ) -> None:
-        """`close` unwinds `exits`. `sliced` says that each shard reads only its own slices.
-
-        Every method covers the weights of `draft` too.
-        """
-        self.fetch = CheckpointFetch(storage.weights_repo, storage.weights, sliced=sliced)
+        """Unwinding `exits` stops the downloads. With `sliced`, a shard reads only its slices."""
         self.seconds: dict[str, float] = {}  # by phase of the start-up
-        self._storage = storage
         self._exits = exits
-        self._tasks: list[asyncio.Task[None]] = []  # the download, then the upload to the mirror
-        self._identities: WeightIdentities | None = None  # from when the download ended
-        self._draft = ModelDownload(draft, AsyncExitStack()) if draft else None
-        if self._draft:
-            exits.push_async_callback(self._draft.close)
+        self._downloads = [_CheckpointDownload(storage, sliced)]
+        if draft:
+            self._downloads.append(_CheckpointDownload(draft, sliced=False))
+        for download in self._downloads:
+            exits.push_async_callback(download.close)
+
+    @property
+    def fetch(self) -> CheckpointFetch:
+        """That of the model itself."""
+        return self._downloads[0].fetch
 
     @property
     def checkpoint(self) -> bytes:
@@ -52,13 +53,65 @@ class ModelDownload:
 
     @property
     def draft_checkpoint(self) -> bytes:
-        return self._draft.checkpoint if self._draft else b""
+        """Likewise for the draft model, or empty."""
+        return self._downloads[1].fetch.manifest.encode() if self._downloads[1:] else b""
 
     async def begin(self, *, must_keep: bool = False) -> None:
-        """Starts the download. With `must_keep`, a cache that cannot hold it is a fault."""
+        """Starts the downloads. With `must_keep`, a cache that cannot hold them is a fault."""
+        for download in self._downloads:
+            await download.begin(must_keep)
+
+    async def wait(self) -> None:
+        """Returns when the weights are downloaded and verified, or raises why they cannot be.
+
+        Await it alongside the shards' load, which would wait for ever on a failed download.
+        """
+        await gather_or_cancel(download.wait() for download in self._downloads)
+
+    async def wait_mirrored(self) -> None:
+        """Returns when the mirror has the files that it lacked."""
+        for download in self._downloads:
+            await download.wait_mirrored()
+
+    async def verify_again(self) -> None:
+        """Before a restart: checks and fetches as a start does, for the same listing of files.
+
+        `checkpoint` then describes the same weights as at first. Raises `Fault` if it cannot.
+        """
+        for download in self._downloads:
+            await download.verify_again()
+
+    async def check_unchanged(self) -> None:
+        """Raises `Fault` if a file has changed since it was verified, as during a shard's load."""
+        for download in self._downloads:
+            if changed := await download.changed_files():
+                problem = f"{changed[0]} changed while it was being read"
+                raise FileChanged(problem, "start again once nothing is writing to it")
+
+    def log_ready(self, **seconds: float) -> None:
+        """Logs the time of each phase, with those that only the caller knows. Phases overlap."""
+        phases = self.seconds | self.fetch.seconds | seconds
+        texts = {phase: f"{phase} {duration:.1f} s" for phase, duration in phases.items()}
+        if duration := phases.get("download"):
+            texts["download"] += f" ({format_bytes(self.fetch.meter.total / duration)}/s)"
+        total = time.time() - psutil.Process().create_time()
+        log.info("Ready in %.1f s%s", total, f": {', '.join(texts.values())}" if texts else "")
+
+    async def close(self) -> None:
+        await self._exits.aclose()
+
+
+class _CheckpointDownload:
+    """The download of one checkpoint into the cache, and from there into the mirror."""
+
+    def __init__(self, storage: ModelStorage, sliced: bool) -> None:
+        self.fetch = CheckpointFetch(storage.weights_repo, storage.weights, sliced=sliced)
+        self._storage = storage
+        self._tasks: list[asyncio.Task[None]] = []  # the download, then the upload to the mirror
+        self._identities: WeightIdentities | None = None  # from when the download ended
+
+    async def begin(self, must_keep: bool) -> None:
         await self._begin_fetch(must_keep)
-        if self._draft:
-            await self._draft.begin(must_keep=must_keep)
         for repo in (self._storage.repo, self._storage.adapter_repo):
             if repo and repo is not self.fetch.repo:
                 await asyncio.to_thread(repo.write_to_cache)
@@ -66,50 +119,34 @@ class ModelDownload:
         self._tasks.append(asyncio.create_task(self._fill_mirror()))
 
     async def wait(self) -> None:
-        """Returns when the weights are downloaded and verified, or raises why they cannot be.
-
-        Await it alongside the shards' load, which would wait for ever on a failed download.
-        """
-        downloads = (self, self._draft) if self._draft else (self,)
-        await gather_or_cancel(asyncio.shield(each._tasks[0]) for each in downloads)
+        await asyncio.shield(self._tasks[0])
 
     async def wait_mirrored(self) -> None:
-        """Returns when the mirror has the files that it lacked."""
         await self._tasks[1]
-        if self._draft:
-            await self._draft.wait_mirrored()
+
+    async def changed_files(self) -> list[Path]:
+        assert self._identities
+        return await asyncio.to_thread(self._identities.changed)
 
     async def verify_again(self) -> None:
-        """Before a restart: checks and fetches as a start does, for the same listing of files.
-
-        `checkpoint` then describes the same weights as at first. Raises `Fault` if it cannot.
-        """
-        assert self._identities
         storage, manifest = self._storage, self.fetch.manifest
-        changed = await asyncio.to_thread(self._identities.changed)
+        changed = await self.changed_files()
         for repo in (storage.weights_repo, *(storage.tables or ())[:1]):
             for path in changed:
                 repo.stamps.distrust(path)
-            if repo.snapshot:
-                vars(repo.snapshot).pop("obstacle", None)  # the cache's folders may be gone
+            if repo.snapshot:  # the cache's folders may be gone, so this cached property must go
+                vars(repo.snapshot).pop("obstacle", None)
+        self.fetch.release()
         self.fetch = CheckpointFetch(storage.weights_repo, storage.weights, sliced=manifest.sliced)
         self.fetch.manifest.extras = manifest.extras
         await self._begin_fetch(must_keep=False)
         await self._finish_fetch()
-        if self._draft:
-            await self._draft.verify_again()
 
-    async def check_unchanged(self) -> None:
-        """Raises `Fault` if a file has changed since it was verified, as during a shard's load."""
-        assert self._identities
-        if changed := await asyncio.to_thread(self._identities.changed):
-            problem = f"{changed[0]} changed while it was being read"
-            raise FileChanged(problem, "start again once nothing is writing to it")
-        if self._draft:
-            await self._draft.check_unchanged()
+    async def close(self) -> None:
+        await cancel_and_wait(self._tasks)
+        self.fetch.release()
 
     async def _begin_fetch(self, must_keep: bool) -> None:
-        self._exits.callback(self.fetch.release)
         tables = await _fetch_tables(*self._storage.tables) if self._storage.tables else []
         await self.fetch.begin(must_keep=must_keep)
         self.fetch.manifest.files += tables
@@ -125,19 +162,6 @@ class ModelDownload:
         storage, mirror = self._storage, self._storage.mirror
         if mirror and mirror.lacking and storage.weights_repo is storage.repo:
             await mirror.fill(storage.repo, list(storage.weights.files))
-
-    def log_ready(self, **seconds: float) -> None:
-        """Logs the time of each phase, with those that only the caller knows. Phases overlap."""
-        phases = self.seconds | self.fetch.seconds | seconds
-        texts = {phase: f"{phase} {duration:.1f} s" for phase, duration in phases.items()}
-        if duration := phases.get("download"):
-            texts["download"] += f" ({format_bytes(self.fetch.meter.total / duration)}/s)"
-        total = time.time() - psutil.Process().create_time()
-        log.info("Ready in %.1f s%s", total, f": {', '.join(texts.values())}" if texts else "")
-
-    async def close(self) -> None:
-        await cancel_and_wait(self._tasks)
-        await self._exits.aclose()
 
 
 async def _fetch_tables(repo: Repo, weights: WeightIndex) -> list[WeightFile]:
