@@ -13,6 +13,7 @@ from tgi_py.store.cache.snapshot import folder_name
 
 _WORD = r"\w(?:[\w.-]{0,94}\w)?"
 _REPO_ID = re.compile(rf"(?!.*(?:--|\.\.)){_WORD}(?:/{_WORD})?", re.ASCII)
+_HUB_HOST = re.compile(r"^(?:https://)?(?:hf|huggingface)\.co/")  # as in Ollama's ids, or a link
 _BUCKET = re.compile(r"[\w.-]{1,255}", re.ASCII)
 
 
@@ -61,7 +62,7 @@ def locate(name: str, source: str, settings: Settings, *, guess: bool = True) ->
     if source == "s3":
         return _lorax_prefix(name.strip("/"))
     path = Path(os.path.abspath(os.path.expanduser(name)))
-    repo_id = name.rstrip("/")
+    repo_id = _HUB_HOST.sub("", name).rstrip("/")
     is_repo_id = _REPO_ID.fullmatch(repo_id) is not None
     # `models/llama.gguf` is a well-formed Hub id too, and so is `llama.gguf`.
     is_file = os.path.isfile(path) and ("/" in repo_id or repo_id.lower().endswith(".gguf"))
@@ -84,6 +85,9 @@ def locate_model(settings: Settings) -> tuple[Location, str | None]:
     An S3 key or a path that exists keeps its colon.
     """
     name, source = settings.model_id.strip(), settings.source
+    if _HUB_HOST.match(name.rpartition(":")[0]):
+        # `locate` refuses a URL that has a tag. "latest" is Ollama's name for no tag.
+        name = name.removeprefix("https://").removesuffix(":latest")
     whole = locate(name, source, settings)
     before, _, tag = name.rpartition(":")
     if isinstance(whole, LocalFolder) and before and tag and not os.path.lexists(whole.path):

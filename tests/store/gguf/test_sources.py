@@ -131,6 +131,15 @@ def test_the_hub_is_asked_for_the_chosen_files_alone(llama, published, hub, no_c
     assert hub.fetched() == set(PARTS)
 
 
+def test_ollamas_names_for_a_repository(llama, published, hub):
+    hub.add(REPO, published)
+    for host in ("hf.co", "huggingface.co", "https://hf.co"):
+        assert chosen(f"{host}/{REPO}:Q8_0") == ["tiny-Q8_0.gguf"]
+    assert "several GGUF models" in refusal(f"hf.co/{REPO}:latest", "gguf-choice")
+    hub.add("org/one", llama.file.parent)
+    assert chosen("hf.co/org/one:latest") == chosen("hf.co/org/one") == [llama.file.name]
+
+
 def test_a_refusal_of_every_part_is_reported_once(published, hub):
     hub.add(REPO, published)
     hub.errors["resolvers"] = [(402, {"X-Error-Message": "The allowance is spent"})] * 99

@@ -165,7 +165,7 @@ def test_wrong_paths_are_told_apart(folder, tmp_path, monkeypatch):
     assert "--revision" in refusal("org/name@main", "folder-not-found")
     monkeypatch.chdir(tmp_path)
     assert f"pass its folder, {folder}" in refusal(f"model/{WEIGHTS}", "folder-not-found")
-    assert "org/name" in refusal("https://huggingface.co/org/name", "bad-id")
+    assert "org/name" in refusal("https://huggingface.co/org/name/tree/main", "bad-id")
 
 
 def test_other_formats_are_named(folder):

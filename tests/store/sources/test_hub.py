@@ -264,3 +264,20 @@ def test_a_cache_with_no_locks_or_renames_is_done_without(hub, tiny, monkeypatch
     monkeypatch.setattr(call, unsupported)
     assert_starts(REPO, tiny)
     assert "straight to memory" in warnings(caplog)[0]
+
+
+@pytest.mark.parametrize("host", ["hf.co", "huggingface.co", "https://huggingface.co"])
+def test_an_id_may_begin_with_the_hubs_host(hub, tiny, large, cache, tmp_path, monkeypatch, host):
+    hub.add(REPO, tiny)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "org").mkdir()
+    (tmp_path / REPO).symlink_to(large)  # with the host, the id cannot mean this folder
+    assert_starts(f"{host}/{REPO}", tiny)
+    assert (cache / REPO_FOLDER / "refs/main").exists()
+
+
+def test_a_folder_named_after_the_hubs_host_is_still_a_folder(hub, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny, tmp_path / "hf.co" / REPO)
+    assert_starts(f"hf.co/{REPO}", tiny)
+    assert hub.requests == []
