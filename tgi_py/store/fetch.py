@@ -157,7 +157,7 @@ class CheckpointFetch:
             for weight_file in self.manifest.files:
                 if weight_file.path == str(repo.snapshot.blob(weight_file.file)):
                     repo.snapshot.link(weight_file.file)
-            repo.snapshot.write_ref(repo.revision)
+            repo.make_current()
 
 
 async def fetch_checkpoint(repo: Repo, weights: WeightIndex) -> bytes:

@@ -181,10 +181,7 @@ class Repo:
             return
         with suppress(OSError):
             if not snapshot.tree.exists():
-                known = {**self.listing.absent, **self.listing.files}
-                write_atomically(
-                    snapshot.tree, encode_tree(file for file in known.values() if file.blob)
-                )
+                write_atomically(snapshot.tree, self._encode_tree())
             for name, data in self.small.items():
                 file = self.listing.files[name]
                 path = snapshot.blob(file)
@@ -192,6 +189,23 @@ class Repo:
                     write_atomically(path, data)
                     self.stamps.remember(path, backdate(path), file.blob)
                 snapshot.link(file)
+
+    def make_current(self) -> None:
+        """Makes this version the one that a start without the network finds. Blocks.
+
+        Call it once the weights are in the cache.
+        """
+        assert self.snapshot
+        # Files with no hash, in a subfolder or an unlistable bucket, can change within a snapshot.
+        if not all(file.digest for file in self.listing.files.values()):
+            with suppress(OSError):
+                if self.snapshot.tree.read_bytes() != (tree := self._encode_tree()):
+                    write_atomically(self.snapshot.tree, tree)
+        self.snapshot.write_ref(self.revision)
+
+    def _encode_tree(self) -> bytes:
+        known = self.listing.absent | self.listing.files
+        return encode_tree(file for file in known.values() if file.blob)
 
 
 def _hashed(file: RepoFile, data: bytes) -> Hasher:

@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+from safetensors.torch import save_file
 
 from tests.store.starting import (
     REPO,
@@ -17,6 +18,7 @@ from tests.store.starting import (
     snapshot_of,
     split,
     start,
+    take_weights,
     warnings,
     zero_some,
 )
@@ -54,6 +56,22 @@ def test_a_flat_prefix_is_cached_and_follows_a_new_upload(s3, bucket, tiny, larg
     assert_starts(url, large)
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
     assert_starts(url, large)
+
+
+def test_the_cache_follows_a_new_upload_to_a_bucket_that_forbids_listing(
+    strict, bucket, folder, tiny, monkeypatch
+):
+    """The snapshot is named after the config, which stays, so only the record shows the change."""
+    strict.upload(tiny, bucket, "name")
+    strict.make_public(bucket, "s3:GetObject")
+    forget_credentials(monkeypatch)
+    start(url := f"s3://{bucket}/name")
+    tensors = {name: tensor.half() for name, tensor in take_weights(folder).items()}
+    save_file(tensors, folder / WEIGHTS)
+    strict.put(bucket, f"name/{WEIGHTS}", (folder / WEIGHTS).read_bytes())
+    assert_starts(url, folder)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    assert_starts(url, folder)
 
 
 def test_a_damaged_copy_of_an_object_with_no_hash_is_fetched_again(s3, bucket, tiny, cache):
