@@ -31,6 +31,9 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(ranged_reads, "FIRST_BACKOFF_SECONDS", 0.001)
+    monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
+    # A busy machine must not be taken for a Hub that is down.
+    monkeypatch.setattr("tgi_py.store.open_repo.HUB_TIMEOUT_SECONDS_IF_CACHED", 60)
     return tmp_path / "cache"
 
 

@@ -22,6 +22,8 @@ from tests.store.starting import (
     unprivileged,
     zero_some,
 )
+from tests.support.caps import kill_shard
+from tests.support.fake_shard import Fake
 from tests.support.notations import trl_template
 from tests.support.proxy import proxy_to
 from tests.support.server import Command, Server, serve
@@ -66,6 +68,17 @@ def test_serve_from_s3_over_a_bad_link(s3, bucket, large, flags):
     ):
         assert_generates_like(server, large)
         assert "Ready in" in server.log and "Traceback" not in server.log
+
+
+def test_an_object_replaced_under_no_cache_ends_the_server_at_its_next_restart(s3, bucket, tiny):
+    s3.upload(tiny, bucket, "name")
+    with serve(f"s3://{bucket}/name", "--no-cache", fake=Fake()) as server:
+        kill_shard(server)  # with the object as it was, the server carries on
+        s3.put(bucket, f"name/{WEIGHTS}", (tiny / WEIGHTS).read_bytes()[:-4] + b"news")
+        server.shards()[0].kill()
+        assert server.wait() == 1
+    assert f"s3://{bucket}/name/{WEIGHTS} has been replaced or deleted since" in server.log
+    assert "[weights-changed]" in server.log and "Traceback" not in server.log
 
 
 def test_serve_a_synced_read_only_cache_offline_with_no_home_and_chat(hub, tiny, tmp_path):

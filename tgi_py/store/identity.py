@@ -1,10 +1,15 @@
 """Tells whether weights are the same as those that were loaded before."""
 
 import os
+from contextlib import aclosing, suppress
+from itertools import compress
 from pathlib import Path
 
-from tgi_py.errors import Fault
+from tgi_py.errors import Fault, FileChanged
+from tgi_py.store.files import RepoFile, TransientError
 from tgi_py.store.manifest import CheckpointManifest
+from tgi_py.store.repo import Repo
+from tgi_py.store.sources.ranged_reads import gather_faults
 
 # Size, mtime and ctime. A copy can keep a file's mtime, but no write can keep its ctime.
 _Identity = tuple[int, int, int]
@@ -25,13 +30,41 @@ class WeightIdentities:
         paths = [path for path, known in self._identities.items() if _identity(path) != known]
         for path in paths:
             if not self._files[path].blob:
-                raise Fault(
-                    "weights-changed",
+                raise _weights_changed(
                     f"{path} has changed since the server loaded it, and has no hash to show that "
-                    "it holds the same weights",
-                    "start the server again, to serve what is there now",
+                    "it holds the same weights"
                 )
         return list(map(Path, paths))
+
+
+async def check_objects_unchanged(repo: Repo, manifest: CheckpointManifest) -> None:
+    """Raises `Fault` if S3 no longer has the listed version of an object that must be read again.
+
+    Any other failure is left to the load or the download, which retry it.
+    """
+
+    async def is_changed(file: RepoFile) -> bool:
+        # A conditional read, since the reply to a HEAD cannot tell a deletion from a denial.
+        with suppress(Fault, TransientError):
+            try:
+                async with aclosing(repo.source.read(file, 0, 1)) as chunks:
+                    await anext(chunks, None)
+            except FileChanged:
+                return True
+        return False
+
+    # A download from a mirror that has changed goes on from the Hub.
+    files = [
+        each.file
+        for each in manifest.files
+        if each.file.version and (each.path is None or (each.downloading and not repo.fallback))
+    ]
+    results = await gather_faults(map(is_changed, files))
+    if changed := list(compress(files, results)):
+        raise _weights_changed(
+            f"{repo.where(changed[0])} has been replaced or deleted since the server loaded it, "
+            "and no cache has a copy"
+        )
 
 
 def content_key(manifest: CheckpointManifest) -> list[object] | None:
@@ -61,6 +94,10 @@ def cached_copies(manifest: CheckpointManifest) -> set[str]:
         for each in manifest.files
         if each.file.blob and each.path and not each.downloading
     }
+
+
+def _weights_changed(problem: str) -> Fault:
+    return Fault("weights-changed", problem, "start the server again, to serve what is there now")
 
 
 def _identity(path: str) -> _Identity | None:

@@ -19,6 +19,7 @@ from tests.store.starting import (
     read_all,
     refusal,
 )
+from tests.support.aws import aws_front
 from tests.support.proxy import proxy_to
 from tests.support.server import Command, wait_for
 from tgi_py.errors import Fault
@@ -114,6 +115,39 @@ async def test_an_object_replaced_meanwhile_is_refused(s3, bucket, proxy, url, l
         proxy.limit = math.inf
         with pytest.raises(Fault, match="file-changed"):
             await model.wait()
+
+
+@pytest.mark.parametrize(
+    ("no_cache", "change"), [(True, "replaced"), (True, "deleted"), (False, "replaced")]
+)
+async def test_a_restart_that_needs_a_changed_object_names_it(
+    s3, bucket, tiny, cache, no_cache, change
+):
+    s3.upload(tiny, bucket)
+    async with prepared(f"s3://{bucket}", no_cache=no_cache) as model:
+        await model.wait()
+        s3.client.delete_object(Bucket=bucket, Key=WEIGHTS)
+        if change == "replaced":
+            s3.put(bucket, WEIGHTS, (tiny / WEIGHTS).read_bytes()[:-4] + b"news")
+        if not no_cache:
+            await model.verify_again()  # the cache still has the weights that were loaded
+            shutil.rmtree(cache)
+        with pytest.raises(Fault, match=f"s3://{bucket}/{WEIGHTS} has been .*weights-changed"):
+            await model.verify_again()
+
+
+async def test_a_restart_does_not_take_an_outage_or_a_denial_for_a_change(
+    s3, bucket, tiny, monkeypatch
+):
+    s3.upload(tiny, bucket)
+    with aws_front(s3) as aws:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", aws.url)
+        async with prepared(f"s3://{bucket}", no_cache=True) as model:
+            await model.wait()
+            for aws.read_error in ((503, "SlowDown", "Wait"), (403, "ExpiredToken", "Expired")):
+                await model.verify_again()
+        aws.read_error = None
+        assert_same(await asyncio.to_thread(read_all, model.checkpoint), tiny)
 
 
 def test_a_resume_keeps_the_sound_parts_and_drops_those_lost_in_a_power_cut(

@@ -79,7 +79,6 @@ def use_credentials(tmp_path, monkeypatch):
 def test_nothing_is_sent_to_a_server_with_a_bad_certificate(
     open_aws, authority, use_credentials, monkeypatch, flaw, credentials, proxied
 ):
-    monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
     name = "other.example" if flaw == "another name" else "127.0.0.1"
     aws = open_aws(authority.server(name), proxied=proxied)
     if flaw == "another name":

@@ -12,7 +12,7 @@ from tgi_py.errors import Fault, FileChanged
 from tgi_py.front.startup.model import ModelStorage
 from tgi_py.store.fetch import CheckpointFetch
 from tgi_py.store.files import format_bytes
-from tgi_py.store.identity import WeightIdentities
+from tgi_py.store.identity import WeightIdentities, check_objects_unchanged
 from tgi_py.store.manifest import WeightFile
 from tgi_py.store.repo import Repo
 from tgi_py.store.weight_files import WeightIndex
@@ -140,6 +140,7 @@ class _CheckpointDownload:
         self.fetch = CheckpointFetch(storage.weights_repo, storage.weights, sliced=manifest.sliced)
         self.fetch.manifest.extras = manifest.extras
         await self._begin_fetch(must_keep=False)
+        await check_objects_unchanged(storage.weights_repo, self.fetch.manifest)
         await self._finish_fetch()
 
     async def close(self) -> None:
