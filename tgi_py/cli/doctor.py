@@ -27,10 +27,10 @@ from tgi_py.front.text.tokenizer import Tokenizer
 from tgi_py.settings import Settings
 from tgi_py.store.cache.snapshot import check_disk
 from tgi_py.store.files import RepoFile, format_bytes, join_names
+from tgi_py.store.gather import gather_faults
 from tgi_py.store.hashing import check_hash
 from tgi_py.store.progress import ProgressCounter, show_progress
 from tgi_py.store.repo import Repo
-from tgi_py.store.sources.ranged_reads import gather_faults
 from tgi_py.store.verify import check_path, is_zip
 from tgi_py.store.weight_files import WeightIndex
 from tgi_py.system import devices

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 from tgi_py.errors import Fault
 from tgi_py.store.cache.snapshot import CacheSnapshot, check_disk
 from tgi_py.store.files import RepoFile, format_bytes
+from tgi_py.store.gather import gather_faults
 from tgi_py.store.hashing import check_hash
 from tgi_py.store.manifest import CheckpointManifest, WeightFile
 from tgi_py.store.progress import ProgressCounter, show_progress
 from tgi_py.store.repo import Repo
-from tgi_py.store.sources.ranged_reads import CONNECTIONS, gather_faults
+from tgi_py.store.sources.ranged_reads import CONNECTIONS
 from tgi_py.store.verify import check_path, is_zip
 from tgi_py.store.weight_files import WeightIndex
 from tgi_py.system.tasks import gather_or_cancel

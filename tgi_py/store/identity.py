@@ -7,9 +7,9 @@ from pathlib import Path
 
 from tgi_py.errors import Fault, FileChanged
 from tgi_py.store.files import RepoFile, TransientError
+from tgi_py.store.gather import gather_faults
 from tgi_py.store.manifest import CheckpointManifest
 from tgi_py.store.repo import Repo
-from tgi_py.store.sources.ranged_reads import gather_faults
 
 # Size, mtime and ctime. A copy can keep a file's mtime, but no write can keep its ctime.
 _Identity = tuple[int, int, int]

@@ -35,7 +35,7 @@ class CallerToken(NamedTuple):
     token: str | None
 
     def __repr__(self) -> str:
-        return "Caller(...)"
+        return "CallerToken(...)"
 
 
 async def open_repo(

@@ -24,19 +24,9 @@ from tgi_py.store.formats.tensors import (
     Truncated,
 )
 from tgi_py.store.formats.torch_bin import ZIP_MAGIC, read_torch
-from tgi_py.store.names import ADAPTER, INDEX, MODEL, WeightNames
+from tgi_py.store.gather import each_fault, gather_faults
+from tgi_py.store.names import INDEX, MODEL, WeightNames
 from tgi_py.store.repo import Repo
-from tgi_py.store.sources.ranged_reads import each_fault, gather_faults
-
-__all__ = [
-    "ADAPTER",
-    "MODEL",
-    "WeightIndex",
-    "find_module_weights",
-    "find_weights",
-    "has_weights",
-    "sibling_names",
-]
 
 log = logging.getLogger(__name__)
 

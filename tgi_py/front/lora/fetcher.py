@@ -25,12 +25,12 @@ from tgi_py.store.formats.tensors import DTYPES
 from tgi_py.store.formats.torch_bin import RECORD_HEADER_BYTES, record_header_length
 from tgi_py.store.location import Location
 from tgi_py.store.manifest import CheckpointManifest
-from tgi_py.store.names import ADAPTER_CONFIG
+from tgi_py.store.names import ADAPTER, ADAPTER_CONFIG
 from tgi_py.store.open_repo import CallerToken, open_repo
 from tgi_py.store.open_s3 import S3ClientPool
 from tgi_py.store.repo import Repo
 from tgi_py.store.sources.disk import unreadable
-from tgi_py.store.weight_files import ADAPTER, WeightIndex, find_weights
+from tgi_py.store.weight_files import WeightIndex, find_weights
 from tgi_py.system.loop_thread import LoopThread
 
 _MAX_CONFIG_BYTES = 1 << 20

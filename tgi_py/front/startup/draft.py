@@ -18,7 +18,7 @@ from tgi_py.specs import DecoderSpec
 from tgi_py.specs.families.registry import model_type
 from tgi_py.specs.medusa import MedusaSpec, is_medusa, medusa_spec
 from tgi_py.specs.quantization import AT_LOAD, QuantScheme
-from tgi_py.store.sources.ranged_reads import each_fault
+from tgi_py.store.gather import each_fault
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tgi_py.errors import Fault, Faults
-from tgi_py.store.sources.ranged_reads import each_fault
+from tgi_py.store.gather import each_fault
 
 
 class FaultList(list[Fault]):

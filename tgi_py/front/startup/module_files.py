@@ -11,8 +11,8 @@ from tgi_py.specs.sentence_transformers import (
 from tgi_py.specs.task import has_lm_head
 from tgi_py.store.documents import plain_text
 from tgi_py.store.errors import FileMissing
+from tgi_py.store.gather import gather_faults
 from tgi_py.store.repo import Repo
-from tgi_py.store.sources.ranged_reads import gather_faults
 from tgi_py.store.weight_files import WeightIndex, find_module_weights
 
 log = logging.getLogger(__name__)

@@ -18,12 +18,12 @@ from tgi_py.store.errors import (
     NoWeights,
 )
 from tgi_py.store.files import join_names
+from tgi_py.store.gather import gather_faults
 from tgi_py.store.gguf.choose import is_gguf_model
 from tgi_py.store.location import Location, locate
 from tgi_py.store.names import ADAPTER, ADAPTER_CONFIG, CONFIG, INDEX, MODEL
 from tgi_py.store.open_repo import open_repo
 from tgi_py.store.repo import Repo
-from tgi_py.store.sources.ranged_reads import gather_faults
 from tgi_py.store.verify import check_tail
 from tgi_py.store.weight_files import find_weights
 from tgi_py.system.tasks import gather_or_cancel

@@ -11,10 +11,10 @@ from tgi_py.front.lora.flags import named_by_flags
 from tgi_py.front.startup.discovery import Discovery
 from tgi_py.front.startup.read_repo import read_adapter_files
 from tgi_py.settings import Settings
+from tgi_py.store.gather import gather_faults
 from tgi_py.store.names import ADAPTER, ADAPTER_CONFIG
 from tgi_py.store.open_repo import open_repo
 from tgi_py.store.repo import Repo
-from tgi_py.store.sources.ranged_reads import gather_faults
 from tgi_py.store.weight_files import WeightIndex, find_weights
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from tgi_py.store.gguf import configs
-from tgi_py.store.gguf.configs import GgufModel, RawConfig
+from tgi_py.store.gguf.configs import RawConfig
+from tgi_py.store.gguf.model import GgufModel
 
 Names = Mapping[str, str]
 

@@ -3,55 +3,17 @@
 The converter leaves out what llama.cpp knows by the architecture's name, so that is restated here.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
-from tgi_py.store.gguf.metadata import Metadata
+from tgi_py.store.gguf.model import GgufModel
 
 RawConfig = dict[str, Any]
 
-_MAX_LAYERS = 4096
 _SOFTMAX, _SIGMOID = 1, 2  # values of `expert_gating_func`
-_STILL = 1e20  # Gemma 4's file divides a frequency by more than this to stop its pair
+_UNROTATED_FACTOR = 1e20  # Gemma 4's file gives a pair that does not rotate a factor above this
 # The 27B models scale queries by hidden / heads, and not by the head's size.
 _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
-
-
-@dataclass(frozen=True, slots=True)
-class GgufModel:
-    """All that a config is made from."""
-
-    metadata: Metadata
-    shapes: Mapping[str, tuple[int, ...]]  # by GGUF's names
-    factors: Mapping[str, Sequence[float]]  # the values of the tensors that scale RoPE
-
-    @property
-    def num_layers(self) -> int:
-        """Without the multi-token prediction layers, which follow them."""
-        count = self.metadata.integer(".block_count")
-        count -= self.metadata.integer(".nextn_predict_layers", 0, minimum=0)
-        if not 0 < count <= _MAX_LAYERS:
-            raise self.metadata.bad(".block_count", f"1 to {_MAX_LAYERS} layers")
-        return count
-
-    def layers_with(self, tensor: str) -> list[bool]:
-        return [f"blk.{layer}.{tensor}" in self.shapes for layer in range(self.num_layers)]
-
-    def has(self, *tensors: str) -> bool:
-        return any(any(self.layers_with(tensor)) for tensor in tensors)
-
-    def size(self, key: str) -> int:
-        """A size that may be listed by layer, with 0 for the layers that have no use for it."""
-        sizes = set(self.metadata.by_layer(key, self.num_layers)) - {0}
-        if len(sizes) > 1:
-            raise self.metadata.unsupported(f"gives its layers different values of `{key[1:]}`")
-        return max(sizes, default=0)
-
-    def shape(self, tensor: str) -> tuple[int, ...]:
-        if tensor not in self.shapes:
-            raise self.metadata.damaged(f"lacks the tensor {tensor}")
-        return self.shapes[tensor]
 
 
 def llama(model: GgufModel) -> RawConfig:
@@ -167,7 +129,7 @@ def gemma4(model: GgufModel) -> RawConfig:
     head_size = metadata.integer(".attention.key_length")
     if "rope_freqs" not in model.factors:
         raise metadata.damaged("lacks the tensor rope_freqs.weight")
-    rotating = sum(factor < _STILL for factor in model.factors["rope_freqs"])
+    rotating = sum(factor < _UNROTATED_FACTOR for factor in model.factors["rope_freqs"])
     full_rope = {
         "rope_type": "proportional",
         "rope_theta": metadata.number(".rope.freq_base"),

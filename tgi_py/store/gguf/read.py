@@ -12,13 +12,14 @@ from tgi_py.store.files import MAX_FILE_BYTES, RepoFile, format_bytes, join_name
 from tgi_py.store.formats.gguf import GgufHeader, UnsupportedGguf, read_gguf
 from tgi_py.store.formats.sniff import sniff, wrong_size
 from tgi_py.store.formats.tensors import MalformedHeader, NeedMoreBytes, Truncated
+from tgi_py.store.gather import gather_faults
 from tgi_py.store.gguf.architectures import ARCHITECTURES, Architecture
 from tgi_py.store.gguf.choose import choose_files, list_quantization_folders
-from tgi_py.store.gguf.configs import GgufModel, RawConfig
+from tgi_py.store.gguf.configs import RawConfig
 from tgi_py.store.gguf.metadata import Metadata, unsupported
+from tgi_py.store.gguf.model import GgufModel
 from tgi_py.store.gguf.tensors import TensorRenamer
 from tgi_py.store.repo import Repo
-from tgi_py.store.sources.ranged_reads import gather_faults
 from tgi_py.store.weight_files import WeightIndex
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from tgi_py.specs.block_formats import BLOCK_FORMATS
 from tgi_py.store.formats.tensors import Reorder, TensorInfo, Undo, ValueChange
 from tgi_py.store.gguf.architectures import Architecture
-from tgi_py.store.gguf.configs import GgufModel, RawConfig
+from tgi_py.store.gguf.configs import RawConfig
+from tgi_py.store.gguf.model import GgufModel
 
 _IN_LAYER = re.compile(r"blk\.(0|[1-9]\d{0,5})\.(.+)", re.ASCII)
 _MAX_TENSORS = 1 << 18  # once the experts are apart; Kimi K2 has 70,000

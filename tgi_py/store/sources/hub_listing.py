@@ -12,8 +12,8 @@ from tgi_py.store.files import DIGEST, Listing, RepoFile, is_safe_name
 from tgi_py.store.sources.hub import endpoint, file_url
 from tgi_py.store.sources.hub_errors import HubReply, RateLimit, refusal, untrusted
 from tgi_py.store.sources.hub_library import trust_extra_bundle
-from tgi_py.store.sources.network import certificate_problem
-from tgi_py.store.sources.ranged_reads import backoff_seconds, is_valid_header_value
+from tgi_py.store.sources.network import certificate_problem, is_valid_header_value
+from tgi_py.store.sources.ranged_reads import backoff_seconds
 
 log = logging.getLogger(__name__)
 

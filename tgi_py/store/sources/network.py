@@ -1,4 +1,4 @@
-"""The proxy and the certificate authorities for connections to the Hub and S3."""
+"""What connections to the Hub and S3 share: the proxy, the CAs, and checks of HTTP text."""
 
 import os
 import ssl
@@ -80,6 +80,14 @@ def certificate_remedy(problem: str, variable: str) -> str:
     if "expired" in problem or "not yet valid" in problem:
         return "check this machine's clock, or have the certificate renewed"
     return f"if the server or your proxy uses a private CA, set {variable} to its PEM file"
+
+
+def is_valid_header_value(credential: str) -> bool:
+    """Whether a credential can go in an HTTP header.
+
+    Clients refuse one that cannot with an error that looks like a network failure.
+    """
+    return credential.isascii() and credential.isprintable()
 
 
 def quoted(text: object, limit: int = 500) -> str:

@@ -6,17 +6,14 @@ import math
 import os
 import random
 from collections import deque
-from collections.abc import AsyncGenerator, Coroutine, Iterable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from typing import Any, TypeVar
 
-from tgi_py.errors import Fault, Faults
 from tgi_py.store.errors import ReadFailed
 from tgi_py.store.files import RepoFile, Source, Throttled, TransientError
-from tgi_py.system.tasks import cancel_and_wait, gather_or_cancel
+from tgi_py.system.tasks import cancel_and_wait
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 PART_BYTES = 8 << 20
 CONNECTIONS = 8
@@ -38,14 +35,6 @@ def stall_seconds() -> float:
 def backoff_seconds(failures: int) -> float:
     """How long to wait after this many failures in a row."""
     return FIRST_BACKOFF_SECONDS * 2.0 ** (failures - 1) * random.uniform(0.5, 1.5)
-
-
-def is_valid_header_value(credential: str) -> bool:
-    """Whether a credential can go in an HTTP header.
-
-    Clients refuse one that cannot with an error that looks like a network failure.
-    """
-    return credential.isascii() and credential.isprintable()
 
 
 def split_range(start: int, end: int, step: int = PART_BYTES) -> list[tuple[int, int]]:
@@ -106,31 +95,3 @@ async def read_in_order(source: Source, file: RepoFile) -> AsyncGenerator[bytear
             yield await in_flight.popleft()
     finally:
         await cancel_and_wait(in_flight)
-
-
-async def gather_faults(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Runs every job to its end, a few at a time, and raises all their faults together."""
-    semaphore, faults, queued = asyncio.Semaphore(CONNECTIONS), list[Fault](), list(jobs)
-
-    async def run(job: Coroutine[Any, Any, T]) -> list[T]:
-        async with semaphore:
-            try:
-                return [await job]
-            except Fault as fault:
-                faults.extend(each_fault(fault))
-                return []
-
-    try:
-        results = await gather_or_cancel(map(run, queued))
-    finally:
-        for job in queued:
-            job.close()
-    if faults:
-        distinct = {str(fault): fault for fault in faults}  # a refusal is the same for every file
-        raise Faults(sorted(distinct.values(), key=str))
-    return [value for result in results for value in result]
-
-
-def each_fault(fault: Fault) -> tuple[Fault, ...]:
-    """The members of a `Faults`, or the one fault."""
-    return fault.faults if isinstance(fault, Faults) else (fault,)

@@ -19,11 +19,10 @@ from tgi_py.store.cache.roots import is_on
 from tgi_py.store.errors import S3CredentialsUnreachable, S3Unreachable
 from tgi_py.store.files import Children, RepoFile, S3Address, TransientError
 from tgi_py.store.sources.aws_session import aws_session
-from tgi_py.store.sources.network import tls_context
+from tgi_py.store.sources.network import is_valid_header_value, tls_context
 from tgi_py.store.sources.ranged_reads import (
     CONNECTIONS,
     backoff_seconds,
-    is_valid_header_value,
     stall_seconds,
 )
 from tgi_py.store.sources.s3_errors import (
