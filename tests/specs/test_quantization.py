@@ -10,8 +10,8 @@ def scheme(config, flag=None):
     return quant_scheme_of({"quantization_config": config}, Settings(quantize=flag))
 
 
-def compressed(layout, bits=4, **more):
-    groups = {"g": {"weights": {"num_bits": bits}}}
+def compressed(layout, bits=4, weights=None, **more):
+    groups = {"g": {"weights": {"num_bits": bits} | (weights or {})}}
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups} | more
 
 
@@ -31,6 +31,11 @@ def compressed(layout, bits=4, **more):
         (compressed("int-quantized", sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
         (compressed("pack-quantized", transform_config={"config_groups": 1}), "transform_config"),
         (["gptq"], "malformed"),
+        *(
+            ({"quant_method": "fp8", "weight_block_size": size}, "malformed")
+            for size in ([0, 128], [128, -1], ["128", "128"], [128.0, 128.0])
+        ),
+        (compressed("float-quantized", 8, {"block_structure": [0, 0]}), "malformed"),
     ],
 )
 def test_any_other_format_is_refused_by_name(config, named):

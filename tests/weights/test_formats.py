@@ -1,5 +1,6 @@
 """Quantised checkpoints, each written and read back by its makers' own library."""
 
+import json
 import subprocess
 import sys
 
@@ -132,6 +133,16 @@ def test_modules_in_different_orders_are_still_fused_rightly(made, tmp_path):
     assert torch.equal(fused, torch.cat(each).half())
 
 
+def with_state(**changes):
+    """Edits the JSON in which bitsandbytes describes a 4-bit weight."""
+
+    def edit(tensor):
+        state = json.loads(tensor.numpy().tobytes()) | changes
+        return torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8)
+
+    return edit
+
+
 @pytest.mark.parametrize(
     ("name", "suffix", "damage"),
     [
@@ -141,6 +152,13 @@ def test_modules_in_different_orders_are_still_fused_rightly(made, tmp_path):
         ("awq", "qzeros", lambda t: t[1:]),
         ("bitsandbytes-nf4", "weight.absmax", lambda t: t[1:]),
         ("bitsandbytes-nf4", "weight.quant_state.bitsandbytes__nf4", lambda t: t[1:]),
+        ("bitsandbytes-nf4", "weight.quant_state.bitsandbytes__nf4", with_state(blocksize=0)),
+        (
+            "bitsandbytes-nested",
+            "weight.quant_state.bitsandbytes__fp4",
+            with_state(nested_offset=None),
+        ),
+        ("bitsandbytes-nested", "weight.nested_absmax", lambda t: t[1:]),
         ("compressed-int4", "weight_packed", lambda t: t[:, 1:].clone()),
         ("compressed-fp8-rows", "weight_scale", lambda t: t[1:]),
         ("compressed-mxfp4", "weight_scale", lambda t: t[1:]),

@@ -4,7 +4,9 @@ import re
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
+
+import msgspec
 
 from tgi_py.errors import Fault
 from tgi_py.settings import Settings
@@ -13,6 +15,7 @@ from tgi_py.specs.projection import Part, Role
 
 RawConfig = Mapping[str, Any]
 Shapes = dict[str, tuple[int, ...] | None]
+_Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
 _SUPPORTED_FORMATS = "GPTQ, AWQ, bitsandbytes, fp8, MXFP4, NVFP4 or compressed-tensors"
 
@@ -180,6 +183,11 @@ def _group_size(size: Any) -> int | None:
     return size if isinstance(size, int) and size > 0 else None
 
 
+def _block(size: Any) -> tuple[int, int] | None:
+    """The rows and columns that share a scale, if the config gives them."""
+    return msgspec.convert(size, tuple[_Positive, _Positive]) if size else None
+
+
 _COMPRESSED_KINDS = ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack")
 
 
@@ -216,7 +224,7 @@ def _bitsandbytes(config: RawConfig) -> QuantScheme:
 def _fp8(config: RawConfig) -> QuantScheme:
     if config.get("fmt", "e4m3") not in ("e4m3", "float8_e4m3fn"):
         _refuse(f"fp8 in the format {config['fmt']}")
-    rows, group = config.get("weight_block_size") or (1, None)
+    rows, group = _block(config.get("weight_block_size")) or (1, None)
     return QuantScheme("fp8", 8, group, 32, stored=True, row_group=rows)
 
 
@@ -253,7 +261,8 @@ def _compressed_tensors(config: RawConfig) -> QuantScheme:
         weights = group.get("weights") or {}
         if (bits := weights.get("num_bits", 8)) not in (4, 8):
             _refuse(f"compressed-tensors with {bits} bits")
-        rows, size = weights.get("block_structure") or (1, _group_size(weights.get("group_size")))
+        by_row = 1, _group_size(weights.get("group_size"))
+        rows, size = _block(weights.get("block_structure")) or by_row
         schemes.append(QuantScheme("compressed-tensors", bits, size, stored=True, row_group=rows))
     if not schemes:
         _refuse("compressed-tensors without config_groups")

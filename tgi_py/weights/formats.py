@@ -3,10 +3,11 @@
 Each repacks one module as a `RawQuantized`. No weight changes its value.
 """
 
-import json
 from dataclasses import dataclass
 from math import gcd
+from typing import Annotated
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -67,13 +68,16 @@ class StoredModule:
     def expect(self, is_valid: bool, suffix: str) -> None:
         """Raises `Fault`, naming the tensor with this suffix, unless `is_valid`."""
         if not is_valid:
-            name = self._name(suffix)
-            raise Fault(
-                "quantization-layout",
-                f"{name} ({self.checkpoint.dtype(name)}, {list(self.checkpoint.shape(name))}) "
-                f"does not fit a {self.scheme.name} matrix of {self.outputs} x {self.inputs}",
-                "check that config.json belongs to these weights, or quantise the model again",
-            )
+            raise self.misfit(suffix)
+
+    def misfit(self, suffix: str) -> Fault:
+        name = self._name(suffix)
+        return Fault(
+            "quantization-layout",
+            f"{name} ({self.checkpoint.dtype(name)}, {list(self.checkpoint.shape(name))}) "
+            f"does not fit a {self.scheme.name} matrix of {self.outputs} x {self.inputs}",
+            "check that config.json belongs to these weights, or quantise the model again",
+        )
 
     def group_size(self, scales: Tensor, suffix: str) -> int:
         """The group size that scales [outputs, groups] imply."""
@@ -268,22 +272,34 @@ def _bitsandbytes8(module: StoredModule) -> RawQuantized:
     return RawQuantized(Code.INT8, weight.view(torch.uint8), scales, module.inputs)
 
 
+class _QuantState(msgspec.Struct):
+    """bitsandbytes' description of a 4-bit weight, which it stores as a tensor of JSON."""
+
+    shape: tuple[int, int]
+    blocksize: Annotated[int, msgspec.Meta(gt=0)]
+    nested_blocksize: int = 0
+    nested_offset: float = 0.0
+
+
 def _bitsandbytes4(module: StoredModule) -> RawQuantized:
     suffix = "weight.quant_state.bitsandbytes__nf4"
     suffix = suffix if suffix in module else "weight.quant_state.bitsandbytes__fp4"
     try:
-        state = json.loads(module[suffix].numpy().tobytes())
+        state = msgspec.json.decode(module[suffix].numpy().tobytes(), type=_QuantState)
     except ValueError:
-        state = {}
-    module.expect(state.get("shape") == [module.outputs, module.inputs], suffix)
-    count, block = module.outputs * module.inputs, state["blocksize"]
+        raise module.misfit(suffix) from None
+    module.expect(state.shape == (module.outputs, module.inputs), suffix)
+    count, block = module.outputs * module.inputs, state.blocksize
     data, scales = module["weight"].flatten().view(torch.uint8), module["weight.absmax"]
     module.expect(len(data) * 2 == count and module.inputs % 2 == 0, "weight")
     module.expect(scales.shape == (-(-count // block),), "weight.absmax")
     if "weight.nested_absmax" in module:  # double quantisation: the scales are quantised too
-        nested_scales = module["weight.nested_absmax"].repeat_interleave(state["nested_blocksize"])
+        nested, size = module["weight.nested_absmax"], state.nested_blocksize
+        module.expect(size > 0, suffix)
+        module.expect(nested.shape == (-(-len(scales) // size),), "weight.nested_absmax")
+        nested_scales = nested.repeat_interleave(size)
         scales = module["weight.nested_quant_map"][scales.long()] * nested_scales[: len(scales)]
-        scales += state["nested_offset"]
+        scales += state.nested_offset
     # Blocks run on from one row into the next, and the high nibble comes first.
     group = gcd(block, module.inputs)
     scales = scales.repeat_interleave(block // group)[: count // group].view(module.outputs, -1)
