@@ -10,7 +10,8 @@ from tests.support.loading import load_on, prepare_load
 from tgi_py.front.startup import memory_check
 from tgi_py.front.startup.resolve import inspect_model
 from tgi_py.settings import Settings
-from tgi_py.specs import choose_dtypes, dominant_dtype, estimate_memory
+from tgi_py.specs import choose_dtypes, estimate_memory
+from tgi_py.specs.dtypes import dominant_dtype
 
 
 def test_the_stored_dtype_is_that_of_most_values_not_most_bytes():

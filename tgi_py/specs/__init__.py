@@ -1,6 +1,6 @@
 """From a model's config to its spec, the tensors that it needs, and the memory that they take."""
 
-from tgi_py.specs.dtypes import ModelDtypes, choose_dtypes, dominant_dtype
+from tgi_py.specs.dtypes import ModelDtypes, choose_dtypes
 from tgi_py.specs.fallback import check_fallback
 from tgi_py.specs.families.registry import FAMILIES, spec_from_config
 from tgi_py.specs.memory import ModelMemory, estimate_memory
@@ -15,7 +15,6 @@ __all__ = [
     "TensorMatch",
     "check_fallback",
     "choose_dtypes",
-    "dominant_dtype",
     "estimate_memory",
     "match_tensors",
     "spec_from_config",

@@ -147,7 +147,7 @@ class Config:
             if self.values.get(key):
                 raise Fault(
                     "unsupported-config",
-                    f"config.json sets `{self.path}{key}`, which this server cannot compute",
+                    f"{self.file} sets `{self.path}{key}`, which this server cannot compute",
                     "serve a variant of the model without it",
                 )
 

@@ -1,6 +1,6 @@
 """Medusa heads, in the two layouts that TGI reads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ from tgi_py.specs.config import Config
 from tgi_py.specs.projection import Projection, Role
 from tgi_py.specs.quantization import QuantScheme
 from tgi_py.specs.spec import DecoderSpec
-from tgi_py.specs.tensors import abbreviate
+from tgi_py.specs.tensors import Shapes, abbreviate, compare_shapes
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,9 +50,7 @@ def is_medusa(config: Mapping[str, Any] | None) -> bool:
     return bool(config and "medusa_num_heads" in config and "num_attention_heads" not in config)
 
 
-def medusa_spec(
-    config: Mapping[str, Any], target: DecoderSpec, shapes: Mapping[str, Sequence[int]]
-) -> MedusaSpec:
+def medusa_spec(config: Mapping[str, Any], target: DecoderSpec, shapes: Shapes) -> MedusaSpec:
     """Raises `Fault` unless the checkpoint has every head, in the target's sizes."""
     values = Config(config)
     num_blocks = values.integer("medusa_num_layers", 1, maximum=16)
@@ -69,17 +67,13 @@ def medusa_spec(
             expected[matrix.parts[0].tensor("weight")] = matrix.outputs, matrix.inputs
             if matrix.bias:
                 expected[matrix.parts[0].tensor("bias")] = (matrix.outputs,)
-    if missing := [name for name in expected if name not in shapes]:
+    missing, misshapen = compare_shapes(expected, shapes)
+    if missing:
         raise Fault(
             "missing-tensors",
             f"The checkpoint lacks tensors that its Medusa heads need: {abbreviate(missing)}",
             "take config.json and medusa_lm_head.safetensors from the same upload",
         )
-    misshapen = [
-        f"{name} is {list(shapes[name])}, not {list(shape)}"
-        for name, shape in expected.items()
-        if tuple(shapes[name]) != shape
-    ]
     if misshapen:
         raise Fault(
             "draft-model-mismatch",

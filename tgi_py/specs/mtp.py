@@ -1,7 +1,6 @@
 """Finds the multi-token prediction (MTP) head that a checkpoint has beside its model."""
 
 import logging
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tgi_py.specs.expert_names import as_stored
@@ -14,11 +13,9 @@ from tgi_py.specs.pieces import NormSource, pieces
 from tgi_py.specs.projection import Projection, Role
 from tgi_py.specs.spec import DecoderSpec, LayerSpec, MtpSpec, Names
 from tgi_py.specs.tensor_parallel import TensorParallelSplit
-from tgi_py.specs.tensors import abbreviate, tensors_of
+from tgi_py.specs.tensors import Shapes, abbreviate, compare_shapes, tensors_of
 
 log = logging.getLogger(__name__)
-
-Shapes = Mapping[str, Sequence[int]]
 
 _QWEN_FAMILIES = ("qwen3_5", "qwen3_next")  # and those whose names begin with these
 _DEEPSEEK_FAMILIES = ("deepseek_v3", "glm4_moe", "kimi_k2")
@@ -58,13 +55,9 @@ def with_mtp(spec: DecoderSpec, shapes: Shapes) -> DecoderSpec:
         for piece in pieces(mtp_layout(mtp))
         for name, shape in tensors_of(piece, spec, shapes)
     }
-    unfit = [
-        name
-        for name, shape in expected.items()
-        if name not in shapes or shape not in (None, tuple(shapes[name]))
-    ]
-    if unfit:
-        log.warning("The MTP head is not used: missing or misshapen are %s", abbreviate(unfit))
+    missing, misshapen = compare_shapes(expected, shapes)
+    if problems := [f"{name} is missing" for name in missing] + misshapen:
+        log.warning("The MTP head is not used: %s", abbreviate(problems))
         return spec
     if spec.vision and spec.vision.image_token_id >= spec.vocab_size:
         log.warning("The MTP head is not used: the image token has no embedding")

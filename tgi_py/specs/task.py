@@ -7,7 +7,7 @@ generation needs, and would write nonsense.
 
 import logging
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,10 +18,9 @@ from tgi_py.specs.families.encoders import ENCODERS, classifier_head
 from tgi_py.specs.families.registry import model_type
 from tgi_py.specs.pooling import Dense, PoolerSpec, Pooling, TaskKind
 from tgi_py.specs.spec import DecoderSpec
+from tgi_py.specs.tensors import Shapes
 
 log = logging.getLogger(__name__)
-
-Shapes = Mapping[str, Sequence[int]]
 
 _SCORER_CLASS = re.compile(
     r"(Classification|RewardModel|ForReward\w*|ForScore|ForQuestionAnswering|ForMultipleChoice)$"

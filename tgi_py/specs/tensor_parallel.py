@@ -52,9 +52,8 @@ class TensorParallelSplit:
         local = _split_range(
             q_per_kv, len(ranks), self.rank - ranks.start, self._heads_per_unit(head_size)
         )
-        return range(head * q_per_kv + local.start, head * q_per_kv + local.stop), range(
-            head, head + 1
-        )
+        first = head * q_per_kv
+        return range(first + local.start, first + local.stop), range(head, head + 1)
 
     def _heads_per_unit(self, columns: int) -> int:
         """The fewest heads, of `columns` columns each, that fill whole quantisation groups."""

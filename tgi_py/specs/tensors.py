@@ -15,6 +15,7 @@ from tgi_py.specs.projection import Part, Projection
 from tgi_py.specs.spec import DecoderSpec
 
 TensorShape = tuple[int, ...]
+Shapes = Mapping[str, Sequence[int]]  # of a checkpoint's tensors, by name
 
 # The modules of a multimodal model that text never passes through.
 TOWERS = re.compile(
@@ -40,16 +41,15 @@ class TensorMatch:
     """The result of comparing a checkpoint's tensors with those that a spec needs."""
 
     spec: DecoderSpec  # with this checkpoint's own names
-    used: tuple[str, ...]
     faults: list[Fault]
-    unexpected: tuple[str, ...]  # neither used nor known to be safe to ignore
+    unexpected: tuple[str, ...]  # neither needed nor known to be safe to ignore
 
     def raise_faults(self) -> None:
         if self.faults:
             raise Faults(self.faults)
 
 
-def match_tensors(spec: DecoderSpec, shapes: Mapping[str, Sequence[int]]) -> TensorMatch:
+def match_tensors(spec: DecoderSpec, shapes: Shapes) -> TensorMatch:
     """Adapts the spec to the checkpoint's names, and finds missing and misshapen tensors."""
     spec = _adapt_to_checkpoint(spec, shapes)
     layout = shard_layout(spec)
@@ -65,18 +65,14 @@ def match_tensors(spec: DecoderSpec, shapes: Mapping[str, Sequence[int]]) -> Ten
             spec.scheme.check(shapes.keys())
     except Fault as fault:
         faults.append(fault)
-    if missing := [name for name in expected if name not in shapes]:
+    missing, misshapen = compare_shapes(expected, shapes)
+    if missing:
         faults.append(_missing_fault(spec, missing, shapes))
-    used = tuple(name for name in expected if name in shapes)
-    if misshapen := [name for name in used if expected[name] not in (None, tuple(shapes[name]))]:
-        details = [
-            f"{name} is {list(shapes[name])}, not {list(expected[name] or ())}"
-            for name in misshapen
-        ]
+    if misshapen:
         faults.append(
             Fault(
                 "tensor-shape",
-                f"The weights do not fit config.json: {abbreviate(details)}",
+                f"The weights do not fit config.json: {abbreviate(misshapen)}",
                 "take config.json and the weights from the same upload",
             )
         )
@@ -91,7 +87,20 @@ def match_tensors(spec: DecoderSpec, shapes: Mapping[str, Sequence[int]]) -> Ten
         and not name.startswith(skipped)
         and (spec.task.generates or not _PRETRAINING.search(name))
     )
-    return TensorMatch(spec, used, faults, unexpected)
+    return TensorMatch(spec, faults, unexpected)
+
+
+def compare_shapes(
+    expected: Mapping[str, TensorShape | None], shapes: Shapes
+) -> tuple[list[str], list[str]]:
+    """The names of the missing tensors, and a phrase for each misshapen one. None fits any."""
+    missing = [name for name in expected if name not in shapes]
+    misshapen = [
+        f"{name} is {list(shapes[name])}, not {list(shape)}"
+        for name, shape in expected.items()
+        if name in shapes and shape is not None and shape != tuple(shapes[name])
+    ]
+    return missing, misshapen
 
 
 def unused_modules(spec: DecoderSpec) -> Iterator[str]:
@@ -132,7 +141,7 @@ def _matrix_tensors(
             yield part.tensor("bias"), part.stored_shape(part.outputs)
 
 
-def _adapt_to_checkpoint(spec: DecoderSpec, stored: Mapping[str, Sequence[int]]) -> DecoderSpec:
+def _adapt_to_checkpoint(spec: DecoderSpec, stored: Shapes) -> DecoderSpec:
     """The spec with this checkpoint's name prefix, tied weights and layout of experts."""
     if any(name.startswith("language_model.model.blocks.") for name in stored):
         # transformers renames Kimi K2.5's layers as it saves them, along with its tower's.

@@ -4,12 +4,12 @@ import asyncio
 import hashlib
 import logging
 import re
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from tgi_py.errors import Fault, Faults
+from tgi_py.specs.dtypes import dominant_dtype
 from tgi_py.store.errors import NoWeights
 from tgi_py.store.files import MAX_FILE_BYTES, RepoFile, format_bytes, is_safe_name, join_names
 from tgi_py.store.formats.gguf import MAGIC as GGUF_MAGIC
@@ -17,6 +17,7 @@ from tgi_py.store.formats.pickles import UnsafePickle
 from tgi_py.store.formats.safetensors import read_safetensors
 from tgi_py.store.formats.sniff import sniff, wrong_size
 from tgi_py.store.formats.tensors import (
+    DTYPES,
     MalformedHeader,
     NeedMoreBytes,
     SparseFile,
@@ -66,12 +67,12 @@ class WeightIndex:
 
     @property
     def dtype(self) -> str:
-        """The floating-point type that takes the most bytes."""
-        sizes = Counter[str]()
-        for info in self.tensors.values():
-            if info.dtype in ("F32", "F16", "BF16"):
-                sizes[info.dtype] += info.nbytes
-        return max(sizes, key=sizes.__getitem__, default="F16")
+        """torch's name for the float type that most of the values have."""
+        # GGUF's blocks count as bf16, so that a GPU computes with the range that most models need.
+        return dominant_dtype(
+            (DTYPES.get(info.dtype, DTYPES["BF16"])[0], info.shape)
+            for info in self.tensors.values()
+        )
 
     @property
     def fingerprint(self) -> str:

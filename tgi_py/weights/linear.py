@@ -114,9 +114,7 @@ class WeightReader:
         return self.checkpoint.block_format(name)
 
     def _dense_dtype(self, part: Part) -> torch.dtype:
-        name = part.module + part.suffix
-        is_blocks = self.checkpoint.block_format(name) is not None
-        return self._dtype or (torch.float32 if is_blocks else self.checkpoint.dtype(name))
+        return self._dtype or self.checkpoint.dtype(part.module + part.suffix)
 
     def _read_blocks(self, part: Part, rows: range) -> Blocks:
         expert = part.expert[0] if part.expert else None

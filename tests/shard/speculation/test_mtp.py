@@ -90,7 +90,7 @@ def test_an_incomplete_head_is_left_out(tmp_path, caplog):
     folder = Mtp(tmp_path, "qwen3_5").folder
     edit(folder, lambda tensors: {k: v for k, v in tensors.items() if k != "mtp.norm.weight"})
     assert prepare_load(folder, speculate=None)[0].spec.mtp is None
-    assert "The MTP head is not used: missing or misshapen are mtp.norm.weight" in caplog.text
+    assert "The MTP head is not used: mtp.norm.weight is missing" in caplog.text
 
 
 def test_a_head_that_does_not_fit_is_left_out(counter, monkeypatch, caplog):

@@ -25,7 +25,6 @@ from tgi_py.specs.memory import (
 )
 from tgi_py.specs.quantization import quant_scheme_of
 from tgi_py.store.files import format_bytes
-from tgi_py.store.formats.tensors import DTYPES
 from tgi_py.system.devices import Gpu
 from tgi_py.system.memory import available_memory, memory_limit
 
@@ -131,7 +130,7 @@ class MemoryCheck:
             dtypes = specs.choose_dtypes(settings, self.stored_dtype, gpu)
             return mtp_bytes(self.spec, dtypes, num_tokens)
         # A CPU keeps each checkpoint's own dtype, and a GPU converts both to the target's.
-        stored = self.stored_dtype if gpu else DTYPES[self.draft.storage.weights.dtype][0]
+        stored = self.stored_dtype if gpu else self.draft.storage.weights.dtype
         return draft_bytes(self.draft.spec, specs.choose_dtypes(settings, stored, gpu), num_tokens)
 
     def _model_memory(self) -> tuple[int, CacheCosts | None]:

@@ -24,8 +24,6 @@ from tgi_py.specs.mtp import with_mtp
 from tgi_py.specs.task import check_generates
 from tgi_py.specs.tensors import abbreviate
 from tgi_py.specs.vision.matching import with_vision
-from tgi_py.store.formats.tensors import DTYPES
-from tgi_py.store.weight_files import WeightIndex
 from tgi_py.system.devices import Gpu, check_devices
 
 log = logging.getLogger(__name__)
@@ -91,7 +89,7 @@ def _run_checks(
     num_local_shards: int,
 ) -> Inspection:
     settings, config, weights = discovery.settings, discovery.config, discovery.weights
-    inspection = Inspection(discovery, stored_dtype=_stored_dtype(weights) if weights else None)
+    inspection = Inspection(discovery, stored_dtype=weights.dtype if weights else None)
     device_is_known = False  # without a device, there is no memory to compare the model with
     with discovery.faults.collect():
         inspection.gpus = check_devices(settings, num_local_shards)
@@ -125,14 +123,6 @@ def _run_checks(
 
 def _wants_mtp(settings: Settings) -> bool:
     return settings.mtp and settings.speculate != 0
-
-
-def _stored_dtype(weights: WeightIndex) -> str:
-    # GGUF's blocks count as bf16, so that a GPU computes with the range that most models need.
-    return specs.dominant_dtype(
-        (DTYPES.get(tensor.dtype, DTYPES["BF16"])[0], tensor.shape)
-        for tensor in weights.tensors.values()
-    )
 
 
 def _build_spec(

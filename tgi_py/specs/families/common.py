@@ -12,8 +12,8 @@ from tgi_py.specs.layers.moe import MoE
 from tgi_py.specs.positions import read_rope
 from tgi_py.specs.spec import DecoderSpec, LayerSpec
 
-# A sanity limit on layers, heads, experts and the head size. No real model is near it.
-_MAX_SIZE = 4096
+# A sanity limit on layers, heads, experts, and head and patch sizes. No real model is near it.
+MAX_SIZE = 4096
 
 ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -63,12 +63,12 @@ def read_shape(
     `num_key_value_heads`, and may have saved a stale value.
     """
     hidden = config.integer("hidden_size")
-    heads = config.integer("num_attention_heads", maximum=_MAX_SIZE)
+    heads = config.integer("num_attention_heads", maximum=MAX_SIZE)
     if hidden % heads and not config.has("head_dim"):
         raise config.bad("num_attention_heads", f"a divisor of the hidden size, {hidden}")
-    head_size = config.integer("head_dim", hidden // heads, maximum=_MAX_SIZE)
-    if head_size % 2 or head_size > _MAX_SIZE:
-        raise config.bad("head_dim", f"an even number up to {_MAX_SIZE}")
+    head_size = config.integer("head_dim", hidden // heads, maximum=MAX_SIZE)
+    if head_size % 2 or head_size > MAX_SIZE:
+        raise config.bad("head_dim", f"an even number up to {MAX_SIZE}")
     kv_heads = read_kv_heads(config, "num_key_value_heads", heads) if grouped else heads
     layer = LayerSpec(
         Attention(heads=heads, kv_heads=kv_heads, head_size=head_size, scale=head_size**-0.5),
@@ -81,7 +81,7 @@ def read_shape(
         vocab_size=config.integer("vocab_size"),
         hidden=hidden,
         max_length=config.integer("max_position_embeddings", 2048),
-        layers=(layer,) * config.integer("num_hidden_layers", maximum=_MAX_SIZE),
+        layers=(layer,) * config.integer("num_hidden_layers", maximum=MAX_SIZE),
         eps=config.number(*eps),
         tied=config.flag("tie_word_embeddings", tied),
     )
@@ -127,7 +127,7 @@ def read_experts(config: Config, dense: Mlp, width_key: str = "intermediate_size
 
     `width_key` is the key of an expert's intermediate size.
     """
-    count = config.integer("num_experts", maximum=_MAX_SIZE)
+    count = config.integer("num_experts", maximum=MAX_SIZE)
     return MoE(
         count=count,
         chosen=config.integer("num_experts_per_tok", maximum=count),

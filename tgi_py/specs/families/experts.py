@@ -26,6 +26,14 @@ def read_biased_experts(config: Config, dense: Mlp, block: str = "mlp") -> MoE:
     return with_groups(moe, config)
 
 
+def read_granite_experts(config: Config, dense: Mlp) -> MoE:
+    """Granite's routed experts, which are stored as two stacks."""
+    moe, block = read_experts(config, dense), "block_sparse_moe"
+    up, down = f"{block}.input_linear.weight", f"{block}.output_linear.weight"
+    expert = moe.expert.replace(up=(up,), down=down)
+    return moe.replace(router=f"{block}.router.layer", expert=expert)
+
+
 def with_groups(moe: MoE, config: Config, group_top: int = 2) -> MoE:
     """Limits a token to the experts of the best `topk_group` of `n_group` groups."""
     groups = config.integer("n_group", 1)

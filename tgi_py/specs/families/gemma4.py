@@ -1,4 +1,4 @@
-"""Gemma 4. If the checkpoint has vision or audio towers, only its text model is served."""
+"""Gemma 4's text model. `specs.vision` has its vision tower; an audio tower is not served."""
 
 from dataclasses import replace
 

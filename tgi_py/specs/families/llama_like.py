@@ -12,6 +12,7 @@ from tgi_py.specs.families.common import (
     with_rope,
     with_windows,
 )
+from tgi_py.specs.families.experts import read_granite_experts
 from tgi_py.specs.layers.attention import Attention
 from tgi_py.specs.layers.mlp import Mlp
 from tgi_py.specs.pieces import NormKind
@@ -100,7 +101,7 @@ def gemma2(config: Config, period: int = 2) -> DecoderSpec:
 
 
 def gemma3(config: Config) -> DecoderSpec:
-    """Gemma 3. If the checkpoint has a vision tower, only its text model is served."""
+    """Gemma 3's text model."""
     config = config.text_model()
     config = config.with_defaults(  # multimodal uploads omit keys that have their default value
         vocab_size=262208,
@@ -156,12 +157,8 @@ def granite(config: Config) -> DecoderSpec:
 
 
 def granite_moe(config: Config) -> DecoderSpec:
-    base, name = granite(config), "block_sparse_moe."
-    moe = read_experts(config, base.first(Mlp))
-    expert = moe.expert.replace(
-        up=(name + "input_linear.weight",), down=name + "output_linear.weight"
-    )
-    moe = moe.replace(router=name + "router.layer", expert=expert)
+    base = granite(config)
+    moe = read_granite_experts(config, base.first(Mlp))
     return base.map(Mlp, lambda *_: moe)
 
 

@@ -3,7 +3,14 @@
 from dataclasses import replace
 
 from tgi_py.specs.config import Config
-from tgi_py.specs.families.common import Bias, read_kv_heads, read_shape, with_bias, with_rope
+from tgi_py.specs.families.common import (
+    MAX_SIZE,
+    Bias,
+    read_kv_heads,
+    read_shape,
+    with_bias,
+    with_rope,
+)
 from tgi_py.specs.families.experts import read_biased_experts, with_deepseek_layers
 from tgi_py.specs.families.llama_like import QK_NORMS, attention_bias, mixtral
 from tgi_py.specs.layers.attention import Attention
@@ -47,7 +54,7 @@ def dbrx(config: Config) -> DecoderSpec:
     norm_order = ffn.with_defaults(**{_DBRX_NORM: 1}).optional_number(_DBRX_NORM)
     if norm_order not in (None, 1):
         raise ffn.bad(_DBRX_NORM, "1 or null")
-    count, stack = ffn.integer("moe_num_experts", maximum=4096), "ffn.experts.mlp."
+    count, stack = ffn.integer("moe_num_experts", maximum=MAX_SIZE), "ffn.experts.mlp."
     moe = MoE(
         count=count,
         chosen=ffn.integer("moe_top_k", 1, maximum=count),

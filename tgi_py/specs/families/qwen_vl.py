@@ -1,4 +1,4 @@
-"""The text models of Qwen2-VL, Qwen2.5-VL and Qwen3-VL. Their vision towers are skipped."""
+"""The text models of Qwen2-VL, Qwen2.5-VL and Qwen3-VL. `specs.vision` has their towers."""
 
 from tgi_py.specs.config import Config
 from tgi_py.specs.families.llama_like import qwen2, qwen3, qwen3_moe

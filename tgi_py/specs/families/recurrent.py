@@ -6,8 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from tgi_py.specs.config import Config
-from tgi_py.specs.families.common import Bias, read_experts, read_shape, with_bias, with_rope
-from tgi_py.specs.families.experts import read_biased_experts
+from tgi_py.specs.families.common import (
+    MAX_SIZE,
+    Bias,
+    read_experts,
+    read_shape,
+    with_bias,
+    with_rope,
+)
+from tgi_py.specs.families.experts import read_biased_experts, read_granite_experts
 from tgi_py.specs.families.llama_like import QK_NORMS, attention_bias, granite, qwen_experts
 from tgi_py.specs.layers.attention import Attention
 from tgi_py.specs.layers.delta_rule import DeltaRule
@@ -23,7 +30,6 @@ from tgi_py.specs.spec import DecoderSpec, LayerSpec, Mixer, Names
 # What the kernels can take.
 _MAX_HEAD_SIZE = 256  # of a key, a value or a state
 _MAX_TAPS = 16
-_MAX_COUNT = 4096  # a sanity limit on heads and layers
 
 _SILU = {"silu": None, "swish": None}  # the only activation that follows a convolution
 _IS_RECURRENT = {
@@ -49,7 +55,7 @@ _MAMBA_LENGTH = 8192  # a pure Mamba has no last position, and its config states
 
 
 def qwen3_5(config: Config, interleaved: bool = False) -> DecoderSpec:
-    """Qwen3.5. If the checkpoint has a vision tower, only its text model is served."""
+    """Qwen3.5's text model."""
     config = config.text_model().with_defaults(
         head_dim=256, partial_rotary_factor=0.25, max_position_embeddings=32768
     )
@@ -104,17 +110,7 @@ def nemotron_h(config: Config) -> DecoderSpec:
     attention = base.first(Attention).replace(
         qkv=("mixer.q_proj", "mixer.k_proj", "mixer.v_proj"), out="mixer.o_proj"
     )
-    heads, groups = _heads(config, ("mamba_num_heads", 128), ("n_groups", 8))
-    mixer = Mamba2(
-        heads=heads,
-        groups=groups,
-        head_size=config.integer("mamba_head_dim", 64, maximum=_MAX_HEAD_SIZE),
-        state_size=config.integer("ssm_state_size", 128, maximum=_MAX_HEAD_SIZE),
-        taps=config.integer("conv_kernel", 4, maximum=_MAX_TAPS),
-        conv_bias=config.flag("use_conv_bias", True),
-        bias=config.flag("use_bias"),
-        step_limits=_step_limits(config),
-    )
+    mixer = _read_mamba2(config, "mamba_num_heads", "mamba_head_dim", "ssm_state_size")
     mlp = _ungated(base.first(Mlp), "mixer")
     layers = {"M": LayerSpec(mixer, None), "*": LayerSpec(attention, None)}
     layers["-"] = LayerSpec(None, mlp)
@@ -156,11 +152,7 @@ def granite_hybrid(config: Config) -> DecoderSpec:
     if config.flag("split_shared_mlp"):  # set for a GGUF file, which has gate and up apart
         feed_forward = shared = shared.under("shared_mlp")
     if config.optional_integer("num_experts"):
-        moe, name = read_experts(config, base.first(Mlp)), "block_sparse_moe."
-        expert = moe.expert.replace(
-            up=(name + "input_linear.weight",), down=name + "output_linear.weight"
-        )
-        feed_forward = moe.replace(router=name + "router.layer", expert=expert, shared=shared)
+        feed_forward = read_granite_experts(config, base.first(Mlp)).replace(shared=shared)
     base = base.map(Mlp, lambda *_: feed_forward)
     return _with_mixer(base, config, mixer, [True] * len(base.layers))
 
@@ -214,18 +206,21 @@ def falcon_mamba(config: Config) -> DecoderSpec:
 
 
 def mamba2(config: Config) -> DecoderSpec:
-    heads, groups = _heads(config, ("num_heads", 128), ("n_groups", 8))
-    mixer = Mamba2(
+    return _only(_read_mamba2(config, "num_heads", "head_dim", "state_size"), config, tied=False)
+
+
+def _read_mamba2(config: Config, heads_key: str, head_size_key: str, state_size_key: str) -> Mamba2:
+    heads, groups = _heads(config, (heads_key, 128), ("n_groups", 8))
+    return Mamba2(
         heads=heads,
         groups=groups,
-        head_size=config.integer("head_dim", 64, maximum=_MAX_HEAD_SIZE),
-        state_size=config.integer("state_size", 128, maximum=_MAX_HEAD_SIZE),
+        head_size=config.integer(head_size_key, 64, maximum=_MAX_HEAD_SIZE),
+        state_size=config.integer(state_size_key, 128, maximum=_MAX_HEAD_SIZE),
         taps=config.integer("conv_kernel", 4, maximum=_MAX_TAPS),
         conv_bias=config.flag("use_conv_bias", True),
         bias=config.flag("use_bias"),
         step_limits=_step_limits(config),
     )
-    return _only(mixer, config, tied=False)
 
 
 def _first_mamba(config: Config) -> DecoderSpec:
@@ -271,7 +266,7 @@ def _only(mixer: Mixer, config: Config, tied: bool) -> DecoderSpec:
         vocab_size=config.integer("vocab_size"),
         hidden=config.integer("hidden_size"),
         max_length=config.integer("max_position_embeddings", _MAMBA_LENGTH),
-        layers=(LayerSpec(mixer, None),) * config.integer("num_hidden_layers", maximum=_MAX_COUNT),
+        layers=(LayerSpec(mixer, None),) * config.integer("num_hidden_layers", maximum=MAX_SIZE),
         eps=config.number("layer_norm_epsilon", 1e-5),
         tied=config.flag("tie_word_embeddings", tied),
         names=_BACKBONE,
@@ -280,7 +275,7 @@ def _only(mixer: Mixer, config: Config, tied: bool) -> DecoderSpec:
 
 def _heads(config: Config, heads: tuple[str, int], shared: tuple[str, int]) -> tuple[int, int]:
     """The number of heads, and of the key heads that they share. Each is a key and its default."""
-    num_heads, num_shared = config.integer(*heads, maximum=_MAX_COUNT), config.integer(*shared)
+    num_heads, num_shared = config.integer(*heads, maximum=MAX_SIZE), config.integer(*shared)
     if num_heads % num_shared:
         raise config.bad(shared[0], f"a divisor of `{heads[0]}`, {num_heads}")
     return num_heads, num_shared

@@ -132,14 +132,14 @@ def spec_from_config(config: Mapping[str, Any], settings: Settings) -> DecoderSp
 
 def model_type(config: Mapping[str, Any]) -> str:
     """The config's `model_type`, or else the family that its `architectures` names."""
-    declared = config.get("model_type") if isinstance(config, Mapping) else None
+    declared = config.get("model_type")
     if isinstance(declared, str) and declared:
         return _find_family(declared) or declared
-    classes = config.get("architectures") if isinstance(config, Mapping) else None
+    classes = config.get("architectures")
     for name in classes if isinstance(classes, list) else ():
         if family := _find_family(re.sub("(ForCausalLM|LMHeadModel)$", "", str(name))):
             return family
-    if isinstance(config, Mapping) and "ssm_cfg" in config:  # as the `mamba_ssm` package saves it
+    if "ssm_cfg" in config:  # as the `mamba_ssm` package saves it
         return "mamba"
     raise Config({}).bad("model_type", 'the name of its family, such as "llama"')
 

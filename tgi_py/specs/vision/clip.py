@@ -3,9 +3,10 @@
 import math
 from dataclasses import replace
 
+from tgi_py.specs.families.common import MAX_SIZE
 from tgi_py.specs.layers.mlp import Mlp
 from tgi_py.specs.pieces import NormKind, Parameter
-from tgi_py.specs.vision.common import MAX_SIZE, Upload, read_activation, read_attention
+from tgi_py.specs.vision.common import Upload, read_activation, read_attention
 from tgi_py.specs.vision.spec import (
     PatchEmbedding,
     Projector,

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 
 from tgi_py.specs.activation import Activation
 from tgi_py.specs.config import Config
-from tgi_py.specs.families.common import ACTIVATIONS
+from tgi_py.specs.families.common import ACTIVATIONS, MAX_SIZE
 from tgi_py.specs.layers.attention import Attention
 from tgi_py.specs.spec import DecoderSpec
 from tgi_py.specs.vision.stages import Activate, Dense, Stage
-
-MAX_SIZE = 4096  # a sanity limit on layers, heads and patch sizes. No real model is near it.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,11 +1,11 @@
 """Gemma 4's tower, and the towerless embedder of its unified form."""
 
-from tgi_py.specs.families.common import read_kv_heads
+from tgi_py.specs.families.common import MAX_SIZE, read_kv_heads
 from tgi_py.specs.families.llama_like import QK_NORMS, SANDWICH_NAMES
 from tgi_py.specs.layers.attention import Attention
 from tgi_py.specs.layers.mlp import Mlp
 from tgi_py.specs.pieces import NormKind, Parameter
-from tgi_py.specs.vision.common import MAX_SIZE, Upload, read_activation, read_theta
+from tgi_py.specs.vision.common import Upload, read_activation, read_theta
 from tgi_py.specs.vision.spec import (
     AxialRope,
     PatchEmbedding,

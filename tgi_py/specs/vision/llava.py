@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from tgi_py.specs.config import Config
+from tgi_py.specs.families.common import MAX_SIZE
 from tgi_py.specs.layers.mlp import Mlp
 from tgi_py.specs.pieces import NormKind
 from tgi_py.specs.vision.clip import clip, siglip
 from tgi_py.specs.vision.common import (
-    MAX_SIZE,
     Upload,
     read_activation,
     read_attention,

@@ -1,7 +1,7 @@
 """Gives a text model's spec its vision tower, if the checkpoint has all that the tower needs."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,15 +9,13 @@ from tgi_py.errors import Fault
 from tgi_py.specs.layers.attention import Attention
 from tgi_py.specs.pieces import projections
 from tgi_py.specs.spec import DecoderSpec
-from tgi_py.specs.tensors import abbreviate, tensors_of
+from tgi_py.specs.tensors import Shapes, abbreviate, compare_shapes, tensors_of
 from tgi_py.specs.vision.layout import tower_pieces
 from tgi_py.specs.vision.processor import PROCESSOR_FILES, image_processor_config
 from tgi_py.specs.vision.registry import has_tower, read_vision
 from tgi_py.specs.vision.spec import SpanAttention, VisionSpec
 
 log = logging.getLogger(__name__)
-
-Shapes = Mapping[str, Sequence[int]]
 
 _SAME_UPLOAD = "take config.json and all the weight files from the same upload"
 
@@ -60,14 +58,11 @@ def match_tower(
     spec = read_vision(config, processor, text, shapes)
     pieces = list(tower_pieces(spec))
     expected = {name: shape for each in pieces for name, shape in tensors_of(each, text, shapes)}
-    if missing := [name for name in expected if name not in shapes]:
+    missing, misshapen = compare_shapes(expected, shapes)
+    if missing:
         problem = f"The checkpoint lacks tensors of the vision tower: {abbreviate(missing)}"
         raise Fault("missing-tensors", problem, _SAME_UPLOAD)
-    if misshapen := [
-        f"{name} is {list(shapes[name])}, not {list(shape)}"
-        for name, shape in expected.items()
-        if shape is not None and shape != tuple(shapes[name])
-    ]:
+    if misshapen:
         problem = f"The vision tower's weights do not fit config.json: {abbreviate(misshapen)}"
         raise Fault("tensor-shape", problem, _SAME_UPLOAD)
     # A tower is small and sensitive to rounding, so --quantize leaves it as it is stored.

@@ -76,7 +76,7 @@ class Download:
                 await asyncio.sleep(_POLL_SECONDS)
             if not await self._already_downloaded():
                 await self._fetch_with_fallback(semaphore)
-            self._report_progress(self.file.size)
+            self._report_progress(len(split_range(0, self.file.size)))
             self._snapshot.link(self.file)
         except OSError as error:
             raise unwritable(self._snapshot.root, error) from None
