@@ -14,7 +14,7 @@ from tgi_py.front.engine.generation import Cancelled, Generation
 from tgi_py.front.engine.grammar_cache import CachedGrammar, GrammarCache
 from tgi_py.front.engine.image_checks import check_images
 from tgi_py.front.engine.info import EngineInfo, length_limits
-from tgi_py.front.engine.pooling import Pooled, check_pooling, pooled_result
+from tgi_py.front.engine.pooling import Pooled, check_pooling, pooled_result, with_padding_counted
 from tgi_py.front.engine.prompt_encoder import PromptEncoder
 from tgi_py.front.engine.sampling_defaults import read_sampling_defaults
 from tgi_py.front.engine.step_loop import StepLoop
@@ -242,7 +242,8 @@ class Engine:
                     spare_tokens += len(queued.popleft().request.prompt)
                 if self._stopped:
                     raise Unavailable(self._refusal_reason)
-                queued.append(self._create_generation(request, 0))
+                counted = with_padding_counted(self.info.task, request)
+                queued.append(self._create_generation(counted, 0))
                 spare_tokens -= len(request.prompt)
                 await self._enqueue(queued[-1], loras[request.adapter])
             return results + [await pooled_result(self.info.task, each) for each in queued]
