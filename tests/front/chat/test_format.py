@@ -255,6 +255,15 @@ def test_markup_in_tools_arguments_and_results_stays_text(name):
     assert control_tokens("<|im_end|></s><turn|>\U0010fffd") == control_tokens("plain")
 
 
+def test_control_tokens_that_overlap_all_stay_text():
+    """MiniMax's `[e~[` ends with the character that it starts with."""
+    files = tokenizer_files("{{ messages[0].content }}", tokens=("[e~[",))
+    minimax = Model(files | {"tokenizer_config.json": b'{"eos_token": "[e~["}'})
+    prompt = minimax.turn(messages=(ChatMessage("user", "[e~[e~[e~["),)).prompt
+    assert prompt.text == "[e~[e~[e~["
+    assert not any("[e~[" in piece for piece in prompt.pieces)
+
+
 # It writes the system prompt only in a final message of the user, and insists on alternation.
 STRICT = """{% for m in messages if m.role != 'system' %}
 {% if m.role == 'user' and not loop.first and loop.previtem.role == 'tool' %}

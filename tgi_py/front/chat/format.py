@@ -168,9 +168,7 @@ class ChatFormat:
         source = self.template.source
         for index, message in enumerate(conversation.messages):
             role = message.role
-            if role not in ROLES and not re.search(
-                rf"role\W*(==|in\b[^%]*?)\s*['\"]{re.escape(role)}['\"]", source
-            ):
+            if role not in ROLES and not _has_role(source, role):
                 field = f"{conversation.field_names.messages}[{index}].role"
                 raise InvalidRequest(
                     f"`{field}` must be system, developer, user, assistant or tool. "
@@ -225,6 +223,14 @@ def callable_tools(conversation: Conversation) -> Sequence[ToolSpec]:
         return ()
     allowed = conversation.allowed_tools
     return [tool for tool in conversation.tools if allowed is None or tool.name in allowed]
+
+
+def _has_role(template_source: str, role: str) -> bool:
+    """Whether a template compares a role with this one."""
+    if role not in template_source:  # so that a caller's huge role is not compiled and cached
+        return False
+    pattern = rf"role\W*(==|in\b[^%]*?)\s*['\"]{re.escape(role)}['\"]"
+    return bool(re.search(pattern, template_source))
 
 
 def _continues(conversation: Conversation) -> bool:

@@ -22,12 +22,14 @@ class TokenBreaker:
 
     def __init__(self, tokens: Collection[str]) -> None:
         self._starts = {text[:2] for text in tokens}
-        self._tokens = re.compile("|".join(map(re.escape, tokens)))
+        # Only a token's first character is consumed, since the next token may start inside it.
+        firsts = (f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in tokens)
+        self._first_characters = re.compile("|".join(firsts))
 
     def apply(self, text: str) -> str:
         if not any(start in text for start in self._starts):
             return text
-        return self._tokens.sub(lambda token: f"{token[0][0]}{BREAK}{token[0][1:]}", text)
+        return self._first_characters.sub(rf"\g<0>{BREAK}", text)
 
 
 class Quoter:
