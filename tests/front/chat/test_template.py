@@ -94,6 +94,10 @@ def test_a_template_that_is_no_text_is_a_fault(saved):
         ChatTemplate({"tokenizer_config.json": json.dumps({"chat_template": saved}).encode()})
 
 
+def test_the_variables_of_a_template_that_is_nested_too_deep():
+    assert template_of("{{" + "(" * 999 + "a" + ")" * 999 + "}}").variables == set()
+
+
 def test_a_mention_of_tools_is_not_a_use():
     assert template_of("You have no tools. {{ messages }}").variables == {"messages"}
 
@@ -113,6 +117,8 @@ def test_a_model_without_a_template_says_so():
     [
         ("{{ raise_exception('Roles must alternate') }}", "^Roles must alternate$"),
         ("ok\n{% if %}", "broken at line 2"),
+        ("{% break %}", "broken: 'break' outside loop"),
+        pytest.param("{{" + "(" * 999 + "1" + ")" * 999 + "}}", "broken: maximum rec", id="deep"),
         ("{{ messages[0].content + 1 }}", "failed on these messages"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages[0].update(role=1) }}", "unsafe"),

@@ -96,7 +96,7 @@ class ChatTemplate:
         """The variables that `source` reads."""
         try:
             return meta.find_undeclared_variables(self._sandbox.parse(self.source))
-        except TemplateSyntaxError:
+        except (TemplateSyntaxError, RecursionError):
             return set()  # `render` reports it
 
     def render(
@@ -159,6 +159,8 @@ class ChatTemplate:
             raise TemplateError(
                 f"the model's chat template is broken at line {error.lineno}: {error.message}"
             ) from None
+        except (SyntaxError, RecursionError) as error:  # from Python, which Jinja compiles to
+            raise TemplateError(f"the model's chat template is broken: {error.args[0]}") from None
         return self._compiled[name]
 
 
