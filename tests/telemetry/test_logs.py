@@ -1,5 +1,7 @@
 import json
 import logging
+import subprocess
+import sys
 
 import pytest
 
@@ -49,3 +51,32 @@ def test_debug_does_not_reach_the_libraries(capsys):
     log.debug("ours")
     (line,) = capsys.readouterr().err.splitlines()
     assert line.endswith("ours")
+
+
+STALLED_DISK = """
+import logging, os, sys, threading
+from tgi_py.settings import Settings
+from tgi_py.telemetry import logs
+
+def written():
+    return [line.split()[-1] for line in open(sys.argv[1])]
+
+logs._FILE_WAIT_SECONDS = logs._EXIT_FLUSH_SECONDS = 3600
+logs.configure(Settings())
+logs.never_block()
+logging.warning("one")
+assert written() == ["one"]
+
+disk, write = threading.Event(), os.write
+os.write = lambda *arguments: disk.wait() and write(*arguments)
+for word, logs._writer._wait_seconds in (("two", 0.01), ("three", 3600)):
+    logging.warning(word)
+assert written() == ["one"]
+disk.set()
+"""
+
+
+def test_a_file_gets_each_line_at_once_and_a_stalled_disk_is_waited_for_only_once(tmp_path):
+    with (path := tmp_path / "log").open("w") as file:
+        subprocess.run([sys.executable, "-c", STALLED_DISK, path], stderr=file, timeout=300)
+    assert [line.split()[-1] for line in path.read_text().splitlines()] == ["one", "two", "three"]

@@ -1,4 +1,4 @@
-"""Writes log lines to a pipe, a socket or a terminal without ever waiting for its reader."""
+"""Writes log lines from a thread, so that an unread pipe or a stalled disk holds up no caller."""
 
 import os
 import select
@@ -15,8 +15,14 @@ class LogWriter:
     The descriptor stays blocking, since that flag is shared with every process that has the pipe.
     """
 
-    def __init__(self, descriptor: int, describe_gap: Callable[[int], str]) -> None:
-        """`describe_gap` gives the line that stands for a number of dropped ones."""
+    def __init__(
+        self, descriptor: int, describe_gap: Callable[[int], str], wait_seconds: float
+    ) -> None:
+        """`describe_gap` gives the line that stands for a number of dropped ones.
+
+        `write` waits up to `wait_seconds` for its line, unless earlier lines are still queued.
+        """
+        self._wait_seconds = wait_seconds
         self._num_dropped = 0
         self._descriptor = descriptor
         self._describe_gap = describe_gap
@@ -38,6 +44,8 @@ class LogWriter:
                 else:
                     self._queue.append(1)
             self._changed.notify_all()
+            if self._wait_seconds and self._num_bytes == len(data):
+                self.flush(self._wait_seconds)
 
     def take_num_dropped(self) -> int:
         with self._changed:
@@ -68,6 +76,6 @@ class LogWriter:
                 data = data[os.write(self._descriptor, data) :]
             except BlockingIOError:  # another process has made the pipe non-blocking
                 select.select([], [self._descriptor], [])
-            except OSError:  # its reader has gone
+            except OSError:  # its reader has gone, or the disk is full
                 return False
         return True

@@ -24,6 +24,8 @@ _SECRET_VARIABLE = re.compile(r"(_TOKEN|_SECRET|SECRET_ACCESS_KEY|API_KEY|ADMIN_
 _MIN_SECRET_LENGTH = 6  # masking a shorter one would hit ordinary words, and so reveal it
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _EXIT_FLUSH_SECONDS = 2.0
+# A line for a file is waited for, so that a crash loses none. A disk that stalls costs this once.
+_FILE_WAIT_SECONDS = 0.1
 
 _writer: LogWriter | None = None
 _num_dropped_by_shards = 0
@@ -48,14 +50,12 @@ def configure_package(settings: Settings) -> None:
 
 
 def never_block() -> None:
-    """From now on, drops lines rather than wait for whoever reads standard error.
-
-    A file has no reader to wait for, so it is still written at once, and loses nothing in a crash.
-    """
+    """From now on, drops lines rather than wait for a pipe's reader or a stalled disk."""
     global _writer
     with suppress(OSError):
-        if not (_writer or stat.S_ISREG(os.fstat(2).st_mode)):
-            _writer = LogWriter(2, _describe_gap)
+        if not _writer:
+            is_file = stat.S_ISREG(os.fstat(2).st_mode)
+            _writer = LogWriter(2, _describe_gap, _FILE_WAIT_SECONDS if is_file else 0)
             atexit.register(_writer.flush, _EXIT_FLUSH_SECONDS)
 
 
@@ -73,7 +73,7 @@ def take_num_dropped() -> int:
 
 
 def _describe_gap(num_lines: int) -> str:
-    message = "%d log lines were dropped here, since standard error was not being read"
+    message = "%d log lines were dropped here, since standard error was blocked"
     record = logging.LogRecord(__name__, logging.WARNING, "", 0, message, (num_lines,), None)
     return logging.root.handlers[0].format(record)
 

@@ -89,7 +89,7 @@ class Metrics:
             "Seconds to encode an image, with the steps between its slices", _SECONDS
         )
         self.shard_restart_count = Counter("Restarts of the shards")
-        self.log_dropped_lines = Counter("Log lines dropped, since standard error was not read")
+        self.log_dropped_lines = Counter("Log lines dropped, since standard error was blocked")
 
     def instruments(self) -> Iterator[tuple[str, Instrument]]:
         """Each metric with its full name."""
