@@ -17,7 +17,7 @@ from tokenizers import (
 
 from tgi_py.front.text.files import TEMPLATE_FOLDER
 from tgi_py.front.text.gguf_splits import SPLITTINGS, Splitting
-from tgi_py.front.text.legacy import SPACE, PieceType
+from tgi_py.front.text.legacy import SPACE, PieceType, merges_by_score
 from tgi_py.store.gguf.metadata import Metadata
 
 _KEY = "tokenizer.ggml."
@@ -55,7 +55,7 @@ def tokenizer_files(metadata: Metadata) -> dict[str, bytes]:
 
     # The vocabulary goes straight into the JSON: building a large one twice would take seconds.
     document = json.loads(tokenizer.to_str()) | {"added_tokens": added_tokens}
-    merges = vocabulary.merges_by_score() if kind == "llama" else vocabulary.stored_merges()
+    merges = vocabulary.derived_merges() if kind == "llama" else vocabulary.stored_merges()
     document["model"] |= {"vocab": vocabulary.ids, "merges": merges}
 
     named = {name: vocabulary.named(key) for name, key in _NAMED.items()}
@@ -125,20 +125,12 @@ class _Vocabulary:
         parts = (line.partition(" ") for line in lines)
         return [(a, b) for a, _, b in parts if a in ids and b in ids and a + b in ids]
 
-    def merges_by_score(self) -> list[tuple[str, str]]:
-        """SentencePiece merges the pair whose concatenation scores highest."""
-        scores, ids = self.metadata.array(f"{_KEY}scores", float, self.num_stored), self.ids
+    def derived_merges(self) -> list[tuple[str, str]]:
+        """Those of a SentencePiece vocabulary, for which a file stores none."""
+        scores = self.metadata.array(f"{_KEY}scores", float, self.num_stored)
         if len(set(scores)) == 1:  # converted from tokenizer.json; the ids are in the same order
             scores = [-index for index in range(len(scores))]
-        # Runs of spaces share one score. As in transformers, the longer parts then go first.
-        ranked = sorted(
-            (-scores[index], -split, split - len(text), index, text[:split], text[split:])
-            for index, (text, kind) in enumerate(zip(self.tokens, self.types, strict=True))
-            if kind == PieceType.NORMAL
-            for split in range(1, len(text))
-            if text[:split] in ids and text[split:] in ids
-        )
-        return [merge[-2:] for merge in ranked]
+        return merges_by_score(zip(self.tokens, scores, self.types, strict=False), self.ids)
 
 
 def _splitting(metadata: Metadata) -> Splitting:

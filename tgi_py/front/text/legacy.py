@@ -2,7 +2,7 @@
 
 import base64
 import struct
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -186,23 +186,30 @@ def _piece(data: bytes) -> _SentencePiece:
     return _SentencePiece(fields[1].decode(), score, PieceType(fields.get(3, PieceType.NORMAL)))
 
 
-def _bpe(pieces: list[_SentencePiece]) -> models.BPE:
-    """Derives BPE merges, which SentencePiece does not store.
+def merges_by_score(
+    pieces: Iterable[tuple[str, float, int]], vocabulary: Container[str]
+) -> list[tuple[str, str]]:
+    """BPE's merges, which SentencePiece does not store, from each piece's text, score and type.
 
     It merges the pair whose concatenation scores highest, so every split of a piece into two other
     pieces is a merge, ranked by the piece's score.
     """
-    ids = {piece.text: index for index, piece in enumerate(pieces)}
+    # Runs of spaces share one score. As in transformers, the longer parts then go first.
     ranked = sorted(
-        (-score, ids[text[:split]], text[:split], text[split:])
-        for text, score, kind in pieces
+        (-score, -split, split - len(text), index, text[:split], text[split:])
+        for index, (text, score, kind) in enumerate(pieces)
         if kind == PieceType.NORMAL
         for split in range(1, len(text))
-        if text[:split] in ids and text[split:] in ids
+        if text[:split] in vocabulary and text[split:] in vocabulary
     )
+    return [merge[-2:] for merge in ranked]
+
+
+def _bpe(pieces: list[_SentencePiece]) -> models.BPE:
+    ids = {piece.text: index for index, piece in enumerate(pieces)}
     return models.BPE(
         ids,
-        [(left, right) for _, _, left, right in ranked],
+        merges_by_score(pieces, ids),
         unk_token=pieces[_unk_id(pieces)].text,
         fuse_unk=True,
         byte_fallback=_has_byte_fallback(pieces),
