@@ -173,7 +173,8 @@ class SchedulerLoop:
         if self.driver.capabilities.states:
             for tensor in chain.from_iterable(self.driver.model.caches.states.values()):
                 tensor.fill_(math.nan)
-        culprit = self._scheduler.requeue_after_crash()
+        lost = {run.sequence for run in self._scheduler.running}
+        culprit = self._scheduler.requeue_after_crash(lost, has_other_cause=False)
         return culprit and culprit.owner
 
     def _encode_slices(self, count=8):

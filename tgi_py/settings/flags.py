@@ -70,7 +70,7 @@ _LORA = Requirement(
 _PRELOADED = Requirement(
     lambda deployment: deployment.preloaded_adapters, "there are no --preloaded-adapter-ids"
 )
-_SEES = Requirement(lambda deployment: deployment.images, "the model takes no images")
+_IMAGES = Requirement(lambda deployment: deployment.images, "the model takes no images")
 _POOLS = Requirement(lambda deployment: deployment.pools, "the model only generates text")
 _DRAFT = Requirement(lambda deployment: deployment.draft_model, "there is no --draft-model")
 _TRACING_ON = Requirement(
@@ -290,26 +290,26 @@ IMAGES = _group(
     _ENGINE,
     Flag("max-images", integer(0), "Images in one request; 0 serves text alone",
          variants={"--limit-mm-per-prompt": IMAGE_COUNT}),
-    Flag("max-image-bytes", BYTES, "The size of an image's file", requires=(_SEES,)),
+    Flag("max-image-bytes", BYTES, "The size of an image's file", requires=(_IMAGES,)),
     Flag("image-payload-limit", BYTES, "The size of a request's body, if the model takes images",
          "--payload-limit if that is given, or else 32000000"),
-    Flag("max-image-pixels", COUNT, "An image's width times its height", requires=(_SEES,)),
+    Flag("max-image-pixels", COUNT, "An image's width times its height", requires=(_IMAGES,)),
     Flag("allow-images-from", NETWORK_PLACES,
          "Where images' URLs may point: public, none, networks such as 10.0.0.0/8, or hosts' names",
          "public", variants={"--allowed-media-domains": NETWORK_PLACES._replace(nargs="+")},
-         requires=(_SEES,)),
+         requires=(_IMAGES,)),
     Flag("image-fetch-timeout", _POSITIVE._replace(metavar="SECONDS"),
-         "The time to download an image, with its redirects", requires=(_SEES,)),
+         "The time to download an image, with its redirects", requires=(_IMAGES,)),
     Flag("inline-images", BOOLEAN, "Read `![](URL)` in a plain prompt as an image",
-         "true, except for Gemma 3", requires=(_SEES,)),
+         "true, except for Gemma 3", requires=(_IMAGES,)),
     Flag("image-processor-kwargs", JSON_OBJECT,
          "Override the image processor's config, as to shrink images", "the model's",
-         also=("--mm-processor-kwargs",), requires=(_SEES,)),
+         also=("--mm-processor-kwargs",), requires=(_IMAGES,)),
     Flag("image-pixel-cache-size", integer(0, 2**63 - 1, "BYTES"),
-         "Memory for resized images, so that a chat's next turn decodes none", requires=(_SEES,)),
+         "Memory for resized images, so that a chat's next turn decodes none", requires=(_IMAGES,)),
     Flag("image-cache-size", BYTES,
          "Memory for the vision tower's outputs, which must hold one request's images",
-         "256 MiB to 2 GiB, by the model", requires=(_SEES,)),
+         "256 MiB to 2 GiB, by the model", requires=(_IMAGES,)),
 )
 ADAPTERS = _group(
     _FILES,

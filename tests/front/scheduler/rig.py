@@ -69,7 +69,8 @@ class Rig:
     def crash(self):
         self.in_flight.clear()
         self.worker = FakeWorker(self.worker.fake)
-        culprit = self.scheduler.requeue_after_crash()
+        lost = {run.sequence for run in self.scheduler.running}
+        culprit = self.scheduler.requeue_after_crash(lost, has_other_cause=False)
         return culprit and culprit.owner
 
     def audit(self):

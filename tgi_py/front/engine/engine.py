@@ -9,18 +9,19 @@ from dataclasses import replace
 from time import monotonic
 from typing import Self
 
-from tgi_py.errors import Fault, InvalidRequest, Overloaded, RequestError, Unavailable
-from tgi_py.front.engine.generation import Cancelled, Generation
-from tgi_py.front.engine.grammar_cache import CachedGrammar, GrammarCache
+from tgi_py.errors import Fault, InvalidRequest, Overloaded, Unavailable
+from tgi_py.front.engine.generation import Generation
+from tgi_py.front.engine.grammar_cache import GrammarCache
 from tgi_py.front.engine.image_checks import check_images
 from tgi_py.front.engine.info import EngineInfo, length_limits
+from tgi_py.front.engine.leases import Leases
 from tgi_py.front.engine.pooling import Pooled, check_pooling, pooled_result, with_padding_counted
 from tgi_py.front.engine.prompt_encoder import PromptEncoder
 from tgi_py.front.engine.sampling_defaults import read_sampling_defaults
 from tgi_py.front.engine.step_loop import StepLoop
 from tgi_py.front.engine.supervisor import SHUTTING_DOWN, Supervisor
 from tgi_py.front.lora.registry import LoraRegistry
-from tgi_py.front.lora.slots import LoraLease, MergedLora
+from tgi_py.front.lora.slots import MergedLora
 from tgi_py.front.shards.hosts import RemoteHosts
 from tgi_py.front.shards.process import LocalShards
 from tgi_py.front.startup.load_request import build_load_request
@@ -28,7 +29,7 @@ from tgi_py.front.startup.model import ResolvedModel
 from tgi_py.front.startup.preflight import preflight
 from tgi_py.front.text.detokenizer import Detokenizer
 from tgi_py.protocol.packing import check_packable
-from tgi_py.protocol.request import Grammar, LoraRequest, Request
+from tgi_py.protocol.request import LoraRequest, Request
 from tgi_py.protocol.worker import Capabilities
 from tgi_py.settings import Settings
 from tgi_py.settings.notices import ineffective_flags
@@ -42,7 +43,6 @@ log = logging.getLogger(__name__)
 # How many steps' tokens one call of `pool` may have queued: enough to keep the pipeline full,
 # and few enough that a query does not wait behind another client's whole corpus.
 _POOLING_STEPS_AHEAD = 4
-_MAX_FAILED_RESTORES = 2
 
 
 class Engine:
@@ -109,8 +109,9 @@ class Engine:
     ) -> None:
         self.settings = settings = model.settings
         self.text = text
-        sees = text.images.processor is not None
-        self.payload_limit = settings.image_payload_limit if sees else settings.payload_limit
+        self.payload_limit = (
+            settings.image_payload_limit if text.images.processor else settings.payload_limit
+        )
         max_input_tokens, max_total_tokens = length_limits(settings, capabilities, model.task)
         text.max_tokens = max(text.max_tokens, max_total_tokens)
         self.sampling_defaults = read_sampling_defaults(model.files, settings)
@@ -138,11 +139,9 @@ class Engine:
         self._vision = model.spec.vision if model.spec else None
         self._continues_prompt = not model.is_encoder_decoder
         self._step_loop = StepLoop(capabilities, self.metrics)
-        self._in_flight: dict[Generation, LoraLease | None] = {}
         self._grammars = GrammarCache(shards)
-        self._grammar_leases: dict[Generation, CachedGrammar] = {}
-        self._last_restored: int | CachedGrammar | None = None  # an adapter's slot, or a grammar
-        self._num_failed_restores = 0  # in a row, by the shards' dying
+        self._leases = Leases(self.adapters, self._grammars)
+        self._in_flight: set[Generation] = set()
         self._num_pool_calls = self._num_pool_inputs = 0  # the inputs are among `_in_flight`
         self._preparing: set[object] = set()  # see `admit`
         self._stopped = False
@@ -158,7 +157,7 @@ class Engine:
         return self._shards.serving and not self._refusal_reason
 
     def check_room(self, num_requests: int = 1, ticket: object = None) -> None:
-        """Refuses at once what `submit` would refuse, before any work is spent on it."""
+        """Refuses at once what `submit_all` would refuse, before any work is spent on it."""
         is_admitted = ticket in self._preparing
         if self._refusal_reason and (self._stopped or not is_admitted):
             raise Unavailable(self._refusal_reason)
@@ -179,10 +178,6 @@ class Engine:
             self._request_finished.set()
             self._close_if_idle()
 
-    async def submit(self, request: Request) -> Generation:
-        """Queues one request. Raises `RequestError`."""
-        return (await self.submit_all([request]))[0]
-
     async def submit_all(
         self,
         requests: Sequence[Request],
@@ -200,14 +195,15 @@ class Engine:
         self.check_room(len(requests), ticket)
         lengths = [self.info.check(request) for request in requests]
         for request in requests:
+            if request.grammar and self.settings.disable_grammar_support:
+                raise InvalidRequest("grammar is not supported", field="grammar")
             check_packable(request)
             check_images(request, self._step_loop.capabilities, self._vision)
         generations = list(map(self._create_generation, requests, lengths))
         self.leave(ticket)
         try:
             for generation in generations:
-                if generation.request.grammar:
-                    await self._lease_grammar(generation, generation.request.grammar)
+                await self._leases.acquire_grammar(generation)
             await self._enqueue_all(generations, lora)
         except BaseException:
             for generation in generations:
@@ -300,18 +296,9 @@ class Engine:
         eos_token_ids = () if request.ignore_eos else tokenizer.eos_token_ids
         eos_token_ids += request.stop_token_ids
         generation = Generation(request, max_new_tokens, eos_token_ids, detokenizer, self._retire)
-        self._in_flight[generation] = None
+        self._in_flight.add(generation)
         self._num_pool_inputs += request.pooling is not None
         return generation
-
-    async def _lease_grammar(self, generation: Generation, grammar: Grammar) -> None:
-        if self.settings.disable_grammar_support:
-            raise InvalidRequest("grammar is not supported", field="grammar")
-        lease = await self._grammars.acquire(grammar)
-        if generation.error:  # the engine stopped meanwhile
-            self._grammars.release(lease)
-            raise generation.error
-        self._grammar_leases[generation] = lease
 
     async def _find_adapters(
         self, requests: Sequence[Request]
@@ -326,65 +313,26 @@ class Engine:
 
     async def _enqueue(self, generation: Generation, lora: MergedLora | None) -> None:
         """Waits for the request's LoRA slot, then hands the request to the scheduler."""
-        lease = await self.adapters.acquire(generation.request.adapter, lora)
-        if generation.error:  # the engine stopped meanwhile
-            if lease:
-                lease.release()
-            raise generation.error
-        if lease:
-            self._in_flight[generation] = lease
-            generation.sequence.adapter_slot = lease.slot
-            generation.sequence.adapter_key = lease.digest
+        await self._leases.acquire_adapter(generation, lora)
         self._step_loop.add(generation)
 
     def _retire(self, generation: Generation) -> None:
         """Frees a finished request. Its adapter and grammar stay until the steps in flight end."""
         self._step_loop.retire(generation)
+        self._step_loop.after_steps_in_flight(self._leases.detach(generation))
+        self._in_flight.remove(generation)
         self._num_pool_inputs -= generation.request.pooling is not None
-        if lease := self._in_flight.pop(generation):
-            self._step_loop.when_landed(lease.release)
-        if grammar := self._grammar_leases.pop(generation, None):
-            if generation.error and not isinstance(generation.error, Cancelled):
-                self._grammars.distrust(grammar)
-            self._step_loop.when_landed(lambda: self._grammars.release(grammar))
         self._request_finished.set()
         self._close_if_idle()
 
     async def _run(self) -> None:
         restarts = self.metrics.shard_restart_count
         try:
-            await self._shards.run(self._step_loop, self._restore, restarts)
+            await self._shards.run(self._step_loop, self._leases.restore, restarts)
         except Exception as error:
             self._failure = error
             self._shards.close()
             self._stop(error.problem if isinstance(error, Fault) else "the engine failed")
-
-    async def _restore(self) -> None:
-        """Gives new shards the adapters and grammars in use, and fails the requests of any lost.
-
-        If that keeps killing the shards, the requests of the one that was being loaded end, and
-        not the server.
-        """
-
-        def note(loading: int | CachedGrammar) -> None:
-            self._last_restored = loading
-
-        if self._num_failed_restores >= _MAX_FAILED_RESTORES and self._last_restored is not None:
-            for generation, lease in list(self._in_flight.items()):
-                held = lease.slot if lease else None, self._grammar_leases.get(generation)
-                if self._last_restored in held:
-                    generation.end(
-                        RequestError("loading an adapter or a grammar crashed the model")
-                    )
-        self._num_failed_restores += 1
-        lost_slots = await self.adapters.restore(note)
-        lost_grammars = await self._grammars.restore(note)
-        self._num_failed_restores = 0
-        for generation, lease in list(self._in_flight.items()):
-            if lease and lease.slot in lost_slots:
-                generation.end(RequestError("the adapter could not be loaded after a restart"))
-            elif self._grammar_leases.get(generation) in lost_grammars:
-                generation.end(RequestError("the grammar could not be compiled after a restart"))
 
     def _stop(self, reason: str) -> None:
         self._refusal_reason, self._stopped = reason, True

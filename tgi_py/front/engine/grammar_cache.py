@@ -67,8 +67,8 @@ class GrammarCache:
             raise
         return entry
 
-    def distrust(self, entry: CachedGrammar) -> None:
-        """Has the next request compile it again. A failed request may have ended its sandbox."""
+    def mark_stale(self, entry: CachedGrammar) -> None:
+        """Has the next request compile it again. Those that hold it keep it."""
         entry.is_stale = True
         if self._current.get(entry.grammar) is entry:
             del self._current[entry.grammar]
@@ -93,9 +93,7 @@ class GrammarCache:
         """Compiles the grammars in use again after a restart. Returns those that failed."""
         held = [entry for entry in self._entries.values() if entry.num_bytes]
         for entry in held:
-            self.distrust(entry)
-        for entry in list(self._idle.values()):
-            self._evict(entry)
+            self.mark_stale(entry)
         lost = set()
         for entry in held:
             try:
@@ -123,7 +121,7 @@ class GrammarCache:
         entry.num_bytes = max(num_bytes, _MIN_BYTES)
 
     def _evict(self, entry: CachedGrammar) -> None:
-        self.distrust(entry)
+        self.mark_stale(entry)
         self._entries.pop(entry.id, None)
         self._idle.pop(entry.id, None)
         entry.compiling.cancel()

@@ -1,4 +1,4 @@
-"""Puts a request's images into its prompt, or refuses them if the model cannot see."""
+"""Puts a request's images into its prompt, or refuses them if the model takes none."""
 
 import json
 import logging
@@ -100,15 +100,15 @@ def _find_processor(model: ResolvedModel, tokenizer: Tokenizer) -> ImageProcesso
     kind = processor_type(
         vision.family if vision else None, model.model_type, model.spec is not None
     )
-    could_see = model.spec is not None and has_tower(model.config, model.spec)
-    if not settings.max_images and (could_see or not isinstance(kind, str)):
+    has_vision = model.spec is not None and has_tower(model.config, model.spec)
+    if not settings.max_images and (has_vision or not isinstance(kind, str)):
         return "the server has --max-images 0"
     if isinstance(kind, str):
-        return "this model is served for text alone: the log says why" if could_see else kind
+        return "this model is served for text alone: the log says why" if has_vision else kind
     tokens = named_tokens(tokenizer_config(model.files))
     facts = ModelFacts(image_processor_config(model.files), vision, tokenizer, tokens)
     try:
         return make_processor(kind, facts, json.loads(settings.image_processor_kwargs or "{}"))
     except UnusableConfig as error:
-        log.warning("The model can see, but is served for text alone: %s", error)
+        log.warning("The model has a vision tower, but is served for text alone: %s", error)
         return f"this model is served for text alone: {error}"

@@ -64,7 +64,7 @@ class StepLoop:
             self.num_finished += 1
             self._metrics.record_finished(generation)
 
-    def when_landed(self, callback: Callable[[], None]) -> None:
+    def after_steps_in_flight(self, callback: Callable[[], None]) -> None:
         """Calls back once the shards are done with every plan sent so far."""
         if self._in_flight:
             self._in_flight[-1].done_callbacks.append(callback)

@@ -130,14 +130,14 @@ class Scheduler(Generic[Owner]):
         return outputs
 
     def requeue_after_crash(
-        self, lost: set[Sequence[Owner]] | None = None, has_other_cause: bool = False
+        self, lost: set[Sequence[Owner]], has_other_cause: bool
     ) -> Sequence[Owner] | None:
         """Queues the running sequences again, except one to blame, which is returned.
 
-        `lost` are those with a row in a step that never ended; by default, all that run.
+        `lost` are those with a row in a step that never ended.
         """
         sequences = [run.sequence for run in self.running]
-        in_crash = set(sequences if lost is None else lost)
+        in_crash = set(lost)
         for sequence in sequences:
             sequence.run = None
         if encoding := self.images.encoding:  # its image may be what crashed the shard
