@@ -32,7 +32,7 @@ def train(prose):
     import sentencepiece
 
     def train(**changes):
-        options = {"model_type": "bpe", "byte_fallback": True, "vocab_size": 600}
+        options = {"model_type": "bpe", "byte_fallback": True, "vocab_size": 600, "num_threads": 1}
         options |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
         model = io.BytesIO()
         sentencepiece.SentencePieceTrainer.train(

@@ -59,6 +59,7 @@ class Fake(msgspec.Struct, kw_only=True):
     span_attention: SpanAttention = SpanAttention.CAUSAL
     image_faults: bool = True  # whether `ENDLESS`, `BROKEN` and `FATAL` have their effects
     tower_log: str = os.devnull  # gets a line when an `ENDLESS` image starts, and when it stops
+    load_gate: str = ""  # a load waits for as long as this path exists
     load_signal: int | None = None  # the shard gets this signal while it loads,
     load_signal_if: str = "/"  # if this path exists
 
@@ -142,6 +143,8 @@ class FakeWorker:
 
     def load(self, load, report):
         report(LoadProgress("loading weights"))
+        while os.path.exists(self.fake.load_gate):
+            time.sleep(0.02)
         if self.fake.load_signal and Path(self.fake.load_signal_if).exists():
             time.sleep(0.5)  # for the report to get out
             signal.signal(signal.SIGILL, signal.SIG_DFL)  # nothing on stderr

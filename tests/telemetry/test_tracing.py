@@ -29,13 +29,13 @@ def paths(spans):
 
 @pytest.fixture(scope="module")
 def traced(tmp_path_factory):
-    """The spans and log of a real server, which sends them all as it stops."""
+    """The spans and log of a real server."""
     from tests.support.tiny import make_tiny
 
     with grpc_collector() as collector, fake_hub() as hub:
         hub.add("org/tiny", make_tiny(tmp_path_factory.mktemp("tiny")))
         variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path_factory.mktemp("cache")}
-        variables |= {"HF_HUB_OFFLINE": None, "API_KEY": "hush-hush"}
+        variables |= {"HF_HUB_OFFLINE": None, "API_KEY": "hush-hush", "OTEL_BSP_SCHEDULE_DELAY": 50}
         flags = ("--otlp-endpoint", collector.endpoint, "--json-output", "--max-batch-size", 1)
         with serve("org/tiny", *flags, env=variables) as server:
             key = {"Authorization": "Bearer hush-hush"}
@@ -50,6 +50,9 @@ def traced(tmp_path_factory):
             assert server.post("/generate", bad, key).status == 422
             adapted = {"inputs": PROMPT, "parameters": {"adapter_id": "org/absent"}}
             assert server.post("/generate_stream", adapted, key).status >= 400
+            # Each process's last span. A stop waits only a second for the collector.
+            last = {"generate_stream", "chat_completions/infer/batch"}
+            wait_for(lambda: last <= paths(collector.spans()).keys())
         yield collector, server.log
 
 

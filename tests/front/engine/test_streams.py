@@ -1,11 +1,11 @@
 """Limits, cancellation and metrics, through a real server on a fake shard."""
 
 import threading
-from contextlib import closing
+from contextlib import contextmanager
 
 import pytest
 
-from tests.support.completions import at_once, body, generate, send, stream
+from tests.support.completions import at_once, body, generate, send
 from tests.support.fake_shard import Fake, continuation
 from tests.support.server import serve, wait_for
 
@@ -15,10 +15,7 @@ DOLLAR = 3  # GPT-2's id for "$"
 @pytest.fixture(scope="module")
 def server(gpt2):
     """It runs one request at a time, and keeps a result back as a GPU does."""
-    fake = Fake(
-        step_seconds=0.005, token_seconds=0.001, max_step_tokens=32, slots=1, holds_back=True
-    )
-    fake.fail_on = DOLLAR
+    fake = Fake(max_step_tokens=32, slots=1, holds_back=True, fail_on=DOLLAR)
     flags = ("--max-concurrent-requests", 2, "--max-input-tokens", 900, "--max-total-tokens", 1000)
     with serve(gpt2, *flags, fake=fake) as server:
         yield server
@@ -33,6 +30,17 @@ def is_idle(server):
 def steps(server):
     metrics = server.metrics()
     return sum(metrics[f'tgi_batch_inference_count{{method="{m}"}}'] for m in ("prefill", "decode"))
+
+
+@contextmanager
+def running(server, path, payload):
+    """A request that has a batch slot, and cannot finish since the shard is frozen. It hangs up."""
+    generate(server, "!", 1)  # which leaves room for a step in flight
+    with server.paused():
+        with send(server, path, payload):
+            wait_for(lambda: server.metrics()["tgi_batch_current_size"])
+            yield
+        wait_for(lambda: is_idle(server))
 
 
 def test_tokens_are_the_shards(server):
@@ -82,31 +90,28 @@ def test_a_row_that_fails_fails_only_its_request(server):
 
 
 def test_overload_is_refused_at_once(server):
-    with send(server, "/generate", body("a", 990)), send(server, "/generate", body("b", 990)):
+    with running(server, "/generate", body("a", 9)), send(server, "/generate", body("b", 9)):
         wait_for(lambda: server.metrics()["tgi_queue_size"])
         for reply in at_once(lambda _: server.post("/generate", body("c", 1)), range(8)):
             assert reply.status == 429 and reply.headers["Retry-After"]
-    wait_for(lambda: is_idle(server))
 
 
 @pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
 @pytest.mark.parametrize("prompt", ["a", " b" * 899], ids=["decode", "prefill"])
 def test_work_stops_when_the_client_leaves(server, path, prompt):
-    before, finished = steps(server), server.metrics()["tgi_request_generated_tokens_count"]
-    with send(server, path, body(path + prompt[20:], 100 if prompt[20:] else 900)):
-        wait_for(lambda: steps(server) > before)
-    wait_for(lambda: is_idle(server))
-    assert server.metrics()["tgi_request_generated_tokens_count"] == finished
+    with running(server, path, body(prompt, 100)):
+        finished = server.metrics()["tgi_request_generated_tokens_count"]
+    generate(server, "!", 1)  # it would wait for the one slot
+    assert server.metrics()["tgi_request_generated_tokens_count"] == finished + 1
 
 
 def test_a_client_that_leaves_the_queue_is_never_run(server):
-    admitted = server.metrics()["tgi_request_input_length_count"]
-    with closing(stream(server, "a", 990)) as running:
-        next(running)
+    with running(server, "/generate", body("a", 9)):
+        admitted = server.metrics()["tgi_request_input_length_count"]
         with send(server, "/generate", body("b", 10)):
             wait_for(lambda: server.metrics()["tgi_queue_size"])
         wait_for(lambda: not server.metrics()["tgi_queue_size"])
-    wait_for(lambda: is_idle(server))
+    generate(server, "!", 1)
     assert server.metrics()["tgi_request_input_length_count"] == admitted + 1
 
 

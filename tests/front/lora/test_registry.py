@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 import threading
 
@@ -120,6 +121,8 @@ async def test_eight_adapters_take_turns_in_two_slots(start, root, shards):
         task.cancel()
     await asyncio.gather(*tasks[:500])
     await asyncio.wait(tasks)
+    for folder in folders[:2]:  # a slot is left empty if its last caller was a cancelled one
+        await request(folder)
     states = sorted(info.state for info in adapters.describe())
     assert states.count("resident") == 2 and states.count("disk") >= 2 and "memory" in states
     assert not any(info.requests for info in adapters.describe())
@@ -234,18 +237,19 @@ async def test_a_lookup_stops_when_its_last_caller_leaves(start, root, monkeypat
     assert await asyncio.to_thread(stopped.wait, 300)
 
 
-async def test_unloading_waits_for_the_requests_in_hand(start, tmp_path, shards):
-    adapters = await start()
-    await adapters.load("a", str(write_random(tmp_path / "a", CONFIG)))
+async def test_unloading_waits_for_the_requests_in_flight(start, tmp_path, shards):
+    adapters, folder = await start(), write_random(tmp_path / "a", CONFIG)
+    os.utime(folder / "adapter_model.safetensors", (1, 1))  # a rewrite may fall in the same tick
+    await adapters.load("a", str(folder))
     old = await adapters.acquire(choose("a"))
-    write_random(tmp_path / "a", CONFIG, seed=1)
+    write_random(folder, CONFIG, seed=1)
     assert (await use(adapters, choose("a"))).digest == old.digest
     assert (await adapters.load("a")).digest != old.digest.hex()
     await adapters.unload("a")
-    await asyncio.sleep(0.01)
+    await asyncio.gather(*adapters._slots._tasks)
     assert list(shards.held) == [old.slot] and not adapters.describe()
     old.release()
-    await asyncio.sleep(0.01)
+    await asyncio.gather(*adapters._slots._tasks)
     assert not shards.held
     with pytest.raises(InvalidRequest, match="no adapter 'a'"):
         await adapters.unload("a")

@@ -85,9 +85,8 @@ def test_every_request_gets_its_own_tokens_at_any_depth(depth, seeds, kinds):
                 assert sequence.prompt_logprobs == [-at / 8 for at in positions], seed
         preempted += sum(step.preempted for step in rig.steps)
         shared += sum(sum(job.num_cached_tokens) for job in jobs)
-    assert preempted > len(seeds) / 2 and shared > 10 * len(
-        seeds
-    )  # the storms reach what they are meant to test
+    # The storms reach what they are meant to test.
+    assert preempted > len(seeds) / 2 and shared > 10 * len(seeds)
 
 
 @pytest.mark.parametrize("seed", range(5))

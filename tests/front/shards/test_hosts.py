@@ -37,7 +37,7 @@ def test_a_shard_that_dies_on_another_host_is_named_and_replaced(group):
     head = list(islice(events, 5))
     other.shards()[1].kill()
     assert tokens_of([*head, *events]) == expected
-    assert "Shard 2 was ended by SIGKILL" in server.log
+    wait_for(lambda: "Shard 2 was ended by SIGKILL" in server.log and server.healthy())
     assert "open sesame" not in server.log + other.log
 
 

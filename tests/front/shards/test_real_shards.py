@@ -66,12 +66,14 @@ def test_streams_resume_with_the_very_tokens_after_a_kill(smollm_server):
     sampled = {"do_sample": True, "seed": 7, "temperature": 1.2, "repetition_penalty": 1.2}
     kinds = [{}, sampled, {"grammar": {"type": "regex", "value": "([a-z]+ ){200}"}}]
     expected = at_once(lambda kind: generate(server, "Once upon a time", 120, **kind), kinds)
-    streams = [stream(server, "Once upon a time", 120, **kind) for kind in kinds]
+    streams = [stream(server, "Once upon a time", 8000, **kind) for kind in kinds]
     heads = at_once(lambda events: list(islice(events, 3)), streams)
     server.shards()[0].kill()
-    got = [tokens_of([*head, *events]) for head, events in zip(heads, streams, strict=True)]
-    assert got == expected
-    assert server.metrics()['tgi_batch_inference_failure{method="decode"}']
+    got = [[*head, *islice(events, 117)] for head, events in zip(heads, streams, strict=True)]
+    wait_for(lambda: server.metrics()['tgi_batch_inference_failure{method="decode"}'])
+    for events in streams:
+        events.close()
+    assert list(map(tokens_of, got)) == expected
 
 
 def ip(*words):
@@ -114,9 +116,10 @@ def inside(namespace, function):
         return pool.submit(enter).result()
 
 
+@pytest.mark.slow
 def test_two_hosts_match_one_and_a_cut_link_fails_requests_clearly(gpt2, gpt2_scores):
     env = {"MASTER_ADDR": "10.77.0.1", "WORLD_SIZE": 2, "SHARD_SECRET": "a secret of the test"}
-    flags = ("--num-shard", 1, "--shard-timeout", 3)
+    flags = ("--num-shard", 1, "--shard-timeout", 10)
 
     def scenario():
         there = {"env": env | {"RANK": 1}, "prefix": ("ip", "netns", "exec", far)}
