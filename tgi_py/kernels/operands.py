@@ -30,7 +30,8 @@ class Quantized:
     codes: Tensor  # uint8 [outputs, width], or [outputs, width / 2] with the low nibble first
     scales: Tensor  # [outputs, width / group], in any float type, which a back end keeps
     group: int  # divides the width; a multiple of 16, unless it is the whole width
-    zeros: Tensor | None = None  # uint8, shaped as scales; None is 8 for INT4 and 0 otherwise
+    # uint8, shaped as scales. None is 8 for INT4, and 0 otherwise. FP8 never has any.
+    zeros: Tensor | None = None
     table: Tensor | None = None  # fp32 [16]
     # int32 [width]: stored column k multiplies input columns[k]. For GPTQ's act-order and for
     # padding to whole groups, so an input may appear twice. None: the inputs in their order.

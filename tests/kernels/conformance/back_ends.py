@@ -33,6 +33,13 @@ def neon(kv_dtype):
     return neon(kv_dtype)
 
 
+def avx512(kv_dtype):
+    """The CPU's kernels with AVX-512's tiles and VNNI, for a host that lacks them."""
+    from tests.support.avx512 import avx512
+
+    return avx512(kv_dtype)
+
+
 def triton(dtype, device):
     """On a GPU, or on the CPU under Triton's interpreter."""
 
@@ -88,6 +95,7 @@ def back_ends(config, interpreted=True):
     yield pytest.param(cpu, id="cpu")
     if platform.machine() == "x86_64":
         yield pytest.param(neon, id="neon", marks=pytest.mark.slow)
+        yield pytest.param(avx512, id="avx512", marks=pytest.mark.slow)
     if torch.cuda.is_available():
         for name, dtype in HALF_TYPES.items():
             yield pytest.param(triton(dtype, "cuda:0"), id=f"triton-{name}", marks=pytest.mark.gpu)
@@ -110,7 +118,7 @@ def compare(
     rig = Rig(ops, ops.dtype, aligned)
     results, expected = case(ops, rig), case(oracle, Rig(oracle, ops.dtype))
     tolerance = tolerance if exact else max(tolerance, TOLERANCE[ops.dtype])
-    if make_ops in (cpu, neon):
+    if make_ops in (cpu, neon, avx512):
         tolerance = max(tolerance, cpu_tolerance)
     if unrounded and rig.caches:
         tolerance = max(tolerance, TOLERANCE[torch.int16])

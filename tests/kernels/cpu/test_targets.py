@@ -6,6 +6,7 @@ import torch
 from tests.kernels.conformance import test_latent as latent
 from tests.kernels.conformance.rig import Rig
 from tests.kernels.conformance.test_matrices import ROUNDED_INPUTS
+from tests.support.avx512 import avx512
 from tgi_py.errors import Fault
 from tgi_py.kernels.cpu import storage
 from tgi_py.kernels.cpu.library import CompilationUnit, object_code
@@ -79,8 +80,8 @@ def test_an_old_processor_is_refused_with_a_remedy():
         CpuOps(torch.float16, 1, CpuTarget(X86, "nehalem", ("+sse4.2", "-avx2")))
 
 
-def runnable(target):
-    if (target.tiling.isa, target.dot) == (host().tiling.isa, host().dot):
+def runnable(target, exactly=False):
+    if not exactly and (target.tiling.isa, target.dot) == (host().tiling.isa, host().dot):
         target = host()  # which the other tests have compiled already
     if host().triple != X86 or not set(target.features) <= set(host().features):
         pytest.skip("this processor cannot run that code")
@@ -101,6 +102,37 @@ def test_avx2_multiplies_exactly_as_the_host_does(weights):
     tolerance = ROUNDED_INPUTS if weights == "int8" and host().dot != AVX2.dot else 0
     on_avx2, on_host = project(runnable(AVX2)), project(CpuOps(torch.float16, 2))
     torch.testing.assert_close(on_avx2, on_host, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_vnni_tiles_multiply_as_the_reference_does_in_any_batch(weights):
+    def project(ops, sizes):
+        rig = Rig(ops, torch.float32)
+        matrix, x = ops.pack(WEIGHTS[weights](rig), rig.host(150)), rig.random(28, 96)
+        out = rig.empty(28, 150)
+        for rows, to in zip(x.split(sizes), out.split(sizes), strict=True):
+            ops.linear(rows, matrix, to)
+        return out
+
+    together = project(avx512(None), [28])
+    assert torch.equal(together, project(avx512(None), [*range(1, 8)]))
+    expected = project(ReferenceOps(), [28])
+    torch.testing.assert_close(together, expected, rtol=ROUNDED_INPUTS, atol=ROUNDED_INPUTS)
+
+
+@pytest.mark.parametrize("target", [None, pytest.param(AVX2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rows", [1, 2, 254])
+def test_every_fp8_code_is_read_exactly(target, rows):
+    """AMD's AVX2 processors read them as subnormal fp32s, and the others as fp16s."""
+    ops = runnable(target, exactly=True) if target else CpuOps(torch.int16, 2)
+    finite = torch.tensor([code for code in range(256) if code & 127 != 127], dtype=torch.uint8)
+    codes = torch.stack([finite.roll(shift) for shift in range(5)])
+    scales = torch.tensor([[1e-9], [3e-4], [1.0], [7.0], [200.0]])
+    matrix, out = ops.pack(Quantized(Code.FP8, codes, scales, 254)), torch.empty(254, 5)
+    for x, to in zip(torch.eye(254).split(rows), out.split(rows), strict=True):
+        ops.linear(x, matrix, to)
+    assert torch.equal(out.T, codes.view(torch.float8_e4m3fn).float() * scales)
 
 
 @pytest.mark.parametrize("code", [127, -128])

@@ -13,7 +13,7 @@ from tgi_py.kernels.batch import Batch, SamplingBatch
 from tgi_py.kernels.cpu import storage
 from tgi_py.kernels.cpu.blocks import pack_blocks
 from tgi_py.kernels.cpu.codec import CpuMatrixCodec
-from tgi_py.kernels.cpu.compact_storage import COMPACT_UNIT, is_compactable, pack_compact
+from tgi_py.kernels.cpu.compact_storage import is_compactable, pack_compact
 from tgi_py.kernels.cpu.context_splits import ContextSplits, token_args
 from tgi_py.kernels.cpu.encoder import CpuEncoderOps
 from tgi_py.kernels.cpu.latent import CpuLatentOps
@@ -25,13 +25,14 @@ from tgi_py.kernels.cpu.native import linear, lora, rope, routing, rows, samplin
 from tgi_py.kernels.cpu.native.cache import NO_WINDOW, LayerArgs
 from tgi_py.kernels.cpu.native.constants import (
     BLOCK,
-    DEQUANTIZED_INPUTS,
-    DEQUANTIZED_ROWS,
     INTEGER_ROWS,
     LINE_WORDS,
     SEGMENT,
+    STAGED_ROWS,
+    STAGED_WEIGHTS,
     STRIP,
     TILE_ROWS,
+    WIDENING_ROWS,
 )
 from tgi_py.kernels.cpu.pool import BASE_UNIT, shared_pool
 from tgi_py.kernels.cpu.quantizer import CpuQuantizer
@@ -45,9 +46,10 @@ from tgi_py.kernels.ops import Ops
 from tgi_py.specs.activation import Activation
 
 # A band is the row tiles of a matmul's input that stay in a core's L2 cache while all the
-# weights are read. With fewer tiles in it, the weights would come from memory too often.
+# weights are read. With fewer rows in it, the weights would come from memory too often.
 _BAND_BYTES = 320 << 10
-_MIN_BAND_TILES = 8
+_MIN_BAND_ROWS = 40
+_MIN_STAGED_ROWS = 16  # for fewer, unpacking 12-bit weights in each tile is the faster
 _CHUNK_QUERIES = 96  # queries that share one pass over a KV head
 
 
@@ -151,12 +153,16 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
     def gather(self, x: Tensor, index: Tensor, out: Tensor) -> None:
         self._launch(self._basics[rows.gather], *out.shape, x, index, out.shape[1], out)
 
-    def _tile_rows(self, matrix: CpuMatrix) -> int:
-        if matrix.unit in (WORDS_UNIT, COMPACT_UNIT):
+    def _tile_rows(self, matrix: CpuMatrix, count: int) -> int:
+        """The most rows in a task, where about `count` rows use the matrix."""
+        method = matrix.unit.method
+        if method == "dequantizing" or (method == "compact" and count >= _MIN_STAGED_ROWS):
+            return STAGED_ROWS
+        if method == "compact" or matrix.unit == WORDS_UNIT:
             return self.target.tiling.short_tile_rows
-        if matrix.unit.method == "dequantizing":
-            return DEQUANTIZED_ROWS
-        return INTEGER_ROWS if matrix.unit.rounds_inputs else TILE_ROWS
+        if method == "integer":
+            return INTEGER_ROWS
+        return WIDENING_ROWS if matrix.unit.rounds_inputs else TILE_ROWS
 
     def _inputs(self, x: Tensor, matrix: CpuMatrix, experts: Tensor | None = None) -> Tensor:
         """x, reordered and quantised as the matrix needs. `experts` gives each row's expert."""
@@ -174,16 +180,17 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
 
     def linear(self, x: Tensor, matrix: CpuMatrix, out: Tensor) -> None:
         x = self._inputs(x, matrix)
-        (count, width), tile = x.shape, self._tile_rows(matrix)
+        (count, width), tile = x.shape, self._tile_rows(matrix, len(x))
         tiles = -(-count // tile)
-        bands = -(-tiles // max(_BAND_BYTES // (4 * width * tile), _MIN_BAND_TILES))
+        band_rows = max(_BAND_BYTES // (4 * width), _MIN_BAND_ROWS)
+        bands = -(-tiles // max(band_rows // tile, 1))
         band = -(-tiles // max(bands, 1))
         self._launch(
             matrix.library[linear.linear],
             tiles * -(-matrix.outputs // STRIP),
             STRIP * matrix.panels.depth,
             *(x, linear.RowTiling(count, tiles, band), matrix.panels, out),
-            scratch=(tile + DEQUANTIZED_INPUTS) * STRIP,
+            scratch=tile * STRIP + STAGED_WEIGHTS,
             commit=matrix.library[linear.commit],
             weights=matrix.panels.weights,
         )
@@ -312,13 +319,13 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
             x = by_expert(self._inputs(x, stack))
         else:
             x = self._inputs(by_expert(x), stack, row_experts)
-        order = linear.ExpertRows(runs, sources, self._tile_rows(stack), tokens)
+        order = linear.ExpertRows(runs, sources, self._tile_rows(stack, count // len(runs)), tokens)
         self._launch(
             stack.library[linear.expert_linear],
             len(runs) * -(-outputs // STRIP),
             STRIP * stack.panels.depth,
             *(x, order, stack.panels, out),
-            scratch=(tokens + DEQUANTIZED_INPUTS) * STRIP,
+            scratch=tokens * STRIP + STAGED_WEIGHTS,
             commit=stack.library[linear.expert_commit],
         )
 

@@ -14,7 +14,6 @@ from tgi_py.kernels.cpu.native import attention, latent, linear, lora, partials,
 from tgi_py.kernels.cpu.native.cache import MAX_NORM
 from tgi_py.kernels.cpu.native.constants import (
     BLOCK,
-    BLOCK_INPUT_WORDS,
     INPUT_GROUP,
     INPUT_GROUP_WORDS,
     LINE_WORDS,
@@ -97,11 +96,11 @@ def _padded(x: Tensor, *multiples: int) -> Tensor:
     return F.pad(x, [n for after in reversed(extra) for n in (0, after)]) if any(extra) else x
 
 
-def _planes(weight: Tensor | Quantized) -> list[Tensor | None]:
+def _planes(weight: Tensor | Quantized, target: CpuTarget) -> list[Tensor | None]:
     """The weights, scales and zeros, each with a row for each output."""
     if isinstance(weight, Tensor):
         return [weight, None, None]
-    if weight.code is Code.FP8:
+    if weight.code is Code.FP8 and not target.tiling.fast_subnormals:
         return [weight.codes, weight.scales, weight.zeros]
     words = _padded(weight.codes, 1, 4).flatten()
     words = words.clone() if words.storage_offset() % 4 else words
@@ -143,8 +142,7 @@ class CpuMatrix:
         """The length of a row that `linear.quantize_inputs` writes."""
         if self.unit.method == "words":
             return LINE_WORDS + (self.panels.depth + -self.panels.depth % PADDED_TO) // 2
-        words = BLOCK_INPUT_WORDS if self.unit.method == "blocks" else INPUT_GROUP_WORDS
-        return self.panels.depth // INPUT_GROUP * words
+        return self.panels.depth // INPUT_GROUP * INPUT_GROUP_WORDS
 
 
 def count_panels(outputs: int, target: CpuTarget) -> int:
@@ -175,7 +173,7 @@ def pack(
     orders: list[Tensor | None] = []
     tables: list[Tensor] = []
     for index, weight in enumerate(weights):
-        planes = _planes(weight)
+        planes = _planes(weight, target)
         outputs = len(weight if isinstance(weight, Tensor) else weight.codes)
         num_panels = count_panels(outputs, target)
         stacks = stacks or [
@@ -203,6 +201,8 @@ def pack(
     sizes = outputs, depth, group, scale_kind, width * codes.itemsize, codes[0].nbytes
     panels = tiles.MatrixArgs(*tensors, *sizes)
     unit = unit or _matrix_unit(weight, target, words)
+    if (unit.method, unit.kind) == ("integer", "i8") and target.dot != "sdot":
+        codes.view(torch.uint8).bitwise_xor_(128)  # x86 multiplies unsigned codes
     return CpuMatrix(unit, load(unit, target), panels, columns, count)
 
 

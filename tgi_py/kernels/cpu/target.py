@@ -22,6 +22,7 @@ class Tiling:
     prefetch_bytes: int = 4096  # how far ahead of the weights in use
     short_tile_rows: int = 6  # in a tile that needs spare registers, for products or unpacking
     compacts_bf16: bool = False  # see `native.compact`; it needs ports that the FMAs leave free
+    fast_subnormals: bool = False  # whether it multiplies them at full speed; Intel's do not
 
 
 _AVX512 = Tiling("avx512", 16, 64, (1, 1, 1, 1, 1, 1), (32, 32, 32, 32, 32, 32), streams=8)
@@ -36,7 +37,8 @@ _AVX2 = Tiling(
     short_tile_rows=5,
     compacts_bf16=True,
 )
-_ZEN_AVX2 = replace(_AVX2, prefetch_bytes=1024)  # Zen 3 then reads a tenth faster
+# Zen 3 reads a tenth faster with the shorter prefetch.
+_ZEN_AVX2 = replace(_AVX2, prefetch_bytes=1024, fast_subnormals=True)
 _NEON = Tiling("neon", 4, 16, (2, 2, 1, 1, 1, 1), (32, 32, 16, 16, 16, 16))
 
 
@@ -67,7 +69,7 @@ class CpuTarget:
 
     @functools.cached_property
     def dot(self) -> str | None:
-        """The instruction for int8 dot products, as `vector.dot` names it; None without one."""
+        """The instruction for int8 dot products, as `instructions.dot` names it, or None."""
         if self.tiling is _NEON:
             return "sdot" if self._has("dotprod") or self.cpu.startswith("apple") else None
         if self.tiling.isa == "avx512" and self._has("avx512vnni"):

@@ -6,7 +6,6 @@ groups are then added in fp32 in the order of the inputs, whatever the tile's sh
 
 from tgi_py.kernels.cpu.native.constants import (
     BLOCK_DOT,
-    BLOCK_INPUT_WORDS,
     BLOCK_SPANS,
     CODE_ZERO,
     EXPONENT_SCALE,
@@ -15,6 +14,7 @@ from tgi_py.kernels.cpu.native.constants import (
     HEADER_BYTES,
     HIGH_BITS,
     INPUT_GROUP,
+    INPUT_GROUP_WORDS,
     ISA,
     LOW_BITS,
     PANEL,
@@ -27,20 +27,18 @@ from tgi_py.kernels.cpu.native.constants import (
     SUB_LINES,
     SUBSCALE_ZERO,
 )
+from tgi_py.kernels.cpu.native.instructions import add_pairs, dot_rows, look_up_bytes
 from tgi_py.kernels.cpu.native.language import Bytes, Const, Floats, Ints, Tile, inline, unrolled
 from tgi_py.kernels.cpu.native.tiles import MatrixArgs, PrefetchPlan
 from tgi_py.kernels.cpu.native.vector import (
     absolute,
-    add_pairs,
     bits,
     cast,
     convert,
-    dot_rows,
     fma,
     full,
     iota,
     load,
-    look_up_bytes,
     reduce_max,
     reduce_sum,
     round_nearest,
@@ -181,7 +179,7 @@ def block_tile(
                 if HAS_OFFSETS:
                     offset = _of_group(offsets, w, SPAN_GROUPS + group, 0, PANEL)
                     sums = fma(load(x + (_TERMS + group), rows, 1), offset, sums)
-            x, w, ahead = x + BLOCK_INPUT_WORDS, w + SPAN_BYTES * PANEL, ahead - lag
+            x, w, ahead = x + INPUT_GROUP_WORDS, w + SPAN_BYTES * PANEL, ahead - lag
     return sums
 
 

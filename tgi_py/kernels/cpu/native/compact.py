@@ -9,6 +9,7 @@ then those of the next two.
 """
 
 from tgi_py.kernels.cpu.native.constants import COMPACT_LINE, ISA, PANEL
+from tgi_py.kernels.cpu.native.instructions import look_up_bytes
 from tgi_py.kernels.cpu.native.language import (
     Bytes,
     Const,
@@ -33,7 +34,6 @@ from tgi_py.kernels.cpu.native.vector import (
     interleave,
     iota,
     load,
-    look_up_bytes,
     prefetch,
     row,
     store,
@@ -79,6 +79,31 @@ def compact_tile(
             weights = where(iota(times(panels, PANEL)) == p * PANEL + lane, value, 0)
             sums = fma(load(x + k, rows, 1), weights, sums)
     return sums
+
+
+@inline
+def unpack_compact(matrix: MatrixArgs, panel: int, start: int, end: int, out: Floats) -> None:
+    """A panel's weights for some inputs, in the order of `bf16_values`, without the escapes."""
+    line, table = row(matrix.weights, panel) + start // 4 * COMPACT_LINE, row(matrix.table, panel)
+    for _ in range((end - start) // 4):
+        for pair in unrolled(2):
+            first, second = _two_inputs(line, table, pair, 1)
+            store(out + 2 * pair * PANEL, bf16_values(first))
+            store(out + (2 * pair + 1) * PANEL, bf16_values(second))
+        line, out = line + COMPACT_LINE, out + 4 * PANEL
+
+
+@inline
+def add_escapes(x: Floats, rows: int, matrix: MatrixArgs, panel: int, sums: Floats) -> None:
+    """Finishes sums of `unpack_compact`'s weights, as `compact_tile` finishes its own."""
+    for r in range(rows):
+        store(row(sums, r), interleave(load(row(sums, r), 1, PANEL)))
+    for number in range(matrix.escape_starts[panel], matrix.escape_starts[panel + 1]):
+        k, lane, value = _escape(matrix, number)
+        weights = where(iota(PANEL) == lane, value, 0)
+        for r in range(rows):
+            own = row(sums, r)
+            store(own, fma(load(row(x, r) + k, 1, 1), weights, load(own, 1, PANEL)))
 
 
 @inline

@@ -20,14 +20,14 @@ from numba.core.typing import signature
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, register_model, typeof_impl
 
-from tgi_py.kernels.cpu.native import vector
+from tgi_py.kernels.cpu.native import emit, vector
 from tgi_py.kernels.cpu.native.language import Const, Native, Scratch
 from tgi_py.kernels.cpu.native.unroll import expand
 
 _SCALARS = {
-    vector.I64: types.int64,
-    vector.F32: types.float32,
-    vector.F64: types.float64,
+    emit.I64: types.int64,
+    emit.F32: types.float32,
+    emit.F64: types.float64,
     ir.IntType(1): types.boolean,
 }
 
@@ -37,7 +37,7 @@ class _TileType(types.Type):
 
     def __init__(self, kind: str, rows: int, lanes: int) -> None:
         self.kind, self.rows = kind, rows
-        self.llvm = ir.ArrayType(ir.VectorType(vector.ELEMENTS[kind], lanes), rows)
+        self.llvm = ir.ArrayType(ir.VectorType(emit.ELEMENTS[kind], lanes), rows)
         super().__init__(f"tile[{kind}, {rows}, {lanes}]")
 
 
@@ -45,7 +45,7 @@ class _PointerType(types.Type):
     """numba's type for a pointer with a row stride."""
 
     def __init__(self, kind: str) -> None:
-        self.kind, self.llvm = kind, vector.POINTER
+        self.kind, self.llvm = kind, emit.POINTER
         super().__init__(f"pointer[{kind}]")
 
 
@@ -103,9 +103,9 @@ def _unwrap(builder: Any, numba_type: Any, value: Any) -> Any:
         return numba_type.literal_value
     if isinstance(numba_type, _TileType):
         rows = [builder.extract_value(value, r) for r in range(numba_type.rows)]
-        return vector.TileValue(numba_type.kind, rows)
+        return emit.TileValue(numba_type.kind, rows)
     if isinstance(numba_type, _PointerType):
-        return vector.PointerValue(
+        return emit.PointerValue(
             numba_type.kind, *(builder.extract_value(value, i) for i in (0, 1))
         )
     return value
@@ -116,11 +116,11 @@ def _wrap(builder: Any, value: Any) -> tuple[Any, Any]:
     if value is None:
         return types.none, cpu_target.target_context.get_dummy_value()
     if isinstance(value, int):
-        return types.literal(value), vector.I64(value)
-    if isinstance(value, vector.TileValue):
+        return types.literal(value), emit.I64(value)
+    if isinstance(value, emit.TileValue):
         tile = _TileType(value.kind, len(value.rows), value.lanes)
         return tile, cgutils.pack_array(builder, value.rows)
-    if isinstance(value, vector.PointerValue):
+    if isinstance(value, emit.PointerValue):
         return _PointerType(value.kind), cgutils.pack_struct(builder, value[1:])
     return _SCALARS[value.type], value
 
@@ -134,7 +134,7 @@ def _emit(emitter: Callable[..., Any], builder: Any, arguments: Any, values: Any
 def _emitted_signature(emitter: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     """Learns a primitive's result type by emitting it into a function that is thrown away."""
     parameters = [cpu_target.target_context.get_value_type(t) for t in arguments]
-    trial = ir.Function(ir.Module(), ir.FunctionType(vector.VOID, parameters), "trial")
+    trial = ir.Function(ir.Module(), ir.FunctionType(emit.VOID, parameters), "trial")
     result, _ = _emit(emitter, ir.IRBuilder(trial.append_basic_block()), arguments, trial.args)
     return signature(result, *arguments)
 
@@ -217,30 +217,30 @@ for _operator, _emitter in vector.OPERATORS.items():
 
 def _add_entry(module: Any, name: str, native: Native) -> None:
     """`void name(words, task, scratch)`, which reads the kernel's arguments from the words."""
-    entry = ir.Function(module, vector.KERNEL, name)
+    entry = ir.Function(module, emit.KERNEL, name)
     builder = ir.IRBuilder(entry.append_basic_block())
     words, task, scratch = entry.args
 
     def word(element: Any) -> Any:
         nonlocal words
         value = builder.load(words, typ=element)
-        words = builder.gep(words, [vector.I64(1)], source_etype=vector.I64)
+        words = builder.gep(words, [emit.I64(1)], source_etype=emit.I64)
         return value
 
     def read(hint: Any) -> tuple[Any, Any]:
         if hint == Scratch:
-            return _wrap(builder, vector.PointerValue("f32", scratch, vector.I64(0)))
+            return _wrap(builder, emit.PointerValue("f32", scratch, emit.I64(0)))
         if hint is int:
-            return types.int64, word(vector.I64)
+            return types.int64, word(emit.I64)
         if hint is float:
-            return types.float32, builder.fptrunc(word(vector.F64), vector.F32)
+            return types.float32, builder.fptrunc(word(emit.F64), emit.F32)
         if isinstance(hint, type):
             fields = map(read, get_type_hints(hint, include_extras=True).values())
             members, values = zip(*fields, strict=True)
             record = types.BaseTuple.from_types(members, hint)
             return record, cpu_target.target_context.make_tuple(builder, record, values)
         kind = hint.__metadata__[0]
-        return _wrap(builder, vector.PointerValue(kind, word(vector.ADDRESS), word(vector.I64)))
+        return _wrap(builder, emit.PointerValue(kind, word(emit.ADDRESS), word(emit.I64)))
 
     given = [(types.int64, task), *map(read, native.parameters[1:])]
     _call(native, builder, *zip(*given, strict=True))

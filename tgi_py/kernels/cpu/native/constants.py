@@ -6,12 +6,12 @@ STRIP = 64  # a matmul task's output columns
 BLOCK = 32  # tokens in a KV block
 SEGMENT = 256  # positions for which attention makes one partial result
 INPUT_GROUP = 32  # inputs that share a scale when they are quantised to 8 bits
-INPUT_GROUP_WORDS = INPUT_GROUP // 4 + 2  # their bytes, the scale and an offset
-BLOCK_INPUT_WORDS = INPUT_GROUP_WORDS + 1  # for GGUF's blocks, whose groups may be half as long
+INPUT_GROUP_WORDS = INPUT_GROUP // 4 + 3  # their bytes, and three words of scale and offsets
 TILE_ROWS = 6  # the most input rows in a tile
-INTEGER_ROWS = 4  # the same for integer sums, which need twice the registers
-DEQUANTIZED_ROWS = 192  # the most input rows that share weights dequantised to fp32
-DEQUANTIZED_INPUTS = 256  # how much of a strip's depth is dequantised at a time
+INTEGER_ROWS = 5  # the same for `int8` and `int4`, whose products need spare registers
+WIDENING_ROWS = 4  # and for the other integer tiles, which hold fp32 sums in registers too
+STAGED_ROWS = 96  # the most input rows that share weights unpacked to fp32
+STAGED_WEIGHTS = 4096  # unpacked at a time: half of an L1 cache
 COMPACT_LINE = 96  # bytes of a panel of 12-bit bf16 weights, for 4 inputs
 RANK_TILE = 8  # an adapter's ranks that are computed at once
 UNROLL = 4  # steps along the inputs in each iteration of a tile's loop
@@ -24,12 +24,13 @@ TILE_PANELS: Any = None
 TILE_KEYS: Any = None
 STREAMS: Any = None
 PREFETCH_BYTES: Any = None
+FAST_SUBNORMALS: Any = None
 ISA: Any = None
 DOT: Any = None
 WORD_DOT: Any = None
 
 # These come from the compilation unit. KIND is the element type of its weights, cache or adapters:
-# a key of `vector.ELEMENTS`, or for quantised weights "i8", "e4m3", "nibble" or "table"; or the
+# a key of `emit.ELEMENTS`, or for quantised weights "i8", "e4m3", "nibble" or "table"; or the
 # name of a GGUF block format.
 KIND: Any = None
 # How a matrix is multiplied: "dense", "compact" or "dequantizing" in fp32, "words" in 16-bit

@@ -5,8 +5,6 @@ from typing import NamedTuple
 from tgi_py.kernels.cpu.native.blocks import block_tile, quantize_span, read_row
 from tgi_py.kernels.cpu.native.compact import compact_tile, read_compact_row
 from tgi_py.kernels.cpu.native.constants import (
-    BLOCK_INPUT_WORDS,
-    DOT,
     INPUT_GROUP,
     INPUT_GROUP_WORDS,
     KIND,
@@ -17,7 +15,7 @@ from tgi_py.kernels.cpu.native.constants import (
     TILE_PANELS,
     TILE_ROWS,
 )
-from tgi_py.kernels.cpu.native.dequantized import multiply_dequantized
+from tgi_py.kernels.cpu.native.integer import integer_tile, quantize_group
 from tgi_py.kernels.cpu.native.language import (
     Const,
     Floats,
@@ -28,33 +26,25 @@ from tgi_py.kernels.cpu.native.language import (
     kernel,
 )
 from tgi_py.kernels.cpu.native.maths import copy, to_fp32
+from tgi_py.kernels.cpu.native.staged import multiply_staged
 from tgi_py.kernels.cpu.native.tiles import (
     MatrixArgs,
     PrefetchPlan,
     code_values,
     dense_tile,
+    dequantize,
     dequantizing_tile,
     group_scales,
-    integer_tile,
     panel_codes,
 )
 from tgi_py.kernels.cpu.native.vector import (
-    absolute,
     address_of,
     cast,
-    convert,
-    evens_first,
-    fma,
     load,
-    maximum,
     prefetch,
-    reduce_max,
-    reduce_sum,
-    round_nearest,
     row,
     store,
     strided,
-    swap_pairs,
     times,
 )
 from tgi_py.kernels.cpu.native.words import quantize_row, widening_tile, word_tile
@@ -89,7 +79,7 @@ def _strip(
         elif METHOD == "compact":
             sums = compact_tile(x, matrix, output // PANEL, prefetching, rows, panels)
         elif METHOD == "integer":
-            sums = integer_tile(x, matrix, output // PANEL, prefetching, rows)
+            sums = integer_tile(x, matrix, output // PANEL, prefetching, out + column, rows)
         elif METHOD == "words" and KIND == "i16":
             sums = word_tile(x, matrix, output // PANEL, prefetching, rows)
         elif METHOD == "words":
@@ -108,8 +98,8 @@ def _multiply(
     x: Floats, rows: int, matrix: MatrixArgs, strip: int, prefetching: PrefetchPlan, out: Floats
 ) -> None:
     """A tile of rows times a strip. Each row count has its own compiled code."""
-    if METHOD == "dequantizing" and rows > TILE_ROWS:
-        multiply_dequantized(x, rows, matrix, strip, out)
+    if (METHOD == "dequantizing" or METHOD == "compact") and rows >= TILE_ROWS:
+        multiply_staged(x, rows, matrix, strip, out)
     elif rows == 1:
         _strip(x, matrix, strip, prefetching, out, 1, TILE_PANELS[0])
     elif rows == 2:
@@ -118,9 +108,9 @@ def _multiply(
         _strip(x, matrix, strip, prefetching, out, 3, TILE_PANELS[2])
     elif rows == 4:
         _strip(x, matrix, strip, prefetching, out, 4, TILE_PANELS[3])
-    elif METHOD == "compact":
+    elif METHOD == "compact" or METHOD == "dequantizing" or METHOD == "integer":
         _strip(x, matrix, strip, prefetching, out, 5, TILE_PANELS[4])
-    elif METHOD == "dense" or METHOD == "dequantizing" or KIND == "i16":
+    elif METHOD == "dense" or KIND == "i16":
         if rows == 5:
             _strip(x, matrix, strip, prefetching, out, 5, TILE_PANELS[4])
         else:
@@ -255,8 +245,8 @@ def lookup(t: int, matrix: MatrixArgs, ids: Ints, scale: float, out: Floats) -> 
         for g in range(matrix.depth // matrix.group):
             scales, offsets = group_scales(matrix, panel, g * PANEL + column, 1, 1)
             for k in range(g * matrix.group, (g + 1) * matrix.group):
-                value = fma(code_values(codes, k, row(matrix.table, panel), 1, 1), scales, offsets)
-                store(row(out, t) + k, value * scale)
+                value = code_values(codes, k, row(matrix.table, panel), 1, 1)
+                store(row(out, t) + k, dequantize(value, scales, offsets) * scale)
 
 
 @kernel
@@ -271,34 +261,13 @@ def reorder_inputs(
 
 @kernel
 def quantize_inputs(t: int, x: Floats, depth: int, out: Floats) -> None:
-    """Quantises a row's inputs to int8, group by group.
-
-    Each group's bytes are followed by its scale, and by the term that corrects for the offset of
-    unsigned weight codes.
-    """
+    """Rounds a row's inputs to the integers that METHOD multiplies."""
     if METHOD == "words":
         quantize_row(row(x, t), depth, row(out, t))
         return
-    if METHOD == "blocks":
-        for g in range(depth // INPUT_GROUP):
-            quantize_span(row(x, t) + g * INPUT_GROUP, row(out, t) + g * BLOCK_INPUT_WORDS)
-        return
     for g in range(depth // INPUT_GROUP):
-        values, group = (
-            load(row(x, t) + g * INPUT_GROUP, 1, INPUT_GROUP),
-            row(out, t) + g * INPUT_GROUP_WORDS,
-        )
-        sizes = absolute(values)
-        if DOT == "pairs" and KIND == "i8":
-            # Without VNNI, two neighbours' products with codes of up to 255 are added in 16 bits.
-            # They fit if the neighbours' sum is at most 128, after each has been rounded.
-            sizes = maximum(absolute(values + swap_pairs(values)), sizes)
-        scale = max(reduce_max(sizes), 1e-30) / 127
-        values = round_nearest(values * (1 / scale))
-        codes = convert(convert(values, "i32"), "i8")
-        if KIND == "nibble":  # a word's low nibbles are its even inputs
-            codes = evens_first(codes, 8)
-        store(cast(group, "i8"), codes)
-        code_sum = reduce_sum(values)
-        group[INPUT_GROUP // 4] = scale + 0 * code_sum  # so that a NaN is not lost
-        cast(group, "i32")[INPUT_GROUP // 4 + 1] = code_sum * (-8 if KIND == "nibble" else -128)
+        values, group = row(x, t) + g * INPUT_GROUP, row(out, t) + g * INPUT_GROUP_WORDS
+        if METHOD == "blocks":
+            quantize_span(values, group)
+        else:
+            quantize_group(values, group)

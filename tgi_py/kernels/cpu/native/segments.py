@@ -26,6 +26,7 @@ from tgi_py.kernels.cpu.native.constants import (
     UNROLL,
     WORD_DOT,
 )
+from tgi_py.kernels.cpu.native.instructions import dot_words
 from tgi_py.kernels.cpu.native.language import (
     Bytes,
     Const,
@@ -51,7 +52,6 @@ from tgi_py.kernels.cpu.native.vector import (
     bits,
     cast,
     convert,
-    dot_words,
     fma,
     full,
     iota,

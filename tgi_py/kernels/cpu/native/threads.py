@@ -11,21 +11,18 @@ result. A waiting thread repeats a straggler's long phase, and the first to fini
 
 from typing import NamedTuple
 
-from tgi_py.kernels.cpu.native.constants import ISA
-from tgi_py.kernels.cpu.native.language import Floats, Longs, function, inline, kernel
-from tgi_py.kernels.cpu.native.vector import (
-    address_of,
+from tgi_py.kernels.cpu.native.atomics import (
     atomic_add,
     call_kernel,
     compare_and_swap,
     load_acquire,
     pause,
-    pointer_at,
-    prefetch,
-    row,
     sched_yield,
     store_release,
 )
+from tgi_py.kernels.cpu.native.constants import ISA
+from tgi_py.kernels.cpu.native.language import Floats, Longs, function, inline, kernel
+from tgi_py.kernels.cpu.native.vector import address_of, pointer_at, prefetch, row
 
 # An op is these words, and then its kernel's arguments. COMMIT is its second phase, or 0.
 # NEXT_WEIGHTS is the address of the next weights to be read.

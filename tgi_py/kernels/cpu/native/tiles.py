@@ -9,34 +9,32 @@ from typing import NamedTuple
 
 from tgi_py.kernels.cpu.native.constants import (
     DOT,
-    INPUT_GROUP,
-    INPUT_GROUP_WORDS,
+    FAST_SUBNORMALS,
     ISA,
     KIND,
+    METHOD,
     PANEL,
-    PREFETCH_BYTES,
     STREAMS,
     UNROLL,
 )
+from tgi_py.kernels.cpu.native.instructions import look_up
 from tgi_py.kernels.cpu.native.language import Bytes, Const, Floats, Ints, Tile, inline, unrolled
 from tgi_py.kernels.cpu.native.maths import to_fp32
 from tgi_py.kernels.cpu.native.vector import (
-    add_pairs,
     address_of,
     bits,
     cast,
     convert,
-    dot,
     flatten,
     fma,
     full,
     interleave,
     join,
     load,
-    look_up,
     prefetch,
     row,
     stream,
+    strided,
     times,
 )
 
@@ -120,10 +118,18 @@ def stored_scales(matrix: MatrixArgs, panel: int, at: int, panels: Const, lanes:
 
 
 @inline
+def default_zero() -> int:
+    """The code that stands for 0, in a matrix that has no zeros of its own."""
+    if KIND == "nibble":
+        return 8
+    return 128 if METHOD == "integer" and DOT != "sdot" else 0
+
+
+@inline
 def group_zeros(matrix: MatrixArgs, panel: int, at: int, panels: Const, lanes: Const) -> Tile:
     if address_of(matrix.zeros):
         return convert(load(row(matrix.zeros, panel) + at, panels, lanes), "i32")
-    return full(8 if KIND == "nibble" else 0, "i32", panels, lanes)
+    return full(default_zero(), "i32", panels, lanes)
 
 
 @inline
@@ -131,12 +137,14 @@ def group_scales(matrix: MatrixArgs, panel: int, at: int, panels: Const, lanes: 
     """A quantisation group's scales and offsets: a weight is `code_values` * scale + offset."""
     scales = stored_scales(matrix, panel, at, panels, lanes)
     offsets = convert(group_zeros(matrix, panel, at, panels, lanes), "f32") * scales * -1
-    return flatten(scales * 256 if KIND == "e4m3" else scales), flatten(offsets)
+    if KIND == "e4m3":  # `code_values` reads them with the exponent bias of an fp32 or an fp16
+        scales = scales * (2.0**120 if FAST_SUBNORMALS else 2.0**8)
+    return flatten(scales), flatten(offsets)
 
 
 @inline
 def panel_codes(matrix: MatrixArgs, panel: int) -> Bytes:
-    if KIND == "e4m3":
+    if KIND == "e4m3" and not FAST_SUBNORMALS:
         return row(cast(matrix.weights, "i8"), panel)
     return row(cast(matrix.weights, "i32"), panel)
 
@@ -149,11 +157,22 @@ def code_values(w: Bytes, k: int, table: Floats, panels: Const, lanes: Const) ->
         if KIND == "table":
             return look_up(ISA, table, codes)
         return convert(codes, "f32")
-    if KIND == "e4m3":  # read as an fp16, it is 256 times too small; the scale makes up for that
+    if KIND == "e4m3" and FAST_SUBNORMALS:  # shifts alone move its bits to their places in an fp32
+        pairs = bits(flatten(load(w + (k >> 2) * PANEL, panels, lanes)), "i16")
+        words = bits((pairs << (~k & 1) * 8) >> 4, "i32") << (~k & 2) * 8
+        return bits(words & -0x78100000, "f32")  # the sign, and bits 26 to 20
+    if KIND == "e4m3":
         halves = (convert(flatten(load(w + k * PANEL, panels, lanes)), "i16") << 7) & ~0x4000
         return convert(bits(halves, "f16"), "f32")
     codes = (flatten(load(w + (k >> 2) * PANEL, panels, lanes)) << (~k & 3) * 8) >> 24
-    return convert(codes, "f32")
+    return convert(codes & 255 if default_zero() else codes, "f32")
+
+
+@inline
+def dequantize(values: Tile, scales: Tile, offsets: Tile) -> Tile:
+    if KIND == "e4m3":  # it has no zeros, so the offsets need take no registers
+        return values * scales
+    return fma(values, scales, offsets)
 
 
 @inline
@@ -162,6 +181,7 @@ def dequantizing_tile(
 ) -> Tile:
     """Multiplies in fp32, dequantising the weights as they are read."""
     w, table = panel_codes(matrix, panel), row(matrix.table, panel)
+    stored = row(strided(matrix.weights, matrix.panel_bytes), panel)
     input_bytes = matrix.panel_bytes // matrix.depth
     sums = full(0, "f32", rows, times(panels, PANEL))
     for g in range(matrix.depth // matrix.group):
@@ -169,75 +189,12 @@ def dequantizing_tile(
         start, end = g * matrix.group, (g + 1) * matrix.group
         for first in range(start, end - 7, 8):
             ahead = prefetching.ahead + first * input_bytes
-            prefetch(w, panels, times(8 if KIND == "e4m3" else 2, PANEL), ahead)
+            prefetch(stored, panels, times(8, PANEL), ahead)
             for i in unrolled(8):
                 k = (first & -8) + i  # the mask tells LLVM that each code's shift is a constant
-                values = fma(code_values(w, k, table, panels, PANEL), scales, offsets)
+                values = dequantize(code_values(w, k, table, panels, PANEL), scales, offsets)
                 sums = fma(load(x + k, rows, 1), values, sums)
         for k in range(end - matrix.group % 8, end):
-            values = fma(code_values(w, k, table, panels, PANEL), scales, offsets)
+            values = dequantize(code_values(w, k, table, panels, PANEL), scales, offsets)
             sums = fma(load(x + k, rows, 1), values, sums)
-    return sums
-
-
-@inline
-def _byte_products(w: Ints, x: Ints, ahead: int, lag: int, rows: Const) -> Tile:
-    sums = full(0, "i32", rows, PANEL)
-    if DOT != "sdot":
-        sums += load(x + INPUT_GROUP // 4 + 1, rows, 1)
-    for i in unrolled(INPUT_GROUP // 4):
-        if i % 2 == 0:
-            stream(w + i * PANEL, 1, times(2, PANEL), ahead - i * lag, STREAMS)
-        codes, inputs = load(w + i * PANEL, 1, PANEL), load(x + i, rows, 1)
-        if DOT == "sdot":
-            sums = dot(DOT, sums, codes, inputs)
-        elif DOT == "pairs":  # `linear.quantize_inputs` keeps each pair's sum in range
-            sums = dot("unsigned pairs", sums, codes ^ -0x7F7F7F80, inputs)
-        else:
-            sums = dot(DOT, sums, codes ^ -0x7F7F7F80, inputs)
-    return sums
-
-
-@inline
-def _nibble_products(w: Ints, x: Ints, ahead: int, lag: int, rows: Const) -> Tile:
-    sums = full(0, "i32", rows, PANEL)
-    correction = load(x + INPUT_GROUP // 4 + 1, rows, 1)
-    if DOT != "pairs":
-        sums += correction
-    for i in unrolled(INPUT_GROUP // 8):
-        if i % 2 == 0:
-            stream(w + i * PANEL, 1, times(2, PANEL), ahead - i * lag, STREAMS)
-        codes = load(w + i * PANEL, 1, PANEL)
-        low, high = codes & 0x0F0F0F0F, (codes >> 4) & 0x0F0F0F0F
-        evens, odds = load(x + 2 * i, rows, 1), load(x + 2 * i + 1, rows, 1)
-        if DOT == "pairs":  # 16 products of a nibble and a byte fit in 16 bits
-            sums = dot("short pairs", dot("short pairs", sums, low, evens), high, odds)
-        else:
-            sums = dot(DOT, dot(DOT, sums, low, evens), high, odds)
-    return add_pairs(sums) + correction if DOT == "pairs" else sums
-
-
-@inline
-def integer_tile(
-    x: Floats, matrix: MatrixArgs, panel: int, prefetching: PrefetchPlan, rows: Const
-) -> Tile:
-    """Multiplies one panel in int8.
-
-    x comes from `linear.quantize_inputs`. The matrix has an fp16 scale for each group of inputs,
-    and no zeros.
-    """
-    w, scales = row(cast(matrix.weights, "i32"), panel), row(cast(matrix.scales, "f16"), panel)
-    sums = full(0, "f32", rows, PANEL)
-    ahead, lag = prefetching
-    for _ in range(matrix.depth // INPUT_GROUP):
-        if KIND == "nibble":
-            products = _nibble_products(w, cast(x, "i32"), ahead, lag, rows)
-            w, ahead = w + INPUT_GROUP // 8 * PANEL, ahead - INPUT_GROUP // 8 * lag
-        else:
-            products = _byte_products(w, cast(x, "i32"), ahead, lag, rows)
-            w, ahead = w + INPUT_GROUP // 4 * PANEL, ahead - INPUT_GROUP // 4 * lag
-        prefetch(scales, 1, PANEL, PREFETCH_BYTES // 4)
-        scaled = convert(products, "f32") * load(x + INPUT_GROUP // 4, rows, 1)
-        sums = fma(scaled, convert(load(scales, 1, PANEL), "f32"), sums)
-        x, scales = x + INPUT_GROUP_WORDS, scales + PANEL
     return sums

@@ -19,6 +19,7 @@ from tgi_py.kernels.cpu.native.constants import (
     UNROLL,
     WORD_DOT,
 )
+from tgi_py.kernels.cpu.native.instructions import dot_words, look_up_bytes
 from tgi_py.kernels.cpu.native.language import Const, Floats, Ints, Tile, inline, unrolled
 from tgi_py.kernels.cpu.native.maths import read
 from tgi_py.kernels.cpu.native.tiles import MatrixArgs, PrefetchPlan, group_zeros, stored_scales
@@ -26,12 +27,10 @@ from tgi_py.kernels.cpu.native.vector import (
     bits,
     cast,
     convert,
-    dot_words,
     evens_first,
     fma,
     full,
     load,
-    look_up_bytes,
     round_nearest,
     row,
     store,
