@@ -7,8 +7,9 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.models.rows.table import ROWS
+from tests.support.caps import kill_shard, restarts
 from tests.support.completions import at_once, generate, stream, tokens_of
-from tests.support.server import serve, wait_for
+from tests.support.server import serve
 from tests.support.tiny import VOCAB_SIZE, make_tiny
 
 pytestmark = pytest.mark.slow
@@ -123,17 +124,16 @@ def test_a_hit_answers_as_a_shard_with_an_empty_cache_does(server):
     messages += [{"role": "assistant", "content": "Hello"}, {"role": "user", "content": "Why?"}]
     warm = complete(server, messages)
 
-    server.shards()[1].kill()
-    wait_for(lambda: not server.healthy())
+    kill_shard(server, rank=1)
     cold = complete(server, messages)
     assert cached_tokens(warm) > cached_tokens(cold) == 0
     assert warm["choices"] == cold["choices"]
 
 
 def test_a_stream_carries_on_through_a_killed_shard(server):
-    expected, before = generate(server, QUESTION, 400), server.metrics()["tgi_shard_restart_count"]
+    expected, before = generate(server, QUESTION, 400), restarts(server)
     events = stream(server, QUESTION, 400)
     head = list(islice(events, 10))
-    server.shards()[0].kill()
+    kill_shard(server)
     assert tokens_of([*head, *events]) == expected
-    assert server.metrics()["tgi_shard_restart_count"] == before + 1
+    assert restarts(server) == before + 1

@@ -53,7 +53,8 @@ def restarts(server):
     return server.metrics()["tgi_shard_restart_count"]
 
 
-def kill_shard(server):
+def kill_shard(server, rank=0):
+    """Returns once new shards serve."""
     before = restarts(server)
-    server.shards()[0].kill()
+    server.shards()[rank].kill()
     wait_for(lambda: restarts(server) > before and server.healthy())

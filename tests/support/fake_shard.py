@@ -35,7 +35,6 @@ class Fake(msgspec.Struct, kw_only=True):
     # (cue, answer): a prompt that holds the cue's ids gets the answer, then an end token.
     scripts: list[tuple[list[int], list[int]]] = []
     step_seconds: float = 0.0
-    token_seconds: float = 0.0
     block_size: int = 16
     blocks: int = 4096
     window_blocks: dict[int, int] = {}
@@ -167,8 +166,8 @@ class FakeWorker:
         assert tokens <= fake.max_step_tokens
         self._drafted = 0
         rows = self._run_rows(plan)
-        if seconds := fake.step_seconds + fake.token_seconds * tokens:
-            time.sleep(seconds)
+        if fake.step_seconds:
+            time.sleep(fake.step_seconds)
         results = self.flush()
         self._pending = [
             StepResult(

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -25,11 +26,22 @@ from tests.support.fake_shard import VARIABLE
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 300  # seconds; a first start compiles the kernels
+_reserved = deque()  # the sockets behind the latest free ports
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    """A port that nothing listens on, for a server that sets SO_REUSEADDR.
+
+    It stays bound here, since a server takes seconds to start. Meanwhile the kernel could give a
+    port that was let go to another test's server or connection.
+    """
+    sock = socket.socket()
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+    sock.bind(("127.0.0.1", 0))
+    _reserved.append(sock)
+    if len(_reserved) > 32:
+        _reserved.popleft().close()
+    return sock.getsockname()[1]
 
 
 def wait_for(condition, seconds=PATIENCE):
@@ -98,8 +110,8 @@ class Command:
 
     def shards(self):
         """The live shard processes, as psutil's, in rank order."""
-        children = psutil.Process(self.process.pid).children()
-        return sorted(filter(is_alive, children), key=lambda child: child.pid)
+        children = filter(is_alive, psutil.Process(self.process.pid).children())
+        return sorted(children, key=lambda child: (child.create_time(), child.pid))  # pids wrap
 
     def wait(self, seconds=PATIENCE):
         """The exit status."""
