@@ -38,6 +38,7 @@ from tgi_py.kernels.cpu.native.vector import (
     row,
     store,
     times,
+    transpose,
     where,
     zip_bytes,
 )
@@ -128,12 +129,14 @@ def _in_zip_order(x: Tile) -> Tile:
 
 @inline
 def _transpose(rows: Bytes, count: int, depth: int, out: Bytes) -> None:
-    """`count` rows of weights to [depth, PANEL], in pieces that stay in the L1 cache."""
-    for start in range(0, depth, 256):
-        for lane in range(PANEL):
-            source = row(rows, min(lane, count - 1))  # the outputs that pad a panel are never used
-            for k in range(start, min(start + 256, depth)):
-                out[k * PANEL + lane] = source[k]
+    """`count` rows of weights to [depth, PANEL]."""
+    whole = depth - depth % 8 if count >= PANEL else 0
+    for k in range(0, whole, 8):
+        store(out + k * PANEL, transpose(load(rows + k, PANEL, 8)))
+    for lane in range(PANEL):
+        source = row(rows, min(lane, count - 1))  # the outputs that pad a panel are never used
+        for k in range(whole, depth):
+            out[k * PANEL + lane] = source[k]
 
 
 @kernel

@@ -190,6 +190,17 @@ def interleave(b: Builder, x: TileValue) -> TileValue:
 
 
 @primitive
+def transpose(b: Builder, x: TileValue) -> TileValue:
+    """The tile's columns, end to end in one row. The count of rows is a power of two."""
+    rows = x.rows
+    while half := len(rows) // 2:
+        lanes = rows[0].type.count
+        alternating = [i // 2 + i % 2 * lanes for i in range(2 * lanes)]
+        rows = [shuffle(b, rows[r], alternating, rows[r + half]) for r in range(half)]
+    return TileValue(x.kind, rows)
+
+
+@primitive
 def zip_bytes(b: Builder, x: TileValue, y: TileValue, half: int) -> TileValue:
     """Alternates the bytes of x and y, from the first or second half of each 16: x86's `punpck`."""
     order = [i // 16 * 16 + half * 8 + i % 16 // 2 + i % 2 * x.lanes for i in range(x.lanes)]
