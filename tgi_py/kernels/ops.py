@@ -209,11 +209,16 @@ class Ops(EncoderOps, LatentOps, RecurrentOps):
         The experts are valid even for a padding token whose logits are NaN.
         """
 
-    @abstractmethod
-    def expert_linear(self, x: Tensor, stack: Any, experts: Tensor, out: Tensor) -> None:
-        """out[t * k + j] = expert experts[t, j] applied to x[t], or to x[t * k + j].
+    def group_by_expert(self, experts: Tensor, num_experts: int) -> Any:
+        """`route`'s choice in the form that `expert_linear` takes, made once for a layer."""
+        return experts
 
-        x has a row for each token, or one for each row of `out`. A token's experts all differ.
+    @abstractmethod
+    def expert_linear(self, x: Tensor, stack: Any, experts: Any, out: Tensor) -> None:
+        """out[t * k + j] = token t's expert j applied to x[t], or to x[t * k + j].
+
+        `experts` is from `group_by_expert`, and a token's all differ. x has a row for each token,
+        or one for each row of `out`.
         """
 
     @abstractmethod
@@ -248,8 +253,8 @@ class Ops(EncoderOps, LatentOps, RecurrentOps):
         """Chooses a token a row, and gives its logprob in the distribution it came from.
 
         Greedy takes the first maximum. Otherwise the logits become (logit - max) / temperature,
-        and -inf where top-k, top-p or typical-p cuts them, each keeping ties and at least one;
-        the token is the first whose running probability, in id order, exceeds the draw.
+        and -inf where top-k, top-p, min-p or typical-p cuts them, each keeping ties and at least
+        one; the token is the first whose running probability, in id order, exceeds the draw.
         A row with a NaN, +inf or no finite logit gives token 0 and a NaN logprob.
         """
 

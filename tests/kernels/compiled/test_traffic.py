@@ -1,14 +1,17 @@
 """What the compiled sampler reads, and what experts launch: counts that stand in for timings."""
 
+from collections import Counter
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
 from tests.kernels.conformance.back_ends import Compiled, compare
-from tests.kernels.conformance.rig import Rig
 from tests.kernels.conformance.test_sampling import FP32, sample
 from tests.support.ptx.global_memory import READ, GlobalMemory
+from tests.support.random_llama import llama, write_model
+from tests.support.runner import Driver
 
 VOCABULARY = 128_256
 
@@ -43,13 +46,14 @@ def test_truncation_reads_the_logits_only_a_few_times(monkeypatch, spread, field
     assert 3 < sum(bytes_read) / (4 * VOCABULARY) <= max_passes
 
 
-def test_a_few_tokens_are_not_grouped_by_expert():
-    back_end = Compiled(90, torch.bfloat16)
-    ops = back_end(None)
-    rig = Rig(ops, ops.dtype)
-    stack = ops.pack_experts([rig.host(256, 128)] * 8, 8)
-    for tokens in (16, 17):
-        experts = rig.ints([[1, 5]] * tokens)
-        ops.expert_linear(rig.random(tokens, 128), stack, experts, rig.empty(2 * tokens, 256))
-    launched = [kernel.name for kernel in back_end.device.launched]
-    assert launched == ["_multiply", "_group", "_multiply"]
+@pytest.mark.parametrize(("tokens", "groupings"), [(16, 0), (17, 1)])
+def test_a_layer_groups_its_tokens_by_expert_at_most_once(tmp_path, tokens, groupings):
+    experts = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+    folder = write_model(tmp_path, llama(64, 128, 1, 2, 1, 256, **experts))
+    ops = (back_end := Compiled(90, torch.bfloat16))(None)
+    ops.runtime.graph_batch_sizes = ()  # a graph would pad the step to 32 tokens
+    driver = Driver(folder, ops=ops, max_batch_total_tokens=128)
+    back_end.device.launched.clear()
+    driver.generate([range(5, 5 + tokens)], 1)
+    launched = Counter(kernel.name for kernel in back_end.device.launched)
+    assert (launched["_route"], launched["_group"], launched["_multiply"]) == (1, groupings, 2)

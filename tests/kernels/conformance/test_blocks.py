@@ -93,6 +93,7 @@ def check_experts(conforms, make, inputs):
     def case(ops, rig):
         stack = ops.pack_experts((make(rig, 40) for _ in range(5)), 5, rig.host(5, 40))
         experts = rig.ints(torch.rand(9, 5, generator=rig.generator).argsort()[:, :2].contiguous())
+        experts = ops.group_by_expert(experts, 5)
         up, down = rig.empty(18, 40), rig.empty(18, 40)
         ops.expert_linear(unrounded(rig, 9, inputs), stack, experts, up)
         ops.expert_linear(unrounded(rig, 18, inputs), stack, experts, down)

@@ -77,7 +77,8 @@ def test_experts_with_biases(conforms, quantised):
             for _ in range(3)
         ]
         stack, out = ops.pack_experts(weights, 3, rig.host(3, 75)), rig.empty(6, 75)
-        ops.expert_linear(rig.random(3, 160), stack, rig.ints([[2, 0], [1, 2], [0, 1]]), out)
+        experts = ops.group_by_expert(rig.ints([[2, 0], [1, 2], [0, 1]]), 3)
+        ops.expert_linear(rig.random(3, 160), stack, experts, out)
         return [out]
 
     conforms(case, cpu_tolerance=WORD_INPUTS * quantised)

@@ -117,6 +117,7 @@ def test_expert_linear(conforms, name, tokens):
         assert stack.outputs == 40
         picks = torch.rand(tokens, 4, generator=rig.generator).argsort()[:, :2]
         experts = rig.ints((picks + (picks >= 2)).contiguous())  # no token goes to expert 2
+        experts = ops.group_by_expert(experts, 5)
         up, down = rig.empty(2 * tokens, 40), rig.empty(2 * tokens, 40)
         ops.expert_linear(rig.random(tokens, inputs), stack, experts, up)
         ops.expert_linear(rig.random(2 * tokens, inputs), stack, experts, down)

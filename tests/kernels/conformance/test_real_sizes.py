@@ -91,7 +91,8 @@ def test_experts(conforms, name, tokens, inputs):
             rig.empty(2 * tokens, 256),
         )
         experts = torch.rand(tokens, 8, generator=rig.generator).argsort()[:, :2].contiguous()
-        ops.expert_linear(rig.random(tokens, inputs), stack, rig.ints(experts), out)
+        groups = ops.group_by_expert(rig.ints(experts), 8)
+        ops.expert_linear(rig.random(tokens, inputs), stack, groups, out)
         return [out]
 
     conforms(case, cpu_tolerance=cpu_tolerance(name))

@@ -215,7 +215,8 @@ def _mixture(rig):
     ops, experts, weights = rig.ops, rig.ints([[0, 1]] * 600), rig.put(torch.ones(600, 2))
     ops.route(rig.empty(600, 8, torch.float32), RouterParams(Routing()), experts, weights)
     stack = ops.pack_experts([rig.host(512, 1024)] * 8, 8)
-    ops.expert_linear(rig.empty(600, 1024), stack, experts, rig.empty(1200, 512))
+    groups = ops.group_by_expert(experts, 8)
+    ops.expert_linear(rig.empty(600, 1024), stack, groups, rig.empty(1200, 512))
     ops.moe_combine(rig.empty(1200, 512), weights, rig.empty(600, 512))
 
 
@@ -292,7 +293,7 @@ def every_mixture(gpu):
         ops.route(rig.empty(tokens, count, torch.float32), router, experts, weights)
         stack = ops.pack_experts([rig.quantized(*matrix)] * 2, 2, rig.host(2, outputs))
         results = rig.empty(tokens * top_k, outputs)
-        ops.expert_linear(rig.empty(tokens, inputs), stack, experts, results)
+        ops.expert_linear(rig.empty(tokens, inputs), stack, ops.group_by_expert(experts, 2), results)
         ops.moe_combine(results, weights, rig.empty(tokens, outputs))
 
 

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tgi_py.kernels.triton.routing import group_by_expert
+from tgi_py.kernels.triton.routing import ExpertGroups
 from tgi_py.kernels.triton.runtime import TritonRuntime
-from tgi_py.kernels.triton.tiles import FUSED_TOKENS, UNGROUPED_TOKENS
+from tgi_py.kernels.triton.tiles import FUSED_TOKENS
 from tgi_py.kernels.triton.weights import STEP, TiledMatrix, load_weights
 
 _MAX_SPLITS = 8
@@ -163,21 +163,20 @@ def multiply(
     x: Tensor,
     matrix: TiledMatrix,
     out: Tensor,
-    experts: Tensor | None = None,
+    groups: ExpertGroups | None = None,
 ) -> None:
     """The fused matmul. With few rows it uses split-K, and adds the partial sums in order."""
     rows, count = len(out), matrix.experts
-    tile = runtime.tiles.matmul_tile(triton.cdiv(rows, count), x.dtype, experts is not None)
+    tile = runtime.tiles.matmul_tile(triton.cdiv(rows, count), x.dtype, groups is not None)
     tiles = min(rows, triton.cdiv(rows, tile.rows) + count - 1)
     panels = triton.cdiv(matrix.outputs, tile.columns)
     splits = runtime.splits(tiles * panels, min(_MAX_SPLITS, triton.cdiv(matrix.width, STEP)))
     partials = torch.empty(rows * splits * matrix.outputs if splits > 1 else 1, device=x.device)
     routed = order = counts = None
-    if experts is not None and len(experts) <= UNGROUPED_TOKENS:
-        assert experts.is_contiguous()
-        routed, tiles = experts, rows
-    elif experts is not None:
-        order, counts = group_by_expert(experts, count)
+    if groups and groups.order is None:
+        routed, tiles = groups.experts, rows
+    elif groups:
+        order, counts = groups.order, groups.counts
     _multiply[tiles, panels, splits](
         x,
         x.stride(0),
@@ -306,9 +305,9 @@ def multiply_quantized(runtime: TritonRuntime, x: Tensor, matrix: TiledMatrix, o
 
 
 def multiply_experts(
-    runtime: TritonRuntime, x: Tensor, stack: TiledMatrix, experts: Tensor, out: Tensor
+    runtime: TritonRuntime, x: Tensor, stack: TiledMatrix, groups: ExpertGroups, out: Tensor
 ) -> None:
     if (columns := stack.tensors.get("columns")) is not None:
         x = _padded(x, stack).repeat_interleave(len(out) // len(x), 0)
-        x = x.gather(1, columns[experts.flatten()].long())
-    multiply(runtime, x, stack, out, experts)
+        x = x.gather(1, columns[groups.experts.flatten()].long())
+    multiply(runtime, x, stack, out, groups)

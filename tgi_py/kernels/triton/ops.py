@@ -154,7 +154,12 @@ class TritonOps(TritonEncoderOps, TritonLatentOps, Ops):
     def route(self, logits: Tensor, router: RouterParams, experts: Tensor, weights: Tensor) -> None:
         routing.route(logits, router, experts, weights)
 
-    def expert_linear(self, x: Tensor, stack: TiledMatrix, experts: Tensor, out: Tensor) -> None:
+    def group_by_expert(self, experts: Tensor, num_experts: int) -> routing.ExpertGroups:
+        return routing.group_by_expert(experts, num_experts)
+
+    def expert_linear(
+        self, x: Tensor, stack: TiledMatrix, experts: routing.ExpertGroups, out: Tensor
+    ) -> None:
         matmul.multiply_experts(self.runtime, x, stack, experts, out)
 
     def moe_combine(self, x: Tensor, weights: Tensor | None, out: Tensor) -> None:

@@ -1,13 +1,25 @@
 """MoE routing: top-k, grouping by expert and combining, with no count read on the host."""
 
+from dataclasses import dataclass
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tgi_py.kernels.operands import RouterParams
+from tgi_py.kernels.triton.tiles import UNGROUPED_TOKENS
 
 _BLOCK = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertGroups:
+    """Each token's experts and, for more than `UNGROUPED_TOKENS`, their rows grouped by expert."""
+
+    experts: Tensor  # [tokens, k]
+    order: Tensor | None = None  # [tokens * k]: the indices of those, in order of expert
+    counts: Tensor | None = None  # [all experts]: how many rows each has
 
 
 @triton.jit
@@ -124,21 +136,21 @@ def _group(
         start += tl.sum((expert < own_expert).to(tl.int32))
     end = start
     for first in range(0, pairs, BLOCK):
-        hits = (tl.load(experts + first + i, first + i < pairs, other=-1) == own_expert).to(
-            tl.int32
-        )
+        expert = tl.load(experts + first + i, first + i < pairs, other=-1)
+        hits = (expert == own_expert).to(tl.int32)
         tl.store(order + end + tl.cumsum(hits, 0) - 1, first + i, hits == 1)
         end += tl.sum(hits)
     tl.store(counts + own_expert, end - start)
 
 
-def group_by_expert(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
-    """Returns the indices of the flattened `experts` in order of expert, and how many each has."""
+def group_by_expert(experts: Tensor, num_experts: int) -> ExpertGroups:
     assert experts.is_contiguous()
+    if len(experts) <= UNGROUPED_TOKENS:
+        return ExpertGroups(experts)
     order = torch.empty(experts.numel(), dtype=torch.int32, device=experts.device)
     counts = order.new_empty(num_experts)
     _group[(num_experts,)](experts, len(order), order, counts, BLOCK=_BLOCK)
-    return order, counts
+    return ExpertGroups(experts, order, counts)
 
 
 @triton.jit

@@ -1,11 +1,13 @@
-"""Tile sizes by architecture. Nothing is autotuned, since that would stall a request."""
+"""Tile sizes by architecture. Nothing is autotuned, since that would stall a request.
+
+This module does not import Triton, so that the self-check can read its thresholds on any host.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import triton
 
 # Tokens in a KV block. A tile of keys never spans two, so it is one contiguous read.
 BLOCK_SIZE = 64
@@ -49,7 +51,7 @@ class Architecture:
         table = self.decode if short else self.prefill
         tile = table[min((size for size in table if size >= head_size), default=max(table))]
         # A group's heads share a tile, so that their keys are read once.
-        return tile._replace(rows=max(tile.rows, min(triton.next_power_of_2(group), 32)))
+        return tile._replace(rows=max(tile.rows, min(1 << (group - 1).bit_length(), 32)))
 
     def latent_tile(self, heads: int, dtype: torch.dtype, short: bool) -> TileConfig:
         if dtype is torch.float32:

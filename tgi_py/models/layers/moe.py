@@ -54,12 +54,13 @@ class RoutedExperts:
 
         self.router(ops, step.batch, router_input, router_logits)
         ops.route(router_logits, self.router_params, topk_ids, topk_weights)
+        groups = ops.group_by_expert(topk_ids, self.spec.count)
         for stack, columns in output_slices(self.up_proj, up):
-            ops.expert_linear(x, stack, topk_ids, columns)
+            ops.expert_linear(x, stack, groups, columns)
         if self.spec.weigh_inputs:  # up(weight * x) = weight * up(x)
             ops.moe_combine(up, topk_weights.view(rows, 1), up)
         ops.activate(up, expert.activation, inner, expert.limit)
-        ops.expert_linear(inner, self.down_proj, topk_ids, expert_out)
+        ops.expert_linear(inner, self.down_proj, groups, expert_out)
         ops.moe_combine(expert_out, None if self.spec.weigh_inputs else topk_weights, out)
 
 

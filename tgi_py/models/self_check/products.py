@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tgi_py.kernels.operands import LoraPart
+from tgi_py.kernels.triton.tiles import FUSED_TOKENS, UNGROUPED_TOKENS
 from tgi_py.models.self_check.harness import (
     SUM_EPSILONS,
     CheckedRow,
@@ -23,12 +24,11 @@ from tgi_py.models.self_check.samples import MatrixSample, sample_indices
 from tgi_py.models.self_check.trace import TRACED_TOKENS, BankShape
 
 # Tokens in a step. A quantised matrix has a fused kernel with a small tile, one with a large tile,
-# and beyond 256 tokens a kernel that dequantises it for cuBLAS.
+# and beyond `FUSED_TOKENS` a kernel that dequantises it for cuBLAS.
 _DENSE_TOKENS = (1, 40)
-_QUANTIZED_TOKENS = (3, 150, 257)
+_QUANTIZED_TOKENS = (3, 150, FUSED_TOKENS + 1)
 _COMPARED_TOKENS = 64
-# Up to 16 tokens are not grouped by expert. For more, a tile is chosen by the rows for each expert.
-_UNGROUPED_TOKENS, _ROWS_PER_EXPERT = 16, (40, 130)
+_ROWS_PER_EXPERT = (40, 130)  # on average, which chooses the tile of a grouped matmul
 _MIN_EXPERT_ROWS = 1100  # in the last case, since rows are grouped 1,024 at a time
 _LORA_RANKS = (24, 3)  # more than one tile of ranks, and less than one
 
@@ -100,17 +100,14 @@ def linear(harness: Harness, x: Tensor, matrix: MatrixSample, out: Tensor) -> No
 def expert_linear(
     harness: Harness, x: Tensor, stack: MatrixSample, experts: Tensor, out: Tensor
 ) -> None:
-    num_experts, top_k, rows_per_token = (
-        len(stack.weights),
-        experts.shape[1],
-        len(x) // TRACED_TOKENS,
-    )
+    num_experts, top_k = len(stack.weights), experts.shape[1]
+    rows_per_token = len(x) // TRACED_TOKENS
     stacks = Pair(
         stack.packed, harness.reference.pack_experts(stack.weights, num_experts, stack.bias)
     )
     typical = _output_magnitudes(harness, stack)
     some_rows, many_rows = (rows * num_experts for rows in _ROWS_PER_EXPERT)
-    grouped = _UNGROUPED_TOKENS + 1, some_rows // top_k, max(many_rows, _MIN_EXPERT_ROWS) // top_k
+    grouped = UNGROUPED_TOKENS + 1, some_rows // top_k, max(many_rows, _MIN_EXPERT_ROWS) // top_k
     for tokens in (3, *grouped):
         inputs, outputs = harness.on_device(tokens, x, out)
         _mark_unwritten(outputs)
@@ -122,13 +119,12 @@ def expert_linear(
             (compared[:, None] * n + torch.arange(n)).flatten() for n in (rows_per_token, top_k)
         )
         expected = torch.empty(len(written), len(stack.rows))
-        harness.run(
-            "expert_linear",
-            Pair(inputs, _pick(inputs, read)),
-            stacks,
-            Pair(routed.to(harness.ops.device), routed[compared]),
-            Pair(outputs, expected),
+        groups = Pair(
+            harness.ops.group_by_expert(routed.to(harness.ops.device), num_experts),
+            harness.reference.group_by_expert(routed[compared], num_experts),
         )
+        sources = Pair(inputs, _pick(inputs, read))
+        harness.run("expert_linear", sources, stacks, groups, Pair(outputs, expected))
         shape = f"{x.shape[1]} x {out.shape[1]}"
         case = f"a product of {tokens} tokens by {num_experts} experts of {shape}"
         actual = _pick(outputs, written, stack.rows)

@@ -61,6 +61,10 @@ class _TracingOps:
     def all_reduce(self, x: Tensor) -> None:
         """Left out: it is NCCL's, and each rank checks itself before it joins the others."""
 
+    def group_by_expert(self, experts: Tensor, num_experts: int) -> Tensor:
+        """Left out: only `expert_linear` can read its result, so that op's check calls it."""
+        return experts
+
     def __getattr__(self, op: str) -> Callable[..., None]:
         def record(*arguments: Any) -> None:
             kept = [
