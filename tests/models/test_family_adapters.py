@@ -7,14 +7,12 @@ import torch
 
 from tests.models.compare import FLAGS, TOLERANCE, distance
 from tests.models.rows.table import ROWS
-from tests.models.test_lora import PROMPT, AdaptableRanks, assert_matches
+from tests.models.test_lora import PROMPT, assert_matches
 from tests.models.test_qwen_vl import wrapper
 from tests.support.adapters import choose, generate, make_adapter, rewrite
+from tests.support.ranks import sharded
 from tests.support.runner import Driver
 from tgi_py.errors import RequestError
-from tgi_py.models import load
-from tgi_py.shard import worker
-from tgi_py.shard.lora import LoraLoader
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -53,18 +51,12 @@ def start(folder, adapter, **flags):
 @pytest.mark.parametrize(
     "row", [row if row in QUICK_ROWS else pytest.param(row, marks=pytest.mark.slow) for row in ROWS]
 )
-def test_logprobs_are_those_of_peft(tiny, tmp_path, monkeypatch, row, shards):
-    (folder, base), holders = made(tiny, row), []
+def test_logprobs_are_those_of_peft(tiny, tmp_path, row, shards):
+    folder, base = made(tiny, row)
     oracle = make_adapter(tmp_path, base, strength=0.6, target_modules=linear_layers(base))
-    if shards > 1:
-
-        def hold(ranks, *arguments):
-            holders.extend(LoraLoader(model, *arguments) for model in ranks.models)
-
-        monkeypatch.setattr(load, "load_model", lambda whole, _: AdaptableRanks(whole, shards))
-        monkeypatch.setattr(worker, "LoraLoader", hold)
-    driver = start(folder, tmp_path, kernels="reference" if shards > 1 else "auto")
-    assert_matches(driver, choose(tmp_path), oracle, base, holders or None)
+    with sharded(shards):
+        driver = start(folder, tmp_path, kernels="reference" if shards > 1 else "auto")
+        assert_matches(driver, choose(tmp_path), oracle, base)
 
 
 def test_an_adapter_on_kv_b_proj_works_merged_and_is_otherwise_refused(tiny, tmp_path):

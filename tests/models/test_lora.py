@@ -8,17 +8,15 @@ import torch
 from safetensors.torch import load_file
 
 from tests.models.compare import FLAGS, TOLERANCE, distance, prompt
-from tests.models.test_shards import NINE_HEADS, Ranks
+from tests.models.test_shards import NINE_HEADS
 from tests.support.adapters import choose, generate, make_adapter, rewrite, write_random
+from tests.support.ranks import sharded
 from tests.support.runner import Driver
 from tests.support.tiny import load_oracle
 from tests.weights.reading import projection, reader_of
 from tgi_py.errors import Fault, RequestError
-from tgi_py.models import load
 from tgi_py.protocol.lora_payload import LoraHeader, LoraTarget, PayloadHeader, TensorLocation, pack
 from tgi_py.protocol.request import LoraMerge
-from tgi_py.shard import worker
-from tgi_py.shard.lora import LoraLoader
 from tgi_py.weights.lora import read_adapter
 from tgi_py.weights.raw_quantized import dequantize
 
@@ -38,9 +36,9 @@ def start(tmp_path):
     return start
 
 
-def assert_matches(driver, choice, oracle, base, holders=None):
+def assert_matches(driver, choice, oracle, base):
     """Beside a row without the adapter, from which it must be far."""
-    adapted, plain = generate(driver, [choice, None], [PROMPT] * 2, holders)
+    adapted, plain = generate(driver, [choice, None], [PROMPT] * 2)
     assert distance(oracle, [PROMPT], [adapted]) < TOLERANCE
     assert distance(base, [PROMPT], [plain]) < TOLERANCE
     assert distance(base, [PROMPT], [adapted]) > 0.2
@@ -131,29 +129,22 @@ def test_dora_on_a_quantised_base(tiny, start, tmp_path):
     assert_matches(start(folder, quantize=NF4), choose(tmp_path), oracle, base)
 
 
-class AdaptableRanks(Ranks):
-    paged = True
-
-
 @pytest.mark.parametrize(
     ("family", "scheme", "options"),
     [
         ("llama", NF4, {"use_dora": True, "bias": "lora_only"}),
         ("llama", None, {"target_modules": ["lm_head", "o_proj"], "lora_bias": True}),
+        ("llama", None, {"target_modules": ["lm_head"], "use_dora": True}),
+        ("gpt2", None, {"target_modules": ["lm_head"], "use_dora": True}),  # tied
         ("gpt_neox", None, {}),
     ],
 )
-def test_shards_each_take_their_slice(tiny, start, tmp_path, monkeypatch, family, scheme, options):
+def test_shards_each_take_their_slice(tiny, start, tmp_path, family, scheme, options):
     folder, base = tiny(family, **(NINE_HEADS | BIASED if family == "llama" else {}))
-    base, holders = rounded(base, folder, scheme), []
-
-    def hold(ranks, *arguments):
-        holders.extend(LoraLoader(model, *arguments) for model in ranks.models)
-
-    monkeypatch.setattr(load, "load_model", lambda whole, report: AdaptableRanks(whole, 2))
-    monkeypatch.setattr(worker, "LoraLoader", hold)
-    driver = start(folder, kernels="reference", quantize=scheme)
-    assert_matches(driver, choose(tmp_path), make_adapter(tmp_path, base, **options), base, holders)
+    base = rounded(base, folder, scheme)
+    with sharded(2):
+        driver = start(folder, kernels="reference", quantize=scheme)
+        assert_matches(driver, choose(tmp_path), make_adapter(tmp_path, base, **options), base)
 
 
 def test_eight_adapters_and_the_base_share_a_batch(smollm, tmp_path):
@@ -228,13 +219,15 @@ def test_one_value_that_is_not_finite_is_refused(dtype, value):
             read_adapter(pack(bundle, [values.view(torch.uint8).numpy().tobytes()]))
 
 
-def test_a_head_with_weights_of_its_own_is_refused(tiny, start, tmp_path):
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_head_with_weights_of_its_own_is_refused(tiny, start, tmp_path, shards):
+    """Only its last row differs, which rank 0 of two does not hold."""
     folder, base = tiny("llama", **BIASED)
     make_adapter(tmp_path, base, target_modules=["lm_head"])
     key = "base_model.model.lm_head.base_layer.weight"
-    rewrite(tmp_path, lambda old: old | {key: old[key] * 1.1})
-    with pytest.raises(RequestError, match="weights of its own for lm_head"):
-        generate(start(folder), [choose(tmp_path)], [PROMPT])
+    rewrite(tmp_path, lambda old: old | {key: torch.cat([old[key][:-1], old[key][-1:] * 1.1])})
+    with sharded(shards), pytest.raises(RequestError, match="weights of its own for lm_head"):
+        generate(start(folder, kernels="reference"), [choose(tmp_path)], [PROMPT])
 
 
 def test_weights_that_overflow_once_scaled_are_refused(tiny, start, tmp_path):

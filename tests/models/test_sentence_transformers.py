@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
+from tests.models.test_shards import split  # noqa: F401
 from tests.support.runner import Driver
 from tests.support.tiny import load_oracle, make_tiny, oracle_logprobs
 from tests.support.tiny_encoders import make_model, pool, prompts, run_oracle, with_modules
@@ -73,7 +74,9 @@ def test_dense_layers_as_embedding_gemma_has_them(tmp_path):
     assert pool(driver, prompts(3), per_token=True)[0].shape == (3, 64)
 
 
-def test_a_causal_embedder_in_chunks_and_from_the_prefix_cache(tmp_path):
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_causal_embedder_in_chunks_and_from_the_prefix_cache(tmp_path, split, shards):  # noqa: F811
+    split(shards)
     folder, oracle = make_model(tmp_path, "qwen3", tie_word_embeddings=True)
     driver = Driver(with_modules(folder, ("Pooling", {"pooling_mode_lasttoken": True})), **EXACT)
     (text,), limits = prompts(100), {"max_step_tokens": 30}
@@ -83,7 +86,8 @@ def test_a_causal_embedder_in_chunks_and_from_the_prefix_cache(tmp_path):
     assert driver.num_cached_tokens == 96
 
 
-def test_a_reranker_that_answers_yes_or_no_and_can_still_generate(tmp_path):
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_reranker_that_answers_yes_or_no_and_can_still_generate(tmp_path, split, shards):  # noqa: F811
     from sentence_transformers.cross_encoder.modules import LogitScore
 
     base = make_tiny(tmp_path / "base", "qwen3", tie_word_embeddings=True)
@@ -91,6 +95,7 @@ def test_a_reranker_that_answers_yes_or_no_and_can_still_generate(tmp_path):
     transformer = modules.Transformer(str(base), transformer_task="text-generation")
     model = CrossEncoder(modules=[transformer, LogitScore(17, 40)], device="cpu")
     model.save(str(tmp_path / "saved"), create_model_card=False)
+    split(shards)
     driver = Driver(tmp_path / "saved", **EXACT)
     task = driver.load.spec.task
     assert (task.kind, task.generates, task.pair_as_chat) == ("rerank", True, True)

@@ -1,68 +1,22 @@
 """Split models against transformers. Ranks are threads here; tests of the server use gloo."""
 
-from concurrent.futures import ThreadPoolExecutor
-from threading import Barrier
+from contextlib import ExitStack
 
 import pytest
-from msgspec.structs import replace
 
 from tests.models.compare import TOLERANCE, error_of, prompt, serve
 from tests.models.rows.table import ROWS
 from tests.models.test_quantised import as_gptq
-from tgi_py.models import load
-from tgi_py.models.load import load_model
+from tests.support.ranks import sharded
 
 NINE_HEADS = {"hidden_size": 144, "num_attention_heads": 9, "num_key_value_heads": 3}
 
 
-class Ranks:
-    """Several shards of a model, which pass for a whole one."""
-
-    paged = False  # so that no adapter banks are made
-
-    def __init__(self, whole, count):
-        self.models = [
-            load_model(replace(whole, rank=rank, world_size=count), lambda progress: None)
-            for rank in range(count)
-        ]
-        barrier, parts = Barrier(count, timeout=120), [None] * count
-        for rank, model in enumerate(self.models):
-
-            def all_reduce(x, rank=rank):
-                assert x.is_contiguous()
-                parts[rank] = x.clone()
-                barrier.wait()
-                x.copy_(sum(parts))
-                barrier.wait()
-
-            model.ops.all_reduce = all_reduce
-
-    def __getattr__(self, name):
-        if name not in ("reserve", "allocate_cache", "copy_state", "admit", "forward"):
-            return getattr(self.models[0], name)
-
-        def on_every_rank(*arguments):
-            with ThreadPoolExecutor(len(self.models)) as pool:
-                list(pool.map(lambda model: getattr(model, name)(*arguments), self.models))
-
-        return on_every_rank
-
-
 @pytest.fixture
-def split(monkeypatch):
-    """After split(n), models load as n ranks. It returns the list that they are added to."""
-
-    def into(count):
-        loaded = []
-
-        def load_ranks(whole, report):
-            loaded.append(Ranks(whole, count))
-            return loaded[-1]
-
-        monkeypatch.setattr(load, "load_model", load_ranks)
-        return loaded
-
-    return into
+def split():
+    """After split(n), each `Driver` has n ranks. It returns the list of their workers."""
+    with ExitStack() as exits:
+        yield lambda count: exits.enter_context(sharded(count))
 
 
 @pytest.mark.parametrize("row", ROWS)
@@ -89,8 +43,8 @@ def test_each_rank_holds_only_its_slice(tiny, split):
         )
 
     first, second = loaded[0].models
-    assert second.weight_bytes == size("proj") // 2 + size("norm", "embed")
-    assert first.weight_bytes == second.weight_bytes + size("lm_head")
+    half = size("proj", "embed", "lm_head") // 2
+    assert first.weight_bytes == second.weight_bytes == half + size("norm")
     assert first.block_bytes == 2 * 2 * first.ops.block_size * 16 * 4  # one KV head of the two
 
 

@@ -39,8 +39,8 @@ COMMANDS = {
         4.45,
     ),
     "CodeLlama-13B": ("llama", sizes(5120, 13824, 40, 40, 40, 32016), {"quantize": "eetq"}, 13.35),
-    "LLaMA-30B": ("llama", sizes(6656, 17920, 60, 52, 52), {"num_shard": 8}, 8.67),
-    "Llama-2-70B": ("llama", sizes(8192, 28672, 80, 64, 8), {"num_shard": 4}, 35.28),
+    "LLaMA-30B": ("llama", sizes(6656, 17920, 60, 52, 52), {"num_shard": 8}, 7.93),
+    "Llama-2-70B": ("llama", sizes(8192, 28672, 80, 64, 8), {"num_shard": 4}, 34.49),
 }
 
 

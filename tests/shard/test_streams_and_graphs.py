@@ -6,7 +6,7 @@ Each mutation below is a fault that a GPU would show only now and then. It must 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +18,7 @@ from tests.support.adapters import choose, write_random
 from tests.support.cuda import CudaError, FakeCuda
 from tests.support.cuda.ops import QuickOps
 from tests.support.random_llama import llama, write_model
+from tests.support.ranks import sharded
 from tests.support.runner import Driver, SchedulerLoop
 from tgi_py.front.lora.registry import LoraRegistry
 from tgi_py.kernels.triton.lora import Bank
@@ -196,6 +197,23 @@ def test_each_step_with_a_prompt_is_one_replay(cuda, folder, expect, adapters):
     loop.finish()
     expect(streamed, stream)
     assert cuda.replays - replays == loop.driver.steps == 20 and cuda.captures == captures
+
+
+def test_two_gpus_gather_logits_within_their_graphs_and_after_them(cuda, folder, expect, adapters):
+    """Decode's graphs hold the head's all-gather. After a prompt's graph, it is launched."""
+    devices = [(each, partial(QuickOps, each, (2, 4))) for each in (cuda, FakeCuda())]
+    with sharded(2, devices):
+        loop = start(cuda, folder)
+        captures, replays = cuda.captures, cuda.replays
+        serve_drafts(cuda, loop, expect, adapters)
+        serve_with_preemption(cuda, loop, expect, adapters)
+        loop.worker.load_adapter(0, adapters[0])
+        out = loop.add(adapted := request(9, 6, 4), adapter_slot=0)
+        loop.finish()
+        expect(out, adapted, 0)
+    assert loop.driver.num_accepted_drafts and loop.driver.num_preemptions
+    assert cuda.replays - replays > 30 and cuda.captures == captures
+    assert devices[1][0].replays == cuda.replays
 
 
 def test_tritons_own_kernels_and_their_scratch_buffers_run_on_it(cuda, folder, expect, adapters):

@@ -33,6 +33,14 @@ def test_cuts_fall_on_quantisation_groups():
     assert [column for part in slices for column in part] == list(range(11008))
 
 
+@pytest.mark.parametrize("size", [9, 320, 32_001, 50_257, 128_256])
+def test_every_token_is_on_one_shard_and_the_shares_are_even(size):
+    for shards in (2, 3, 8):
+        shares = TensorParallelSplit(0, shards, 1).vocabulary(size)
+        assert [token for share in shares for token in share] == list(range(size))
+        assert 0 < min(map(len, shares)) > max(map(len, shares)) - 32
+
+
 def test_too_many_shards_are_refused_with_the_limit():
     with pytest.raises(Fault, match="--num-shard 9 or less"):
         heads_of(9, 3, 10)

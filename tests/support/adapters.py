@@ -65,28 +65,23 @@ def choose(*ids, **fields):
 
 
 class _Shards:
-    """The shards' adapter calls, answered by `LoraLoader`s in this process."""
+    """The shards' adapter calls, answered by a worker in this process."""
 
-    def __init__(self, loaders):
-        self.loaders = loaders
+    def __init__(self, worker):
+        self.worker = worker
 
     async def load_adapter(self, slot, payload):
-        return max(loader.load(slot, payload) for loader in self.loaders)
+        return self.worker.load_adapter(slot, payload)
 
     async def evict_adapter(self, slot):
-        for loader in self.loaders:
-            loader.evict(slot)
+        self.worker.evict_adapter(slot)
 
 
-def load_adapters(driver, lora_requests, loaders=None):
-    """Returns the adapter slot of each `LoraRequest` or None, once a `Driver` holds them all.
-
-    `loaders` has each rank's `LoraLoader`, where there are several.
-    """
+def load_adapters(driver, lora_requests):
+    """Returns the adapter slot of each `LoraRequest` or None, once a `Driver` holds them all."""
 
     async def run():
-        shards = _Shards(loaders or [driver.worker._adapters])
-        registry = LoraRegistry(driver.load.settings, shards, driver.load.spec)
+        registry = LoraRegistry(driver.load.settings, _Shards(driver.worker), driver.load.spec)
         await registry.start(driver.capabilities)
         leases = [await registry.acquire(request) for request in lora_requests]
         await registry.close()
@@ -95,8 +90,8 @@ def load_adapters(driver, lora_requests, loaders=None):
     return asyncio.run(run())
 
 
-def generate(driver, lora_requests, prompts, loaders=None):
+def generate(driver, lora_requests, prompts):
     """One batch on a `Driver`, with an adapter or None for each prompt."""
-    each = [{"adapter_slot": slot} for slot in load_adapters(driver, lora_requests, loaders)]
+    each = [{"adapter_slot": slot} for slot in load_adapters(driver, lora_requests)]
     options = LogprobOptions(top_n=5, prompt_logprobs=True)
     return driver.generate(prompts, 3, chunk=13 * len(prompts), logprob_options=options, each=each)

@@ -23,6 +23,9 @@ from tgi_py.kernels.recurrent import RecurrentOps
 from tgi_py.kernels.runtime import Runtime
 from tgi_py.specs.activation import Activation
 
+# torch 2.13 renamed it, and warns of the old name.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
 
 class Matrix(Protocol):
     """A linear layer's weights and bias, in a back end's own layout."""
@@ -103,6 +106,18 @@ class Ops(EncoderOps, LatentOps, RecurrentOps):
         """Sums a contiguous buffer over the shards, in place."""
         dist.all_reduce(x)
 
+    def all_gather_columns(
+        self, x: Tensor, widths: Sequence[int], gathered: Tensor, out: Tensor | None
+    ) -> None:
+        """Lays the first `widths[rank]` columns of each shard's x side by side in `out`, if given.
+
+        x is contiguous, and of one shape on all shards. `gathered` is scratch for all of them.
+        """
+        _all_gather(gathered, x)
+        if out is not None:
+            parts = zip(gathered.split(len(x)), widths, strict=True)
+            torch.cat([part[:, :width] for part, width in parts], dim=1, out=out)
+
     # The model
 
     @abstractmethod
@@ -110,8 +125,13 @@ class Ops(EncoderOps, LatentOps, RecurrentOps):
         """out[t] = history[slot, position], or 0 for padding."""
 
     @abstractmethod
-    def lookup(self, table: Any, ids: Tensor, out: Tensor, scale: float = 1.0) -> None:
-        """out[t] = scale * row ids[t] of any packed matrix without `columns`, less its bias."""
+    def lookup(
+        self, table: Any, ids: Tensor, out: Tensor, scale: float = 1.0, first: int = 0
+    ) -> None:
+        """out[t] = scale * row ids[t] - first of a packed matrix without `columns`, less its bias.
+
+        An id that has no row there, such as one of another shard's, gives zeros.
+        """
 
     @abstractmethod
     def gather(self, x: Tensor, index: Tensor, out: Tensor) -> None:

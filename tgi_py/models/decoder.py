@@ -69,7 +69,8 @@ class Decoder:
         weights = LoadedWeights(loaded, ops.device)
         self.embedding = Embedding(spec, layout, weights)
         self.stack = Stack(spec, layout.stack, weights)
-        self.head = LanguageHead(spec, layout, weights) if layout.head else None
+        self.head = LanguageHead(spec, layout, weights, rank) if layout.head else None
+        self.has_head = self.head is not None
         pools = rank == 0 and spec.task.kind is not TaskKind.GENERATE
         self.pooler = Pooler(spec, layout, weights) if pools else None
         self.linears = weights.linears
@@ -151,7 +152,7 @@ class Decoder:
         self.stack(step, range(num_done, len(self.stack.layers)))
 
     def logits(self, picks: Tensor, batch: Batch, out: Tensor) -> None:
-        assert self.head is not None, "only rank 0 has the head"
+        assert self.head is not None, "this rank has no part of the head"
         self.head(self.ops, batch, self._hidden, picks, out)
 
     def pool(self, spans: Tensor, batch: Batch, dense: bool = True) -> Tensor:

@@ -22,6 +22,8 @@ class Embedding:
 
     def __init__(self, spec: DecoderSpec, layout: Layout, weights: LoadedWeights) -> None:
         self.table = weights.matrix(layout.embedding)
+        self._first_id = layout.embedding.parts[0].rows[0].start  # of this shard's rows
+        self._is_split = bool(layout.vocabulary_split)
         self.scale = spec.embedding_scale
         self.project_in = weights.linear(layout.project_in) if layout.project_in else None
         self.positions = weights.matrix(layout.positions) if layout.positions else None
@@ -58,7 +60,10 @@ class Embedding:
 
         images = batch.images
         ops.read_tokens(replace(batch, slots=images.token_slots) if images else batch, ids)
-        ops.lookup(self.table, ids, unprojected if self.project_in else out, self.scale)
+        embedded = unprojected if self.project_in else out
+        ops.lookup(self.table, ids, embedded, self.scale, self._first_id)
+        if self._is_split:  # one shard has a token's row, and the others add zeros
+            ops.all_reduce(embedded)
         if self.project_in:
             self.project_in(ops, batch, unprojected, out)
         if images:  # out = is_text * out + features

@@ -9,13 +9,21 @@ from tgi_py.models.layers.base import LoadedWeights
 from tgi_py.specs.layout import Layout
 from tgi_py.specs.spec import DecoderSpec
 
+_ROW_ALIGNMENT = 16  # logits; cuBLAS and Triton are fastest on rows that start at such a multiple
+
 
 class LanguageHead:
-    """The LM head, for the tokens that are sampled from. Only rank 0 has one."""
+    """The LM head, for the tokens that are sampled from.
 
-    def __init__(self, spec: DecoderSpec, layout: Layout, weights: LoadedWeights) -> None:
+    If the vocabulary is split, each shard computes the logits of its own ids, and rank 0 gets all.
+    """
+
+    def __init__(
+        self, spec: DecoderSpec, layout: Layout, weights: LoadedWeights, rank: int
+    ) -> None:
         assert layout.head is not None
-        self._spec = spec
+        self._spec, self._rank = spec, rank
+        self._widths = [len(rows) for rows in layout.vocabulary_split]  # by rank
         self.project_out = weights.linear(layout.project_out) if layout.project_out else None
         self.proj = weights.linear(layout.head)
 
@@ -24,14 +32,29 @@ class LanguageHead:
             torch.empty(outputs, width, dtype=ops.dtype, device=ops.device)
             for width in (self._spec.hidden, self._spec.embedding_width or 0)
         )
+        # An all-gather takes equal shapes, so each shard's logits are padded to the widest.
+        width = max(self._widths, default=0)
+        width += -width % _ROW_ALIGNMENT
+        self._padded = torch.empty(outputs, width, device=ops.device)
+        self._gathered = torch.empty(len(self._widths) * outputs, width, device=ops.device)
 
     def __call__(self, ops: Ops, batch: Batch, hidden: Tensor, picks: Tensor, out: Tensor) -> None:
-        """out [picks, vocabulary] = the logits of the rows `picks` of `hidden`."""
-        spec, x = self._spec, self._picked[: len(picks)]
+        """out [picks, vocabulary] = the logits of the rows `picks` of `hidden`, on rank 0."""
+        count, widths = len(picks), self._widths
+        x = self._picked[:count]
         ops.gather(hidden, picks, x)
         if self.project_out:
-            picked, x = x, self._projected[: len(picks)]
+            picked, x = x, self._projected[:count]
             self.project_out(ops, batch, picked, x)
+        if not widths:
+            self._own_logits(ops, batch, x, out)
+            return
+        padded, gathered = self._padded[:count], self._gathered[: len(widths) * count]
+        self._own_logits(ops, batch, x, padded[:, : widths[self._rank]])
+        ops.all_gather_columns(padded, widths, gathered, out if self._rank == 0 else None)
+
+    def _own_logits(self, ops: Ops, batch: Batch, x: Tensor, out: Tensor) -> None:
+        spec = self._spec
         self.proj(ops, batch, x, out)
         if spec.logit_scale != 1 or spec.logit_cap:
             ops.scale_logits(out, spec.logit_scale, spec.logit_cap)

@@ -176,7 +176,8 @@ class _Packer:
     def is_tied(self, piece: Piece) -> bool:
         """Whether the piece is a head that shares the embedding's weights.
 
-        A saved head that differs from the embedding is used instead, as in transformers.
+        A saved head that differs from the embedding in this shard's rows is used instead, as in
+        transformers.
         """
         if not self.spec.tied or piece is not self.layout.head:
             return False
@@ -185,8 +186,9 @@ class _Packer:
         embedding = f"{self.layout.embedding.parts[0].module}.weight"
         if head not in checkpoint or head == embedding:
             return True
-        for start in range(0, self.spec.vocab_size, _COMPARED_ROWS):
-            rows = slice(start, min(start + _COMPARED_ROWS, self.spec.vocab_size))
+        [own] = self.layout.embedding.parts[0].rows
+        for start in own[::_COMPARED_ROWS]:
+            rows = slice(start, min(start + _COMPARED_ROWS, own.stop))
             if not torch.equal(checkpoint.read(head, rows), checkpoint.read(embedding, rows)):
                 log.warning(
                     "config.json ties %s to %s, but they differ: using both", head, embedding

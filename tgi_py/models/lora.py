@@ -34,14 +34,17 @@ class LoraSlicer:
     def check(self, adapter: Mapping[str, LoraWeights]) -> None:
         """Raises `Fault` for weights that would be ignored. For rank 0, which has every layer."""
         layers = [self._embedding, *(linear.projection for linear in self._model.linears)]
-        projections = {module_key(part.module): layer for layer in layers for part in layer.parts}
+        modules = {
+            module_key(part.module): (layer, part) for layer in layers for part in layer.parts
+        }
         for key, lora in adapter.items():
-            if key not in projections:
+            if key not in modules:
                 problem = f"The adapter changes {key}, which this checkpoint does not have"
                 raise Fault("adapter-misfit", problem, "use it with the model it was trained on")
-            if lora.weight is None or projections[key] in self._replaceable:
+            projection, part = modules[key]
+            if lora.weight is None or projection in self._replaceable:
                 continue
-            if not self._equals_base_weight(lora.weight, projections[key]):
+            if not self._equals_base_weight(lora.weight, projection, part):
                 raise Fault(
                     "adapter-unsupported",
                     f"The adapter has weights of its own for {key}",
@@ -98,8 +101,9 @@ class LoraSlicer:
             norms.append(lora.rows([rows]).added_to(base).norm(dim=1))
         return torch.cat(norms)
 
-    def _equals_base_weight(self, weight: Tensor, projection: Projection) -> bool:
-        """Whether `weight` is the checkpoint's own, apart from rounding to 16 bits."""
+    def _equals_base_weight(self, weight: Tensor, projection: Projection, part: Part) -> bool:
+        """Whether `weight` is the checkpoint's own in all shards' rows, to 16 bits' rounding."""
+        whole = replace(part, rows=(range(part.outputs),))
         return all(
             torch.allclose(
                 weight[rows.start : rows.stop].float(),
@@ -107,7 +111,7 @@ class LoraSlicer:
                 rtol=2**-7,
                 atol=1e-6,
             )
-            for rows, chunk in self._row_chunks(projection, projection.parts[0])
+            for rows, chunk in self._row_chunks(projection, whole)
         )
 
     def _row_chunks(self, projection: Projection, part: Part) -> Iterator[tuple[range, Projection]]:
@@ -118,7 +122,7 @@ class LoraSlicer:
             and self._model.spec.tied
             and f"{part.module}.weight" not in self._reader.checkpoint
         ):
-            projection, part = self._embedding, self._embedding.parts[0]
+            projection, part = self._embedding, replace(self._embedding.parts[0], rows=part.rows)
         projection = replace(projection, columns=range(projection.inputs), bias=False)
         rows_per_chunk = max(1, _CHUNK_ELEMENTS // projection.inputs)
         for run in part.rows:

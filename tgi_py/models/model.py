@@ -20,6 +20,7 @@ class LoadedModel(Protocol):
     ops: Ops
     summary: str  # device, back end and types, with the reason for each choice
     vocab_size: int  # the width of the logits
+    has_head: bool  # this rank has the LM head, or its share of the vocabulary
     max_length: int  # the longest sequence that its position encoding allows
     rope_fixed_until: int | None  # longer prompts get RoPE frequencies of their own
     paged: bool  # has a paged KV cache, which prefix caching, speculation and LoRA need
@@ -53,7 +54,8 @@ class LoadedModel(Protocol):
         """Runs the layers, and keeps each token's final hidden state until the next call."""
 
     def logits(self, picks: Tensor, batch: Batch, out: Tensor) -> None:
-        """Computes fp32 logits [outputs, vocabulary] for the tokens at `picks`. Rank 0 only.
+        """Computes fp32 logits [outputs, vocabulary] for the tokens at `picks`.
 
+        Every rank that `has_head` must call it alike, and only rank 0's `out` is written.
         `batch` has a token for each pick. Only its shape, `adapters` and `row_starts` are valid.
         """

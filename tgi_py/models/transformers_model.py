@@ -47,6 +47,7 @@ class TransformersModel:
     """A `LoadedModel` that runs a batch's rows one after another, each with its own cache."""
 
     paged = False
+    has_head = True
     task = Task()
     takes_whole_prompts = False
     rope_fixed_until: int | None = None

@@ -4,15 +4,17 @@ Both kinds of executor leave the forward pass to a `ModelRunner`.
 """
 
 import time
+from collections.abc import Sequence
 
 from tgi_py.kernels.batch import SHORT_ROW
 from tgi_py.protocol.step import StepPlan, StepResult
 from tgi_py.shard.grammars.store import GrammarStore
+from tgi_py.shard.inputs import BatchRow
 from tgi_py.shard.model_runner import ModelRunner
 from tgi_py.shard.pooling import pool_rows
 from tgi_py.shard.request_state import ActiveRow, PlannedRow, RequestState
 from tgi_py.shard.results import LaunchedStep
-from tgi_py.shard.sampling.prompt_logprobs import score_prompt_chunk
+from tgi_py.shard.sampling.prompt_logprobs import prompt_logits, score_prompt_chunk
 from tgi_py.shard.sampling.sampler import Sampler
 from tgi_py.shard.speculation.speculator import Speculator
 from tgi_py.shard.tensor_parallel import TensorParallelGroup
@@ -173,13 +175,19 @@ class FollowerExecutor:
     def __init__(self, model_runner: ModelRunner, group: TensorParallelGroup) -> None:
         self._model_runner = model_runner
         self._group = group
+        self._scored_lengths: dict[int, int] = {}  # by slot: the prompt's, or 0 if it is not scored
 
     def step(self, plan: StepPlan) -> list[StepResult]:
         self._model_runner.update_tables(plan)
+        for admit in plan.admits:
+            is_scored = admit.logprob_options.prompt_logprobs
+            self._scored_lengths[admit.slot] = admit.prompt_length if is_scored else 0
         rows = self._group.broadcast_rows([], len(plan.rows))
         if rows and (num_outputs := self._model_runner.run(rows)):
             self._group.broadcast_tokens(self._model_runner.output_views(num_outputs).tokens)
             self._model_runner.append_sampled(num_outputs)
+        if self._model_runner.model.has_head:
+            self._compute_prompt_logits(rows)
         return [StepResult(rows=[])]
 
     def ready(self) -> bool:
@@ -187,3 +195,11 @@ class FollowerExecutor:
 
     def flush(self) -> list[StepResult]:
         return []
+
+    def _compute_prompt_logits(self, rows: Sequence[BatchRow]) -> None:
+        """This rank's share of the logits that rank 0 gathers for prompt logprobs, in its order."""
+        first_token = 0
+        for row in rows:
+            if length := self._scored_lengths[row.slot]:
+                list(prompt_logits(self._model_runner, row, first_token, length))
+            first_token += row.num_tokens

@@ -38,7 +38,7 @@ class ModelRunner:
     """Runs the model on static buffers: by replaying a capture if one fits, else eagerly.
 
     A capture is a CUDA graph on a GPU, and a list of kernel calls on a CPU. The runner knows
-    slots and blocks but not requests, and only rank 0's computes logits.
+    slots and blocks but not requests, and only rank 0's gets the logits.
     """
 
     def __init__(
@@ -60,10 +60,8 @@ class ModelRunner:
             model, max_shape.tokens, self.inputs.history, broadcast_features
         )
         device, max_outputs = self.ops.device, max_shape.outputs
-        self._has_head = is_leader and model.task.generates
-        self.logits = torch.empty(
-            max_outputs if self._has_head else 0, model.vocab_size, device=device
-        )
+        num_logits = model.vocab_size if is_leader and model.has_head else 0
+        self.logits = torch.empty(max_outputs if model.has_head else 0, num_logits, device=device)
         self.tokens = torch.zeros(max_outputs, dtype=torch.int32, device=device)
         self._logprobs = torch.zeros(max_outputs, device=device)
         model.reserve(max_shape.tokens, num_slots, max_outputs)
@@ -150,7 +148,7 @@ class ModelRunner:
 
     def warm_up_matmuls(self) -> None:
         """Runs the warmed-up steps' matmuls at their other sizes, up to the LM head's largest."""
-        if self._has_head:
+        if self.model.has_head:
             self.compute_logits(0, len(self.logits), NO_ADAPTER)
         self._runtime.warm_up_matmuls(len(self.logits))
 
@@ -204,5 +202,5 @@ class ModelRunner:
         self._run_head(shape)
 
     def _run_head(self, shape: BatchShape) -> None:
-        if shape.outputs and self._has_head:
+        if shape.outputs and self.model.has_head:
             self.model.logits(*self.inputs.output_batch(shape), self.logits[: shape.outputs])

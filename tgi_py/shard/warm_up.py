@@ -153,9 +153,10 @@ def _warm_up_other_ops(
 def _reserve_staging(model_runner: ModelRunner, max_length: int) -> None:
     """On an asynchronous device, pins buffers for the largest copy that a step can make."""
     runtime, vocab_size = model_runner.ops.runtime, model_runner.model.vocab_size
+    logits = model_runner.logits
     if event := runtime.record_event():
         event.synchronize()  # so that the warm-up's own staging buffers are free again
-        mask_words = len(model_runner.logits) * -(-vocab_size // 32)
+        mask_words = len(logits) * -(-logits.shape[1] // 32)
         max_words = max(model_runner.inputs.num_words, max_length, vocab_size, mask_words)
         if (task := model_runner.model.task).kind is not TaskKind.GENERATE:
             max_words = max(max_words, len(model_runner.tokens) * task.dimensions)

@@ -54,17 +54,31 @@ class Layout:
     embedding_norm: NormSource | None
     per_layer_embedding: PerLayerEmbeddingLayout | None
     stack: StackLayout
-    project_out: Projection | None  # this and the head are on rank 0 alone
+    project_out: Projection | None  # on the ranks that have a head
     head: Projection | None  # if tied, its weight is not loaded, but LoRA needs its name
     pooler: tuple[DenseLayout, ...]  # on rank 0 alone
+    # Every rank's rows of the embedding and the head. If it is empty, each rank has the whole
+    # embedding, and rank 0 the whole head.
+    vocabulary_split: tuple[range, ...]
 
 
 def shard_layout(spec: DecoderSpec, rank: int = 0, shards: int = 1) -> Layout:
-    """The layout of one tensor-parallel rank. Each sublayer splits itself; the rest is whole."""
+    """The layout of one tensor-parallel rank. Each sublayer splits itself.
+
+    The vocabulary is split too, unless rank 0 uses the head while the other ranks wait for their
+    next step, as an MTP head and a reranker that scores by logits do.
+    """
     split = TensorParallelSplit(rank, shards, (spec.scheme and spec.scheme.group) or 1)
     names, prefix = spec.names, spec.names.prefix
     site = LayerSite(prefix, spec.hidden, spec.norm, spec.eps, spec.transposed, split)
     width, per_layer = spec.embedding_width or spec.hidden, spec.per_layer_input
+    is_whole = shards == 1 or spec.whole_vocabulary or spec.mtp or spec.pooler.answer_tokens
+    vocabulary_split = () if is_whole else split.vocabulary(spec.vocab_size)
+    has_head = spec.task.generates and (rank == 0 or not is_whole)
+
+    def by_token(module: str, role: Role) -> Projection:
+        rows = range(spec.vocab_size) if is_whole else vocabulary_split[rank]
+        return Projection((Part(module, spec.vocab_size, (rows,)),), width, range(width), role=role)
 
     positions = token_types = project_in = project_out = head = None
     if names.positions:
@@ -76,15 +90,14 @@ def shard_layout(spec: DecoderSpec, rank: int = 0, shards: int = 1) -> Layout:
         token_types = site.replicated(names.token_types, spec.task.token_types, width, Role.SMALL)
     if spec.embedding_width:
         project_in = site.replicated("project_in", spec.hidden, width, Role.SMALL)
-    if spec.embedding_width and rank == 0 and spec.task.generates:
+    if spec.embedding_width and has_head:
         project_out = site.replicated("project_out", width, spec.hidden, Role.SMALL)
-    if rank == 0 and spec.task.generates:
-        head = Projection.whole(names.head, spec.vocab_size, width, Role.HEAD)
+    if has_head:
+        head = by_token(names.head, Role.HEAD)
         head = replace(head, bias=spec.head_bias, unit_rows=spec.unit_head)
     embedding = names.head if names.embedding_in_head else prefix + names.embedding
-    role = Role.HEAD if spec.tied else Role.EMBEDDING
     return Layout(
-        embedding=Projection.whole(embedding, spec.vocab_size, width, role),
+        embedding=by_token(embedding, Role.HEAD if spec.tied else Role.EMBEDDING),
         project_in=project_in,
         positions=positions,
         token_types=token_types,
@@ -96,6 +109,7 @@ def shard_layout(spec: DecoderSpec, rank: int = 0, shards: int = 1) -> Layout:
         project_out=project_out,
         head=head,
         pooler=spec.pooler.layout(prefix, spec.hidden) if rank == 0 else (),
+        vocabulary_split=vocabulary_split,
     )
 
 

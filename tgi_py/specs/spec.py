@@ -168,6 +168,7 @@ class DecoderSpec(StackSpec):
     tables_from: str | None = None  # the fingerprint of an adapter whose embedding or head it has
     vision: VisionSpec | None = None  # None if it takes only text
     mtp: MtpSpec | None = None  # if the checkpoint has one, and it is to draft
+    whole_vocabulary: bool = False  # the start found a reason not to split it: see `shard_layout`
 
     position_offset: int = 0  # unused first rows of the learned position embeddings
     # RoBERTa's: this token's id is also its position. Others count on from it, and pass over it.

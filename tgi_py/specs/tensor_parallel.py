@@ -1,4 +1,4 @@
-"""Tensor parallelism: which attention heads, and which columns of an MLP, each shard takes."""
+"""Tensor parallelism: which attention heads, MLP columns and token ids each shard takes."""
 
 import math
 from dataclasses import dataclass
@@ -25,6 +25,12 @@ class TensorParallelSplit:
         if width < self.shards:
             raise _too_many_shards(self.shards, width, "columns in an MLP")
         return _split_range(width, self.shards, self.rank, math.lcm(self.group, _ALIGNMENT))
+
+    def vocabulary(self, size: int) -> tuple[range, ...]:
+        """Every shard's rows of the embedding and the LM head, by rank."""
+        return tuple(
+            _split_range(size, self.shards, rank, _ALIGNMENT) for rank in range(self.shards)
+        )
 
     def heads(self, heads: int, kv_heads: int, head_size: int) -> tuple[range, range]:
         """This shard's query heads and KV heads.
@@ -63,7 +69,7 @@ class TensorParallelSplit:
 def _split_range(total: int, parts: int, index: int, unit: int) -> range:
     """Part `index` of range(total), split at multiples of `unit` if there are enough of them.
 
-    Later parts are the larger ones, since rank 0 also computes the LM head.
+    Later parts are the larger ones, since rank 0 also samples, drafts and encodes images.
     """
     if total // unit < parts:
         unit = 1

@@ -90,9 +90,12 @@ def test_lookup(conforms, name):
     make, inputs = FORMATS[name]
 
     def case(ops, rig):
-        out = rig.empty(4, inputs)
-        ops.lookup(ops.pack(make(rig, outputs=75), rig.host(75)), rig.ints([74, 0, 9, 9]), out, 8.0)
-        return [out]
+        table = ops.pack(make(rig, outputs=75), rig.host(75))
+        whole, shard = rig.empty(4, inputs), rig.empty(6, inputs)
+        ops.lookup(table, rig.ints([74, 0, 9, 9]), whole, 8.0)
+        ops.lookup(table, rig.ints([99, 100, 174, 175, -(2**31), 2**31 - 1]), shard, 8.0, 100)
+        assert shard[1:3].any(1).all() and not shard[0].any() and not shard[3:].any()
+        return [whole, shard]
 
     conforms(case)
 

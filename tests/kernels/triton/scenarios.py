@@ -293,7 +293,9 @@ def every_mixture(gpu):
         ops.route(rig.empty(tokens, count, torch.float32), router, experts, weights)
         stack = ops.pack_experts([rig.quantized(*matrix)] * 2, 2, rig.host(2, outputs))
         results = rig.empty(tokens * top_k, outputs)
-        ops.expert_linear(rig.empty(tokens, inputs), stack, ops.group_by_expert(experts, 2), results)
+        ops.expert_linear(
+            rig.empty(tokens, inputs), stack, ops.group_by_expert(experts, 2), results
+        )
         ops.moe_combine(results, weights, rig.empty(tokens, outputs))
 
 

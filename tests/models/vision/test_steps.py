@@ -5,6 +5,7 @@ import torch
 
 from tests.models.compare import MOVED, TOLERANCE, start
 from tests.models.vision.prompts import distance, image_prompt, text
+from tests.support.ranks import sharded
 from tests.support.runner import SchedulerLoop
 from tests.support.tiny_vision import IMAGE_TOKEN_ID, TINY, random_pixels
 from tgi_py.kernels.cpu import encoder
@@ -70,6 +71,14 @@ def test_alone_with_every_prompt_token_scored(served, name):
     model = served(name)
     prompt = model.prompt(text(5), model.image(0), text(3), model.image(1), text(4))
     model.check([prompt], model.run(model.loop(), prompt, logprob_options=SCORED))
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4"])
+def test_on_two_shards_which_split_the_vocabulary(tiny_vision, name):
+    with sharded(2):
+        model = Served(tiny_vision, name)
+        prompt = model.prompt(text(5), model.image(0), text(3))
+        model.check([prompt], model.run(model.loop(), prompt, logprob_options=SCORED))
 
 
 @pytest.mark.parametrize("name", NAMES)

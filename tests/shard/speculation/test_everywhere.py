@@ -16,6 +16,7 @@ from tests.shard.speculation.heads import (
     write_medusa,
 )
 from tests.support.adapters import choose, load_adapters, write_random
+from tests.support.ranks import sharded
 from tests.support.runner import Driver, SchedulerLoop
 from tests.support.server import serve, wait_for
 from tgi_py.kernels.reference.ops import ReferenceOps
@@ -70,6 +71,16 @@ def test_on_the_reference_kernels(built):
     driver = drafting(folder, kernels="reference", **flags)
     assert_close(answers(driver), reference_answers(folder))
     assert driver.num_accepted_drafts > 15
+
+
+def test_on_two_ranks_which_split_the_vocabulary_unless_it_needs_the_head(built):
+    folder, flags = built
+    expected = reference_answers(folder)
+    with sharded(2) as workers:
+        driver = drafting(folder, kernels="reference", **flags)
+        assert_close(answers(driver), expected)
+    assert driver.num_accepted_drafts > 15
+    assert workers[0].models[1].has_head == bool(driver.load.draft_spec)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it replaces torch.cuda")

@@ -1,7 +1,8 @@
 """`FakeCuda`: one device, put in the place of `torch.cuda` and of Triton's launches."""
 
+import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, Self
@@ -18,6 +19,7 @@ from tests.support.cuda.tensors import DEVICE, DeferredDispatch, freeze
 
 _MIB = 1 << 20
 _WORKSPACE_FLOATS = _MIB // 4
+_attached = threading.local()  # has the thread's `cuda`, as CUDA has its current device
 
 
 class FakeCuda:
@@ -25,6 +27,7 @@ class FakeCuda:
 
     `graph_bytes` and `kernel_bytes` are what the driver takes for each graph, and for each cuBLAS
     kernel that it loads. As the worst case, every size of a matmul has a kernel of its own.
+    While one is entered, another thread may `attach` to a second one, as a second GPU.
     """
 
     device = DEVICE
@@ -50,9 +53,9 @@ class FakeCuda:
         )
         self._patches = ExitStack()
 
-    def __enter__(self) -> Self:
+    def _functions(self) -> dict[str, Callable[..., Any]]:
         context, memory = self.context, self.memory
-        functions = {
+        return {
             "Stream": lambda device=None: Stream(context),
             "Event": partial(Event, context),
             "CUDAGraph": partial(Graph, self),
@@ -67,14 +70,24 @@ class FakeCuda:
             "max_memory_allocated": lambda device=None: memory.peak,
             "reset_peak_memory_stats": self._reset_peak,
         }
+
+    def __enter__(self) -> Self:
+        def current() -> "FakeCuda":
+            return getattr(_attached, "cuda", None) or self
+
+        def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
+            return current()._functions()[name](*args, **kwargs)
+
         launcher = KernelInterface.__getitem__
         for change in (
-            patch.multiple(torch.cuda, **functions),
-            patch.object(torch._C, "_host_emptyCache", self.pinned.empty_cache, create=True),
+            patch.multiple(torch.cuda, **{name: partial(call, name) for name in self._functions()}),
+            patch.object(
+                torch._C, "_host_emptyCache", lambda: current().pinned.empty_cache(), create=True
+            ),
             patch.object(
                 KernelInterface,
                 "__getitem__",
-                lambda kernel, grid: partial(self.launch, launcher(kernel, grid)),
+                lambda kernel, grid: partial(current().launch, launcher(kernel, grid)),
             ),
             self.attach(),
         ):
@@ -84,9 +97,11 @@ class FakeCuda:
     def __exit__(self, *error: object) -> None:
         self._patches.close()
 
-    def attach(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def attach(self) -> Iterator[None]:
         """Lets the calling thread use the device: torch keeps dispatch modes by thread."""
-        return DeferredDispatch(self)
+        with patch.object(_attached, "cuda", self, create=True), DeferredDispatch(self):
+            yield
 
     def launch(self, kernel: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         """Queues a kernel, which will get host tensors over its arguments' device memory."""

@@ -35,15 +35,18 @@ class QuickOps(TritonOps):
             setattr(self, name, partial(cuda.launch, getattr(on_host, name)))
         self.new_cache = ReferenceOps(cuda.device, block_size=self.block_size).new_cache
 
-    def lookup(self, table: DenseMatrix, ids: Tensor, out: Tensor, scale: float = 1.0) -> None:
-        self._cuda.launch(_lookup, table.weight, ids, out, scale)
+    def lookup(
+        self, table: DenseMatrix, ids: Tensor, out: Tensor, scale: float = 1.0, first: int = 0
+    ) -> None:
+        self._cuda.launch(_lookup, table.weight, ids, out, scale, first)
 
     def lora(self, x: Tensor, bank: Bank, batch: Batch, out: Tensor) -> None:
         self._cuda.launch(_lora, x, bank.table, batch.adapters, out)
 
 
-def _lookup(table: Tensor, ids: Tensor, out: Tensor, scale: float) -> None:
-    out.copy_(table[ids] * scale)
+def _lookup(table: Tensor, ids: Tensor, out: Tensor, scale: float, first: int) -> None:
+    on_host = ReferenceOps()
+    on_host.lookup(on_host.pack(table), ids, out, scale, first)
 
 
 def _lora(x: Tensor, table: Tensor, adapters: Tensor, out: Tensor) -> None:

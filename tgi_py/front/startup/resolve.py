@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tgi_py import specs
@@ -20,6 +20,7 @@ from tgi_py.front.startup.task import resolve_task
 from tgi_py.settings import Settings
 from tgi_py.specs import DecoderSpec
 from tgi_py.specs.families.registry import model_type
+from tgi_py.specs.medusa import MedusaSpec
 from tgi_py.specs.mtp import with_mtp
 from tgi_py.specs.task import check_generates
 from tgi_py.specs.tensors import abbreviate
@@ -103,6 +104,8 @@ def _run_checks(
             inspection.draft = resolve_draft(draft, discovery, inspection.spec, on_gpu)
         elif inspection.spec and inspection.spec.task.generates and _wants_mtp(settings):
             inspection.spec = with_mtp(inspection.spec, discovery.shapes)
+        if inspection.spec and _needs_whole_vocabulary(inspection, num_shards > num_local_shards):
+            inspection.spec = replace(inspection.spec, whole_vocabulary=True)
         if weights and inspection.stored_dtype and device_is_known:
             check = MemoryCheck(
                 settings=settings,
@@ -119,6 +122,17 @@ def _run_checks(
             inspection.spec, inspection.memory = check.spec, check.estimate()
             check.require_fit(inspection.memory)
     return inspection
+
+
+def _needs_whole_vocabulary(inspection: Inspection, spans_hosts: bool) -> bool:
+    """Whether shards must not split the embedding and the LM head, for a reason outside the spec.
+
+    Medusa heads run on rank 0 alone. Between CPU hosts, the logits of a batch can take longer to
+    send over TCP than to compute.
+    """
+    draft = inspection.draft.spec if inspection.draft else None
+    shares_head = isinstance(draft, MedusaSpec) and draft.shares_lm_head
+    return shares_head or (spans_hosts and not inspection.gpus)
 
 
 def _wants_mtp(settings: Settings) -> bool:

@@ -1,6 +1,6 @@
 """The CPU's `Ops`: each op chooses its kernel and divides its work into tasks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from functools import partial
 from itertools import chain
@@ -142,13 +142,21 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
     def all_reduce(self, x: Tensor) -> None:
         self._launch.in_python(partial(super().all_reduce, x))
 
+    def all_gather_columns(
+        self, x: Tensor, widths: Sequence[int], gathered: Tensor, out: Tensor | None
+    ) -> None:
+        self._launch.in_python(partial(super().all_gather_columns, x, widths, gathered, out))
+
     def read_tokens(self, batch: Batch, out: Tensor) -> None:
         arguments = batch.history, batch.slots, batch.positions, out
         self._launch(self._basics[rows.read_tokens], len(out), 1, *arguments)
 
-    def lookup(self, table: CpuMatrix, ids: Tensor, out: Tensor, scale: float = 1.0) -> None:
-        cost = LINE_WORDS * out.shape[1]
-        self._launch(table.library[linear.lookup], len(out), cost, table.panels, ids, scale, out)
+    def lookup(
+        self, table: CpuMatrix, ids: Tensor, out: Tensor, scale: float = 1.0, first: int = 0
+    ) -> None:
+        count, width = out.shape
+        arguments = table.panels, ids, first, scale, width, out
+        self._launch(table.library[linear.lookup], count, LINE_WORDS * width, *arguments)
 
     def gather(self, x: Tensor, index: Tensor, out: Tensor) -> None:
         self._launch(self._basics[rows.gather], *out.shape, x, index, out.shape[1], out)

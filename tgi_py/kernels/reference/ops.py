@@ -81,8 +81,12 @@ class ReferenceOps(ReferenceEncoderOps, ReferenceLatentOps, Ops):
     def read_tokens(self, batch: Batch, out: Tensor) -> None:
         out.copy_(torch.where(batch.slots < 0, 0, batch.history[batch.slots, batch.positions]))
 
-    def lookup(self, table: PlainMatrix, ids: Tensor, out: Tensor, scale: float = 1.0) -> None:
-        out.copy_(table.values()[ids].float() * scale)
+    def lookup(
+        self, table: PlainMatrix, ids: Tensor, out: Tensor, scale: float = 1.0, first: int = 0
+    ) -> None:
+        rows = (ids - first).clamp(0, table.outputs - 1)
+        values = table.values()[rows].float() * scale
+        out.copy_(values.where((rows == ids - first)[:, None], 0))
 
     def gather(self, x: Tensor, index: Tensor, out: Tensor) -> None:
         out.copy_(x[index])
@@ -231,6 +235,5 @@ class ReferenceOps(ReferenceEncoderOps, ReferenceLatentOps, Ops):
 
     def write_tokens(self, tokens: Tensor, sampling_batch: SamplingBatch) -> None:
         real = sampling_batch.slots >= 0
-        sampling_batch.history[sampling_batch.slots[real], sampling_batch.lengths[real]] = tokens[
-            real
-        ]
+        cells = sampling_batch.slots[real], sampling_batch.lengths[real]
+        sampling_batch.history[cells] = tokens[real]

@@ -34,11 +34,13 @@ def read_tokens(batch: Batch, out: Tensor) -> None:
     )
 
 
-@triton.jit(do_not_specialize=["index"])
+@triton.jit(do_not_specialize=["num_rows", "index", "first"])
 def _gather(
     x: tl.tensor,
     x_stride: tl.tensor,
+    num_rows: tl.tensor,
     index: tl.tensor,
+    first: tl.tensor,
     scale: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
@@ -47,14 +49,17 @@ def _gather(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    row = tl.load(x + tl.load(index + token).to(tl.int64) * x_stride + i, i < width, other=0)
+    source = tl.load(index + token).to(tl.int64) - first
+    exists = (source >= 0) & (source < num_rows)
+    row = tl.load(x + source * x_stride + i, exists & (i < width), other=0)
     tl.store(out + token * out_stride + i, row.to(tl.float32) * scale, i < width)
 
 
-def gather(x: Tensor, index: Tensor, out: Tensor, scale: float = 1.0) -> None:
+def gather(x: Tensor, index: Tensor, out: Tensor, scale: float = 1.0, first: int = 0) -> None:
+    """out[t] = scale * x[index[t] - first], or zeros if x has no such row."""
     tokens, width = out.shape
     _gather[tokens, triton.cdiv(width, _BLOCK)](
-        x, x.stride(0), index, float(scale), out, out.stride(0), width, BLOCK=_BLOCK
+        x, x.stride(0), len(x), index, first, float(scale), out, out.stride(0), width, BLOCK=_BLOCK
     )
 
 

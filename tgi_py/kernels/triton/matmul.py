@@ -232,7 +232,8 @@ def _dequantize(
     BLOCK_N: tl.constexpr,
 ) -> None:
     i, step = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1)
-    n = (first + i) % outputs if ids is None else tl.load(ids + i, i < rows, other=0)
+    n = first + i if ids is None else tl.load(ids + i, i < rows, other=0) - first
+    exists = (n >= 0) & (n < outputs)
     matrix = (
         codes,
         scales,
@@ -247,7 +248,7 @@ def _dequantize(
     weights = load_weights(
         matrix,
         tl.zeros([], tl.int32),
-        n,
+        tl.where(exists, n, 0),
         step,
         out.dtype.element_ty,
         CODE,
@@ -259,12 +260,14 @@ def _dequantize(
         STEP,
     )
     i, k = i.to(tl.int64)[:, None], step * STEP + tl.arange(0, STEP)[None, :]
-    tl.store(out + i * out_stride + k, weights * factor, (i < rows) & (k < width))
+    values = tl.where(exists[:, None], weights * factor, 0.0)
+    tl.store(out + i * out_stride + k, values, (i < rows) & (k < width))
 
 
-def dequantize(matrix: TiledMatrix, rows: Tensor | int, out: Tensor, scale: float = 1.0) -> None:
-    """Fills `out` with the matrix's rows: those that a tensor lists, or those from an index on."""
-    ids, first = (None, rows) if isinstance(rows, int) else (rows, 0)
+def dequantize(
+    matrix: TiledMatrix, out: Tensor, ids: Tensor | None = None, first: int = 0, scale: float = 1.0
+) -> None:
+    """Fills `out` with the matrix's rows from `first` on; or, given `ids`, as `Ops.lookup` does."""
     _dequantize[triton.cdiv(len(out), 32), triton.cdiv(matrix.width, STEP)](
         ids, first, len(out), float(scale), out, out.stride(0), **matrix.arguments(), BLOCK_N=32
     )
@@ -299,7 +302,7 @@ def multiply_quantized(runtime: TritonRuntime, x: Tensor, matrix: TiledMatrix, o
     scratch = x.new_empty(min(max_rows, matrix.outputs), matrix.width)
     for first in range(0, matrix.outputs, max_rows):
         weight = scratch[: matrix.outputs - first]
-        dequantize(matrix, first, weight)
+        dequantize(matrix, weight, first=first)
         bias = None if matrix.bias is None else matrix.bias[first : first + max_rows]
         multiply_dense(x, weight, bias, out[:, first : first + max_rows])
 

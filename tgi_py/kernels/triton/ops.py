@@ -73,12 +73,17 @@ class TritonOps(TritonEncoderOps, TritonLatentOps, Ops):
         elementwise.read_tokens(batch, out)
 
     def lookup(
-        self, table: DenseMatrix | TiledMatrix, ids: Tensor, out: Tensor, scale: float = 1.0
+        self,
+        table: DenseMatrix | TiledMatrix,
+        ids: Tensor,
+        out: Tensor,
+        scale: float = 1.0,
+        first: int = 0,
     ) -> None:
         if isinstance(table, DenseMatrix):
-            elementwise.gather(table.weight, ids, out, scale)
+            elementwise.gather(table.weight, ids, out, scale, first)
         else:
-            matmul.dequantize(table, ids, out, scale)
+            matmul.dequantize(table, out, ids, first, scale)
 
     def gather(self, x: Tensor, index: Tensor, out: Tensor) -> None:
         elementwise.gather(x, index, out)

@@ -8,6 +8,7 @@ import math
 from itertools import accumulate
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tgi_py.kernels.operands import LoraPart
@@ -63,18 +64,27 @@ def _expect_written(out: Tensor, case: str) -> None:
 
 
 def lookup(
-    harness: Harness, table: MatrixSample, ids: Tensor, out: Tensor, scale: float = 1.0
+    harness: Harness,
+    table: MatrixSample,
+    ids: Tensor,
+    out: Tensor,
+    scale: float = 1.0,
+    first: int = 0,
 ) -> None:
+    """Checks some of the table's rows, and the ids just before and after it, which give zeros."""
     indices = sample_indices(len(table.rows), 40).flip(0)
-    [rows] = harness.buffers(len(indices), out)
+    in_table = torch.cat([table.rows[indices], torch.tensor([-1, table.packed.outputs])])
+    in_sample = torch.cat([indices, torch.tensor([-1, len(table.rows)])])
+    [rows] = harness.buffers(len(in_table), out)
     harness.run(
         "lookup",
         Pair(table.packed, harness.reference.pack(table.weights[0])),
-        Pair(table.rows[indices].to(ids.dtype).to(harness.ops.device), indices),
+        Pair((first + in_table).to(ids.dtype).to(harness.ops.device), first + in_sample),
         rows,
         scale,
+        first,
     )
-    typical = _output_magnitudes(harness, table)[0, indices, None] * scale
+    typical = F.pad(_output_magnitudes(harness, table)[0, indices], (0, 2))[:, None] * scale
     usable = typical < torch.finfo(out.dtype).max
     harness.expect(rows, typical=(typical / math.sqrt(out.shape[1])).where(usable, math.inf))
 

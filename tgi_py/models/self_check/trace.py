@@ -58,8 +58,10 @@ class _TracingOps:
 
     new_latent_cache = new_cache
 
-    def all_reduce(self, x: Tensor) -> None:
+    def all_reduce(self, *arguments: Any) -> None:
         """Left out: it is NCCL's, and each rank checks itself before it joins the others."""
+
+    all_gather_columns = all_reduce
 
     def group_by_expert(self, experts: Tensor, num_experts: int) -> Tensor:
         """Left out: only `expert_linear` can read its result, so that op's check calls it."""

@@ -229,10 +229,15 @@ def head_linear(
 
 
 @kernel
-def lookup(t: int, matrix: MatrixArgs, ids: Ints, scale: float, out: Floats) -> None:
-    output = min(max(ids[t], 0), matrix.outputs - 1)
+def lookup(
+    t: int, matrix: MatrixArgs, ids: Ints, first: int, scale: float, width: int, out: Floats
+) -> None:
+    output = ids[t] - first
     panel, column = output // PANEL, output % PANEL
-    if METHOD == "dense":
+    if output < 0 or output >= matrix.outputs:
+        for k in range(width):
+            row(out, t)[k] = 0
+    elif METHOD == "dense":
         w = row(cast(matrix.weights, KIND), panel) + column
         for k in range(matrix.depth):
             store(row(out, t) + k, to_fp32(load(w + k * PANEL, 1, 1)) * scale)
