@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import faulthandler
+import gc
 import os
 import signal
 import socket
@@ -59,8 +60,11 @@ def _exit_when_stdin_closes() -> None:
 
 def _model_worker() -> Worker:
     """Imports torch only now, when gRPC is already answering."""
+    gc.disable()  # collections find nothing to free here, and take a tenth of the import's time
     from tgi_py.shard.worker import ModelWorker
 
+    gc.freeze()
+    gc.enable()
     return ModelWorker()
 
 

@@ -21,6 +21,7 @@ from tgi_py.store.manifest import CheckpointManifest, WeightFile
 from tgi_py.store.readers.local import BlockingReader, DownloadingReader, FileReader
 from tgi_py.store.readers.remote import RangeReader, RemoteConnection, SequentialReader
 from tgi_py.store.sources.ranged_reads import split_range
+from tgi_py.weights.host_memory import empty_weight
 from tgi_py.weights.undo import original_values, stored_positions
 
 ALL = slice(None)
@@ -144,7 +145,7 @@ class Checkpoint:
         num_columns = len(range(*columns.indices(inner[0]))) if inner else 0
         if not inner or num_columns == inner[0]:
             return _read(reader, start, (num_rows, *inner), dtype)
-        out = torch.empty((num_rows, num_columns, *inner[1:]), dtype=dtype)
+        out = empty_weight((num_rows, num_columns, *inner[1:]), dtype)
         for first, last in split_range(0, num_rows, max(1, _BLOCK_BYTES // max(1, row_bytes))):
             block = _read(reader, start + first * row_bytes, (last - first, *inner), dtype)
             out[first:last] = block[:, columns]
@@ -228,7 +229,7 @@ def _data_offset(reader: BlockingReader, info: TensorInfo) -> int:
 
 
 def _read(reader: BlockingReader, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    out = torch.empty(shape, dtype=dtype)
+    out = empty_weight(shape, dtype)
     if out.numel():
         reader.read_into(start, out.view(-1).view(torch.uint8).numpy().data)
     return out

@@ -20,6 +20,7 @@ from tgi_py.specs.quantization import QuantScheme
 from tgi_py.weights.blocks import cut_columns, stack_rows
 from tgi_py.weights.checkpoint import Checkpoint
 from tgi_py.weights.formats import StoredModule, read_stored
+from tgi_py.weights.host_memory import empty_weight
 from tgi_py.weights.lora import read_adapter
 from tgi_py.weights.quantize import quantize
 from tgi_py.weights.raw_quantized import SMALLEST_GROUP, dequantize, stack, take_rows
@@ -81,7 +82,7 @@ class WeightReader:
         if len(projection.parts) == len(first.rows) == 1 and not self._dtype:
             return self._read_dense(projection, first, first.rows[0], columns)
         dtype = self._dense_dtype(first)
-        fused, start = torch.empty(projection.outputs, len(columns), dtype=dtype), 0
+        fused, start = empty_weight((projection.outputs, len(columns)), dtype), 0
         for chunk in self._row_chunks(projection, columns):
             fused[start : start + len(chunk)] = chunk
             start += len(chunk)
