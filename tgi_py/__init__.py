@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tgi_py.errors import Fault, InvalidRequest, RequestError
-    from tgi_py.front.api.openai.types import (
+    from tgi_py.front.api.openai.reply_types import (
         ChatCompletion,
         ChatCompletionChunk,
         Completion,
@@ -44,7 +44,7 @@ _MODULES = {
     "AsyncLLM": "library.async_llm",
     **dict.fromkeys(
         ("ChatCompletion", "ChatCompletionChunk", "Completion", "OutputMessage", "ToolCall"),
-        "front.api.openai.types",
+        "front.api.openai.reply_types",
     ),
     **dict.fromkeys(("Entity", "Prediction", "RankedDocument"), "front.api.pooling.types"),
     **dict.fromkeys(("Fault", "InvalidRequest", "RequestError"), "errors"),

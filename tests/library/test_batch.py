@@ -74,6 +74,11 @@ def test_each_bad_line_gets_an_error_record_and_stops_nothing(run):
         assert words in record["error"]["message"]
 
 
+def test_an_error_has_the_code_that_http_gives(run):
+    [record] = run(line("long", prompt=" a" * 5000))
+    assert record["response"]["body"]["error"]["code"] == "context_length_exceeded"
+
+
 def test_a_file_from_a_windows_editor_gives_the_same_answers(run, source, out):
     lines = [line("é"), line("a\u2028b")]
     clean = texts(run(*lines))

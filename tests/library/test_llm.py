@@ -12,7 +12,7 @@ import pytest
 from tests.support.fake_shard import continuation
 from tests.support.server import is_alive, wait_for
 from tgi_py import LLM, AsyncLLM, Fault, InvalidRequest, RequestError
-from tgi_py.front.api.openai.types import ChatRequest, CompletionRequest
+from tgi_py.front.api.openai.request_types import ChatRequest, CompletionRequest
 from tgi_py.front.text.tokenizer import Tokenizer
 from tgi_py.library.fields import ChatFields, CompletionFields
 

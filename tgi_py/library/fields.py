@@ -6,7 +6,7 @@ They are the fields of the HTTP routes, which docs/api.md and docs/embeddings.md
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-from tgi_py.front.api.openai.types import OutputMessage
+from tgi_py.front.api.openai.reply_types import OutputMessage
 
 Prompt = str | Sequence[int]  # text or token ids
 Messages = Sequence[Mapping[str, Any] | OutputMessage]

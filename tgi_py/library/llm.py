@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tgi_py.errors import RequestError
 from tgi_py.front.api.handler import RequestHandler
-from tgi_py.front.api.openai.types import ChatCompletion, ChatCompletionChunk, Completion
+from tgi_py.front.api.openai.reply_types import ChatCompletion, ChatCompletionChunk, Completion
 from tgi_py.front.api.pooling.types import Entity, Prediction, RankedDocument
 from tgi_py.library import jobs, pooling
 from tgi_py.library.fields import (

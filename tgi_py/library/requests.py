@@ -16,7 +16,7 @@ from tgi_py.errors import InvalidRequest
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.openai.conversation import ImageObjects
 from tgi_py.front.api.openai.endpoints import CHAT, COMPLETIONS, Endpoint
-from tgi_py.front.api.openai.types import OutputMessage
+from tgi_py.front.api.openai.reply_types import OutputMessage
 from tgi_py.library.images import extract_images
 
 # Other libraries' names for fields, where the nearest spelling would be another field.

@@ -11,7 +11,7 @@ from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.grammars import Format, to_grammar
 from tgi_py.front.api.limits import Fraction, Name
 from tgi_py.front.api.openai import common
-from tgi_py.front.api.openai.types import OpenAiRequest
+from tgi_py.front.api.openai.request_types import OpenAiRequest
 from tgi_py.front.api.types import CommonParameters
 from tgi_py.protocol.request import Request
 

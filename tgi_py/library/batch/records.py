@@ -7,8 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from tgi_py.errors import RequestError
-from tgi_py.front.api.errors import client_message
-from tgi_py.front.api.openai.types import ErrorDetails, OpenAiError
+from tgi_py.front.api.openai.errors import error_body
 from tgi_py.library.batch.input_file import InputLine
 
 
@@ -43,10 +42,9 @@ def encode_reply(line: InputLine, reply: Any) -> bytes:
 
 
 def encode_error(line: InputLine, error: RequestError) -> bytes:
-    message = client_message(error)
-    body = OpenAiError(ErrorDetails(message, error.error_type, error.field, error.status))
+    body = error_body(error)
     response = BatchResponse(error.status, line.id, body)
-    reason = BatchError(error.error_type, message, line.number)
+    reason = BatchError(error.error_type, body.error.message, line.number)
     return _encode(BatchRecord(line.id, line.custom_id, response, reason))
 
 

@@ -10,8 +10,7 @@ from msgspec import Meta, Struct
 
 from tgi_py.front.api import limits
 from tgi_py.front.api.grammars import Schema
-from tgi_py.front.api.limits import Count, Name, Positive, Stop
-from tgi_py.front.api.openai.types import ToolName
+from tgi_py.front.api.limits import Count, Name, Positive, Stop, ToolName
 from tgi_py.front.api.turn_parameters import TurnParameters
 
 

@@ -11,7 +11,7 @@ from tgi_py.front.api.decoding import convert, decode_object
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.grpc import public_pb2 as pb
 from tgi_py.front.api.openai.conversation import attach_images
-from tgi_py.front.api.openai.types import ChatRequest
+from tgi_py.front.api.openai.request_types import ChatRequest
 from tgi_py.front.api.pooling.classify import Entities, Predictions
 from tgi_py.front.api.pooling.types import Entity
 from tgi_py.front.api.tgi.types import GenerateRequest

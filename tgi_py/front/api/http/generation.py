@@ -23,12 +23,13 @@ from tgi_py.front.api.http.messages import (
     read_json,
 )
 from tgi_py.front.api.openai import chat, completions
-from tgi_py.front.api.openai.types import ChatRequest, CompletionRequest
+from tgi_py.front.api.openai import errors as openai_errors
+from tgi_py.front.api.openai.request_types import ChatRequest, CompletionRequest
 from tgi_py.front.api.tgi import generate as native
 from tgi_py.front.api.tgi.types import CompatGenerateRequest, GenerateRequest
 
 _NATIVE_FRAMING = sse.Framing(lambda error: [error_body(error)])
-_OPENAI_FRAMING = sse.Framing(lambda error: [error_body(error, openai=True)], terminator=sse.DONE)
+_OPENAI_FRAMING = sse.Framing(lambda error: [openai_errors.error_body(error)], terminator=sse.DONE)
 
 
 @dataclass(frozen=True, slots=True)

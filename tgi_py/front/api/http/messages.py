@@ -25,7 +25,7 @@ from tgi_py.front.api.errors import (
 from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.http.large_json import encode_in_slices
 from tgi_py.front.api.keys import Caller
-from tgi_py.front.api.openai.types import ErrorDetails, OpenAiError
+from tgi_py.front.api.openai import errors as openai_errors
 from tgi_py.front.api.responses.errors import error_details
 from tgi_py.front.api.responses.reply_types import ResponseError
 from tgi_py.front.api.types import ErrorResponse
@@ -113,13 +113,8 @@ async def large_json_response(
     return web.Response(body=body, headers=headers, content_type="application/json")
 
 
-def error_body(error: RequestError, openai: bool = False) -> ErrorResponse | OpenAiError:
-    """An error in TGI's format, or in OpenAI's."""
-    if openai:
-        code = getattr(error, "code", None)
-        return OpenAiError(
-            ErrorDetails(client_message(error), error.error_type, error.field, error.status, code)
-        )
+def error_body(error: RequestError) -> ErrorResponse:
+    """An error in TGI's format."""
     return ErrorResponse(client_message(error), error.error_type)
 
 
@@ -147,4 +142,4 @@ def _error_for_client(request: web.BaseRequest, error: RequestError) -> tuple[ob
     # crash unless `error` is a string.
     agent = request.headers.get(hdrs.USER_AGENT, "")
     is_openai_sdk = "X-Stainless-Lang" in request.headers or "OpenAI/" in agent
-    return error_body(error, is_openai_sdk), error.status
+    return (openai_errors.error_body if is_openai_sdk else error_body)(error), error.status

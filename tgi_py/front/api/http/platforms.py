@@ -15,7 +15,7 @@ from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.http.generation import open_context
 from tgi_py.front.api.http.messages import engine_of, json_response, read_json
 from tgi_py.front.api.openai import chat
-from tgi_py.front.api.openai.types import ChatRequest
+from tgi_py.front.api.openai.request_types import ChatRequest
 from tgi_py.front.api.tgi import generate
 from tgi_py.front.api.tgi.types import GenerateParameters, GenerateRequest
 

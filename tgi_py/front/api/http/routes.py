@@ -19,7 +19,8 @@ from tgi_py.front.api.http import (
     tokenizer,
 )
 from tgi_py.front.api.http.route import Access, Route
-from tgi_py.front.api.openai import types as openai
+from tgi_py.front.api.openai import reply_types as openai
+from tgi_py.front.api.openai.request_types import ChatRequest, CompletionRequest
 from tgi_py.front.api.responses import reply_types as response_replies
 from tgi_py.front.api.responses.reply_types import ResponseError
 from tgi_py.front.api.responses.request_types import ResponsesRequest
@@ -39,7 +40,7 @@ _OPENAI = [
         "POST /v1/chat/completions",
         generation.chat_completions,
         "Complete a chat with text, structured output or tool calls",
-        request_type=openai.ChatRequest,
+        request_type=ChatRequest,
         response_type=openai.ChatCompletion,
         event_type=(openai.ChatCompletionChunk, openai.OpenAiError),
         examples=examples.CHAT,
@@ -48,7 +49,7 @@ _OPENAI = [
         "POST /v1/completions",
         generation.text_completions,
         "Continue or score one prompt or several",
-        request_type=openai.CompletionRequest,
+        request_type=CompletionRequest,
         response_type=openai.Completion,
         event_type=(openai.Completion, openai.OpenAiError),
         examples=examples.COMPLETION,
@@ -157,7 +158,7 @@ _NATIVE = [
         "POST /tokenize",
         tokenizer.tokenize,
         "Split a prompt into tokens: `inputs` gets TGI's reply, `prompt` or `messages` vLLM's",
-        request_type=(native.GenerateRequest, tokenizer.TokenizePromptRequest, openai.ChatRequest),
+        request_type=(native.GenerateRequest, tokenizer.TokenizePromptRequest, ChatRequest),
         response_type=(list[native.SimpleToken], tokenizer.TokenIds),
         example={"inputs": "Hello, world"},
     ),
@@ -180,7 +181,7 @@ _NATIVE = [
         status.chat_tokenize,
         "Render a chat to its prompt, and split that into tokens",
         access=_OPEN,
-        request_type=openai.ChatRequest,
+        request_type=ChatRequest,
         response_type=native.ChatTokenizeResponse,
         example={"messages": _CHAT["messages"]},
     ),
@@ -229,7 +230,7 @@ _PLATFORMS = [
         "POST /invocations",
         pooling.unless_generating(generation.invocations),
         "SageMaker: `inputs` acts as `/`, `messages` as a chat, `prompt` as a completion",
-        request_type=(native.CompatGenerateRequest, openai.ChatRequest, openai.CompletionRequest),
+        request_type=(native.CompatGenerateRequest, ChatRequest, CompletionRequest),
         response_type=(list[native.GenerateResponse], openai.ChatCompletion, openai.Completion),
         event_type=(
             *_NATIVE_EVENTS,

@@ -10,7 +10,7 @@ from tgi_py.front.api.http.generation import open_context
 from tgi_py.front.api.http.messages import caller_of, engine_of, json_response, large_json_response
 from tgi_py.front.api.http.tokenizer import render_chat
 from tgi_py.front.api.openai import common
-from tgi_py.front.api.openai.types import ModelList
+from tgi_py.front.api.openai.reply_types import ModelList
 from tgi_py.front.api.tgi import describe, generate
 from tgi_py.front.api.tgi.types import (
     ChatTokenizeResponse,

@@ -17,7 +17,7 @@ from tgi_py.front.api.http.messages import (
 )
 from tgi_py.front.api.limits import Count, Name
 from tgi_py.front.api.openai.conversation import to_conversation
-from tgi_py.front.api.openai.types import ChatRequest
+from tgi_py.front.api.openai.request_types import ChatRequest
 from tgi_py.front.api.tgi import describe
 from tgi_py.front.api.tgi.types import GenerateRequest
 from tgi_py.front.chat.format import Prompt

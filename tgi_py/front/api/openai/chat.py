@@ -7,10 +7,17 @@ from msgspec.structs import replace
 
 from tgi_py.front.api import parameters, turn
 from tgi_py.front.api.context import RequestContext
-from tgi_py.front.api.openai import common, prompt_options, types
+from tgi_py.front.api.openai import common, prompt_options
+from tgi_py.front.api.openai import reply_types as types
 from tgi_py.front.api.openai.conversation import to_conversation
 from tgi_py.front.api.openai.logprobs import chat_logprob
-from tgi_py.front.api.openai.types import ChatChunkChoice, ChatCompletionChunk, Delta, Function
+from tgi_py.front.api.openai.reply_types import (
+    ChatChunkChoice,
+    ChatCompletionChunk,
+    Delta,
+    Function,
+)
+from tgi_py.front.api.openai.request_types import ChatRequest
 from tgi_py.front.chat.content import joined
 from tgi_py.front.chat.events import (
     CallArguments,
@@ -25,7 +32,7 @@ from tgi_py.front.chat.events import (
 from tgi_py.protocol.request import FinishReason, LogprobOptions
 
 
-async def start(context: RequestContext, body: types.ChatRequest) -> "ChatAnswer":
+async def start(context: RequestContext, body: ChatRequest) -> "ChatAnswer":
     """Validates a chat, renders its prompt, and submits one sequence for each choice."""
     request = await common.to_request(context, body, default_temperature=1.0)
     num_choices = common.num_choices(context, body)
@@ -47,7 +54,7 @@ async def start(context: RequestContext, body: types.ChatRequest) -> "ChatAnswer
 class ChatAnswer:
     """The `Answer` of a chat completion."""
 
-    def __init__(self, context: RequestContext, body: types.ChatRequest, turns: turn.Turns) -> None:
+    def __init__(self, context: RequestContext, body: ChatRequest, turns: turn.Turns) -> None:
         self._context = context
         self._body = body
         self._turns = turns

@@ -10,7 +10,9 @@ from tgi_py.front.api import parameters
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.model_names import BASE_MODEL_ALIASES, adapter_named
-from tgi_py.front.api.openai import structured_outputs, types
+from tgi_py.front.api.openai import reply_types as types
+from tgi_py.front.api.openai import structured_outputs
+from tgi_py.front.api.openai.request_types import OpenAiRequest
 from tgi_py.front.engine.engine import Engine
 from tgi_py.protocol.request import FinishReason, Request
 
@@ -18,7 +20,7 @@ ReplyFields = tuple[str, int, str, str]  # the fields of `types.Reply`
 
 
 async def to_request(
-    context: RequestContext, body: types.OpenAiRequest, default_temperature: float
+    context: RequestContext, body: OpenAiRequest, default_temperature: float
 ) -> Request:
     """A `Request` that still lacks its prompt, `max_new_tokens` and logprob options.
 
@@ -55,11 +57,11 @@ async def to_request(
     )
 
 
-def num_choices(context: RequestContext, body: types.OpenAiRequest) -> int:
+def num_choices(context: RequestContext, body: OpenAiRequest) -> int:
     return parameters.check_limit(body.n or 1, "n", context.settings, "max_best_of")
 
 
-def reply_fields(context: RequestContext, body: types.OpenAiRequest, id_prefix: str) -> ReplyFields:
+def reply_fields(context: RequestContext, body: OpenAiRequest, id_prefix: str) -> ReplyFields:
     """The id, creation time, model and fingerprint, which all chunks of a response share."""
     return (
         context.new_reply_id(f"{id_prefix}-"),
@@ -83,7 +85,7 @@ def usage(context: RequestContext, choices_per_prompt: int) -> types.Usage:
     return types.Usage(prompt, completion, prompt + completion, types.PromptTokensDetails(cached))
 
 
-def wants_usage_chunk(body: types.OpenAiRequest) -> bool:
+def wants_usage_chunk(body: OpenAiRequest) -> bool:
     return bool(body.stream_options and body.stream_options.include_usage)
 
 
@@ -117,7 +119,7 @@ def _bad_words(context: RequestContext, words: Sequence[str]) -> tuple[tuple[int
     return tuple(dict.fromkeys(tuple(ids) for ids in encoded if ids))
 
 
-def _min_tokens(body: types.OpenAiRequest) -> int:
+def _min_tokens(body: OpenAiRequest) -> int:
     field = "max_completion_tokens" if getattr(body, "max_completion_tokens", 0) else "max_tokens"
     min_tokens, max_tokens = body.min_tokens or 0, getattr(body, field, None)
     if max_tokens is not None and min_tokens > max_tokens:

@@ -12,8 +12,10 @@ from tgi_py.front.api.answer import TokenStream, collect, merge, text_of
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import BatchTooLarge, SuffixError, invalid
 from tgi_py.front.api.lengths import length_errors_naming
-from tgi_py.front.api.openai import common, prompt_options, structured_outputs, types
-from tgi_py.front.api.openai.types import Completion, CompletionChoice
+from tgi_py.front.api.openai import common, prompt_options, structured_outputs
+from tgi_py.front.api.openai import reply_types as types
+from tgi_py.front.api.openai.reply_types import Completion, CompletionChoice
+from tgi_py.front.api.openai.request_types import CompletionRequest
 from tgi_py.front.text.tokenizer import Tokenizer
 from tgi_py.protocol.request import LogprobOptions, OutputToken, Request, TopTokens
 from tgi_py.system.offload import checkpoint
@@ -21,7 +23,7 @@ from tgi_py.system.offload import checkpoint
 Prompt = str | list[int]
 
 
-async def start(context: RequestContext, body: types.CompletionRequest) -> "CompletionAnswer":
+async def start(context: RequestContext, body: CompletionRequest) -> "CompletionAnswer":
     """Validates a request, and submits one sequence for each choice of each prompt."""
     if body.suffix:
         raise invalid("suffix", "is not supported", SuffixError)
@@ -79,7 +81,7 @@ async def _with_prompt(
     return replace(request, prompt=ids), len(ids) < len(given)
 
 
-def _prompts(body: types.CompletionRequest, max_prompts: int) -> list[Prompt]:
+def _prompts(body: CompletionRequest, max_prompts: int) -> list[Prompt]:
     """Normalises the four forms of `prompt` to a list of texts or of token id lists."""
     value = body.prompt
     num_ids = 0 if isinstance(value, str) else sum(isinstance(item, int) for item in value)
@@ -100,7 +102,7 @@ class CompletionAnswer:
     def __init__(
         self,
         context: RequestContext,
-        body: types.CompletionRequest,
+        body: CompletionRequest,
         prompts: list[Prompt],
         streams: list[TokenStream],
     ) -> None:

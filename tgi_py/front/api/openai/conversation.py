@@ -8,7 +8,8 @@ from msgspec import UNSET
 
 from tgi_py.front.api import notices
 from tgi_py.front.api.errors import ToolError, invalid
-from tgi_py.front.api.openai import structured_outputs, types
+from tgi_py.front.api.openai import request_types as types
+from tgi_py.front.api.openai import structured_outputs
 from tgi_py.front.chat.content import Part
 from tgi_py.front.chat.conversation import (
     Call,

@@ -13,7 +13,7 @@ from tgi_py.front.api.decoding import decode
 from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.openai import chat, completions
 from tgi_py.front.api.openai.conversation import ImageObjects, attach_images
-from tgi_py.front.api.openai.types import ChatRequest, CompletionRequest
+from tgi_py.front.api.openai.request_types import ChatRequest, CompletionRequest
 from tgi_py.front.api.unknown_fields import log_unknown_fields
 
 

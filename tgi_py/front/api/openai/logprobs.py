@@ -1,6 +1,6 @@
 """A generated token's log probability, in the form of OpenAI's chat and Responses APIs."""
 
-from tgi_py.front.api.openai.types import ChatLogprob, TopLogprob
+from tgi_py.front.api.openai.reply_types import ChatLogprob, TopLogprob
 from tgi_py.front.text.tokenizer import Tokenizer
 from tgi_py.protocol.request import OutputToken
 

@@ -5,7 +5,8 @@ from msgspec.structs import replace
 from tgi_py.front.api import parameters
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import invalid
-from tgi_py.front.api.openai.types import OpenAiRequest, PromptLogprob, PromptLogprobs
+from tgi_py.front.api.openai.reply_types import PromptLogprob, PromptLogprobs
+from tgi_py.front.api.openai.request_types import OpenAiRequest
 from tgi_py.protocol.request import LogprobOptions
 
 

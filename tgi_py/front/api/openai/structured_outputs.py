@@ -9,7 +9,7 @@ from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.decoding import decode_object
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.limits import MAX_GRAMMAR_RULES
-from tgi_py.front.api.openai.types import OpenAiRequest, StructuredOutputs
+from tgi_py.front.api.openai.request_types import OpenAiRequest, StructuredOutputs
 from tgi_py.protocol.request import Grammar, GrammarKind
 from tgi_py.system.offload import offload
 

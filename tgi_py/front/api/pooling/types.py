@@ -8,8 +8,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from tgi_py.front.api.limits import Count, Name, Positive
-from tgi_py.front.api.openai.types import Truncation
+from tgi_py.front.api.limits import Count, Name, Positive, Truncation
 from tgi_py.front.api.types import ServingParameters
 
 Texts = Annotated[

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from tgi_py.front.api.history import pack_reasoning
-from tgi_py.front.api.openai.types import ChatLogprob
+from tgi_py.front.api.openai.reply_types import ChatLogprob
 from tgi_py.front.api.responses import reply_types as types
 from tgi_py.front.api.responses.reply_types import DeltaEvent, DoneEvent, ItemEvent, PartEvent
 from tgi_py.front.api.responses.store import item_id

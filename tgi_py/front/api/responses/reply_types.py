@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tgi_py.front.api.openai.types import ChatLogprob
+from tgi_py.front.api.openai.reply_types import ChatLogprob
 from tgi_py.front.api.responses.request_types import (
     ResponsesReasoning,
     ResponsesTool,

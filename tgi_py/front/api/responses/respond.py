@@ -13,7 +13,7 @@ from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.grammars import Format, NamedSchema
 from tgi_py.front.api.openai import common
 from tgi_py.front.api.openai.logprobs import chat_logprob
-from tgi_py.front.api.openai.types import ChatLogprob
+from tgi_py.front.api.openai.reply_types import ChatLogprob
 from tgi_py.front.api.responses import reply_types as types
 from tgi_py.front.api.responses.conversation import FIELD_NAMES, ResolvedInput, resolve
 from tgi_py.front.api.responses.errors import error_details
