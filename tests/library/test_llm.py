@@ -122,6 +122,11 @@ def test_a_dead_shard_is_replaced(llm, expected):
     assert good.text == expected([5]) and "crashed the model" in bad.message
 
 
+def test_a_stream_refuses_the_prompt_logprobs_that_it_could_not_carry(llm):
+    with pytest.raises(InvalidRequest, match="`prompt_logprobs` cannot be used together"):
+        next(llm.stream(CHAT, prompt_logprobs=1))
+
+
 def test_closing_a_stream_cancels_it(llm):
     stream = llm.stream([5], max_tokens=4000, ignore_eos=True)
     assert next(stream).text and running(llm) == 1

@@ -28,6 +28,8 @@ def test_embed_gives_an_array_in_order(embedder):
 def test_an_error_names_the_inputs_index_in_the_call(embedder):
     with pytest.raises(InvalidRequest, match=r"`input\[300\]` must have at most 256"):
         embedder.embed([*TEXTS, "word " * 300])
+    with pytest.raises(InvalidRequest, match=r"`input\[300\]` .* holds a NaN"):
+        embedder.embed([*TEXTS, float("nan")])  # a missing value in pandas
     with pytest.raises(InvalidRequest, match="try `normalize`"):
         embedder.embed("a", normalise=True)
     with pytest.raises(InvalidRequest, match="the library's `embed`"):

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from tgi_py.errors import RequestError
+from tgi_py.errors import InvalidRequest, RequestError
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.pooling import endpoints
@@ -46,8 +46,8 @@ class PoolingCall(Generic[T]):
         async def worker(starts: Iterator[int]) -> None:
             for start in starts:
                 inputs = self.inputs[start : start + _INPUTS_PER_REQUEST]
-                body = to_json({**self.fields, self.endpoint.input_field: inputs})
                 try:
+                    body = self._body(inputs)
                     replies[start] = await jobs.complete(handler, self.endpoint, body)
                 except RequestError as error:
                     _count_from(start, error)
@@ -58,6 +58,16 @@ class PoolingCall(Generic[T]):
         starts = iter(range(0, len(self.inputs), _INPUTS_PER_REQUEST))
         await gather_or_cancel(worker(starts) for _ in range(_REQUESTS_AT_ONCE))
         return self.combine(handler, sorted(replies.items()))
+
+    def _body(self, inputs: list[Any]) -> bytes:
+        """Raises `InvalidRequest`, which names an input such as a table's missing value."""
+        field = self.endpoint.input_field
+        try:
+            return to_json({**self.fields, field: inputs})
+        except InvalidRequest:
+            for index, each in enumerate(inputs):
+                to_json(each, f"{field}[{index}]")
+            raise
 
 
 def embed_call(texts: object, fields: Mapping[str, Any]) -> PoolingCall[NDArray[np.float32]]:

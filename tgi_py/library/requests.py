@@ -32,6 +32,7 @@ class RequestBatch:
     endpoint: Endpoint
     inputs: list[Any]
     fields: Mapping[str, Any]
+    stream: bool = False
 
     def __post_init__(self) -> None:
         check_fields(self.fields, self.endpoint.body_type, self.endpoint.input_field)
@@ -44,7 +45,9 @@ class RequestBatch:
             problem = "holds several where one prompt or chat is expected"
             raise invalid(self.endpoint.input_field, problem)
         given, images = extract_images(given) if self.endpoint is CHAT else (given, {})
-        return to_json({**self.fields, self.endpoint.input_field: given}), images
+        return to_json(
+            {**self.fields, self.endpoint.input_field: given, "stream": self.stream}
+        ), images
 
 
 def check_fields(fields: Iterable[str], body_type: type[msgspec.Struct], input_field: str) -> None:
@@ -59,12 +62,16 @@ def check_fields(fields: Iterable[str], body_type: type[msgspec.Struct], input_f
             raise invalid(name, f"is not a field of this request{hint}")
 
 
-def to_json(body: Mapping[str, Any]) -> bytes:
-    """Raises `InvalidRequest`."""
+def to_json(value: object, field: str | None = None) -> bytes:
+    """A whole request, or its part `field`. Raises `InvalidRequest`."""
     try:
-        return json.dumps(body, default=_plain, allow_nan=False).encode()
+        return json.dumps(value, default=_plain, allow_nan=False).encode()
     except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequest(f"The request cannot be written as JSON: {error}") from None
+        reason = "it holds a NaN or an infinity" if "Out of range float" in str(error) else error
+        subject = f"`{field}`" if field else "The request"
+        raise InvalidRequest(
+            f"{subject} cannot be written as JSON: {reason}", field=field
+        ) from None
 
 
 def completion_requests(prompts: object, fields: Mapping[str, Any]) -> RequestBatch:
@@ -87,9 +94,9 @@ def chat_requests(messages: object, fields: Mapping[str, Any]) -> RequestBatch:
 def stream_request(prompt: object, fields: Mapping[str, Any]) -> RequestBatch:
     """`prompt` is one prompt or one conversation."""
     items = prompt if isinstance(prompt, str) else as_list(prompt, "prompt")
-    if _is_conversation(items):
-        return RequestBatch(CHAT, [items], fields)
-    return RequestBatch(COMPLETIONS, [items], fields)
+    return RequestBatch(
+        CHAT if _is_conversation(items) else COMPLETIONS, [items], fields, stream=True
+    )
 
 
 def _is_conversation(items: object) -> bool:

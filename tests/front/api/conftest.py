@@ -99,6 +99,7 @@ def guarded(smollm):
         *("--api-key", "the-api-secret", "--max-concurrent-requests", 2),
         *("--payload-limit", 50_000, "--disable-grammar-support"),
         *("--cors-allow-origin", "https://app.example", "--log-level", "debug"),
+        "--strict-model-name",
     ]
     slow = Fake(step_seconds=0.05, slots=1, max_step_tokens=16, adapter_slots=1)
     with serve(smollm, *flags, fake=slow, grpc=True) as server:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import grpc
 import pytest
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import descriptor_pool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
@@ -191,7 +191,9 @@ def test_health_and_reflection_need_no_key(guarded):
             assert status == health_pb2.HealthCheckResponse.SERVING
         database = ProtoReflectionDescriptorDatabase(channel)
         assert "tgi.v1.TextGeneration" in database.get_services()
-        service = descriptor_pool.DescriptorPool(database).FindServiceByName("tgi.v1.TextGeneration")
+        service = descriptor_pool.DescriptorPool(database).FindServiceByName(
+            "tgi.v1.TextGeneration"
+        )
         assert "ChatStream" in service.methods_by_name
 
 
@@ -209,6 +211,8 @@ def test_refusals_have_their_status(slow, guarded, pb):
             generate(**{field: float("nan")})
     with fails(Code.FAILED_PRECONDITION, "absent"):
         generate(model="absent")
+    with fails(Code.FAILED_PRECONDITION, "absent"):  # whatever --strict-model-name says
+        slow.Chat(pb.ChatRequest(messages=ask("hi"), model="absent"), metadata=KEY)
     with fails(Code.RESOURCE_EXHAUSTED, "--payload-limit"):
         generate(inputs="a" * 60_000)
     with channel_to(guarded) as channel, fails(Code.INVALID_ARGUMENT):

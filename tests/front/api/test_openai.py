@@ -89,6 +89,11 @@ def test_completions_of_text_and_ids_in_a_batch(client, tokenizer):
     assert (batch.usage.prompt_tokens, batch.usage.completion_tokens) == (7, 32)
 
 
+def test_the_headers_count_every_prompt_of_a_batch_once(faked):
+    reply = faked.post("/v1/completions", {"prompt": [[5, 6], [5, 6, 7]], "n": 2, "max_tokens": 1})
+    assert (reply.headers["x-prompt-tokens"], reply.headers["x-total-tokens"]) == ("5", "9")
+
+
 def test_echo_scores_the_prompt(real):
     client = openai.OpenAI(base_url=f"{real.url}/v1", api_key="-")  # its types allow no null here
     asked = {**GREEDY, "prompt": PROMPT, "echo": True, "logprobs": 1}

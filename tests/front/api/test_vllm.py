@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support.server import serve
-from tgi_py.front.api.unknown_fields import MAX_LOGGED_NAMES
+from tgi_py.front.api.notices import MAX_LOGGED_NAMES
 
 COUNTING = "1, 2, 3, 4,"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

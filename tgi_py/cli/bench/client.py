@@ -1,6 +1,5 @@
 """The benchmark's HTTP client, which streams completions and times each event."""
 
-import asyncio
 import json
 import re
 import time
@@ -13,6 +12,7 @@ from typing import Any
 import aiohttp
 
 from tgi_py.errors import Fault
+from tgi_py.system.tasks import gather_or_cancel
 
 READ_TIMEOUT_SECONDS = 600
 _ROUTE = re.compile(r"(/v1(/chat)?(/completions)?)?/*$")
@@ -90,12 +90,8 @@ class Client:
         async def worker() -> list[RequestTiming]:
             return [await self.stream(body) for body in waiting]
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                workers = [group.create_task(worker()) for _ in range(concurrency)]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        return [reply for each in workers for reply in each.result()]
+        by_worker = await gather_or_cancel(worker() for _ in range(concurrency))
+        return [reply for replies in by_worker for reply in replies]
 
     @asynccontextmanager
     async def _request(

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from tgi_py.errors import InvalidRequest
 from tgi_py.front.api.answer import TokenStream
 from tgi_py.front.api.errors import BatchTooLarge
+from tgi_py.front.api.limits import NUM_SEEDS
 from tgi_py.front.api.request_log import RequestLog
 from tgi_py.front.chat.format import Prompt
 from tgi_py.front.engine.engine import Engine
@@ -49,11 +50,12 @@ class RequestContext:
         self.hub_token = hub_token  # for a private adapter
         self.num_prompt_characters = 0
         self.generations: list[Generation] = []
-        self.pooled: list[Pooled] = []  # in their place, for an embedder or a classifier
+        self.first_choices: list[Generation] = []  # one of `generations` for each prompt
+        self.pooled: list[Pooled] = []  # what an embedder or a classifier has instead
         self.reply_id: str | None = None
         self.adapter: LoraRequest | None = None  # known even if it then fails to load
         self._request_log = request_log
-        self.waits = wait  # for room in the engine, as a caller in this process does
+        self.waits = wait  # the library's calls wait for room in a full engine, and are not refused
         self._arrived_at = time.monotonic()
         self._validation = tracing.start("validate")
 
@@ -109,19 +111,24 @@ class RequestContext:
         return replace(request, prompt=ids, images=images)
 
     async def submit(
-        self, requests: Sequence[Request], grammar_field: str, lora: MergedLora | None = None
+        self,
+        requests: Sequence[Request],
+        num_choices: int,
+        grammar_field: str,
+        lora: MergedLora | None = None,
     ) -> list[TokenStream]:
-        """Submits all of the sequences, or none if one is refused.
+        """Submits `num_choices` sequences for each request, or none if one is refused.
 
         `grammar_field` is the API field that the error names if the grammar does not compile.
         `lora` is their adapter, if it has been looked up.
         """
-        check_num_sequences(len(requests), self.settings)
+        check_num_sequences(len(requests) * num_choices, self.settings)
         self._validation.end()
-        self.adapter = requests[0].adapter if requests else None
-        started = await self._start(requests, grammar_field, lora)
-        self.generations += started
-        return [self._token_stream(generation) for generation in started]
+        self.adapter = requests[0].adapter
+        choices = [_choice(request, index) for request in requests for index in range(num_choices)]
+        self.generations = await self._start(choices, grammar_field, lora)
+        self.first_choices = self.generations[::num_choices]
+        return [self._token_stream(generation) for generation in self.generations]
 
     async def pool(self, requests: Sequence[Request]) -> list[Pooled]:
         """Embeds or classifies all of the inputs, or none if one is refused."""
@@ -132,10 +139,14 @@ class RequestContext:
 
     @property
     def num_prompt_tokens(self) -> int:
-        """The tokens of the first prompt, or of all the pooled inputs."""
+        """The tokens of all prompts or inputs. A prompt counts once, whatever its choices."""
         if self.generations:
-            return len(self.generations[0].request.prompt)
+            return sum(len(generation.request.prompt) for generation in self.first_choices)
         return sum(each.num_tokens for each in self.pooled)
+
+    @property
+    def num_generated_tokens(self) -> int:
+        return sum(generation.generated for generation in self.generations)
 
     def close(self, error: BaseException | None = None) -> None:
         """Cancels the sequences that are still running."""
@@ -209,6 +220,12 @@ class RequestContext:
             yield tokens
         prompt = generation.request.prompt
         request_log.add(self.tokenizer.decode(prompt), "".join(output), len(prompt) + len(output))
+
+
+def _choice(request: Request, index: int) -> Request:
+    """The choices of one prompt, for `n` and `best_of`, have consecutive seeds."""
+    seed = (request.sampling.seed + index) % NUM_SEEDS
+    return replace(request, sampling=replace(request.sampling, seed=seed))
 
 
 def check_num_sequences(num_sequences: int, settings: Settings) -> None:

@@ -2,21 +2,29 @@
 
 import re
 from array import array
+from collections.abc import Iterator
+from functools import cache
 from itertools import accumulate
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import inspect
 
 from tgi_py.errors import InvalidRequest
+from tgi_py.front.api import notices
 from tgi_py.front.api.errors import Malformed, invalid
 from tgi_py.front.api.limits import MAX_JSON_DEPTH
 
 T = TypeVar("T")
 
+_type_info = cache(inspect.type_info)
+_decode_top_level = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _NESTING = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes: +1 and -1
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 _LOCATION = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
+_NOT_A_CHOICE = re.compile(r"Invalid enum value (.*)", re.DOTALL)
+_PATH_STEP = re.compile(r"\[.*?\]|\w+")  # an index, or a field's name
 _LONE_SURROGATE = re.compile(rb'(?<!\\)\\u[dD][89abAB][0-9a-fA-F]{2}[^\\]*"')
 
 
@@ -26,7 +34,7 @@ def decode(data: bytes, kind: type[T]) -> T:
     try:
         value = msgspec.json.decode(data, type=kind)
     except msgspec.ValidationError as error:
-        raise _translate_error(error) from None
+        raise _translate_error(error, kind) from None
     except msgspec.DecodeError as error:
         if _LONE_SURROGATE.search(data[-32:]):  # near the end, msgspec reports it as truncation
             raise Malformed("JSON is malformed: a surrogate lacks its pair") from None
@@ -41,12 +49,20 @@ def decode(data: bytes, kind: type[T]) -> T:
     return value
 
 
+def decode_body(data: bytes, kind: type[T]) -> T:
+    """As `decode`, and logs the names of the top-level fields that the struct `kind` lacks."""
+    body = decode(data, kind)
+    if not notices.unknown_field.is_exhausted:
+        _log_unknown_fields(data, kind)
+    return body
+
+
 def convert(value: Any, kind: type[T]) -> T:
     """Validates values that are already parsed, such as gRPC's, by the same rules as JSON."""
     try:
         return msgspec.convert(value, kind, str_keys=True)
     except msgspec.ValidationError as error:
-        raise _translate_error(error) from None
+        raise _translate_error(error, kind) from None
 
 
 def decode_object(text: str, field: str) -> dict[str, Any]:
@@ -60,6 +76,17 @@ def decode_object(text: str, field: str) -> dict[str, Any]:
     return value
 
 
+def _log_unknown_fields(valid_json: bytes, kind: Any) -> None:
+    try:
+        fields = _decode_top_level(valid_json)
+    except ValueError:  # bad UTF-8 in a name, which decoding the struct skipped unread
+        return
+    unknown = fields.keys() - kind.__struct_encode_fields__
+    for name in sorted(unknown)[: notices.MAX_LOGGED_NAMES]:
+        if bytes(fields[name]) != b"null":
+            notices.unknown_field(name)
+
+
 def _depth(valid_json: bytes) -> int:
     """The deepest nesting of brackets outside strings, found without a loop in Python."""
     unescaped = valid_json.replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -68,11 +95,35 @@ def _depth(valid_json: bytes) -> int:
     return max(accumulate(steps), default=0)
 
 
-def _translate_error(error: msgspec.ValidationError) -> InvalidRequest:
+def _translate_error(error: msgspec.ValidationError, kind: type) -> InvalidRequest:
     """Turns msgspec's message into an error that names the field."""
     located = _LOCATION.fullmatch(str(error))
     problem, field = located.groups() if located else (str(error), "")
     if missing := _MISSING.fullmatch(problem):
         return invalid(f"{field}.{missing[1]}".lstrip("."), "is required")
+    if (given := _NOT_A_CHOICE.fullmatch(problem)) and (choices := _choices_at(kind, field)):
+        return invalid(field, f"must be one of {', '.join(choices)}. Given: {given[1][:200]}")
     # Truncated, because msgspec may quote the client's value, which can be of any length.
     return invalid(field or "body", f"is not valid: {problem[0].lower()}{problem[1:200]}")
+
+
+def _choices_at(kind: type, field: str) -> list[str]:
+    """The values that a `Literal` allows, given its path in `kind`, such as `messages[0].role`."""
+
+    def find(node: inspect.Type, steps: list[str]) -> Iterator[str]:
+        match node:
+            case inspect.Metadata():
+                yield from find(node.type, steps)
+            case inspect.UnionType():
+                for member in node.types:
+                    yield from find(member, steps)
+            case inspect.LiteralType() if not steps:
+                yield from map(str, node.values)
+            case inspect.ListType() if steps:
+                yield from find(node.item_type, steps[1:])
+            case inspect.StructType() if steps:
+                for each in node.fields:
+                    if each.encode_name == steps[0]:
+                        yield from find(each.type, steps[1:])
+
+    return list(find(_type_info(kind), _PATH_STEP.findall(field)))

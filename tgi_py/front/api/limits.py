@@ -20,6 +20,7 @@ MAX_LOGIT_BIASES = 1024
 MAX_MERGED_ADAPTERS = 16
 MAX_POOLED_INPUTS = 2048  # as at OpenAI, unless --max-client-batch-size is more
 MAX_TOKEN_EMBEDDING_VALUES = 1 << 23  # in a reply of /embed_all
+NUM_SEEDS = 2**64
 
 HEADER_SECONDS = 10
 BODY_SECONDS = 30

@@ -5,10 +5,39 @@ from functools import cache
 
 log = logging.getLogger(__name__)
 
-_MAX_NOTICES = 64  # the names are the callers', so there is no end to them
-_MAX_NAME_LENGTH = 64
+MAX_LOGGED_NAMES = 100  # for each notice, in the life of the process, since callers choose them
+_MAX_NAME_LENGTH = 200
 
-_skipped_tool_types: set[str] = set()
+
+class NameNotice:
+    """A warning about a name that a caller chose, which is logged once for each name."""
+
+    def __init__(self, message: str) -> None:
+        """`message` has one `%a`, for the name."""
+        self._message = message
+        self._logged: set[str] = set()
+
+    @property
+    def is_exhausted(self) -> bool:
+        return len(self._logged) >= MAX_LOGGED_NAMES
+
+    def __call__(self, name: str) -> None:
+        name = name[:_MAX_NAME_LENGTH]
+        if name in self._logged or self.is_exhausted:
+            return
+        self._logged.add(name)
+        log.warning(self._message, name)
+        if self.is_exhausted:
+            log.warning("No more such names are logged, after %d", MAX_LOGGED_NAMES)
+
+
+unknown_field = NameNotice("Requests have the unknown field %a, which is ignored")
+unknown_model = NameNotice(
+    "Requests ask for the model %a, which is no adapter here, so the base model answers them. "
+    "With --strict-model-name they would get 404"
+)
+# A hosted tool, such as web search, which only the API's own provider can run.
+skipped_tool = NameNotice("Tools of type %a cannot be served, so the model does not see them")
 
 
 def image_detail(detail: str | None) -> None:
@@ -20,11 +49,3 @@ def image_detail(detail: str | None) -> None:
 @cache
 def _note_low_detail() -> None:
     log.warning("An image's `detail` has no effect: --image-processor-kwargs sets images' sizes")
-
-
-def skipped_tool(tool_type: str) -> None:
-    """Notes a hosted tool, such as web search, which only the API's own provider can run."""
-    tool_type = tool_type[:_MAX_NAME_LENGTH]
-    if tool_type not in _skipped_tool_types and len(_skipped_tool_types) < _MAX_NOTICES:
-        _skipped_tool_types.add(tool_type)
-        log.warning("Tools of type %r cannot be served, so the model does not see them", tool_type)

@@ -3,15 +3,13 @@
 import random
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import invalid
-from tgi_py.front.api.types import CommonParameters, ServingParameters
-from tgi_py.protocol.request import LoraMerge, LoraRequest, Request, SamplingParams
+from tgi_py.front.api.limits import NUM_SEEDS
+from tgi_py.front.api.types import CommonParameters
+from tgi_py.protocol.request import SamplingParams
 from tgi_py.settings import Settings
 
-_NUM_SEEDS = 2**64
 # Bounds on temperatures and penalties. Beyond them the output is the same, but fp32 can overflow.
 _MIN_FACTOR, _MAX_FACTOR = 1e-5, 1e5
 
@@ -32,7 +30,7 @@ def to_sampling(
     """
     defaults = context.engine.sampling_defaults
     temperature = defaults.temperature if params.temperature is None else params.temperature
-    if params.seed is not None and not -_NUM_SEEDS // 2 <= params.seed < _NUM_SEEDS:
+    if params.seed is not None and not -NUM_SEEDS // 2 <= params.seed < NUM_SEEDS:
         raise invalid("seed", "must fit in 64 bits")
     return SamplingParams(
         temperature=min(temperature, _MAX_FACTOR)
@@ -42,7 +40,7 @@ def to_sampling(
         top_p=_clamp_probability_mass(defaults.top_p if top_p is None else top_p),
         min_p=defaults.min_p if min_p is None else min_p,
         typical_p=_clamp_probability_mass(typical_p),
-        seed=random.getrandbits(64) if params.seed is None else params.seed % _NUM_SEEDS,
+        seed=random.getrandbits(64) if params.seed is None else params.seed % NUM_SEEDS,
         repetition_penalty=min(max(params.repetition_penalty or 1.0, _MIN_FACTOR), _MAX_FACTOR),
         frequency_penalty=params.frequency_penalty or 0.0,
         presence_penalty=params.presence_penalty or 0.0,
@@ -52,12 +50,6 @@ def to_sampling(
 def _clamp_probability_mass(mass: float | None) -> float:
     """`top_p` or `typical_p`, kept above 0 so that at least one token survives the filter."""
     return 1.0 if mass is None else max(mass, _MIN_FACTOR)
-
-
-def with_distinct_seeds(request: Request, count: int) -> list[Request]:
-    """`count` copies of the request with consecutive seeds, for `n` and `best_of`."""
-    seeds = ((request.sampling.seed + step) % _NUM_SEEDS for step in range(count))
-    return [replace(request, sampling=replace(request.sampling, seed=seed)) for seed in seeds]
 
 
 def to_stops(stop: str | Sequence[str] | None, settings: Settings) -> tuple[str, ...]:
@@ -74,25 +66,3 @@ def check_limit(value: int, field: str, settings: Settings, setting: str) -> int
         flag = setting.replace("_", "-")
         raise invalid(field, f"must be <= {maximum} (--{flag}). Given: {value}")
     return value
-
-
-def to_adapter(
-    context: RequestContext, params: ServingParameters, model: str = ""
-) -> LoraRequest | None:
-    """The LoRA adapter or merge that a request asks for, or None.
-
-    `model` is the adapter that OpenAI's `model` field names, if it names one.
-    """
-    name, merged = params.adapter_id or model, params.merged_adapters
-    source, token = params.adapter_source, params.api_token or context.hub_token
-    if merged is None:
-        return LoraRequest(ids=(name,), source=source, token=token) if name else None
-    if name:
-        raise invalid("merged_adapters", "cannot be used together with `adapter_id`")
-    merge = LoraMerge(
-        weights=tuple(merged.weights),
-        strategy=merged.merge_strategy or "linear",
-        density=merged.density or 0.0,
-        majority_sign_method=merged.majority_sign_method or "total",
-    )
-    return LoraRequest(ids=tuple(merged.ids), source=source, token=token, merge=merge)

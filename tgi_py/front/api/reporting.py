@@ -63,7 +63,7 @@ def report_success(context: RequestContext, route: str, span: tracing.Span, log_
         "inference_time": round(timings.inference, 6),
         "time_per_token": round(timings.per_token, 6),
     }
-    generated = sum(generation.generated for generation in context.generations)
+    generated = context.num_generated_tokens
     counts = {"prompt_tokens": context.num_prompt_tokens, "generated_tokens": generated}
     fields = {"route": route, **counts, **times, **_identify(context, span)}
     log.log(log_level, "Success", extra={"fields": fields})

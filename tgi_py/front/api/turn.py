@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tgi_py.errors import InvalidRequest
-from tgi_py.front.api import parameters
 from tgi_py.front.api.answer import TokenStream, merge
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import ToolError, invalid
@@ -85,9 +84,7 @@ async def start(
     )
     with length_errors_naming(engine.info, names.messages, names.max_tokens):
         streams = await context.submit(
-            parameters.with_distinct_seeds(submitted, num_choices),
-            "tools" if plan.tools else names.output_format,
-            lora,
+            [submitted], num_choices, "tools" if plan.tools else names.output_format, lora
         )
     readers = [
         ParsingTurnReader(generation, TurnParser(turn.patterns), request.stop)

@@ -42,6 +42,6 @@ async def to_request(
 ) -> Request:
     """A `Request` that lacks only its prompt, with the defaults of a chat completion."""
     fields = {name: getattr(body, name) for name in _SHARED_FIELDS}
-    request = await common.to_request(context, OpenAiRequest(**fields, stop=list(stop)), 1.0)
+    request = await common.to_request(context, OpenAiRequest(**fields, stop=list(stop)))
     grammar = await to_grammar(context, output_format, format_field) or request.grammar
     return replace(request, max_new_tokens=max_tokens, grammar=grammar)

@@ -11,6 +11,7 @@ import numpy as np
 import openai
 import pytest
 from huggingface_hub import InferenceClient
+from huggingface_hub.errors import TextGenerationError
 
 from tests.support.server import serve
 
@@ -103,6 +104,32 @@ def test_inference_client(embedder, oracle):
     np.testing.assert_allclose(cosines, expected[1:] @ expected[0], atol=2e-3)
 
 
+@pytest.mark.parametrize("options", [{}, {"details": True}, {"do_sample": False}])
+def test_inference_clients_text_generation_is_refused(embedder, options):
+    with pytest.raises(TextGenerationError, match="use /v1/embeddings"):
+        InferenceClient(embedder.url).text_generation("Once upon a time", **options)
+
+
+def test_other_callers_may_send_empty_parameters(embedder):
+    expected = embedder.post("/embed", {"inputs": "a"}).json
+    assert embedder.post("/", {"inputs": "a", "parameters": {}}).json == expected
+
+
+def test_tokenize_takes_teis_list(embedder, oracle):
+    texts = ["Café au lait", "", "a [SEP]"]
+    first, _, last = tokens = embedder.post("/tokenize", {"inputs": texts}).json
+    assert [[each["id"] for each in text] for text in tokens] == oracle.tokenizer(texts).input_ids
+    assert first[:2] == [
+        {"id": 101, "text": "[CLS]", "special": True, "start": None, "stop": None},
+        {"id": 7668, "text": "Café", "special": False, "start": 0, "stop": 5},
+    ]
+    assert [each["special"] for each in last] == [True, False, False, True]
+    bare = {"add_special_tokens": False}
+    assert embedder.post("/tokenize", bare | {"inputs": texts}).json[0] == first[1:-1]
+    alone = embedder.post("/tokenize", bare | {"inputs": texts[0]}).json
+    assert [each["id"] for each in alone] == [each["id"] for each in first[1:-1]]
+
+
 def test_teis_routes(embedder, oracle):
     reply = embedder.post("/embed", {"inputs": TEXTS[0]})
     assert_same(reply.json, oracle.encode(TEXTS[:1]))
@@ -141,6 +168,9 @@ def test_a_long_text_is_refused_or_cut_as_the_request_says(embedder, oracle):
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 0}, "at least 1"),
         ("/generate", {"inputs": "a"}, "use /v1/embeddings"),
         ("/", {"inputs": "a", "parameters": {"max_new_tokens": 5}}, "use /v1/embeddings"),
+        ("/", {"inputs": "a", "parameters": {"temperature": 0.5}}, "use /v1/embeddings"),
+        ("/tokenize", {"inputs": []}, "`inputs` cannot be empty"),
+        ("/tokenize", {"inputs": ["a"] * 2049}, "at most 2048 items"),
         ("/", {"inputs": "a", "stream": True}, "use /v1/embeddings"),
         ("/invocations", {"messages": [{"role": "user", "content": "a"}]}, "use /v1/embeddings"),
         ("/v1/chat/completions", {"messages": []}, "use /v1/embeddings"),

@@ -14,7 +14,7 @@ from tgi_py.front.api.anthropic.request_types import CountTokensRequest, Message
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.grammars import Format, NamedSchema
 from tgi_py.front.api.history import pack_reasoning
-from tgi_py.front.api.openai import common
+from tgi_py.front.api.model_names import reply_model
 from tgi_py.front.api.parameters import check_limit
 from tgi_py.front.chat.events import CallArguments, CallStart, End, Event, Reasoning, Text
 from tgi_py.front.engine.engine import Engine
@@ -63,7 +63,7 @@ class MessagesAnswer:
         self._hides_thinking = bool(body.thinking and body.thinking.display == "omitted")
         self._message = types.AnthropicMessage(
             id=context.new_reply_id("msg_"),
-            model=common.reply_model(context, body.model),
+            model=reply_model(context, body.model),
             content=[],
             usage=_usage(turns.prompt_tokens, 0),
         )

@@ -27,8 +27,7 @@ def initial_headers(context: RequestContext) -> dict[str, str]:
 def final_headers(context: RequestContext) -> dict[str, str]:
     """The headers of a non-streaming response: the initial ones, timings and token counts."""
     timings, generations = context.timings(), context.generations
-    prompt = context.num_prompt_tokens
-    generated = sum(generation.generated for generation in generations)
+    prompt, generated = context.num_prompt_tokens, context.num_generated_tokens
     seconds = {
         "x-total-time": timings.total,
         "x-validation-time": timings.validation,

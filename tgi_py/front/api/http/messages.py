@@ -13,7 +13,7 @@ from tgi_py.errors import Overloaded, RequestError, Unavailable
 from tgi_py.front.api import limits
 from tgi_py.front.api.anthropic import errors as anthropic_errors
 from tgi_py.front.api.budgets import BodyBudget
-from tgi_py.front.api.decoding import decode
+from tgi_py.front.api.decoding import decode_body
 from tgi_py.front.api.errors import (
     Malformed,
     TooLarge,
@@ -29,7 +29,6 @@ from tgi_py.front.api.openai import errors as openai_errors
 from tgi_py.front.api.responses.errors import error_details
 from tgi_py.front.api.responses.reply_types import ResponseError
 from tgi_py.front.api.types import ErrorResponse
-from tgi_py.front.api.unknown_fields import log_unknown_fields
 from tgi_py.front.engine.engine import Engine
 from tgi_py.system.offload import check_keyless_allowance, keyless, offload
 
@@ -51,10 +50,7 @@ def caller_of(request: web.Request) -> Caller:
 
 async def read_json(request: web.Request, kind: type[T]) -> T:
     """Reads and validates the body, within the size and time limits. Raises `RequestError`."""
-    data = await read_body(request)
-    body = decode(data, kind)
-    log_unknown_fields(data, kind)
-    return body
+    return decode_body(await read_body(request), kind)
 
 
 async def read_body(request: web.Request) -> bytes:

@@ -1,6 +1,5 @@
 """The routes of Vertex AI and KServe, which take several prompts and return their texts."""
 
-import asyncio
 from typing import Annotated, Any
 
 from aiohttp import web
@@ -8,7 +7,6 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from tgi_py import __version__
-from tgi_py.errors import RequestError
 from tgi_py.front.api.context import check_num_sequences
 from tgi_py.front.api.decoding import convert
 from tgi_py.front.api.errors import invalid
@@ -18,6 +16,7 @@ from tgi_py.front.api.openai import chat
 from tgi_py.front.api.openai.request_types import ChatRequest
 from tgi_py.front.api.tgi import generate
 from tgi_py.front.api.tgi.types import GenerateParameters, GenerateRequest
+from tgi_py.system.tasks import gather_or_cancel
 
 Byte = Annotated[int, Meta(ge=0, le=255)]
 
@@ -135,12 +134,7 @@ async def _generate_all(
 ) -> list[str]:
     """Runs the requests concurrently. The first error cancels the others."""
     check_num_sequences(sum(map(_num_sequences, bodies)), engine_of(request).settings)
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(_generate_one(request, body)) for body in bodies]
-    except* RequestError as failures:
-        raise failures.exceptions[0] from None
-    return [task.result() for task in tasks]
+    return await gather_or_cancel(_generate_one(request, body) for body in bodies)
 
 
 async def _generate_one(request: web.Request, body: GenerateRequest | ChatRequest) -> str:

@@ -1,8 +1,9 @@
 """The HTTP routes of embedders, rerankers and classifiers."""
 
+import re
 from functools import partial
 
-from aiohttp import web
+from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 from msgspec import Struct
 
@@ -12,7 +13,14 @@ from tgi_py.front.api.http.generation import open_context
 from tgi_py.front.api.http.messages import engine_of, large_json_response, read_body
 from tgi_py.front.api.pooling import endpoints
 from tgi_py.front.api.pooling.tasks import require_task
+from tgi_py.front.api.pooling.types import ClassifierOptions, EmbeddingOptions
+from tgi_py.front.api.tgi.types import GenerateParameters
 from tgi_py.specs.pooling import TaskKind
+
+_GENERATION_PARAMETERS = set(GenerateParameters.__struct_fields__).difference(
+    EmbeddingOptions.__struct_fields__, ClassifierOptions.__struct_fields__
+)
+_HUB_CLIENT_FROM_1_0 = re.compile(r"\bhf_hub/[1-9]")
 
 
 class _Keys(Struct):
@@ -25,11 +33,6 @@ class _Keys(Struct):
     messages: object = None
     stream: object = None
     parameters: object = None
-
-    @property
-    def asks_to_generate(self) -> bool:
-        has_length = isinstance(self.parameters, dict) and self.parameters.get("max_new_tokens")
-        return bool(self.messages or self.stream or has_length)
 
 
 def at(path: str) -> Handler:
@@ -49,7 +52,7 @@ async def by_body(request: web.Request) -> web.StreamResponse:
     """Picks the endpoint by the model's task and the body's keys."""
     task, keys = engine_of(request).info.task, decode(await read_body(request), _Keys)
     kind = task.kind
-    if keys.asks_to_generate:
+    if _asks_to_generate(request, keys, kind):
         require_task(task, TaskKind.GENERATE)
     if keys.documents is not None:
         endpoint = endpoints.RERANK
@@ -63,6 +66,19 @@ async def by_body(request: web.Request) -> web.StreamResponse:
     else:
         endpoint = endpoints.SIMILARITY if isinstance(keys.inputs, dict) else endpoints.EMBED_AS_TEI
     return await _respond(request, endpoint)
+
+
+def _asks_to_generate(request: web.Request, keys: _Keys, kind: TaskKind) -> bool:
+    if keys.messages or keys.stream:
+        return True
+    if not isinstance(keys.parameters, dict):
+        return False
+    if any(map(keys.parameters.get, _GENERATION_PARAMETERS)):
+        return True
+    # `InferenceClient.text_generation` with no options sends only an empty `parameters`. So do its
+    # calls to a classifier, and older releases' `feature_extraction`.
+    is_hub_client = _HUB_CLIENT_FROM_1_0.search(request.headers.get(hdrs.USER_AGENT, ""))
+    return bool(is_hub_client) and kind is TaskKind.EMBED and isinstance(keys.inputs, str)
 
 
 async def _respond(request: web.Request, endpoint: endpoints.PoolingEndpoint) -> web.Response:

@@ -157,9 +157,18 @@ _NATIVE = [
     Route(
         "POST /tokenize",
         tokenizer.tokenize,
-        "Split a prompt into tokens: `inputs` gets TGI's reply, `prompt` or `messages` vLLM's",
-        request_type=(native.GenerateRequest, tokenizer.TokenizePromptRequest, ChatRequest),
-        response_type=(list[native.SimpleToken], tokenizer.TokenIds),
+        "Split text into tokens: as TGI for `inputs`, TEI for a list there, and vLLM otherwise",
+        request_type=(
+            tokenizer.TokenizeTextRequest,
+            tokenizer.TokenizeTextsRequest,
+            tokenizer.TokenizePromptRequest,
+            ChatRequest,
+        ),
+        response_type=(
+            list[native.SimpleToken],
+            list[list[tokenizer.TextToken]],
+            tokenizer.TokenIds,
+        ),
         example={"inputs": "Hello, world"},
     ),
     Route(
@@ -178,7 +187,7 @@ _NATIVE = [
     ),
     Route(
         "POST /chat_tokenize",
-        status.chat_tokenize,
+        tokenizer.chat_tokenize,
         "Render a chat to its prompt, and split that into tokens",
         access=_OPEN,
         request_type=ChatRequest,

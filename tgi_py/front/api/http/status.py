@@ -1,4 +1,4 @@
-"""The routes that describe the server, and the one that shows a chat's prompt."""
+"""The routes that describe the server: its health, its models and its metrics."""
 
 import asyncio
 
@@ -7,16 +7,11 @@ from aiohttp import hdrs, web
 from tgi_py.errors import Unavailable
 from tgi_py.front.api.errors import NotFound
 from tgi_py.front.api.http.generation import open_context
-from tgi_py.front.api.http.messages import caller_of, engine_of, json_response, large_json_response
-from tgi_py.front.api.http.tokenizer import render_chat
+from tgi_py.front.api.http.messages import caller_of, engine_of, json_response
 from tgi_py.front.api.openai import common
 from tgi_py.front.api.openai.reply_types import ModelList
 from tgi_py.front.api.tgi import describe, generate
-from tgi_py.front.api.tgi.types import (
-    ChatTokenizeResponse,
-    GenerateParameters,
-    GenerateRequest,
-)
+from tgi_py.front.api.tgi.types import GenerateParameters, GenerateRequest
 from tgi_py.telemetry.metrics import CONTENT_TYPE
 
 STARTED = web.AppKey("started", asyncio.Event)
@@ -65,13 +60,6 @@ async def metrics(request: web.Request) -> web.Response:
     if request.headers.get(hdrs.ACCEPT) == "application/json":
         return json_response(recorded.as_json())
     return web.Response(body=recorded.render().encode(), headers={hdrs.CONTENT_TYPE: CONTENT_TYPE})
-
-
-async def chat_tokenize(request: web.Request) -> web.Response:
-    engine, prompt = engine_of(request), await render_chat(request)
-    spans = await engine.text.tokenize_chat(prompt, engine.settings.behaviour.offsets_in_bytes)
-    reply = ChatTokenizeResponse(await describe.simple_tokens(spans), prompt.text)
-    return await large_json_response(reply, len(spans))
 
 
 def _models(request: web.Request) -> ModelList:

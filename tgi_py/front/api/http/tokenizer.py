@@ -1,4 +1,4 @@
-"""`/tokenize`, and the other routes through which a client uses the tokenizer, as in vLLM."""
+"""`/tokenize`, and the other routes through which a client uses the tokenizer."""
 
 from typing import Annotated
 
@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from tgi_py.front.api import turn
 from tgi_py.front.api.decoding import decode
+from tgi_py.front.api.errors import BatchTooLarge, invalid
 from tgi_py.front.api.http.messages import (
     caller_of,
     engine_of,
@@ -18,10 +19,38 @@ from tgi_py.front.api.http.messages import (
 from tgi_py.front.api.limits import Count, Name
 from tgi_py.front.api.openai.conversation import to_conversation
 from tgi_py.front.api.openai.request_types import ChatRequest
+from tgi_py.front.api.pooling.run import check_count
 from tgi_py.front.api.tgi import describe
-from tgi_py.front.api.tgi.types import GenerateRequest
+from tgi_py.front.api.tgi.types import ChatTokenizeResponse, GenerateRequest
 from tgi_py.front.chat.format import Prompt
-from tgi_py.system.offload import offload_if_large
+from tgi_py.front.engine.engine import Engine
+from tgi_py.front.text.tokenizer import TokenSpan
+from tgi_py.system.offload import checkpoint, offload, offload_if_large
+
+AddSpecialTokens = Annotated[bool, Meta(description="Such as BOS. On if unset.")]
+
+
+class TokenizeTextRequest(GenerateRequest):
+    """A text to tokenise. As in TGI, any body of `/generate` will do."""
+
+    add_special_tokens: AddSpecialTokens | None = None
+
+
+class TokenizeTextsRequest(Struct):
+    """Several texts to tokenise, in TEI's form."""
+
+    inputs: list[str]
+    add_special_tokens: AddSpecialTokens | None = None
+
+
+class TextToken(Struct, gc=False):
+    """A token in TEI's form. One that the tokenizer added is `special`, and has no offsets."""
+
+    id: int
+    text: str
+    special: bool
+    start: int | None
+    stop: int | None
 
 
 class TokenizePromptRequest(Struct):
@@ -29,7 +58,7 @@ class TokenizePromptRequest(Struct):
 
     prompt: str
     model: Name | None = None
-    add_special_tokens: Annotated[bool, Meta(description="Such as BOS. On if unset.")] | None = None
+    add_special_tokens: AddSpecialTokens | None = None
 
 
 class TokenIds(Struct):
@@ -73,7 +102,7 @@ class _Form(Struct):
 
 
 async def tokenize(request: web.Request) -> web.Response:
-    """Answers in TGI's form or in vLLM's, as it was asked."""
+    """Answers in the form of TGI, TEI or vLLM, as it was asked."""
     engine, form = engine_of(request), decode(await read_body(request), _Form)
     if form.inputs is None and form.prompt is not None:
         body = await read_json(request, TokenizePromptRequest)
@@ -83,15 +112,50 @@ async def tokenize(request: web.Request) -> web.Response:
         else:
             ids = await text.encode(body.prompt, add_special_tokens)
     elif form.inputs is None and form.messages is not None:
-        ids = await engine.text.encode_chat(await render_chat(request))
+        ids = await engine.text.encode_chat(await _render_chat(request))
+    elif isinstance(form.inputs, list):
+        texts = await _tokenize_texts(engine, await read_json(request, TokenizeTextsRequest))
+        return await large_json_response(texts, sum(map(len, texts)))
     else:
-        inputs = (await read_json(request, GenerateRequest)).inputs
-        tokens = await describe.tokenize(engine, inputs)
+        one = await read_json(request, TokenizeTextRequest)
+        tokens = await describe.tokenize(engine, one.inputs, one.add_special_tokens is not False)
         return await large_json_response(tokens, len(tokens))
     return json_response(TokenIds(len(ids), engine.info.max_total_tokens, ids))
 
 
-async def render_chat(request: web.Request) -> Prompt:
+async def _tokenize_texts(engine: Engine, body: TokenizeTextsRequest) -> list[list[TextToken]]:
+    check_count(engine.settings, "inputs", len(body.inputs))
+    tokenizer, add_special_tokens = engine.text.tokenizer, body.add_special_tokens is not False
+    in_bytes = engine.settings.behaviour.offsets_in_bytes
+
+    def to_token(span: TokenSpan) -> TextToken:
+        if span.id in tokenizer.special_ids and span.start == span.stop:
+            return TextToken(span.id, tokenizer.token_text(span.id), True, None, None)
+        return TextToken(span.id, span.text, False, span.start, span.stop)
+
+    def tokenize_all() -> list[list[TextToken]]:
+        texts, num_left = [], engine.text.max_tokens
+        for text in body.inputs:
+            checkpoint()
+            engine.text.check_length(text, engine.text.max_tokens)
+            spans = tokenizer.locate(text, add_special_tokens=add_special_tokens, in_bytes=in_bytes)
+            if (num_left := num_left - len(spans)) < 0:
+                problem = f"must have at most {engine.text.max_tokens} tokens in all"
+                raise invalid("inputs", problem, BatchTooLarge)
+            texts.append(list(map(to_token, spans)))
+        return texts
+
+    return await offload(tokenize_all, size=sum(map(len, body.inputs)))
+
+
+async def chat_tokenize(request: web.Request) -> web.Response:
+    engine, prompt = engine_of(request), await _render_chat(request)
+    spans = await engine.text.tokenize_chat(prompt, engine.settings.behaviour.offsets_in_bytes)
+    reply = ChatTokenizeResponse(await describe.simple_tokens(spans), prompt.text)
+    return await large_json_response(reply, len(spans))
+
+
+async def _render_chat(request: web.Request) -> Prompt:
     """The prompt of a chat's body. Only a caller who may list the adapters sees their templates."""
     engine, body = engine_of(request), await read_json(request, ChatRequest)
     model = (body.adapter_id or body.model) if caller_of(request).is_authorized else None

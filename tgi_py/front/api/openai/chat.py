@@ -34,7 +34,7 @@ from tgi_py.protocol.request import FinishReason, LogprobOptions
 
 async def start(context: RequestContext, body: ChatRequest) -> "ChatAnswer":
     """Validates a chat, renders its prompt, and submits one sequence for each choice."""
-    request = await common.to_request(context, body, default_temperature=1.0)
+    request = await common.to_request(context, body)
     num_choices = common.num_choices(context, body)
     top_n = body.top_logprobs or 0
     parameters.check_limit(top_n, "top_logprobs", context.settings, "max_top_n_tokens")
@@ -162,7 +162,7 @@ class ChatAnswer:
         return "length" if end.reason == "length" else "stop"
 
     def _usage(self) -> types.Usage:
-        usage = common.usage(self._context, len(self._context.generations))
+        usage = common.usage(self._context)
         usage.completion_tokens_details = types.CompletionTokensDetails(self._num_reasoning_tokens)
         return usage
 

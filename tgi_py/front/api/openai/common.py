@@ -9,7 +9,7 @@ from tgi_py import __version__
 from tgi_py.front.api import parameters
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import invalid
-from tgi_py.front.api.model_names import BASE_MODEL_ALIASES, adapter_named
+from tgi_py.front.api.model_names import reply_model, to_adapter
 from tgi_py.front.api.openai import reply_types as types
 from tgi_py.front.api.openai import structured_outputs
 from tgi_py.front.api.openai.request_types import OpenAiRequest
@@ -20,16 +20,16 @@ ReplyFields = tuple[str, int, str, str]  # the fields of `types.Reply`
 
 
 async def to_request(
-    context: RequestContext, body: OpenAiRequest, default_temperature: float
+    context: RequestContext, body: OpenAiRequest, *, greedy_by_default: bool = False
 ) -> Request:
     """A `Request` that still lacks its prompt, `max_new_tokens` and logprob options.
 
-    With a `default_temperature` of 0, a request that gives no temperature is greedy.
+    With `greedy_by_default`, a request that gives no temperature is greedy.
     """
     sampling = parameters.to_sampling(
         context,
         body,
-        samples=body.temperature is not None or default_temperature > 0,
+        samples=body.temperature is not None or not greedy_by_default,
         top_k=body.top_k,
         top_p=body.top_p,
         min_p=body.min_p,
@@ -42,7 +42,6 @@ async def to_request(
         bad_words=_bad_words(context, body.bad_words or ()),
         min_tokens=_min_tokens(body),
     )
-    adapter_name = await adapter_named(context.engine, body.model, bool(body.adapter_source))
     return Request(
         prompt=[],
         sampling=sampling,
@@ -51,7 +50,7 @@ async def to_request(
         keep_stop=bool(body.include_stop_str_in_output),
         ignore_eos=bool(body.ignore_eos or body.ignore_eos_token),
         grammar=await structured_outputs.to_grammar(context, body),
-        adapter=parameters.to_adapter(context, body, adapter_name),
+        adapter=await to_adapter(context, body, body.model),
         priority=body.priority or 0,
         cache_salt=body.cache_salt or "",
     )
@@ -71,17 +70,10 @@ def reply_fields(context: RequestContext, body: OpenAiRequest, id_prefix: str) -
     )
 
 
-def reply_model(context: RequestContext, model: str | None) -> str:
-    """The `model` of a reply: the name that the request gave, or else the base model's."""
-    return model if model and model not in BASE_MODEL_ALIASES else context.engine.info.model_id
-
-
-def usage(context: RequestContext, choices_per_prompt: int) -> types.Usage:
+def usage(context: RequestContext) -> types.Usage:
     """The token counts. A prompt counts once, however many choices it has."""
-    first_choices = context.generations[::choices_per_prompt]
-    prompt = sum(len(generation.request.prompt) for generation in first_choices)
-    cached = sum(generation.cached_tokens for generation in first_choices)
-    completion = sum(generation.generated for generation in context.generations)
+    prompt, completion = context.num_prompt_tokens, context.num_generated_tokens
+    cached = sum(generation.cached_tokens for generation in context.first_choices)
     return types.Usage(prompt, completion, prompt + completion, types.PromptTokensDetails(cached))
 
 

@@ -42,7 +42,7 @@ async def start(context: RequestContext, body: CompletionRequest) -> "Completion
             top_n=top_n, prompt_logprobs=bool(body.echo), raw_logprobs=True
         )
     shared = replace(
-        await common.to_request(context, body, default_temperature=0.0 if greedy else 1.0),
+        await common.to_request(context, body, greedy_by_default=greedy),
         max_new_tokens=body.max_tokens,
         logprob_options=prompt_options.with_prompt_logprobs(context, body, logprob_options),
     )
@@ -56,8 +56,10 @@ async def start(context: RequestContext, body: CompletionRequest) -> "Completion
             )
             if is_cut:
                 prompts[index] = request.prompt  # `echo` then shows what the model saw
-            requests += parameters.with_distinct_seeds(request, num_choices)
-        streams = await context.submit(requests, structured_outputs.grammar_field(body))
+            requests.append(request)
+        streams = await context.submit(
+            requests, num_choices, structured_outputs.grammar_field(body)
+        )
     return CompletionAnswer(context, body, prompts, streams)
 
 
@@ -117,9 +119,7 @@ class CompletionAnswer:
     async def response(self) -> Completion:
         outputs = enumerate(await collect(self._streams))
         choices = await self._context.build_reply(lambda: [self._choice(*each) for each in outputs])
-        return Completion(
-            *self._reply_fields, choices, common.usage(self._context, self._choices_per_prompt)
-        )
+        return Completion(*self._reply_fields, choices, common.usage(self._context))
 
     async def events(self) -> AsyncGenerator[list[Completion], None]:
         if self._body.max_tokens == 0:
@@ -143,7 +143,7 @@ class CompletionAnswer:
                     if common.wants_usage_chunk(self._body):
                         chunks.append(Completion(*reply_fields, []))
                     # TGI's clients expect usage on the last chunk, even without `include_usage`.
-                    chunks[-1].usage = common.usage(self._context, self._choices_per_prompt)
+                    chunks[-1].usage = common.usage(self._context)
                 yield chunks
 
     def _choice(self, index: int, tokens: list[OutputToken]) -> CompletionChoice:

@@ -9,12 +9,11 @@ from msgspec import Struct
 
 from tgi_py.front.api.answer import Answer
 from tgi_py.front.api.context import RequestContext
-from tgi_py.front.api.decoding import decode
+from tgi_py.front.api.decoding import decode_body
 from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.openai import chat, completions
 from tgi_py.front.api.openai.conversation import ImageObjects, attach_images
 from tgi_py.front.api.openai.request_types import ChatRequest, CompletionRequest
-from tgi_py.front.api.unknown_fields import log_unknown_fields
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,8 +31,7 @@ class Endpoint:
     ) -> AsyncIterator[Answer]:
         """Submits a request. Leaving the block cancels it. Raises `RequestError`."""
         with handler.open(self.name, traceparent="", hub_token=None) as context:
-            request: Any = decode(body, self.body_type)
-            log_unknown_fields(body, self.body_type)
+            request: Any = decode_body(body, self.body_type)
             if images:
                 attach_images(request, images)
             yield await self.start(context, request)

@@ -48,7 +48,7 @@ async def classify_each(
 def _batch(context: RequestContext, body: types.ClassifyRequest) -> tuple[list[Item], list[str]]:
     if isinstance(body.inputs, str):
         return [body.inputs], ["inputs"]
-    run.check_count(context, "inputs", len(body.inputs))
+    run.check_count(context.settings, "inputs", len(body.inputs))
     fields = run.indexed("inputs", len(body.inputs))
     return list(map(_item, body.inputs, fields)), fields
 

@@ -6,7 +6,7 @@ from typing import Any, cast
 from tgi_py.front.api import limits
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import BatchTooLarge, invalid
-from tgi_py.front.api.openai.common import reply_model
+from tgi_py.front.api.model_names import reply_model
 from tgi_py.front.api.pooling import run, types
 from tgi_py.front.api.pooling.inputs import Item
 from tgi_py.front.api.pooling.openai_ids import (
@@ -65,7 +65,7 @@ async def embed_all(context: RequestContext, body: types.EmbedRequest) -> list[l
 async def similarity(context: RequestContext, body: types.SimilarityRequest) -> list[float]:
     body = run.with_parameters(body, body.parameters)
     body.normalize, sentences = True, body.inputs.sentences
-    run.check_count(context, "inputs.sentences", len(sentences))
+    run.check_count(context.settings, "inputs.sentences", len(sentences))
     items: list[Item] = [body.inputs.source_sentence, *sentences]
     fields = ["inputs.source_sentence", *run.indexed("inputs.sentences", len(sentences))]
     source, *others = await _embed(context, body, items, fields)
@@ -82,7 +82,7 @@ def _items(context: RequestContext, given: types.Texts, field: str) -> tuple[lis
         return [cast(list[int], given)], [field]
     if num_ids:
         raise invalid(field, "mixes token ids with texts or lists")
-    run.check_count(context, field, len(given))
+    run.check_count(context.settings, field, len(given))
     return cast(list[Item], given), run.indexed(field, len(given))
 
 

@@ -7,10 +7,9 @@ from typing import Any
 from msgspec import Struct
 
 from tgi_py.front.api.context import RequestContext
-from tgi_py.front.api.decoding import decode
+from tgi_py.front.api.decoding import decode_body
 from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.pooling import classify, embed, rerank, types
-from tgi_py.front.api.unknown_fields import log_unknown_fields
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +23,7 @@ class PoolingEndpoint:
 
     async def respond(self, context: RequestContext, body: bytes) -> Any:
         """The reply to a JSON body. Raises `RequestError`."""
-        request = decode(body, self.body_type)
-        log_unknown_fields(body, self.body_type)
-        return await self.answer(context, request)
+        return await self.answer(context, decode_body(body, self.body_type))
 
     async def complete(self, handler: RequestHandler, body: bytes) -> Any:
         """`respond`, for a caller that has no connection."""

@@ -2,7 +2,7 @@
 
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import invalid
-from tgi_py.front.api.openai.common import reply_model
+from tgi_py.front.api.model_names import reply_model
 from tgi_py.front.api.pooling import run, types
 from tgi_py.front.api.pooling.scores import to_scores
 from tgi_py.front.api.pooling.tasks import require_task
@@ -45,7 +45,7 @@ async def _rank(
     require_task(task, TaskKind.RERANK)
     if not body.query:
         raise invalid("query", "cannot be empty")
-    run.check_count(context, field, len(texts))
+    run.check_count(context.settings, field, len(texts))
     pairs = [(body.query, text) for text in texts]
     inputs = await run.encode(context, body, pairs, run.indexed(field, len(pairs)), max_text_length)
     function = "none" if body.raw_scores else None

@@ -5,15 +5,16 @@ from typing import TypeVar
 
 from msgspec.structs import asdict, replace
 
-from tgi_py.front.api import limits, parameters
+from tgi_py.front.api import limits
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import BatchTooLarge, invalid
-from tgi_py.front.api.model_names import adapter_named
+from tgi_py.front.api.model_names import to_adapter
 from tgi_py.front.api.pooling.inputs import InputEncoder, Item, ModelInput
 from tgi_py.front.api.pooling.types import InputOptions, InputUsage
 from tgi_py.front.engine.pooling import Pooled
 from tgi_py.protocol.pooling import PoolingParams
 from tgi_py.protocol.request import Request
+from tgi_py.settings import Settings
 from tgi_py.system.offload import offload
 from tgi_py.telemetry import tracing
 
@@ -33,10 +34,10 @@ def indexed(field: str, count: int) -> list[str]:
     return [f"{field}[{index}]" for index in range(count)]
 
 
-def check_count(context: RequestContext, field: str, count: int) -> None:
+def check_count(settings: Settings, field: str, count: int) -> None:
     if not count:
         raise invalid(field, "cannot be empty")
-    if count > (limit := max(limits.MAX_POOLED_INPUTS, context.settings.max_client_batch_size)):
+    if count > (limit := max(limits.MAX_POOLED_INPUTS, settings.max_client_batch_size)):
         problem = f"must have at most {limit} items (--max-client-batch-size). Given: {count}"
         raise invalid(field, problem, BatchTooLarge)
 
@@ -66,8 +67,7 @@ async def pool(
     params: PoolingParams = _LOGITS,
 ) -> list[Pooled]:
     """The model's output for each input. Raises `RequestError`."""
-    model = await adapter_named(context.engine, options.model, bool(options.adapter_source))
-    adapter = parameters.to_adapter(context, options, model)
+    adapter = await to_adapter(context, options, options.model)
     requests = [
         Request(
             prompt=each.ids,

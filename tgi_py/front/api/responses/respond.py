@@ -11,7 +11,7 @@ from tgi_py.front.api import parameters, turn, turn_parameters
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.grammars import Format, NamedSchema
-from tgi_py.front.api.openai import common
+from tgi_py.front.api.model_names import reply_model
 from tgi_py.front.api.openai.logprobs import chat_logprob
 from tgi_py.front.api.openai.reply_types import ChatLogprob
 from tgi_py.front.api.responses import reply_types as types
@@ -51,7 +51,7 @@ async def start(
     response = types.Response(
         id=context.new_reply_id(ID_PREFIX),
         created_at=int(time.time()),
-        model=common.reply_model(context, body.model),
+        model=reply_model(context, body.model),
         instructions=body.instructions,
         previous_response_id=body.previous_response_id,
         store=body.store is not False and store.max_bytes > 0,

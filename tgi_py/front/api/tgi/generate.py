@@ -12,6 +12,7 @@ from tgi_py.front.api.answer import TokenStream, collect, text_of
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import invalid
 from tgi_py.front.api.grammars import to_grammar
+from tgi_py.front.api.model_names import to_adapter
 from tgi_py.front.api.tgi import types
 from tgi_py.front.api.tgi.types import GenerateParameters, GenerateRequest
 from tgi_py.front.engine.generation import Generation
@@ -53,13 +54,13 @@ async def start(
         keep_stop=True,
         ignore_eos=bool(params.ignore_eos_token),
         grammar=await to_grammar(context, params.grammar or params.response_format, grammar_field),
-        adapter=parameters.to_adapter(context, params),
+        adapter=await to_adapter(context, params),
         priority=params.priority or 0,
-        cache_salt=params.cache_salt or "",
+        cache_salt=params.cache_salt or body.cache_salt or "",
         prompt=[],
     )
     request = await context.with_prompt(request, body.inputs, "inputs", truncate=params.truncate)
-    streams = await context.submit(parameters.with_distinct_seeds(request, best_of), grammar_field)
+    streams = await context.submit([request], best_of, grammar_field)
     if params.return_full_text is not None:
         full_text = params.return_full_text
     return GenerateAnswer(context, params, streams, body.inputs if full_text else "")

@@ -47,11 +47,6 @@ class GenerateRequest(Struct):
     # Also taken here, where the OpenAI routes have it: a salt that is ignored isolates nobody.
     cache_salt: CacheSalt | None = None
 
-    def __post_init__(self) -> None:
-        if self.cache_salt:
-            self.parameters = self.parameters or GenerateParameters()
-            self.parameters.cache_salt = self.parameters.cache_salt or self.cache_salt
-
 
 class CompatGenerateRequest(GenerateRequest):
     """A prompt to continue. With `stream`, the response is server-sent events."""
