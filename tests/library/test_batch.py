@@ -89,7 +89,8 @@ def test_a_file_from_a_windows_editor_gives_the_same_answers(run, source, out):
 
 
 def test_after_a_kill_it_runs_only_what_is_missing(smollm, run, source, out):
-    lines = [line(str(index), max_tokens=1 + index % 9) for index in range(120)]
+    lines = [line(str(index), max_tokens=1 + index % 9) for index in range(40)]
+    lines[3] = line("too long to end before the kill", max_tokens=4000, ignore_eos=True)
     whole = texts(run(*lines))
     out.unlink()
     flags = ("--model-id", smollm, "--mode", "tgi", "--max-concurrent-requests", 4, source, out)

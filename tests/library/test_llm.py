@@ -27,13 +27,16 @@ def shards():
     return [each for each in children if re.search(r"fake_shard \d", " ".join(each.cmdline()))]
 
 
-def running(llm):
+def total(llm, *metrics):
     async def count(handler):
-        scheduler = dict(handler.engine.metrics.instruments())
-        gauges = (scheduler[f"tgi_{name}"] for name in ("queue_size", "batch_current_size"))
-        return sum(value for gauge in gauges for *_, value in gauge.samples())
+        instruments = dict(handler.engine.metrics.instruments())
+        return sum(value for name in metrics for *_, value in instruments[name].samples())
 
     return llm._engine.submit(count).result()
+
+
+def running(llm):
+    return total(llm, "tgi_queue_size", "tgi_batch_current_size")
 
 
 @pytest.fixture(scope="module")
@@ -127,11 +130,14 @@ def test_a_stream_refuses_the_prompt_logprobs_that_it_could_not_carry(llm):
         next(llm.stream(CHAT, prompt_logprobs=1))
 
 
-def test_closing_a_stream_cancels_it(llm):
-    stream = llm.stream([5], max_tokens=4000, ignore_eos=True)
-    assert next(stream).text and running(llm) == 1
-    stream.close()
-    wait_for(lambda: running(llm) == 0, 5)
+def test_closing_a_stream_cancels_it(smollm, use_fake_shard):
+    use_fake_shard(step_seconds=0.05)
+    with LLM(smollm) as llm:
+        stream = llm.stream([5], max_tokens=4000, ignore_eos=True)
+        assert next(stream).text and running(llm) == 1
+        stream.close()
+        wait_for(lambda: running(llm) == 0)
+        assert total(llm, "tgi_request_failure") == 1
 
 
 def test_a_stream_that_is_read_late_loses_nothing(smollm, use_fake_shard):
@@ -186,10 +192,17 @@ def test_it_can_be_closed_while_its_first_heartbeat_is_answered(smollm, use_fake
     assert shards() == []
 
 
-def test_it_listens_on_no_port(llm):
-    llm.generate("a", **GREEDY)
-    assert [shard.net_connections("inet") for shard in shards()] == [[]]
-    assert not any(each.status == "LISTEN" for each in psutil.Process().net_connections("inet"))
+def test_it_listens_on_no_port(smollm, use_fake_shard):
+    def listening():
+        connections = psutil.Process().net_connections("inet")
+        return {each.laddr for each in connections if each.status == "LISTEN"}
+
+    use_fake_shard()
+    of_other_tests = listening()
+    with LLM(smollm) as llm:
+        llm.generate("a", **GREEDY)
+        assert [shard.net_connections("inet") for shard in shards()] == [[]]
+        assert listening() <= of_other_tests
 
 
 async def test_it_blocks_inside_a_running_loop_as_in_a_notebook(smollm, use_fake_shard, expected):
@@ -207,7 +220,8 @@ async def test_async_calls_gather_stream_and_cancel(smollm, use_fake_shard, expe
         assert "".join([chunk.text async for chunk in llm.stream(CHAT, **GREEDY)]) == whole.text
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(llm.generate([[5]] * 9, max_tokens=4000, ignore_eos=True), 0.2)
-        wait_for(lambda: running(llm) == 0, 5)
+        wait_for(lambda: running(llm) == 0)
+        assert total(llm, "tgi_request_success") == 42
     assert shards() == []
 
 

@@ -1,12 +1,15 @@
 """`embed`, `rerank` and `classify`, and the same routes in a batch file."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer
 
 from tests.support.server import Command
-from tgi_py import LLM, AsyncLLM, InvalidRequest
+from tgi_py import LLM, AsyncLLM, InvalidRequest, RequestError
 
 TEXTS = [f"Text {index}" for index in range(300)]  # more than one request holds
 
@@ -34,6 +37,18 @@ def test_an_error_names_the_inputs_index_in_the_call(embedder):
         embedder.embed("a", normalise=True)
     with pytest.raises(InvalidRequest, match="the library's `embed`"):
         embedder.generate("a")
+
+
+@pytest.mark.slow
+def test_a_vector_that_is_not_finite_names_its_input(minilm, tmp_path):
+    folder = shutil.copytree(minilm, tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    poison = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id("poison")
+    weights["embeddings.word_embeddings.weight"][poison] = np.nan
+    (folder / "model.safetensors").unlink()  # the copy is read-only
+    save_file(weights, folder / "model.safetensors")
+    with LLM(folder) as llm, pytest.raises(RequestError, match=r"`input\[300\]`.* not finite"):
+        llm.embed([*TEXTS, "poison", "Another text"])
 
 
 async def test_rerank_and_classify(ms_marco):

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.support.fake_shard import VARIABLE
-from tests.support.server import ROOT, is_alive, wait_for
+from tests.support.server import PATIENCE, ROOT, is_alive, wait_for
 
 PREAMBLE = """
 import sys
@@ -62,10 +62,10 @@ def test_a_signal_leaves_no_shard(script, number, loaded):
     if loaded:
         job.stdout.readline()
     job.send_signal(number)
-    _, errors = job.communicate(timeout=60)
+    _, errors = job.communicate(timeout=PATIENCE)
     assert job.returncode == -number
     assert errors.count("Traceback") == (number == signal.SIGINT), errors
-    wait_for(lambda: not any(map(is_alive, shards)), 10)
+    wait_for(lambda: not any(map(is_alive, shards)))
 
 
 def test_after_ctrl_c_the_model_is_still_loaded_and_idle(script):
@@ -80,7 +80,7 @@ def test_after_ctrl_c_the_model_is_still_loaded_and_idle(script):
     """)
     job.stdout.readline()
     job.send_signal(signal.SIGINT)
-    assert job.communicate(timeout=30) == ("3\n", "")
+    assert job.communicate(timeout=PATIENCE) == ("3\n", "")
 
 
 def test_a_forked_child_is_told_why_it_cannot_generate(script):
@@ -96,7 +96,7 @@ def test_a_forked_child_is_told_why_it_cannot_generate(script):
         os.wait()
         print(len(llm.generate("a", max_tokens=1)))
     """)
-    assert job.communicate(timeout=60)[0] == "llm-forked\n1\n"
+    assert job.communicate(timeout=PATIENCE)[0] == "llm-forked\n1\n"
 
 
 @pytest.mark.parametrize("progress", [True, False])

@@ -4,6 +4,7 @@ import pytest
 
 from tests.store.starting import REPO, assert_same, read_all, settings_for
 from tests.support.loading import prepare_load
+from tgi_py.cli.doctor import examine
 from tgi_py.cli.download import download
 
 DRAFT = "org/draft"
@@ -24,3 +25,12 @@ def test_download_fetches_it_for_an_offline_start(hub, tiny, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     load, _ = prepare_load(REPO, speculate=None, draft_model=DRAFT)
     assert_same(read_all(load.draft_checkpoint), tiny)
+
+
+@pytest.mark.parametrize(("draft", "num_models"), [(DRAFT, 2), (REPO, 1)])
+async def test_doctor_counts_it_in_the_download(hub, tiny, draft, num_models):
+    hub.add(REPO, tiny)
+    hub.add(DRAFT, tiny)
+    report = await examine(settings_for(REPO, speculate=None, draft_model=draft), deep=True)
+    assert (report.faults, report.warnings) == ([], [])
+    assert report.download_bytes == num_models * (tiny / "model.safetensors").stat().st_size

@@ -17,7 +17,7 @@ import tgi_py
 from tests.support.fake_shard import Fake
 from tests.support.server import ROOT, serve
 from tgi_py.cli import main
-from tgi_py.cli.doctor import DoctorReport
+from tgi_py.cli.doctor_report import DoctorReport
 from tgi_py.cli.launch import read_launch
 from tgi_py.front.api.grpc import public_pb2
 from tgi_py.front.api.http import app

@@ -9,9 +9,9 @@ from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
+from tgi_py.cli.doctor_report import DoctorReport, Finding, format_report
 from tgi_py.errors import Fault, TemplateError
 from tgi_py.front.chat.conversation import ChatMessage, Conversation
 from tgi_py.front.chat.format import ChatFormat
@@ -42,52 +42,13 @@ _GREETING = "Hello there"
 _CHAT = Conversation(messages=(ChatMessage("user", _GREETING),))
 
 
-class Finding(Struct):
-    """One fault, as `--json` prints it."""
-
-    code: str
-    found: str  # the problem
-    remedy: str
-
-
-class DoctorReport(Struct, kw_only=True):
-    """What `--json` prints. Null stands for what a fault kept from being learnt."""
-
-    format_version: int = 1
-    ok: bool
-    model_id: str
-    adapter_id: str | None
-    location: str | None
-    layout: str | None
-    commit: str | None
-    family: str | None
-    task: str | None  # what the model gives: text, embeddings or labels
-    chat_notation: str | None  # how the model writes tool calls and reasoning
-    weight_files: list[str] | None
-    weight_bytes: int | None
-    dtype: str | None
-    download_bytes: int
-    device: str
-    shards: int
-    memory_needed: int | None
-    memory_available: int | None
-    vision_tower_bytes: int | None  # the part of `memory_needed`; 0 if it takes no images
-    drafter_bytes: int | None  # likewise; 0 if only n-grams draft
-    # What the caches take on a shard.
-    kv_bytes_per_token: int | None  # in the layers that attend to the whole context
-    window_bytes_per_token: dict[int, int] | None  # by window, in the layers that have it
-    state_bytes: int | None  # for a sequence, or a snapshot
-    warnings: list[str]
-    faults: list[Finding]
-
-
 def doctor(settings: Settings, deep: bool = False, as_json: bool = False) -> int:
     """Prints the report, and returns the exit status."""
     report = asyncio.run(examine(settings, deep=deep))
     print(
         msgspec.json.format(msgspec.json.encode(report)).decode()
         if as_json
-        else _format_report(report)
+        else format_report(report)
     )
     return 0 if report.ok else 1
 
@@ -104,18 +65,17 @@ async def examine(settings: Settings, *, deep: bool = False) -> DoctorReport:
             inspection = await inspect_model(read_only, exits, num_shards, num_local_shards)
             discovery = inspection.discovery
             chat_notation = _check_tokenizer_and_template(discovery)
-            _check_adapters(inspection, await resolve_adapters(discovery, exits))
-            if discovery.weights_repo and discovery.weights:
+            adapters = await resolve_adapters(discovery, exits)
+            _check_adapters(inspection, adapters)
+            for repo, index in _checkpoints(inspection, adapters):
                 with discovery.faults.collect():
-                    to_download = _files_to_download(
-                        discovery.weights_repo, discovery.weights, settings.no_cache
-                    )
-                    download = sum(file.size for file in to_download)
-                    if to_download and discovery.weights_repo.snapshot and not settings.no_cache:
-                        check_disk(discovery.weights_repo.snapshot, to_download)
+                    to_download = _files_to_download(repo, index, settings.no_cache)
+                    download += sum(file.size for file in to_download)
+                    if to_download and repo.snapshot and not settings.no_cache:
+                        check_disk(repo.snapshot, to_download)
                 if deep:
                     with discovery.faults.collect():
-                        await _check_hashes(discovery.weights_repo, discovery.weights)
+                        await _check_hashes(repo, index)
     listing, weights = discovery.repo and discovery.repo.listing, discovery.weights
     caches = inspection.memory.caches if inspection.memory else None
     return DoctorReport(
@@ -204,6 +164,20 @@ def _check_adapters(inspection: Inspection, adapters: list[ResolvedAdapter]) -> 
                 model.targets(config, tensor_locations(adapter.weights))
 
 
+def _checkpoints(
+    inspection: Inspection, adapters: list[ResolvedAdapter]
+) -> list[tuple[Repo, WeightIndex]]:
+    """The weights that `serve` would fetch: the model's, the draft model's and the adapters'."""
+    model, draft = inspection.discovery, inspection.draft
+    found = [(model.weights_repo, model.weights)] if model.weights_repo and model.weights else []
+    if draft:
+        found.append((draft.storage.weights_repo, draft.storage.weights))
+    found += [(adapter.repo, adapter.weights) for adapter in adapters]
+    # A model may be its own draft model, and an adapter may have two names.
+    distinct = {(repo.listing.title, *index.files): (repo, index) for repo, index in found}
+    return list(distinct.values())
+
+
 def _files_to_download(repo: Repo, weights: WeightIndex, no_cache: bool) -> list[RepoFile]:
     """The files that `serve` would download."""
     snapshot, to_download = repo.snapshot, []
@@ -264,52 +238,3 @@ def _describe_device(settings: Settings, inspection: Inspection) -> str:
     if inspection.gpus or (gpus and obstacle in inspection.discovery.faults):
         return ", ".join(f"{gpu.name} ({format_bytes(gpu.memory)})" for gpu in gpus)
     return f"CPU, {usable_cores()} cores" + (f". {obstacle}" if obstacle else "")
-
-
-def _describe_caches(report: DoctorReport) -> Iterator[str]:
-    if report.kv_bytes_per_token:
-        yield f"{format_bytes(report.kv_bytes_per_token)} a token"
-    for window, cost in (report.window_bytes_per_token or {}).items():
-        yield f"{format_bytes(cost)} for each of a sequence's last {window:,} tokens"
-    if report.state_bytes:
-        yield f"{format_bytes(report.state_bytes)} of recurrent state a sequence"
-
-
-def _format_report(report: DoctorReport) -> str:
-    rows = {
-        "Model": report.model_id,
-        "Adapter": report.adapter_id,
-        "Found": report.layout and f"{report.location} ({report.layout})",
-        "Commit": report.commit,
-        "Family": report.family,
-        "Task": report.task,
-        "Chat": report.chat_notation,
-    }
-    if report.weight_files:
-        size, names = format_bytes(report.weight_bytes or 0), join_names(report.weight_files, 2)
-        rows["Weights"] = f"{size}, {report.dtype}, in {names}"
-    if report.download_bytes:
-        rows["Download"] = format_bytes(report.download_bytes)
-    rows["Device"] = report.device
-    if report.memory_needed is not None and report.memory_available is not None:
-        verdict = "fits" if report.memory_needed <= report.memory_available else "does not fit"
-        needed, available = (
-            format_bytes(report.memory_needed),
-            format_bytes(report.memory_available),
-        )
-        rows["Memory"] = f"{verdict}: it needs {needed} of {available}"
-    if report.vision_tower_bytes:
-        size = format_bytes(report.vision_tower_bytes)
-        rows["Images"] = f"{size} of that is the vision tower, while it encodes the largest image"
-    if report.drafter_bytes:
-        rows["Drafter"] = (
-            f"{format_bytes(report.drafter_bytes)} of that is for speculative decoding"
-        )
-    rows["Cache"] = ", plus ".join(_describe_caches(report))
-    lines = [f"{label:9}{value}" for label, value in rows.items() if value]
-    lines += [f"\nWarning: {warning}" for warning in report.warnings]
-    for fault in report.faults:
-        lines += [f"\nFault [{fault.code}]: {fault.found}", f"  Remedy: {fault.remedy}"]
-    count = len(report.faults)
-    verdict = f"{count} fault{'s' * (count > 1)} found." if count else "No fault found."
-    return "\n".join([*lines, "", verdict])

@@ -53,7 +53,7 @@ def test_inference_client(real, expected):
 
     schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
     shape = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
-    shaped = client.chat_completion(CHAT, response_format=shape)
+    shaped = client.chat_completion(CHAT, response_format=shape, temperature=0)
     assert json.loads(shaped.choices[0].message.content) == {"a": 1}
     with pytest.raises(ValidationError, match="top_p"):
         client.text_generation(PROMPT, top_p=2, stream=True)

@@ -174,7 +174,7 @@ def test_the_requests_id_is_echoed_and_logged(real, client, pb):
     request = pb.ChatRequest(messages=ask("hello"), max_tokens=1, model="first")
     reply, call = client.Chat.with_call(request, metadata=[("x-request-id", "order-9")])
     assert ("x-request-id", "order-9") in call.initial_metadata()
-    wait_for(lambda: f"request_id=order-9 adapter=first reply_id={reply.id}" in real.log, 10)
+    wait_for(lambda: f"request_id=order-9 adapter=first reply_id={reply.id}" in real.log)
 
 
 def test_tokenize_and_info(client, pb, tokenizer):
@@ -222,14 +222,14 @@ def test_refusals_have_their_status(slow, guarded, pb):
 
 def test_deadlines_and_cancellation_stop_the_work(slow, guarded, pb):
     def wait_until_idle():
-        wait_for(lambda: guarded.metrics()["tgi_kv_cache_usage"] == 0, 60)
+        wait_for(lambda: guarded.metrics()["tgi_kv_cache_usage"] == 0)
 
     endless = pb.GenerateRequest(inputs="Hi")
     with fails(Code.DEADLINE_EXCEEDED):
         slow.Generate(endless, timeout=0.3, metadata=KEY)
     wait_until_idle()
     streams = [slow.GenerateStream(endless, metadata=KEY) for _ in range(2)]
-    wait_for(lambda: guarded.metrics()["tgi_queue_size"] == 1)
+    wait_for(lambda: guarded.num_in_scheduler() == 2)
     with fails(Code.RESOURCE_EXHAUSTED, "overloaded"):
         slow.Generate(endless, metadata=KEY)
     for stream in streams:

@@ -5,12 +5,13 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
+from itertools import islice
 
 import psutil
 import pytest
 
 from tests.front.api.scripts import ask
-from tests.support.server import wait_for
+from tests.support.server import PATIENCE, wait_for
 
 SHORT = {"inputs": "Hi", "parameters": {"max_new_tokens": 1}}
 ENDLESS = {"inputs": "Hi", "parameters": {"max_new_tokens": 4000}}
@@ -35,7 +36,7 @@ def read_reply(sock):
         return response.status, json.load(response)
 
 
-def in_hand(server):
+def running_and_queued(server):
     metrics = server.metrics()
     return metrics["tgi_batch_current_size"], metrics["tgi_queue_size"]
 
@@ -113,13 +114,14 @@ def test_a_large_body_counts_as_a_failed_validation(guarded):
 
 def test_overload_is_refused_at_once(guarded):
     def send(_):
-        slow = {"inputs": "Hi", "parameters": {"max_new_tokens": 20}}
-        return guarded.post("/generate_stream", slow, guarded.key)
+        return guarded.post("/generate_stream", SHORT, guarded.key)
 
     before = guarded.metrics()
     with ThreadPoolExecutor(10) as pool:
-        futures = [pool.submit(send, index) for index in range(10)]
-        replies = [future.result() for future in as_completed(futures)]
+        with guarded.paused():
+            finished = as_completed([pool.submit(send, index) for index in range(10)], PATIENCE)
+            replies = [future.result() for future in islice(finished, 8)]
+        replies += [future.result() for future in finished]
     assert [reply.status for reply in replies] == [429] * 8 + [200] * 2
     assert replies[0].headers["Retry-After"] == "1"
     assert replies[0].json == {"error": "Model is overloaded", "error_type": "overloaded"}
@@ -152,11 +154,11 @@ def test_a_caller_who_leaves_stops_the_work(guarded, phase, stream):
     prompt = f"{stream} " * 3000 if phase == "prefill" else "Hi"
     before = guarded.metrics()
     with begin(guarded, "/", {"inputs": prompt, "stream": stream}):
-        wait_for(lambda: in_hand(guarded) == (1, 0))
+        wait_for(lambda: running_and_queued(guarded) == (1, 0))
         if phase == "queue":
             with begin(guarded, "/v1/chat/completions", {"messages": ask("hi"), "stream": stream}):
-                wait_for(lambda: in_hand(guarded) == (1, 1))
-            wait_for(lambda: in_hand(guarded) == (1, 0))
+                wait_for(lambda: running_and_queued(guarded) == (1, 1))
+            wait_for(lambda: running_and_queued(guarded) == (1, 0))
         else:
             wait_for(lambda: guarded.metrics()[steps] > before[steps])
         assert guarded.get("/health").status == 200
@@ -165,7 +167,7 @@ def test_a_caller_who_leaves_stops_the_work(guarded, phase, stream):
     wait_for(lambda: guarded.metrics()["tgi_kv_cache_usage"] == 0)
     begun = [name for name in left if name.startswith("tgi_batch_inference_count")]
     assert sum(guarded.metrics()[name] - left[name] for name in begun) <= 2
-    assert in_hand(guarded) == (0, 0)
+    assert running_and_queued(guarded) == (0, 0)
 
 
 def test_a_reader_who_reads_nothing_stalls_nobody(faked):
@@ -177,7 +179,7 @@ def test_a_reader_who_reads_nothing_stalls_nobody(faked):
     with connect(faked, head + body):
         wait_for(lambda: faked.metrics()[admitted] > before)
         assert faked.post("/generate", SHORT).status == 200
-        wait_for(lambda: in_hand(faked) == (0, 0))
+        wait_for(lambda: running_and_queued(faked) == (0, 0))
 
 
 def test_memory_and_open_files_level_off_over_5000_requests(faked):
@@ -194,11 +196,11 @@ def test_memory_and_open_files_level_off_over_5000_requests(faked):
     def settle_after(indexes):
         with ThreadPoolExecutor(16) as pool:
             assert set(pool.map(send, indexes)) == {200}
-        wait_for(lambda: in_hand(faked) == (0, 0))
+        wait_for(lambda: running_and_queued(faked) == (0, 0))
         wait_for(lambda: faked.metrics()["tgi_kv_cache_usage"] == 0)
         return front.memory_info().rss
 
     files = front.num_fds()
     warm = settle_after(range(1000))
     assert settle_after(range(1000, 5000)) - warm < 4000 * 1000  # under 1 kB a request
-    wait_for(lambda: front.num_fds() <= files, 10)
+    wait_for(lambda: front.num_fds() <= files)

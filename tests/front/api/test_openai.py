@@ -130,12 +130,13 @@ def test_models_lists_the_base_and_named_adapters(client, smollm):
         client.models.retrieve("absent")
 
 
-@pytest.mark.parametrize("top_p", [0, 1])
-def test_the_ends_of_top_p_stream(real, top_p):
-    asked = {"messages": QUESTION, "max_tokens": 3, "top_p": top_p, "stream": True}
-    *chunks, last = real.stream("/v1/chat/completions", asked)
-    assert last == "[DONE]"
-    assert chunks[-1]["choices"][0]["finish_reason"] in ("length", "stop")
+def test_a_top_p_of_0_is_greedy_and_one_of_1_filters_nothing(real):
+    def streamed(**fields):
+        asked = {"messages": QUESTION, "max_tokens": 3, "temperature": 5, "seed": 1, **fields}
+        *chunks, _ = real.stream("/v1/chat/completions", asked | {"stream": True})
+        return "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks)
+
+    assert streamed(temperature=0) == streamed(top_p=0) != streamed(top_p=1) == streamed()
 
 
 def test_a_bad_stream_is_refused_before_any_event(client):

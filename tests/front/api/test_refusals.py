@@ -92,24 +92,24 @@ def test_a_bad_body_is_named(faked, path, change, field, kind):
 
 
 @pytest.mark.parametrize(
-    ("body", "cause"),
+    ("body", "status", "cause"),
     [
-        (b"", "it ends too early"),
-        (b'{"inputs": "\\ud800 and more"}', "surrogate"),
-        (b'{"inputs": "a\\ud800"}', "surrogate"),
-        (b'{"inputs": "\xff"}', "UTF-8"),
-        (b'{"inputs": "a", "parameters": {"temperature": NaN}}', "malformed"),
-        (b'{"inputs": "a", "parameters": {"temperature": 1e999}}', "temperature"),
-        (b'{"inputs": "a", "parameters": {"seed": %b}}' % (b"9" * 5000), "seed"),
-        (b'{"inputs": "a", "x": %b}' % (b"[" * 64 + b"]" * 64), "64 levels"),
-        (b'{"inputs": "a", "x": %b' % (b"[" * 100_000), "64 levels"),
-        (b'{"inputs": "a", "\xff": 1, "parameters": []}', "parameters"),
+        (b"", 400, "it ends too early"),
+        (b'{"inputs": "\\ud800 and more"}', 400, "surrogate"),
+        (b'{"inputs": "a\\ud800"}', 400, "surrogate"),
+        (b'{"inputs": "\xff"}', 400, "UTF-8"),
+        (b'{"inputs": "a", "parameters": {"temperature": NaN}}', 400, "malformed"),
+        (b'{"inputs": "a", "parameters": {"temperature": 1e999}}', 422, "temperature"),
+        (b'{"inputs": "a", "parameters": {"seed": %b}}' % (b"9" * 5000), 422, "seed"),
+        (b'{"inputs": "a", "x": %b}' % (b"[" * 64 + b"]" * 64), 400, "64 levels"),
+        (b'{"inputs": "a", "x": %b' % (b"[" * 100_000), 400, "64 levels"),
+        (b'{"inputs": "a", "\xff": 1, "parameters": []}', 422, "parameters"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_unreadable_json_is_explained(faked, body, cause):
+def test_unreadable_json_is_explained(faked, body, status, cause):
     reply = faked.post("/generate", body)
-    assert reply.status in (400, 422)
+    assert reply.status == status
     assert cause in reply.json["error"]
 
 
@@ -174,7 +174,9 @@ def test_extreme_values_are_served_and_harm_no_neighbour(real):
     with closing(real.stream("/generate_stream", live)) as events:
         first = next(events)
         for extreme in extremes:
-            asked = extreme | {"max_new_tokens": 2, "details": True, "top_n_tokens": 3}
+            asked = (
+                {"seed": 1} | extreme | {"max_new_tokens": 2, "details": True, "top_n_tokens": 3}
+            )
             reply = real.post("/generate", {"inputs": "a\0b", "parameters": asked})
             assert reply.status == 200, (extreme, reply.text)
             details = reply.json["details"]

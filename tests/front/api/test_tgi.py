@@ -1,4 +1,5 @@
 import json
+from contextlib import closing
 
 import jsonschema
 import pytest
@@ -67,10 +68,15 @@ def test_what_turns_sampling_on(faked, parameters, samples):
     assert (generate(faked, **parameters)["details"]["seed"] is not None) == samples
 
 
-def test_leaving_parameters_out_samples(real):
-    nearly_full = "Some words. " * 337
-    texts = {real.post("/generate", {"inputs": nearly_full + "A poem:"}).text for _ in range(3)}
-    assert len(texts) > 1
+@pytest.mark.parametrize("fields", [{}, {"cache_salt": "tenant"}])
+def test_leaving_parameters_out_samples(real, fields):
+    def first_token():
+        with closing(real.stream("/generate_stream", {"inputs": "A word:", **fields})) as events:
+            return next(events)["token"]["id"]
+
+    # It can have no seed. No token is likely here, so 100 equal draws never happen.
+    first = first_token()
+    assert any(first_token() != first for _ in range(100))
 
 
 def test_a_reported_seed_repeats_the_answer(real):

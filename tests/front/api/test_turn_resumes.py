@@ -8,6 +8,7 @@ from tests.front.api.chat_client import calls_of, completion
 from tests.front.api.scripts import ask
 from tests.support.notations import trl_template
 from tests.support.scripted import EOS, serve_scripted
+from tests.support.server import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -71,4 +72,4 @@ def test_a_shard_that_dies_in_the_middle_of_a_call(server):
             if len(arguments) == 3:
                 shard.kill()
     assert json.loads("".join(arguments)) == CALLED[0]["arguments"]
-    assert server.metrics()["tgi_shard_restart_count"] == 1
+    assert wait_for(lambda: server.metrics()["tgi_shard_restart_count"]) == 1

@@ -234,7 +234,7 @@ class Engine:
             loras = await self._find_adapters(requests)
             for request in requests:
                 while spare_tokens <= 0:
-                    results.append(await pooled_result(self.info.task, queued[0]))
+                    results.append(await pooled_result(self.info.task, queued[0], len(results)))
                     spare_tokens += len(queued.popleft().request.prompt)
                 if self._stopped:
                     raise Unavailable(self._refusal_reason)
@@ -242,7 +242,9 @@ class Engine:
                 queued.append(self._create_generation(counted, 0))
                 spare_tokens -= len(request.prompt)
                 await self._enqueue(queued[-1], loras[request.adapter])
-            return results + [await pooled_result(self.info.task, each) for each in queued]
+            for generation in queued:
+                results.append(await pooled_result(self.info.task, generation, len(results)))
+            return results
         finally:
             for generation in queued:
                 generation.cancel()

@@ -13,10 +13,16 @@ from tgi_py.front.engine.info import EngineInfo
 from tgi_py.protocol.request import Request
 from tgi_py.specs.pooling import Task, TaskKind
 
-_NOT_FINITE = (
-    "the model's output is not finite: if it runs in float16, try --dtype bfloat16; "
-    "if the request has an adapter, try without"
-)
+
+class NonFiniteOutput(RequestError):
+    """The model gave a NaN or an infinity for the input at `index` of a call."""
+
+    def __init__(self, index: int) -> None:
+        super().__init__(
+            "the model's output is not finite: if it runs in float16, try --dtype bfloat16; "
+            "if the request has an adapter, try without"
+        )
+        self.index = index
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,8 +72,8 @@ def with_padding_counted(task: Task, request: Request) -> Request:
     return replace(request, pooling=replace(request.pooling, num_padding=len(list(padding))))
 
 
-async def pooled_result(task: Task, generation: Generation) -> Pooled:
-    """Waits for a pooling request to end. Raises `RequestError`."""
+async def pooled_result(task: Task, generation: Generation, index: int) -> Pooled:
+    """Waits for the input at `index` of a call to be pooled. Raises `RequestError`."""
     await generation.collect()
     params, length = generation.request.pooling, len(generation.request.prompt)
     assert params is not None
@@ -76,7 +82,7 @@ async def pooled_result(task: Task, generation: Generation) -> Pooled:
         values = values.reshape(length, -1)
     values = values[..., : params.dimensions]
     if not np.isfinite(values).all():
-        raise RequestError(_NOT_FINITE)
+        raise NonFiniteOutput(index)
     if params.normalize:
         wide = values.astype(np.float64)
         lengths = np.sqrt(np.square(wide).sum(-1, keepdims=True))

@@ -68,7 +68,7 @@ async def _predict(
     task, body = context.engine.info.task, run.with_parameters(body, body.parameters)
     require_task(task, TaskKind.CLASSIFY, TaskKind.RERANK)
     _refuse_fields(body, "classifies tokens", "aggregation_strategy", "ignore_labels")
-    pooled = await run.pool(context, body, await run.encode(context, body, items, fields))
+    pooled = await run.pool(context, body, await run.encode(context, body, items, fields), fields)
     function = "none" if body.raw_scores else body.function_to_apply
 
     def likeliest_first(index: int) -> Predictions:
@@ -90,7 +90,7 @@ async def _find_entities(context: RequestContext, body: types.ClassifyRequest) -
     if len(texts) < len(items):
         raise invalid("inputs", "cannot hold pairs: this model classifies the tokens of one text")
     inputs = await run.encode(context, body, texts, fields)
-    pooled = await run.pool(context, body, inputs)
+    pooled = await run.pool(context, body, inputs, fields)
     function = "none" if body.raw_scores else body.function_to_apply
     ignored = {"O"} if body.ignore_labels is None else set(body.ignore_labels)
 

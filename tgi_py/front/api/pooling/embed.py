@@ -129,7 +129,7 @@ async def _embed(
         dimensions=options.dimensions or (None if per_token else context.settings.embedding_dim),
         normalize=normalizes if options.normalize is None else options.normalize,
     )
-    return await run.pool(context, options, inputs, params)
+    return await run.pool(context, options, inputs, fields, params)
 
 
 async def _vectors(pooled: list[Pooled], options: types.EmbeddingOptions) -> list[Any]:

@@ -47,8 +47,9 @@ async def _rank(
         raise invalid("query", "cannot be empty")
     run.check_count(context.settings, field, len(texts))
     pairs = [(body.query, text) for text in texts]
-    inputs = await run.encode(context, body, pairs, run.indexed(field, len(pairs)), max_text_length)
+    fields = run.indexed(field, len(pairs))
+    inputs = await run.encode(context, body, pairs, fields, max_text_length)
     function = "none" if body.raw_scores else None
-    pooled = await run.pool(context, body, inputs)
+    pooled = await run.pool(context, body, inputs, fields)
     scores = [to_scores(each.values, task, function).item() for each in pooled]
     return sorted(enumerate(scores), key=lambda rank: -rank[1])

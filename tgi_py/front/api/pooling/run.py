@@ -5,13 +5,14 @@ from typing import TypeVar
 
 from msgspec.structs import asdict, replace
 
+from tgi_py.errors import RequestError
 from tgi_py.front.api import limits
 from tgi_py.front.api.context import RequestContext
 from tgi_py.front.api.errors import BatchTooLarge, invalid
 from tgi_py.front.api.model_names import to_adapter
 from tgi_py.front.api.pooling.inputs import InputEncoder, Item, ModelInput
 from tgi_py.front.api.pooling.types import InputOptions, InputUsage
-from tgi_py.front.engine.pooling import Pooled
+from tgi_py.front.engine.pooling import NonFiniteOutput, Pooled
 from tgi_py.protocol.pooling import PoolingParams
 from tgi_py.protocol.request import Request
 from tgi_py.settings import Settings
@@ -64,9 +65,10 @@ async def pool(
     context: RequestContext,
     options: InputOptions,
     inputs: Sequence[ModelInput],
+    fields: Sequence[str],
     params: PoolingParams = _LOGITS,
 ) -> list[Pooled]:
-    """The model's output for each input. Raises `RequestError`."""
+    """The model's output for each input, which `fields` name in errors. Raises `RequestError`."""
     adapter = await to_adapter(context, options, options.model)
     requests = [
         Request(
@@ -78,7 +80,11 @@ async def pool(
         )
         for each in inputs
     ]
-    return await context.pool(requests)
+    try:
+        return await context.pool(requests)
+    except NonFiniteOutput as error:
+        field = fields[error.index]
+        raise RequestError(f"For `{field}`, {error.message}", field=field) from None
 
 
 def usage(context: RequestContext) -> InputUsage:
