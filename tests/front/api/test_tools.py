@@ -200,7 +200,7 @@ def test_allowed_tools_limit_the_calls(scripted):
 
 def test_the_older_functions(scripted):
     asked = {"messages": ask("weather"), "functions": [tool["function"] for tool in TOOLS]}
-    [choice] = scripted.post("/v1/chat/completions", asked).json["choices"]
+    [choice] = scripted.post("/v1/chat/completions", asked | {"temperature": 0}).json["choices"]
     call = choice["message"]["function_call"]
     assert {**call, "arguments": json.loads(call["arguments"])} == CALLS[0]
     assert choice["finish_reason"] == "function_call"

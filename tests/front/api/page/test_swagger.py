@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -22,9 +24,13 @@ def test_a_schemas_example_runs_on_a_phone_with_the_playgrounds_key(phone, agent
     route = page.locator(".opblock[id$=post_v1_chat_completions]")
     route.locator(".opblock-summary-method").tap()
     route.locator(".examples-select select").first.select_option("A JSON schema")
+    # The scripted model has no answer to the example's question, and would sample any token.
+    body = route.locator("textarea")
+    expect(body).to_have_value(re.compile("Eiffel"))
+    body.fill(re.sub("Where is.*Tower.", "Say forced", body.input_value()))
     route.get_by_role("button", name="Execute").tap()
-    expect(route.locator(".live-responses-table .response")).to_contain_text("city")
+    expect(route.locator(".live-responses-table .response")).to_contain_text("Bergen")
     assert phone.fits_the_width()
     phone.picture("swagger-reply")
     reply = run_curl(route.locator(".curl").inner_text())
-    assert "city" in reply["choices"][0]["message"]["content"]
+    assert reply["choices"][0]["message"]["content"] == '{"city": "Bergen"}'
