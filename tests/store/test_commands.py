@@ -220,5 +220,6 @@ def test_doctor_checks_and_download_fetches_the_adapters_that_flags_name(
     report = examine(capsys, tiny, lora_adapters=("org/misfit@v1", "org/absent"))
     assert len(report["faults"]) == 2 and "repo-not-found" in codes(report)
     assert "q_proj" in report["faults"][1]["found"]
+    assert report["download_bytes"] == (folder / "adapter_model.bin").stat().st_size
     download(settings_for(tiny, adapter_id="org/misfit@v1"))
     assert list(tmp_path.glob("cache/models--org--misfit/snapshots/*/adapter_model.bin"))
