@@ -2,7 +2,7 @@ import contextlib
 import sys
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tgi_py.errors import Fault
@@ -95,7 +95,9 @@ ROPES = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@settings(
+    max_examples=300, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
 @given(
     st.sampled_from(list(FAMILIES)),
     st.dictionaries(st.sampled_from(KEYS), SCALARS | ROPES | st.lists(SCALARS), max_size=2),

@@ -71,12 +71,12 @@ class FakeHub:
         self.cdn_requests = []  # the Range of each
         self.renamed = {}  # old id: new id
         self.errors = {"api": [], "resolvers": []}  # (status, headers) for the next requests
-        self._limited_until = {}
+        self._limit_seconds, self._limited_until = {}, {}
         self.refused = 0  # requests that met the rate limit
 
     def rate_limit(self, bucket, seconds):
-        """Spends the quota of "api" or "resolvers", until its window ends in so many seconds."""
-        self._limited_until[bucket] = time.monotonic() + seconds
+        """Spends the quota of "api" or "resolvers", for so many seconds from its next request."""
+        self._limit_seconds[bucket] = seconds
 
     def add(self, repo_id, folder, *, revision="main", token=None, gated=False):
         """Commits a folder, and returns the commit."""
@@ -99,7 +99,10 @@ class FakeHub:
         if request.path.startswith("/cdn/"):
             return await handler(request)
         bucket = "api" if request.path.startswith("/api/models/") else "resolvers"
-        if (left := self._limited_until.get(bucket, 0) - time.monotonic()) > 0:
+        now = time.monotonic()
+        if bucket in self._limit_seconds:
+            self._limited_until[bucket] = now + self._limit_seconds.pop(bucket)
+        if (left := self._limited_until.get(bucket, 0) - now) > 0:
             self.refused += 1
             headers = {
                 "RateLimit": f'"{bucket}";r=0;t={math.ceil(left)}',

@@ -4,11 +4,12 @@ import io
 import json
 import os
 import random
+import re
 from contextlib import suppress
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save
 
@@ -24,7 +25,13 @@ from tgi_py.store.formats.tensors import MalformedHeader, SparseFile, Truncated
 from tgi_py.store.formats.torch_bin import read_torch
 from tgi_py.store.location import HubRepo, S3Prefix, locate
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+seeded = settings(
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=150,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 paths = st.lists(
     st.sampled_from(
         ["..", ".", "/", "//", "a", "b.bin", "\\", "\0", "\n", "--", "~", "é", "s3://"]
@@ -35,17 +42,27 @@ numbers = st.sampled_from([-1, 0, 1, 4, 24, 2**31, 2**63, 2**64, 1.5, None, "4",
 TENSORS = {"a": torch.ones(2, 3), "b": torch.ones(4, 2, dtype=torch.bfloat16).t().contiguous()}
 
 
-def saved(**options):
-    torch.save(TENSORS | {"view": TENSORS["a"][1:].t()}, stream := io.BytesIO(), **options)
+def saved(tensors=TENSORS, **options):
+    torch.save(tensors | {"view": TENSORS["a"][1:].t()}, stream := io.BytesIO(), **options)
     return stream.getvalue()
+
+
+def saved_in_the_legacy_format():
+    """It names a storage by its address, which would give each run other mutants."""
+    data = saved({"a": TENSORS["a"]}, _use_new_zipfile_serialization=False)
+    return re.sub(rb"X.\0\0\0\d{6,}", b"X\1\0\0\0" + b"0", data, flags=re.DOTALL)
+
+
+def in_memory(data):
+    file = SparseFile(len(data))
+    file.ranges.append((0, data))
+    return file
 
 
 def assert_bounded(read, data):
     """The parser refuses in its own words, or every tensor lies inside the file."""
-    file = SparseFile(len(data))
-    file.ranges.append((0, data))
     with suppress(MalformedHeader, Truncated, UnsafePickle):
-        for stored in read(file).values():
+        for stored in read(in_memory(data)).values():
             assert 0 <= (stored.record or 0) + stored.offset <= len(data) - stored.span
             assert 0 <= stored.nbytes <= len(data)
 
@@ -61,11 +78,12 @@ def stays_inside(name):
         (read_safetensors, save(TENSORS)),
         (read_torch, saved()),
         (read_torch, saved(pickle_protocol=4)),
-        (read_torch, saved(_use_new_zipfile_serialization=False)),
+        (read_torch, saved_in_the_legacy_format()),
     ],
     ids=["safetensors", "zip", "protocol 4", "legacy"],
 )
 def test_mutated_files(read, data):
+    assert "a" in read(in_memory(data))
     draw = random.Random(0)
     for _ in range(2000):
         mutant = bytearray(data)

@@ -250,10 +250,5 @@ def test_four_bit_floats_are_read_as_their_bytes(tmp_path, name):
     codes = torch.arange(24, dtype=torch.uint8).view(3, 8)
     tensors = {"codes": codes.view(torch.float4_e2m1fn_x2), "after": torch.ones(2)}
     (torch.save if name == BIN else save_file)(tensors, tmp_path / name)
-
-    async def manifest():
-        async with await open_repo(LocalFolder(tmp_path), settings_for(tmp_path)) as repo:
-            return await fetch_checkpoint(repo, await find_weights(repo))
-
-    read = read_all(asyncio.run(manifest()))
+    read = read_all(manifest(tmp_path))
     assert torch.equal(read["codes"], codes) and torch.equal(read["after"], torch.ones(2))

@@ -186,7 +186,6 @@ def test_s3_by_key_or_prefix_and_then_from_the_cache(llama, published, s3, bucke
     assert "tiny-Q4_K_M.gguf" in refusal(f"s3://{bucket}/tiny", "gguf-choice")
     refusal(f"s3://{bucket}/tiny/absent.gguf", "s3-wrong-prefix")
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
-    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     assert_same(start(f"s3://{bucket}/tiny/{PARTS[0]}").tensors, llama.folder)
 
 

@@ -4,9 +4,12 @@ import asyncio
 import logging
 import math
 import shutil
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
+from aiohttp import web
 from safetensors.torch import load_file
 
 from tests.store.starting import (
@@ -21,10 +24,11 @@ from tests.store.starting import (
 )
 from tests.support.aws import aws_front
 from tests.support.proxy import proxy_to
-from tests.support.server import Command, wait_for
+from tests.support.server import PATIENCE, Command, wait_for
 from tgi_py.errors import Fault
 from tgi_py.store import progress
 from tgi_py.store.cache.partial import PartialBlob, downloaded_parts
+from tgi_py.store.files import RepoFile
 from tgi_py.store.sources import ranged_reads
 from tgi_py.store.sources.ranged_reads import PART_BYTES
 from tgi_py.weights.checkpoint import open_checkpoint
@@ -64,15 +68,29 @@ async def until(condition):
 
 
 @pytest.mark.parametrize("no_cache", [False, True])
-def test_cut_stalled_and_dripping_connections_are_resumed(
-    proxy, url, large, size, monkeypatch, no_cache
-):
+def test_cut_stalled_and_dripping_connections_are_retried(proxy, url, large, monkeypatch, no_cache):
     monkeypatch.setattr(ranged_reads, "STALL_SECONDS", 0.5)
-    monkeypatch.setattr(ranged_reads, "MAX_ATTEMPTS", 100)  # a busy machine stalls too
+    # A busy machine stalls too: in a read, and in a listing, which has only botocore's attempts.
+    monkeypatch.setattr(ranged_reads, "MAX_ATTEMPTS", 100)
+    monkeypatch.setattr("tgi_py.store.sources.s3.stall_seconds", lambda: 300)
     proxy.mishaps = ["cut", "stall", "drip", "cut", "cut"]
     assert_starts(url, large, no_cache=no_cache)
     assert proxy.mishaps == []
-    assert proxy.sent < size + 2 * PART_BYTES
+
+
+async def test_a_retry_asks_only_for_the_bytes_that_are_missing():
+    data, asked = bytes(range(100)), []
+    endings = [TransientError("cut"), TimeoutError(), None, None]  # None ends with no error
+
+    async def read(file, start, end):
+        asked.append((start, end))
+        yield data[start : min(start + 20, end)]
+        if error := endings.pop(0):
+            raise error
+
+    file = RepoFile(name="a", size=len(data), key="a")
+    assert await ranged_reads.read_range(SimpleNamespace(read=read), file, 5, 80) == data[5:80]
+    assert asked == [(5, 80), (25, 80), (45, 80), (65, 80)]
 
 
 async def test_the_shard_reads_what_has_arrived_and_finishes_only_at_the_end(
@@ -94,13 +112,21 @@ async def test_the_shard_reads_what_has_arrived_and_finishes_only_at_the_end(
         assert torch.equal(checkpoint.read(last), expected[last])
 
 
-async def test_a_shard_that_read_bad_bytes_never_finishes(hub, large, one_by_one):
+async def test_a_shard_that_read_bad_bytes_never_finishes(hub, large, one_by_one, monkeypatch):
+    has_read, write = threading.Event(), PartialBlob.write
+
+    def write_later_parts_after_the_read(self, part, data):
+        assert part == 0 or has_read.wait(PATIENCE)
+        write(self, part, data)
+
+    monkeypatch.setattr(PartialBlob, "write", write_later_parts_after_the_read)
     hub.add(REPO, large)
     hub.served[WEIGHTS] = (large / WEIGHTS).read_bytes()[:-4] + b"oops"
     async with prepared(REPO) as model:
         checkpoint = open_checkpoint(model.checkpoint)
         first = min(checkpoint.names, key=checkpoint.position)
         await asyncio.to_thread(checkpoint.read, first, slice(0, 1))
+        has_read.set()
         with pytest.raises(Fault, match="hash-mismatch"):
             await model.wait()
         with pytest.raises(Fault, match="file-changed"):
@@ -169,21 +195,28 @@ def test_a_resume_keeps_the_sound_parts_and_drops_those_lost_in_a_power_cut(
     assert not list(cache.rglob("*.incomplete"))
 
 
-async def test_when_one_of_two_is_killed_the_other_finishes(
-    s3, proxy, url, large, cache, size, caplog
-):
+async def test_when_one_of_two_is_killed_the_other_finishes(hub, large, cache, size, caplog):
     caplog.set_level(logging.INFO)
-    proxy.limit = size - (1 << 20)
-    with Command("download", "--model-id", url) as first, pytest.MonkeyPatch.context() as patch:
-        await until(lambda: proxy.sent > proxy.limit and num_downloaded(cache, size))
-        patch.setenv("AWS_ENDPOINT_URL", s3.url)
-        async with prepared(url) as second:
+    hub.add(REPO, large)
+    content, put_off = hub._content, []
+
+    def first_part_only(request, *rest):
+        if not request.http_range.start:
+            return content(request, *rest)
+        put_off.append(request.http_range)
+        return web.Response(status=429, headers={"Retry-After": "900"})
+
+    hub._content = first_part_only
+    with Command("download", "--model-id", REPO) as first:
+        await until(lambda: len(put_off) == size // PART_BYTES and num_downloaded(cache, size))
+        hub._content = content
+        async with prepared(REPO) as second:
             reading = asyncio.create_task(asyncio.to_thread(read_all, second.checkpoint))
             await until(lambda: "Another process is downloading" in caplog.text)
             first.process.kill()
             await second.wait()
             assert_same(await reading, large)
-    assert "Resuming" in caplog.text
+    assert f"Resuming {WEIGHTS} with 1 of 4 parts" in caplog.text
 
 
 def test_a_crash_after_any_write_leaves_a_cache_that_starts(hub, tiny, tmp_path, monkeypatch):
@@ -207,11 +240,7 @@ def test_a_crash_after_any_write_leaves_a_cache_that_starts(hub, tiny, tmp_path,
         assert_starts(REPO, tiny)
     assert len(states) > 15
     for state in states:
-        assert_starts(
-            REPO,
-            tiny,
-            huggingface_hub_cache=str(state),
-        )
+        assert_starts(REPO, tiny, huggingface_hub_cache=str(state))
         assert (state / REPO_FOLDER / "refs/main").exists()
 
 
@@ -267,6 +296,7 @@ def test_progress_comes_in_lines_and_ends_with_the_phase_times(
 def test_progress_is_a_bar_on_a_terminal(proxy, url, large, capsys, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)  # without colours, an empty bar is blank
     monkeypatch.setattr(progress, "_BAR_SECONDS", 0.01)
     proxy.rate = 100e6
     assert_starts(url, large)

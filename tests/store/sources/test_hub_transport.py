@@ -66,13 +66,18 @@ def test_the_token_follows_a_renamed_repository(hub, tiny, monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("bucket", ["api", "resolvers"])
-def test_the_rate_limit_is_waited_for_and_reported_once(hub, tiny, caplog, bucket):
+def test_the_rate_limit_is_waited_for(hub, tiny, caplog, bucket):
     hub.add(REPO, tiny)
-    hub.rate_limit(bucket, 2)
+    hub.rate_limit(bucket, 0.9)
     assert_starts(REPO, tiny)
-    (warning,) = warnings(caplog)
-    assert "rate-limiting this IP address; waiting" in warning
+    assert "rate-limiting this IP address; waiting" in warnings(caplog)[0]
     assert 1 <= hub.refused <= len(list(tiny.iterdir()))  # no file is asked for again too soon
+
+
+def test_requests_that_are_refused_together_share_one_wait_and_one_warning(caplog):
+    limit, reply = hub_errors.RateLimit(None, 960), HubReply(429, {"Retry-After": "900"})
+    first, second = limit.hit("hub", reply), limit.hit("hub", reply)
+    assert 0 < second <= first and len(warnings(caplog)) == 1
 
 
 @pytest.mark.parametrize("bucket", ["api", "resolvers"])
