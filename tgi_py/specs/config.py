@@ -77,8 +77,11 @@ class Config:
         """An integer, or None if it is missing or 0, which some configs write for "off"."""
         return self.integer(key, 0, minimum=0) or None
 
-    def number(self, key: str, default: float | None = None) -> float:
-        return float(self._read(key, default, _is_positive, "a number above 0"))
+    def number(self, key: str, default: float | None = None, *, maximum: float = math.inf) -> float:
+        value = float(self._read(key, default, _is_positive, "a number above 0"))
+        if value > maximum:
+            raise self.bad(key, f"a number up to {maximum}")
+        return value
 
     def optional_number(self, key: str) -> float | None:
         return self.number(key) if self.values.get(self._stored_key(key)) else None
@@ -170,7 +173,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _is_positive(value: Any) -> bool:
-    return _is_number(value) and value > 0
+    return _is_number(value) and value >= 1e-30  # dividing by a smaller one could overflow
 
 
 def _is_list(value: Any, count: int) -> bool:

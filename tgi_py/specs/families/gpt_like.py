@@ -4,7 +4,14 @@ from dataclasses import dataclass, replace
 from itertools import count, repeat
 
 from tgi_py.specs.config import Config
-from tgi_py.specs.families.common import Bias, read_kv_heads, read_shape, with_bias, with_rope
+from tgi_py.specs.families.common import (
+    MAX_SIZE,
+    Bias,
+    read_kv_heads,
+    read_shape,
+    with_bias,
+    with_rope,
+)
 from tgi_py.specs.layers.attention import Attention
 from tgi_py.specs.layers.mlp import Mlp
 from tgi_py.specs.pieces import NormKind
@@ -187,7 +194,7 @@ def mpt(config: Config) -> DecoderSpec:
         scale=attention.number("softmax_scale", base.first(Attention).scale),
         slopes=alibi_slopes(heads, attention.number("alibi_bias_max", 8)) if alibi else None,
         clip=attention.optional_number("clip_qkv"),
-    ).update(Mlp, width=int(base.hidden * config.number("expansion_ratio", 4)))
+    ).update(Mlp, width=int(base.hidden * config.number("expansion_ratio", 4, maximum=MAX_SIZE)))
     return replace(
         with_bias(base, Bias.BODY.when(biased)), norm=config.choice("norm_type", norms, "layernorm")
     )

@@ -163,7 +163,7 @@ def lfm2(config: Config) -> DecoderSpec:
     if config.flag("block_auto_adjust_ff_dim", True):
         width = 2 * width // 3
         if config.has("block_ffn_dim_multiplier"):
-            width = int(config.number("block_ffn_dim_multiplier") * width)
+            width = int(config.number("block_ffn_dim_multiplier", maximum=MAX_SIZE) * width)
             width += -width % config.integer("block_multiple_of", 256)
     return _lfm2(config, width)
 

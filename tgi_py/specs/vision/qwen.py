@@ -31,7 +31,7 @@ _QWEN3_DEFAULTS = {"depth": 27, "patch_size": 16}
 
 def qwen2_vl(upload: Upload) -> VisionSpec:
     hidden = upload.tower.integer("embed_dim", 1280)
-    width = int(hidden * upload.tower.number("mlp_ratio", 4))
+    width = int(hidden * upload.tower.number("mlp_ratio", 4, maximum=MAX_SIZE))
     mlp = Mlp(width=width, activation=read_activation(upload.tower, "quick_gelu"), gated=False)
     base = _tower(upload, hidden, mlp.replace(up=("mlp.fc1",), down="mlp.fc2"), NormKind.LAYER)
     return replace(base, family="qwen2_vl", mrope=_mrope(upload, (16, 24, 24), False))
