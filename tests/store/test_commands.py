@@ -26,7 +26,7 @@ from tests.support.caps import kill_shard
 from tests.support.fake_shard import Fake
 from tests.support.notations import trl_template
 from tests.support.proxy import proxy_to
-from tests.support.server import Command, Server, serve
+from tests.support.server import Command, Server, free_port, serve, wait_for
 from tests.support.tiny import load_oracle
 from tgi_py.cli.doctor import doctor
 from tgi_py.cli.download import download
@@ -79,6 +79,22 @@ def test_an_object_replaced_under_no_cache_ends_the_server_at_its_next_restart(s
         assert server.wait() == 1
     assert f"s3://{bucket}/name/{WEIGHTS} has been replaced or deleted since" in server.log
     assert "[weights-changed]" in server.log and "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_another_host_does_not_load_a_newer_upload_at_a_restart(s3, bucket, tiny):
+    s3.upload(tiny, bucket)
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port() - 1, "WORLD_SIZE": 2}
+    env |= {"SHARD_SECRET": "open sesame"}
+    with (
+        Command("shard", "--num-shard", 1, fake=Fake(), env=env | {"RANK": 1}),
+        serve(f"s3://{bucket}", "--num-shard", 1, fake=Fake(), env=env) as server,
+    ):
+        s3.put(bucket, WEIGHTS, (tiny / WEIGHTS).read_bytes()[:-4] + b"news")
+        server.shards()[0].kill()
+        wait_for(lambda: server.process.poll() or "The shards are back" in server.log)
+        assert server.process.poll() == 1
+    assert f"{WEIGHTS} has been replaced in S3 since the server loaded it" in server.log
 
 
 def test_serve_a_synced_read_only_cache_offline_with_no_home_and_chat(hub, tiny, tmp_path):

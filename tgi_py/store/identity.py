@@ -16,11 +16,12 @@ _Identity = tuple[int, int, int]
 
 
 class WeightIdentities:
-    """The identity of each file of a checkpoint at one moment. Every call blocks on the disk."""
+    """The identity of each file of a checkpoint at one moment. It blocks on the disk."""
 
     def __init__(self, manifest: CheckpointManifest) -> None:
         self._files = {each.path: each.file for each in manifest.files if each.path}
         self._identities = {path: _identity(path) for path in self._files}
+        self._objects = _unhashed_objects(manifest)
 
     def changed(self) -> list[Path]:
         """The files that have been written, replaced or deleted since.
@@ -35,6 +36,13 @@ class WeightIdentities:
                     "it holds the same weights"
                 )
         return list(map(Path, paths))
+
+    def check_same_objects(self, relisted: CheckpointManifest) -> None:
+        """Raises `Fault` if a new listing has other S3 objects. No commit pins a flat prefix."""
+        objects = _unhashed_objects(relisted)
+        if self._objects and (new := objects.keys() - self._objects.keys()):
+            name = min(objects[blob] for blob in new)
+            raise _weights_changed(f"{name} has been replaced in S3 since the server loaded it")
 
 
 async def check_objects_unchanged(repo: Repo, manifest: CheckpointManifest) -> None:
@@ -94,6 +102,12 @@ def cached_copies(manifest: CheckpointManifest) -> set[str]:
         for each in manifest.files
         if each.file.blob and each.path and not each.downloading
     }
+
+
+def _unhashed_objects(manifest: CheckpointManifest) -> dict[str, str]:
+    """The names of the files that are known only by an ETag, by their blobs."""
+    files = (each.file for each in manifest.files)
+    return {file.blob: file.name for file in files if file.blob and not file.digest}
 
 
 def _weights_changed(problem: str) -> Fault:

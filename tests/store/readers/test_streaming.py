@@ -28,7 +28,7 @@ from tests.support.server import PATIENCE, Command, wait_for
 from tgi_py.errors import Fault
 from tgi_py.store import progress
 from tgi_py.store.cache.partial import PartialBlob, downloaded_parts
-from tgi_py.store.files import RepoFile
+from tgi_py.store.files import RepoFile, TransientError
 from tgi_py.store.sources import ranged_reads
 from tgi_py.store.sources.ranged_reads import PART_BYTES
 from tgi_py.weights.checkpoint import open_checkpoint

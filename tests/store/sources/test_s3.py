@@ -24,6 +24,8 @@ from tests.store.starting import (
 )
 from tests.support.proxy import proxy_to
 from tests.support.s3 import SECRET
+from tgi_py.errors import Fault
+from tgi_py.store.identity import WeightIdentities
 from tgi_py.store.location import S3Prefix
 from tgi_py.store.open_repo import open_repo
 from tgi_py.store.open_s3 import S3ClientPool
@@ -56,6 +58,15 @@ def test_a_flat_prefix_is_cached_and_follows_a_new_upload(s3, bucket, tiny, larg
     assert_starts(url, large)
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
     assert_starts(url, large)
+
+
+def test_a_second_listing_is_held_to_the_first(s3, bucket, tiny, large):
+    s3.upload(tiny, bucket)
+    first = WeightIdentities(start(url := f"s3://{bucket}").fetch.manifest)
+    first.check_same_objects(start(url).fetch.manifest)
+    s3.upload(large, bucket)
+    with pytest.raises(Fault, match=f"{WEIGHTS} has been replaced in S3"):
+        first.check_same_objects(start(url).fetch.manifest)
 
 
 def test_the_cache_follows_a_new_upload_to_a_bucket_that_forbids_listing(

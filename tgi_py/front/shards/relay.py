@@ -26,7 +26,9 @@ from tgi_py.protocol.packing import join_adapter, pack, unpack_load
 from tgi_py.protocol.shard_grpc import GroupStub, ShardBase
 from tgi_py.protocol.worker import Capabilities, LoadProgress
 from tgi_py.settings import Settings
+from tgi_py.store.files import RepoFile
 from tgi_py.store.identity import WeightIdentities
+from tgi_py.store.manifest import CheckpointManifest
 from tgi_py.system.network import own_address
 from tgi_py.system.tasks import run_with_watchdogs
 from tgi_py.telemetry import logs, tracing
@@ -46,8 +48,8 @@ class Relay(ShardBase):
         self.joined = False
         self._settings = settings
         self._local = local
-        # The front's manifest at the last load, and this host's files for it.
-        self._loaded: tuple[bytes, WeightIdentities] | None = None
+        # The front's weight files at the last load, and this host's for them.
+        self._loaded: tuple[list[RepoFile], WeightIdentities] | None = None
         self._group = ShardGroup(local, settings.shard_timeout)
 
     async def run(self, should_run: Callable[[], bool]) -> None:
@@ -158,12 +160,16 @@ class Relay(ShardBase):
             draft_model=None,
             mtp=False,
         )
-        if self._loaded and self._loaded[0] == load.checkpoint:  # the server is restarting us
+        front_files = [each.file for each in CheckpointManifest.decode(load.checkpoint).files]
+        before = None
+        if self._loaded and self._loaded[0] == front_files:  # the server is restarting us
+            before = self._loaded[1]
             # This raises `Fault` for a changed file that `preflight` could not check by a hash.
-            await asyncio.to_thread(self._loaded[1].changed)
-        front_checkpoint = load.checkpoint
+            await asyncio.to_thread(before.changed)
         model, download = await preflight(settings, load.world_size, len(self._local.processes))
         try:
+            if before:
+                before.check_same_objects(download.fetch.manifest)
             load = replace(load, settings=model.settings, checkpoint=download.checkpoint)
             if load.spec:  # every rank runs the front's spec, so this host's copy must match it
                 match = specs.match_tensors(load.spec, model.storage.weights.shapes)
@@ -174,7 +180,7 @@ class Relay(ShardBase):
             )
             await download.wait()
             self._loaded = (
-                front_checkpoint,
+                front_files,
                 await asyncio.to_thread(WeightIdentities, download.fetch.manifest),
             )
             return capabilities
