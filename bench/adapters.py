@@ -9,7 +9,8 @@ from statistics import median
 
 from huggingface_hub import hf_hub_download
 
-from bench.rounds import add_options, completion, model_id, model_name, rounds, verdict
+from bench.rounds import add_options, model_id, model_name, rounds, verdict
+from bench.workloads import completion
 from tests.support.adapters import write_random
 from tests.support.server import serve
 from tgi_py.cli.bench.client import Client, connect, tokens_per_second

@@ -5,7 +5,8 @@ import asyncio
 from pathlib import Path
 
 from bench.peer import GGUF_TYPES, add_peer_options, ours, theirs
-from bench.rounds import add_model_options, completion, model_name
+from bench.rounds import add_model_options, model_name
+from bench.workloads import completion
 from tgi_py.cli.bench.client import Client
 from tgi_py.cli.bench.report import COLUMNS, Level, Table, plot
 

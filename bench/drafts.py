@@ -31,7 +31,6 @@ CHATS = (
     "Suggest a name and a slogan for a bakery, and say why they work.",
     "Explain photosynthesis to a ten-year-old.",
 )
-CROWD = 16
 
 
 def chat(question: str, max_tokens: int, options: argparse.Namespace) -> Body:
@@ -56,12 +55,17 @@ async def one_stream(sides: list[Client], options: argparse.Namespace) -> list[f
 
 
 async def crowd(sides: list[Client], options: argparse.Namespace) -> list[float]:
-    bodies = [chat(question, options.crowd_tokens, options) for question in CHATS[:CROWD]]
+    bodies = [
+        chat(question, options.crowd_tokens, options) for question in CHATS[: options.streams]
+    ]
     rounds = [
-        [tokens_per_second(await side.crowd(bodies, CROWD)) for side in sides]
+        [tokens_per_second(await side.crowd(bodies, len(bodies))) for side in sides]
         for _ in range(options.rounds)
     ]
     return [median(rates) for rates in zip(*rounds, strict=True)]
+
+
+ROWS = {"one": one_stream, "crowd": crowd}
 
 
 def draft_counts(server: Server) -> list[float]:
@@ -72,17 +76,18 @@ def draft_counts(server: Server) -> list[float]:
 async def run(options: argparse.Namespace) -> None:
     print(f"{options.model}, drafted by {options.draft_model}\n")
     table = Table(["Row  ", "With", "Without", "Gain", "Drafts", "Accepted"])
+    drafting = "--draft-model", options.draft_model, "--draft-quantize", options.draft_quantize
     async with AsyncExitStack() as stack:
         servers = [
             stack.enter_context(serve(options.model, *flags))
-            for flags in (("--draft-model", options.draft_model), ("--speculate", 0))
+            for flags in (drafting, ("--speculate", 0))
         ]
         sides = [await stack.enter_async_context(connect(server.url)) for server in servers]
         for side in sides:
             await side.stream(chat("Hello!", 4, options))
-        for name, measure in (("one", one_stream), ("crowd", crowd)):
+        for name in options.rows:
             before = draft_counts(servers[0])
-            drafted, plain = await measure(sides, options)
+            drafted, plain = await ROWS[name](sides, options)
             counts = (b - a for a, b in zip(before, draft_counts(servers[0]), strict=True))
             rates = f"{drafted:.1f}", f"{plain:.1f}", f"{drafted / plain:.2f}×"
             table.add([name, *rates, *(f"{count:.0f}" for count in counts)])
@@ -98,6 +103,9 @@ if __name__ == "__main__":
     parser.add_argument(
         "--plain-tokens", type=int, default=12, help="without drafts, where the text does not count"
     )
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--streams", type=int, default=16, help="in the crowd")
+    parser.add_argument("--draft-quantize", default="int8")
     parser.add_argument("--crowd-tokens", type=int, default=24)
     parser.add_argument("--rounds", type=int, default=2, help="of the crowd")
     asyncio.run(run(parser.parse_args()))

@@ -19,8 +19,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from bench import serving
 from bench.peer import ours
-from bench.rounds import add_round_options, completion, rounds, verdict
-from tgi_py.cli.bench.client import Client, tokens_per_second
+from bench.rounds import add_round_options, rounds, verdict
+from bench.workloads import SHORT_ROWS
+from tgi_py.cli.bench.client import Client
 from tgi_py.cli.bench.prompts import prompt
 from tgi_py.cli.bench.report import Table
 
@@ -88,12 +89,7 @@ def convert(options: argparse.Namespace) -> None:
         raise SystemExit(f"{script} failed:\n{done.stderr[-2000:]}")
 
 
-async def short_crowd(client: Client, shrink: int) -> serving.Rates:
-    bodies = [completion(64, 32, shrink) for _ in range(16)]
-    return {"crowd": tokens_per_second(await client.crowd(bodies, len(bodies)))}
-
-
-WORKLOADS = (*serving.WORKLOADS[:2], serving.Workload(("crowd",), short_crowd, 16, 256))
+WORKLOADS = (*serving.WORKLOADS[:2], serving.single_row("crowd", *SHORT_ROWS["crowd"]))
 
 
 async def two_turns(client: Client, shrink: int) -> tuple[float, float]:

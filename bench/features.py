@@ -7,7 +7,8 @@ from contextlib import AsyncExitStack
 from statistics import median
 from typing import NamedTuple
 
-from bench.rounds import add_options, completion, crowd, model_id, model_name, rounds, verdict
+from bench.rounds import add_options, model_id, model_name, rounds, verdict
+from bench.workloads import completion, crowd
 from tests.support.collector import grpc_collector
 from tests.support.server import serve
 from tgi_py.cli.bench.client import Body, Client, connect, tokens_per_second

@@ -15,7 +15,8 @@ from statistics import median
 from huggingface_hub import snapshot_download
 
 from bench.peer import add_peer_options, ours, theirs
-from bench.rounds import add_round_options, completion, rounds, verdict
+from bench.rounds import add_round_options, rounds, verdict
+from bench.workloads import completion
 from tests.support.images import file_of, image_part, picture, text_part
 from tgi_py.cli.bench.client import Body, Client, RequestTiming
 from tgi_py.cli.bench.report import Table

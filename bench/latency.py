@@ -10,7 +10,8 @@ from statistics import median, quantiles
 
 from bench.loading import first_token
 from bench.peer import GGUF_TYPES, add_peer_options, ours, theirs
-from bench.rounds import add_options, completion, model_id, rounds
+from bench.rounds import add_options, model_id, rounds
+from bench.workloads import completion
 from tests.support.server import Server, wait_for
 from tgi_py.cli.bench.report import Table
 

@@ -5,7 +5,8 @@ import asyncio
 import time
 from statistics import median
 
-from bench.rounds import add_options, completion, model_id, model_name, rounds
+from bench.rounds import add_options, model_id, model_name, rounds
+from bench.workloads import completion
 from tests.support.server import serve
 from tgi_py import LLM
 from tgi_py.cli.bench.client import Body, connect

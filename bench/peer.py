@@ -8,7 +8,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from bench.rounds import completion, model_id, model_name
+from bench.rounds import model_id, model_name
+from bench.workloads import completion
 from tests.support.server import free_port, serve, wait_for
 from tgi_py.cli.bench.client import Client, connect
 from tgi_py.system.memory import usable_cores

@@ -1,13 +1,9 @@
-"""What the HTTP benchmarks share: their options, the crowd, and rounds taken in turns."""
+"""What the HTTP benchmarks share: their options, and rounds taken in turns."""
 
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-from tgi_py.cli.bench.client import Client, tokens_per_second
-from tgi_py.cli.bench.prompts import prompt
 
 SIZES = "135M", "360M", "1.7B"
 
@@ -46,16 +42,6 @@ def rounds(options: Namespace) -> Iterator[int]:
         yield index
         if time.monotonic() > deadline:
             return
-
-
-def completion(inputs: int, outputs: int, shrink: int) -> dict[str, Any]:
-    return {"prompt": prompt(inputs // shrink), "max_tokens": max(2, outputs // shrink)}
-
-
-async def crowd(client: Client, shrink: int, **fields: Any) -> float:
-    """Output tokens a second, with 16 requests at once."""
-    bodies = [completion(128, 128, shrink) | fields for _ in range(16)]
-    return tokens_per_second(await client.crowd(bodies, len(bodies)))
 
 
 def verdict(ratio: float, goal: float) -> list[str]:

@@ -8,8 +8,9 @@ from statistics import median
 from typing import NamedTuple
 
 from bench.peer import GGUF_TYPES, add_peer_options, ours, theirs
-from bench.rounds import add_options, completion, crowd, model_name, rounds, verdict
-from tgi_py.cli.bench.client import Client, RequestTiming
+from bench.rounds import add_options, model_name, rounds, verdict
+from bench.workloads import STREAMS, completion, crowd, one, prefill, prefill_rate
+from tgi_py.cli.bench.client import Client
 from tgi_py.cli.bench.report import Table
 
 Rates = dict[str, float]  # by row
@@ -29,21 +30,13 @@ class Workload(NamedTuple):
     length: int
 
 
-def prefill_rate(reply: RequestTiming) -> float:
-    assert reply.prompt_tokens
-    return reply.prompt_tokens / reply.first_token_seconds
+def single_row(
+    row: str, rate: Callable[[Client, int], Awaitable[float]], slots: int, length: int
+) -> Workload:
+    async def measure(client: Client, shrink: int) -> Rates:
+        return {row: await rate(client, shrink)}
 
-
-async def one(client: Client, shrink: int) -> Rates:
-    return {"one": 1 / (await client.stream(completion(32, 128, shrink))).seconds_per_token}
-
-
-async def short_prompt(client: Client, shrink: int) -> Rates:
-    return {"prompt": prefill_rate(await client.stream(completion(512, 2, shrink)))}
-
-
-async def many(client: Client, shrink: int) -> Rates:
-    return {"crowd": await crowd(client, shrink)}
+    return Workload((row,), measure, slots, length)
 
 
 async def long_prompt(client: Client, shrink: int) -> Rates:
@@ -52,9 +45,9 @@ async def long_prompt(client: Client, shrink: int) -> Rates:
 
 
 WORKLOADS = (
-    Workload(("one",), one, 1, 1024),
-    Workload(("prompt",), short_prompt, 1, 1024),
-    Workload(("crowd",), many, 16, 512),
+    single_row("one", one, 1, 1024),
+    single_row("prompt", prefill, 1, 1024),
+    single_row("crowd", crowd, STREAMS, 512),
     Workload(("long", "deep"), long_prompt, 1, 4608),
 )
 

@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from bench.gguf import ROWS
 from bench.peer import GGUF_TYPES, ours
 from bench.quantization import CHUNK, TEXT, distributions
-from bench.rounds import add_options, completion, model_id, model_name, rounds, verdict
+from bench.rounds import add_options, model_id, model_name, rounds, verdict
+from bench.workloads import SHORT_ROWS, completion
 from tests.support.runner import Driver
 from tgi_py.cli.bench.client import Body, RequestTiming
 from tgi_py.cli.bench.report import Table
@@ -81,7 +81,7 @@ async def speeds(options: argparse.Namespace) -> None:
             async with ours(options, weights) as client:
                 for row in options.rows:
                     samples = [
-                        [await ROWS[row][0](side, options.shrink) for side in (client, peer)]
+                        [await SHORT_ROWS[row][0](side, options.shrink) for side in (client, peer)]
                         for _ in rounds(options)
                     ]
                     we, they = map(median, zip(*samples, strict=True))
@@ -122,7 +122,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.openvino", description=__doc__)
     parser.add_argument("peer", type=Path, help="OpenVINO's virtual environment")
     parser.add_argument("--weights", nargs="+", choices=GGUF_TYPES, default=list(GGUF_TYPES))
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rows", nargs="+", choices=SHORT_ROWS, default=list(SHORT_ROWS))
     parser.add_argument("--kl", action="store_true", help="measure KL divergence, and not speed")
     parser.add_argument("--chunks", type=int, default=4, help=f"of {CHUNK} tokens, for --kl")
     add_options(parser, seconds=60)

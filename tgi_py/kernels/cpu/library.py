@@ -20,7 +20,7 @@ from tgi_py.kernels import batch
 from tgi_py.kernels.cpu import block_layout, native
 from tgi_py.kernels.cpu.native.language import Native, leaves
 from tgi_py.kernels.cpu.target import CpuTarget
-from tgi_py.specs import activation
+from tgi_py.specs import activation, routing
 from tgi_py.specs.block_formats import BLOCK_FORMATS
 from tgi_py.system.folders import cache_home
 
@@ -86,7 +86,7 @@ def compile_unit(unit: CompilationUnit, target: CpuTarget) -> bytes:
 def _sources_digest() -> str:
     """A digest of every file that kernels are made from."""
     files = sorted(Path(native.__file__).parent.glob("*.py"))
-    files += Path(batch.__file__), Path(activation.__file__)
+    files += Path(batch.__file__), Path(activation.__file__), Path(routing.__file__)
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -33,8 +33,8 @@ class HeadProposer(ModelProposer):
         # The input of a pass: a hidden state for each row.
         self._hidden = torch.zeros(MAX_DRAFTING_TOKENS, width, dtype=ops.dtype, device=ops.device)
 
-    def launched(self, rows: Sequence[ActiveRow]) -> None:
-        super().launched(rows)
+    def launched(self, rows: Sequence[ActiveRow], seconds: float) -> None:
+        super().launched(rows, seconds)
         self._last_step = {active.request: active for active in rows if active.row.num_outputs}
 
     def _num_behind(self, request: RequestState) -> int | None:

@@ -118,10 +118,8 @@ class ModelProposer(Proposer):
                 chain.proposal.drafts = chain.drafts
                 chain.proposal.num_expected = chain.num_expected
 
-    def timed(self, rows: Sequence[ActiveRow], seconds: float) -> None:
+    def launched(self, rows: Sequence[ActiveRow], seconds: float) -> None:
         self._target_cost.fit(sum(active.row.num_tokens for active in rows), seconds)
-
-    def launched(self, rows: Sequence[ActiveRow]) -> None:
         # It saves up for no more than the largest pass.
         earned = _PROBE_SHARE * self._target_cost(len(rows))
         self._probe_budget = min(

@@ -60,9 +60,9 @@ class MtpProposer(HeadProposer):
         if len(admit.tokens) >= admit.max_length:  # nothing is sampled, yet an id is read there
             inputs.write(inputs.history, [(admit.slot, len(admit.tokens), 0)])
 
-    def launched(self, rows: Sequence[ActiveRow]) -> None:
+    def launched(self, rows: Sequence[ActiveRow], seconds: float) -> None:
         """The device's history now has the token after each of the step's, sampled or given."""
-        super().launched(rows)
+        super().launched(rows, seconds)
         shape = shape_of([active.row for active in rows])
         self._stores(shape._replace(tokens=self._runtime.padded_tokens(shape.tokens), outputs=0))()
 

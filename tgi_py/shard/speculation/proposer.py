@@ -47,12 +47,11 @@ class Proposer(ABC):
     def propose(self, proposals: Sequence[Proposal], num_tokens: int) -> None:
         """Replaces the drafts of each proposal that it can better."""
 
-    def timed(self, rows: Sequence[ActiveRow], seconds: float) -> None:
-        """Takes the time of a step's launch, without its drafting. On a CPU, that is all of it."""
-        return
+    def launched(self, rows: Sequence[ActiveRow], seconds: float) -> None:
+        """Follows each step's forward pass and sampling, which may not have run yet.
 
-    def launched(self, rows: Sequence[ActiveRow]) -> None:
-        """Follows each step's forward pass and sampling, which may not have run yet."""
+        `seconds` is the time of the launch, without drafting. On a CPU, that is the whole step.
+        """
         return
 
     @abstractmethod

@@ -46,8 +46,7 @@ class Speculator:
         """Follows `propose` and the launch of the step."""
         seconds = time.perf_counter() - self._proposed_at
         for proposer in self._proposers if rows else ():
-            proposer.timed(rows, seconds)
-            proposer.launched(rows)
+            proposer.launched(rows, seconds)
 
     def observe(self, active: ActiveRow, num_sampled: int, num_rows: int) -> None:
         for proposer in self._proposers:

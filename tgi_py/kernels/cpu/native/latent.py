@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from tgi_py.kernels.cpu.native.cache import LayerArgs, TokenArgs, abs_max
 from tgi_py.kernels.cpu.native.constants import BLOCK, KIND, LANES, LINE_WORDS, SEGMENT
+from tgi_py.kernels.cpu.native.emit import Builder
 from tgi_py.kernels.cpu.native.language import (
     Bytes,
     Const,
@@ -26,7 +27,6 @@ from tgi_py.kernels.cpu.native.maths import LOG2_E, copy, exp2, to_fp32
 from tgi_py.kernels.cpu.native.partials import accumulate, chunk_length, reset
 from tgi_py.kernels.cpu.native.rope import from_fp32, rotate
 from tgi_py.kernels.cpu.native.vector import (
-    Builder,
     address_of,
     cast,
     fma,
