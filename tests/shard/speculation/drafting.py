@@ -18,6 +18,11 @@ SAMPLED = SamplingParams(temperature=0.8, top_p=0.95, seed=3)
 RAW = LogprobOptions(top_n=2, raw_logprobs=True)
 
 
+class FixedCost(PassCost):
+    def fit(self, num_tokens, seconds):
+        """It learns nothing from step times, which depend on the machine's load."""
+
+
 def drafting(folder, *, with_ngrams=False, **flags):
     """A driver that prices its passes as those of a 1.7B model and a drafter of a twentieth of it.
 
@@ -25,8 +30,7 @@ def drafting(folder, *, with_ngrams=False, **flags):
     """
     driver = Driver(folder, **FLAGS | flags)
     proposer, roofline = driver.worker.proposer, Roofline.of(driver.model.ops.runtime.policy)
-    proposer.timed = lambda rows, seconds: None
-    proposer._target_cost = PassCost(WeightTraffic(3_400_000_000, 24), roofline)
+    proposer._target_cost = FixedCost(WeightTraffic(3_400_000_000, 24), roofline)
     proposer._pass_cost = PassCost(WeightTraffic(150_000_000, 30), roofline)
     if not with_ngrams:
         driver.worker._executor._speculator._proposers = [proposer]
