@@ -119,14 +119,10 @@ class RequestState:
         for index, (token, logprob) in enumerate(zip(tokens, logprobs, strict=True)):
             if index and row.drafts[index - 1] != tokens[index - 1]:
                 break
-            if self.filter and self.filter.allowed_nothing and math.isnan(logprob):
-                result.error = _NOTHING_ALLOWED
-            elif self.matcher:
+            was_sampled = not math.isnan(logprob)
+            if self.matcher and was_sampled:
                 self.matcher.advance([token])
-                if problem := self.matcher.problem:
-                    result.error = f"the grammar cannot go on: {problem}"
-            if not result.error and math.isnan(logprob):
-                result.error = _NOT_FINITE
+            result.error = self._error(was_sampled)
             if result.error:
                 break
             result.tokens.append(token)
@@ -145,6 +141,14 @@ class RequestState:
             result.finish = FinishReason.LENGTH
         self.finished = bool(result.finish or result.error)
         return result
+
+    def _error(self, was_sampled: bool) -> str | None:
+        """Why the request cannot go on after an output, if it cannot."""
+        if self.matcher and (problem := self.matcher.problem):
+            return f"the grammar cannot go on: {problem}"
+        if was_sampled:
+            return None
+        return _NOTHING_ALLOWED if self.filter and self.filter.allowed_nothing else _NOT_FINITE
 
 
 # A row as the plan gives it: a request, and the most tokens that it may run.

@@ -9,7 +9,13 @@ import transformers
 
 from tests.support.runner import Driver
 from tests.support.tiny import oracle_logprobs
-from tgi_py.protocol.request import FinishReason, LogprobOptions, SamplingParams
+from tgi_py.protocol.request import (
+    FinishReason,
+    Grammar,
+    GrammarKind,
+    LogprobOptions,
+    SamplingParams,
+)
 from tgi_py.shard.request_state import seeded_uniform
 
 PROMPT = [5, 80, 81, 80, 200, 7, 80]
@@ -148,9 +154,12 @@ def test_extreme_values_still_give_tokens(driver, extreme):
     assert all(map(math.isfinite, out.logprobs))
 
 
-def test_logits_that_are_not_finite_fail_their_own_row_only(driver):
+@pytest.mark.parametrize("grammar", [None, Grammar(GrammarKind.REGEX, "[0-9]+")])
+def test_logits_that_are_not_finite_fail_their_own_row_only(driver, grammar):
+    """The error names the logits, and does not blame a grammar."""
     [alone] = driver.generate([PROMPT], 4)
-    each = [{"sampling": SamplingParams(logit_bias=((9, math.nan),))}, {}]
+    [digit] = driver.tokenizer.encode("7")
+    each = [{"sampling": SamplingParams(logit_bias=((digit, math.nan),)), "grammar": grammar}, {}]
     bad, good = driver.generate([PROMPT, PROMPT], 4, each=each)
     assert "not finite" in bad.error
     assert bad.tokens == []
