@@ -20,6 +20,7 @@ from tests.support.ranks import sharded
 from tests.support.tiny import load_oracle
 from tgi_py.cli.doctor import examine
 from tgi_py.front.startup.preflight import preflight
+from tgi_py.models import head
 from tgi_py.protocol.request import LogprobOptions
 from tgi_py.settings import Settings
 from tgi_py.specs.layout import shard_layout
@@ -47,8 +48,9 @@ def test_a_vocabulary_that_does_not_divide(tiny, family, changes):
     assert rows == [(96, 96), (112, 112), (123, 123)]
 
 
-def test_scored_prompts_among_others(tiny):
-    """A chunk of 64 is scored in several slices, and later requests take over the slots."""
+def test_scored_prompts_among_others(tiny, monkeypatch):
+    """A chunk is scored in several slices, each in several all-gathers. Slots are reused."""
+    monkeypatch.setattr(head, "_GATHERED_ROWS", 12)
     folder, oracle = tiny("llama", **ODD)
     prompts, scored = [prompt(n) for n in (3, 100, 1, 20, 40, 2)], [0, 1, 1, 1, 0, 1]
     each = [{"logprob_options": LogprobOptions(top_n=2, prompt_logprobs=bool(s))} for s in scored]
@@ -62,9 +64,9 @@ def test_scored_prompts_among_others(tiny):
 
 def test_a_tied_head_that_differs_on_only_one_shard(tiny, tmp_path):
     def with_head(tensors):
-        head = tensors["model.embed_tokens.weight"].clone()
-        head[-40:] *= 2
-        return tensors | {"lm_head.weight": head}
+        weight = tensors["model.embed_tokens.weight"].clone()
+        weight[-40:] *= 2
+        return tensors | {"lm_head.weight": weight}
 
     source, _ = tiny("llama", tie_word_embeddings=True)
     folder = resaved(source, tmp_path / "tied", tensors=with_head)
@@ -88,13 +90,13 @@ def test_quantised_tables_give_one_shards_logprobs(tiny, tied):
 def test_a_head_that_is_stored_as_gptq(tiny, tmp_path):
     source, _ = tiny("llama", tie_word_embeddings=False)
     stored, values = random_gptq("lm_head", 320, 64)
-    head = {f"lm_head.{name}": tensor for name, tensor in stored.items()}
+    packed = {f"lm_head.{name}": tensor for name, tensor in stored.items()}
     dense = {"lm_head.weight": values.T.contiguous()}
     folder = resaved(
         as_gptq(source, tmp_path, transposed=False)[0],
         tmp_path / "gptq_head",
         {"quantization_config": GPTQ | {"lm_head": True}},
-        tensors=lambda old: {name: old[name] for name in old.keys() - dense} | head,
+        tensors=lambda old: {name: old[name] for name in old.keys() - dense} | packed,
     )
     oracle = resaved(tmp_path / "dense", tmp_path / "dense_head", tensors=lambda old: old | dense)
     with sharded(3):

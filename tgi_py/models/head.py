@@ -10,6 +10,7 @@ from tgi_py.specs.layout import Layout
 from tgi_py.specs.spec import DecoderSpec
 
 _ROW_ALIGNMENT = 16  # logits; cuBLAS and Triton are fastest on rows that start at such a multiple
+_GATHERED_ROWS = 128  # of logits in one all-gather, which bounds its buffer
 
 
 class LanguageHead:
@@ -36,7 +37,8 @@ class LanguageHead:
         width = max(self._widths, default=0)
         width += -width % _ROW_ALIGNMENT
         self._padded = torch.empty(outputs, width, device=ops.device)
-        self._gathered = torch.empty(len(self._widths) * outputs, width, device=ops.device)
+        rows = len(self._widths) * min(outputs, _GATHERED_ROWS)
+        self._gathered = torch.empty(rows, width, device=ops.device)
 
     def __call__(self, ops: Ops, batch: Batch, hidden: Tensor, picks: Tensor, out: Tensor) -> None:
         """out [picks, vocabulary] = the logits of the rows `picks` of `hidden`, on rank 0."""
@@ -49,9 +51,12 @@ class LanguageHead:
         if not widths:
             self._own_logits(ops, batch, x, out)
             return
-        padded, gathered = self._padded[:count], self._gathered[: len(widths) * count]
+        padded = self._padded[:count]
         self._own_logits(ops, batch, x, padded[:, : widths[self._rank]])
-        ops.all_gather_columns(padded, widths, gathered, out if self._rank == 0 else None)
+        for first in range(0, count, _GATHERED_ROWS):
+            own, joined = (each[first : first + _GATHERED_ROWS] for each in (padded, out))
+            gathered = self._gathered[: len(widths) * len(own)]
+            ops.all_gather_columns(own, widths, gathered, joined if self._rank == 0 else None)
 
     def _own_logits(self, ops: Ops, batch: Batch, x: Tensor, out: Tensor) -> None:
         spec = self._spec

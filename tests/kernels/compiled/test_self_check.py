@@ -49,6 +49,7 @@ def test_it_passes_the_sampler_and_catches_a_deleted_loop(tmp_path, monkeypatch)
         (90, "qwen2_moe", BF16, torch.float8_e4m3fn, {"lora": False}),
         (80, "gemma2", FP16, torch.int8, {"quantize": "fp8", "lora": False}),
         (80, "mpt", BF16, torch.float8_e5m2, {"lora": False}),
+        (90, "gemma2", BF16, None, {"quantize": "int4", "world_size": 3}),  # strided logits
     ],
 )
 def test_right_kernels_pass(tmp_path, capability, family, dtype, kv_dtype, flags):
