@@ -40,6 +40,11 @@ def first_fault(fault: Fault) -> Fault:
     return first_fault(fault.faults[0]) if isinstance(fault, Faults) else fault
 
 
+def first_line(error: BaseException | str) -> str:
+    """As much of a library's message as fits in a sentence of ours."""
+    return str(error).strip().partition("\n")[0][:300]
+
+
 _TYPE_BY_CODE: dict[str, type["TypedFault"]] = {}
 
 

@@ -31,7 +31,7 @@ def test_the_front_estimates_what_the_shard_allocates(tiny, tmp_path, flags):
         tmp_path, device="cpu", kernels="reference", max_total_tokens=64, **flags
     )
     model = load_on(load, None)
-    token_bytes = model.block_bytes // model.ops.block_size
+    token_bytes = model.cache_costs.token_bytes
 
     estimate = estimate_memory(load.spec, choose_dtypes(load.settings, load.stored_dtype))
     assert (estimate.weights, estimate.kv_per_token) == ((model.weight_bytes,), (token_bytes,))

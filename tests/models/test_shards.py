@@ -45,7 +45,7 @@ def test_each_rank_holds_only_its_slice(tiny, split):
     first, second = loaded[0].models
     half = size("proj", "embed", "lm_head") // 2
     assert first.weight_bytes == second.weight_bytes == half + size("norm")
-    assert first.block_bytes == 2 * 2 * first.ops.block_size * 16 * 4  # one KV head of the two
+    assert first.cache_costs.token_bytes == 2 * 2 * 16 * 4  # one KV head of the two
 
 
 @pytest.mark.parametrize("scheme", ["int4", "eetq", "bitsandbytes-nf4"])

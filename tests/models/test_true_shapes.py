@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.loading import prepare_load
-from tests.support.random_llama import MetaCheckpoint
+from tests.support.random_llama import MetaCheckpoint, loading_on_meta
 from tgi_py import specs
 from tgi_py.kernels.reference.ops import ReferenceOps
 from tgi_py.models.load import load_decoder, load_model
@@ -53,7 +53,7 @@ def checkpoint_of(config):
 
 @pytest.fixture
 def meta_reader(monkeypatch):
-    """Meta tensors cannot move to the host, and their ops are slow: each shape is read once."""
+    """Ops on meta tensors are slow, so each shape is read once."""
     read, known = WeightReader.read, {}
 
     def read_once(reader, projection):
@@ -63,7 +63,6 @@ def meta_reader(monkeypatch):
         return known[shape]
 
     monkeypatch.setattr(WeightReader, "read", read_once)
-    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: tensor)
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -88,10 +87,10 @@ def test_the_estimate_is_what_is_allocated(meta_reader, name):
             rank=rank,
             world_size=shards,
         )
-        with torch.device("meta"):
+        with loading_on_meta():
             model = load_decoder(spec, load, checkpoint, ops, "", lambda progress: None)
         assert model.weight_bytes == pytest.approx(estimate.weights[rank], rel=0.005)
-        assert model.block_bytes == estimate.kv_per_token[rank] * ops.block_size
+        assert model.cache_costs == estimate.caches[rank]
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
@@ -105,4 +104,4 @@ def test_the_estimate_holds_for_the_back_ends_own_packing(smollm, quantize):
     is_compact = model.ops.name == "cpu" and model.ops.target.tiling.compacts_bf16 and not quantize
     share = 0.75 if is_compact else 1
     assert model.weight_bytes == pytest.approx(share * estimate.weights[0], rel=0.05)
-    assert model.block_bytes == estimate.kv_per_token[0] * model.ops.block_size
+    assert model.cache_costs == estimate.caches[0]

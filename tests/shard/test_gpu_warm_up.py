@@ -5,6 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from tests.shard.test_sizing import pool_bytes
 from tests.support.cuda import FakeCuda
 from tests.support.cuda.ops import QuickOps
 from tests.support.random_llama import llama, write_model
@@ -44,7 +45,7 @@ def test_the_pool_leaves_room_for_the_graphs_whatever_they_cost(folder, graph_mi
         driver = start_with_ten_graphs(cuda, folder)
         assert cuda.memory.driver_bytes == 10 * graph_mib * MIB  # the profiling pass's are gone
         assert 256 * MIB < cuda.memory.available < 260 * MIB
-        assert driver.capabilities.blocks * driver.model.block_bytes > 50 * MIB
+        assert pool_bytes(driver) > 50 * MIB
         replays = cuda.replays
         [out] = driver.generate([prompt(3)], 4)
         assert (len(out.tokens), out.error) == (4, None) and cuda.replays > replays

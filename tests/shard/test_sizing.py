@@ -10,6 +10,10 @@ from tgi_py.shard import sizing
 MIB = 1 << 20
 
 
+def pool_bytes(driver):
+    return sum(t.nbytes for cache, _ in driver.model.caches.kv.values() for t in cache.tensors)
+
+
 def test_the_pool_is_touched_only_as_it_is_used(smollm):
     def measure(model):
         before.append(psutil.Process().memory_info().rss)
@@ -17,7 +21,7 @@ def test_the_pool_is_touched_only_as_it_is_used(smollm):
     before = []
     driver = Driver(smollm, measure, device="cpu")
     driver.generate([[1, 2, 3]], 2)
-    assert driver.capabilities.blocks * driver.model.block_bytes > 500 * MIB
+    assert pool_bytes(driver) > 500 * MIB
     assert psutil.Process().memory_info().rss - before[0] < 200 * MIB
 
 
@@ -25,7 +29,7 @@ def test_little_memory_shortens_the_context(tiny_llama, monkeypatch):
     monkeypatch.setattr(sizing, "available_memory", lambda: 100_000)
     driver = Driver(tiny_llama, device="cpu")
     limits = driver.capabilities
-    assert 50_000 < limits.blocks * driver.model.block_bytes < 100_000
+    assert 50_000 < pool_bytes(driver) < 100_000
     assert limits.max_length == limits.blocks * limits.block_size < 512
 
 

@@ -1,7 +1,9 @@
 """Models in real shapes, with random weights or with none, and without transformers."""
 
 import json
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import save_file
@@ -12,6 +14,7 @@ from tgi_py.settings import Settings
 from tgi_py.specs.layout import shard_layout
 from tgi_py.specs.pieces import pieces
 from tgi_py.specs.tensors import tensors_of
+from tgi_py.weights import linear
 
 _FILE_BYTES = 2 << 30
 
@@ -71,6 +74,17 @@ class MetaCheckpoint:
 
     def read(self, name, *slices, expert=None):
         return self._tensors[name][slices if expert is None else (expert, *slices)]
+
+
+@contextmanager
+def loading_on_meta():
+    """For a `MetaCheckpoint`: the tensors that a loader would keep on the host are meta too."""
+    with (
+        torch.device("meta"),
+        patch.object(torch.Tensor, "cpu", lambda tensor: tensor),
+        patch.object(linear, "empty_weight", lambda shape, dtype: torch.empty(shape, dtype=dtype)),
+    ):
+        yield
 
 
 def write_model(folder, config, dtype=torch.bfloat16):

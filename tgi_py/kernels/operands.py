@@ -94,9 +94,7 @@ class AttentionParams:
     chunked: bool = False  # the window does not slide: it starts at a multiple of its size
     sinks: Tensor | None = None  # fp32 [heads]: one more score in each softmax, with no value
     query_scaling: QueryScaling | None = None  # applied by `rope_store`
-    sees_ahead: bool = (
-        False  # up to `Batch.last_visible`, if there is one; a window limits the past
-    )
+    sees_ahead: bool = False  # up to any `Batch.last_visible`; a window limits only the past
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 import torch
 from msgspec.structs import replace
 
-from tgi_py.errors import Fault
+from tgi_py.errors import Fault, first_line
 from tgi_py.kernels.ops import Ops
 from tgi_py.kernels.reference.ops import ReferenceOps
 from tgi_py.settings import Settings
@@ -79,7 +79,7 @@ def _open_gpu(gpus: tuple[devices.Gpu, ...], local_rank: int) -> torch.device:
         raise Fault(
             "cuda-unusable",
             f"torch {torch.__version__} cannot use the {gpus[local_rank].name} "
-            f"({str(error).splitlines()[0]})",
+            f"({first_line(error)})",
             f"check with `nvidia-smi` that it is free, and that the driver supports CUDA "
             f"{torch.version.cuda}",
         ) from error

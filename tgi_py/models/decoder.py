@@ -92,12 +92,6 @@ class Decoder:
         """[tokens, hidden]: those of the last step, after the final norm."""
         return self._hidden
 
-    @property
-    def block_bytes(self) -> int:
-        """One KV block of every layer."""
-        costs = self.cache_costs
-        return (costs.token_bytes + sum(costs.window_token_bytes.values())) * self.ops.block_size
-
     def with_ops(self, ops: Ops) -> "Decoder":
         """A decoder that shares these weights, but calls `ops`. The self-check traces one."""
         parts = self.spec, self._layout, self._loaded, self.reader

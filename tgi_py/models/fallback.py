@@ -1,17 +1,16 @@
 """Loads a model of no built-in family through transformers."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tgi_py.errors import Fault
+from tgi_py.errors import Fault, first_line
 from tgi_py.kernels.select import choose_fallback_ops
 from tgi_py.models.transformers_model import TransformersModel
 from tgi_py.models.vision.fallback.families import FAMILIES
 from tgi_py.protocol.load import LoadRequest
-from tgi_py.protocol.worker import LoadProgress
+from tgi_py.protocol.worker import LoadProgress, ProgressCallback
 from tgi_py.settings import Settings
 from tgi_py.specs.fallback import needs_trust
 from tgi_py.specs.tensors import abbreviate
@@ -20,7 +19,7 @@ from tgi_py.weights.checkpoint import Checkpoint
 
 
 def load_fallback(
-    load: LoadRequest, checkpoint: Checkpoint, report: Callable[[LoadProgress], None]
+    load: LoadRequest, checkpoint: Checkpoint, report: ProgressCallback
 ) -> TransformersModel:
     """The front has already checked, by `check_fallback`, that the flags allow this."""
     settings, family = load.settings, load.model_type
@@ -46,10 +45,10 @@ def load_fallback(
     except Exception as error:  # transformers and a repository's code may raise anything
         if "trust_remote_code" in str(error) and not settings.trust_remote_code:
             raise needs_trust(family) from error
-        reason = str(error).strip().partition("\n")[0][:300]
         raise Fault(
             "fallback-failed",
-            f"transformers cannot run this {family} model ({type(error).__name__}: {reason})",
+            f"transformers cannot run this {family} model "
+            f"({type(error).__name__}: {first_line(error)})",
             "check that it generates text, and install the versions of transformers and of any "
             "other package that its model card names",
         ) from error

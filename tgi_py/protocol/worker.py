@@ -20,6 +20,9 @@ class LoadProgress(Struct, frozen=True):
     total: int = 0
 
 
+ProgressCallback = Callable[[LoadProgress], None]
+
+
 class Capabilities(Struct, frozen=True, kw_only=True):
     """The limits and device policy of a loaded shard, which the front schedules by.
 
@@ -66,7 +69,7 @@ class Worker(Protocol):
     rest on others.
     """
 
-    def load(self, load: LoadRequest, report: Callable[[LoadProgress], None]) -> Capabilities:
+    def load(self, load: LoadRequest, report: ProgressCallback) -> Capabilities:
         """Loads the model, reporting its progress. Raises `Fault`."""
 
     def step(self, plan: StepPlan) -> list[StepResult]:

@@ -39,9 +39,8 @@ class LoraLoader:
         filled = self._banks[adapter_slot] = []
         num_bytes = 0
         for linear in self._model.linears:
-            if linear.bank is not None and (
-                parts := self._slicer.parts(linear.projection, weights)
-            ):
+            assert linear.bank is not None
+            if parts := self._slicer.parts(linear.projection, weights):
                 filled.append(linear.bank)
                 num_bytes += linear.bank.put(adapter_slot, parts)
         return num_bytes

@@ -69,7 +69,7 @@ class ModelRunner:
         self._is_leader = is_leader
         self._num_blocks = [0] * num_slots  # in each slot's row of the block table
         self._is_recurrent = model.cache_costs.state_bytes > 0
-        self._snapshots: dict[int, list[Snapshot]] = {}  # by slot, the orders that still stand
+        self._snapshots: dict[int, list[Snapshot]] = {}  # by slot, those that may still be due
         self._live_states = [0] * num_slots  # the host's copy of the state table
         self._warm_captures: dict[BatchShape, Replay] = {}
         self._lazy_captures = lru_cache(_MAX_LAZY_CAPTURES)(self._capture)
@@ -167,14 +167,14 @@ class ModelRunner:
     def _take_snapshots(self, rows: Sequence[BatchRow]) -> None:
         """Copies the states of the rows that reached a snapshot's length.
 
-        An order outlasts its first copy, since that row's drafts may be rejected.
+        A snapshot stays due until a row starts beyond it, since this row's drafts may be rejected.
         """
         for row in rows:
-            if orders := self._snapshots[row.slot]:
-                orders[:] = [order for order in orders if order.length > row.start]
-                for order in orders:
-                    if order.length <= row.start + row.num_tokens:
-                        self.model.copy_state(self._live_states[row.slot], order.state)
+            if due := self._snapshots[row.slot]:
+                due[:] = [snapshot for snapshot in due if snapshot.length > row.start]
+                for snapshot in due:
+                    if snapshot.length <= row.start + row.num_tokens:
+                        self.model.copy_state(self._live_states[row.slot], snapshot.state)
 
     def _make_output_views(self, num_outputs: int) -> OutputViews:
         ops, batch = self.ops, self.inputs.sampling_batch(num_outputs)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tgi_py.errors import Fault
+from tgi_py.errors import Fault, first_line
 from tgi_py.protocol.load import LoadRequest
 from tgi_py.shard.inputs import BatchRow
 from tgi_py.shard.speculation.proposer import MAX_DRAFTS
@@ -35,10 +35,10 @@ class TensorParallelGroup:
                 timeout=_JOIN_TIMEOUT,
             )
         except (RuntimeError, ValueError) as error:
-            reason = str(error).strip().split("\n")[0]
             raise Fault(
                 "shard-rendezvous",
-                f"Shard {load.rank} could not join the others at {load.rendezvous} ({reason})",
+                f"Shard {load.rank} could not join the others at {load.rendezvous} "
+                f"({first_line(error)})",
                 "check that every host reaches --master-addr, and that --master-port is free",
             ) from None
 

@@ -4,14 +4,13 @@ Every step shape runs twice. A profiling pass on pools of one block shows how mu
 kernels and graphs leave. Then the real pools are allocated, and the graphs are captured on them.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tgi_py.kernels.batch import BatchShape
 from tgi_py.models.decoder import Decoder
 from tgi_py.models.model import LoadedModel
 from tgi_py.protocol.load import LoadRequest
-from tgi_py.protocol.worker import LoadProgress
+from tgi_py.protocol.worker import LoadProgress, ProgressCallback
 from tgi_py.shard.model_runner import ModelRunner
 from tgi_py.shard.pooling import warm_up_pooler
 from tgi_py.shard.pools import PoolPlanner
@@ -22,8 +21,6 @@ from tgi_py.shard.tensor_parallel import TensorParallelGroup
 from tgi_py.shard.transfer import reserve_staging
 from tgi_py.specs.caches import PoolSizes
 from tgi_py.specs.pooling import TaskKind
-
-OnProgress = Callable[[LoadProgress], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +41,7 @@ def warm_up(
     load: LoadRequest,
     limits: BatchLimits,
     group: TensorParallelGroup,
-    on_progress: OnProgress,
+    report: ProgressCallback,
     proposer: ModelProposer | None = None,
 ) -> WarmedModel:
     """Every rank must call it, since it has collectives. Raises `Fault` if memory is short."""
@@ -82,7 +79,7 @@ def warm_up(
     sampler = Sampler(model_runner, settings)
 
     model.allocate_cache(PoolSizes())
-    _run_shapes(model_runner, shapes, on_progress, "warming up kernels")
+    _run_shapes(model_runner, shapes, report, "warming up kernels")
     if proposer:
         proposer.reserve(model_runner, limits.max_shape(shapes))
         proposer.allocate_cache(1)
@@ -94,7 +91,7 @@ def warm_up(
 
     spare = spare_memory(model, planner, load.local_size, model_runner.logits.nbytes)
     image_cache_bytes = image_cache_size(model, settings, spare)
-    if group.is_leader and not runtime.policy.host_visible:  # the host has more than `spare`
+    if group.is_leader and not runtime.policy.host_visible:  # on a CPU, `spare` leaves room
         spare = max(0, spare - image_cache_bytes - model.image_scratch_bytes)
     adapter_bytes = int(spare * settings.adapter_memory_fraction) if has_adapters else 0
     pools = _smallest_of_ranks(planner.plan(spare - adapter_bytes), group)
@@ -102,7 +99,7 @@ def warm_up(
 
     model_runner.drop_captures()  # they hold the addresses of the profiling pools
     model.allocate_cache(pools)
-    _run_shapes(model_runner, shapes, on_progress, "recording steps")
+    _run_shapes(model_runner, shapes, report, "recording steps")
     if proposer:
         proposer.allocate_cache(pools.blocks)
         proposer.warm_up(shapes)
@@ -127,10 +124,10 @@ def _smallest_of_ranks(pools: PoolSizes, group: TensorParallelGroup) -> PoolSize
 
 
 def _run_shapes(
-    model_runner: ModelRunner, shapes: list[BatchShape], on_progress: OnProgress, phase: str
+    model_runner: ModelRunner, shapes: list[BatchShape], report: ProgressCallback, phase: str
 ) -> None:
     for done, shape in enumerate(shapes):
-        on_progress(LoadProgress(phase, done, len(shapes)))
+        report(LoadProgress(phase, done, len(shapes)))
         model_runner.warm_up(shape)
 
 

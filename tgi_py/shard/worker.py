@@ -13,7 +13,7 @@ from tgi_py.protocol.load import LoadRequest
 from tgi_py.protocol.media import EncodeImage
 from tgi_py.protocol.request import Grammar
 from tgi_py.protocol.step import StepPlan, StepResult
-from tgi_py.protocol.worker import Capabilities, LoadProgress
+from tgi_py.protocol.worker import Capabilities, LoadProgress, ProgressCallback
 from tgi_py.shard.executor import FollowerExecutor, LeaderExecutor
 from tgi_py.shard.grammars.store import GrammarStore
 from tgi_py.shard.images.cache import ImageCache
@@ -23,7 +23,7 @@ from tgi_py.shard.speculation.load import load_proposer
 from tgi_py.shard.speculation.ngram import NgramProposer
 from tgi_py.shard.speculation.speculator import Speculator
 from tgi_py.shard.tensor_parallel import TensorParallelGroup
-from tgi_py.shard.warm_up import OnProgress, warm_up
+from tgi_py.shard.warm_up import warm_up
 from tgi_py.specs.pooling import TaskKind
 from tgi_py.specs.vision.spec import SpanAttention
 
@@ -40,7 +40,7 @@ class ModelWorker:
     image_cache: ImageCache
     _stepped_recently = True
 
-    def load(self, load: LoadRequest, report: OnProgress) -> Capabilities:
+    def load(self, load: LoadRequest, report: ProgressCallback) -> Capabilities:
         torch.set_grad_enabled(False)
         model = load_model(load, report)
         capabilities = self.init_runtime(model, load, report)
@@ -52,7 +52,7 @@ class ModelWorker:
         return capabilities
 
     def init_runtime(
-        self, model: LoadedModel, load: LoadRequest, report: OnProgress
+        self, model: LoadedModel, load: LoadRequest, report: ProgressCallback
     ) -> Capabilities:
         """Joins the other ranks and warms up a loaded model, after which it can run steps."""
         ops, policy = model.ops, model.ops.runtime.policy

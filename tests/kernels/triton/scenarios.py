@@ -1,7 +1,6 @@
 """Real shapes on `meta` tensors, which have no values for the host to wait for."""
 
 from itertools import product
-from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -10,7 +9,13 @@ from tests.kernels.conformance import test_latent as latent
 from tests.kernels.conformance import test_recurrent as recurrent
 from tests.kernels.conformance.rig import Rig
 from tests.support.blocks import random_blocks
-from tests.support.random_llama import LLAMA_8B, MetaCheckpoint, llama, tensor_shapes
+from tests.support.random_llama import (
+    LLAMA_8B,
+    MetaCheckpoint,
+    llama,
+    loading_on_meta,
+    tensor_shapes,
+)
 from tgi_py import specs
 from tgi_py.kernels.encoder import BidirectionalParams, Segments
 from tgi_py.kernels.latent import LatentParams
@@ -114,7 +119,7 @@ def serve(gpu, config, kv_dtype, **flags):
     )
     ops, worker = TritonOps(gpu, BF16, kv_dtype, settings.cuda_graphs), ModelWorker()
     checkpoint = MetaCheckpoint(tensor_shapes(config), BF16)
-    with torch.device("meta"), patch.object(torch.Tensor, "cpu", lambda tensor: tensor):
+    with loading_on_meta():
         model = load_decoder(spec, load, checkpoint, ops, "", lambda progress: None)
     with HostCopies(gpu.events):
         worker.init_runtime(model, load, lambda progress: None)

@@ -183,8 +183,9 @@ def test_the_cache_keeps_its_bound_while_more_images_arrive_than_fit(served):
     loop = model.loop(image_cache_bytes=limit, max_step_tokens=5)
     prompts = [model.prompt(model.image(i), text(2), model.image(i + 1)) for i in (0, 2, 1, 4)]
     outs = [loop.add(prompt.request(new_tokens=2)) for prompt in prompts]
+    (cached := model.driver.worker.image_cache.by_digest).clear()  # of earlier tests' images
     while loop.step():
-        assert model.driver.worker.image_cache.nbytes <= limit or not model.driver.num_encodes
+        assert sum(features.nbytes for features in cached.values()) <= limit
     model.check(prompts, outs)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -60,6 +61,7 @@ async def test_a_killed_parent_of_sandboxes_is_replaced(store):
     parent.kill()
     parent.wait()
     await store.add(1, DIGITS)
+    assert masks_of(store.matcher(DIGITS, [])).any()
 
 
 async def test_a_small_grammar_that_a_busy_machine_delays_does_not_wait_for_slow_ones(store):
@@ -83,13 +85,20 @@ async def test_a_grammar_with_two_ids_stays_until_both_are_evicted(store):
 
 
 def test_among_masks_that_are_filled_together_only_the_slow_one_fails(store, monkeypatch):
-    monkeypatch.setattr(matchers, "MASK_BURST_SECONDS", 0.1)
-    ambiguous = Grammar(GrammarKind.LARK, "start: x\nx: x x x | x x | /[0-9]/")
-    slow = store.compiler.compile(ambiguous).matcher([])
-    others = [store.compiler.compile(DIGITS).matcher([]) for _ in range(4)]
-    while not slow.problem:
+    """On a clock that only the slow matcher's masks advance, by 0.3 s each."""
+    *others, slow = (store.compiler.compile(DIGITS).matcher([]) for _ in range(5))
+    seconds, states = [0.0], slow.states
+
+    def slow_states(drafts):
+        seconds[0] += 0.3
+        return states(drafts)
+
+    clock = SimpleNamespace(thread_time=lambda: seconds[0], perf_counter=lambda: seconds[0])
+    monkeypatch.setattr(matchers, "time", clock)
+    monkeypatch.setattr(slow, "states", slow_states)
+    problems = []
+    for _ in range(5):  # one to notice it, and four to spend its second
         masks_of(*others, slow)
-        for matcher in (*others, slow):
-            matcher.advance(TOKENIZER.encode("7" * 4))
-    assert slow.problem == matchers.TOO_SLOW or "items" in slow.problem
-    assert not any(matcher.problem for matcher in others)
+        problems.append(slow.problem)
+    assert problems == [None] * 4 + [matchers.TOO_SLOW]
+    assert not any(matcher.problem or matcher.may_be_slow for matcher in others)

@@ -22,7 +22,7 @@ _PARTS = tl.constexpr(3)
 _RANK, _START, _END, _A, _B, _GAIN, _SHIFT, _FIELDS = map(tl.constexpr, range(8))
 _RANK_MULTIPLE = tl.constexpr(8)  # so that each row of B is aligned to 16 bytes
 _SPLITS = tl.constexpr(4)  # split-K, or a single request would occupy only three programs
-_TILE_TOKENS, _TILE_RANKS = tl.constexpr(16), tl.constexpr(16)  # in a tile
+_TILE_TOKENS, _TILE_RANKS = tl.constexpr(16), tl.constexpr(16)
 
 
 class Bank:
@@ -156,9 +156,8 @@ def _expand(
             if tl.load(entry + _GAIN) != 0:
                 y *= tl.load(_pointer(entry + _GAIN, tl.float32) + column, inside, other=1)[None, :]
             if tl.load(entry + _SHIFT) != 0:
-                y += tl.load(_pointer(entry + _SHIFT, tl.float32) + column, inside, other=0)[
-                    None, :
-                ]
+                shift = tl.load(_pointer(entry + _SHIFT, tl.float32) + column, inside, other=0)
+                y += shift[None, :]
     tl.store(out, y, valid & (n < outputs)[None, :])
 
 

@@ -14,7 +14,7 @@ import torch
 import triton
 from torch import Tensor
 
-from tgi_py.errors import Fault
+from tgi_py.errors import Fault, first_line
 from tgi_py.kernels.batch import BatchShape
 from tgi_py.kernels.runtime import Event, Replay, Runtime
 from tgi_py.kernels.triton import shapes
@@ -223,10 +223,9 @@ def start_triton() -> None:
     try:
         triton.runtime.driver.active.get_current_target()
     except Exception as error:  # it asserts, runs a compiler and loads the result
-        reason = str(error).strip().partition("\n")[0]
         raise Fault(
             "triton-unusable",
-            f"Triton cannot start ({reason[:300]})",
+            f"Triton cannot start ({first_line(error)})",
             "check that the C compiler works and that `ldconfig -p` lists libcuda.so.1 "
             "(else set TRITON_LIBCUDA_PATH), or pass --kernels reference (slow)",
         ) from error

@@ -36,13 +36,12 @@ class ForwardContext:
         buffers: Buffers,
         tokens: int,
         segments: Mapping[str, Segments],
-        angles: Mapping[Rope, Tensor] | None = None,
-        tensor_parallel: bool = False,
+        angles: Mapping[Rope, Tensor],
     ) -> "ForwardContext":
         """For bidirectional layers outside a step, as a vision tower's are: no slots, no LoRA."""
         unused = segments[ROWS].starts[:0]
         batch = Batch(BatchShape(tokens, 0, 0, 0, 0, 0), *[unused] * 8)  # type: ignore[arg-type]
-        return cls(ops, batch, buffers, angles or {}, {}, {}, tensor_parallel, segments)
+        return cls(ops, batch, buffers, angles, {}, {}, tensor_parallel=False, segments=segments)
 
     def segments_of(self, name: str) -> Segments:
         """A division of the tokens for bidirectional attention. By default, the batch's rows."""

@@ -18,16 +18,20 @@ class HeadNorms:
     def __init__(self, layout: AttentionLayout, weights: LoadedWeights) -> None:
         spec, size = layout.spec, layout.spec.head_size
         bare = NormParams(torch.ones(size, device=weights.device), None, layout.eps)
-        norms = [bare, bare] if spec.bare_qk_norm else [*map(weights.norm, layout.qk_norms)]
-        counts = [len(layout.heads), len(layout.kv_heads), len(layout.kv_heads)]
-        start = 0 if norms else counts.pop(0) + counts.pop(0)
-        norms += [bare] * spec.bare_v_norm
-        by_part = list(zip(norms, counts, strict=False))[: 3 if spec.kv_source is None else 1]
+        qk_norms = [bare, bare] if spec.bare_qk_norm else [*map(weights.norm, layout.qk_norms)]
+        q_heads, kv_heads = len(layout.heads), len(layout.kv_heads)
+        # Those of Q, K and V that are normalised, each with its number of heads.
+        by_part = list(zip(qk_norms, (q_heads, kv_heads), strict=False))
+        if spec.kv_source is not None:  # it reads another layer's K and V
+            by_part = by_part[:1]
+        elif spec.bare_v_norm:
+            by_part.append((bare, kv_heads))
+        start = 0 if qk_norms else q_heads + kv_heads
 
         weight = torch.cat([norm.weight.expand(heads, size) for norm, heads in by_part])
         biases = [norm.bias.expand(heads, size) for norm, heads in by_part if norm.bias is not None]
         bias = torch.cat(biases) if biases else None
-        self.norm = NormParams(weight, bias, layout.eps, norms[0].centered)
+        self.norm = NormParams(weight, bias, layout.eps, by_part[0][0].centered)
         self.columns = slice(start * size, (start + len(weight)) * size)
 
     def __call__(self, step: ForwardContext, qkv: Tensor) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from tgi_py.errors import Fault
+from tgi_py.errors import Fault, first_line
 from tgi_py.kernels.ops import Ops
 from tgi_py.models.decoder import Decoder
 from tgi_py.models.self_check import (
@@ -23,7 +23,7 @@ from tgi_py.models.self_check.harness import Harness, Mismatch
 from tgi_py.models.self_check.samples import MatrixSamples
 from tgi_py.models.self_check.trace import OpCall, trace
 from tgi_py.protocol.load import LoadRequest
-from tgi_py.protocol.worker import LoadProgress
+from tgi_py.protocol.worker import LoadProgress, ProgressCallback
 from tgi_py.system import devices
 
 log = logging.getLogger(__name__)
@@ -92,9 +92,7 @@ class SelfCheck:
         sampler = ["penalize", "apply_token_mask", "sample"] if model.rank == 0 else []
         return calls + [OpCall(op, (model.vocab_size,)) for op in [*sampler, "write_tokens"]]
 
-    def run(
-        self, model: Decoder, load: LoadRequest, report: Callable[[LoadProgress], None]
-    ) -> None:
+    def run(self, model: Decoder, load: LoadRequest, report: ProgressCallback) -> None:
         """Raises `Fault` at the first wrong kernel."""
         start = time.monotonic()
         calls = self.calls(model, load)
@@ -127,11 +125,10 @@ class SelfCheck:
             raise
         except Exception as error:  # from the compiler, the launch, or CUDA at the next copy
             log.exception("The self-check of %s could not run", call.op)
-            reason = str(error).strip().partition("\n")[0][:300]
             raise Fault(
                 "triton-unusable",
                 f"The {call.op} kernel cannot run on {self._platform()} "
-                f"({type(error).__name__}: {reason})",
+                f"({type(error).__name__}: {first_line(error)})",
                 "use the Triton version that torch pins, or pass --kernels reference (slow)",
             ) from error
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from tgi_py.errors import InvalidRequest
+from tgi_py.errors import InvalidRequest, first_line
 from tgi_py.protocol.request import Grammar, GrammarKind
 from tgi_py.protocol.turn_grammar import ANSWER, ThinkingBudget, TurnGrammar
-from tgi_py.shard.grammars.matcher import GrammarMatcher, State, first_line
+from tgi_py.shard.grammars.matcher import GrammarMatcher, State
 from tgi_py.shard.grammars.thinking_budget import BudgetTracker
 
 # Whitespace is bounded, or a model that favours newlines would never close its object.
@@ -81,7 +81,7 @@ class GrammarCompiler:
                     )
                 except ValueError as error:
                     raise InvalidRequest(
-                        f"`grammar` cannot be used with this tokenizer: {first_line(str(error))}",
+                        f"`grammar` cannot be used with this tokenizer: {first_line(error)}",
                         field="grammar",
                     ) from None
             return self._indexed_tokenizer

@@ -9,6 +9,7 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 
+from tgi_py.errors import first_line
 from tgi_py.protocol.turn_grammar import CALL_OPENED
 from tgi_py.shard.grammars.thinking_budget import BudgetTracker
 from tgi_py.system.memory import usable_cores
@@ -134,10 +135,6 @@ def fill_masks(requests: Sequence[MaskRequest], masks: np.ndarray) -> None:
     for matcher, drafts, first_row in requests:
         if matcher not in done:
             matcher.fill(drafts, masks[first_row : first_row + 1 + len(drafts)])
-
-
-def first_line(message: str) -> str:
-    return message.strip().split("\n")[0][:300]
 
 
 def _add_alternatives(state: State, mask: np.ndarray) -> None:

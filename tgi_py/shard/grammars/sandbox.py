@@ -53,7 +53,7 @@ class SandboxFactory:
                         python_command(_MAIN_MODULE),
                         stdin=theirs.fileno(),
                         stdout=subprocess.DEVNULL,
-                        stderr=subprocess.DEVNULL,  # a crash here is the caller's news
+                        stderr=subprocess.DEVNULL,  # the request's error reports a crash
                         env=python_environment() | _ONE_THREAD,
                     )
                 self._parent = process, Channel(ours)

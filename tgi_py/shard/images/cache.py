@@ -24,10 +24,6 @@ class ImageCache:
         self._model = model
         self.by_digest: dict[bytes, Tensor] = {}
 
-    @property
-    def nbytes(self) -> int:
-        return sum(features.nbytes for features in self.by_digest.values())
-
     def encode(self, image: EncodeImage) -> Generator[None, None, None]:
         """Runs one slice of the tower each time it is advanced, and caches the result at its end.
 

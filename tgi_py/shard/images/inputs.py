@@ -115,10 +115,8 @@ class FallbackImageInputs:
         self._model = model
 
     def admit(self, admit: Admit, cache: ImageCache | None) -> None:
-        if cache and admit.images:
-            features = [
-                rows for rows in cache.features(admit) if rows is not None
-            ]  # it has no hits
+        if cache and admit.images:  # it has no prefix cache, so every image is resident
+            features = [cache.by_digest[span.digest] for span in admit.images]
             self._model.add_images(admit.slot, admit.images, features)
 
     def free(self, slot: int) -> None:

@@ -5,11 +5,11 @@ import logging
 from msgspec.structs import replace
 
 from tgi_py.models.decoder import Decoder
-from tgi_py.models.load import ProgressCallback, load_decoder, retry_if_changed
+from tgi_py.models.load import load_decoder, retry_if_changed
 from tgi_py.models.medusa import MedusaHeads
 from tgi_py.models.model import LoadedModel
 from tgi_py.protocol.load import LoadRequest
-from tgi_py.protocol.worker import LoadProgress
+from tgi_py.protocol.worker import LoadProgress, ProgressCallback
 from tgi_py.shard.speculation.draft_model import DraftModelProposer
 from tgi_py.shard.speculation.medusa import MedusaProposer
 from tgi_py.shard.speculation.model_proposer import ModelProposer
