@@ -266,6 +266,8 @@ def test_unknown_fields_are_logged_once_and_within_a_bound(server):
     assert server.log.count("unknown field 'use_beam_search'") == 1
     assert "'two\\nlines'" in server.log
     assert "secret" not in server.log and "unset" not in server.log
+    post(server, CHAT, user="me", prompt_cache_key="chat-1", client_metadata={"turn": 1})
+    assert server.log.count("have the unknown field") == 2
     for start in (0, 1000):
         post(server, COMPLETIONS, **{f"field_{start + n}": 1 for n in range(1000)})
     assert server.log.count("have the unknown field") == MAX_LOGGED_NAMES

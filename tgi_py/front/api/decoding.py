@@ -19,6 +19,12 @@ T = TypeVar("T")
 
 _type_info = cache(inspect.type_info)
 _decode_top_level = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+# These serve a provider's records, billing and caches. Agents send them on every run, and ignoring
+# them changes no answer, so they are not worth a warning.
+_BOOKKEEPING_FIELDS = {
+    "cache_control", "client_metadata", "metadata", "prompt_cache_key", "prompt_cache_retention",
+    "safety_identifier", "service_tier", "user",
+}  # fmt: skip
 _NESTING = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes: +1 and -1
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 _LOCATION = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
@@ -81,7 +87,7 @@ def _log_unknown_fields(valid_json: bytes, kind: Any) -> None:
         fields = _decode_top_level(valid_json)
     except ValueError:  # bad UTF-8 in a name, which decoding the struct skipped unread
         return
-    unknown = fields.keys() - kind.__struct_encode_fields__
+    unknown = fields.keys() - kind.__struct_encode_fields__ - _BOOKKEEPING_FIELDS
     for name in sorted(unknown)[: notices.MAX_LOGGED_NAMES]:
         if bytes(fields[name]) != b"null":
             notices.unknown_field(name)

@@ -49,3 +49,14 @@ def image_detail(detail: str | None) -> None:
 @cache
 def _note_low_detail() -> None:
     log.warning("An image's `detail` has no effect: --image-processor-kwargs sets images' sizes")
+
+
+def context_management(options: object) -> None:
+    """Notes that edits of a history are not made. Claude Code's usual one would change nothing."""
+    if options not in (None, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}):
+        _note_context_management()
+
+
+@cache
+def _note_context_management() -> None:
+    log.warning("`context_management` has no effect: the model is given the whole history")

@@ -170,3 +170,16 @@ def test_a_stream_that_fails_ends_with_an_error(faked):
     ):
         texts += stream.text_stream
     assert "".join(texts) == "It was poison"
+
+
+def test_only_an_edit_that_would_change_the_history_gets_a_warning(agent, client):
+    def send(edit):
+        extra = {"context_management": {"edits": [edit]}, "metadata": {"user_id": "me"}}
+        messages = [{"role": "user", "content": "Hi"}]
+        client.messages.create(model="tgi", max_tokens=1, messages=messages, extra_body=extra)
+
+    send({"type": "clear_thinking_20251015", "keep": "all"})
+    assert "context_management" not in agent.log and "'metadata'" not in agent.log
+    for _ in range(2):
+        send({"type": "clear_tool_uses_20250919"})
+    assert agent.log.count("`context_management` has no effect") == 1

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from tgi_py.front.api import turn, turn_parameters
+from tgi_py.front.api import notices, turn, turn_parameters
 from tgi_py.front.api.anthropic import reply_types as types
 from tgi_py.front.api.anthropic.conversation import FIELD_NAMES, to_conversation
 from tgi_py.front.api.anthropic.request_types import CountTokensRequest, MessagesRequest
@@ -29,6 +29,7 @@ _STOP_REASONS: dict[str, types.StopReason] = {
 
 async def start(context: RequestContext, body: MessagesRequest) -> "MessagesAnswer":
     """Validates a request, renders its prompt, and submits it."""
+    notices.context_management(body.context_management)
     stops = body.stop_sequences or []
     check_limit(len(stops), "stop_sequences", context.settings, "max_stop_sequences")
     request = await turn_parameters.to_request(

@@ -110,6 +110,7 @@ class CountTokensRequest(TurnParameters, kw_only=True):
     thinking: ThinkingOptions | None = None
     output_config: OutputOptions | None = None
     output_format: SchemaFormat | None = None  # the older place of `output_config.format`
+    context_management: Annotated[Any, Meta(description="It has no effect.")] = None
     thread: Annotated[Any, Meta(description="Not supported.")] = None
 
 
