@@ -1,5 +1,7 @@
 """A draft model comes from the same places as a model, through the same cache."""
 
+import shutil
+
 import pytest
 
 from tests.store.starting import REPO, assert_same, read_all, settings_for
@@ -34,3 +36,13 @@ async def test_doctor_counts_it_in_the_download(hub, tiny, draft, num_models):
     report = await examine(settings_for(REPO, speculate=None, draft_model=draft), deep=True)
     assert (report.faults, report.warnings) == ([], [])
     assert report.download_bytes == num_models * (tiny / "model.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize(("draft", "codes"), [(DRAFT, ["disk-too-small"]), (REPO, [])])
+async def test_doctor_needs_disk_room_for_both(hub, tiny, monkeypatch, draft, codes):
+    hub.add(REPO, tiny)
+    hub.add(DRAFT, tiny)
+    usage = shutil.disk_usage("/")._replace(free=(tiny / "model.safetensors").stat().st_size + 1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    report = await examine(settings_for(REPO, speculate=None, draft_model=draft))
+    assert [fault.code for fault in report.faults] == codes

@@ -25,7 +25,7 @@ from tgi_py.front.startup.resolve_adapters import ResolvedAdapter, resolve_adapt
 from tgi_py.front.text.files import VOCABULARIES
 from tgi_py.front.text.tokenizer import Tokenizer
 from tgi_py.settings import Settings
-from tgi_py.store.cache.snapshot import check_disk
+from tgi_py.store.cache.snapshot import bytes_left, check_disk
 from tgi_py.store.files import RepoFile, format_bytes, join_names
 from tgi_py.store.gather import gather_faults
 from tgi_py.store.hashing import check_hash
@@ -67,15 +67,19 @@ async def examine(settings: Settings, *, deep: bool = False) -> DoctorReport:
             chat_notation = _check_tokenizer_and_template(discovery)
             adapters = await resolve_adapters(discovery, exits)
             _check_adapters(inspection, adapters)
+            on_disk = []  # all snapshots are in one cache, so their downloads share its disk
             for repo, index in _checkpoints(inspection, adapters):
                 with discovery.faults.collect():
                     to_download = _files_to_download(repo, index, settings.no_cache)
                     download += sum(file.size for file in to_download)
                     if to_download and repo.snapshot and not settings.no_cache:
-                        check_disk(repo.snapshot, to_download)
+                        on_disk.append((repo.snapshot, to_download))
                 if deep:
                     with discovery.faults.collect():
                         await _check_hashes(repo, index)
+            if on_disk:
+                with discovery.faults.collect():
+                    check_disk(on_disk[0][0], sum(bytes_left(*each) for each in on_disk))
     listing, weights = discovery.repo and discovery.repo.listing, discovery.weights
     caches = inspection.memory.caches if inspection.memory else None
     return DoctorReport(

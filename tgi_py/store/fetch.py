@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tgi_py.errors import Fault
-from tgi_py.store.cache.snapshot import CacheSnapshot, check_disk
+from tgi_py.store.cache.snapshot import CacheSnapshot, bytes_left, check_disk
 from tgi_py.store.files import RepoFile, format_bytes
 from tgi_py.store.gather import gather_faults
 from tgi_py.store.hashing import check_hash
@@ -62,7 +62,7 @@ class CheckpointFetch:
             if obstacle or repo.settings.no_cache:
                 self.manifest.address = repo.source.address
             else:
-                check_disk(snapshot, [weight_file.file for weight_file in missing])
+                check_disk(snapshot, bytes_left(snapshot, [each.file for each in missing]))
                 await self._prepare_downloads(snapshot, missing)
         await asyncio.to_thread(repo.write_to_cache)
 

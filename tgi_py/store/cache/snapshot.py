@@ -105,12 +105,17 @@ class CacheSnapshot:
                     write_atomically(ref, self._commit.encode())
 
 
-def check_disk(snapshot: CacheSnapshot, files: list[RepoFile], *, resumes: bool = True) -> None:
-    """Raises a `Fault` if the cache's disk has no room for what is left to download."""
+def bytes_left(snapshot: CacheSnapshot, files: list[RepoFile]) -> int:
+    """The room that these files still need, beyond what unfinished downloads of them take."""
     needed = sum(file.size for file in files)
-    for file in files if resumes else ():
+    for file in files:
         with suppress(OSError):
             needed -= data_path(snapshot.blob(file)).stat().st_blocks * 512
+    return needed
+
+
+def check_disk(snapshot: CacheSnapshot, needed: int) -> None:
+    """Raises a `Fault` if the cache's disk has less room than `needed` bytes."""
     free = shutil.disk_usage(snapshot.anchor).free
     if needed > free:
         raise Fault(

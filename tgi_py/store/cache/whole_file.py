@@ -60,7 +60,7 @@ class WholeFileFallback:
         blob = self._snapshot.blob(file)
         scratch = blob.with_name(f"{blob.name}.tgi-py-whole.incomplete")
         await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)  # of a killed process
-        check_disk(self._snapshot, [file], resumes=False)
+        check_disk(self._snapshot, file.size)
         log.warning("%s, so huggingface_hub fetches that file whole", fault.problem)
         try:
             path = await self._fetcher.fetch(file.name, scratch)
