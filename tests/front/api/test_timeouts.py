@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+from contextlib import asynccontextmanager, closing
 
 import msgspec
 import pytest
@@ -12,6 +13,7 @@ from tests.support import fake_shard
 from tgi_py.front.api import limits, listen
 from tgi_py.front.api.handler import RequestHandler
 from tgi_py.front.api.http import app, sse
+from tgi_py.front.api.http.connection import Connection
 from tgi_py.front.engine.engine import Engine
 from tgi_py.front.shards import process as launch
 from tgi_py.settings import Settings
@@ -35,38 +37,58 @@ async def address(smollm):
                 yield sock.getsockname()
 
 
-async def exchange(address, *pieces, until):
-    """Sends each piece, once the answer to the one before has come."""
+@asynccontextmanager
+async def connect(address):
+    """Gives a function that sends some bytes, and reads the answer up to others."""
     reader, writer = await asyncio.open_connection(*address)
-    for piece in pieces:
-        writer.write(piece)
-        answer = await reader.readuntil(until if piece is pieces[-1] else b"\r\n\r\n")
-    writer.close()
-    return answer
+
+    async def exchange(data, until):
+        writer.write(data)
+        return await reader.readuntil(until)
+
+    with closing(writer):
+        yield exchange
 
 
-@pytest.mark.parametrize("before", [[], [b"GET /live HTTP/1.1\r\nHost: x\r\n\r\n"]])
-async def test_slow_headers_get_408(address, monkeypatch, before):
-    monkeypatch.setattr(limits, "HEADER_SECONDS", 0.5)
-    answer = await exchange(address, *before, b"GET /live HTTP/1.1\r\nHo", until=b"}")
+async def test_a_connection_that_sends_nothing_gets_408(address, monkeypatch):
+    monkeypatch.setattr(limits, "HEADER_SECONDS", 0.1)
+    async with connect(address) as exchange:
+        answer = await exchange(b"", until=b"}")
     assert answer.startswith(b"HTTP/1.1 408")
-    assert b"headers must arrive within 0.5 s" in answer
+    assert b"headers must arrive within 0.1 s" in answer
+
+
+async def test_slow_headers_get_408(address, monkeypatch):
+    async with connect(address) as exchange:
+        await exchange(b"GET /live HTTP/1.1\r\nHost: x\r\n\r\n", until=b"\r\n\r\n")
+        monkeypatch.setattr(limits, "HEADER_SECONDS", 0.1)
+        answer = await exchange(b"GET /live HTTP/1.1\r\nHo", until=b"}")
+    assert answer.startswith(b"HTTP/1.1 408")
 
 
 async def test_a_slow_body_gets_408(address, monkeypatch):
     monkeypatch.setattr(limits, "BODY_SECONDS", 0.1)
     head = b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{"
-    assert (await exchange(address, head, until=b"}")).startswith(b"HTTP/1.1 408")
+    async with connect(address) as exchange:
+        assert (await exchange(head, until=b"}")).startswith(b"HTTP/1.1 408")
 
 
-async def test_a_slow_stream_gets_comments_and_outlives_the_deadlines(address, monkeypatch):
+async def test_a_slow_stream_gets_comments_and_has_no_deadline(address, monkeypatch):
+    """The header timer is inspected, since a short one could fire before the request is read."""
+    timers, start = [], Connection._start_deadline
+
+    def start_and_note(connection):
+        start(connection)
+        timers.append(connection._deadline)
+
+    monkeypatch.setattr(Connection, "_start_deadline", start_and_note)
     monkeypatch.setattr(sse, "IDLE_SECONDS", 0.05)
-    monkeypatch.setattr(limits, "HEADER_SECONDS", 0.5)
-    body = json.dumps({"inputs": "Hi", "parameters": {"max_new_tokens": 3}}).encode()
+    body = json.dumps({"inputs": "Hi", "parameters": {"max_new_tokens": 100}}).encode()
     head = b"POST /generate_stream HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body)
-    answer = await exchange(address, head + body, until=b"\r\n0\r\n\r\n")
-    assert b"\r\n:\n\n" in answer
-    assert (answer.count(b"data: "), answer.count(b"HTTP/1.1")) == (3, 1)
+    async with connect(address) as exchange:
+        assert (await exchange(head + body, until=b"\r\n:\n\n")).startswith(b"HTTP/1.1 200")
+        await exchange(b"", until=b'data: {"index"')
+        assert [timer.cancelled() for timer in timers] == [True]
 
 
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux has it")
