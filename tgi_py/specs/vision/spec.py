@@ -120,11 +120,6 @@ class VisionSpec:
     per_layer_token_id: int | None = None  # stands for an image's tokens in per-layer lookups
 
     @property
-    def deepstack(self) -> int:
-        """How many of the decoder's first layers have image features added to their output."""
-        return len(self.projectors) - 1
-
-    @property
     def width(self) -> int:
         """Of a row of the output: the embedding, and then each deepstack layer's features."""
         return self.text_hidden * len(self.projectors)
