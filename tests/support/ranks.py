@@ -66,6 +66,9 @@ class Rank:
         assert out.shape == (len(x) * (1 + len(self._others)), *x.shape[1:])
         torch.cat(self._exchange(call, x), out=out)
 
+    def _barrier(self, call, x):
+        self._exchange(call, x)
+
     def _broadcast(self, call, x):
         if self.index:
             x.copy_(self._receive(call, 0))
@@ -128,9 +131,15 @@ class ShardedWorker(ModelWorker):
         self._on_every_rank(lambda worker: ModelWorker.evict_adapter(worker, slot))
 
     def _on_every_rank(self, function):
-        self._on_followers(function)
+        def run(worker):
+            result = function(worker)
+            if not _thread.rank.cuda:  # so that a missing collective is an error, not a deadlock
+                _thread.rank.call("barrier", torch.empty(0))
+            return result
+
+        self._on_followers(run)
         _thread.rank = self._ranks[0]
-        return function(self)
+        return run(self)
 
     def _on_followers(self, function):
         def run(rank):

@@ -83,6 +83,16 @@ def test_on_two_ranks_which_split_the_vocabulary_unless_it_needs_the_head(built)
     assert workers[0].models[1].has_head == bool(driver.load.draft_spec)
 
 
+def test_medusa_heads_with_matrices_of_their_own_let_the_vocabulary_be_split(tmp_path):
+    folder = counting_llama(tmp_path / "model")
+    heads = write_medusa(tmp_path / "heads", folder, counting_medusa(own_heads=True))
+    expected = reference_answers(folder)
+    with sharded(2) as workers:
+        driver = drafting(folder, kernels="reference", draft_model=heads)
+        assert_close(answers(driver), expected)
+    assert driver.num_accepted_drafts > 15 and workers[0].models[1].has_head
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it replaces torch.cuda")
 def test_with_graphs_and_streams_on_the_cuda_stand_in(built):
     pytest.importorskip("triton")
