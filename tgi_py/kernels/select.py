@@ -57,7 +57,7 @@ def _open_back_end(
     else:
         from tgi_py.kernels.cpu.ops import CpuOps
 
-        ops = CpuOps(kv_dtype, num_threads)
+        ops = CpuOps(kv_dtype, num_threads, float32=settings.dtype == "float32")
     return ops, dtypes, gpu
 
 

@@ -8,6 +8,8 @@ from tgi_py.kernels.cpu.library import object_code
 from tgi_py.kernels.cpu.ops import CpuOps
 from tgi_py.kernels.cpu.word_storage import WORDS_UNIT
 from tgi_py.kernels.operands import Code, Quantized
+from tgi_py.kernels.select import choose_ops
+from tgi_py.settings import Settings
 from tgi_py.weights.quantize import FP4
 
 
@@ -54,9 +56,15 @@ def test_zeros_stay_zeros_and_a_nan_is_not_lost():
     assert not out[0].any() and out[3, 2] == 0 and not out[1:3].isfinite().any()
 
 
-def test_float32_rounds_nothing():
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+def test_float32_rounds_nothing(kv_cache_dtype):
+    threads = torch.get_num_threads()  # which `choose_ops` sets
+    settings = Settings(
+        device="cpu", dtype="float32", kv_cache_dtype=kv_cache_dtype, threads=threads
+    )
+    ops, _ = choose_ops(settings, "bfloat16", 0, 1)
     x, weight = randn(5, 300), randn(9, 300)
-    out = multiply(x, weight, ops=CpuOps(torch.float32, 1))
+    out = multiply(x, weight, ops=ops)
     torch.testing.assert_close(out, x @ weight.T, atol=5e-5, rtol=0)
 
 

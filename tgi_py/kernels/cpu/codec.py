@@ -24,11 +24,11 @@ class CpuMatrixCodec:
     """The CPU's `MatrixCodec`."""
 
     target: CpuTarget
-    kv_dtype: torch.dtype  # which decides whether inputs may be rounded
+    uses_words: bool  # whether inputs may be rounded to 16-bit integers
 
     @property
     def layout(self) -> str:
-        return repr((self.target, self.kv_dtype == torch.float32))
+        return repr((self.target, self.uses_words))
 
     def flatten(self, matrix: object) -> tuple[bytes, list[Tensor]] | None:
         if not isinstance(matrix, CpuMatrix) or matrix.unit.modules != (linear,):

@@ -94,8 +94,15 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
     block_size = BLOCK
 
     def __init__(
-        self, kv_dtype: torch.dtype, threads: int, target: CpuTarget | None = None
+        self,
+        kv_dtype: torch.dtype,
+        threads: int,
+        target: CpuTarget | None = None,
+        *,
+        float32: bool = False,
     ) -> None:
+        """`float32` is --dtype float32, which a 32-bit cache implies: no rounding to 16 bits."""
+        self._float32 = float32 or kv_dtype == torch.float32
         self.kv_dtype = kv_dtype
         self.threads = threads
         self.target = target or host()
@@ -104,10 +111,9 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
         self.runtime = CpuRuntime(self._launch)
         self._arena = Arena()
         # Whether a matmul's inputs may be rounded to 16-bit integers, which gains nothing on NEON.
-        # A cache of 32 bits means --dtype float32, which asks that nothing be rounded.
-        self._uses_words = kv_dtype != torch.float32 and self.target.tiling.isa != "neon"
+        self._uses_words = not self._float32 and self.target.tiling.isa != "neon"
         self.quantizer = CpuQuantizer(self.target, self._launch)
-        self.matrix_codec = CpuMatrixCodec(self.target, kv_dtype)
+        self.matrix_codec = CpuMatrixCodec(self.target, self._uses_words)
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> CpuMatrix:
         return self.pack_experts([weight], 1, bias)
@@ -135,8 +141,8 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
     def new_lora_bank(
         self, adapter_slots: int, inputs: int, outputs: int, max_rank: int
     ) -> CpuLoraBank:
-        # Reading adapters bounds a mixed batch's speed, so they are as narrow as the cache is.
-        dtype = torch.float32 if self.kv_dtype == torch.float32 else torch.float16
+        # Reading adapters bounds a mixed batch's speed, so they are narrow unless asked not to be.
+        dtype = torch.float32 if self._float32 else torch.float16
         return CpuLoraBank(adapter_slots, outputs, max_rank, dtype, self.target)
 
     def all_reduce(self, x: Tensor) -> None:
