@@ -105,20 +105,22 @@ def test_avx2_multiplies_exactly_as_the_host_does(weights):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("weights", ["int8", "int4"])
-def test_vnni_tiles_multiply_as_the_reference_does_in_any_batch(weights):
+@pytest.mark.parametrize("code", [Code.INT8, Code.INT4])
+def test_vnni_tiles_multiply_as_the_reference_does_in_any_batch(code):
+    """From 32 rows on, `int4` is unpacked a chunk at a time. These inputs make three chunks."""
+
     def project(ops, sizes):
         rig = Rig(ops, torch.float32)
-        matrix, x = ops.pack(WEIGHTS[weights](rig), rig.host(150)), rig.random(28, 96)
-        out = rig.empty(28, 150)
+        matrix = ops.pack(rig.quantized(code, 150, 480, 32, integer_math=True), rig.host(150))
+        x, out = rig.random(131, 480), rig.empty(131, 150)
         for rows, to in zip(x.split(sizes), out.split(sizes), strict=True):
             ops.linear(rows, matrix, to)
         return out
 
-    together = project(avx512(None), [28])
-    assert torch.equal(together, project(avx512(None), [*range(1, 8)]))
-    expected = project(ReferenceOps(), [28])
-    torch.testing.assert_close(together, expected, rtol=ROUNDED_INPUTS, atol=ROUNDED_INPUTS)
+    together = project(avx512(None), [131])
+    assert torch.equal(together, project(avx512(None), [*range(1, 8), 31, 32, 40]))
+    expected = project(ReferenceOps(), [131])
+    assert (together - expected).norm() < 0.01 * expected.norm()
 
 
 @pytest.mark.parametrize("target", [None, pytest.param(AVX2, marks=pytest.mark.slow)])

@@ -46,6 +46,13 @@ class CompilationUnit(NamedTuple):
         """Whether it multiplies matrices as integers."""
         return self.method in ("integer", "blocks", "words")
 
+    def min_staged_rows(self, target: CpuTarget) -> int | None:
+        """From how many rows on it pays to unpack weights once for all. None if it never does."""
+        if (self.method, self.kind) == ("integer", "nibble"):
+            # VNNI multiplies on the ports that unpack. AVX2 has ports to spare, and gains nothing.
+            return 32 if target.dot in ("vnni256", "vnni512") else None
+        return {"compact": 16, "dequantizing": 1}.get(self.method or "")
+
     def kernels(self) -> dict[str, Native]:
         return {
             f"tgi_{name}": value
@@ -67,6 +74,7 @@ Library = dict[Native, EntryPoint]
 
 def _constants(unit: CompilationUnit, target: CpuTarget) -> dict[str, Any]:
     constants = target.constants() | {"KIND": unit.kind, "METHOD": unit.method}
+    constants["STAGES"] = unit.min_staged_rows(target) is not None
     if unit.rounds_inputs:  # integer sums do not wait on each other, so one panel suffices
         constants["TILE_PANELS"] = (1,) * len(target.tiling.tile_panels)
     if unit.method == "compact":  # unpacking two panels for two rows would spill registers

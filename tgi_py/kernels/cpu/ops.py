@@ -29,7 +29,7 @@ from tgi_py.kernels.cpu.native.constants import (
     LINE_WORDS,
     SEGMENT,
     STAGED_ROWS,
-    STAGED_WEIGHTS,
+    STAGED_WORDS,
     STRIP,
     TILE_ROWS,
     WIDENING_ROWS,
@@ -49,7 +49,6 @@ from tgi_py.specs.activation import Activation
 # weights are read. With fewer rows in it, the weights would come from memory too often.
 _BAND_BYTES = 320 << 10
 _MIN_BAND_ROWS = 40
-_MIN_STAGED_ROWS = 16  # for fewer, unpacking 12-bit weights in each tile is the faster
 _CHUNK_QUERIES = 96  # queries that share one pass over a KV head
 
 
@@ -169,8 +168,8 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
 
     def _tile_rows(self, matrix: CpuMatrix, count: int) -> int:
         """The most rows in a task, where about `count` rows use the matrix."""
-        method = matrix.unit.method
-        if method == "dequantizing" or (method == "compact" and count >= _MIN_STAGED_ROWS):
+        method, min_staged_rows = matrix.unit.method, matrix.unit.min_staged_rows(self.target)
+        if min_staged_rows and count >= min_staged_rows:
             return STAGED_ROWS
         if method == "compact" or matrix.unit == WORDS_UNIT:
             return self.target.tiling.short_tile_rows
@@ -204,7 +203,7 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
             tiles * -(-matrix.outputs // STRIP),
             STRIP * matrix.panels.depth,
             *(x, linear.RowTiling(count, tiles, band), matrix.panels, out),
-            scratch=tile * STRIP + STAGED_WEIGHTS,
+            scratch=tile * STRIP + STAGED_WORDS,
             commit=matrix.library[linear.commit],
             weights=matrix.panels.weights,
         )
@@ -339,7 +338,7 @@ class CpuOps(CpuEncoderOps, CpuLatentOps, CpuRecurrentOps, Ops):
             len(runs) * -(-outputs // STRIP),
             STRIP * stack.panels.depth,
             *(x, order, stack.panels, out),
-            scratch=tokens * STRIP + STAGED_WEIGHTS,
+            scratch=tokens * STRIP + STAGED_WORDS,
             commit=stack.library[linear.expert_commit],
         )
 

@@ -10,8 +10,8 @@ INPUT_GROUP_WORDS = INPUT_GROUP // 4 + 3  # their bytes, and three words of scal
 TILE_ROWS = 6  # the most input rows in a tile
 INTEGER_ROWS = 5  # the same for `int8` and `int4`, whose products need spare registers
 WIDENING_ROWS = 4  # and for the other integer tiles, which hold fp32 sums in registers too
-STAGED_ROWS = 96  # the most input rows that share weights unpacked to fp32
-STAGED_WEIGHTS = 4096  # unpacked at a time: half of an L1 cache
+STAGED_ROWS = 96  # the most input rows that share unpacked weights
+STAGED_WORDS = 4096  # of weights unpacked at a time: half of an L1 cache
 COMPACT_LINE = 96  # bytes of a panel of 12-bit bf16 weights, for 4 inputs
 RANK_TILE = 8  # an adapter's ranks that are computed at once
 UNROLL = 4  # steps along the inputs in each iteration of a tile's loop
@@ -36,6 +36,7 @@ KIND: Any = None
 # How a matrix is multiplied: "dense", "compact" or "dequantizing" in fp32, "words" in 16-bit
 # integers, and "integer" or "blocks" in 8-bit integers.
 METHOD: Any = None
+STAGES: Any = None  # whether many rows share unpacked weights: see `staged`
 
 # These describe a block format, and come from `block_layout`. A span is INPUT_GROUP inputs, and a
 # quad is four.

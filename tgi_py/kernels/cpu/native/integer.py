@@ -46,6 +46,7 @@ from tgi_py.kernels.cpu.native.vector import (
 # SHIFTER + sum, with no conversion, and one multiply-add by _SCALE and _OFFSET gives sum * scale.
 _QUADS = INPUT_GROUP // 4
 _START, _SCALE, _OFFSET = range(_QUADS, INPUT_GROUP_WORDS)
+UNPACKED_LINES = _QUADS + 1
 
 
 @inline
@@ -70,55 +71,80 @@ def quantize_group(x: Floats, out: Floats) -> None:
 
 
 @inline
-def _byte_products(w: Ints, x: Ints, ahead: int, lag: int, rows: Const) -> Tile:
-    sums = full(0, "i32", rows, PANEL) + load(x + _START, rows, 1)
-    for i in unrolled(_QUADS):
-        if i % 2 == 0:
-            stream(w + i * PANEL, 1, times(2, PANEL), ahead - i * lag, STREAMS)
-        codes = load(w + i * PANEL, 1, PANEL)
-        if DOT == "pairs":  # `quantize_group` keeps each pair's sum in range
-            sums = dot_rows("unsigned pairs", sums, codes, x + i)
-        else:
-            sums = dot_rows(DOT, sums, codes, x + i)
-    return sums
+def _codes(w: Ints, quad: int) -> Tile:
+    """The codes of four inputs, as the bytes of a word."""
+    if KIND == "nibble":
+        return (load(w + quad // 2 * PANEL, 1, PANEL) >> quad % 2 * 4) & 0x0F0F0F0F
+    return load(w + quad * PANEL, 1, PANEL)
 
 
 @inline
-def _nibble_products(w: Ints, x: Ints, ahead: int, lag: int, rows: Const) -> Tile:
-    sums = full(0, "i32", rows, PANEL)
+def _first_sums(x: Floats, rows: Const) -> Tile:
+    if DOT == "pairs" and KIND == "nibble":  # these are 16-bit sums, so _START is added last
+        return full(0, "i32", rows, PANEL)
+    return full(0, "i32", rows, PANEL) + load(cast(x, "i32") + _START, rows, 1)
+
+
+@inline
+def _add_quad(sums: Tile, codes: Tile, x: Floats, quad: int) -> Tile:
+    inputs = cast(x, "i32") + quad
     if DOT != "pairs":
-        sums += load(x + _START, rows, 1)
-    for i in unrolled(_QUADS):
-        if i % 4 == 0:
-            stream(w + i // 2 * PANEL, 1, times(2, PANEL), ahead - i // 2 * lag, STREAMS)
-        codes = (load(w + i // 2 * PANEL, 1, PANEL) >> i % 2 * 4) & 0x0F0F0F0F
-        if DOT == "pairs":  # 16 products of a nibble and a byte fit in 16 bits
-            sums = dot_rows("short pairs", sums, codes, x + i)
-        else:
-            sums = dot_rows(DOT, sums, codes, x + i)
-    return add_pairs(sums) + load(x + _START, rows, 1) if DOT == "pairs" else sums
+        return dot_rows(DOT, sums, codes, inputs)
+    if KIND == "nibble":  # 16 products of a nibble and a byte fit in 16 bits
+        return dot_rows("short pairs", sums, codes, inputs)
+    return dot_rows("unsigned pairs", sums, codes, inputs)  # see `quantize_group`
+
+
+@inline
+def _add_group(sums: Tile, x: Floats, scales: Tile, out: Floats, rows: Const) -> None:
+    """The fp32 sums are kept in `out`, which leaves the registers to a taller tile of integers."""
+    if DOT == "pairs" and KIND == "nibble":
+        sums = add_pairs(sums) + load(cast(x, "i32") + _START, rows, 1)
+    scaled = fma(bits(sums, "f32"), load(x + _SCALE, rows, 1), load(x + _OFFSET, rows, 1))
+    store(out, fma(scaled, scales, load(out, rows, PANEL)))
 
 
 @inline
 def integer_tile(
     x: Floats, matrix: MatrixArgs, panel: int, prefetching: PrefetchPlan, out: Floats, rows: Const
 ) -> Tile:
-    """Multiplies one panel by inputs that come from `quantize_group`.
-
-    The fp32 sums are kept in `out`, which leaves all the registers to a taller tile of integers.
-    """
+    """Multiplies one panel by inputs that come from `quantize_group`. `out` is its scratch."""
     w, scales = row(cast(matrix.weights, "i32"), panel), row(cast(matrix.scales, "f16"), panel)
     out, (ahead, lag) = strided(out, STRIP), prefetching
-    lines = _QUADS // 2 if KIND == "nibble" else _QUADS
+    line_quads = 2 if KIND == "nibble" else 1
     store(out, full(0, "f32", rows, PANEL))
     for _ in range(matrix.depth // INPUT_GROUP):
-        if KIND == "nibble":
-            products = _nibble_products(w, cast(x, "i32"), ahead, lag, rows)
-        else:
-            products = _byte_products(w, cast(x, "i32"), ahead, lag, rows)
+        sums = _first_sums(x, rows)
+        for quad in unrolled(_QUADS):
+            if quad % (2 * line_quads) == 0:
+                line = quad // line_quads
+                stream(w + line * PANEL, 1, times(2, PANEL), ahead - line * lag, STREAMS)
+            sums = _add_quad(sums, _codes(w, quad), x, quad)
         prefetch(scales, 1, PANEL, PREFETCH_BYTES // 4)
-        scaled = fma(bits(products, "f32"), load(x + _SCALE, rows, 1), load(x + _OFFSET, rows, 1))
-        store(out, fma(scaled, convert(load(scales, 1, PANEL), "f32"), load(out, rows, PANEL)))
+        _add_group(sums, x, convert(load(scales, 1, PANEL), "f32"), out, rows)
         x, scales = x + INPUT_GROUP_WORDS, scales + PANEL
-        w, ahead = w + lines * PANEL, ahead - lines * lag
+        w, ahead = w + _QUADS // line_quads * PANEL, ahead - _QUADS // line_quads * lag
     return load(out, rows, PANEL)
+
+
+@inline
+def unpack_nibbles(matrix: MatrixArgs, panel: int, start: int, end: int, out: Floats) -> None:
+    """Writes UNPACKED_LINES for each group of these inputs: its codes as bytes, then its scales."""
+    w = row(cast(matrix.weights, "i32"), panel) + start // 8 * PANEL
+    scales = row(cast(matrix.scales, "f16"), panel) + start // INPUT_GROUP * PANEL
+    groups = (end - start) // INPUT_GROUP
+    for _ in range(groups):
+        for quad in unrolled(_QUADS):
+            store(out + quad * PANEL, _codes(w, quad))
+        prefetch(scales + groups * PANEL, 1, PANEL)
+        store(out + _QUADS * PANEL, convert(load(scales, 1, PANEL), "f32"))
+        w, scales, out = w + _QUADS // 2 * PANEL, scales + PANEL, out + UNPACKED_LINES * PANEL
+
+
+@inline
+def add_unpacked_group(x: Floats, w: Floats, out: Floats, rows: Const) -> None:
+    """Adds to `out` the products of one group of `unpack_nibbles`."""
+    sums = _first_sums(x, rows)
+    for quad in unrolled(_QUADS):
+        sums = _add_quad(sums, load(cast(w, "i32") + quad * PANEL, 1, PANEL), x, quad)
+    _add_group(sums, x, load(w + _QUADS * PANEL, 1, PANEL), out, rows)

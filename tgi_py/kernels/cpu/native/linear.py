@@ -11,6 +11,7 @@ from tgi_py.kernels.cpu.native.constants import (
     METHOD,
     PANEL,
     PREFETCH_BYTES,
+    STAGES,
     STRIP,
     TILE_PANELS,
     TILE_ROWS,
@@ -98,7 +99,7 @@ def _multiply(
     x: Floats, rows: int, matrix: MatrixArgs, strip: int, prefetching: PrefetchPlan, out: Floats
 ) -> None:
     """A tile of rows times a strip. Each row count has its own compiled code."""
-    if (METHOD == "dequantizing" or METHOD == "compact") and rows >= TILE_ROWS:
+    if STAGES and rows >= TILE_ROWS:
         multiply_staged(x, rows, matrix, strip, out)
     elif rows == 1:
         _strip(x, matrix, strip, prefetching, out, 1, TILE_PANELS[0])

@@ -1,19 +1,22 @@
-"""Multiplies many rows in fp32 by weights that are costly to unpack, unpacking each only once.
+"""Multiplies many rows by weights that are costly to unpack, unpacking each only once.
 
-A chunk of one panel is staged in the L1 cache as floats, and then every tile of rows uses it. The
-result has the bits that one row gets from `dequantizing_tile` or `compact_tile`: it is the same
-chain of multiply-adds, which is only parked in memory between chunks.
+A chunk of one panel is staged in the L1 cache, as floats or for `int4` as bytes, and then every
+tile of rows uses it. The result has the bits that one row gets from its method's own tile: it is
+the same chain of multiply-adds, which is only parked in memory between chunks.
 """
 
 from tgi_py.kernels.cpu.native.compact import add_escapes, unpack_compact
 from tgi_py.kernels.cpu.native.constants import (
+    INPUT_GROUP,
+    INPUT_GROUP_WORDS,
     METHOD,
     PANEL,
-    STAGED_WEIGHTS,
+    STAGED_WORDS,
     STRIP,
     TILE_ROWS,
     UNROLL,
 )
+from tgi_py.kernels.cpu.native.integer import UNPACKED_LINES, add_unpacked_group, unpack_nibbles
 from tgi_py.kernels.cpu.native.language import Bytes, Const, Floats, function, inline, unrolled
 from tgi_py.kernels.cpu.native.tiles import (
     MatrixArgs,
@@ -41,6 +44,9 @@ def _stage(matrix: MatrixArgs, panel: int, start: int, end: int, out: Floats) ->
     if METHOD == "compact":
         unpack_compact(matrix, panel, start, end, out)
         return
+    if METHOD == "integer":
+        unpack_nibbles(matrix, panel, start, end, out)
+        return
     w, table = panel_codes(matrix, panel), row(matrix.table, panel)
     for g in range(start // matrix.group, (end - 1) // matrix.group + 1):
         scales, offsets = group_scales(matrix, panel, g * PANEL, 1, PANEL)
@@ -60,6 +66,13 @@ def _accumulate(
     x: Floats, w: Floats, depth: int, upcoming: Bytes, step: int, out: Floats, rows: Const
 ) -> None:
     """Meanwhile it prefetches from `upcoming`, `step` bytes for each UNROLL inputs."""
+    if METHOD == "integer":
+        for _ in range(depth // INPUT_GROUP):
+            prefetch(upcoming, 1, times(8, PANEL))
+            add_unpacked_group(x, w, out, rows)
+            x, w = x + INPUT_GROUP_WORDS, w + UNPACKED_LINES * PANEL
+            upcoming += INPUT_GROUP // UNROLL * step
+        return
     sums = load(out, rows, PANEL)
     for _ in range(depth // UNROLL):
         prefetch(upcoming, 1, times(2, PANEL))
@@ -96,13 +109,16 @@ def _multiply_chunk(
 def multiply_staged(x: Floats, rows: int, matrix: MatrixArgs, strip: int, out: Floats) -> None:
     """At least TILE_ROWS rows times a strip. The staged weights lie after `out`'s rows."""
     out, staged = strided(out, STRIP), out + rows * STRIP
-    panels, chunk = STRIP // PANEL, STAGED_WEIGHTS // PANEL
+    panels, chunk = STRIP // PANEL, STAGED_WORDS // PANEL
+    if METHOD == "integer":
+        chunk = chunk // UNPACKED_LINES * INPUT_GROUP
     input_bytes = matrix.panel_bytes // matrix.depth
     weights = strided(matrix.weights, matrix.panel_bytes)
     for r in range(rows):
         store(row(out, r), full(0, "f32", 1, STRIP))
     for start in range(0, matrix.depth, chunk):
         end = min(start + chunk, matrix.depth)
+        inputs = x + (start // INPUT_GROUP * INPUT_GROUP_WORDS if METHOD == "integer" else start)
         for p in range(panels):
             panel = strip * panels + p
             _stage(matrix, panel, start, end, staged)
@@ -113,7 +129,7 @@ def multiply_staged(x: Floats, rows: int, matrix: MatrixArgs, strip: int, out: F
             else:
                 upcoming = row(weights, panel + 1)
             _multiply_chunk(
-                x + start, rows, staged, end - start, upcoming, input_bytes, out + p * PANEL
+                inputs, rows, staged, end - start, upcoming, input_bytes, out + p * PANEL
             )
     if METHOD == "compact":
         for p in range(panels):
