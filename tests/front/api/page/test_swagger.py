@@ -23,6 +23,8 @@ def test_a_schemas_example_runs_on_a_phone_with_the_playgrounds_key(phone, agent
 
     route = page.locator(".opblock[id$=post_v1_chat_completions]")
     route.locator(".opblock-summary-method").tap()
+    ink = page.evaluate("getComputedStyle(document.body).color")
+    expect(route.get_by_text("Examples:").first).to_have_css("color", ink)
     route.locator(".examples-select select").first.select_option("A JSON schema")
     # The scripted model has no answer to the example's question, and would sample any token.
     body = route.locator("textarea")
