@@ -1,11 +1,13 @@
-"""What `doctor` says that a model's caches take."""
+"""What `doctor` says that a model's caches take, and the keys of its `--json`."""
 
 import json
 
 import pytest
 
 from tests.support.random_llama import llama, write_model
+from tests.support.server import ROOT
 from tgi_py.cli.doctor import doctor
+from tgi_py.cli.doctor_report import DoctorReport
 from tgi_py.settings import Settings
 
 BASE = llama(64, 128, 2, 4, 2, 256, head_dim=16)
@@ -28,3 +30,8 @@ def test_it_reports_tokens_windows_and_states(tmp_path, capsys, config, line, wi
     assert f"Cache    {line}" in capsys.readouterr().out
     doctor(settings, as_json=True)
     assert json.loads(capsys.readouterr().out)["window_bytes_per_token"] == windows
+
+
+def test_the_manual_lists_every_key():
+    manual = (ROOT / "docs/weights.md").read_text()
+    assert [key for key in DoctorReport.__struct_fields__ if f"`{key}`" not in manual] == []
