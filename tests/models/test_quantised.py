@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from tests.models.compare import TOLERANCE, distance, error_of, prompt, resaved, serve
 from tests.models.rows.table import ROWS
+from tests.support.runner import Driver
 from tests.support.tiny import load_oracle, oracle_logprobs
 
 GROUP = 32
@@ -76,6 +77,13 @@ def test_quantised_at_load_with_integer_math(tiny, tmp_path, row):
     [out] = serve(folder, [ids], 1, kernels="auto", quantize="int8")
     expected = oracle_logprobs(oracle, ids)[range(12), ids[1:]]
     assert (torch.tensor(out.prompt_logprobs) - expected).abs().median() < 0.15
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_without_vnni_the_head_of_int8_takes_16_bit_inputs(tiny_llama, scheme):
+    model = Driver(tiny_llama, device="cpu", quantize=scheme).model
+    is_finer = scheme == "int8" and model.ops.target.dot == "pairs"
+    assert model.head.proj.matrix.unit.method == ("words" if is_finer else "integer")
 
 
 def random_gptq(module, outputs, inputs):

@@ -37,6 +37,7 @@ class Quantized:
     # padding to whole groups, so an input may appear twice. None: the inputs in their order.
     columns: Tensor | None = None
     integer_math: bool = False  # inputs may be rounded to 8 bits, each token by itself
+    is_sensitive: bool = False  # then they must get the full range of 8 bits, or else more bits
 
 
 @dataclass(frozen=True, slots=True)

@@ -183,7 +183,10 @@ class WeightReader:
         shape = projection.outputs, len(aligned)
         raw = quantize(chunks, shape, scheme, self._ops.device, self._ops.quantizer)
         weight = raw.cut(range(columns.start - start, columns.stop - start))
-        return replace(weight, integer_math=scheme.name in _INTEGER_SCHEMES)
+        # The head's inputs add a quarter of `int8`'s divergence, but little to that of `int4`.
+        is_sensitive = projection.role is Role.HEAD and scheme == self.scheme
+        is_integer = scheme.name in _INTEGER_SCHEMES
+        return replace(weight, integer_math=is_integer, is_sensitive=is_sensitive)
 
     def _is_prequantized(self, projection: Projection, part: Part) -> bool:
         return bool(self.scheme and self.scheme.tensors(part, projection.inputs, self.checkpoint))

@@ -76,6 +76,7 @@ def _matrix_unit(weight: Tensor | Quantized, target: CpuTarget, words: bool) -> 
     integer = (
         weight.integer_math
         and target.dot is not None
+        and not (weight.is_sensitive and target.dot == "pairs")  # see `integer.quantize_group`
         and weight.code in (Code.INT8, Code.INT4)
         and (weight.group, weight.scales.dtype, weight.zeros) == (INPUT_GROUP, torch.float16, None)
     )
