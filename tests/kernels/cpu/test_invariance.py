@@ -39,11 +39,13 @@ def test_linear(weights):
         assert torch.equal(project(threads, rows), whole[:rows])
 
 
-@pytest.mark.parametrize(("code", "group"), [(Code.FP8, 601), (Code.FP8, 208), (Code.INT4, 208)])
+@pytest.mark.parametrize(
+    ("code", "group"), [(Code.FP8, 601), (Code.FP8, 604), (Code.FP8, 208), (Code.INT4, 208)]
+)
 def test_weights_dequantised_once_for_many_rows(code, group):
     """Groups straddle the chunks, and the last chunk is short."""
     ops, rig = back_end(2, torch.float32)
-    inputs = 601 if group == 601 else 3 * group
+    inputs = group if group > 600 else 3 * group
     matrix = ops.pack(rig.quantized(code, 70, inputs, group), rig.host(70))
     assert matrix.unit.method == "dequantizing"
     x, alone = rig.random(200, inputs), rig.empty(200, 70)

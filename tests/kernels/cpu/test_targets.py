@@ -124,15 +124,17 @@ def test_vnni_tiles_multiply_as_the_reference_does_in_any_batch(code):
 
 
 @pytest.mark.parametrize("target", [None, pytest.param(AVX2, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("rows", [1, 2, 254])
+@pytest.mark.parametrize("rows", [1, 2, 256])
 def test_every_fp8_code_is_read_exactly(target, rows):
     """AMD's AVX2 processors read them as subnormal fp32s, and the others as fp16s."""
     ops = runnable(target, exactly=True) if target else CpuOps(torch.int16, 2)
-    finite = torch.tensor([code for code in range(256) if code & 127 != 127], dtype=torch.uint8)
+    finite = torch.tensor(
+        [code for code in range(256) if code & 127 != 127] + [0, 0], dtype=torch.uint8
+    )
     codes = torch.stack([finite.roll(shift) for shift in range(5)])
     scales = torch.tensor([[1e-9], [3e-4], [1.0], [7.0], [200.0]])
-    matrix, out = ops.pack(Quantized(Code.FP8, codes, scales, 254)), torch.empty(254, 5)
-    for x, to in zip(torch.eye(254).split(rows), out.split(rows), strict=True):
+    matrix, out = ops.pack(Quantized(Code.FP8, codes, scales, 256)), torch.empty(256, 5)
+    for x, to in zip(torch.eye(256).split(rows), out.split(rows), strict=True):
         ops.linear(x, matrix, to)
     assert torch.equal(out.T, codes.view(torch.float8_e4m3fn).float() * scales)
 

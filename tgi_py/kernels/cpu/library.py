@@ -77,8 +77,8 @@ def _constants(unit: CompilationUnit, target: CpuTarget) -> dict[str, Any]:
     constants["STAGES"] = unit.min_staged_rows(target) is not None
     if unit.rounds_inputs:  # integer sums do not wait on each other, so one panel suffices
         constants["TILE_PANELS"] = (1,) * len(target.tiling.tile_panels)
-    if unit.method == "compact":  # unpacking two panels for two rows would spill registers
-        constants["TILE_PANELS"] = (2, 1, 1, 1, 1)
+    if unit.method in ("compact", "dequantizing"):  # two rows of two panels would spill registers
+        constants["TILE_PANELS"] = (target.tiling.tile_panels[0], 1, 1, 1, 1)
     if unit.kind in BLOCK_FORMATS:
         constants |= block_layout.constants(BLOCK_FORMATS[unit.kind], target.dot)
     return constants

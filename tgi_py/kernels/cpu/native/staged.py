@@ -22,8 +22,10 @@ from tgi_py.kernels.cpu.native.tiles import (
     MatrixArgs,
     code_values,
     dequantize,
-    group_scales,
+    is_scaled_last,
+    matmul_scales,
     panel_codes,
+    stored_scales,
 )
 from tgi_py.kernels.cpu.native.vector import (
     address_of,
@@ -49,7 +51,7 @@ def _stage(matrix: MatrixArgs, panel: int, start: int, end: int, out: Floats) ->
         return
     w, table = panel_codes(matrix, panel), row(matrix.table, panel)
     for g in range(start // matrix.group, (end - 1) // matrix.group + 1):
-        scales, offsets = group_scales(matrix, panel, g * PANEL, 1, PANEL)
+        scales, offsets = matmul_scales(matrix, panel, g, 1)
         k, last = max(start, g * matrix.group), min(end, (g + 1) * matrix.group)
         while k + 8 <= last:
             for i in unrolled(8):
@@ -134,6 +136,11 @@ def multiply_staged(x: Floats, rows: int, matrix: MatrixArgs, strip: int, out: F
     if METHOD == "compact":
         for p in range(panels):
             add_escapes(x, rows, matrix, strip * panels + p, out + p * PANEL)
+    if is_scaled_last(matrix):
+        for p in range(panels):
+            scales = stored_scales(matrix, strip * panels + p, 0, 1, PANEL)
+            for r in range(rows):
+                store(row(out, r) + p * PANEL, load(row(out, r) + p * PANEL, 1, PANEL) * scales)
     if address_of(matrix.bias):
         bias = load(matrix.bias + strip * STRIP, 1, STRIP)
         for r in range(rows):

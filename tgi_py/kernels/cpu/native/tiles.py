@@ -176,6 +176,37 @@ def dequantize(values: Tile, scales: Tile, offsets: Tile) -> Tile:
 
 
 @inline
+def is_scaled_last(matrix: MatrixArgs) -> bool:
+    """Whether it is fp8 with a scale for each output, which multiplies sums and not weights."""
+    return KIND == "e4m3" and FAST_SUBNORMALS and matrix.group == matrix.depth
+
+
+@inline
+def matmul_scales(matrix: MatrixArgs, panel: int, g: int, panels: Const) -> tuple[Tile, Tile]:
+    """As `group_scales`, but without a scale that `is_scaled_last`."""
+    scales, offsets = group_scales(matrix, panel, g * PANEL, panels, PANEL)
+    if is_scaled_last(matrix):
+        scales = full(2.0**120, "f32", 1, times(panels, PANEL))
+    return scales, offsets
+
+
+@inline
+def _fp8_row_sums(x: Floats, matrix: MatrixArgs, panel: int, ahead: int, panels: Const) -> Tile:
+    """One row's sums, where `is_scaled_last` and the depth is whole words.
+
+    The power of two multiplies each input, and not each weight. That changes no bit of the result.
+    """
+    w, sums = panel_codes(matrix, panel), full(0, "f32", 1, times(panels, PANEL))
+    for _ in range(matrix.depth // 4):
+        prefetch(w, panels, PANEL, ahead)
+        for k in unrolled(4):
+            values = code_values(w, k, matrix.table, panels, PANEL)
+            sums = fma(load(x + k, 1, 1) * 2.0**80, values, sums)
+        x, w = x + 4, w + PANEL
+    return sums * 2.0**40
+
+
+@inline
 def dequantizing_tile(
     x: Floats, matrix: MatrixArgs, panel: int, prefetching: PrefetchPlan, rows: Const, panels: Const
 ) -> Tile:
@@ -183,18 +214,23 @@ def dequantizing_tile(
     w, table = panel_codes(matrix, panel), row(matrix.table, panel)
     stored = row(strided(matrix.weights, matrix.panel_bytes), panel)
     input_bytes = matrix.panel_bytes // matrix.depth
+    run = 4 if KIND == "e4m3" or KIND == "i8" else 8  # the codes in a word
     sums = full(0, "f32", rows, times(panels, PANEL))
+    if rows == 1 and is_scaled_last(matrix) and matrix.depth % 4 == 0:
+        sums += _fp8_row_sums(x, matrix, panel, prefetching.ahead, panels)
+        return sums * flatten(stored_scales(matrix, panel, 0, panels, PANEL))
     for g in range(matrix.depth // matrix.group):
-        scales, offsets = group_scales(matrix, panel, g * PANEL, panels, PANEL)
+        scales, offsets = matmul_scales(matrix, panel, g, panels)
         start, end = g * matrix.group, (g + 1) * matrix.group
-        for first in range(start, end - 7, 8):
-            ahead = prefetching.ahead + first * input_bytes
-            prefetch(stored, panels, times(8, PANEL), ahead)
-            for i in unrolled(8):
-                k = (first & -8) + i  # the mask tells LLVM that each code's shift is a constant
+        for first in range(start, end - run + 1, run):
+            prefetch(stored, panels, times(4, PANEL), prefetching.ahead + first * input_bytes)
+            for i in unrolled(4 if KIND == "e4m3" or KIND == "i8" else 8):
+                k = (first & -run) + i  # the mask tells LLVM that each code's shift is a constant
                 values = dequantize(code_values(w, k, table, panels, PANEL), scales, offsets)
                 sums = fma(load(x + k, rows, 1), values, sums)
-        for k in range(end - matrix.group % 8, end):
+        for k in range(end - matrix.group % run, end):
             values = dequantize(code_values(w, k, table, panels, PANEL), scales, offsets)
             sums = fma(load(x + k, rows, 1), values, sums)
+    if is_scaled_last(matrix):
+        return sums * flatten(stored_scales(matrix, panel, 0, panels, PANEL))
     return sums
