@@ -23,7 +23,9 @@ pytestmark = pytest.mark.slow
 # Hybrids, no attention, windows, shared KV, and a latent cache.
 MODELS = ["qwen3_5", "nemotron_h", "lfm2", "mamba", "mamba2", "gemma3", "gemma4", "deepseek_v3"]
 SLOTS, MAX_LENGTH = 4, 256
-BIAS = ((40, 61.5), (41, 60.0))  # mostly one token, so drafts are both accepted and rejected
+# Mostly one token, so drafts are both accepted and rejected. The high temperature keeps a model's
+# own liking for repeats from making it the only one.
+BIAS, TEMPERATURE = ((40, 615.0), (41, 600.0)), 10
 # For each storm: the blocks, window blocks and states beyond the least that a shard allocates.
 SPARE = [(0, 20, 20), (2, 0, 3), (30, 3, 0), (0, 6, 3)]
 
@@ -48,7 +50,7 @@ def random_request(rng, texts):
     return Request(
         prompt=(text[: max(kept, 1)] + prompt(rng.choice([0, 1, 7, 30])))[: MAX_LENGTH - 70],
         max_new_tokens=rng.choice([1, 10, 40, 70]),
-        sampling=SamplingParams(temperature=1, seed=rng.randrange(3), logit_bias=BIAS),
+        sampling=SamplingParams(temperature=TEMPERATURE, seed=rng.randrange(3), logit_bias=BIAS),
         logprob_options=LogprobOptions(
             top_n=2, raw_logprobs=True, prompt_logprobs=rng.random() < 0.15
         ),

@@ -150,9 +150,10 @@ class Harness:
         actual, expected = to_host(result.device), result.host
         wrong = actual != expected
         if expected.is_floating_point():
-            allowed = (expected.abs().nan_to_num_(posinf=0.0) + typical) * (
-                epsilons * self._epsilon
-            )
+            # Subnormal numbers are evenly spaced. In fp16, a strong attention sink gives some.
+            smallest_normal = torch.finfo(self.ops.dtype).smallest_normal
+            size = (expected.abs().nan_to_num_(posinf=0.0) + typical).clamp_(min=smallest_normal)
+            allowed = size * (epsilons * self._epsilon)
             error_ratios = ((actual - expected).abs_() / allowed).nan_to_num_(math.inf, math.inf)
             error_ratios.masked_fill_(~(wrong & allowed.isfinite()), 0.0)
             self.worst = max(self.worst, float(error_ratios.max()))
