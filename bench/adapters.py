@@ -9,19 +9,17 @@ from statistics import median
 
 from huggingface_hub import hf_hub_download
 
+from bench import workloads
 from bench.rounds import add_options, model_id, model_name, rounds, verdict
-from bench.workloads import completion
+from bench.workloads import STREAMS, completion
 from tests.support.adapters import write_random
 from tests.support.server import serve
 from tgi_py.cli.bench.client import Client, connect, tokens_per_second
 from tgi_py.cli.bench.report import Table
 
-CROWD = 16
-
 
 async def one(client: Client, adapters: list[str], shrink: int) -> float:
-    reply = await client.stream(completion(32, 128, shrink) | {"adapter_id": adapters[0]})
-    return 1 / reply.seconds_per_token
+    return await workloads.one(client, shrink, adapter_id=adapters[0])
 
 
 async def crowd(client: Client, adapters: list[str], shrink: int) -> float:
@@ -43,7 +41,7 @@ async def first_use(client: Client, adapters: list[str], shrink: int) -> str:
 
 async def run(options: argparse.Namespace, root: Path) -> None:
     config = json.loads(Path(hf_hub_download(model_id(options), "config.json")).read_text())
-    adapters = [str(write_random(root / str(i), config, i, 16, 0.01)) for i in range(CROWD)]
+    adapters = [str(write_random(root / str(i), config, i, 16, 0.01)) for i in range(STREAMS)]
     flags = ("--speculate", 0, "--adapter-source", "local", "--allow-adapters-from", root)
     with serve(model_id(options), *flags, "--adapter-memory-fraction", 0.3) as server:
         async with connect(server.url) as client:
@@ -52,7 +50,10 @@ async def run(options: argparse.Namespace, root: Path) -> None:
             table = Table(["Row", "With", "Without", "Rounds", "Ratio", "Goal", "Met"])
             for measure, goal in ((one, 0.9), (crowd, 0.8)):
                 pairs = [
-                    [await measure(client, ids, options.shrink) for ids in (adapters, [""] * CROWD)]
+                    [
+                        await measure(client, ids, options.shrink)
+                        for ids in (adapters, [""] * STREAMS)
+                    ]
                     for _ in rounds(options)
                 ]
                 having, lacking = map(median, zip(*pairs, strict=True))

@@ -45,6 +45,7 @@ CacheSalt = Annotated[
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 BadWord = Annotated[str, Meta(max_length=MAX_BAD_WORD_LENGTH)]
 ToolName = Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_.:/ -]{1,128}$")]
+AddSpecialTokens = Annotated[bool, Meta(description="Such as BOS. On if unset.")]
 Truncation = Annotated[
     int, Meta(ge=-1, le=2**31 - 1, description="Keep the last N tokens; -1 keeps as many as fit.")
 ]

@@ -69,7 +69,7 @@ class CpuTarget:
 
     @functools.cached_property
     def dot(self) -> str | None:
-        """The instruction for int8 dot products, as `instructions.dot` names it, or None."""
+        """The instruction for int8 dot products, as `dot_rows` names it, or None."""
         if self.tiling is _NEON:
             return "sdot" if self._has("dotprod") or self.cpu.startswith("apple") else None
         if self.tiling.isa == "avx512" and self._has("avx512vnni"):

@@ -1,9 +1,7 @@
 """`/tokenize`, and the other routes through which a client uses the tokenizer."""
 
-from typing import Annotated
-
 from aiohttp import web
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from tgi_py.front.api import turn
 from tgi_py.front.api.decoding import decode
@@ -16,7 +14,7 @@ from tgi_py.front.api.http.messages import (
     read_body,
     read_json,
 )
-from tgi_py.front.api.limits import Count, Name
+from tgi_py.front.api.limits import AddSpecialTokens, Count, Name
 from tgi_py.front.api.openai.conversation import to_conversation
 from tgi_py.front.api.openai.request_types import ChatRequest
 from tgi_py.front.api.pooling.run import check_count
@@ -26,8 +24,6 @@ from tgi_py.front.chat.format import Prompt
 from tgi_py.front.engine.engine import Engine
 from tgi_py.front.text.tokenizer import TokenSpan
 from tgi_py.system.offload import checkpoint, offload, offload_if_large
-
-AddSpecialTokens = Annotated[bool, Meta(description="Such as BOS. On if unset.")]
 
 
 class TokenizeTextRequest(GenerateRequest):

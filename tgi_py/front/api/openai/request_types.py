@@ -81,7 +81,7 @@ class CompletionRequest(OpenAiRequest, kw_only=True):
     echo: bool | None = None
     logprobs: Annotated[Count, Meta(description="The number of top logprobs.")] | None = None
     suffix: str | None = None
-    add_special_tokens: Annotated[bool, Meta(description="Such as BOS. On if unset.")] | None = None
+    add_special_tokens: limits.AddSpecialTokens | None = None
 
 
 class FunctionDefinition(Struct):

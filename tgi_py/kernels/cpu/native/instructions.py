@@ -39,8 +39,7 @@ def _instruction(b: Builder, name: str, lanes: int, elements: list[Any], *args: 
     return concatenate(b, parts)
 
 
-@primitive
-def dot(
+def _dot(
     b: Builder, method: str, sums: TileValue, weights: TileValue, inputs: TileValue
 ) -> TileValue:
     """Adds to each lane the products of its four bytes. Inputs are signed.
@@ -80,11 +79,11 @@ def dot(
 def dot_rows(
     b: Builder, method: str, sums: TileValue, weights: TileValue, inputs: PointerValue
 ) -> TileValue:
-    """As `dot`, with a word from each row of `inputs`. Only one word at a time takes a register."""
+    """As `_dot`, with a word from each row of `inputs`. One word at a time takes a register."""
     rows = []
     for r, acc in enumerate(sums.rows):
         word = load.source(b, row.source(b, inputs, r), 1, 1)
-        rows += dot.source(b, method, TileValue("i32", [acc]), weights, word).rows
+        rows += _dot(b, method, TileValue("i32", [acc]), weights, word).rows
     return TileValue("i32", rows)
 
 
